@@ -1,0 +1,1 @@
+"""Lowers fused kernels to loops that IREE compiles."""

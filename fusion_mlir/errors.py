@@ -1,0 +1,45 @@
+"""Every error of ours is a FusionError, and also the built-in that NumPy would raise."""
+
+
+class FusionError(Exception):
+    """The base of every error that fusion-mlir raises."""
+
+
+class TraceError(FusionError, TypeError):
+    """The function does something that cannot be recorded faithfully."""
+
+
+class FormatError(FusionError, ValueError):
+    """A file is malformed, or is of a kind or version that cannot be read."""
+
+
+class DeviceError(FusionError, RuntimeError):
+    """A device is absent, lacks something that the work needs, or was mixed with another."""
+
+
+class CompileError(FusionError, RuntimeError):
+    """The compiler failed on a valid graph."""
+
+
+class ArgumentError(FusionError, ValueError):
+    """An argument has a value that makes no sense for the operation."""
+
+
+class ShapeError(FusionError, ValueError):
+    """Shapes do not fit each other or the operation."""
+
+
+class DTypeError(FusionError, TypeError):
+    """A dtype or Python type does not fit the operation."""
+
+
+class BoundsError(FusionError, IndexError):
+    """An index is out of range."""
+
+
+class AxisError(FusionError, ValueError, IndexError):
+    """An axis is out of range."""
+
+
+class RangeError(FusionError, OverflowError):
+    """A Python integer does not fit the dtype that it must take."""

@@ -1,0 +1,1 @@
+"""Tables from the names of NumPy, Burn and other sources onto our operations."""

@@ -1,0 +1,1 @@
+"""Tensor and operation descriptions, and the graphs made of them. Nothing here knows MLIR."""

@@ -1,0 +1,1 @@
+"""Tensors that record what is done to them, and the JIT."""

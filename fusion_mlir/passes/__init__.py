@@ -1,0 +1,1 @@
+"""Transformations of the `fusion` module, one to a file."""
