@@ -1,0 +1,127 @@
+"""Turns a file's bytes into plain Python data: JSON, JSON Lines or MessagePack, by content."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import FormatError
+
+MAX_BYTES = 4 << 30
+MAX_NESTING = 200
+
+# The first bytes of MessagePack's maps and arrays. No text starts with one, in any encoding.
+_PACKED_STARTS = frozenset((*range(0x80, 0xA0), *range(0xDC, 0xE0)))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+def check_size(size: int, path: str) -> None:
+    """Refuses a file that is too large, so that the caller need not read it."""
+    if size > MAX_BYTES:
+        raise FormatError(f"{path}: {size} bytes is above the limit of {MAX_BYTES >> 30} GiB")
+
+
+def is_document(data: bytes) -> bool:
+    """Whether `data` starts as a JSON or MessagePack map or array does."""
+    head = data[:4096]
+    text = head.decode(json.detect_encoding(head), errors="ignore")
+    return _is_packed(head) or text.lstrip()[:1] in ("[", "{")
+
+
+def decode(data: bytes, path: str) -> Any:
+    """The one value in `data`; or a list, where several follow each other as in JSON Lines."""
+    check_size(len(data), path)
+    with paused_collector():
+        values = _unpack(data, path) if _is_packed(data) else _parse(decode_text(data, path), path)
+    if not values:
+        raise FormatError(f"{path}: the file is empty")
+    return values[0] if len(values) == 1 else values
+
+
+def decode_text(data: bytes, path: str) -> str:
+    """Reads UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        cause = f"{error.reason} at byte {error.start}"
+        raise FormatError(f"{path}: not text in {error.encoding} ({cause})") from None
+
+
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """Loading makes millions of objects and no cycles; scanning them would double its time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+def _parse(text: str, path: str) -> list[Any]:
+    if _nesting(text) > MAX_NESTING:
+        raise FormatError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels")
+    decoder, values, position = json.JSONDecoder(), [], 0
+    try:
+        while (space := _SPACE.match(text, position)) and space.end() < len(text):
+            value, position = decoder.raw_decode(text, space.end())
+            values.append(value)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        if re.fullmatch(r'\s*("[^"]*|[\w.+-]*)\s*', text[error.pos :][:200]):
+            raise FormatError(f"{path}: the JSON is truncated: it breaks off at {place}") from None
+        raise FormatError(f"{path}: not valid JSON at {place}: {error.msg}") from None
+    except ValueError:
+        raise FormatError(f"{path}: holds a number with too many digits") from None
+    return values
+
+
+def _nesting(text: str) -> int:
+    """The depth of the brackets outside strings, found without the parser's recursion."""
+    unescaped = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
+    opening = (brackets == ord("[")) | (brackets == ord("{"))
+    return int(np.cumsum(2 * opening.view(np.int8) - 1, dtype=np.int32).max(initial=0))
+
+
+def _is_packed(data: bytes) -> bool:
+    return bool(data) and data[0] in _PACKED_STARTS
+
+
+def _unpack(data: bytes, path: str) -> list[Any]:
+    import msgpack
+
+    unpacker = msgpack.Unpacker(
+        max_buffer_size=len(data), strict_map_key=False, object_pairs_hook=_map_or_pairs
+    )
+    values = []
+    try:
+        unpacker.feed(data)
+        while not values or unpacker.tell() < len(data):
+            values.append(unpacker.unpack())
+    except msgpack.OutOfData:
+        raise FormatError(f"{path}: the MessagePack is truncated") from None
+    except msgpack.StackError:
+        raise FormatError(f"{path}: nested deeper than the limit of 1024 levels") from None
+    except (ValueError, OverflowError, MemoryError, msgpack.UnpackException) as error:
+        cause = str(error) or "unknown marker"
+        raise FormatError(f"{path}: truncated or not valid MessagePack ({cause})") from None
+    return values
+
+
+def _map_or_pairs(pairs: list[tuple[Any, Any]]) -> Any:
+    """A map whose keys are structs, as Burn's tensor ids are, stays a list of pairs."""
+    try:
+        return dict(pairs)
+    except TypeError:
+        return [list(pair) for pair in pairs]
