@@ -1,3 +1,108 @@
 """A tensor compiler: NumPy code and recorded graphs, fused and compiled through MLIR and IREE."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from fusion_mlir.errors import CompileError, DeviceError, FormatError, FusionError, TraceError
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Artifact",
+    "CompileError",
+    "DeviceError",
+    "FormatError",
+    "FusionError",
+    "Graph",
+    "Tensor",
+    "TensorSpec",
+    "TraceError",
+    "arange",
+    "asarray",
+    "compile",
+    "devices",
+    "dump",
+    "empty",
+    "explain",
+    "from_dlpack",
+    "full",
+    "grad",
+    "jit",
+    "load",
+    "load_graph",
+    "ones",
+    "ops",
+    "random",
+    "record",
+    "stats",
+    "sync",
+    "value_and_grad",
+    "zeros",
+]
+
+# Each name is imported at its first use, so that a program pays only for what it needs.
+_MODULES = {"ops": "ops", "random": "lazy.random"}
+_HOMES = {
+    "Graph": "graph.graph",
+    "TensorSpec": "graph.specs",
+    "load_graph": "loading",
+    "dump": "inspection.stages",
+    "explain": "inspection.report",
+    "Tensor": "lazy.tensor",
+    "asarray": "lazy.creation",
+    "zeros": "lazy.creation",
+    "ones": "lazy.creation",
+    "empty": "lazy.creation",
+    "full": "lazy.creation",
+    "arange": "lazy.creation",
+    "from_dlpack": "lazy.creation",
+    "sync": "lazy.creation",
+    "jit": "lazy.jit",
+    "record": "lazy.record",
+    "grad": "lazy.grad",
+    "value_and_grad": "lazy.grad",
+    "compile": "compiler.artifacts",
+    "Artifact": "runtime.artifact",
+    "load": "runtime.artifact",
+    "stats": "runtime.stats",
+    "devices": "runtime.devices",
+}
+
+if TYPE_CHECKING:
+    from fusion_mlir import ops
+    from fusion_mlir.compiler.artifacts import compile
+    from fusion_mlir.graph.graph import Graph
+    from fusion_mlir.graph.specs import TensorSpec
+    from fusion_mlir.inspection.report import explain
+    from fusion_mlir.inspection.stages import dump
+    from fusion_mlir.lazy import random
+    from fusion_mlir.lazy.creation import (
+        arange,
+        asarray,
+        empty,
+        from_dlpack,
+        full,
+        ones,
+        sync,
+        zeros,
+    )
+    from fusion_mlir.lazy.grad import grad, value_and_grad
+    from fusion_mlir.lazy.jit import jit
+    from fusion_mlir.lazy.record import record
+    from fusion_mlir.lazy.tensor import Tensor
+    from fusion_mlir.loading import load_graph
+    from fusion_mlir.runtime.artifact import Artifact, load
+    from fusion_mlir.runtime.devices import devices
+    from fusion_mlir.runtime.stats import stats
+
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_MODULES.get(name) or _HOMES[name]}")
+        globals()[name] = module if name in _MODULES else getattr(module, name)
+        return globals()[name]
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -1,0 +1,37 @@
+"""Checks a module against the op table. MLIR itself knows nothing of our operations."""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+from fusion_mlir.dialect import encoding
+from fusion_mlir.dialect.functions import CALL, Function, read_functions
+from fusion_mlir.errors import FormatError
+from fusion_mlir.graph.checks import check_names, check_operations
+
+
+def verify(module: ir.Module) -> None:
+    """Raises FormatError, naming the operation, unless the module is well formed."""
+    verified_functions(module)
+
+
+def verified_functions(module: ir.Module) -> dict[str, Function]:
+    try:
+        module.operation.verify()
+    except ir.MLIRError as error:
+        raise FormatError(complaint(error)) from None
+    functions = read_functions(module)
+    for function in functions.values():
+        check_operations(op for op in function.graph.operations if op.name != CALL)
+        if function.public:
+            check_names(function.graph)
+    return functions
+
+
+def complaint(error: ir.MLIRError) -> str:
+    """MLIR's first diagnostic as one line, without the IR that it attaches."""
+    for diagnostic in error.error_diagnostics:
+        place = encoding.read_origin(diagnostic.location).place
+        message = diagnostic.message.partition("\n")[0][:300]
+        return f"{message}\n  at {place}" if place else message
+    return "this is not valid MLIR"
