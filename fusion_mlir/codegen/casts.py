@@ -1,0 +1,154 @@
+"""Conversions between dtypes, and between the forms a dtype has in memory and in registers.
+
+A 16-bit float lives in a float32 register. Where the target has no conversion instruction that
+can be trusted, integer arithmetic does the work.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from fusion_mlir.codegen.lanes import (
+    Lanes,
+    at_least,
+    at_most,
+    constant,
+    register_type,
+    select,
+    storage_type,
+    times_sign,
+    widened,
+)
+from fusion_mlir.codegen.machine import Machine
+from fusion_mlir.graph import dtypes
+from fusion_mlir.graph.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INT16,
+    INT32,
+    DType,
+)
+
+_EXPONENT = 0x7F80_0000  # Of a float32; also its infinity.
+_DROPPED_BITS = 13  # A float32's fraction is this much longer than a float16's.
+_REBIAS = (127 - 15) << 23
+_SMALLEST_NORMAL = 2.0**-14  # Of float16.
+
+
+def from_storage(machine: Machine, value: ir.Value, dtype: DType, width: int) -> Lanes:
+    """What a load gave, in register form."""
+    if dtype == BOOL:
+        return Lanes(value, dtypes.UINT8, width).differs(0)
+    if dtype == BFLOAT16:
+        return (Lanes(value, dtypes.UINT16, width).convert(INT32) << 16).view(dtype)
+    if dtype != FLOAT16:
+        return Lanes(value, dtype, width)
+    if _converts_float16(machine):
+        return Lanes(arith.extf(register_type(dtype, width), value), dtype, width)
+    bits = Lanes(arith.bitcast(register_type(INT16, width), value), INT16, width)
+    return _decode_float16(bits.convert(INT32))
+
+
+def to_storage(machine: Machine, x: Lanes) -> ir.Value:
+    """`x` in the form in which it is stored."""
+    if x.dtype == BOOL:
+        return x.convert(dtypes.UINT8).value
+    if x.dtype == BFLOAT16:
+        return (x.bits >> 16).convert(INT16).value
+    if x.dtype != FLOAT16:
+        return x.value
+    stored = widened(storage_type(FLOAT16), x.width)
+    if _converts_float16(machine):
+        return arith.truncf(stored, x.value)
+    return arith.bitcast(stored, _encode_float16(x).convert(INT16).value)
+
+
+def bitcast(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
+    """The stored bits of `x`, read as `dtype`."""
+    value, wanted = to_storage(machine, x), widened(storage_type(dtype), x.width)
+    if value.type != wanted:
+        value = arith.bitcast(wanted, value)
+    return from_storage(machine, value, dtype, x.width)
+
+
+def cast(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
+    """NumPy's `astype`, except that a float saturates as an integer, and NaN gives 0."""
+    if x.dtype == dtype:
+        return x
+    if dtype == BOOL:
+        return x.differs(0)
+    if dtype not in FLOATS:
+        return _saturate(x, dtype) if x.dtype in FLOATS else x.convert(dtype)
+    if x.dtype == BOOL:
+        return select(x, constant(1, dtype, x.width), 0)
+    if dtype not in HALVES:
+        return x.convert(dtype)
+    # The way is through float32, yet the number must be rounded only once.
+    if x.dtype == FLOAT64:
+        x = _round_to_odd(x.bits, x.bits.like((1 << 40) - 1)).view(FLOAT64)
+    elif dtype == BFLOAT16 and x.dtype in dtypes.INTEGERS and x.dtype.itemsize >= 4:
+        dropped = x.like(0)
+        for length in range(24, 8 * x.dtype.itemsize, 14):  # Leaves 11 to 24 bits.
+            dropped = select(abs(x).unsigned >= 1 << length, (1 << length - 10) - 1, dropped)
+        x = _round_to_odd(x, dropped)
+    return round_to_half(machine, x.convert(FLOAT32), dtype)
+
+
+def round_to_half(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
+    """A float32 rounded to the nearest float16 or bfloat16, ties to even."""
+    if dtype == BFLOAT16:
+        bits = x.bits
+        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x1_0000
+        return select(x.is_nan(), 0x7FC0_0000, nearest).view(dtype)
+    if _converts_float16(machine):
+        return from_storage(machine, to_storage(machine, x.view(dtype)), dtype, x.width)
+    # Adding a power of two whose last place is the float16's rounds away the bits below it.
+    size = abs(x)
+    binade = at_most(at_least(size, _SMALLEST_NORMAL), 2.0**16).bits & _EXPONENT
+    shifter = (binade + (_DROPPED_BITS << 23)).view(FLOAT32)
+    nearest = machine.pin(size + shifter) - shifter
+    return times_sign(select(nearest >= 2.0**16, np.inf, nearest), x).view(dtype)
+
+
+def _converts_float16(machine: Machine) -> bool:
+    return not (machine.is_vulkan or machine.lacks("f16c"))
+
+
+def _decode_float16(half: Lanes) -> Lanes:
+    """The float16 whose bits, sign-extended, are `half`."""
+    size = half & 0x7FFF
+    shifted = size << _DROPPED_BITS
+    normal = select(size >= 0x7C00, shifted | _EXPONENT, shifted + _REBIAS).view(FLOAT32)
+    value = select(size < 0x400, size.convert(FLOAT32) * 2.0**-24, normal)
+    return times_sign(value, half).view(FLOAT16)
+
+
+def _encode_float16(x: Lanes) -> Lanes:
+    """The bits of a value that a float16 holds exactly."""
+    size = abs(x.view(FLOAT32))
+    bits = size.bits
+    normal = select(bits >= _EXPONENT, bits, bits - _REBIAS) >> _DROPPED_BITS
+    subnormal = (size + 0.5).bits & 0x3FF  # The last place of 0.5 is the smallest float16.
+    return select(size < _SMALLEST_NORMAL, subnormal, normal & 0x7FFF) | ((x.bits >> 16) & 0x8000)
+
+
+def _round_to_odd(bits: Lanes, dropped: Lanes) -> Lanes:
+    """Clears the low bits `dropped`, and sets the next if any was set, so no false tie arises."""
+    return (bits | ((bits & dropped) + dropped)) & ~dropped
+
+
+def _saturate(x: Lanes, dtype: DType) -> Lanes:
+    x = x.view(dtypes.accumulator(x.dtype))
+    low, high = int(dtypes.lowest(dtype)), int(dtypes.highest(dtype))
+    # For unsigned types the one comparison turns NaN into 0 too.
+    raised = select(x > 0, x, 0) if low == 0 else select(x.is_nan(), 0, at_least(x, low))
+    if high.bit_length() <= np.finfo(x.dtype).nmant:
+        return at_most(raised, high).convert(dtype if dtype.itemsize >= 4 else INT32).convert(dtype)
+    return select(x >= high + 1, high, raised.convert(dtype))

@@ -1,0 +1,114 @@
+"""Every element-wise primitive in every dtype, to the contracts in docs/numerics.md."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from fusion_mlir.codegen import casts, integers, maths
+from fusion_mlir.codegen.lanes import Lanes, at_least, at_most, select
+from fusion_mlir.codegen.machine import Machine
+from fusion_mlir.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
+from fusion_mlir.targets import Target
+
+# One instruction each, whose result needs no rounding in any dtype.
+_EXACT: dict[str, Callable[..., Lanes]] = {
+    "neg": operator.neg,
+    "abs": abs,
+    "not": operator.invert,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "eq": Lanes.equals,
+    "ne": Lanes.differs,
+    "lt": operator.lt,
+    "le": operator.le,
+    "select": select,
+}
+
+_INTEGER: dict[str, Callable[..., Lanes]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": integers.divide,
+    "rem": integers.remainder,
+    "pow": integers.power,
+    "shl": integers.shift_left,
+    "shr": integers.shift_right,
+    "max": at_least,
+    "min": at_most,
+}
+
+# Unlike the operators of Lanes, these never disturb each other. A division needs the fence too,
+# since one by a power of two becomes a product.
+_FLOAT: dict[str, Callable[..., Lanes]] = {
+    "add": lambda machine, x, y: machine.pin(x + y),
+    "sub": lambda machine, x, y: machine.pin(x - y),
+    "mul": lambda machine, x, y: machine.fence(x * y),
+    "div": lambda machine, x, y: machine.fence(x / y),
+    "sqrt": Machine.sqrt,
+}
+
+
+class Arithmetic:
+    """Emits element-wise primitives for one target.
+
+    `portable` says that the code goes, at width 1, into a `linalg.generic`. There `zero`, an i32
+    zero that the compiler cannot see through, keeps products from being contracted into sums.
+    """
+
+    def __init__(self, target: Target, portable: bool, zero: ir.Value | None = None) -> None:
+        self.machine = Machine(target, portable, zero)
+
+    def apply(self, name: str, operands: Sequence[Lanes], dtype: DType) -> Lanes:
+        """The primitive `name` of operands of one width. `dtype` is the result's."""
+        if name in _EXACT:
+            return _EXACT[name](*operands)
+        if name == "cast":
+            return casts.cast(self.machine, operands[0], dtype)
+        if name == "bitcast":
+            return casts.bitcast(self.machine, operands[0], dtype)
+        if dtype == BOOL:
+            return _EXACT[{"max": "or", "min": "and"}[name]](*operands)
+        if dtype not in FLOATS:
+            return _INTEGER[name](*operands)
+        if name in ("max", "min"):
+            return self._extremum(name, *operands)
+        if dtype in HALVES:
+            single = self.apply(name, [x.view(FLOAT32) for x in operands], FLOAT32)
+            return casts.round_to_half(self.machine, single, dtype)
+        if name in ("floor", "ceil", "trunc", "round"):
+            return self.machine.round(operands[0], name)
+        if name in _FLOAT:
+            return _FLOAT[name](self.machine, *operands)
+        return self.machine.fence(maths.FUNCTIONS[name](self.machine, *operands))
+
+    def multiply_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+        """`a * b + c` for sums and contractions: fused where the target can."""
+        if c.dtype not in FLOATS:
+            return a * b + c
+        result = self.machine.fma(a, b, c).view(c.dtype)
+        if c.dtype in HALVES:
+            return casts.round_to_half(self.machine, result.view(FLOAT32), c.dtype)
+        return result
+
+    def from_storage(self, value: ir.Value, dtype: DType, width: int) -> Lanes:
+        """Loaded elements of `lanes.storage_type(dtype)` as Lanes."""
+        return casts.from_storage(self.machine, value, dtype, width)
+
+    def to_storage(self, x: Lanes) -> ir.Value:
+        """`x` as elements of `lanes.storage_type(x.dtype)`, ready to store."""
+        return casts.to_storage(self.machine, x)
+
+    def _extremum(self, name: str, x: Lanes, y: Lanes) -> Lanes:
+        """NaN if either is. Between zeros of both signs, it chooses as NumPy does on that CPU."""
+        if self.machine.target.architecture == "aarch64":
+            return x.map(arith.maximumf if name == "max" else arith.minimumf, y)
+        if y.known is not None and not math.isnan(y.known):
+            return select(x <= y if name == "max" else x >= y, y, x)
+        # The inner choice is x86's own instruction, which already passes on a NaN in y.
+        return select(x.is_nan(), x, at_least(y, x) if name == "max" else at_most(y, x))

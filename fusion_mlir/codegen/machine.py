@@ -1,0 +1,129 @@
+"""The few operations whose best or only correct form depends on the target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import attrs
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, math, scf, vector
+
+from fusion_mlir.codegen.lanes import Lanes, Operand, register_type, select, splat, times_sign
+from fusion_mlir.graph import dtypes
+from fusion_mlir.targets import Target
+
+_ROUNDINGS = {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": math.roundeven}
+
+
+@attrs.frozen
+class Machine:
+    """Emits code for one target, in our own kernels or, if `portable`, in a `linalg.generic`."""
+
+    target: Target
+    portable: bool
+    zero: ir.Value | None = None  # An i32 zero whose value the compiler cannot see.
+
+    @property
+    def is_vulkan(self) -> bool:
+        """Vulkan's drivers may reorder arithmetic, split an fma, and round conversions any way."""
+        return self.target.kind == "vulkan"
+
+    @property
+    def has_fma(self) -> bool:
+        """Whether `fma` is sure to round only once."""
+        return self.target.has_fma and not self.is_vulkan
+
+    def lacks(self, *features: str) -> bool:
+        """Whether this is an x86 with none of these extensions."""
+        is_x86 = self.target.architecture == "x86_64"
+        return is_x86 and not any(feature in self.target.features for feature in features)
+
+    def fma(self, a: Lanes, b: Operand, c: Operand) -> Lanes:
+        """`a * b + c`, fused where the target can."""
+        return a.map(math.fma, b, c) if self.target.has_fma else a * b + c
+
+    def fence(self, x: Lanes) -> Lanes:
+        """`x`, kept from being contracted into the sum that uses it."""
+        if self.is_vulkan or (self.target.kind == "cpu" and self.portable and self.has_fma):
+            return self._hide(x)
+        if self.target.kind == "cpu" and self.has_fma:
+            return _intrinsic("llvm.arithmetic.fence", x)
+        return x
+
+    def pin(self, x: Lanes) -> Lanes:
+        """`x`, kept from algebra such as `(a + b) - b = a`, which only Vulkan's drivers do."""
+        return self._hide(x) if self.is_vulkan else x
+
+    def _hide(self, x: Lanes) -> Lanes:
+        if self.zero is None:
+            return x
+        bits = x.bits
+        zero = Lanes(self.zero, dtypes.INT32, 1).convert(bits.dtype)
+        return (bits ^ splat(zero, x.width)).view(x.dtype)
+
+    def sqrt(self, x: Lanes) -> Lanes:
+        """The square root."""
+        return x.map(math.sqrt)
+
+    def round(self, x: Lanes, mode: str = "round") -> Lanes:
+        """Rounds to a whole number, as the primitive named `mode` does."""
+        if not (self.is_vulkan or self.lacks("sse4.1", "avx", "avx2")):
+            return x.map(_ROUNDINGS[mode])
+        # From `whole` up floats have no fraction, so adding it rounds to nearest even.
+        whole = 2.0 ** np.finfo(dtypes.accumulator(x.dtype)).nmant
+        size = abs(x)
+        nearest = select(size < whole, self.pin(size + whole) - whole, size)
+        if mode == "trunc":
+            nearest = select(nearest > size, nearest - 1, nearest)
+        elif mode == "floor":
+            signed = times_sign(nearest, x)
+            nearest = abs(select(signed > x, signed - 1, signed))
+        elif mode == "ceil":
+            signed = times_sign(nearest, x)
+            nearest = abs(select(signed < x, signed + 1, signed))
+        return times_sign(nearest, x)
+
+
+def _intrinsic(name: str, x: Lanes) -> Lanes:
+    return x.map(lambda value: llvm.call_intrinsic(value.type, name, [value], [], []))
+
+
+def _any_lane(condition: Lanes) -> ir.Value:
+    if condition.width == 1:
+        return condition.value
+    bit = register_type(dtypes.BOOL, 1)
+    result: ir.Value = vector.reduction(bit, vector.CombiningKind.OR, condition.value)
+    return result
+
+
+def _retyped(values: Sequence[ir.Value], models: Sequence[Lanes]) -> list[Lanes]:
+    return [Lanes(value, x.dtype, x.width) for value, x in zip(values, models, strict=True)]
+
+
+def if_any(
+    condition: Lanes, then: Callable[[], Sequence[Lanes]], otherwise: Sequence[Lanes]
+) -> list[Lanes]:
+    """`then()` in the lanes where `condition` holds. It is run only if there is such a lane."""
+    branch = scf.IfOp(_any_lane(condition), [x.value.type for x in otherwise], has_else=True)
+    with ir.InsertionPoint(branch.then_block):
+        pairs = zip(then(), otherwise, strict=True)
+        scf.yield_([arith.select(condition.value, x.value, y.value) for x, y in pairs])
+    with ir.InsertionPoint(branch.else_block):
+        scf.yield_([x.value for x in otherwise])
+    return _retyped(list(branch.results), otherwise)
+
+
+def while_any(
+    condition: Callable[..., Lanes], step: Callable[..., Sequence[Lanes]], state: Sequence[Lanes]
+) -> list[Lanes]:
+    """Repeats `state = step(*state)` in all lanes while `condition(*state)` holds in any."""
+    types = [x.value.type for x in state]
+    loop = scf.WhileOp(types, [x.value for x in state])
+    before, after = loop.before.blocks.append(*types), loop.after.blocks.append(*types)
+    with ir.InsertionPoint(before):
+        arguments = list(before.arguments)
+        scf.condition(_any_lane(condition(*_retyped(arguments, state))), arguments)
+    with ir.InsertionPoint(after):
+        scf.yield_([x.value for x in step(*_retyped(list(after.arguments), state))])
+    return _retyped(list(loop.results), state)
