@@ -161,7 +161,7 @@ class _Reader:
             block = function.regions[0].blocks[0]
             self._tensors = {}
             arguments = self._define(block.arguments)
-            *body, last = (view.operation for view in block.operations)
+            _, *body, last = _walk(function)
             operations = []
             for current in body:
                 operations.append(self._operation(current))
@@ -233,6 +233,18 @@ class _Reader:
         assumed = _read_guards(attributes.pop(_ASSUMED, ()))
         graph = Graph(tuple(parameters), tuple(weights), operations, tuple(outputs), assumed)
         return Function(header["sym_name"].value, graph, attributes, public)
+
+
+def _walk(root: ir.Operation) -> list[ir.Operation]:
+    """Iterating over a block is five times slower: each step tries to import `fusion` bindings."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
 
 
 def _label(header: ir.OpAttributeMap, listing: str, position: int, role: str) -> str | None:
