@@ -135,6 +135,12 @@ class Replayed(Traced):
             self.program.guard_equal(self.variable, self.example, reason)
         return self.example
 
+    def __fusion_exponent__(self) -> Any:
+        """The value if a power by it has special results, else None."""
+        negative = isinstance(self.example, int | np.integer) and self < 0
+        special = negative or apply(operator.contains, _SPECIAL_EXPONENTS, self)
+        return np.asarray(self.concrete()).item() if special else None
+
     def as_value(self, dtype: DType) -> Value:
         if self.on_host().pinned:
             return constant(self.example, dtype)
@@ -269,15 +275,6 @@ def concrete(value: Any) -> Any:
     if not any(isinstance(leaf, Traced) for leaf in structure.leaves(value)):
         return value
     return structure.map_leaves(lambda x, _: x.concrete() if isinstance(x, Traced) else x, value)
-
-
-def exponent(number: Any) -> Any:
-    """`number`, or its value if a power by it has special results."""
-    if not isinstance(number, Replayed):
-        return number
-    negative = isinstance(number.example, int | np.integer) and number < 0
-    special = negative or apply(operator.contains, _SPECIAL_EXPONENTS, number)
-    return number.concrete() if special else number
 
 
 def apply(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
