@@ -1,0 +1,125 @@
+"""Exponentials and hyperbolic functions, all by way of `x = n log(2) + r` with a small `r`."""
+
+from __future__ import annotations
+
+import math
+
+from fusion_mlir.codegen.lanes import Lanes, at_least, at_most, select, times_sign
+from fusion_mlir.codegen.machine import Machine
+from fusion_mlir.codegen.maths import coefficients, pairs
+from fusion_mlir.codegen.maths.floats import (
+    bias,
+    clamp,
+    fraction_bits,
+    nearest,
+    polynomial,
+    power_of_two,
+    scale,
+)
+from fusion_mlir.codegen.maths.pairs import Pair
+
+LN2 = math.log(2)
+
+
+def _reduce(machine: Machine, x: Lanes, offset: int) -> tuple[Lanes, Lanes]:
+    """`r`, and `n + offset` in the low bits of an integer."""
+    n = nearest(machine, x, 1 / LN2, offset)
+    high, low = coefficients.LN2[x.dtype]
+    return machine.fma(n.value, -low, machine.pin(machine.fma(n.value, -high, x))), n.bits
+
+
+def _within_scale(x: Lanes, unit: float) -> Lanes:
+    """`x`, kept to the `n` that `scale` takes. The lowest scales by 0, which is never slow."""
+    return clamp(x, -2 * bias(x) * unit, (bias(x) + 3) * unit)
+
+
+def _saturation(x: Lanes) -> float:
+    """Beyond this, 1 is lost beside `exp(x)`."""
+    return (fraction_bits(x) + 4) * LN2
+
+
+def _small_expm1(machine: Machine, r: Lanes) -> Lanes:
+    return machine.fma(r * r, polynomial(machine, r, coefficients.EXPM1), r)
+
+
+def exp(machine: Machine, x: Lanes) -> Lanes:
+    """`e**x`."""
+    r, n = _reduce(machine, _within_scale(x, LN2), 2 * bias(x))
+    return scale(machine, polynomial(machine, r, coefficients.EXP), n)
+
+
+def exp_nonpositive(machine: Machine, x: Lanes) -> Lanes:
+    """The same bits as `exp`, sooner, for an `x` that is not above 0, as in a softmax."""
+    # With no large results to hold, one factor has room for the subnormal ones.
+    lift = fraction_bits(x) + 3
+    r, n = _reduce(machine, at_least(x, -(bias(x) + lift) * LN2), bias(x) + lift)
+    lowered = {x.dtype: [term * 2.0**-lift for term in coefficients.EXP[x.dtype]]}
+    return polynomial(machine, r, lowered) * power_of_two(n, x)
+
+
+def exp2(machine: Machine, x: Lanes) -> Lanes:
+    """`2**x`."""
+    x = _within_scale(x, 1)
+    n = nearest(machine, x, offset=2 * bias(x))
+    return scale(machine, polynomial(machine, x - n.value, coefficients.EXP2), n.bits)
+
+
+def precise_exp(machine: Machine, x: Pair) -> Lanes:
+    """`e**x` to little more than half an ulp."""
+    bounded = _within_scale(x.high, LN2)
+    n = nearest(machine, bounded, 1 / LN2, 2 * bias(bounded))
+    high, low = coefficients.LN2[bounded.dtype]
+    rest = machine.fma(n.value, -low, select(bounded.equals(x.high), x.low, 0))
+    r = pairs.exact_sum(machine, machine.pin(machine.fma(n.value, -high, bounded)), rest)
+    linear = pairs.ordered_sum(machine, bounded.like(1), r.high)
+    small = machine.fma(r.low, linear.high, linear.low)
+    small = machine.fma(r.high * r.high, polynomial(machine, r.high, coefficients.EXPM1), small)
+    return scale(machine, linear.high + machine.pin(small), n.bits)
+
+
+def expm1(machine: Machine, x: Lanes) -> Lanes:
+    """`e**x - 1`."""
+    # It is worked out halved, since 2**n may overflow where the result does not.
+    r, n = _reduce(machine, clamp(x, -_saturation(x), (bias(x) + 1.25) * LN2), bias(x) - 1)
+    half = power_of_two(n, x)
+    result = machine.pin(machine.fma(half, _small_expm1(machine, r), machine.pin(half - 0.5))) * 2
+    return select(abs(x) < 2.0 ** -(fraction_bits(x) + 2), x, result)
+
+
+def _half_exp(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """`e**size / 2`, and the `expm1(r)` and `n + bias` behind it."""
+    r, n = _reduce(machine, at_most(size, (bias(size) + 3) * LN2), bias(size))
+    small = _small_expm1(machine, r)
+    return scale(machine, small + 1, n + (bias(size) - 1)), small, n
+
+
+def cosh(machine: Machine, x: Lanes) -> Lanes:
+    """The hyperbolic cosine."""
+    half, _, _ = _half_exp(machine, abs(x))
+    return half + 0.25 / half
+
+
+def sinh(machine: Machine, x: Lanes) -> Lanes:
+    """The hyperbolic sine."""
+    size = abs(x)
+    half, small, n = _half_exp(machine, size)
+    power = power_of_two(n, x)
+    grown = machine.pin(machine.fma(power, small, machine.pin(power - 1)))  # expm1(size)
+    moderate = (grown + grown / (grown + 1)) * 0.5
+    return times_sign(select(size < _saturation(x), moderate, half), x)
+
+
+def tanh(machine: Machine, x: Lanes) -> Lanes:
+    """The hyperbolic tangent, in one form for every `x`.
+
+    With `2x = n log(2) + 2r` and `a = r coth(r) + r`, `exp(2r)` is `a / (a - 2r)`. So for
+    `h = 2**n / 2`, tanh is `((h - 1/2) a + r) / ((h + 1/2) a - r)`.
+    """
+    x = clamp(x, -_saturation(x) / 2, _saturation(x) / 2)
+    n = nearest(machine, x, 2 / LN2, bias(x) - 1)
+    r = machine.fma(n.value, -LN2 / 2, x)  # One step will do: tanh flattens as n grows.
+    square = r * r
+    a = machine.fma(square, polynomial(machine, square, coefficients.COTH), r + 1)
+    h = power_of_two(n.bits, x)
+    # Negating 1/2 - h keeps the sign of a zero.
+    return machine.fma(-(0.5 - h), a, r) / machine.fma(h + 0.5, a, -r)

@@ -1,0 +1,123 @@
+"""What the maths functions share: polynomials, and taking floats apart and putting them together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fusion_mlir.codegen.lanes import Lanes, Operand, at_least, at_most, select
+from fusion_mlir.codegen.machine import Machine, if_any
+from fusion_mlir.graph.dtypes import FLOAT32, DType
+
+Table = Mapping[DType, Sequence[float]]
+
+# From this many terms on, the wait for each step of Horner's rule costs more than one product.
+_LONG_POLYNOMIAL = 10
+
+
+def fraction_bits(x: Lanes) -> int:
+    """23 or 52."""
+    return int(np.finfo(x.dtype).nmant)
+
+
+def bias(x: Lanes) -> int:
+    """The exponent field of 1.0: 127 or 1023."""
+    return int(np.finfo(x.dtype).maxexp) - 1
+
+
+def clamp(x: Lanes, low: float, high: float) -> Lanes:
+    """`x` within the bounds; a NaN stays."""
+    return at_most(at_least(x, low), high)
+
+
+def polynomial(machine: Machine, x: Lanes, table: Table) -> Lanes:
+    """The polynomial that `table` has for the dtype of `x`."""
+
+    def horner(at: Lanes, terms: Sequence[Operand]) -> Lanes:
+        result = at.like(terms[-1])
+        for term in terms[-2::-1]:
+            result = machine.fma(result, at, term)
+        return result
+
+    terms = table[x.dtype]
+    if len(terms) < _LONG_POLYNOMIAL:
+        return horner(x, terms)
+    # Two chains run side by side. The terms that decide the rounding still come last, in order.
+    square = x * x
+    return horner(x, [*terms[:2], horner(square, terms[2::2]), horner(square, terms[3::2])])
+
+
+def odd_polynomial(machine: Machine, x: Lanes, square: Lanes, table: Table) -> Lanes:
+    """`x + x * square * P(square)`."""
+    return machine.fma(x * square, polynomial(machine, square, table), x)
+
+
+class Whole(NamedTuple):
+    """A whole number as a float, and, plus an offset, in the low bits of an integer."""
+
+    value: Lanes
+    bits: Lanes
+
+
+def nearest(machine: Machine, x: Lanes, factor: float = 1, offset: int = 0) -> Whole:
+    """`x * factor` rounded, by adding a number so large that its last place is 1."""
+    shifter = 1.5 * 2.0 ** fraction_bits(x) + offset
+    shifted = machine.pin(x + shifter if factor == 1 else machine.fma(x, factor, shifter))
+    return Whole(machine.pin(shifted - shifter), shifted.unsigned)
+
+
+def power_of_two(biased: Lanes, like: Lanes) -> Lanes:
+    """The float whose exponent field is the low bits of `biased`. A field of 0 gives 0."""
+    return (biased << fraction_bits(like)).view(like.dtype)
+
+
+def scale(machine: Machine, x: Lanes, twice_biased: Lanes) -> Lanes:
+    """`x * 2**n`, given `n + 2 * bias`. In two steps, it overflows and underflows properly."""
+    half = twice_biased >> 1
+    return machine.pin(x * power_of_two(half, x)) * power_of_two(twice_biased - half, x)
+
+
+def rarely(
+    machine: Machine, condition: Lanes, then: Callable[[], Sequence[Lanes]], usual: Sequence[Lanes]
+) -> Sequence[Lanes]:
+    """`then()` where `condition` holds, for a `then` that is cheap and right in every lane.
+
+    Our kernels branch around it. IREE could not vectorise a branch, so there it always runs.
+    """
+    return then() if machine.portable else if_any(condition, then, usual)
+
+
+def decompose(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes]:
+    """`m` in `[sqrt(1/2), sqrt(2))` and a whole `e`, with `x = m * 2**e`.
+
+    Where there are none, `e` is `log(x)`, that is, infinite or NaN, and `m` is still in range.
+    """
+    width, tiny = fraction_bits(x), 2.0 ** (1 - bias(x))
+
+    def irregular() -> Sequence[Lanes]:
+        small = x < tiny
+        m, e = _decompose_normal(machine, select(small, x * 2.0**width, x))
+        e = select(x < math.inf, select(small, e - width, e), x)
+        return m, select(x > 0, e, select(x.equals(0), -math.inf, x.like(math.nan)))
+
+    # Adding 1 to the exponent field makes infinity and NaN negative: one comparison finds all.
+    stepped = x.bits + (1 << width)
+    condition = (stepped < 2 << width) | (x.bits < 0)
+    m, e = rarely(machine, condition, irregular, _decompose_normal(machine, x))
+    return m, e
+
+
+def _decompose_normal(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes]:
+    width = fraction_bits(x)
+    lowest = int(np.array(math.sqrt(0.5), x.dtype).view(x.bits.dtype))
+    distance = x.bits - lowest
+    m = ((distance & ((1 << width) - 1)) + lowest).view(x.dtype)
+    if x.dtype == FLOAT32:
+        return m, (distance >> width).convert(x.dtype)
+    # Few CPUs convert vectors of int64, so the field is planted in the last places of 2**52.
+    field = (distance + (bias(x) << width)).unsigned >> width
+    planted = (field | ((bias(x) + width) << width)).view(x.dtype)
+    return m, machine.pin(planted - (2.0**width + bias(x)))

@@ -1,0 +1,37 @@
+"""The exact remainder of a division of floats."""
+
+from __future__ import annotations
+
+import math
+
+from fusion_mlir.codegen.lanes import Lanes, at_most, select, times_sign
+from fusion_mlir.codegen.machine import Machine, while_any
+from fusion_mlir.codegen.maths import pairs
+from fusion_mlir.codegen.maths.floats import (
+    bias,
+    decompose,
+    fraction_bits,
+    nearest,
+    power_of_two,
+    scale,
+)
+
+
+def fmod(machine: Machine, x: Lanes, y: Lanes) -> Lanes:
+    """C's `fmod`, by long division. A digit is most of a float, so one step is usually enough."""
+    dividend, x_exponent = decompose(machine, abs(x))
+    divisor, y_exponent = decompose(machine, abs(y))
+    defined = (abs(x) < math.inf) & (abs(y) > 0)
+    divides = defined & (abs(x) >= abs(y))
+
+    def step(rest: Lanes, places: Lanes) -> list[Lanes]:
+        shift = at_most(places, fraction_bits(x) - 5)  # Few enough for an inexact division.
+        rest = rest * power_of_two(nearest(machine, shift, offset=bias(x)).bits, x)
+        digit = nearest(machine, rest / divisor).value
+        return [pairs.residual(machine, rest, digit, divisor), places - shift]
+
+    first = step(dividend, select(divides, x_exponent - y_exponent, 0))
+    rest, _ = while_any(lambda _, places: places > 0, step, first)
+    rest = select(rest < 0, rest + divisor, rest)
+    size = scale(machine, rest, nearest(machine, y_exponent, offset=2 * bias(x)).bits)
+    return select(divides, times_sign(size, x), select(defined, x, math.nan))

@@ -1,0 +1,90 @@
+"""The trigonometric functions and their inverses."""
+
+from __future__ import annotations
+
+from fusion_mlir.codegen.lanes import Lanes, select, times_sign
+from fusion_mlir.codegen.machine import Machine
+from fusion_mlir.codegen.maths import coefficients, quadrants
+from fusion_mlir.codegen.maths.floats import odd_polynomial, polynomial
+
+
+def _sine_and_cosine(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """Those of `r`, and `n`, where `abs(x) = n * pi/2 + r`."""
+    r, n = quadrants.reduce(machine, abs(x))
+    square = r * r
+    sine = odd_polynomial(machine, r, square, coefficients.SIN)
+    return sine, polynomial(machine, square, coefficients.COS), n
+
+
+def _turned(sine: Lanes, cosine: Lanes, n: Lanes) -> Lanes:
+    """The sine of an angle that is `n` quarter turns further."""
+    return times_sign(select((n & 1).equals(0), sine, cosine), n << (8 * n.dtype.itemsize - 2))
+
+
+def sin(machine: Machine, x: Lanes) -> Lanes:
+    """The sine."""
+    return times_sign(_turned(*_sine_and_cosine(machine, x)), x)
+
+
+def cos(machine: Machine, x: Lanes) -> Lanes:
+    """The cosine."""
+    sine, cosine, n = _sine_and_cosine(machine, x)
+    return _turned(sine, cosine, n + 1)
+
+
+def tan(machine: Machine, x: Lanes) -> Lanes:
+    """The tangent."""
+    sine, cosine, n = _sine_and_cosine(machine, x)
+    even = (n & 1).equals(0)
+    return times_sign(select(even, sine, -cosine) / select(even, cosine, sine), x)
+
+
+def _from_right_angles(machine: Machine, count: int, angle: Lanes) -> Lanes:
+    """`count * pi/2 - angle`."""
+    high, low = coefficients.HALF_PI[angle.dtype][:2]
+    return count * high - machine.pin(angle - count * low)
+
+
+def _folded_asin(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
+    """Whether `size` is above 1/2; and there its arc cosine, elsewhere its arc sine."""
+    steep = size > 0.5
+    square = select(steep, machine.fma(size, -0.5, 0.5), size * size)
+    base = select(steep, machine.sqrt(square) * 2, size)
+    return steep, odd_polynomial(machine, base, square, coefficients.ASIN)
+
+
+def asin(machine: Machine, x: Lanes) -> Lanes:
+    """The arc sine."""
+    steep, angle = _folded_asin(machine, abs(x))
+    return times_sign(select(steep, _from_right_angles(machine, 1, angle), angle), x)
+
+
+def acos(machine: Machine, x: Lanes) -> Lanes:
+    """The arc cosine."""
+    steep, angle = _folded_asin(machine, abs(x))
+    near_axis = select(x < 0, _from_right_angles(machine, 2, angle), angle)
+    return select(steep, near_axis, _from_right_angles(machine, 1, times_sign(angle, x)))
+
+
+def _folded_atan(machine: Machine, steep: Lanes, ratio: Lanes) -> Lanes:
+    """The arc tangent of `ratio`, which is in `[0, 1]`, or where `steep` of its inverse."""
+    angle = odd_polynomial(machine, ratio, ratio * ratio, coefficients.ATAN)
+    return select(steep, _from_right_angles(machine, 1, angle), angle)
+
+
+def atan(machine: Machine, x: Lanes) -> Lanes:
+    """The arc tangent."""
+    size = abs(x)
+    steep = size > 1
+    return times_sign(_folded_atan(machine, steep, select(steep, 1 / size, size)), x)
+
+
+def atan2(machine: Machine, y: Lanes, x: Lanes) -> Lanes:
+    """The angle of the point `(x, y)`."""
+    height, width = abs(y), abs(x)
+    steep = height > width
+    ratio = select(steep, width, height) / select(steep, height, width)
+    # Two zeros and two infinities have an angle too.
+    ratio = select(height.equals(width), select(height > 0, 1, x.like(0)), ratio)
+    angle = _folded_atan(machine, steep, ratio)
+    return times_sign(select(x.bits < 0, _from_right_angles(machine, 2, angle), angle), y)

@@ -1,0 +1,217 @@
+"""Derives every constant of the maths functions, and writes codegen/maths/coefficients.py.
+
+python tools/derive_coefficients.py           rewrites the module
+python tools/derive_coefficients.py --check   fails if the module is not current
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpmath import mp, mpf
+from remez import Function, minimax, rounded
+
+MODULE = Path(__file__).parents[1] / "fusion_mlir/codegen/maths/coefficients.py"
+PRECISIONS = {"FLOAT32": 24, "FLOAT64": 53}
+
+mp.prec = 200
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A polynomial near `function`. `weight` turns its error into the result's relative error."""
+
+    name: str
+    summary: str
+    function: Function
+    weight: Function
+    interval: tuple[float, float]
+    degree: int
+    leading: tuple[float, ...] = ()
+
+
+def of_root(function: Function) -> Function:
+    """An even function of x as a function of z = x*x."""
+    return lambda z: function(mp.sqrt(z))
+
+
+def odd(name: str, summary: str, function: Function, limit: float, degree: int) -> Fit:
+    """Fits what `function`, which is odd with slope 1, has beyond x."""
+    return Fit(
+        name,
+        f"{summary} = x + x z P(z), z = x*x",
+        of_root(lambda x: (function(x) - x) / x**3),
+        of_root(lambda x: x**3 / function(x)),
+        (0, limit * limit),
+        degree,
+    )
+
+
+def fits(bits: int) -> Iterator[Fit]:
+    def by_precision(single: int, double: int) -> int:
+        return single if bits == 24 else double
+
+    half_ln2 = 0.3467  # Each interval leaves a little room for an inexact reduction.
+    around_zero = (-half_ln2, half_ln2)
+    yield Fit(
+        "EXP", "exp(r) = P(r)", mp.exp, lambda r: mp.exp(-r), around_zero, by_precision(5, 10), (1,)
+    )
+    yield Fit(
+        "EXP2",
+        "2**r = P(r)",
+        lambda r: 2**r,
+        lambda r: 2**-r,
+        (-0.5, 0.5),
+        by_precision(5, 10),
+        (1,),
+    )
+    yield Fit(
+        "EXPM1",
+        "expm1(r) = r + r*r P(r)",
+        lambda r: (mp.expm1(r) - r) / r**2,
+        lambda r: r**2 / mp.expm1(r),
+        around_zero,
+        by_precision(5, 10),
+    )
+    yield Fit(
+        "COTH",
+        "r coth(r) = 1 + z P(z), z = r*r",
+        of_root(lambda r: (r * mp.coth(r) - 1) / r**2),
+        lambda z: z,
+        (0, (half_ln2 / 2) ** 2),
+        by_precision(1, 4),
+    )
+
+    yield Fit(
+        "LOG1P",
+        "log1p(f) = f + f*f P(f)",
+        lambda f: (mp.log1p(f) - f) / f**2,
+        lambda f: f**2 / mp.log1p(f),
+        (-0.2929, 0.4143),
+        by_precision(7, 0),
+    )
+    largest_ratio = 0.1716  # Of f / (2 + f).
+    yield Fit(
+        "ATANH",
+        "2 atanh(s) = 2s + s z P(z), z = s*s",
+        of_root(lambda s: 2 * (mp.atanh(s) - s) / s**3),
+        lambda z: z / 2,
+        (0, largest_ratio**2),
+        by_precision(0, 6),
+    )
+    yield Fit(
+        "ATANH_TAIL",
+        "2 atanh(s) = 2s + s z (2/3 + z P(z)), z = s*s",
+        of_root(lambda s: 2 * (mp.atanh(s) - s - s**3 / 3) / s**5),
+        lambda z: z**2 / 2,
+        (0, largest_ratio**2),
+        by_precision(2, 6),
+    )
+
+    root = by_precision(8, 4)
+    yield Fit(
+        "ERF",
+        f"erfc(x) = (1 - x P(x) / {root // 4})**{root}",
+        lambda x: root // 4 * (1 - mp.root(mp.erfc(x), root)) / x,
+        # The floor keeps erfc roughly right where it no longer counts, so that erf does reach 1.
+        lambda x: (
+            4 * x * max(mp.erfc(x), 2.0 ** (1 - bits)) / mp.root(mp.erfc(x), root) / mp.erf(x)
+        ),
+        (0, by_precision(4, 6)),
+        by_precision(7, 24),
+    )
+    yield Fit(
+        "CBRT",
+        "cbrt(x) = P(x)",
+        mp.cbrt,
+        lambda x: 1 / mp.cbrt(x),
+        (0.35, 2.83),
+        by_precision(3, 6),
+    )
+
+    eighth_turn = 0.8
+    yield odd("SIN", "sin(x)", mp.sin, eighth_turn, by_precision(2, 5))
+    yield Fit(
+        "COS",
+        "cos(x) = P(x*x)",
+        of_root(mp.cos),
+        of_root(mp.sec),
+        (0, eighth_turn**2),
+        by_precision(4, 7),
+        (1, -0.5),
+    )
+    yield odd("ASIN", "asin(x)", mp.asin, 0.5, by_precision(4, 11))
+    yield odd("ATAN", "atan(x)", mp.atan, 1, by_precision(7, 19))
+
+
+def pieces(number: mpf, *lengths: int) -> list[float]:
+    """Floats with so many significant bits each, whose sum is nearest to `number`."""
+    result = []
+    for length in lengths:
+        result.append(float(rounded(number, length)))
+        number -= result[-1]
+    return result
+
+
+def two_over_pi_words(bits: int) -> list[int]:
+    size, count = (32, 8) if bits == 24 else (64, 20)
+    with mp.workprec(size * count + 64):
+        digits = int(mp.ldexp(2 / mp.pi, size * (count - 1)))
+    return [(digits >> size * i) % (1 << size) for i in reversed(range(count))]
+
+
+CONSTANTS: dict[str, tuple[str, Callable[[int], list[float] | list[int]]]] = {
+    "LN2": (
+        "log(2) as a sum. The first term is short, so that its product with an exponent is exact",
+        lambda bits: pieces(+mp.ln2, bits - (8 if bits == 24 else 11), bits),
+    ),
+    "LOG10_E": ("log10(e) as a sum", lambda bits: pieces(1 / mp.ln10, bits, bits)),
+    "TWO_THIRDS": ("2/3 as a sum", lambda bits: pieces(mpf(2) / 3, bits, bits)),
+    "HALF_PI": ("pi/2 as a sum", lambda bits: pieces(mp.pi / 2, bits, bits, bits)),
+    "TWO_OVER_PI": ("The bits of 2/pi in words; the point is after the first", two_over_pi_words),
+}
+
+
+def render() -> str:
+    lines = [
+        '"""Generated by tools/derive_coefficients.py; do not edit.',
+        "",
+        "Polynomials start with the constant term. Beside each is the largest relative error that it",
+        "would cause in exact arithmetic, in units of 2**-24 or 2**-53.",
+        '"""',
+        "",
+        "from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64",
+    ]
+
+    def table(name: str, summary: str, rows: dict[str, tuple[list[str], str]]) -> None:
+        lines.extend(["", f"# {summary}.", f"{name} = {{"])
+        for dtype, (numbers, note) in rows.items():
+            lines.extend([f"    {dtype}: ({note}", *(f"        {n}," for n in numbers), "    ),"])
+        lines.append("}")
+
+    for name, (summary, derive) in CONSTANTS.items():
+        rows = {
+            dtype: ([f"0x{n:X}" if isinstance(n, int) else repr(n) for n in derive(bits)], "")
+            for dtype, bits in PRECISIONS.items()
+        }
+        table(name, summary, rows)
+    for pair in zip(*map(fits, PRECISIONS.values()), strict=True):
+        rows = {}
+        for (dtype, bits), fit in zip(PRECISIONS.items(), pair, strict=True):
+            if fit.degree:  # Degree 0 marks a form that this precision does not use.
+                found, error = minimax(
+                    fit.function, fit.weight, fit.interval, fit.degree, bits, fit.leading
+                )
+                rows[dtype] = ([repr(c) for c in found], f"  # {error * 2**bits:.2g}")
+        table(pair[0].name, "; ".join(dict.fromkeys(fit.summary for fit in pair)), rows)
+    return "\n".join([*lines, ""])
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] != ["--check"]:
+        MODULE.write_text(render())
+    elif MODULE.read_text() != render():
+        sys.exit(f"{MODULE} is not current; run {sys.argv[0]}")
