@@ -18,6 +18,7 @@ from fusion_mlir.graph.sizes import Expr
 from fusion_mlir.graph.specs import TensorSpec
 
 NAMESPACE = "fusion"
+PARSED_TEXT = "<text>"  # The file of an operation that was parsed without a location.
 
 ELEMENT_TYPES: dict[DType, str] = {
     dtypes.BOOL: "i1",
@@ -29,7 +30,7 @@ ELEMENT_TYPES: dict[DType, str] = {
     dtypes.FLOAT64: "f64",
 }
 _DTYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
-_SIZE_BODY = re.compile(r'size<\s*("[^"]*")\s*>')
+_SIZE_BODY = re.compile(r'expr<\s*("[^"]*")\s*>')
 
 
 def element_type(dtype: DType) -> ir.Type:
@@ -78,7 +79,7 @@ def attribute(value: object) -> ir.Attribute:
         case tuple():
             return ir.ArrayAttr.get([attribute(item) for item in value])
         case Expr():
-            body = f"size<{ir.StringAttr.get(str(value))}>"
+            body = f"expr<{ir.StringAttr.get(str(value))}>"
             return ir.OpaqueAttr.get(NAMESPACE, body.encode(), ir.NoneType.get())
         case np.dtype():
             return ir.TypeAttr.get(element_type(value))
@@ -134,5 +135,6 @@ def read_origin(found: ir.Location) -> Origin:
     if isinstance(found, ir.NameLoc):
         operation, found = found.name_str, found.child_loc
     if isinstance(found, ir.FileLineColLoc):
-        return Origin(operation, found.filename, found.start_line)
+        file = PARSED_TEXT if found.filename == "-" else found.filename
+        return Origin(operation, file, found.start_line)
     return Origin(operation)

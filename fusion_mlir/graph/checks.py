@@ -14,7 +14,7 @@ from fusion_mlir.graph.primitives import PRIMITIVES
 def check_operations(operations: Iterable[Operation]) -> None:
     """Raises FormatError unless each operation gives the types that it declares."""
     scalars: dict[str, object] = {}
-    for op in operations:
+    for position, op in enumerate(operations):
         try:
             inferred = PRIMITIVES[op.name].infer([t.spec for t in op.inputs], op.attributes)
             declared = [tensor.spec for tensor in op.outputs]
@@ -26,7 +26,7 @@ def check_operations(operations: Iterable[Operation]) -> None:
                 if scalars.setdefault(name, dtype) != dtype:
                     raise FormatError(f"scalar {name!r} is both {scalars[name]} and {dtype}")
         except FusionError as error:
-            raise FormatError(f"{error}\n  in {op.origin}") from None
+            raise FormatError(f"{error}\n  in operation {position}, {op.origin}") from None
 
 
 def check_names(graph: Graph) -> None:

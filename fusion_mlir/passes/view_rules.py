@@ -188,7 +188,7 @@ def slice_before_broadcast(rewriter: Rewriter, step: Step) -> Value | None:
 
 
 def slice_of_update(rewriter: Rewriter, step: Step) -> Value | None:
-    """A slice that lies within an update reads the update; one that misses it reads the original."""
+    """A slice that lies within an update reads the update; one that misses it looks past it."""
     [x], read = step.inputs, _ranges(step, step.results[0].shape)
     for _ in range(_LOOK_BACK):
         if (write := made_by(x, "update_slice")) is None:

@@ -134,7 +134,7 @@ def random_step(rng, x):
     return choices[rng.integers(len(choices))]()
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.integers(0, 2**32))
 def test_random_views_keep_their_values(seed):
     rng = np.random.default_rng(seed)

@@ -1,0 +1,83 @@
+"""What a dump carries beside its functions, so that it loads back as the graph it came from.
+
+No pass looks at these module attributes: the nesting of arguments and results, and tiny weights.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+import attrs
+import numpy as np
+from iree.compiler import ir
+
+from fusion_mlir.dialect import encoding
+from fusion_mlir.errors import FormatError
+from fusion_mlir.graph import dtypes, structure
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.graph.specs import TensorSpec
+
+LARGEST_WEIGHT = 64
+
+_STRUCTURE, _DATA = "fusion.structure", "fusion.data"
+
+
+def attach(module: ir.Module, graph: Graph) -> None:
+    attributes = module.operation.attributes
+    plain = structure.plain(list(graph.inputs), list(graph.outputs))
+    with module.context, ir.Location.unknown():
+        if graph.structure not in (None, plain):
+            attributes[_STRUCTURE] = ir.StringAttr.get(ascii(graph.structure))
+        data = {
+            name: _dense(np.asarray(graph.constants[name]))
+            for name, tensor in graph.weights
+            if name and name in graph.constants and tensor.spec.size in range(1, LARGEST_WEIGHT + 1)
+        }
+        if data:
+            attributes[_DATA] = ir.DictAttr.get(data)
+
+
+def restore(module: ir.Module, graph: Graph) -> Graph:
+    """`graph`, read from `module`, with whatever of `attach` still fits it after editing."""
+    attributes = module.operation.attributes
+    data = attributes[_DATA] if _DATA in attributes else None  # noqa: SIM401
+    with module.context, ir.Location.unknown():
+        constants = {
+            name: _array(data[name], tensor.spec)
+            for name, tensor in graph.weights
+            if isinstance(data, ir.DictAttr) and name in data
+            if isinstance(data[name], ir.DenseElementsAttr)
+            if data[name].type == _stored_type(tensor.spec)
+        }
+    nesting = _structure(attributes[_STRUCTURE], graph) if _STRUCTURE in attributes else None
+    return attrs.evolve(graph, constants=constants, structure=nesting)
+
+
+def _stored_dtype(dtype: dtypes.DType) -> dtypes.DType:
+    """The bindings cannot hand bool or bfloat16 to NumPy, so those are kept as their bits."""
+    return dtypes.unsigned_like(dtype) if dtype in (dtypes.BOOL, dtypes.BFLOAT16) else dtype
+
+
+def _stored_type(spec: TensorSpec) -> ir.Type:
+    return encoding.tensor_type(TensorSpec(spec.shape, _stored_dtype(spec.dtype)))
+
+
+def _dense(array: Any) -> ir.Attribute:
+    bits = np.ascontiguousarray(array).view(dtypes.unsigned_like(array.dtype))
+    return ir.DenseElementsAttr.get(bits, type=_stored_type(TensorSpec(array.shape, array.dtype)))
+
+
+def _array(dense: ir.Attribute, spec: TensorSpec) -> Any:
+    array = np.array(dense)
+    return array != 0 if spec.dtype == dtypes.BOOL else array.view(spec.dtype)
+
+
+def _structure(text: ir.Attribute, graph: Graph) -> Any:
+    try:
+        found = ast.literal_eval(text.value)
+        structure.check(found, list(graph.inputs), list(graph.outputs))
+    except (FormatError, AttributeError, ValueError, TypeError, SyntaxError, RecursionError):
+        return None
+    returned = structure.leaves(structure.rebuild(found, {name: name for name in graph.outputs}))
+    return found if set(graph.outputs) <= {n for n in returned if isinstance(n, str)} else None

@@ -1,0 +1,55 @@
+"""Reading and writing whole files, with errors of ours."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from fusion_mlir.errors import FormatError, FusionError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class FileError(FusionError, OSError):
+    """The operating system would not read or write a file."""
+
+
+class MissingFileError(FormatError, FileNotFoundError):
+    """There is no file at the path."""
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Turns the operating system's errors into short ones of ours."""
+    try:
+        yield
+    except FusionError:
+        raise
+    except FileNotFoundError:
+        raise MissingFileError(f"{path}: there is no such file") from None
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` only if the block succeeds."""
+    final = Path(os.path.realpath(path))
+    partial = final.parent / f".{final.name[-100:]}.{os.urandom(6).hex()}.partial"
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # A pipe cannot be replaced.
+            with open(path, "wb") as file:
+                yield file
+            return
+        try:
+            with open(partial, "xb") as file:
+                yield file
+            os.replace(partial, final)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,0 +1,78 @@
+"""A report as a picture, laid out by Graphviz."""
+
+from __future__ import annotations
+
+import html
+import subprocess
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from fusion_mlir.errors import ArgumentError
+from fusion_mlir.graph.disk import FileError, PathLike, replacing
+from fusion_mlir.inspection.report import Report, format_bytes, format_places
+
+FORMATS = ("svg", "dot", "png", "pdf")
+
+_COLOURS = ("#d6e6f7", "#fde3c8", "#d9efd4", "#ecdcf2", "#fbf0bf", "#f8d8dc", "#d3eeee")
+
+
+def save_picture(report: Report, path: PathLike) -> None:
+    """Draws the kernels and the tensors between them, in the format that the suffix names."""
+    kind = Path(path).suffix.lower().removeprefix(".")
+    if kind not in FORMATS:
+        raise ArgumentError(f"{path}: a picture's name ends in .{', .'.join(FORMATS)}")
+    data = "\n".join(_dot(report)).encode()
+    if kind != "dot":
+        data = _laid_out(data, kind)
+    with replacing(path) as file:
+        file.write(data)
+
+
+def _laid_out(source: bytes, kind: str) -> bytes:
+    try:
+        done = subprocess.run(["dot", f"-T{kind}"], input=source, capture_output=True)
+    except OSError:
+        raise FileError(f"a .{kind} picture needs Graphviz; install it, or ask for .dot") from None
+    if done.returncode:
+        raise FileError(f"Graphviz failed: {done.stderr.decode(errors='replace').strip()[:200]}")
+    return done.stdout
+
+
+def _label(*lines: str) -> str:
+    """A quoted label, in which neither DOT's escapes nor entities mean anything."""
+    pieces = (piece for line in lines for piece in textwrap.wrap(line[:400], 44))
+    shown = ("".join(c if c.isprintable() else "?" for c in piece) for piece in pieces)
+    return '"' + "\\n".join(html.escape(piece).replace("\\", "\\\\") for piece in shown) + '"'
+
+
+def _dot(report: Report) -> Iterator[str]:
+    main = report.main
+    yield "digraph kernels {"
+    yield '  node [fontname="Helvetica", fontsize=11, shape=box, color="#555555"];'
+    yield '  edge [fontname="Helvetica", fontsize=9, color="#555555"];'
+    makers = {tensor.id: f"input{tensor.id}" for _, tensor in main.parameters}
+    for name, tensor in main.parameters:
+        yield f"  {makers[tensor.id]} [shape=ellipse, label={_label(name)}];"
+    weights = {tensor.id for _, tensor in main.weights}
+    schedules = list(dict.fromkeys(kernel.schedule for kernel in report.kernels))
+    for number, kernel in enumerate(report.kernels):
+        held = sum(tensor.spec.nbytes for tensor in kernel.call.inputs if tensor.id in weights)
+        label = _label(
+            f"{number}: {kernel.schedule}",
+            kernel.summary,
+            f"{format_bytes(held)} of weights" if held else "",
+            format_places(Path(place).name for place in kernel.source_lines),
+        )
+        colour = _COLOURS[schedules.index(kernel.schedule) % len(_COLOURS)]
+        style = f'style="rounded,filled", fillcolor="{colour}"'
+        yield f"  kernel{number} [{style}, label={label}, tooltip={_label(kernel.boundary)}];"
+        for tensor in kernel.call.inputs:
+            if tensor.id in makers:
+                yield f"  {makers[tensor.id]} -> kernel{number} [label={_label(str(tensor.spec))}];"
+        makers.update((tensor.id, f"kernel{number}") for tensor in kernel.call.outputs)
+    for number, (name, tensor) in enumerate(main.results):
+        yield f"  output{number} [shape=ellipse, peripheries=2, label={_label(name)}];"
+        if tensor.id in makers:
+            yield f"  {makers[tensor.id]} -> output{number} [label={_label(str(tensor.spec))}];"
+    yield "}\n"
