@@ -1,0 +1,105 @@
+"""Index errors. Kernels only mask a bad index; results added here say that there was one."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+
+import attrs
+
+from fusion_mlir.graph import build, dtypes
+from fusion_mlir.graph.descriptions import Operation, TensorDescription
+from fusion_mlir.graph.graph import Graph, collect
+from fusion_mlir.graph.origins import Originating
+from fusion_mlir.graph.sizes import Size, is_less
+from fusion_mlir.graph.values import Step, Value, constant
+from fusion_mlir.runtime.buffers import STATUS_BITS
+
+
+def checked_operations(graph: Graph) -> list[Operation]:
+    return [op for op in graph.operations if op.attributes.get("checked")]
+
+
+def complaint(op: Operation | Step) -> str:
+    size = op.inputs[0].shape[op.attributes["axis"]]
+    return f"an index is out of range for an axis of size {size}\n  in {op.origin}"
+
+
+def complaints(graph: Graph) -> list[str]:
+    """The message for each checked operation, which names this graph's source lines."""
+    return [complaint(op) for op in checked_operations(graph)]
+
+
+def dependencies(graph: Graph) -> tuple[tuple[int, int], ...]:
+    """For each result, as bits: the inputs and the checked operations that it depends on."""
+    inputs = {tensor.id: 1 << n for n, (_, tensor) in enumerate(graph.parameters)}
+    checks = {op.outputs[0].id: 1 << n for n, op in enumerate(checked_operations(graph))}
+    for op in graph.operations:
+        for bits in (inputs, checks):
+            read = functools.reduce(operator.or_, (bits.get(t.id, 0) for t in op.inputs), 0)
+            bits.update((t.id, bits.get(t.id, 0) | read) for t in op.outputs)
+    return tuple((inputs.get(t.id, 0), checks.get(t.id, 0)) for _, t in graph.results)
+
+
+def with_status(graph: Graph) -> Graph:
+    """The graph with int32 results added, in which each checked operation has a bit."""
+    checked = checked_operations(graph)
+    if not checked:
+        return graph
+    makers = {tensor.id: op for op in graph.operations for tensor in op.outputs}
+    sources: dict[TensorDescription, Value] = {}
+    words: dict[str, Value] = {}
+    prefix = "status"
+    while any(name.startswith(prefix) for name in graph.outputs):
+        prefix += "_"
+    for number, op in enumerate(checked):
+        with Originating(op.origin):
+            source = _before_repetition(op.inputs[1], makers)
+            indices = sources.setdefault(source, Value(source.spec))
+            bad = _any_outside(indices, op.inputs[0].shape[op.attributes["axis"]])
+            if not is_less(0, op.inputs[1].spec.size):
+                # Indices that are repeated zero times are not used.
+                bad = bad & (constant(op.inputs[1].spec.size, dtypes.INT64) > 0)
+            word, bit = divmod(number, STATUS_BITS)
+            flag = bad.astype(dtypes.INT32) << bit
+            name = f"{prefix}{word}"
+            words[name] = words[name] | flag if bit else flag
+    return _joined(graph, collect({str(t.id): v for t, v in sources.items()}, words), [*sources])
+
+
+def _before_repetition(
+    indices: TensorDescription, makers: Mapping[int, Operation]
+) -> TensorDescription:
+    while (op := makers.get(indices.id)) and op.name in ("broadcast", "reshape", "permute"):
+        indices = op.inputs[0]
+    return indices
+
+
+def _any_outside(indices: Value, size: Size) -> Value:
+    wide = indices.astype(dtypes.INT64).reshape([indices.size])
+    outside = (wide < 0) | (wide >= constant(size, dtypes.INT64))
+    if not is_less(0, outside.size):
+        outside = build.pad(outside, [0], [1], False)  # A maximum needs an element.
+    return build.reduce(outside.astype(dtypes.INT32), [0], "max", keepdims=False) > 0
+
+
+def _joined(graph: Graph, extra: Graph, operands: list[TensorDescription]) -> Graph:
+    """`graph`, followed by `extra` with `operands` as its inputs."""
+    tensors = [t for _, t in (*graph.parameters, *graph.weights)]
+    tensors += [t for op in graph.operations for t in op.outputs]
+    first = 1 + max(tensor.id for tensor in tensors)
+
+    def moved(tensor: TensorDescription) -> TensorDescription:
+        if tensor.id < len(operands):
+            return operands[tensor.id]
+        return TensorDescription(first + tensor.id, tensor.spec)
+
+    operations = [
+        attrs.evolve(op, inputs=tuple(map(moved, op.inputs)), outputs=tuple(map(moved, op.outputs)))
+        for op in extra.operations
+    ]
+    results = [(name, moved(tensor)) for name, tensor in extra.results]
+    return attrs.evolve(
+        graph, operations=(*graph.operations, *operations), results=(*graph.results, *results)
+    )

@@ -1,0 +1,44 @@
+"""The whole way from a Graph to a Program. Importing this loads MLIR."""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+from fusion_mlir import dialect
+from fusion_mlir.codegen.iree import compile_module
+from fusion_mlir.codegen.lower import lower
+from fusion_mlir.compiler import checks
+from fusion_mlir.compiler.symbols import merge_symbols
+from fusion_mlir.compiler.work import estimate_work
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.passes.pipeline import optimise
+from fusion_mlir.runtime.programs import Program
+from fusion_mlir.targets import Options
+
+
+def completed(graph: Graph) -> Graph:
+    """The graph that is compiled: equal symbols are merged, and index checks are results."""
+    return checks.with_status(merge_symbols(graph))
+
+
+def optimised(graph: Graph, options: Options) -> ir.Module:
+    module = dialect.serialise(graph)
+    with module.context, ir.Location.unknown():
+        optimise(module, options)
+    return module
+
+
+def build_program(graph: Graph, options: Options) -> Program:
+    module = optimised(completed(graph), options)
+    with module.context, ir.Location.unknown():
+        lowered = lower(module, options)
+    return Program(
+        code=compile_module(lowered.module, options.target),
+        main=lowered.signatures["main"],
+        prepare=lowered.signatures.get("prepare"),
+        parameters=tuple(graph.inputs.items()),
+        guards=graph.guards,
+        dependencies=checks.dependencies(graph),
+        launches=lowered.launches,
+        work=estimate_work(graph),
+    )

@@ -1,0 +1,41 @@
+"""A rough price of a graph, from which the runtime decides whether to wake other cores."""
+
+from __future__ import annotations
+
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.descriptions import Operation
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.graph.primitives import MATHS, PRIMITIVES, Family
+from fusion_mlir.graph.sizes import Size
+
+# Picoseconds on one core: for each byte that enters or leaves, and each byte that is computed.
+_PER_BYTE_MOVED = 25
+_PER_BYTE = {
+    **dict.fromkeys(MATHS, 150),
+    **dict.fromkeys(("div", "sqrt", "scan", "gather", "permute"), 60),
+    "reduce": 15,
+    "rem": 400,
+    "scatter": 250,
+    "sort": 5000,
+}
+_PER_BYTE_ELEMENTWISE = 8
+_PER_BYTE_MULTIPLIED = 6
+
+
+def estimate_work(graph: Graph) -> Size:
+    """About how many picoseconds one core needs for a call."""
+    boundary = (*graph.parameters, *graph.results)
+    moved = sizes.total(tensor.spec.nbytes for _, tensor in boundary)
+    return sizes.total([moved * _PER_BYTE_MOVED, *map(_price, graph.operations)])
+
+
+def _price(op: Operation) -> Size:
+    made = op.outputs[0].spec.nbytes
+    if op.name in ("matmul", "conv"):
+        left, right = op.inputs
+        depth = left.shape[-1] if op.name == "matmul" else sizes.product(right.shape[1:])
+        return made * depth * _PER_BYTE_MULTIPLIED + right.spec.nbytes * _PER_BYTE_MOVED
+    if op.name in ("reduce", "scatter"):
+        made = op.inputs[-1].spec.nbytes
+    elementwise = PRIMITIVES[op.name].family is Family.ELEMENTWISE
+    return made * _PER_BYTE.get(op.name, _PER_BYTE_ELEMENTWISE if elementwise else 0)

@@ -1,0 +1,63 @@
+"""The plan cache: one executable for all graphs of the same structure."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from fusion_mlir.compiler import cache, checks
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.runtime import forks
+from fusion_mlir.runtime.device import Device
+from fusion_mlir.runtime.executables import Bound, Executable
+from fusion_mlir.targets import Options
+
+MOST_PLANS = 512
+
+
+@attrs.frozen(eq=False)
+class Plan:
+    """A shared executable, with the error messages of the graph that asked for it."""
+
+    executable: Executable
+    complaints: list[str]
+
+    def bind(self, constants: Mapping[str, Any]) -> Bound:
+        """Gives the plan its weights, as ndarrays or Buffers, and does the work on those."""
+        return self.executable.bind(constants, self.complaints)
+
+
+class _Entry:
+    def __init__(self) -> None:
+        self.lock = forks.Lock()
+        self.executable: Executable | None = None
+
+
+_lock = forks.Lock()
+_recent: collections.OrderedDict[Any, _Entry] = collections.OrderedDict()
+
+
+def plan_for(
+    graph: Graph, device: Device, *, fuse: bool = True, portable: bool = False, reason: str = ""
+) -> Plan:
+    """The plan for `graph`, from memory, the disk or the compiler. `reason` is for the log."""
+    options = Options(device.target, fuse, portable)
+    key = attrs.evolve(graph, constants={}, structure=None), device, options
+    with _lock:
+        entry = _recent.get(key) or _recent.setdefault(key, _Entry())
+        _recent.move_to_end(key)
+        if len(_recent) > MOST_PLANS:
+            _recent.popitem(last=False)
+    with entry.lock:  # Threads that want the same plan wait for one compile.
+        if entry.executable is None:
+            entry.executable = Executable(cache.program_for(graph, options, reason), device)
+    return Plan(entry.executable, checks.complaints(graph))
+
+
+def forget_plans() -> None:
+    """Empties the cache in memory."""
+    with _lock:
+        _recent.clear()

@@ -1,0 +1,1 @@
+"""Devices, buffers and compiled programs. Nothing here imports the compiler."""

@@ -1,0 +1,97 @@
+"""Checks a call's arguments, since IREE checks none, and turns them into integers."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fusion_mlir.errors import ArgumentError, ShapeError
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.dtypes import DType, Literal
+from fusion_mlir.graph.guards import Guard
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.runtime.signatures import NamedSpecs
+
+
+def solve_symbols(
+    parameters: NamedSpecs,
+    guards: Sequence[Guard],
+    shapes: Sequence[tuple[int, ...]],
+    given: Mapping[str, int],
+) -> dict[str, int]:
+    """The value of each symbol, from those `given` and the inputs' shapes, which must all fit."""
+    if len(shapes) != len(parameters):
+        names = ", ".join(name for name, _ in parameters)
+        raise ArgumentError(f"expected {len(parameters)} inputs ({names}), got {len(shapes)}")
+    values = dict(given)
+    pairs = list(zip(parameters, shapes, strict=True))
+    equations = [
+        size - found
+        for (_, spec), shape in pairs
+        for size, found in zip(spec.shape, shape, strict=False)
+    ]
+    equations += [guard.left - guard.right for guard in guards if guard.relation == "=="]
+    while sum(_solve_for_one(equation, values) for equation in equations):
+        pass
+
+    def known(*involved: Size) -> str:
+        names = sorted(symbol.name for symbol in sizes.symbols_of(*involved))
+        listed = ", ".join(f"{name} = {values[name]}" for name in names if name in values)
+        return f", where {listed}" if listed else ""
+
+    for (name, spec), shape in pairs:
+        solved = all(symbol.name in values for symbol in sizes.symbols_of(*spec.shape))
+        if not solved or shape != tuple(sizes.evaluate(size, values) for size in spec.shape):
+            raise ShapeError(
+                f"input {name!r} has shape {shape}, but {spec.shape} is expected"
+                + known(*spec.shape)
+            )
+    for guard in guards:
+        if not guard.holds(values):
+            raise ShapeError(
+                f"the sizes do not fit: {guard} must hold{known(guard.left, guard.right)}"
+            )
+    return values
+
+
+def _solve_for_one(zero: Size, values: dict[str, int]) -> bool:
+    """Solves `zero == 0` if it is linear in its one unknown."""
+    unknown = [symbol for symbol in sizes.symbols_of(zero) if symbol.name not in values]
+    parts = sizes.linear_in(zero, unknown[0]) if len(unknown) == 1 else None
+    if parts is None or unknown[0] in sizes.symbols_of(*parts):
+        return False
+    slope, rest = (sizes.evaluate(part, values) for part in parts)
+    if slope == 0 or rest % slope or -rest // slope < 0:
+        return False
+    values[unknown[0].name] = -rest // slope
+    return True
+
+
+class Bits(int):
+    """A scalar given by its bits, whatever its dtype."""
+
+
+def scalar_packer(dtype: DType) -> Callable[[Any], int]:
+    """Gives the function from a number to its bits in `dtype`, as a signed 64-bit integer."""
+
+    def generally(number: Any) -> int:
+        bits = number if isinstance(number, Bits) else Literal.of(number, dtype).bits
+        return bits - (bits >> 63 << 64)
+
+    if dtype in dtypes.INTEGERS:
+        low, high = dtypes.lowest(dtype), min(int(dtypes.highest(dtype)), (1 << 63) - 1)
+        return lambda n: n if type(n) is int and low <= n <= high else generally(n)
+    if dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return generally
+    pack = struct.Struct(f"<{dtype.char}").pack
+
+    def quickly(number: Any) -> int:
+        if type(number) is Bits:
+            return generally(number)
+        try:
+            return int.from_bytes(pack(number), "little", signed=True)
+        except (OverflowError, struct.error):
+            return generally(number)
+
+    return quickly

@@ -1,0 +1,140 @@
+"""The CPU. Its memory is NumPy's, and entry points take plain addresses."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir import settings, targets
+from fusion_mlir.errors import DeviceError
+from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.runtime import forks
+from fusion_mlir.runtime.device import Array, Device, failure, iree
+from fusion_mlir.runtime.pool import Block, Lease, Pool
+from fusion_mlir.runtime.signatures import ALIGNMENT
+
+_PAGE = 4096
+_WORKER_STACK_BYTES = 2 << 20
+
+_colours = itertools.cycle(range(0, _PAGE, 512))
+
+
+def _allocate(capacity: int) -> Block:
+    # Large blocks start at different places within a page. Otherwise the streams of one loop
+    # compete for the same cache sets, and loads wait for unrelated stores.
+    period, colour = (_PAGE, next(_colours)) if capacity >= 16 * _PAGE else (ALIGNMENT, 0)
+    try:
+        memory = np.empty(capacity + period, np.uint8)
+    except (MemoryError, ValueError):
+        raise DeviceError(f"cpu is out of memory: {capacity:,} bytes were needed") from None
+    start = memory.ctypes.data
+    return Block(start + (colour - start) % period, memory)
+
+
+def _lease_maker(capacity: int) -> Callable[[int], Lease]:
+    """Leases are ctypes arrays, so that an ndarray can have one as its base and keep it alive."""
+    if capacity >> 62:
+        raise DeviceError(f"cpu is out of memory: {capacity:,} bytes were needed")
+    fields = {"_type_": ctypes.c_char, "_length_": capacity}
+    slots = {"__slots__": ("shelf", "block", "nbytes")}
+    metaclass: Any = type(ctypes.Array)
+    maker: Callable[[int], Lease]
+    maker = metaclass("HostLease", (ctypes.Array, Lease), fields | slots).from_address
+    return maker
+
+
+# The array of a shape and dtype over a lease.
+view: Callable[[Any, Any, Lease], Array] = np.ndarray  # type: ignore[assignment]
+
+
+class Cpu(Device):
+    """Runs small work on the calling thread (`local-sync`), and large on workers (`local-task`)."""
+
+    is_host = True
+
+    def __init__(self) -> None:
+        super().__init__("cpu", targets.host_cpu(), Pool(_allocate, _lease_maker))
+        self._lock = forks.Lock()
+        self._drivers: dict[str, Any] = {}
+        self._workers = settings.threads()
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        # The parent's workers are not here, and once it has had any, new ones hang too.
+        if "local-task" in self._drivers:
+            self._workers = 1
+        self._drivers = {}
+
+    def hal(self, parallel: bool) -> Any:
+        name = "local-task" if parallel and self._workers > 1 else "local-sync"
+        with self._lock:
+            if name not in self._drivers:
+                self._drivers[name] = self._open(name)
+            return self._drivers[name]
+
+    def _open(self, name: str) -> Any:
+        runtime = iree()
+        if name == "local-task":
+            runtime.flags.parse_flags(
+                f"--task_topology_group_count={self._workers}",
+                f"--task_worker_stack_size={_WORKER_STACK_BYTES}",
+            )
+        try:
+            driver = forks.immortal(runtime._binding.create_hal_driver(name))
+            device = forks.immortal(driver.create_default_device())
+        except (RuntimeError, ValueError) as error:
+            raise failure("could not start the CPU's workers", error) from None
+        if not self._drivers:
+            everything = (ctypes.c_char * (1 << 62)).from_address(ALIGNMENT)
+            memory = device.allocator.import_host_allocation(
+                everything,
+                int(runtime.MemoryType.DEVICE_LOCAL | runtime.MemoryType.HOST_VISIBLE),
+                int(runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING),
+            )
+            self._memory = forks.immortal(memory).ref
+            self._new_list = runtime.VmVariantList
+            self._no_results = runtime.VmVariantList(0)
+        return device
+
+    def place_list(self, places: Sequence[int]) -> Any:
+        listed = iree().VmVariantList(len(places))
+        for place in places:
+            listed.push_int(place)
+        return listed
+
+    def launch(
+        self, context: Any, function: Any, weights: Any, words: Sequence[int], results: Any = None
+    ) -> None:
+        arguments = self._new_list(len(words) + 2)
+        arguments.push_ref(self._memory)
+        arguments.push_list(weights)
+        push = arguments.push_int
+        for word in words:
+            push(word)
+        self.calls.append(None)
+        try:
+            if self.closing:
+                self.park_if_daemon()
+            context.invoke(function, arguments, self._no_results if results is None else results)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise failure("cpu could not run the kernels", error) from None
+        finally:
+            self.calls.pop()
+
+    def query(self, context: Any, function: Any, weights: Any, words: Sequence[int]) -> int:
+        results = self._new_list(1)
+        self.launch(context, function, weights, words, results)
+        return int(results.get_variant(0))
+
+    def write(self, lease: Lease, array: Array, spec: TensorSpec) -> None:
+        np.copyto(view(spec.shape, spec.dtype, lease), array, casting="equiv")
+
+    def read(self, lease: Lease, spec: TensorSpec) -> Array:
+        return view(spec.shape, spec.dtype, lease)
+
+    def wait(self) -> None:
+        """Launches on the CPU return when they are done."""

@@ -1,0 +1,120 @@
+"""What the rest of the runtime needs from a processor."""
+
+from __future__ import annotations
+
+import abc
+import atexit
+import functools
+import threading
+import time
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from fusion_mlir.errors import DeviceError
+from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.runtime import forks
+from fusion_mlir.runtime.pool import Lease, Pool
+from fusion_mlir.targets import Target
+
+Array: TypeAlias = NDArray[Any]
+
+
+@functools.cache
+def iree() -> ModuleType:
+    """IREE's runtime, imported when work first runs."""
+    import iree.runtime
+
+    iree.runtime._binding.disable_leak_checker()
+    module: ModuleType = iree.runtime
+    return module
+
+
+def iree_version() -> str:
+    from iree.runtime import version
+
+    return str(version.VERSION)
+
+
+_instance_lock = forks.Lock()
+_instances: list[Any] = []
+
+
+def vm_instance() -> Any:
+    with _instance_lock:
+        if not _instances:
+            _instances.append(forks.immortal(iree().VmInstance()))
+    return _instances[0]
+
+
+def failure(doing: str, error: Exception) -> DeviceError:
+    """IREE's error, without its backtrace."""
+    return DeviceError(f"{doing}: {str(error).partition(chr(10))[0][:300]}")
+
+
+class Device(abc.ABC):
+    """A processor with its memory. There is one object for each, and `str` gives its name."""
+
+    is_host = False
+
+    def __init__(self, name: str, target: Target, pool: Pool) -> None:
+        self.name = name
+        self.target = target
+        self.pool = pool
+        self.calls: list[None] = []  # One entry for each thread that is inside IREE.
+        self.closing = False
+        forks.watch(self)
+        atexit.register(self._close)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from fusion_mlir.runtime.devices import get_device
+
+        return get_device, (self.name,)
+
+    @abc.abstractmethod
+    def hal(self, parallel: bool) -> Any:
+        """IREE's device, for work that is or is not worth sharing among cores."""
+
+    @abc.abstractmethod
+    def place_list(self, places: Sequence[Any]) -> Any:
+        """Places as one argument of an entry point."""
+
+    @abc.abstractmethod
+    def launch(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> None:
+        """Calls an entry point. Work on one device happens in the order of these calls."""
+
+    @abc.abstractmethod
+    def query(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> int:
+        """Calls a function that takes an entry point's arguments and gives a number."""
+
+    @abc.abstractmethod
+    def write(self, lease: Lease, array: Array, spec: TensorSpec) -> None:
+        """Copies an array of any layout into memory of this device."""
+
+    @abc.abstractmethod
+    def read(self, lease: Lease, spec: TensorSpec) -> Array:
+        """The contents, once they are computed; on the host, not a copy."""
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """Returns when all work launched so far is done."""
+
+    def after_fork(self) -> None:
+        self.calls.clear()
+
+    def _close(self) -> None:
+        """Python ends a daemon thread in a way that aborts the process if it is inside IREE."""
+        self.closing = True
+        while self.calls:
+            time.sleep(0.001)
+
+    def park_if_daemon(self) -> None:
+        """Called within `calls` once the process is exiting: a daemon thread goes no further."""
+        if threading.current_thread().daemon:
+            self.calls.pop()
+            threading.Event().wait()

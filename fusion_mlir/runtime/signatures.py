@@ -1,0 +1,43 @@
+"""The calling convention that `codegen.entry` emits and `runtime.executables` follows.
+
+An entry point takes, in this order:
+
+    memory     on a CPU only: one buffer that spans the address space, from `ALIGNMENT` up
+    weights    a list of places
+    inputs     a place for each parameter
+    symbols    an integer each
+    scalars    the bits of each
+    outputs    a place for each result
+    scratch    a place for all intermediates; `<name>_transients_size` says how large
+    fences     on a GPU only: one to wait for and one to signal
+
+A place is a buffer on a GPU, and an address on a CPU, where importing each array as a buffer of
+its own would take longer than a small kernel does. Places are aligned to `ALIGNMENT` bytes, except
+for the inputs of a function with `offsets`, and hold at least one element.
+"""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import attrs
+
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.specs import TensorSpec
+
+ALIGNMENT = 64
+
+NamedSpecs: TypeAlias = tuple[tuple[str, TensorSpec], ...]
+
+
+@attrs.frozen
+class Signature:
+    """What one entry point takes and gives."""
+
+    name: str
+    parameters: NamedSpecs
+    weights: NamedSpecs
+    results: NamedSpecs
+    symbols: tuple[str, ...]
+    scalars: tuple[tuple[str, DType], ...]
+    offsets: bool
