@@ -1,6 +1,84 @@
-"""The table of public operations."""
+"""The table of public operations, and the decorator that enters a function in it."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
+import functools
+import keyword
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import attrs
+
+from fusion_mlir.errors import DTypeError, ShapeError
+from fusion_mlir.graph import dtypes
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.values import Value
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+DTYPE_GROUPS: dict[tuple[DType, ...], str] = {
+    dtypes.ALL: "any dtype",
+    dtypes.NUMBERS: "integers or floats",
+    dtypes.FLOATS: "floats",
+    dtypes.INTEGERS: "integers",
+    dtypes.BITS: "bool or integers",
+    (dtypes.BOOL,): "bool",
+}
+
+
+@attrs.frozen
+class Entry:
+    name: str
+    function: Callable[..., Any]
+    dtypes: tuple[DType, ...]
+    aliases: tuple[str, ...]
+
+
+ENTRIES: dict[str, Entry] = {}
+# Each function under its name and its aliases.
 REGISTRY: dict[str, Callable[..., Any]] = {}
+
+
+def operation(
+    allowed: tuple[DType, ...], name: str = "", *aliases: str, ranks: Sequence[int] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Makes a function public, with a check that its first tensor has an `allowed` dtype.
+
+    With `ranks`, the names hold a `{}`, and there is one operation for each number of spatial
+    axes. The function itself stays as it is, so that operations compose without these checks.
+    """
+
+    def enter(function: Callable[P, R]) -> Callable[P, R]:
+        own = function.__name__
+        pattern = name or (own if keyword.iskeyword(own.rstrip("_")) else own.rstrip("_"))
+        for rank in ranks or [None]:
+            public, *others = (each.format(rank) for each in (pattern, *aliases))
+            checked = _checked(function, public, allowed, rank)
+            ENTRIES[public] = Entry(public, checked, allowed, tuple(others))
+            REGISTRY.update(dict.fromkeys((public, *others), checked))
+        return function
+
+    return enter
+
+
+def _checked(
+    function: Callable[P, R], name: str, allowed: tuple[DType, ...], rank: int | None
+) -> Callable[P, R]:
+    role = function.__code__.co_varnames[0]
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **options: P.kwargs) -> R:
+        first = arguments[0] if arguments else options.get(role)
+        if isinstance(first, Value):
+            if first.dtype not in allowed:
+                raise DTypeError(f"{name} takes {DTYPE_GROUPS[allowed]}, not {first.dtype}")
+            if rank is not None and first.ndim != rank + 2:
+                raise ShapeError(
+                    f"{name} needs {role} of rank {rank + 2} (batch, channels, space), "
+                    f"got shape {first.shape}"
+                )
+        return function(*arguments, **options)
+
+    checked.__name__ = checked.__qualname__ = name
+    return checked

@@ -1,0 +1,218 @@
+"""Convolutions, transposed ones and their gradients, all through the one `conv` primitive.
+
+Tensors are `[batch, channels, space...]`. An option is one number, or one per spatial axis.
+"""
+
+from __future__ import annotations
+
+import attrs
+
+from fusion_mlir.errors import ShapeError
+from fusion_mlir.graph import build, guards, sizes
+from fusion_mlir.graph.dtypes import NUMBERS
+from fusion_mlir.graph.sizes import Shape, Size
+from fusion_mlir.graph.values import Value
+from fusion_mlir.ops import checks
+from fusion_mlir.ops.checks import PerAxis
+from fusion_mlir.ops.common import along, merge_axes, reverse_axis, split_axis
+from fusion_mlir.ops.movement import swap_dims
+from fusion_mlir.ops.registry import operation
+
+_RANKS = (1, 2, 3)
+
+
+@attrs.frozen
+class _Geometry:
+    """A convolution leads from a wide tensor to a narrow one, and its transpose leads back."""
+
+    strides: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
+    spans: Shape
+
+    @staticmethod
+    def of(
+        x: Value, weight: Value, stride: PerAxis, padding: PerAxis, dilation: PerAxis, groups: int
+    ) -> _Geometry:
+        checks.same_dtype(x, weight)
+        checks.rank(weight, x.ndim, "weight")
+        dilations = checks.per_axis(dilation, x, "dilation", 1)
+        groups = checks.whole(groups, "groups", 1)
+        if sizes.exact_quotient(weight.shape[0], groups) is None:
+            raise ShapeError(f"weight {weight.shape} cannot be split into {groups} groups")
+        return _Geometry(
+            checks.per_axis(stride, x, "stride", 1),
+            checks.per_axis(padding, x, "padding", 0),
+            dilations,
+            groups,
+            tuple(d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilations, strict=True)),
+        )
+
+    def forward(self, wide: Value, weight: Value) -> Value:
+        return build.conv(
+            wide,
+            weight,
+            strides=self.strides,
+            low=self.padding,
+            high=self.padding,
+            dilations=self.dilations,
+            groups=self.groups,
+        )
+
+    def leftover(self, wide: Shape, narrow: Shape) -> list[Size]:
+        """How far the padded `wide` goes on after the last window."""
+        axes = zip(wide, narrow, self.strides, self.padding, self.spans, strict=True)
+        return [n + 2 * p - (m - 1) * s - span for n, m, s, p, span in axes]
+
+    def wide_shape(self, x: Value, weight: Value, padding_out: PerAxis) -> Shape:
+        extras = checks.per_axis(padding_out, x, "padding_out", 0)
+        axes = zip(x.shape[2:], self.strides, self.padding, self.spans, extras, strict=True)
+        space = [(m - 1) * s - 2 * p + span + extra for m, s, p, span, extra in axes]
+        complaint = f"{x.shape} does not fit the weight {weight.shape} and the padding"
+        guards.require(x.shape[1], "==", weight.shape[0], complaint)
+        for size in space:
+            guards.require(1, "<=", size, complaint)
+        return (x.shape[0], weight.shape[1] * self.groups, *space)
+
+    def transposed(self, narrow: Value, weight: Value, wide: Shape) -> Value:
+        grouped = split_axis(weight, 0, self.groups, weight.shape[0] // self.groups)
+        mirrored = merge_axes(swap_dims(grouped, 1, 2), 0)
+        for axis in range(2, weight.ndim):
+            mirrored = reverse_axis(mirrored, axis)
+        low = [span - 1 - p for span, p in zip(self.spans, self.padding, strict=True)]
+        extras = self.leftover(wide[2:], narrow.shape[2:])
+        spread = build.conv(
+            narrow,
+            mirrored,
+            strides=(1,) * len(low),
+            low=low,
+            high=[before + extra for before, extra in zip(low, extras, strict=True)],
+            dilations=self.dilations,
+            input_dilations=self.strides,
+            groups=self.groups,
+        )
+        return build.conform(spread, wide)
+
+    def weight_gradient(self, wide: Value, narrow: Value) -> Value:
+        """Slides `narrow` over `wide`, with the batch as the channels that are summed."""
+        extras = self.leftover(wide.shape[2:], narrow.shape[2:])
+        by_channel = split_axis(wide, 1, self.groups, wide.shape[1] // self.groups)
+        gradient = build.conv(
+            merge_axes(swap_dims(by_channel, 0, 2), 1),
+            swap_dims(narrow, 0, 1),
+            strides=self.dilations,
+            low=self.padding,
+            high=[p - extra for p, extra in zip(self.padding, extras, strict=True)],
+            dilations=self.strides,
+            groups=self.groups,
+        )
+        return swap_dims(gradient, 0, 1)
+
+
+def _biased(x: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return x
+    checks.same_dtype(x, bias)
+    return x + along(checks.shaped(bias, x.shape[1:2], "bias"), 1, x.ndim)
+
+
+def _gradient(output_grad: Value, x: Value, shape: Shape) -> Value:
+    checks.same_dtype(x, output_grad)
+    return checks.shaped(output_grad, shape, "output_grad")
+
+
+@operation(NUMBERS, "conv{}d", ranks=_RANKS)
+def conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """Cross-correlation with zero padding. The weight is `[out, in / groups, kernel...]`."""
+    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
+    return _biased(geometry.forward(x, weight), bias)
+
+
+@operation(NUMBERS, "conv{}d_x_backward", ranks=_RANKS)
+def conv_x_backward(
+    x: Value,
+    weight: Value,
+    output_grad: Value,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """The gradient of the convolution for `x`."""
+    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
+    gradient = _gradient(output_grad, x, geometry.forward(x, weight).shape)
+    return geometry.transposed(gradient, weight, x.shape)
+
+
+@operation(NUMBERS, "conv{}d_weight_backward", ranks=_RANKS)
+def conv_weight_backward(
+    x: Value,
+    weight: Value,
+    output_grad: Value,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """The gradient of the convolution for `weight`."""
+    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
+    gradient = _gradient(output_grad, x, geometry.forward(x, weight).shape)
+    return build.conform(geometry.weight_gradient(x, gradient), weight.shape)
+
+
+@operation(NUMBERS, "conv_transpose{}d_bias_backward", ranks=_RANKS)
+@operation(NUMBERS, "conv{}d_bias_backward", ranks=_RANKS)
+def conv_bias_backward(x: Value, bias: Value, output_grad: Value) -> Value:
+    """The gradient of the convolution for `bias`."""
+    checks.same_dtype(x, bias, output_grad)
+    checks.rank(output_grad, x.ndim, "output_grad")
+    checks.shaped(bias, output_grad.shape[1:2], "bias")
+    return build.reduce(output_grad, [0, *range(2, x.ndim)], "sum", keepdims=False)
+
+
+@operation(NUMBERS, "conv_transpose{}d", ranks=_RANKS)
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    padding_out: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """The transpose of a convolution. The weight is `[in, out / groups, kernel...]`."""
+    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
+    wide = geometry.wide_shape(x, weight, padding_out)
+    return _biased(geometry.transposed(x, weight, wide), bias)
+
+
+@operation(NUMBERS, "conv_transpose{}d_weight_backward", ranks=_RANKS)
+def conv_transpose_weight_backward(
+    x: Value,
+    weight: Value,
+    output_grad: Value,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    padding_out: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """The gradient of the transposed convolution for `weight`."""
+    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
+    gradient = _gradient(output_grad, x, geometry.wide_shape(x, weight, padding_out))
+    return build.conform(geometry.weight_gradient(gradient, x), weight.shape)
