@@ -110,5 +110,6 @@ class Arithmetic:
             return x.map(arith.maximumf if name == "max" else arith.minimumf, y)
         if y.known is not None and not math.isnan(y.known):
             return select(x <= y if name == "max" else x >= y, y, x)
-        # The inner choice is x86's own instruction, which already passes on a NaN in y.
-        return select(x.is_nan(), x, at_least(y, x) if name == "max" else at_most(y, x))
+        # x86's own instruction passes on a NaN in y. For one in x, setting every bit gives a NaN.
+        chosen = at_least(y, x) if name == "max" else at_most(y, x)
+        return select(x.is_nan(), -1, chosen.bits).view(x.dtype)

@@ -53,8 +53,7 @@ def exp_nonpositive(machine: Machine, x: Lanes) -> Lanes:
     # With no large results to hold, one factor has room for the subnormal ones.
     lift = fraction_bits(x) + 3
     r, n = _reduce(machine, at_least(x, -(bias(x) + lift) * LN2), bias(x) + lift)
-    lowered = {x.dtype: [term * 2.0**-lift for term in coefficients.EXP[x.dtype]]}
-    return polynomial(machine, r, lowered) * power_of_two(n, x)
+    return polynomial(machine, r, coefficients.EXP, -lift) * power_of_two(n, x)
 
 
 def exp2(machine: Machine, x: Lanes) -> Lanes:
@@ -115,11 +114,15 @@ def tanh(machine: Machine, x: Lanes) -> Lanes:
     With `2x = n log(2) + 2r` and `a = r coth(r) + r`, `exp(2r)` is `a / (a - 2r)`. So for
     `h = 2**n / 2`, tanh is `((h - 1/2) a + r) / ((h + 1/2) a - r)`.
     """
-    x = clamp(x, -_saturation(x) / 2, _saturation(x) / 2)
-    n = nearest(machine, x, 2 / LN2, bias(x) - 1)
-    r = machine.fma(n.value, -LN2 / 2, x)  # One step will do: tanh flattens as n grows.
+    limit = _saturation(x) / 2
+    bounded = clamp(x, -limit, limit) if machine.has_fma else at_most(abs(x), limit)
+    n = nearest(machine, bounded, 2 / LN2, bias(x) - 1)
+    r = machine.fma(n.value, -LN2 / 2, bounded)  # One step will do: tanh flattens as n grows.
     square = r * r
     a = machine.fma(square, polynomial(machine, square, coefficients.COTH), r + 1)
     h = power_of_two(n.bits, x)
-    # Negating 1/2 - h keeps the sign of a zero.
-    return machine.fma(-(0.5 - h), a, r) / machine.fma(h + 0.5, a, -r)
+    numerator = machine.fma(-(0.5 - h), a, r)  # Not h - 1/2, which would lose the sign of a zero.
+    if machine.has_fma:
+        return numerator / machine.fma(h + 0.5, a, -r)
+    # Two more roundings would be too many. Built on the numerator, the divisor shares its errors.
+    return times_sign(numerator / (numerator + machine.pin(a - (r + r))), x)

@@ -1,4 +1,4 @@
-"""What the maths functions share: polynomials, and taking floats apart and putting them together."""
+"""What the maths functions share: polynomials, and taking floats apart and building them."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ def clamp(x: Lanes, low: float, high: float) -> Lanes:
     return at_most(at_least(x, low), high)
 
 
-def polynomial(machine: Machine, x: Lanes, table: Table) -> Lanes:
-    """The polynomial that `table` has for the dtype of `x`."""
+def polynomial(machine: Machine, x: Lanes, table: Table, exponent: int = 0) -> Lanes:
+    """The polynomial that `table` has for the dtype of `x`, times `2**exponent`."""
 
     def horner(at: Lanes, terms: Sequence[Operand]) -> Lanes:
         result = at.like(terms[-1])
@@ -42,7 +42,7 @@ def polynomial(machine: Machine, x: Lanes, table: Table) -> Lanes:
             result = machine.fma(result, at, term)
         return result
 
-    terms = table[x.dtype]
+    terms = [math.ldexp(term, exponent) for term in table[x.dtype]]
     if len(terms) < _LONG_POLYNOMIAL:
         return horner(x, terms)
     # Two chains run side by side. The terms that decide the rounding still come last, in order.

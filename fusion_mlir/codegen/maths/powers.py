@@ -22,7 +22,7 @@ from fusion_mlir.codegen.maths.pairs import Pair
 
 
 def power(machine: Machine, x: Lanes, y: Lanes) -> Lanes:
-    """C's `pow`: `exp(y log|x|)` in extra precision, so that a result that a float holds is exact."""
+    """C's `pow`: `exp(y log|x|)` in extra precision, so that `10 ** 2` is exactly 100."""
     if (simple := _simple_power(machine, x, y.known)) is not None:
         return simple
     # A larger y changes no result, and this one, which is even, cannot overflow a product.
