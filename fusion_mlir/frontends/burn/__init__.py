@@ -1,0 +1,5 @@
+"""Reads recordings of Burn's operations, from v0.13 to main."""
+
+from fusion_mlir.frontends.burn.loader import load
+
+__all__ = ["load"]

@@ -1,0 +1,207 @@
+"""The tensors of a recording by id, and which of them are inputs, weights and outputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
+from fusion_mlir.frontends.burn import free_sizes, wire
+from fusion_mlir.graph import build, sizes
+from fusion_mlir.graph.graph import Graph, collect, replay
+from fusion_mlir.graph.guards import Guard
+from fusion_mlir.graph.sizes import Shape, Size, Symbol
+from fusion_mlir.graph.specs import TensorSpec, as_shape
+from fusion_mlir.graph.values import Value
+
+
+class Boundary:
+    """Follows the declared boundary, or else Burn's rule.
+
+    By that rule the inputs are the tensors that nothing computes, in order of first mention, and
+    the outputs are the computed ones that are neither consumed nor dropped.
+    """
+
+    def __init__(
+        self,
+        recording: wire.Recording,
+        names: Mapping[str, str],
+        constants: Mapping[str, Any],
+        shapes: Mapping[str, Any],
+    ) -> None:
+        # The recorded value of each symbol that `shapes` brings in.
+        self.examples: dict[str, int] = {}
+        self._recording = recording
+        self._declared_inputs = dict.fromkeys(recording.inputs or ())
+        self._ids: dict[str, int] = {}
+        self._names = {self._id(old, "names"): new for old, new in names.items()}
+        self._ids = {new: number for number, new in self._names.items()}
+        self._constants = {self._id(name, "constants"): data for name, data in constants.items()}
+        self._shapes = {self._id(name, "shapes"): as_shape(shape) for name, shape in shapes.items()}
+        # A size that `shapes` changes to another number is symbolic until the graph is complete.
+        self._resized: dict[Symbol, Size] = {}
+        self._values: dict[int, Value] = {}
+        self._inputs: dict[int, Value] = {}
+        self._weights: dict[int, Value] = {}
+        self._produced: set[int] = set()
+        self._unconsumed: dict[int, None] = {}
+
+    def read(self, tensor: wire.Tensor) -> Value:
+        value = self._values.get(tensor.id)
+        if value is None:
+            value = self._enter(tensor.id, TensorSpec(tensor.shape, tensor.dtype))
+        self._check(tensor, value, "was")
+        if tensor.is_last_use:
+            self._unconsumed.pop(tensor.id, None)
+        return value
+
+    def initialise(self, tensor: wire.Tensor) -> None:
+        self._claim(tensor.id)
+        self.read(tensor)
+
+    def produce(self, tensor: wire.Tensor, value: Value) -> None:
+        self._claim(tensor.id)
+        if tensor.id in self._declared_inputs:
+            raise FormatError(f"t{tensor.id} is computed here, but declared as an input")
+        self._check(tensor, value, "works out as")
+        self._values[tensor.id] = value
+        self._unconsumed[tensor.id] = None
+
+    def _claim(self, number: int) -> None:
+        if number in self._produced:
+            raise FormatError(f"t{number} is produced twice")
+        if number in self._values:
+            raise FormatError(f"t{number} is produced here, but was read before")
+        self._produced.add(number)
+
+    def _check(self, tensor: wire.Tensor, value: Value, verb: str) -> None:
+        shape = free_sizes.recorded(value.shape, self.examples) if self.examples else value.shape
+        if shape != tensor.shape or value.dtype != tensor.dtype:
+            aspect = "dtype" if shape == tensor.shape else "shape"
+            raise FormatError(
+                f"wrong {aspect}: t{tensor.id} is declared as {tensor.dtype}{list(tensor.shape)}, "
+                f"but {verb} {value.dtype}{list(shape)}"
+            )
+
+    def _enter(self, number: int, spec: TensorSpec) -> Value:
+        """Makes a tensor that nothing computes a weight if its data is known, else an input."""
+        data = self._recording.values.get(number)
+        if data is not None and (found := TensorSpec(data.shape, data.dtype)) != spec:
+            raise FormatError(f"t{number} is declared as {spec}, but its value is {found}")
+        if number in self._constants:
+            data = self._constant(number, spec)
+        elif number in self._declared_inputs:
+            data = None
+        if data is not None:
+            value = self._weights[number] = build.weight(data)
+        else:
+            shape = self._freed(number, spec.shape) if number in self._shapes else spec.shape
+            value = self._inputs[number] = build.placeholder(TensorSpec(shape, spec.dtype))
+        self._values[number] = value
+        return value
+
+    def _constant(self, number: int, spec: TensorSpec) -> NDArray[Any]:
+        given, name = self._constants[number], self._name(number)
+        try:
+            # A copy, as the graph must not change with the caller's array.
+            array = np.asarray(given, None if hasattr(given, "dtype") else spec.dtype).copy()
+        except (TypeError, ValueError, OverflowError):
+            raise ArgumentError(f"constants: {name} is not an array of {spec.dtype}") from None
+        if array.shape != spec.shape:
+            raise ShapeError(f"constants: {name} must be {spec}, but has shape {array.shape}")
+        if array.dtype.name != spec.dtype.name:
+            raise DTypeError(f"constants: {name} must be {spec}, but is {array.dtype}")
+        return array
+
+    def _freed(self, number: int, recorded: Shape) -> Shape:
+        wanted, shape = self._shapes[number], []
+        if len(wanted) != len(recorded):
+            raise ShapeError(
+                f"shapes: {self._name(number)} is {recorded}; {wanted} has another rank"
+            )
+        for size, example in zip(wanted, free_sizes.recorded(recorded, {}), strict=True):
+            if size == example:
+                shape.append(size)
+                continue
+            symbol = sizes.as_symbol(size) or Symbol(f"the new size {size} for {example}")
+            if symbol.expr != size:
+                self._resized[symbol] = size
+            if self.examples.setdefault(symbol.name, example) != example:
+                values = f"{self.examples[symbol.name]} and {example}"
+                raise ShapeError(f"shapes: {symbol.name} stands for both {values}")
+            shape.append(symbol.expr)
+        return tuple(shape)
+
+    def graph(self, outputs: Sequence[str] | None, assumed: Iterable[Guard]) -> Graph:
+        self._enter_unmentioned()
+        wanted = self._recording.outputs
+        if outputs is not None:
+            wanted = [self._id(name, "outputs") for name in outputs]
+        self._check_options(wanted or ())
+        results = self._named(self._unconsumed if wanted is None else wanted)
+        if not results:
+            raise FormatError("the recording has no outputs; name some with outputs= (--output)")
+        inputs = self._named(n for n in self._declared_inputs | self._inputs if n in self._inputs)
+        weights = {value: self._name(number) for number, value in self._weights.items()}
+        graph = collect(inputs, results, weight_names=weights, assumed=assumed)
+        return _resized(graph, self._resized) if self._resized else graph
+
+    def _enter_unmentioned(self) -> None:
+        for number in (*self._declared_inputs, *(self._recording.outputs or ())):
+            if number not in self._values:
+                if (data := self._recording.values.get(number)) is None:
+                    raise FormatError(f"t{number} is in the boundary, but in no operation or value")
+                self._enter(number, TensorSpec(data.shape, data.dtype))
+
+    def _check_options(self, outputs: Iterable[int]) -> None:
+        for option, numbers, known, role in (
+            ("names", self._names, self._values, "a tensor"),
+            ("outputs", outputs, self._values, "a tensor"),
+            ("constants", self._constants, self._weights, "an input"),
+            ("shapes", self._shapes, self._inputs, "an input"),
+        ):
+            for number in numbers:
+                if number not in known:
+                    raise ArgumentError(f"{option}: t{number} is not {role} of the recording")
+        owners: dict[str, int] = {}
+        for number in self._values if self._names else ():
+            if (other := owners.setdefault(self._name(number), number)) != number:
+                raise ArgumentError(f"names: t{other} and t{number} are both {self._name(number)}")
+
+    def _named(self, numbers: Iterable[int]) -> dict[str, Value]:
+        return {self._name(number): self._values[number] for number in numbers}
+
+    def _name(self, number: int) -> str:
+        return self._names.get(number, f"t{number}")
+
+    def _id(self, name: Any, option: str) -> int:
+        if isinstance(name, str) and name in self._ids:
+            return self._ids[name]
+        if isinstance(name, str) and re.fullmatch("t[0-9]{1,20}", name):
+            return int(name[1:])
+        raise ArgumentError(f"{option}: no tensor is named {wire.shown(name)}; tensor 7 is 't7'")
+
+
+def _resized(graph: Graph, numbers: Mapping[Symbol, Size]) -> Graph:
+    def fixed(size: Size) -> Size:
+        return sizes.substitute(size, numbers)
+
+    assumed = [Guard(fixed(g.left), g.relation, fixed(g.right)) for g in graph.guards]
+    for before, after in zip(graph.guards, assumed, strict=True):
+        if after.verdict() is False:
+            raise ArgumentError(f"shapes: the recording needs {before}")
+    inputs = {
+        name: build.placeholder(TensorSpec(tuple(map(fixed, spec.shape)), spec.dtype))
+        for name, spec in graph.inputs.items()
+    }
+    values = replay(graph, list(inputs.values()), numbers)
+    return collect(
+        inputs,
+        {name: values[tensor.id] for name, tensor in graph.results},
+        weight_names={values[tensor.id]: name for name, tensor in graph.weights},
+        assumed=[guard for guard in assumed if guard.verdict() is None],
+    )

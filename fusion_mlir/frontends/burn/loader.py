@@ -1,0 +1,166 @@
+"""Replays a recording on graph values, and checks each result against what was declared."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, FusionError
+from fusion_mlir.frontends import documents
+from fusion_mlir.frontends.burn import free_sizes, old_dtypes, wire
+from fusion_mlir.frontends.burn.boundary import Boundary
+from fusion_mlir.frontends.burn.variants import REFUSED, VARIANTS, Field, Kind, Variant
+from fusion_mlir.graph import dtypes, guards
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.graph.guards import Guard
+from fusion_mlir.graph.origins import Origin, Originating
+from fusion_mlir.ops import checks
+
+
+def load(
+    source: Any,
+    *,
+    path: str = "the recording",
+    names: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    float_dtype: Any = None,
+    int_dtype: Any = None,
+    null_as: float | None = None,
+) -> Graph:
+    """The graph of a recording, given as bytes or as Python data. See `fm.load_graph`."""
+    widths = (
+        _width(float_dtype, dtypes.FLOAT32, dtypes.FLOATS, "float_dtype"),
+        _width(int_dtype, dtypes.INT32, dtypes.INTEGERS, "int_dtype"),
+    )
+    if null_as is not None and not isinstance(null_as, int | float):
+        raise ArgumentError(f"null_as must be a number, not {wire.shown(null_as)}")
+    document = documents.decode(source, path) if isinstance(source, bytes) else source
+    with documents.paused_collector():
+        try:
+            recording = wire.recording(document)
+            boundary = Boundary(recording, names or {}, constants or {}, shapes or {})
+            replay = _Replay(recording, boundary, widths, null_as)
+            for position, data in enumerate(recording.operations):
+                replay.run(data, path, position)
+            return boundary.graph(outputs, replay.assumed)
+        except (FormatError, ArgumentError) as error:
+            raise type(error)(f"{path}: {error}") from None
+
+
+def _width(given: Any, default: DType, allowed: Sequence[DType], option: str) -> DType:
+    dtype = default if given is None else dtypes.as_dtype(given)
+    if dtype not in allowed:
+        raise DTypeError(f"{option} must be one of {', '.join(map(str, allowed))}, not {dtype}")
+    return dtype
+
+
+class _Replay:
+    def __init__(
+        self,
+        recording: wire.Recording,
+        boundary: Boundary,
+        widths: tuple[DType, DType],
+        null_as: float | None,
+    ) -> None:
+        self.assumed: dict[Guard, None] = {}
+        self._operations = recording.operations
+        self._boundary = boundary
+        self._widths = widths
+        self._null_as = null_as
+        self._old_dtypes: dict[int, DType] | None = None
+
+    def run(self, data: Any, path: str, position: int) -> None:
+        name = ""
+        try:
+            record = wire.record(data)
+            name = record.variant
+            with Originating(Origin(name, f"{path}, operation {position}")):
+                try:
+                    self._run(record)
+                    return
+                except FusionError as error:
+                    cause = str(error)
+        except FormatError as error:
+            cause = str(error)
+        raise FormatError(f"operation {position}{name and f' ({name[:60]})'}: {cause}")
+
+    def _run(self, record: wire.Record) -> None:
+        name, fields = record.variant, record.fields
+        if name in VARIANTS:
+            self._compute(name, VARIANTS[name], fields)
+        elif name == "Init":
+            self._boundary.initialise(self._tensor(fields, "out"))
+        elif name == "Drop":
+            self._boundary.read(self._tensor(fields, "tensor")._replace(is_last_use=True))
+        elif name in REFUSED:
+            raise FormatError(f"{name} is not supported: {REFUSED[name]}")
+        elif name != "ToDevice":
+            raise FormatError(f"unknown variant {wire.shown(name)} of {record.group}")
+
+    def _compute(self, name: str, variant: Variant, fields: Mapping[str, Any]) -> None:
+        if "lhs" in fields and name.endswith(("Dim", "ArgMax", "ArgMin")):  # Until v0.17.
+            fields = {**fields, "input": fields["lhs"], "axis": wire.field(fields, "rhs")}
+        declared = [self._tensor(fields, role) for role in variant.results]
+        arguments = {}
+        for field in variant.fields:
+            holder = wire.field(fields, "options") if field.in_options else fields
+            if field.kind is Kind.RESULT_SHAPE:
+                arguments[field.name] = declared[0].shape
+            elif field.kind is Kind.RESULT_DTYPE:
+                arguments[field.name] = declared[-1].dtype
+            elif not field.optional or (isinstance(holder, dict) and field.name in holder):
+                arguments[field.name] = self._argument(field, wire.field(holder, field.name))
+        if examples := self._boundary.examples:
+            with guards.assuming() as assumptions:
+                free_sizes.adapt(name, arguments, examples)
+                results = variant.function(**arguments)
+            free_sizes.check_untied(assumptions.guards, examples)
+            self.assumed |= assumptions.guards
+        else:
+            results = variant.function(**arguments)
+        for tensor, value in zip(declared, checks.listed(results), strict=True):
+            self._boundary.produce(tensor, value)
+
+    def _argument(self, field: Field, data: Any) -> Any:
+        if data is None and field.nullable:
+            return None
+        try:
+            match field.kind:
+                case Kind.TENSOR:
+                    return self._boundary.read(self._typed(data))
+                case Kind.SCALAR:
+                    return wire.scalar(data, self._null_as)
+                case Kind.TENSORS:
+                    return [self._boundary.read(self._typed(t)) for t in wire.items(data, "it")]
+                case Kind.DISTRIBUTION:
+                    name, payload = wire.variant(data, "a distribution")
+                    numbers = [] if isinstance(data, str) else checks.listed(payload)
+                    return name, [wire.scalar(number, self._null_as) for number in numbers]
+        except FormatError as error:
+            raise FormatError(f"in `{field.name}`, {error}") from None
+        if data is None:
+            raise FormatError(f"`{field.name}` cannot be null")
+        if field.name in _AXES and any(type(n) is int and n < 0 for n in checks.listed(data)):
+            raise FormatError(f"`{field.name}` cannot be negative, got {wire.shown(data)}")
+        return data
+
+    def _tensor(self, fields: Mapping[str, Any], role: str) -> wire.Tensor:
+        data = wire.field(fields, role)
+        try:
+            return self._typed(data)
+        except FormatError as error:
+            raise FormatError(f"in `{role}`, {error}") from None
+
+    def _typed(self, data: Any) -> wire.Tensor:
+        tensor = wire.tensor(data)
+        if tensor.dtype is not None:
+            return tensor
+        if self._old_dtypes is None:
+            self._old_dtypes = old_dtypes.infer(self._operations, *self._widths)
+        return tensor._replace(dtype=self._old_dtypes.get(tensor.id, self._widths[0]))
+
+
+_AXES = frozenset(("axis", "axes", "dim", "dim1", "dim2"))

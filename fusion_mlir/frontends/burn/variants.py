@@ -1,0 +1,182 @@
+"""The table from Burn's variants to our operations.
+
+A variant's function is the operation of the same name in snake case, less any `Scalar` or `Elem`.
+Its fields are that function's parameters, so the signatures are the schema.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fusion_mlir import ops
+from fusion_mlir.errors import FormatError
+from fusion_mlir.graph import build, dtypes
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.values import Value
+from fusion_mlir.ops import checks, random
+
+_BASE = """Reshape SwapDims Permute Flip Expand Unfold Slice SliceAssign Select SelectAssign Gather
+    Scatter GatherNd ScatterNd MaskWhere MaskFill Equal EqualElem NotEqual NotEqualElem Repeat
+    RepeatDim Cat Cast Zeros Ones Empty All Any AllDim AnyDim"""
+_NUMERIC = """Add Sub Mul Div Rem Powi AddScalar SubScalar MulScalar DivScalar RemScalar PowiScalar
+    Abs Neg Sign Clamp ClampMin ClampMax Greater GreaterEqual Lower LowerEqual GreaterElem
+    GreaterEqualElem LowerElem LowerEqualElem Full Sum Prod Mean Max Min MaxAbs SumDim ProdDim
+    MeanDim MaxDim MinDim MaxAbsDim ArgMax ArgMin MaxDimWithIndices MinDimWithIndices TopK ArgTopK
+    TopKWithIndices CumSum CumProd CumMin CumMax Sort ArgSort SortWithIndices IntRandom"""
+_INT_AND_BOOL = """IntoFloat IntoInt BitwiseAnd BitwiseOr BitwiseXor BitwiseNot BitwiseLeftShift
+    BitwiseRightShift BitwiseAndScalar BitwiseOrScalar BitwiseXorScalar BitwiseLeftShiftScalar
+    BitwiseRightShiftScalar Not And Or Xor"""
+_FLOAT = """Exp Log Log1p Sqrt Erf Recip Powf PowfScalar Sin Cos Tan Sinh Cosh Tanh ArcSin ArcCos
+    ArcTan ArcSinh ArcCosh ArcTanh ArcTan2 Hypot Round Floor Ceil Trunc IsNan IsInf Matmul Cross
+    GridSample2d Random"""
+_MODULE = """Embedding EmbeddingBackward Linear LinearXBackward LinearWeightBackward
+    LinearBiasBackward Interpolate InterpolateBackward Attention Rfft IRfft LayerNorm BatchNorm
+    Unfold4d"""
+_IN_TWO_RANKS = """AvgPool{}d AvgPool{}dBackward MaxPool{}d MaxPool{}dWithIndices
+    MaxPool{}dWithIndicesBackward"""
+_IN_THREE_RANKS = """Conv{}d Conv{}dXBackward Conv{}dWeightBackward Conv{}dBiasBackward
+    ConvTranspose{}d ConvTranspose{}dWeightBackward ConvTranspose{}dBiasBackward
+    AdaptiveAvgPool{}d AdaptiveAvgPool{}dBackward"""
+_ACTIVATION = """Relu ReluBackward LeakyRelu PRelu Gelu GeluBackward Sigmoid SigmoidBackward
+    HardSigmoid LogSigmoid LogSigmoidBackward Softmax LogSoftmax Softmin"""
+
+REFUSED = {
+    "Custom": "it is an opaque kernel",
+    **dict.fromkeys(("AllReduce", "SyncCollective"), "it spans several devices"),
+    **dict.fromkeys(("Quantize", "Dequantize"), "quantised tensors are not implemented"),
+    **dict.fromkeys(
+        ("CtcLoss", "CtcLossBackward", "DeformableConv2d", "DeformableConv2dBackward"),
+        "it is not implemented",
+    ),
+}
+
+_RENAMED = {
+    "SelectAssign": "select_add", "Scatter": "scatter_add", "Repeat": "repeat_dim",
+    "TopK": "topk", "ArgTopK": "arg_topk", "TopKWithIndices": "topk_with_indices",
+    "Not": "not_", "And": "and_", "Or": "or_", "IRfft": "irfft", "PRelu": "prelu",
+}  # fmt: skip
+_SCALAR_SUFFIX = re.compile("(Scalar|Elem)$")
+_ALWAYS_SCALAR = ("Clamp", "ClampMin", "ClampMax", "MaskFill", "Full", "LeakyRelu", "HardSigmoid")
+# Fields that older versions lack, and whose defaults are what those versions did.
+_LATER_FIELDS = ("ceil_mode", "update")
+
+
+class Kind(enum.Enum):
+    """How a field becomes an argument."""
+
+    TENSOR = enum.auto()
+    TENSORS = enum.auto()
+    SCALAR = enum.auto()
+    PLAIN = enum.auto()  # Passed as it is; the operation checks it.
+    DISTRIBUTION = enum.auto()
+    RESULT_SHAPE = enum.auto()
+    RESULT_DTYPE = enum.auto()
+
+
+@attrs.frozen
+class Field:
+    name: str
+    kind: Kind
+    nullable: bool
+    optional: bool
+    in_options: bool
+
+
+@attrs.frozen
+class Variant:
+    operation: str
+    function: Callable[..., Any]
+    fields: tuple[Field, ...]
+    results: tuple[str, ...]
+
+
+def _draw(shape: Sequence[Size], dtype: DType, distribution: tuple[str, list[float]]) -> Value:
+    """Random and IntRandom. Integer bounds and normal samples are truncated."""
+    key, is_float = build.random_key(), dtype in dtypes.FLOATS
+    name, numbers = distribution
+    match name, [checks.real(number, f"a parameter of {name}") for number in numbers]:
+        case "Default", [] if is_float:
+            return random.uniform(key, shape, dtype)
+        case "Default", []:
+            return random.integers(key, shape, dtype, 0, min(255, int(dtypes.highest(dtype)) + 1))
+        case "Bernoulli", [p]:
+            return random.bernoulli(key, shape, dtype, p)
+        case "Uniform", [low, high] if is_float and 0 <= high - low < float("inf"):
+            return random.uniform(key, shape, dtype, low, high)
+        case "Uniform", [low, high] if 0 <= high - low < float("inf"):
+            return random.integers(key, shape, dtype, int(low), int(high))
+        case "Normal", [mean, std] if std >= 0:
+            wide = dtype if is_float else dtypes.FLOAT32
+            return random.normal(key, shape, wide, mean, std).astype(dtype)
+    raise FormatError(f"{name[:40]}{numbers[:3]} is not a distribution")
+
+
+def _power(lhs: Value, rhs: Value) -> Value:
+    """Until v0.20, Powf served integers too."""
+    powi, powf = ops.REGISTRY["powi"], ops.REGISTRY["powf"]
+    result: Value = powf(lhs, rhs) if lhs.dtype in dtypes.FLOATS else powi(lhs, rhs)
+    return result
+
+
+_ADAPTERS: Mapping[str, Callable[..., Value]] = {
+    "Random": _draw,
+    "IntRandom": _draw,
+    "Powf": _power,
+}
+
+
+def _kind(variant: str, parameter: inspect.Parameter) -> Kind:
+    annotation = parameter.annotation.removesuffix(" | None")
+    if annotation == "Operand":
+        is_scalar = variant in _ALWAYS_SCALAR or _SCALAR_SUFFIX.search(variant)
+        return Kind.SCALAR if is_scalar else Kind.TENSOR
+    by_name = {
+        "shape": Kind.RESULT_SHAPE,
+        "dtype": Kind.RESULT_DTYPE,
+        "distribution": Kind.DISTRIBUTION,
+    }
+    by_type = {"Value": Kind.TENSOR, "Sequence[Value]": Kind.TENSORS, "float": Kind.SCALAR}
+    return by_name.get(parameter.name) or by_type.get(annotation, Kind.PLAIN)
+
+
+def _describe(variant: str) -> Variant:
+    plain = _SCALAR_SUFFIX.sub("", variant)
+    name = _RENAMED.get(variant) or re.sub(r"(?<=.)(?=[A-Z])", "_", plain).lower()
+    function = _ADAPTERS.get(variant) or ops.REGISTRY[name]
+    later = (*_LATER_FIELDS, *(["align_corners"] if name.startswith("interpolate") else []))
+    # Pools and indexing have their keyword-only parameters among their own fields.
+    has_options = bool(re.match("conv|interpolate|grid_sample|attention|unfold4d", name))
+    fields = tuple(
+        Field(
+            parameter.name,
+            _kind(variant, parameter),
+            nullable=parameter.default is None and parameter.name in _NULLABLE,
+            optional=parameter.name in later,
+            in_options=has_options and parameter.kind is parameter.KEYWORD_ONLY,
+        )
+        for parameter in inspect.signature(function).parameters.values()
+        if (parameter.name, parameter.default) != ("k", None)  # TopK says `accumulator_len`.
+    )
+    results = {"Rfft": ("out_re", "out_im"), "IRfft": ("out_signal",)}.get(variant, ("out",))
+    if variant.endswith("WithIndices"):
+        results = ("out", "out_indices")
+    return Variant(name, function, fields, results)
+
+
+_NULLABLE = ("bias", "beta", "mask", "attn_bias", "scale", "softcap", "n")
+
+VARIANTS = {
+    variant: _describe(variant)
+    for variant in (
+        *f"{_BASE} {_NUMERIC} {_INT_AND_BOOL} {_FLOAT} {_MODULE} {_ACTIVATION}".split(),
+        *(name.format(rank) for name in _IN_TWO_RANKS.split() for rank in (1, 2)),
+        *(name.format(rank) for name in _IN_THREE_RANKS.split() for rank in (1, 2, 3)),
+    )
+}

@@ -1,0 +1,234 @@
+"""The pieces of a recording as serde writes them, in the spellings of every version."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusion_mlir.errors import FormatError
+from fusion_mlir.graph import dtypes
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.specs import MAX_RANK
+
+MAX_OPERATIONS = 2_000_000
+MAX_ELEMENTS = 1 << 48
+
+GROUPS = frozenset((
+    "BaseFloat", "BaseInt", "BaseBool", "NumericFloat", "NumericInt", "Float", "Int", "Bool",
+    "Module", "Activation", "Distributed",
+))  # fmt: skip
+# Records that stand outside any group.
+_UNGROUPED = ("Init", "Drop", "Custom")
+_STATUSES = ("ReadOnly", "ReadWrite", "NotInit")
+_DTYPES = {
+    "F64": dtypes.FLOAT64, "F32": dtypes.FLOAT32, "Flex32": dtypes.FLOAT32,
+    "F16": dtypes.FLOAT16, "BF16": dtypes.BFLOAT16, "Bool": dtypes.BOOL,
+    **{f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.INTEGERS},
+}  # fmt: skip
+_BOOL_STORES = {"Native": dtypes.UINT8, "U8": dtypes.UINT8, "U32": dtypes.UINT32}
+_SCALAR_TAGS = frozenset(("Float", "Int", "UInt", *_DTYPES))
+_POSITIONAL = "; MessagePack must have named fields (rmp_serde::to_vec_named)"
+
+
+class Tensor(NamedTuple):
+    """One mention of a tensor. v0.13 records no dtype."""
+
+    id: int
+    shape: tuple[int, ...]
+    dtype: DType | None
+    is_last_use: bool
+
+
+class Record(NamedTuple):
+    group: str
+    variant: str
+    fields: Mapping[str, Any]
+
+
+class Recording(NamedTuple):
+    """The operations, and what the container declares about them."""
+
+    operations: list[Any]
+    inputs: list[int] | None
+    outputs: list[int] | None
+    values: dict[int, NDArray[Any]]
+
+
+def shown(data: Any) -> str:
+    return "null" if data is None else reprlib.repr(data)
+
+
+def field(data: Any, name: str) -> Any:
+    if not isinstance(data, dict):
+        hint = _POSITIONAL if isinstance(data, list) else ""
+        raise FormatError(f"expected an object with the field `{name}`, got {shown(data)}{hint}")
+    if name not in data:
+        raise FormatError(f"the field `{name}` is missing")
+    return data[name]
+
+
+def items(data: Any, role: str) -> list[Any]:
+    if not isinstance(data, list | tuple):
+        raise FormatError(f"{role} must be a list, not {shown(data)}")
+    return list(data)
+
+
+def variant(data: Any, role: str) -> tuple[str, Any]:
+    """An enum's name and payload."""
+    if isinstance(data, str):
+        return data, None
+    if isinstance(data, dict) and len(data) == 1:
+        [(name, payload)] = data.items()
+        if isinstance(name, str):
+            return name, payload
+    raise FormatError(f"{shown(data)} is not {role}")
+
+
+def recording(document: Any) -> Recording:
+    """Opens a bare list, a `GraphIr`, or a capture, which holds one of those and values."""
+    values = {}
+    if isinstance(document, dict) and "graph" in document:
+        values = _values(document.get("values", []))
+        document = document["graph"]
+    inputs = outputs = None
+    if isinstance(document, dict) and "operations" in document:
+        inputs, outputs = (_boundary(document, side) for side in ("inputs", "outputs"))
+        document = items(document["operations"], "`operations`")
+    elif isinstance(document, dict) and len(document) == 1:  # JSON Lines, with one line.
+        document = [document]
+    if not isinstance(document, list | tuple):
+        raise FormatError(
+            "not a Burn recording, which is a list of operations or an object with `operations` "
+            f"or `graph`; got {shown(document)}"
+        )
+    if len(document) > MAX_OPERATIONS:
+        raise FormatError(f"{len(document)} operations are above the limit of {MAX_OPERATIONS}")
+    return Recording(list(document), inputs, outputs, values)
+
+
+def _boundary(graph: Mapping[str, Any], side: str) -> list[int] | None:
+    if graph.get(side) is None:
+        return None
+    return list(dict.fromkeys(map(tensor_id, items(graph[side], f"`{side}`"))))
+
+
+def _values(data: Any) -> dict[int, NDArray[Any]]:
+    values: dict[int, NDArray[Any]] = {}
+    for position, pair in enumerate(
+        data.items() if isinstance(data, dict) else items(data, "`values`")
+    ):
+        try:
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise FormatError(f"expected [id, data], got {shown(pair)}")
+            key = pair[0]
+            is_text = isinstance(key, str) and key.isdecimal() and len(key) <= 20
+            if (number := int(key) if is_text else tensor_id(key)) in values:
+                raise FormatError(f"t{number} has two values")
+            values[number] = _tensor_data(pair[1])
+        except FormatError as error:
+            raise FormatError(f"entry {position} of `values`: {error}") from None
+    return values
+
+
+def _tensor_data(data: Any) -> NDArray[Any]:
+    raw, sizes, name = field(data, "bytes"), shape(field(data, "shape")), field(data, "dtype")
+    stored = wanted = dtype(name)
+    if wanted == dtypes.BOOL:
+        stored = _BOOL_STORES[variant(name, "a dtype")[1] or "Native"]
+    try:
+        content = bytes(raw if isinstance(raw, bytes | bytearray) else items(raw, "`bytes`"))
+    except (TypeError, ValueError):
+        raise FormatError("`bytes` must be a list of numbers from 0 to 255") from None
+    if len(content) != (needed := math.prod(sizes) * stored.itemsize):
+        raise FormatError(f"{wanted}{list(sizes)} takes {needed} bytes, not {len(content)}")
+    return np.frombuffer(content, stored).reshape(sizes).astype(wanted, copy=False)
+
+
+def record(data: Any) -> Record:
+    """One operation, with the old tuple and bare-tensor payloads given their later field names."""
+    group, payload = variant(data, "an operation")
+    name = group
+    if group in GROUPS:
+        if isinstance(payload, list | tuple) and len(payload) == 2:
+            payload = payload[1]  # Each tensor repeats the dtype that stands before it.
+        name, payload = variant(payload, f"an operation of {group}")
+    elif group not in _UNGROUPED:
+        raise FormatError(f"unknown variant {shown(group)}")
+    if name == "Full" and isinstance(payload, list | tuple) and len(payload) == 2:
+        payload = {"out": payload[0], "value": payload[1]}
+    elif isinstance(payload, dict) and "status" in payload:
+        payload = {"tensor" if name in ("Drop", "ToDevice") else "out": payload}
+    elif payload is None:
+        payload = {}
+    elif not isinstance(payload, dict):
+        hint = _POSITIONAL if isinstance(payload, list) else ""
+        raise FormatError(f"expected the fields of {shown(name)}, got {shown(payload)}{hint}")
+    return Record(group, name, payload)
+
+
+def is_tensor(data: Any) -> bool:
+    return isinstance(data, dict) and "id" in data
+
+
+def tensor(data: Any) -> Tensor:
+    number, sizes, status = field(data, "id"), field(data, "shape"), field(data, "status")
+    if status not in _STATUSES:
+        raise FormatError(f"unknown status {shown(status)}")
+    declared = dtype(data["dtype"]) if "dtype" in data else None
+    return Tensor(tensor_id(number), shape(sizes), declared, status == "ReadWrite")
+
+
+def tensor_id(data: Any) -> int:
+    number = data.get("value") if isinstance(data, dict) else data
+    if type(number) is not int or not 0 <= number < 1 << 64:
+        raise FormatError(f"{shown(data)} is not a tensor id")
+    return number
+
+
+def shape(data: Any) -> tuple[int, ...]:
+    sizes = data.get("dims") if isinstance(data, dict) else data
+    if not isinstance(sizes, list | tuple):
+        raise FormatError(f"{shown(data)} is not a shape")
+    if len(sizes) > MAX_RANK:
+        raise FormatError(f"rank {len(sizes)} is above the limit of {MAX_RANK}")
+    count = 1
+    for size in sizes:
+        if type(size) is not int or size < 0:
+            raise FormatError(f"{shown(data)} is not a shape")
+        count *= size or 1
+    if count > MAX_ELEMENTS:
+        raise FormatError(f"shape {shown(sizes)} is above the limit of 2**48 elements")
+    return tuple(sizes)
+
+
+def dtype(data: Any) -> DType:
+    name, payload = variant(data, "a dtype")
+    if name == "QFloat":
+        raise FormatError("quantised tensors (QFloat) are not supported")
+    if name not in _DTYPES or not (
+        payload is None or (name == "Bool" and payload in [*_BOOL_STORES])
+    ):
+        raise FormatError(f"unknown dtype {shown(data)}")
+    return _DTYPES[name]
+
+
+def scalar(data: Any, null_as: float | None) -> bool | int | float:
+    """A bare number, or one tagged with its kind or, in v0.19, with its dtype."""
+    tag, number = variant(data, "a scalar") if isinstance(data, dict) else ("Float", data)
+    if number is None and tag in ("Float", "F32", "F64"):
+        if null_as is None:
+            raise FormatError(
+                "the scalar is null: JSON lost an infinity or NaN here. Say which with "
+                "null_as=-math.inf (--null-as=-inf), or record as MessagePack, which keeps it"
+            )
+        return null_as
+    if tag not in _SCALAR_TAGS or not isinstance(number, int | float):
+        raise FormatError(f"{shown(data)} is not a scalar")
+    if tag in ("F16", "BF16") and type(number) is int and 0 <= number < 1 << 16:
+        return dtypes.Literal(_DTYPES[tag], number).number  # The `half` crate writes the bits.
+    return number
