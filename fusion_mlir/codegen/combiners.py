@@ -1,0 +1,141 @@
+"""The running state of each kind of reduction, lane by lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from fusion_mlir.codegen import lanes, vectors
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import dtypes
+from fusion_mlir.kernels.terms import Apply, Reduce
+
+_PRIMITIVE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def combine(body: Body, kind: str, old: Lanes, new: Lanes) -> Lanes:
+    return body.apply(_PRIMITIVE[kind], new, old)
+
+
+class Combiner:
+    """A reduction whose state is its result so far."""
+
+    def __init__(self, body: Body, reduction: Reduce, width: int) -> None:
+        self._body, self._reduction, self._width = body, reduction, width
+        self._operand = reduction.operands[0]
+
+    def start(self) -> State:
+        dtype = self._operand.dtype
+        return [
+            self._body.constant(dtypes.identity(self._reduction.kind, dtype), dtype, self._width)
+        ]
+
+    def step(self, state: State, point: Point) -> State:
+        """Takes in the element at `point`."""
+        body, operand, kind = self._body, self._operand, self._reduction.kind
+        if kind == "sum" and isinstance(operand, Apply) and operand.name == "mul":
+            left, right = (body.vector(factor, point) for factor in operand.operands)
+            return [body.arithmetic.multiply_add(left, right, state[0]), *state[1:]]
+        return [combine(body, kind, state[0], body.vector(operand, point)), *state[1:]]
+
+    def flush(self, state: State) -> State:
+        """Ends a block of steps."""
+        return state
+
+    def _settle(self, state: State) -> State:
+        return state
+
+    def _merge(self, first: State, second: State) -> State:
+        return [combine(self._body, self._reduction.kind, first[0], second[0])]
+
+    def finish(self, state: State, *, across_lanes: bool) -> Lanes:
+        state = self._settle(state)
+        while across_lanes and (width := state[0].width) > 1:
+            halves = range(width // 2), range(width // 2, width)
+            state = self._merge(*([vectors.shuffle(x, x, half) for x in state] for half in halves))
+        return state[-1]
+
+
+class _CompensatedSum(Combiner):
+    """Adds each block's sum to a total, and keeps the rounding error of that addition."""
+
+    def start(self) -> State:
+        return [*super().start()] * 3
+
+    def flush(self, state: State) -> State:
+        block, total, error = state
+        rounded = total + block
+        taken = rounded - total
+        lost = (total - (rounded - taken)) + (block - taken)
+        return [super().start()[0], rounded, error + lost]
+
+    def _settle(self, state: State) -> State:
+        _, total, error = self.flush(state)
+        # Once the total has overflowed, its error is NaN.
+        return [lanes.select(error.is_nan(), total, total + error)]
+
+
+class _Winner(Combiner):
+    """Argmax or argmin: the best value so far, and where it was."""
+
+    def start(self) -> State:
+        return [*super().start(), self._body.constant(0, self._reduction.dtype, self._width)]
+
+    def _beats(self, new: Lanes, old: Lanes) -> Lanes:
+        no_better = new <= old if self._reduction.kind == "argmax" else new >= old
+        return ~no_better & old.equals(old) if new.dtype in dtypes.FLOATS else ~no_better
+
+    def step(self, state: State, point: Point) -> State:
+        new = [self._body.vector(operand, point) for operand in self._reduction.operands]
+        return _either(self._beats(new[0], state[0]), new, state)
+
+    def _merge(self, first: State, second: State) -> State:
+        tied_and_earlier = ~self._beats(first[0], second[0]) & (second[1] < first[1])
+        return _either(self._beats(second[0], first[0]) | tied_and_earlier, second, first)
+
+
+def _either(condition: Lanes, first: State, second: State) -> State:
+    return [lanes.select(condition, x, y) for x, y in zip(first, second, strict=True)]
+
+
+def rounds(reduction: Reduce) -> bool:
+    return reduction.kind == "sum" and reduction.dtype in dtypes.FLOATS
+
+
+class Combiners:
+    """Several reductions that run side by side, with their states joined into one."""
+
+    def __init__(
+        self, body: Body, reductions: Sequence[Reduce], width: int, *, in_blocks: bool
+    ) -> None:
+        def kind(reduction: Reduce) -> type[Combiner]:
+            if reduction.kind.startswith("arg"):
+                return _Winner
+            return _CompensatedSum if in_blocks and rounds(reduction) else Combiner
+
+        self._body = body
+        self._each = [kind(reduction)(body, reduction, width) for reduction in reductions]
+        starts = [combiner.start() for combiner in self._each]
+        self._lengths = [len(start) for start in starts]
+        self.start: State = [x for start in starts for x in start]
+
+    def _parts(self, state: State) -> list[tuple[Combiner, State]]:
+        left = iter(state)
+        lengths = zip(self._each, self._lengths, strict=True)
+        return [(combiner, [next(left) for _ in range(length)]) for combiner, length in lengths]
+
+    def _map(self, state: State, change: Callable[[Combiner, State], State]) -> State:
+        return [x for combiner, part in self._parts(state) for x in change(combiner, part)]
+
+    def step(self, state: State, point: Point, *, only_active: bool) -> State:
+        stepped = self._map(state, lambda combiner, part: combiner.step(part, point))
+        if not only_active or point.count is None:
+            return stepped
+        return _either(self._body.indices.first(point.count, point.width), stepped, state)
+
+    def flush(self, state: State) -> State:
+        return self._map(state, lambda combiner, part: combiner.flush(part))
+
+    def finish(self, state: State, *, across_lanes: bool) -> list[Lanes]:
+        return [each.finish(part, across_lanes=across_lanes) for each, part in self._parts(state)]

@@ -1,0 +1,195 @@
+"""The contraction schedule: strips of rows against panels of columns, summed in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import Combiner
+from fusion_mlir.codegen.cpu.division import fitted_width
+from fusion_mlir.codegen.cpu.maps import map_launch
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import choice, contractions
+from fusion_mlir.kernels.contractions import Contraction
+from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.targets import Target
+
+# The panels of one group stay in the second-level cache while its strips go by.
+_PANEL_BYTES = 192 << 10
+_MAX_COLUMNS = 256
+# The multiply-adds of one group: about a tenth of a millisecond.
+_GROUP_WORK = 1 << 22
+_MIN_STRIPS = 8
+# The sums in registers are added to the strip's totals this often, which bounds rounding errors.
+_DEPTH_BLOCK = 512
+
+
+def contraction_launches(contraction: Contraction, target: Target) -> list[Launch]:
+    maps, packed = contractions.pack(contraction)
+    return [*(map_launch(each, target) for each in maps), _launch(packed, target)]
+
+
+def _even_share(total: Size, most: int) -> int:
+    """At most `most`, and no more than it takes to divide `total` into as few parts."""
+    return -(-total // -(-total // most)) if isinstance(total, int) else most
+
+
+def _launch(contraction: Contraction, target: Target) -> Launch:
+    tile, kernel = contraction.tile, contraction.kernel
+    rows, columns = extent(contraction.row), extent(contraction.column)
+    depth = estimate(count(kernel.reduced))
+    panel_bytes = depth * tile.columns * contraction.reduction.dtype.itemsize
+    most = min(_PANEL_BYTES // panel_bytes, _MAX_COLUMNS // tile.columns)
+    most = min(
+        most, _GROUP_WORK // (depth * tile.columns * min(estimate(rows), _MIN_STRIPS * tile.rows))
+    )
+    panels, strips = sizes.ceildiv(columns, tile.columns), sizes.ceildiv(rows, tile.rows)
+    width = _even_share(panels, max(1, most)) * tile.columns
+    height = _even_share(strips, max(_MIN_STRIPS, _GROUP_WORK // (depth * width * tile.rows)))
+    across = Symbol("#across", sizes.ceildiv(columns, width))
+    down = Symbol("#down", sizes.ceildiv(strips, height))
+    nest = [*contraction.batch, across, down]
+
+    def emit(body: Body, group: Size) -> None:
+        point = Point().within(nest, group)
+        left, first = point.resolve(across.expr) * width, point.resolve(down.expr) * height
+        strip = Strip.of(body, contraction, width, target)
+        stop = sizes.minimum(first + height, rows // tile.rows if isinstance(rows, int) else strips)
+        body.loops.each(first, stop, lambda n: strip.emit(point, n * tile.rows, tile.rows, left))
+        if isinstance(rows, int) and (rest := rows % tile.rows):
+            is_last = point.resolve(down.expr) - extent(down) + 2
+            body.loops.when_positive(is_last, lambda: strip.emit(point, rows - rest, rest, left))
+
+    return Launch.of(kernel, count(nest), emit)
+
+
+@attrs.frozen
+class Strip:
+    """Sums a few rows of up to `width` columns into `totals`, then runs the epilogue on them."""
+
+    body: Body
+    contraction: Contraction
+    width: int
+    totals: Buffer
+    target: Target
+
+    @staticmethod
+    def of(body: Body, contraction: Contraction, width: int, target: Target) -> Strip:
+        size = contraction.tile.rows * width
+        totals = body.memory.allocate("totals", contraction.reduction.dtype, size)
+        return Strip(body, contraction, width, totals, target)
+
+    def emit(self, point: Point, top: Size, height: int, left: Size) -> None:
+        """If the number of rows is symbolic, the strip may reach beyond the last one."""
+        loops, contraction = self.body.loops, self.contraction
+        rows, columns = extent(contraction.row), extent(contraction.column)
+        step = contraction.tile.columns
+        places = [top + number for number in range(height)]
+        real: Size = height
+        if not isinstance(rows, int):
+            places = [sizes.minimum(place, rows - 1) for place in places]
+            real = sizes.minimum(height, rows - top)
+        length = (
+            self.width if columns % self.width == 0 else sizes.minimum(self.width, columns - left)
+        )
+        padded = all(
+            contractions.is_padded(contraction, t) for t in contraction.side(contraction.column)
+        )
+
+        def sum_panel(number: Size, active: Size | None = None) -> None:
+            at = point.along(contraction.column, left + number * step, step, active)
+            self._sum_tile(at, places, number * step)
+
+        if padded:
+            loops.each(0, sizes.ceildiv(length, step), sum_panel)
+        else:
+            loops.each(0, length // step, sum_panel)
+            if columns % step != 0:
+                loops.when_positive(length % step, lambda: sum_panel(length // step, length % step))
+        loops.each(
+            0,
+            real,
+            lambda n: self._finish_row(point.at({contraction.row: top + n}), n, left, length),
+        )
+
+    def _sum_tile(self, point: Point, rows: Sequence[Size], left: Size) -> None:
+        body, loops, contraction = self.body, self.body.loops, self.contraction
+        combiner = Combiner(body, contraction.reduction, point.width)
+        zeros = [*combiner.start()] * len(rows)
+        right = contraction.side(contraction.column)
+        variables = contraction.kernel.reduced
+
+        def step(at: Point, sums: State) -> State:
+            for term in right:
+                body.evaluate(term, at)
+            pairs = zip(rows, sums, strict=True)
+            return [
+                combiner.step([total], at.at({contraction.row: row}))[0] for row, total in pairs
+            ]
+
+        def sum_over(
+            nest: Sequence[Symbol], at: Point, sums: State, start: Size, stop: Size
+        ) -> State:
+            def visit(number: Size, sums: State) -> State:
+                inner = at.at({nest[0]: number})
+                return (
+                    sum_over(nest[1:], inner, sums, 0, extent(nest[1]))
+                    if nest[1:]
+                    else step(inner, sums)
+                )
+
+            return loops.fold(start, stop, sums, visit)
+
+        def keep(sums: State, *, adding: bool) -> None:
+            for number, total in enumerate(sums):
+                address = (
+                    number * self.width
+                    + left
+                    + point.bindings[contraction.column]
+                    - self._first(point)
+                )
+                if adding:
+                    total += body.memory.load(self.totals, address, point.width)
+                body.memory.store(self.totals, address, total, point.width)
+
+        outermost = extent(variables[0])
+        block = max(1, _DEPTH_BLOCK // estimate(count(variables[1:])))
+        if sizes.is_nonnegative(2 * block - outermost):
+            keep(sum_over(variables, point, zeros, 0, outermost), adding=False)
+            return
+        block = _even_share(outermost, block)
+        keep(zeros, adding=False)
+
+        def sum_block(number: Size) -> None:
+            stop = (number + 1) * block
+            stop = stop if outermost % block == 0 else sizes.minimum(stop, outermost)
+            keep(sum_over(variables, point, zeros, number * block, stop), adding=True)
+
+        loops.each(0, sizes.ceildiv(outermost, block), sum_block)
+
+    def _first(self, point: Point) -> Size:
+        return self.body.indices.split(point.bindings[self.contraction.column])[0]
+
+    def _finish_row(self, point: Point, row: Size, left: Size, length: Size) -> None:
+        body, contraction = self.body, self.contraction
+        kernel, column = contraction.kernel, contraction.column
+        native = choice.native_width(kernel, column, self.target)
+        width = min(fitted_width(native, 2, extent(column)), contraction.tile.columns)
+
+        def finish(first: Size, active: Size | None) -> None:
+            at = point.along(column, left + first, width, active)
+            address = row * self.width + at.bindings[column] - left
+            at.known[contraction.reduction] = body.memory.load(self.totals, address, width)
+            for store in kernel.stores:
+                body.store(store, at)
+
+        body.loops.each(0, length // width, lambda number: finish(number * width, None))
+        if extent(column) % width != 0:
+            rest = length % width
+            body.loops.when_positive(rest, lambda: finish(length // width * width, rest))

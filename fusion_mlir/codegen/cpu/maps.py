@@ -1,0 +1,57 @@
+"""The map schedule: every point by itself."""
+
+from __future__ import annotations
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.cpu.division import Division, fitted_width
+from fusion_mlir.codegen.cpu.transposes import transposing_map
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels import choice, nests, terms
+from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.kernel import Kernel, slope
+from fusion_mlir.targets import Target
+
+# Two registers' worth of lanes hide latency, but a longer body fills the processor as it is.
+_LONG_BODY = 150
+
+
+def map_launch(kernel: Kernel, target: Target) -> Launch:
+    kernel = nests.tidy(kernel)
+    if (across := choice.transposed_variable(kernel, target)) is not None:
+        return transposing_map(kernel, across, target)
+    kernel = _without_short_rows(kernel, target)
+    division = Division(())
+    if kernel.kept:
+        *outer, inner = kernel.kept
+        registers = 1 if terms.cost(kernel.terms) > _LONG_BODY else 2
+        width = fitted_width(choice.native_width(kernel, inner, target), registers, extent(inner))
+        regular = all(slope(access, inner) is not None for access in kernel.accesses)
+        repeatable = set(kernel.reads).isdisjoint(kernel.writes)
+        division = Division(outer, inner, width, overlap=regular and repeatable)
+
+    def emit(body: Body, group: Size) -> None:
+        def visit(point: Point) -> None:
+            store_all(body, kernel, point)
+
+        division.visit(body, group, visit)
+
+    return Launch.of(kernel, division.groups, emit)
+
+
+def store_all(body: Body, kernel: Kernel, point: Point) -> None:
+    for store in kernel.stores:
+        body.store(store, point)
+
+
+def _without_short_rows(kernel: Kernel, target: Target) -> Kernel:
+    """Lets vectors run on across rows that would fill at most half of one."""
+    while len(kernel.kept) > 1:
+        inner = kernel.kept[-1]
+        if not sizes.is_nonnegative(
+            choice.native_width(kernel, inner, target) // 2 - extent(inner)
+        ):
+            break
+        kernel, _ = nests.merge(kernel, kernel.kept[-2:])
+    return kernel

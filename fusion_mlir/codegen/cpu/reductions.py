@@ -1,0 +1,221 @@
+"""The reduction schedules. Vectors run along a row, or across neighbouring rows (columns)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import Combiners, rounds
+from fusion_mlir.codegen.cpu.division import GRAIN, Division, fitted_width, fold_tail
+from fusion_mlir.codegen.cpu.maps import map_launch
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import choice, nests, splitting, terms
+from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.kernel import Kernel, Store
+from fusion_mlir.kernels.terms import Reduce, Term
+from fusion_mlir.targets import Target
+
+# A sum adds this many terms in each lane before it moves them to a compensated total.
+BLOCK = 32
+# How many rows of a wide matrix are read side by side; prefetchers follow no more streams.
+_STREAMS = 16
+# A term that costs this much is kept between the passes over a row, not computed again.
+_WORTH_KEEPING = 12
+_ENOUGH_GROUPS = 64
+
+
+def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
+    kernel = nests.tidy(kernel)
+    if not kernel.reductions:
+        return [map_launch(each, target) for each in splitting.separate_phases(kernel)]
+    lanes = choice.lane_variable(kernel, target)
+    length = _chunk_length(kernel, lanes) if may_split else None
+    if length is None:
+        return [reduction_launch(kernel, lanes, target)]
+    if len(phases := splitting.separate_phases(kernel)) > 1:
+        return [launch for each in phases for launch in reduction_launches(each, target)]
+    partial, ending = splitting.split_reduction(kernel, length)
+    lanes = lanes if lanes in kernel.kept else partial.reduced[-1]
+    again = isinstance(count(ending.reduced), int)
+    return [
+        reduction_launch(partial, lanes, target),
+        *reduction_launches(ending, target, may_split=again),
+    ]
+
+
+def _chunk_length(kernel: Kernel, lanes: Symbol) -> int | None:
+    """How much of the outermost reduced variable a group takes, if it is not to take all."""
+    if sizes.is_less(kernel.points, 4 * GRAIN):
+        return None
+    rows, inner = count(kernel.kept), estimate(count(kernel.reduced[1:]))
+    if lanes in kernel.reduced:
+        # Splitting dependent reductions costs a pass over memory for each.
+        several = len(splitting.separate_phases(kernel)) > 1
+        if not sizes.is_less(rows, _ENOUGH_GROUPS // (4 if several else 1)):
+            return None
+        length = max(1, GRAIN // inner)
+    else:
+        if sizes.is_nonnegative(4 * _STREAMS - count(kernel.reduced)):
+            return None
+        narrow = sizes.is_nonnegative(4 * _STREAMS - extent(lanes))
+        if narrow and not sizes.is_less(count(kernel.kept[:-1]), _ENOUGH_GROUPS):
+            return None
+        length = max(1, (GRAIN // estimate(extent(lanes)) if narrow else _STREAMS) // inner)
+    if length == 1 and len(kernel.reduced) == 1:
+        return None
+    return None if sizes.is_nonnegative(length - extent(kernel.reduced[0])) else length
+
+
+def _registers(terms_: Sequence[Term], reductions: int, target: Target) -> int:
+    """Independent accumulators hide the latency of a short body."""
+    crowded = terms.cost(terms_) > 15 or reductions * 12 > target.vector_registers + 8
+    return 2 if crowded else 4
+
+
+def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
+    weight = longest(count(kernel.reduced), kernel)
+    if lanes in kernel.kept:
+        registers = _registers(kernel.terms, len(kernel.reductions), target)
+        width = fitted_width(choice.native_width(kernel, lanes, target), registers, extent(lanes))
+        division = Division(kernel.kept[:-1], lanes, width, weight)
+    else:
+        division = Division(kernel.kept, weight=weight)
+
+    def emit(body: Body, group: Size) -> None:
+        division.visit(body, group, Row(body, kernel, lanes in kernel.reduced, target).emit)
+
+    return Launch.of(kernel, division.groups, emit)
+
+
+def longest(length: Size, kernel: Kernel) -> Size:
+    """The length of the first row: only the last chunk of a split row is shorter."""
+    return sizes.substitute(length, dict.fromkeys(kernel.kept, 0))
+
+
+@attrs.frozen
+class _Pass:
+    reductions: Sequence[Reduce]
+    stores: Sequence[Store]
+    # Terms that an earlier pass left in the place of a result.
+    recalled: Sequence[Store] = ()
+
+    @property
+    def roots(self) -> list[Term]:
+        operands = [operand for reduction in self.reductions for operand in reduction.operands]
+        return [*operands, *(store.value for store in self.stores)]
+
+
+@attrs.frozen
+class Row:
+    """Makes one pass over a row for each set of reductions that need the ones before."""
+
+    body: Body
+    kernel: Kernel
+    lanes_within: bool
+    target: Target
+
+    def emit(self, point: Point) -> None:
+        for each in self._passes():
+            point.known.update(zip(each.reductions, self._run(each, point), strict=True))
+        for store in self.kernel.stores:
+            if not self.kernel.varies_within_row(store):
+                self.body.store(store, point)
+
+    def _needed(self, passes: Sequence[_Pass]) -> list[Term]:
+        return terms.walk((r for each in passes for r in each.roots), set(self.kernel.reductions))
+
+    def _passes(self) -> list[_Pass]:
+        kernel, phases = self.kernel, self.kernel.phases
+        wide = [store for store in kernel.stores if kernel.varies_within_row(store)]
+        passes = [
+            _Pass(
+                [reduction for reduction in kernel.reductions if phases[reduction] == phase + 1],
+                [store for store in wide if phases[store.value] == phase],
+            )
+            for phase in range(max(phases.values()) + 1)
+        ]
+        return self._keeping_costly_term([each for each in passes if each.roots])
+
+    def _keeping_costly_term(self, passes: list[_Pass]) -> list[_Pass]:
+        """Parks the dearest term that two passes share where the last pass will put a result."""
+        if not passes[-1].stores:
+            return passes
+        target = passes[-1].stores[0].target
+        best, saving = None, _WORTH_KEEPING
+        for number, each in enumerate(passes[:-1]):
+            now, later = set(self._needed([each])), self._needed(passes[number + 1 :])
+            edge = {child: None for term in later if term not in now for child in term.children}
+            for term in edge:
+                if term in now and term.dtype == target.dtype:
+                    below = terms.walk([term], set(self.kernel.reductions))
+                    cost = terms.cost(
+                        t for t in below if not t.variables.isdisjoint(self.kernel.reduced)
+                    )
+                    if cost > saving:
+                        best, saving = (number, Store(target, term)), cost
+        if best is None:
+            return passes
+        number, parked = best
+        parking = attrs.evolve(passes[number], stores=[*passes[number].stores, parked])
+        recalling = [attrs.evolve(each, recalled=[parked]) for each in passes[number + 1 :]]
+        return [*passes[:number], parking, *recalling]
+
+    def _run(self, each: _Pass, point: Point) -> State:
+        body, loops, kernel = self.body, self.body.loops, self.kernel
+        *outer, inner = kernel.reduced
+        length, width, stride = point.resolve(extent(inner)), point.width, 1
+        if self.lanes_within:
+            registers = _registers(self._needed([each]), len(each.reductions), self.target)
+            native = choice.native_width(kernel, inner, self.target)
+            width = stride = fitted_width(native, registers, length)
+        most = longest(count(kernel.reduced), kernel)
+        in_blocks = any(map(rounds, each.reductions)) and not sizes.is_less(
+            most, BLOCK * stride + 1
+        )
+        combiners = Combiners(body, each.reductions, width, in_blocks=in_blocks)
+
+        def step(at: Point, state: State) -> State:
+            for parked in each.recalled:
+                at.known[parked.value] = body.evaluate(parked.target, at)
+            state = combiners.step(state, at, only_active=self.lanes_within)
+            for store in each.stores:
+                body.store(store, at)
+            return state
+
+        def run_inner(at: Point, state: State) -> State:
+            def numbered(number: Size, state: State) -> State:
+                if self.lanes_within:
+                    return step(at.along(inner, number * width, width), state)
+                return step(at.at({inner: number}), state)
+
+            def run_block(block: Size, state: State) -> State:
+                stop = (
+                    sizes.minimum((block + 1) * BLOCK, steps)
+                    if steps % BLOCK != 0
+                    else (block + 1) * BLOCK
+                )
+                return combiners.flush(loops.fold(block * BLOCK, stop, state, numbered))
+
+            steps = length // stride
+            if self.lanes_within and in_blocks and outer:
+                state = combiners.flush(state)
+            if in_blocks:
+                state = loops.fold(0, sizes.ceildiv(steps, BLOCK), state, run_block)
+            else:
+                state = loops.fold(0, steps, state, numbered)
+            return fold_tail(body, at, inner, width, state, step) if stride > 1 else state
+
+        def run_nest(variables: Sequence[Symbol], at: Point, state: State) -> State:
+            if not variables:
+                return run_inner(at, state)
+            first, *rest = variables
+            stop = point.resolve(extent(first))
+            return loops.fold(0, stop, state, lambda n, s: run_nest(rest, at.at({first: n}), s))
+
+        state = run_nest(outer, point, combiners.start)
+        return combiners.finish(state, across_lanes=self.lanes_within)

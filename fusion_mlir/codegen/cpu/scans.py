@@ -1,0 +1,115 @@
+"""The scan schedule. Vectors run along the scanned axis, or across neighbouring scans."""
+
+from __future__ import annotations
+
+import attrs
+
+from fusion_mlir.codegen import vectors
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import combine
+from fusion_mlir.codegen.cpu import reductions
+from fusion_mlir.codegen.cpu.division import GRAIN, Division, fitted_width, fold_tail
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import choice, nests, splitting, unfolding
+from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.terms import Scan
+from fusion_mlir.targets import Target
+
+# With fewer rows than this, a long scan is done in chunks, which costs a second read.
+_FEW_ROWS = 4
+
+
+def scan_launches(kernel: Kernel, target: Target) -> list[Launch]:
+    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel = nests.coalesce(kernel)
+    lanes = choice.lane_variable(kernel, target)
+    long = not sizes.is_less(extent(variable), 16 * GRAIN)
+    # Partial products could overflow where the running product does not.
+    regroupable = not _is_float_product(_scan(kernel))
+    if not (
+        long and regroupable and lanes == variable and sizes.is_less(count(kernel.kept), _FEW_ROWS)
+    ):
+        return [_launch(kernel, lanes, target)]
+    totals, running, chunks = splitting.split_scan(kernel, GRAIN)
+    return [
+        reductions.reduction_launch(totals, totals.reduced[0], target),
+        _launch(running, running.reduced[0], target),
+        _launch(chunks, chunks.reduced[0], target),
+    ]
+
+
+def _scan(kernel: Kernel) -> Scan:
+    return next(term for term in kernel.terms if isinstance(term, Scan))
+
+
+def _is_float_product(scan: Scan) -> bool:
+    return scan.kind == "prod" and scan.dtype in dtypes.FLOATS
+
+
+def _launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
+    [variable], scan = kernel.reduced, _scan(kernel)
+    native = choice.native_width(kernel, lanes, target)
+    weight = reductions.longest(extent(variable), kernel)
+    if lanes == variable:
+        width = 1 if _is_float_product(scan) else fitted_width(min(native, 16), 1, extent(lanes))
+        division = Division(kernel.kept, weight=weight)
+    else:
+        width = 1
+        division = Division(kernel.kept[:-1], lanes, fitted_width(native, 8, extent(lanes)), weight)
+
+    def emit(body: Body, group: Size) -> None:
+        division.visit(body, group, _Scanner(body, kernel, scan, variable, width).emit)
+
+    return Launch.of(kernel, division.groups, emit)
+
+
+@attrs.frozen
+class _Scanner:
+    """Takes `stride` elements of the scanned axis at a time."""
+
+    body: Body
+    kernel: Kernel
+    scan: Scan
+    variable: Symbol
+    stride: int
+
+    def emit(self, point: Point) -> None:
+        body, variable, stride = self.body, self.variable, self.stride
+        start = body.splat(body.evaluate(self.scan.operands[1], point), max(stride, point.width))
+
+        def numbered(number: Size, state: State) -> State:
+            if stride == 1:
+                return self._step(point.at({variable: number}), state)
+            return self._step(point.along(variable, number * stride, stride), state)
+
+        state = body.loops.fold(0, point.resolve(extent(variable)) // stride, [start], numbered)
+        if stride > 1:
+            fold_tail(body, point, variable, stride, state, self._step)
+
+    def _step(self, point: Point, state: State) -> State:
+        body, kind = self.body, self.scan.kind
+        local = self._within_vector(body.vector(self.scan.operands[0], point))
+        point.known[self.scan] = running = combine(body, kind, state[0], local)
+        for store in self.kernel.stores:
+            body.store(store, point)
+        if self.stride == 1:
+            return [running]
+        # Combining again keeps the shuffle out of the chain from one vector to the next.
+        last = vectors.shuffle(local, local, [self.stride - 1] * self.stride)
+        return [combine(body, kind, state[0], last)]
+
+    def _within_vector(self, x: Lanes) -> Lanes:
+        """Each round joins neighbouring runs: the second takes in the last lane of the first."""
+        body, kind, width = self.body, self.scan.kind, self.stride
+        run = 1
+        while run < width:
+            neutral = body.splat(body.evaluate(unfolding.neutral(kind, x.dtype), Point()), width)
+            picks = [i - i % run - 1 if i & run else width + i for i in range(width)]
+            x = combine(body, kind, vectors.shuffle(x, neutral, picks), x)
+            run *= 2
+        return x

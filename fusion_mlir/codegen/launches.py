@@ -1,0 +1,144 @@
+"""Wraps a loop nest of ours as an IREE executable, and dispatches it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+import attrs
+from iree.compiler import ir
+from iree.compiler.dialects import arith, func
+
+from fusion_mlir.codegen import entry, lanes
+from fusion_mlir.codegen.body import Body
+from fusion_mlir.codegen.elementwise import Arithmetic
+from fusion_mlir.codegen.entry import create
+from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.subnormals import keeping_subnormals
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.targets import Target
+
+_AS_WRITTEN = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+
+
+@attrs.frozen
+class Launch:
+    """Independent groups, each of which runs what `emit` gives for its number."""
+
+    groups: Size
+    emit: Callable[[Body, Size], None]
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+
+    @staticmethod
+    def of(kernel: Kernel, groups: Size, emit: Callable[[Body, Size], None]) -> Launch:
+        return Launch(groups, emit, kernel.reads, kernel.writes)
+
+
+@attrs.frozen
+class Executable:
+    """A defined launch. Its arguments are, in order, those of `buffers`, `offset` and `symbols`."""
+
+    name: str
+    launch: Launch
+    buffers: Sequence[Buffer]  # The operands. One that is also written is updated in place.
+    offset: Sequence[Buffer]
+    symbols: Sequence[Symbol]
+
+    def dispatch(self, frame: Frame) -> None:
+        word = ir.IntegerType.get_signless(32)
+        operands = [frame.values[buffer] for buffer in self.buffers]
+        tensors = [value for value in operands if isinstance(value.type, ir.RankedTensorType)]
+        operands += [arith.index_cast(word, frame.offsets[buffer]) for buffer in self.offset]
+        operands += [frame.symbols[symbol.name] for symbol in self.symbols]
+        written = self.launch.writes
+        ties = [self.buffers.index(buffer) if buffer in self.buffers else -1 for buffer in written]
+        results = create(
+            "flow.dispatch",
+            [frame.tensor_type(buffer) for buffer in written],
+            [entry.emit_size(self.launch.groups, frame.symbols)],
+            operands,
+            [dim for tensor in tensors for dim in entry.dynamic_dims(tensor)],
+            [dim for buffer in written for dim in frame.dynamic_dims(buffer)],
+            entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])]),
+            tied_operands=ir.ArrayAttr.get(
+                [ir.IntegerAttr.get(ir.IndexType.get(), t) for t in ties]
+            ),
+        )
+        frame.values.update(zip(written, results, strict=True))
+
+
+def define(
+    module: ir.Module,
+    name: str,
+    launch: Launch,
+    target: Target,
+    *,
+    existing: Collection[Buffer],
+    offset: Collection[Buffer],
+    symbols: Sequence[Symbol],
+) -> Executable:
+    """Adds the executable. Of the buffers that it writes, those in `existing` keep their content."""
+    buffers = [b for b in dict.fromkeys((*launch.reads, *launch.writes)) if b in existing]
+    executable = Executable(name, launch, buffers, [b for b in buffers if b in offset], symbols)
+    private = {"sym_name": ir.StringAttr.get(name), "sym_visibility": ir.StringAttr.get("private")}
+    with ir.InsertionPoint.at_block_begin(module.body):
+        holder = ir.Operation.create("stream.executable", attributes=private, regions=1)
+    with ir.InsertionPoint(holder.regions[0].blocks.append()):
+        _export(name)
+        inner = ir.Operation.create("builtin.module", regions=1)
+        create("stream.executable.end", [])
+    with ir.InsertionPoint(inner.regions[0].blocks.append()):
+        _function(executable, target)
+    return executable
+
+
+def _export(name: str) -> None:
+    names = {"sym_name": ir.StringAttr.get(name), "function_ref": ir.FlatSymbolRefAttr.get(name)}
+    export = ir.Operation.create("stream.executable.export", attributes=names, regions=1)
+    block = export.regions[0].blocks.append(ir.IndexType.get())
+    with ir.InsertionPoint(block):
+        one = entry.emit_size(1, {})
+        create("stream.return", [], [block.arguments[0], one, one])
+
+
+def _function(executable: Executable, target: Target) -> None:
+    launch, index = executable.launch, ir.IndexType.get()
+    binding = ir.Type.parse("!stream.binding")
+    fresh = [buffer for buffer in launch.writes if buffer not in executable.buffers]
+    types = [
+        *(entry.bits_type(b.dtype) if b.space == "scalar" else binding for b in executable.buffers),
+        *(ir.IntegerType.get_signless(32) for _ in executable.offset),
+        *(index for _ in executable.symbols),
+        *(binding for _ in fresh),
+    ]
+    function = func.FuncOp(executable.name, (types, []))
+    function.attributes["translation_info"] = ir.Attribute.parse(_AS_WRITTEN)
+    with ir.InsertionPoint(function.add_entry_block()):
+        body, given = Body(Arithmetic(target, portable=False)), iter(function.arguments)
+        arguments = {buffer: next(given) for buffer in executable.buffers}
+        offsets = {
+            b: body.loops.name(arith.index_castui(index, next(given))) for b in executable.offset
+        }
+        for symbol in executable.symbols:
+            body.loops.bind(symbol, next(given))
+        arguments.update(zip(fresh, given, strict=True))
+        for buffer, argument in arguments.items():
+            if buffer.space == "scalar":
+                body.bind_scalar(buffer, argument)
+                continue
+            start = offsets.get(buffer, 0)
+            type_ = ir.MemRefType.get(
+                [ir.ShapedType.get_dynamic_size()], lanes.storage_type(buffer.dtype)
+            )
+            span = [argument, *map(body.loops.index, (0, sizes.maximum(buffer.size, 1) + start))]
+            [reference] = create("stream.binding.subspan", [type_], span)
+            body.memory.bind(buffer, reference, start, written=buffer in launch.writes)
+        [group] = create(
+            "stream.dispatch.workgroup.id", [index], dimension=ir.IntegerAttr.get(index, 0)
+        )
+        with keeping_subnormals(target):
+            launch.emit(body, 0 if launch.groups == 1 else body.loops.name(group, launch.groups))
+        func.ReturnOp([])

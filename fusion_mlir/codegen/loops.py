@@ -1,0 +1,171 @@
+"""Loops, branches and index arithmetic, each emitted as far out as its operands allow."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+from iree.compiler import ir
+from iree.compiler.dialects import arith, scf
+
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Atom, Monomial, Size, Symbol
+
+State: TypeAlias = Sequence[Lanes]
+_Made = TypeVar("_Made", ir.Value, Lanes)
+
+
+@attrs.define
+class _Scope:
+    point: ir.InsertionPoint  # The end of the block; while a child is open, just before that.
+    made: dict[object, Any] = attrs.Factory(dict)
+
+
+class Loops:
+    """Keeps track of the open blocks, and of the block in which each value was made."""
+
+    def __init__(self) -> None:
+        self._scopes = [_Scope(ir.InsertionPoint.current)]
+        self._depths: dict[ir.Value, int] = {}
+        self._symbols: dict[Symbol, ir.Value] = {}
+        self._numbers = itertools.count()
+
+    def bind(self, symbol: Symbol, value: ir.Value) -> None:
+        self._depths.setdefault(value, len(self._scopes) - 1)
+        self._symbols[symbol] = value
+
+    def fresh(self, extent: Size | None) -> Symbol:
+        return Symbol(f"%{next(self._numbers):04}", extent)
+
+    def name(self, value: ir.Value, extent: Size | None = None) -> Size:
+        """A value of type index, which is not negative, as a size to compute with."""
+        symbol = self.fresh(extent)
+        self.bind(symbol, value)
+        return symbol.expr
+
+    def _depth(self, values: Iterable[ir.Value]) -> int:
+        innermost = len(self._scopes) - 1
+        return max((self._depths.get(value, innermost) for value in values), default=0)
+
+    def hoisted(
+        self, operands: Iterable[ir.Value], emit: Callable[[], _Made], key: object = None
+    ) -> _Made:
+        """Emits pure code in the outermost block that has `operands`; once, if it has a key."""
+        depth = self._depth(operands)
+        scope = self._scopes[depth]
+        if key is not None and key in scope.made:
+            found: _Made = scope.made[key]
+            return found
+        with scope.point:
+            made = emit()
+        self._depths.setdefault(made.value if isinstance(made, Lanes) else made, depth)
+        if key is not None:
+            scope.made[key] = made
+        return made
+
+    def _op(self, emit: Callable[..., ir.Value], *operands: ir.Value) -> ir.Value:
+        return self.hoisted(operands, lambda: emit(*operands), (emit, *operands))
+
+    def index(self, size: Size) -> ir.Value:
+        """`size` as a value of type index."""
+        if isinstance(size, int):
+            return self.hoisted((), lambda: arith.constant(ir.IndexType.get(), size), size)
+        # Adding the outermost terms first leaves the least work to the innermost loop.
+        products = [self._product(*term) for term in size.terms]
+        total, *others = sorted(products, key=lambda value: self._depth([value]))
+        for other in others:
+            total = self._op(arith.addi, total, other)
+        return total
+
+    def _product(self, monomial: Monomial, coefficient: int) -> ir.Value:
+        factors = [self._atom(atom) for atom in monomial]
+        if coefficient != 1 or not factors:
+            factors.append(self.index(coefficient))
+        product, *others = sorted(factors, key=lambda value: self._depth([value]))
+        for other in others:
+            product = self._op(arith.muli, product, other)
+        return product
+
+    def _atom(self, atom: Atom) -> ir.Value:
+        if isinstance(atom, Symbol):
+            return self._symbols[atom]
+        left, right = self.index(atom.left), self.index(atom.right)
+        if atom.function != "floordiv":
+            return self._op(arith.minsi if atom.function == "min" else arith.maxsi, left, right)
+        divisor = self.index(sizes.maximum(atom.right, 1))
+        divide = arith.divui if sizes.is_nonnegative(atom.left) else arith.floordivsi
+        if isinstance(atom.right, int):
+            return self._op(divide, left, right)
+        nonzero = self._op(arith.minsi, right, self.index(1))
+        return self._op(arith.muli, self._op(divide, left, divisor), nonzero)
+
+    def compare(self, predicate: str, left: Size, right: Size) -> ir.Value:
+        operands = self.index(left), self.index(right)
+        test = arith.CmpIPredicate[predicate]
+        return self.hoisted(operands, lambda: arith.cmpi(test, *operands), (predicate, *operands))
+
+    @contextlib.contextmanager
+    def _inside(self, op: ir.OpView, block: ir.Block) -> Iterator[None]:
+        parent = self._scopes[-1]
+        end, parent.point = parent.point, ir.InsertionPoint(op)
+        self._scopes.append(_Scope(ir.InsertionPoint(block)))
+        try:
+            with self._scopes[-1].point:
+                yield
+        finally:
+            self._scopes.pop()
+            parent.point = end
+
+    def _like(self, state: State, values: Iterable[ir.Value]) -> list[Lanes]:
+        made = [Lanes(value, x.dtype, x.width) for x, value in zip(state, values, strict=True)]
+        self._depths.update((x.value, len(self._scopes) - 1) for x in made)
+        return made
+
+    def fold(
+        self, start: Size, stop: Size, state: State, step: Callable[[Size, State], State]
+    ) -> State:
+        """A loop from `start`, which is not negative, that carries `state`."""
+        if sizes.is_nonnegative(start - stop):
+            return state
+        if stop - start == 1:
+            return step(start, state)
+        bounds = self.index(start), self.index(stop), self.index(1)
+        loop = scf.ForOp(*bounds, [x.value for x in state])
+        with self._inside(loop, loop.body):
+            counter = self.name(loop.induction_variable, stop)
+            scf.yield_([x.value for x in step(counter, self._like(state, loop.inner_iter_args))])
+        return self._like(state, loop.results)
+
+    def each(self, start: Size, stop: Size, visit: Callable[[Size], object]) -> None:
+        def step(counter: Size, state: State) -> State:
+            visit(counter)
+            return state
+
+        self.fold(start, stop, (), step)
+
+    def branch(self, condition: ir.Value, state: State, step: Callable[[State], State]) -> State:
+        """`step` of `state` if `condition` holds, else `state`."""
+        op = scf.IfOp(condition, [x.value.type for x in state], has_else=True)
+        with self._inside(op, op.then_block):
+            scf.yield_([x.value for x in step(state)])
+        with ir.InsertionPoint(op.else_block):
+            scf.yield_([x.value for x in state])
+        return self._like(state, op.results)
+
+    def if_positive(self, amount: Size, state: State, step: Callable[[State], State]) -> State:
+        if sizes.is_less(0, amount):
+            return step(state)
+        if sizes.is_nonnegative(-amount):
+            return state
+        return self.branch(self.compare("sgt", amount, 0), state, step)
+
+    def when_positive(self, amount: Size, visit: Callable[[], object]) -> None:
+        def step(state: State) -> State:
+            visit()
+            return state
+
+        self.if_positive(amount, (), step)

@@ -1,0 +1,184 @@
+"""Loads and stores of vectors: contiguous, broadcast, shuffled or gathered, as the address says."""
+
+from __future__ import annotations
+
+import attrs
+from iree.compiler import ir
+from iree.compiler.dialects import arith, memref, scf, vector
+
+from fusion_mlir.codegen import lanes, vectors
+from fusion_mlir.codegen.elementwise import Arithmetic
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import Loops
+from fusion_mlir.codegen.vectors import LaneIndices
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.dtypes import BOOL, DType
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels.terms import Buffer
+
+# Lanes that lie within this many vectors of each other are loaded whole and then shuffled.
+SHUFFLE_REACH = 4
+
+
+@attrs.frozen
+class _Binding:
+    reference: ir.Value
+    offset: Size
+    written: bool
+
+
+class Memory:
+    """In every access, `count` is the number of active lanes, or None for all of them."""
+
+    def __init__(self, loops: Loops, indices: LaneIndices, arithmetic: Arithmetic) -> None:
+        self._loops, self._indices, self._arithmetic = loops, indices, arithmetic
+        self._bindings: dict[Buffer, _Binding] = {}
+
+    def bind(self, buffer: Buffer, reference: ir.Value, offset: Size, *, written: bool) -> None:
+        self._bindings[buffer] = _Binding(reference, offset, written)
+
+    def allocate(self, name: str, dtype: DType, size: int) -> Buffer:
+        """Memory on the stack of the group."""
+        buffer = Buffer(name, dtype, size, "stack")
+        type_ = ir.MemRefType.get([size], lanes.storage_type(dtype))
+        reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], [], alignment=64))
+        self.bind(buffer, reference, 0, written=True)
+        return buffer
+
+    def _place(self, buffer: Buffer, address: Size) -> tuple[ir.Value, list[ir.Value]]:
+        binding = self._bindings[buffer]
+        return binding.reference, [self._loops.index(address + binding.offset)]
+
+    def load(
+        self,
+        buffer: Buffer,
+        address: Size,
+        width: int = 1,
+        count: Size | None = None,
+        *,
+        may_stray: bool = False,
+    ) -> Lanes:
+        """The result has width 1 if all lanes read the same element."""
+        uniform, varying = self._indices.split(address)
+        if varying == 0:
+            if may_stray:
+                uniform = sizes.maximum(sizes.minimum(uniform, buffer.size - 1), 0)
+            return self._run(buffer, uniform, 1, None)
+        offsets = vectors.lane_offsets(varying, width)
+        if offsets == list(range(width)) and not may_stray:
+            return self._run(buffer, uniform, width, count)
+        bounded = may_stray or count is not None
+        if offsets is None or (span := max(offsets) - min(offsets) + 1) > SHUFFLE_REACH * width:
+            return self._gather(buffer, address, width, bounded)
+        first = min(offsets)
+        run = self._run(buffer, uniform + first, span, None, bounded=bounded)
+        picks = [offset - first for offset in offsets]
+        if picks == list(range(width)) or span == 1:
+            return run
+        return self._loops.hoisted([run.value], lambda: vectors.shuffle(run, run, picks))
+
+    def _run(
+        self, buffer: Buffer, start: Size, width: int, count: Size | None, *, bounded: bool = False
+    ) -> Lanes:
+        """`width` consecutive elements; with `bounded`, those outside the buffer are left out."""
+        if bounded and width == 1:
+            return self.load(buffer, start, may_stray=True)
+        place = self._place(buffer, start)
+        type_ = lanes.widened(lanes.storage_type(buffer.dtype), width)
+        mask = None if count is None else self._indices.first(count, width).value
+        limits = [self._loops.index(size) for size in (start, buffer.size)] if bounded else []
+
+        def emit() -> Lanes:
+            if width == 1:
+                value = memref.load(*place)
+            elif bounded:
+                value = _load_within(type_, place, *limits)
+            elif mask is not None:
+                value = vector.maskedload(type_, *place, mask, _zeros(type_))
+            else:
+                value = vector.load(type_, *place)
+            return self._arithmetic.from_storage(value, buffer.dtype, width)
+
+        if self._bindings[buffer].written:
+            return emit()
+        return self._loops.hoisted([*place[1], *limits, *([mask] if mask else [])], emit)
+
+    def _gather(self, buffer: Buffer, address: Size, width: int, bounded: bool) -> Lanes:
+        uniform, varying = self._indices.split(address)
+        if bounded:
+            uniform, varying = 0, sizes.maximum(sizes.minimum(address, buffer.size - 1), 0)
+        place = self._place(buffer, uniform)
+        offsets = self._indices.integers(varying, width)
+        type_ = lanes.widened(lanes.storage_type(buffer.dtype), width)
+
+        def emit() -> Lanes:
+            everywhere = lanes.constant(True, BOOL, width).value
+            value = vector.gather(type_, *place, [offsets.value], everywhere, _zeros(type_))
+            return self._arithmetic.from_storage(value, buffer.dtype, width)
+
+        if self._bindings[buffer].written:
+            return emit()
+        return self._loops.hoisted([*place[1], offsets.value], emit)
+
+    def store(
+        self, buffer: Buffer, address: Size, x: Lanes, width: int = 1, count: Size | None = None
+    ) -> None:
+        """The lanes' addresses are distinct."""
+        uniform, varying = self._indices.split(address)
+        place = self._place(buffer, uniform)
+        value = self._arithmetic.to_storage(lanes.splat(x, width))
+        if width == 1:
+            memref.store(value, *place)
+            return
+        contiguous = varying == vectors.lane(width)
+        if contiguous and count is None:
+            vector.store(value, *place)
+            return
+        mask = self._indices.first(width if count is None else count, width).value
+        if contiguous:
+            vector.maskedstore(*place, mask, value)
+        else:
+            vector.scatter(
+                None, *place, [self._indices.integers(varying, width).value], mask, value
+            )
+
+    def prefetch(self, buffer: Buffer, address: Size, *, soon: bool = True) -> None:
+        """Asks for the first lane's cache line, which may lie outside the buffer."""
+        memref.prefetch(
+            *self._place(buffer, self._indices.split(address)[0]), False, 2 + soon, True
+        )
+
+
+def _zeros(type_: ir.Type) -> ir.Value:
+    element = ir.VectorType(type_).element_type
+    is_integer = isinstance(element, ir.IntegerType)
+    zero = ir.IntegerAttr.get(element, 0) if is_integer else ir.FloatAttr.get(element, 0.0)
+    return arith.ConstantOp(type_, ir.DenseElementsAttr.get_splat(type_, zero)).result
+
+
+def _load_within(
+    type_: ir.Type, place: tuple[ir.Value, list[ir.Value]], start: ir.Value, size: ir.Value
+) -> ir.Value:
+    """Only a run at either end of the buffer needs a mask, so the branch is well predicted."""
+    [width] = ir.VectorType(type_).shape
+    mask_type = lanes.register_type(BOOL, width)
+    zero, length = (arith.constant(start.type, number) for number in (0, width))
+    room = arith.subi(size, start)
+    inside = arith.andi(
+        arith.cmpi(arith.CmpIPredicate.sge, start, zero),
+        arith.cmpi(arith.CmpIPredicate.sge, room, length),
+    )
+    branch = scf.IfOp(inside, [type_], has_else=True)
+    with ir.InsertionPoint(branch.then_block):
+        scf.yield_([vector.load(type_, *place)])
+    with ir.InsertionPoint(branch.else_block):
+        before, within = (
+            Lanes(
+                vector.create_mask(mask_type, [arith.minsi(arith.maxsi(n, zero), length)]),
+                BOOL,
+                width,
+            )
+            for n in (arith.subi(zero, start), room)
+        )
+        scf.yield_([vector.maskedload(type_, *place, (within & ~before).value, _zeros(type_))])
+    return branch.results[0]

@@ -1,0 +1,1 @@
+"""Fused kernels as loop variables and terms, and what can be said of them without any MLIR."""

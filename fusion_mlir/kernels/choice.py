@@ -1,0 +1,88 @@
+"""Chooses a kernel's schedule, and the variable that its vectors run along."""
+
+from __future__ import annotations
+
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Symbol
+from fusion_mlir.kernels import nests, terms
+from fusion_mlir.kernels.contractions import as_contraction
+from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.kernel import Kernel, slope
+from fusion_mlir.kernels.terms import Load, Scan, Sorted, Term
+from fusion_mlir.targets import Target
+
+PORTABLE = "portable"
+
+# Instructions that it takes to combine the lanes of one vector.
+_ACROSS_LANES = 12
+
+
+def schedule_of(kernel: Kernel, target: Target) -> str:
+    if any(store.kind is not None for store in kernel.stores):
+        return "scatter"
+    for kind, name in ((Sorted, "sort"), (Scan, "scan")):
+        if any(isinstance(term, kind) for term in kernel.terms):
+            return name
+    if as_contraction(kernel, target) is not None:
+        return "contraction"
+    kernel = nests.tidy(kernel)
+    if not kernel.reductions:
+        return "map" if transposed_variable(kernel, target) is None else "transpose"
+    if not kernel.kept:
+        return "whole_reduction"
+    return "column_reduction" if lane_variable(kernel, target) in kernel.kept else "row_reduction"
+
+
+def native_width(kernel: Kernel, variable: Symbol, target: Target) -> int:
+    """How many lanes of the widest type that varies with `variable` fill a register."""
+    varying = (t.dtype.itemsize for t in kernel.terms if variable in t.variables)
+    widest = max((*varying, *(r.operands[0].dtype.itemsize for r in kernel.reductions)), default=4)
+    return target.vector_bytes // widest
+
+
+def _access_cost(access: Load, variable: Symbol, width: int) -> float:
+    if variable not in access.variables:
+        return 0.5
+    stride = slope(access, variable)
+    return min(abs(stride), 2 * width) if isinstance(stride, int) else 2 * width
+
+
+def lane_variable(kernel: Kernel, target: Target) -> Symbol:
+    """The innermost reduced variable or the innermost kept one, whichever costs less per element."""
+
+    def cost(variable: Symbol) -> float:
+        width, length = native_width(kernel, variable, target), estimate(extent(variable))
+        in_row = [term for term in kernel.terms if not term.variables.isdisjoint(kernel.reduced)]
+        per_row = [term for term in kernel.terms if term not in set(in_row)]
+
+        def work(part: list[Term]) -> float:
+            accesses = (_access_cost(t, variable, width) for t in part if isinstance(t, Load))
+            return 1 + terms.cost(part) + sum(accesses)
+
+        share = -(-length // width) / length
+        row = estimate(count(kernel.reduced))
+        if variable in kernel.kept:
+            return share * (work(in_row) + work(per_row) / row)
+        return share * work(in_row) + (work(per_row) + _ACROSS_LANES * len(kernel.reductions)) / row
+
+    return min((*kernel.reduced[-1:], *kernel.kept[-1:]), key=cost)
+
+
+def transposed_loads(kernel: Kernel, across: Symbol) -> list[Load]:
+    """The loads that run along `across`, and take long strides along the innermost variable."""
+
+    def is_transposed(load: Load) -> bool:
+        stride = slope(load, kernel.kept[-1])
+        far = stride is not None and abs(estimate(stride)) > 4
+        return far and not load.lookups and slope(load, across) == 1
+
+    values = terms.walk(store.value for store in kernel.stores)
+    return [term for term in values if isinstance(term, Load) and is_transposed(term)]
+
+
+def transposed_variable(kernel: Kernel, target: Target) -> Symbol | None:
+    """The outer variable of a map along which most of its far-striding loads are contiguous."""
+    if len(kernel.kept) < 2 or kernel.reduced or sizes.is_less(extent(kernel.kept[-1]), 5):
+        return None
+    best = max(kernel.kept[:-1], key=lambda variable: len(transposed_loads(kernel, variable)))
+    return best if transposed_loads(kernel, best) else None

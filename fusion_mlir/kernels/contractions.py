@@ -1,0 +1,180 @@
+"""Recognises a sum in which one side varies with the rows and the other with the columns.
+
+Matmul and convolution are such sums, and so are pairwise distances.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import indices, nests, terms
+from fusion_mlir.kernels.indices import estimate, extent
+from fusion_mlir.kernels.kernel import Kernel, Store, scratch, slope
+from fusion_mlir.kernels.terms import Apply, Buffer, Load, Reduce, Rewriter, Term
+from fusion_mlir.targets import Target
+
+MIN_COLUMNS = 4
+# A right side of up to this many bytes stays in the cache however it is laid out.
+_CACHED_BYTES = 32 << 10
+
+
+@attrs.frozen
+class Tile:
+    """The block of the result that is summed in registers."""
+
+    rows: int
+    columns: int
+
+
+def register_tile(target: Target, dtype: DType, columns: Size) -> Tile:
+    lanes = target.vector_bytes // dtype.itemsize
+    vectors = target.vector_registers // 8
+    while vectors > 1 and sizes.is_nonnegative(vectors // 2 * lanes - columns):
+        vectors //= 2
+    # Beside the sums, registers hold one row of the right side and what is multiplied with it.
+    spare = vectors + (2 if target.has_fma else 4)
+    return Tile(
+        min(8 if vectors < 4 else 6, (target.vector_registers - spare) // vectors), vectors * lanes
+    )
+
+
+@attrs.frozen
+class Contraction:
+    """A kernel with one sum, whose kept variables are `batch`, then `row`, then `column`."""
+
+    kernel: Kernel
+    batch: tuple[Symbol, ...]
+    row: Symbol
+    column: Symbol
+    tile: Tile
+
+    @property
+    def reduction(self) -> Reduce:
+        return self.kernel.reductions[0]
+
+    def side(self, variable: Symbol) -> list[Term]:
+        """The largest parts of the summand that vary with `variable`, the row or the column, alone."""
+        both = {self.row, self.column}
+        summand = self.reduction.operands[0]
+        mixed = [term for term in terms.walk([summand]) if both <= term.variables]
+        if not mixed:  # There is a single row.
+            mixed = [summand] if isinstance(summand, Apply) else [self.reduction]
+        parts = dict.fromkeys(operand for term in mixed for operand in term.operands)
+        return [part for part in parts if part.variables & both == {variable}]
+
+
+def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
+    if len(kernel.reductions) != 1 or not kernel.kept:
+        return None
+    [reduction] = kernel.reductions
+    if reduction.kind != "sum" or any(map(kernel.varies_within_row, kernel.stores)):
+        return None
+    leaves = [t for t in terms.walk(reduction.operands) if t.indices and t.variables]
+    right = [leaf for leaf in leaves if kernel.kept[-1] in leaf.variables]
+    left = [leaf for leaf in leaves if leaf not in right]
+    if not right or all(leaf.variables.isdisjoint(kernel.reduced) for leaf in left):
+        return None
+    columns = [v for v in kernel.kept if all(v not in leaf.variables for leaf in left)]
+    rows = [v for v in kernel.kept if all(v not in leaf.variables for leaf in right)]
+    columns = [variable for variable in columns if variable not in rows]
+    if estimate(indices.count(columns)) < MIN_COLUMNS:
+        return None
+    batch = tuple(v for v in kernel.kept if v not in rows and v not in columns)
+    tile = register_tile(target, reduction.dtype, indices.count(columns))
+    kernel, column = nests.merge(kernel, columns)
+    kernel, row = nests.merge(kernel, rows) if rows else (kernel, Symbol("#row", 1))
+    found = Contraction(nests.tidy(kernel, reduced_only=True), batch, row, column, tile)
+    # With a single row nothing is reused, and a reduction is better, unless panels are ready.
+    return found if rows or all(_is_in_panels(found, part) for part in found.side(column)) else None
+
+
+def _as_load(term: Term) -> Load | None:
+    inner = term.operands[0] if isinstance(term, Apply) and term.name == "cast" else term
+    return inner if isinstance(inner, Load) and not inner.may_stray else None
+
+
+def _panel_stride(contraction: Contraction, term: Term) -> Size | None:
+    """The distance between the rows of a panel, if `term` loads each row as one vector."""
+    if (load := _as_load(term)) is None or any(
+        contraction.column in lookup.term.variables for lookup in load.lookups
+    ):
+        return None
+    width = contraction.tile.columns
+    lane = Symbol("#lane", sizes.minimum(width, extent(contraction.column)))
+    panel = 0 if lane.extent == extent(contraction.column) else Symbol("#panel").expr
+    moved = Rewriter({contraction.column: panel * width + lane.expr})(load)
+    return slope(moved, contraction.kernel.reduced[-1]) if slope(moved, lane) == 1 else None
+
+
+def _is_in_panels(contraction: Contraction, term: Term) -> bool:
+    return _panel_stride(contraction, term) == contraction.tile.columns
+
+
+def _needs_panels(contraction: Contraction, term: Term) -> bool:
+    if _panel_stride(contraction, term) is None:
+        return True
+    if _is_in_panels(contraction, term):
+        return False
+    matrix = indices.count([*contraction.kernel.reduced, contraction.column]) * term.dtype.itemsize
+    return (
+        estimate(matrix) > _CACHED_BYTES
+        and estimate(extent(contraction.row)) > contraction.tile.rows
+    )
+
+
+def _needs_rows(contraction: Contraction, term: Term) -> bool:
+    if not isinstance(term, Load) or term.may_stray:
+        return True
+    stride = slope(term, contraction.kernel.reduced[-1])
+    if stride is None:
+        return True
+    matrix = estimate(term.buffer.size) * term.dtype.itemsize
+    return abs(estimate(stride)) > 16 and matrix > _CACHED_BYTES
+
+
+def _used(term: Term, variables: Sequence[Symbol]) -> list[Symbol]:
+    return [variable for variable in variables if variable in term.variables]
+
+
+def pack(contraction: Contraction) -> tuple[list[Kernel], Contraction]:
+    """Maps that compute and lay out whatever the inner loop could not load directly."""
+    kernel, row, column = contraction.kernel, contraction.row, contraction.column
+    maps, packed = [], dict[Term, Term]()
+    for term in contraction.side(row):
+        if _needs_rows(contraction, term):
+            nest = _used(term, (*contraction.batch, row, *kernel.reduced))
+            store, packed[term] = scratch("rows", term, nest)
+            maps.append(Kernel(tuple(nest), (), (store,)))
+    width = contraction.tile.columns
+    panel, lane = Symbol("#panel", sizes.ceildiv(extent(column), width)), Symbol("#lane", width)
+    ragged = sizes.exact_quotient(extent(column), width) is None
+    for term in contraction.side(column):
+        if _needs_panels(contraction, term):
+            batch, depth = _used(term, contraction.batch), _used(term, kernel.reduced)
+            layout = (*batch, panel, *depth, lane)
+            buffer = Buffer("panels", term.dtype, indices.count(layout))
+            target = terms.load(buffer, indices.position(layout))
+            place = indices.position([panel, lane])
+            value = Rewriter({column: place}, may_stray=ragged)(term)
+            nest = [v for v in (*batch, *depth, panel, lane) if v.extent != 1]
+            maps.append(Kernel(tuple(nest), (), (Store(target, value),)))
+            packed[term] = Rewriter({panel: column.expr // width, lane: column.expr % width})(
+                target
+            )
+    return maps, attrs.evolve(contraction, kernel=kernel.rewritten(replaced=packed))
+
+
+def is_padded(contraction: Contraction, term: Term) -> bool:
+    """Whether whole panels of `term` can be loaded, even where they reach beyond the last column."""
+    load, width = _as_load(term), contraction.tile.columns
+    if load is None or not _is_in_panels(contraction, term):
+        return False
+    whole = Symbol("#whole", sizes.ceildiv(extent(contraction.column), width) * width)
+    return sizes.is_less(
+        sizes.substitute(load.address, {contraction.column: whole.expr}), load.buffer.size
+    )

@@ -1,0 +1,168 @@
+"""Views as index arithmetic: where each movement primitive reads its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import attrs
+
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.descriptions import Operation
+from fusion_mlir.graph.shape_rules import replace
+from fusion_mlir.graph.sizes import Shape, Size, Symbol
+
+Index: TypeAlias = tuple[Size, ...]
+
+# What a symbolic size is taken to be wherever a cost is estimated.
+TYPICAL_SIZE = 256
+
+
+def estimate(size: Size) -> int:
+    if isinstance(size, int):
+        return size
+    return max(1, sizes.evaluate(size, {symbol.name: TYPICAL_SIZE for symbol in size.symbols}))
+
+
+def extent(variable: Symbol) -> Size:
+    assert variable.extent is not None
+    return variable.extent
+
+
+def count(variables: Sequence[Symbol]) -> Size:
+    """How many points a loop nest over `variables` has."""
+    return sizes.product(map(extent, variables))
+
+
+def variables_for(shape: Shape, first: int = 0) -> tuple[Symbol, ...]:
+    return tuple(Symbol(f"#{axis}", size) for axis, size in enumerate(shape, first))
+
+
+def index_of(variables: Sequence[Symbol]) -> Index:
+    return tuple(0 if variable.extent == 1 else variable.expr for variable in variables)
+
+
+def flatten(index: Index, shape: Shape) -> Size:
+    address: Size = 0
+    for position, size in zip(index, shape, strict=True):
+        address = address * size + position
+    return address
+
+
+def unflatten(address: Size, shape: Shape) -> Index:
+    index: list[Size] = [0] * len(shape)
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    for axis in reversed(axes[1:]):
+        address, index[axis] = address // shape[axis], address % shape[axis]
+    if axes:
+        index[axes[0]] = address
+    return tuple(index)
+
+
+def position(variables: Sequence[Symbol]) -> Size:
+    """The row-major position of the current point of a loop nest."""
+    return flatten(index_of(variables), tuple(map(extent, variables)))
+
+
+def layout(index: Index, shape: Shape) -> tuple[Symbol, ...] | None:
+    """The loop nest, outermost first, under which `index` visits each element once and in order."""
+    address = flatten(index, shape)
+    left = [symbol for symbol in sizes.symbols_of(address) if symbol.extent is not None]
+    slopes = {parts[0]: symbol for symbol in left if (parts := sizes.linear_in(address, symbol))}
+    order: list[Symbol] = []
+    while (variable := slopes.pop(count(order), None)) is not None:
+        order.insert(0, variable)
+    exact = count(order) == sizes.product(shape) and position(order) == address
+    return tuple(order) if exact and unflatten(address, shape) == index else None
+
+
+def spread(index: Index, shape: Shape, axes: Sequence[int], variables: Sequence[Symbol]) -> Index:
+    """`index`, with `axes` of `shape` run through by `variables`."""
+    within = dict(
+        zip(axes, unflatten(position(variables), tuple(shape[a] for a in axes)), strict=True)
+    )
+    return tuple(within.get(axis, kept) for axis, kept in enumerate(index))
+
+
+def factor_indices(index: Index, depth: Size) -> tuple[Index, Index]:
+    """Where a matmul reads its operands for one term of the element at `index`."""
+    *batch, row, column = index
+    return (*batch, row, depth), (*batch, depth, column)
+
+
+@attrs.frozen
+class Source:
+    """An operand and where it is read. It supplies the element if no margin is negative."""
+
+    operand: int
+    index: Index
+    margins: tuple[Size, ...] = ()
+
+
+def sources(op: Operation, index: Index) -> list[Source]:
+    """Where a movement other than gather finds its element: in the first source that supplies it."""
+    found = []
+    for source in _candidates(op, index):
+        shape = op.inputs[source.operand].shape
+        margins = tuple(margin for margin in source.margins if not sizes.is_nonnegative(margin))
+        if any(sizes.is_less(margin, 0) for margin in margins):
+            continue
+        at = tuple(0 if size == 1 else i for i, size in zip(source.index, shape, strict=True))
+        found.append(Source(source.operand, at, margins))
+        if not margins:
+            break
+    return found
+
+
+def _candidates(op: Operation, index: Index) -> list[Source]:
+    given, shape = op.attributes, op.inputs[0].shape
+    match op.name:
+        case "reshape":
+            return [Source(0, _reshaped(index, op.outputs[0].shape, shape))]
+        case "permute":
+            return [Source(0, tuple(index[given["axes"].index(a)] for a in range(len(index))))]
+        case "broadcast":
+            return [Source(0, index)]
+        case "slice":
+            steps = zip(index, given["starts"], given["steps"], strict=True)
+            return [Source(0, tuple(start + i * step for i, start, step in steps))]
+        case "window":
+            first = index[given["axis"]] * given["step"]
+            return [
+                Source(0, replace(index[:-1], given["axis"], first + index[-1] * given["dilation"]))
+            ]
+        case "pad":
+            steps_ = [gap + 1 for gap in given["interior"]]
+            return [_placed(op, 0, index, given["low"], steps_), Source(1, ())]
+        case "update_slice":
+            return [_placed(op, 1, index, given["starts"], given["steps"]), Source(0, index)]
+        case "concat":
+            axis = given["axis"]
+            beyond = index[axis] - shape[axis]
+            return [Source(0, index, (-1 - beyond,)), Source(1, replace(index, axis, beyond))]
+    raise AssertionError(op.name)
+
+
+def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
+    """Axes that a reshape leaves alone keep their index, which may be out of range under a pad."""
+    if not shape or not source:
+        return (0,) * len(source)
+    if shape[-1] == source[-1]:
+        return (*_reshaped(index[:-1], shape[:-1], source[:-1]), index[-1])
+    if shape[0] == source[0]:
+        return (index[0], *_reshaped(index[1:], shape[1:], source[1:]))
+    return unflatten(flatten(index, shape), source)
+
+
+def _placed(
+    op: Operation, operand: int, index: Index, starts: Sequence[Size], steps: Sequence[int]
+) -> Source:
+    """An operand that stands in the result from `starts` on, `steps` apart."""
+    at, margins = [], []
+    shapes = op.inputs[operand].shape, op.outputs[0].shape
+    for i, start, step, size, whole in zip(index, starts, steps, *shapes, strict=True):
+        distance = i - start if step > 0 else start - i
+        at.append(distance // abs(step))
+        if (start, step, size) != (0, 1, whole):
+            margins += [distance, (size - 1) * abs(step) - distance, -(distance % abs(step))]
+    return Source(operand, tuple(at), tuple(margins))

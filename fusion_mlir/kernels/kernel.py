@@ -1,0 +1,110 @@
+"""A loop nest and what it stores."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import indices, terms
+from fusion_mlir.kernels.terms import Buffer, Load, Reduce, Rewriter, Term
+
+
+@attrs.frozen(eq=False)
+class Store:
+    """Writes `value` to `target`. A scatter combines it by `kind`, and only under `condition`."""
+
+    target: Load
+    value: Term
+    kind: str | None = None
+    condition: Term | None = None
+
+    @property
+    def roots(self) -> tuple[Term, ...]:
+        return (self.target, self.value, *([self.condition] if self.condition else []))
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        target = rewrite(self.target)
+        assert isinstance(target, Load)
+        condition = rewrite(self.condition) if self.condition else None
+        return Store(target, rewrite(self.value), self.kind, condition)
+
+
+@attrs.frozen(eq=False)
+class Kernel:
+    """The points of `kept` are independent. Those of `reduced` are combined, scanned or sorted."""
+
+    kept: tuple[Symbol, ...]
+    reduced: tuple[Symbol, ...]
+    stores: tuple[Store, ...]
+
+    @functools.cached_property
+    def terms(self) -> list[Term]:
+        return terms.walk(root for store in self.stores for root in store.roots)
+
+    @property
+    def accesses(self) -> list[Load]:
+        """Every load, and every store's target."""
+        return [term for term in self.terms if isinstance(term, Load)]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(store.target.buffer for store in self.stores))
+
+    @property
+    def reads(self) -> list[Buffer]:
+        targets = {store.target for store in self.stores if store.kind is None}
+        return list(dict.fromkeys(load.buffer for load in self.accesses if load not in targets))
+
+    @property
+    def points(self) -> Size:
+        return indices.count(self.kept + self.reduced)
+
+    @functools.cached_property
+    def phases(self) -> dict[Term, int]:
+        """How many passes over the reduced variables must end before each term is known."""
+        phases: dict[Term, int] = {}
+        for term in self.terms:
+            before = max((phases[child] for child in term.children), default=0)
+            phases[term] = before + isinstance(term, Reduce)
+        return phases
+
+    @property
+    def reductions(self) -> list[Reduce]:
+        return [term for term in self.terms if isinstance(term, Reduce)]
+
+    def varies_within_row(self, store: Store) -> bool:
+        return not store.target.variables.isdisjoint(self.reduced)
+
+    def rewritten(
+        self,
+        variables: Mapping[Symbol, Size] | None = None,
+        replaced: Mapping[Term, Term] | None = None,
+        *,
+        kept: Sequence[Symbol] | None = None,
+        reduced: Sequence[Symbol] | None = None,
+    ) -> Kernel:
+        rewrite = Rewriter(variables, replaced)
+        return Kernel(
+            self.kept if kept is None else tuple(kept),
+            self.reduced if reduced is None else tuple(reduced),
+            tuple(store.rewritten(rewrite) for store in self.stores),
+        )
+
+
+def slope(term: Term, variable: Symbol) -> Size | None:
+    """How far the term's first index moves when `variable` grows by one, if that is regular."""
+    if any(variable in lookup.term.variables for lookup in term.lookups):
+        return None
+    parts = sizes.linear_in(term.indices[0], variable)
+    return None if parts is None or variable in sizes.symbols_of(*parts) else parts[0]
+
+
+def scratch(name: str, value: Term, variables: Sequence[Symbol]) -> tuple[Store, Load]:
+    """A store that keeps `value` for each point of `variables`, and the load that gets it back."""
+    buffer = Buffer(name, value.dtype, indices.count(variables))
+    address = indices.position(variables)
+    return Store(terms.load(buffer, address), value), terms.load(buffer, address)

@@ -1,0 +1,92 @@
+"""Reshapes a kernel's loop nest so that its addresses are as regular as they can be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Call, Expr, Size, Symbol
+from fusion_mlir.kernels import indices
+from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.kernel import Kernel
+
+
+def _swapped(
+    variables: Sequence[Symbol], old: Sequence[Symbol], new: Sequence[Symbol]
+) -> list[Symbol]:
+    """`variables` with `new` in the place of the last of `old`, and without the others."""
+    swapped: list[Symbol] = []
+    for variable in variables:
+        if variable not in old:
+            swapped.append(variable)
+        elif variable == old[-1]:
+            swapped.extend(new)
+    return swapped
+
+
+def _renest(kernel: Kernel, old: Sequence[Symbol], new: Sequence[Symbol]) -> Kernel:
+    return kernel.rewritten(
+        _correspondence(old, new),
+        kept=_swapped(kernel.kept, old, new),
+        reduced=_swapped(kernel.reduced, old, new),
+    )
+
+
+def _correspondence(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:
+    index = indices.unflatten(indices.position(new), tuple(map(extent, old)))
+    return dict(zip(old, index, strict=True))
+
+
+def _joined(variables: Sequence[Symbol]) -> Symbol:
+    return Symbol("".join(variable.name for variable in variables), indices.count(variables))
+
+
+def merge(kernel: Kernel, variables: Sequence[Symbol]) -> tuple[Kernel, Symbol]:
+    """Runs `variables` as one loop, which takes the place of the last of them."""
+    if len(variables) == 1:
+        return kernel, variables[0]
+    joined = _joined(variables)
+    return _renest(kernel, variables, [joined]), joined
+
+
+def _divisions(expressions: Sequence[Size]) -> Iterator[Call]:
+    for expression in expressions:
+        for atom in expression.atoms if isinstance(expression, Expr) else ():
+            if isinstance(atom, Call):
+                yield from _divisions([atom.left, atom.right])
+                if atom.function == "floordiv":
+                    yield atom
+
+
+def _expressions(kernel: Kernel) -> list[Size]:
+    return list(dict.fromkeys(index for term in kernel.terms for index in term.indices))
+
+
+def refine(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
+    """Splits each variable that an address divides by a factor of its extent."""
+    candidates = kernel.reduced if reduced_only else kernel.kept + kernel.reduced
+    for division in _divisions(_expressions(kernel)):
+        variable = sizes.as_symbol(division.left)
+        if variable is None or variable not in candidates:
+            continue
+        if (count := sizes.exact_quotient(extent(variable), division.right)) is not None:
+            parts = Symbol(f"{variable.name}o", count), Symbol(f"{variable.name}i", division.right)
+            return refine(_renest(kernel, [variable], parts), reduced_only=reduced_only)
+    return kernel
+
+
+def coalesce(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
+    """Merges neighbouring variables wherever every address runs straight through both."""
+    expressions = _expressions(kernel)
+    for group in (kernel.reduced,) if reduced_only else (kernel.kept, kernel.reduced):
+        for pair in reversed(list(zip(group, group[1:], strict=False))):
+            joined = _joined(pair)
+            values = _correspondence(pair, [joined])
+            merged = [sizes.substitute(expression, values) for expression in expressions]
+            if not any(joined in division.symbols for division in _divisions(merged)):
+                return coalesce(merge(kernel, pair)[0], reduced_only=reduced_only)
+    return kernel
+
+
+def tidy(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
+    return coalesce(refine(kernel, reduced_only=reduced_only), reduced_only=reduced_only)

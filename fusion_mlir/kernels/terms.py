@@ -1,0 +1,210 @@
+"""What a kernel computes at one point of its loop nest: an expression over loads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Literal as OneOf
+
+import attrs
+
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.dtypes import DType, Literal, Number
+from fusion_mlir.graph.primitives import MATHS
+from fusion_mlir.graph.sizes import Size, Symbol
+
+
+@attrs.frozen(eq=False)
+class Buffer:
+    """Flat memory. A `stack` buffer belongs to one group; a `scalar` is a launch constant."""
+
+    name: str
+    dtype: DType
+    size: Size
+    space: OneOf["device", "stack", "scalar"] = "device"
+
+
+@attrs.frozen(eq=False, repr=False)
+class Term:
+    dtype: DType
+    operands: tuple[Term, ...] = ()
+    indices: tuple[Size, ...] = ()
+
+    @functools.cached_property
+    def lookups(self) -> tuple[Lookup, ...]:
+        found = (s for s in sizes.symbols_of(*self.indices) if isinstance(s, Lookup))
+        return tuple(sorted(found, key=lambda lookup: lookup.name))
+
+    @property
+    def children(self) -> tuple[Term, ...]:
+        return (*self.operands, *(lookup.term for lookup in self.lookups))
+
+    @functools.cached_property
+    def variables(self) -> frozenset[Symbol]:
+        """The loop variables that the term varies with, other than through a reduction."""
+        if isinstance(self, Reduce):
+            return frozenset()
+        own = (s for s in sizes.symbols_of(*self.indices) if s.extent is not None)
+        found = frozenset(symbol for symbol in own if not isinstance(symbol, Lookup))
+        for child in self.children:
+            found |= child.variables
+        return found
+
+
+@attrs.frozen(cache_hash=True, repr=False)
+class Lookup(Symbol):
+    """An index that comes from data. `term` is an int64 that has been forced into range."""
+
+    term: Term = attrs.field(kw_only=True)
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Constant(Term):
+    literal: Literal
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Position(Term):
+    """`indices[0]` as an integer."""
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Inside(Term):
+    """Whether none of `indices` is negative."""
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Load(Term):
+    """The element at `indices[0]`. If that may be outside the buffer, any value will do there."""
+
+    buffer: Buffer
+    may_stray: bool = False
+
+    @property
+    def address(self) -> Size:
+        return self.indices[0]
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Apply(Term):
+    """An element-wise primitive."""
+
+    name: str
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Reduce(Term):
+    """Combines `operands[0]` over the kernel's reduced variables.
+
+    For argmax and argmin the result is `operands[1]` at the winning point.
+    """
+
+    kind: str
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Scan(Term):
+    """The running combination of `operands[0]`, which starts from `operands[1]`."""
+
+    kind: str
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Sorted(Term):
+    """`operands[0]` in order along the reduced variables, or where each element came from."""
+
+    descending: bool
+    gives_indices: bool
+
+
+def constant(number: Number, dtype: DType) -> Term:
+    return Constant(dtype, literal=Literal.of(number, dtype))
+
+
+def load(buffer: Buffer, address: Size, *, may_stray: bool = False) -> Load:
+    if may_stray and sizes.is_nonnegative(address) and sizes.is_less(address, buffer.size):
+        may_stray = False
+    return Load(buffer.dtype, indices=(address,), buffer=buffer, may_stray=may_stray)
+
+
+def apply(name: str, *operands: Term, dtype: DType | None = None) -> Term:
+    dtype = operands[-1].dtype if dtype is None else dtype
+    if name == "select" and isinstance(operands[0], Constant):
+        return operands[1] if operands[0].literal.number else operands[2]
+    return Apply(dtype, operands, name=name)
+
+
+def cast(term: Term, dtype: DType) -> Term:
+    return term if term.dtype == dtype else apply("cast", term, dtype=dtype)
+
+
+def inside(margins: Iterable[Size]) -> Term:
+    open_ = tuple(dict.fromkeys(m for m in margins if not sizes.is_nonnegative(m)))
+    if not open_ or any(sizes.is_less(margin, 0) for margin in open_):
+        return constant(not open_, dtypes.BOOL)
+    return Inside(dtypes.BOOL, indices=open_)
+
+
+def walk(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
+    """Every term under `roots`, children first, leaving out those in `stop` and all under them."""
+    order: dict[Term, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        term, expanded = pending.pop()
+        if expanded:
+            order[term] = None
+        elif term not in order and term not in stop:
+            pending.append((term, True))
+            pending.extend((child, False) for child in reversed(term.children))
+    return list(order)
+
+
+def arithmetic_cost(name: str) -> int:
+    """Roughly the vector instructions that a primitive takes."""
+    if name in MATHS or name == "rem":
+        return 20
+    return 6 if name in ("div", "sqrt") else 1
+
+
+def cost(terms: Iterable[Term]) -> int:
+    return sum(arithmetic_cost(term.name) for term in terms if isinstance(term, Apply))
+
+
+class Rewriter:
+    """Copies terms, with some variables and some terms replaced, and simplifies the copies."""
+
+    def __init__(
+        self,
+        variables: Mapping[Symbol, Size] | None = None,
+        terms: Mapping[Term, Term] | None = None,
+        *,
+        may_stray: bool = False,
+    ) -> None:
+        self._variables = dict(variables or {})
+        self._copies = dict(terms or {})
+        self._may_stray = may_stray
+
+    def index(self, size: Size) -> Size:
+        for symbol in sizes.symbols_of(size):
+            if isinstance(symbol, Lookup) and symbol not in self._variables:
+                self._variables[symbol] = attrs.evolve(symbol, term=self(symbol.term)).expr
+        return sizes.substitute(size, self._variables)
+
+    def __call__(self, root: Term) -> Term:
+        for term in walk([root], self._copies):
+            self._copies[term] = self._copy(term, self._copies.__getitem__)
+        return self._copies[root]
+
+    def _copy(self, term: Term, copied: Callable[[Term], Term]) -> Term:
+        operands = tuple(map(copied, term.operands))
+        indices = tuple(map(self.index, term.indices))
+        if operands == term.operands and indices == term.indices:
+            return term
+        match term:
+            case Load():
+                return load(term.buffer, indices[0], may_stray=term.may_stray or self._may_stray)
+            case Inside():
+                return inside(indices)
+            case Apply():
+                return apply(term.name, *operands, dtype=term.dtype)
+        return attrs.evolve(term, operands=operands, indices=indices)

@@ -1,0 +1,178 @@
+"""Turns a fused function of primitives into kernels, by folding its views into addresses."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.descriptions import Operation, TensorDescription
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.graph.primitives import PRIMITIVES, Family
+from fusion_mlir.graph.shape_rules import replace
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import indices, terms
+from fusion_mlir.kernels.indices import Index
+from fusion_mlir.kernels.kernel import Kernel, Store
+from fusion_mlir.kernels.terms import Buffer, Term
+
+
+def buffers_of(graph: Graph, scalars: Sequence[bool] = ()) -> tuple[list[Buffer], list[Buffer]]:
+    """A buffer for each operand of a fused function, and one for each result."""
+    flags = itertools.chain(scalars, itertools.repeat(False))
+    operands = [
+        Buffer(name, tensor.dtype, tensor.spec.size, "scalar" if is_scalar else "device")
+        for (name, tensor), is_scalar in zip(graph.parameters, flags, strict=False)
+    ]
+    return operands, [Buffer(name, t.dtype, t.spec.size) for name, t in graph.results]
+
+
+def unfold(
+    graph: Graph, nest: Mapping[str, Any], operands: Sequence[Buffer], results: Sequence[Buffer]
+) -> list[Kernel]:
+    """The kernels of a fused function, in order: one, or two for a scatter, or none if empty.
+
+    `nest` holds the function's attributes: the sizes of its `domain`, the axes of those that are
+    `reduced`, and for result `n` the axes along which it is laid out, as `layout<n>`.
+    """
+    if all(buffer.size == 0 for buffer in results):
+        return []
+    variables = indices.variables_for(nest["domain"])
+    reduced = _looping([variables[axis] for axis in nest["reduced"]])
+    kept = _looping([variable for variable in variables if variable not in reduced])
+    reader = _Reader(graph, operands, reduced)
+    root = reader.producers[graph.results[0][1].id]
+    if root.name == "scatter":
+        return reader.scatter(root, results[0], variables, kept)
+    stores = []
+    for number, ((_, tensor), buffer) in enumerate(zip(graph.results, results, strict=True)):
+        address = indices.position([variables[axis] for axis in nest[f"layout{number}"]])
+        value = reader.read(tensor, indices.unflatten(address, tensor.shape))
+        stores.append(Store(terms.load(buffer, address), value))
+    return [Kernel(kept, reduced, tuple(stores))]
+
+
+def _looping(variables: Sequence[Symbol]) -> tuple[Symbol, ...]:
+    return tuple(variable for variable in variables if variable.extent != 1)
+
+
+def _position_dtype(count: Size) -> DType:
+    return dtypes.INT32 if sizes.is_less(count, 1 << 31) else dtypes.INT64
+
+
+def neutral(kind: str, dtype: DType) -> Term:
+    """What a scan starts from: unlike 0.0, -0.0 leaves every float as it is."""
+    is_float_sum = kind == "sum" and dtype in dtypes.FLOATS
+    return terms.constant(-0.0 if is_float_sum else dtypes.identity(kind, dtype), dtype)
+
+
+class _Reader:
+    """Gives the term for an element of any tensor of the function."""
+
+    def __init__(self, graph: Graph, operands: Sequence[Buffer], reduced: Sequence[Symbol]) -> None:
+        self.producers = {tensor.id: op for op in graph.operations for tensor in op.outputs}
+        self._buffers = {t.id: b for (_, t), b in zip(graph.parameters, operands, strict=True)}
+        self._reduced = tuple(reduced)
+        self._terms: dict[tuple[int, Index, bool], Term] = {}
+        self._shared: dict[tuple[Any, ...], Term] = {}
+
+    def read(self, tensor: TensorDescription, index: Index, may_stray: bool = False) -> Term:
+        """With `may_stray` the index can be out of range, at points where the value is unused."""
+        key = (tensor.id, index, may_stray)
+        if key not in self._terms:
+            if tensor.id in self._buffers:
+                address = indices.flatten(index, tensor.shape)
+                term: Term = terms.load(self._buffers[tensor.id], address, may_stray=may_stray)
+                identity = (tensor.id, address, isinstance(term, terms.Load) and term.may_stray)
+                self._terms[key] = self._shared.setdefault(identity, term)
+            else:
+                self._terms[key] = self._compute(tensor, index, may_stray)
+        return self._terms[key]
+
+    def _compute(self, tensor: TensorDescription, index: Index, may_stray: bool) -> Term:
+        op = self.producers[tensor.id]
+        match op.name, PRIMITIVES[op.name].family:
+            case "constant", _:
+                return terms.Constant(tensor.dtype, literal=op.attributes["value"])
+            case "size", _:
+                return terms.Position(tensor.dtype, indices=(op.attributes["value"],))
+            case "iota", _:
+                return terms.Position(tensor.dtype, indices=index)
+            case "gather", _:
+                at, valid = self._look_up(op, index, may_stray)
+                could_be_empty = not sizes.is_less(0, op.inputs[0].shape[op.attributes["axis"]])
+                value = self.read(op.inputs[0], at, may_stray or could_be_empty)
+                return terms.apply("select", valid, value, terms.constant(0, tensor.dtype))
+            case _, Family.ELEMENTWISE:
+                operands = []
+                for operand in op.inputs:  # A comprehension would deepen the recursion.
+                    operands.append(self.read(operand, index, may_stray))
+                term = terms.apply(op.name, *operands, dtype=tensor.dtype)
+                return self._shared.setdefault((op.name, tensor.dtype, *operands), term)
+            case _, Family.MOVEMENT:
+                *first, last = indices.sources(op, index)
+                may_stray = may_stray or bool(first)
+                value = self.read(op.inputs[last.operand], last.index, may_stray)
+                for source in first:
+                    chosen = self.read(op.inputs[source.operand], source.index, may_stray)
+                    value = terms.apply("select", terms.inside(source.margins), chosen, value)
+                return value
+        # Fusion reads a collective only at the kernel's own point, which is always in range.
+        if may_stray:
+            return self.read(tensor, index)
+        return terms.cast(self._collective(op, tensor, index), tensor.dtype)
+
+    def _collective(self, op: Operation, tensor: TensorDescription, index: Index) -> Term:
+        x, given = op.inputs[0], op.attributes
+        wide = dtypes.accumulator(x.dtype)
+        along = indices.position(self._reduced)
+        if op.name == "matmul":
+            places = zip(op.inputs, indices.factor_indices(index, along), strict=True)
+            factors = [terms.cast(self.read(operand, at), wide) for operand, at in places]
+            return self._reduce("sum", terms.apply("mul", *factors))
+        if op.name == "reduce":
+            at = indices.spread(index, x.shape, given["axes"], self._reduced)
+            return self._reduce(given["kind"], terms.cast(self.read(x, at), wide))
+        value = self.read(x, index)
+        if op.name == "scan":
+            operands = terms.cast(value, wide), neutral(given["kind"], wide)
+            return terms.Scan(wide, operands, kind=given["kind"]) if self._reduced else value
+        gives_indices = tensor == op.outputs[1]
+        if not self._reduced:
+            return terms.constant(0, tensor.dtype) if gives_indices else value
+        return terms.Sorted(
+            tensor.dtype, (value,), descending=given["descending"], gives_indices=gives_indices
+        )
+
+    def _reduce(self, kind: str, value: Term) -> Term:
+        if not kind.startswith("arg"):
+            return terms.Reduce(value.dtype, (value,), kind=kind) if self._reduced else value
+        dtype = _position_dtype(indices.count(self._reduced))
+        where = terms.Position(dtype, indices=(indices.position(self._reduced),))
+        return terms.Reduce(dtype, (value, where), kind=kind) if self._reduced else where
+
+    def _look_up(self, op: Operation, index: Index, may_stray: bool) -> tuple[Index, Term]:
+        """The place that a gather or scatter's index names, forced into range, and if it was."""
+        axis = op.attributes["axis"]
+        size = op.inputs[0].shape[axis]
+        wanted = terms.cast(self.read(op.inputs[1], index, may_stray), dtypes.INT64)
+        limit = terms.Position(dtypes.UINT64, indices=(size,))
+        valid = terms.apply("lt", terms.cast(wanted, dtypes.UINT64), limit, dtype=dtypes.BOOL)
+        forced = terms.apply("select", valid, wanted, terms.constant(0, dtypes.INT64))
+        lookup = terms.Lookup(f"?{len(self._terms)}", sizes.maximum(size, 1), term=forced)
+        return replace(index, axis, 0 if size == 1 else lookup.expr), valid
+
+    def scatter(
+        self, op: Operation, result: Buffer, variables: Sequence[Symbol], kept: tuple[Symbol, ...]
+    ) -> list[Kernel]:
+        base, _, updates = op.inputs
+        everywhere = indices.variables_for(base.shape, len(variables))
+        initial = self.read(base, indices.index_of(everywhere))
+        copy = Store(terms.load(result, indices.position(everywhere)), initial)
+        index = indices.index_of(variables)
+        at, valid = self._look_up(op, index, False)
+        target = terms.load(result, indices.flatten(at, base.shape))
+        update = Store(target, self.read(updates, index), op.attributes["kind"], valid)
+        return [Kernel(_looping(everywhere), (), (copy,)), Kernel(kept, self._reduced, (update,))]

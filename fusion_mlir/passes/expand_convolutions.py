@@ -1,0 +1,106 @@
+"""A convolution is a contraction whose operand is read through windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from fusion_mlir.dialect.functions import rewrite_graphs
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.dtypes import Literal
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.values import Step, Value
+from fusion_mlir.passes.rewriting import Rewriter, apply_rules
+from fusion_mlir.targets import Options
+
+
+def expand_convolutions(module: ir.Module, options: Options) -> None:
+    """Rewrites each convolution as views of its input and a matmul, or if depthwise a sum.
+
+    The views fold into the kernel's addresses, so no matrix of patches is stored. The matmul makes
+    its result with the channels last.
+    """
+    rewrite_graphs(
+        module, lambda graph: apply_rules(graph, lambda s: [_expand] if s.name == "conv" else [])
+    )
+
+
+def _permute(rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
+    return x if list(axes) == sorted(axes) else rewriter.make("permute", x, axes=tuple(axes))
+
+
+def _expand(rewriter: Rewriter, step: Step) -> Value:
+    x, weight = step.inputs
+    given, spatial = step.attributes, x.ndim - 2
+    to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
+    if weight.shape[1] == 1 and given["groups"] > 1:
+        x = _permute(rewriter, x, to_first) if given["channels_last"] else x
+        result = _depthwise(rewriter, _windows(rewriter, x, step, 2), weight)
+        return _permute(rewriter, result, to_last) if given["channels_last"] else result
+    x = x if given["channels_last"] else _permute(rewriter, x, to_last)
+    result = _dense(rewriter, _windows(rewriter, x, step, 1), weight, given["groups"], spatial)
+    return result if given["channels_last"] else _permute(rewriter, result, to_first)
+
+
+def _windows(rewriter: Rewriter, x: Value, step: Step, first: int) -> Value:
+    """Pads the spatial axes, which start at `first`, and appends an axis for each kernel axis."""
+    given, kernel = step.attributes, step.inputs[1].shape[2:]
+
+    def spread(amounts: Sequence[Size]) -> tuple[Size, ...]:
+        return (*[0] * first, *amounts, *[0] * (x.ndim - first - len(amounts)))
+
+    low, high = spread(given["low"]), spread(given["high"])
+    added = [tuple(sizes.maximum(amount, 0) for amount in side) for side in (low, high)]
+    gaps = spread([dilation - 1 for dilation in given["input_dilations"]])
+    if any(amount != 0 for amount in (*added[0], *added[1], *gaps)):
+        zero = rewriter.make("constant", value=Literal.of(0, x.dtype))
+        x = rewriter.make("pad", x, zero, low=added[0], high=added[1], interior=gaps)
+    starts, ends = (
+        tuple(plus - amount for plus, amount in zip(*pair, strict=True))
+        for pair in ((added[0], low), (added[1], high))
+    )
+    if any(amount != 0 for amount in (*starts, *ends)):
+        shape = tuple(n - a - b for n, a, b in zip(x.shape, starts, ends, strict=True))
+        x = rewriter.make("slice", x, starts=starts, shape=shape, steps=(1,) * x.ndim)
+    for axis, size in enumerate(kernel):
+        stride, dilation = given["strides"][axis], given["dilations"][axis]
+        x = rewriter.make("window", x, axis=first + axis, size=size, step=stride, dilation=dilation)
+    # The convolution requires that a window fits, so the counts need no lower bound.
+    last = given["channels_last"]
+    counts = step.results[0].shape[1:-1] if last else step.results[0].shape[2:]
+    return rewriter.broadcast(x, (*x.shape[:first], *counts, *x.shape[first + len(kernel) :]))
+
+
+def _dense(rewriter: Rewriter, windows: Value, weight: Value, groups: int, spatial: int) -> Value:
+    """From `[batch, space..., channels, kernel...]` to `[batch, space..., out]`."""
+    pixels, kernel = windows.shape[: spatial + 1], weight.shape[2:]
+    outputs, channels = weight.shape[0] // groups, weight.shape[1]
+    depth, taps = sizes.product(weight.shape[1:]), range(spatial + 3, 2 * spatial + 3)
+    patches = rewriter.reshape(windows, (*pixels, groups, channels, *kernel))
+    patches = _permute(rewriter, patches, (spatial + 1, *range(spatial + 1), *taps, spatial + 2))
+    patches = rewriter.reshape(patches, (groups, sizes.product(pixels), depth))
+    filters = rewriter.reshape(weight, (groups, outputs, channels, *kernel))
+    filters = _permute(rewriter, filters, (0, *range(3, 3 + spatial), 2, 1))
+    product = rewriter.make("matmul", patches, rewriter.reshape(filters, (groups, depth, outputs)))
+    if groups > 1:
+        product = _permute(rewriter, product, (1, 0, 2))
+    return rewriter.reshape(product, (*pixels, weight.shape[0]))
+
+
+def _depthwise(rewriter: Rewriter, windows: Value, weight: Value) -> Value:
+    """From `[batch, channels, space..., kernel...]` to `[batch, out, space...]`."""
+    spatial, dtype = weight.ndim - 2, weight.dtype
+    batch, channels, *rest = windows.shape
+    filters = rewriter.reshape(weight, (1, weight.shape[0], *[1] * spatial, *weight.shape[2:]))
+    shape = (batch, weight.shape[0], *rest)
+    if weight.shape[0] != channels:
+        windows = rewriter.reshape(windows, (batch, channels, 1, *rest))
+        windows = rewriter.broadcast(windows, (batch, channels, shape[1] // channels, *rest))
+    factors = [rewriter.reshape(windows, shape), rewriter.broadcast(filters, shape)]
+    if (wide := dtypes.accumulator(dtype)) != dtype:
+        factors = [rewriter.make("cast", factor, dtype=wide) for factor in factors]
+    taps = tuple(range(2 + spatial, len(shape)))
+    total = rewriter.make("reduce", rewriter.make("mul", *factors), axes=taps, kind="sum")
+    total = rewriter.reshape(total, shape[: 2 + spatial])
+    return total if wide == dtype else rewriter.make("cast", total, dtype=dtype)

@@ -1,0 +1,109 @@
+"""Whether a value is cheaper to compute wherever it is read, or to store once.
+
+Costs count vector instructions per element, so that work, bytes moved and launches compare.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.descriptions import Operation, TensorDescription
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.graph.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels import indices
+from fusion_mlir.kernels.indices import estimate
+from fusion_mlir.kernels.terms import arithmetic_cost
+from fusion_mlir.passes.groups import Read, reduced_count
+
+_LOAD = 1
+_STORE_AND_RELOAD_PER_BYTE = 3
+_LAUNCH = 100_000
+# Code outside the innermost loop is not vectorised.
+_SCALAR_PENALTY = 8
+# The most code that copies of one expression may add, which keeps stencil chains from exploding.
+_MAX_COPIED = 64
+
+
+class Costs:
+    def __init__(self, graph: Graph) -> None:
+        # The cost of computing an element from stored tensors, if nothing is shared.
+        self._cone = {t.id: _LOAD for _, t in (*graph.parameters, *graph.weights)}
+        # The reduce or matmul of which a tensor is a function, element by element.
+        self._epilogue_of: dict[int, Operation] = {}
+        for op in graph.operations:
+            self._visit(op)
+
+    def _visit(self, op: Operation) -> None:
+        collective = PRIMITIVES[op.name].family is Family.COLLECTIVE
+        own = 0 if op.name in VIEWS or not op.inputs else arithmetic_cost(op.name)
+        cone = _LOAD if collective else own + sum(self._cone[t.id] for t in set(op.inputs))
+        for tensor in op.outputs:
+            # A single number is computed once, outside every loop.
+            self._cone[tensor.id] = min(cone, _LOAD if tensor.spec.size == 1 else _LAUNCH)
+        [tensor, *_] = op.outputs
+        if op.name in ("reduce", "matmul"):
+            self._epilogue_of[tensor.id] = op
+        elif not collective:
+            alike = [t.id for t in op.inputs if t.spec.size == tensor.spec.size]
+            if feeding := [self._epilogue_of[id_] for id_ in alike if id_ in self._epilogue_of]:
+                self._epilogue_of[tensor.id] = max(feeding, key=lambda each: each.outputs[0].id)
+
+    def row_length(self, tensor: TensorDescription) -> Size | None:
+        """The length of the rows, if the tensor follows from a reduction of them."""
+        op = self._epilogue_of.get(tensor.id)
+        return reduced_count(op) if op is not None and op.name == "reduce" else None
+
+    def reason_to_store(self, op: Operation, reads: Sequence[Read]) -> str | None:
+        [tensor] = op.outputs
+        kernels = {group for group, _ in reads}
+        if tensor.id in self._epilogue_of and len(kernels) > 1:
+            return f"{len(kernels)} kernels read its result"
+        if len(reads) == 1 and self._joins_rows(tensor, reads[0]):
+            return None
+        size, cone = estimate(tensor.spec.size), self._cone[tensor.id]
+        if len(reads) > 1 and len(reads) * max(cone, 1) > _MAX_COPIED:
+            return f"its result is read in {len(reads)} places, too many to compute it in each"
+        if any(_feeds_matmul(read) for read in reads):
+            [(_, index), *others] = reads
+            packed = estimate(indices.count(_variables(index)))
+            if others or packed > size or tensor.id in self._epilogue_of:
+                return "a matmul reads each element of its result many times"
+            return None
+        evaluations = sum(map(_evaluations, reads))
+        storing = size * tensor.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
+        if (evaluations - size) * cone > storing:
+            return f"each element of its result is read about {round(evaluations / size)} times"
+        return None
+
+    def _joins_rows(self, tensor: TensorDescription, read: Read) -> bool:
+        group, index = read
+        length, order = self.row_length(tensor), None
+        if length is not None:
+            order = indices.layout(index, tensor.shape)
+        return length is not None and order is not None and group.can_reduce(order, length)
+
+
+def _variables(index: indices.Index) -> list[sizes.Symbol]:
+    return [symbol for symbol in sizes.symbols_of(*index) if symbol.extent is not None]
+
+
+def _feeds_matmul(read: Read) -> bool:
+    group, index = read
+    return group.anchor == "matmul" and not set(group.reduced).isdisjoint(_variables(index))
+
+
+def _evaluations(read: Read) -> int:
+    """How often a kernel computes what it reads at an index, given that invariants are hoisted."""
+    group, index = read
+    used, nest = set(_variables(index)), [*group.kept, *group.reduced]
+    if group.anchor == "scatter" and used.isdisjoint(nest):
+        return estimate(indices.count(list(used)))
+    if not used <= set(nest):
+        return estimate(indices.count(nest))
+    if used.isdisjoint(group.reduced) and group.anchor in ("reduce", "matmul"):
+        nest = group.kept
+    deepest = max((depth + 1 for depth, variable in enumerate(nest) if variable in used), default=0)
+    everywhere = estimate(indices.count(nest))
+    return min(everywhere, estimate(indices.count(nest[:deepest])) * _SCALAR_PENALTY)

@@ -1,0 +1,213 @@
+"""A kernel while fusion builds it, and the target's limits on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import attrs
+
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.descriptions import Operation, TensorDescription
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.graph.primitives import VIEWS
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import indices
+from fusion_mlir.kernels.indices import Index
+from fusion_mlir.targets import Target
+
+Read: TypeAlias = tuple["Group", Index]
+
+_MAX_OPERATIONS = 600
+_SCRATCH_PER_COLLECTIVE = 3
+
+
+def reduced_count(op: Operation) -> Size:
+    """How many elements go into each result of a reduce or matmul."""
+    shape = op.inputs[0].shape
+    return (
+        shape[-1] if op.name == "matmul" else sizes.product(shape[a] for a in op.attributes["axes"])
+    )
+
+
+@attrs.define(eq=False)
+class Group:
+    """A loop nest over `variables`. `anchor` names the collective that it is built around."""
+
+    position: int
+    boundary: str
+    variables: list[Symbol]
+    reduced: list[Symbol] = attrs.Factory(list)
+    anchor: str | None = None
+    members: dict[int, Operation] = attrs.Factory(dict)
+    # Each stored tensor, and the variables along which it is laid out.
+    stores: dict[TensorDescription, tuple[Symbol, ...]] = attrs.Factory(dict)
+    readers: list[Group] = attrs.Factory(list)
+    # The ids of the tensors that it must be given, and the symbolic sizes that it uses.
+    needs: set[int] = attrs.Factory(set)
+    symbols: set[Symbol] = attrs.Factory(set)
+    collectives: int = 0
+    merged_into: Group | None = None
+
+    @staticmethod
+    def around(position: int, op: Operation, boundary: str) -> tuple[Group, Index]:
+        """A kernel that ends with `op`, and the index at which it computes that."""
+        shape = op.outputs[0].shape
+        axes: Sequence[int] = ()
+        if op.name == "reduce":
+            shape, axes = op.inputs[0].shape, op.attributes["axes"]
+        elif op.name in ("scan", "sort", "scatter"):
+            shape, axes = op.inputs[-1].shape, [op.attributes["axis"]]
+        variables = indices.variables_for(shape)
+        group = Group(position, boundary, list(variables), [variables[axis] for axis in axes])
+        index = indices.index_of(variables)
+        if op.name in ("reduce", "scan", "sort", "scatter"):
+            group.anchor = op.name
+        if op.name == "reduce":
+            index = tuple(0 if axis in axes else i for axis, i in enumerate(index))
+        return group, index
+
+    def find(self) -> Group:
+        group = self
+        while group.merged_into is not None:
+            group = group.merged_into
+        return group
+
+    @property
+    def kept(self) -> list[Symbol]:
+        return [v for v in self.variables if v not in self.reduced and v.extent != 1]
+
+    def _rest(self, order: Sequence[Symbol]) -> list[Symbol] | None:
+        kept = self.kept
+        return [v for v in kept if v not in order] if set(order) <= set(kept) else None
+
+    def can_reduce(self, order: Sequence[Symbol], length: Size) -> bool:
+        """Whether its rows are, or can become, the points of `order`, each of this length."""
+        rest = self._rest(order)
+        if self.anchor == "reduce":
+            return rest == [] and indices.count(self.reduced) == length
+        return (
+            self.anchor is None and rest is not None and (not rest or indices.count(rest) == length)
+        )
+
+    def adopt_rows(self, order: Sequence[Symbol]) -> None:
+        if self.anchor is None and (rest := self._rest(order)):
+            self.anchor, self.reduced = "reduce", rest
+
+    def reason_to_refuse(self, op: Operation, index: Index) -> str | None:
+        """Why a reduce or matmul, which is read at `index`, cannot be computed in this kernel."""
+        order = indices.layout(index, op.outputs[0].shape)
+        if self.anchor not in ((None, "reduce") if op.name == "reduce" else (None,)):
+            return f"the kernel that reads this {op.name} is already built around a {self.anchor}"
+        if op.name == "reduce":
+            fits = order is not None and self.can_reduce(order, reduced_count(op))
+            return None if fits else "the kernel that reads this reduction has other rows"
+        if order is None or self._rest(order) != [] or list(order[-1:]) != self.kept[-1:]:
+            return "the matmul's result is read repeatedly, in part or transposed"
+        return None
+
+    def take_reduction(self, op: Operation, index: Index) -> list[Symbol]:
+        """Makes room for a reduce or matmul that it has not refused; gives the reduced variables."""
+        self.collectives += 1
+        if self.anchor is None and op.name == "reduce":
+            self.adopt_rows(indices.layout(index, op.outputs[0].shape) or ())
+        if self.anchor is None:
+            shape = op.inputs[0].shape
+            axes = op.attributes["axes"] if op.name == "reduce" else [-1]
+            added = indices.variables_for(tuple(shape[axis] for axis in axes), len(self.variables))
+            self.anchor, self.reduced = op.name, list(added)
+            self.variables += added
+        return self.reduced
+
+    def can_store(self, order: Sequence[Symbol]) -> bool:
+        """Whether a value laid out along `order` is computed here exactly once, and in order."""
+        if self.anchor not in (None, "reduce", "matmul"):
+            return False
+        everything = [variable for variable in self.variables if variable.extent != 1]
+        if self.anchor == "reduce" and set(order) == set(everything):
+            return True
+        return list(order) == self.kept
+
+    def can_absorb(self, earlier: Group) -> bool:
+        """Whether `earlier` can wait, and share this kernel's pass over the data."""
+        anchors = {self.anchor, earlier.anchor}
+        if (
+            earlier is self
+            or self.variables != earlier.variables
+            or not anchors <= {None, "reduce"}
+        ):
+            return False
+        if anchors == {"reduce"} and self.reduced != earlier.reduced:
+            return False
+        return all(reader.find().position > self.position for reader in earlier.readers)
+
+
+class Resources:
+    """Counts each kernel's buffers and launch constants, so that none passes the target's limits."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target = target
+        self._scalars = {op.outputs[0].id for op in graph.operations if op.name == "scalar"}
+        # What a kernel that reads a tensor needs for it, given that views always fold in.
+        self._needs: dict[int, frozenset[int]] = {}
+        self._symbols: dict[int, frozenset[Symbol]] = {}
+        for _, tensor in (*graph.parameters, *graph.weights):
+            self._define(tensor)
+        for op in graph.operations:
+            for tensor in op.outputs:
+                self._define(tensor)
+            if op.name in VIEWS or (not op.inputs and op.name != "scalar"):
+                needs, symbols = self._operands(op)
+                self._needs[op.outputs[0].id], self._symbols[op.outputs[0].id] = needs, symbols
+
+    def _define(self, tensor: TensorDescription) -> None:
+        self._needs[tensor.id] = frozenset([tensor.id])
+        self._symbols[tensor.id] = sizes.symbols_of(*tensor.shape)
+
+    def _operands(self, op: Operation) -> tuple[frozenset[int], frozenset[Symbol]]:
+        needs = frozenset[int]().union(*(self._needs[tensor.id] for tensor in op.inputs))
+        return needs, op.attributes.symbols.union(*(self._symbols[t.id] for t in op.inputs))
+
+    def _fit(self, needs: set[int], symbols: set[Symbol], written: int, operations: int) -> bool:
+        scalars = len(needs & self._scalars)
+        buffers = len(needs) - scalars
+        # Each buffer may come with an offset; a scalar or a size takes up to two words.
+        words = buffers + 2 * (scalars + len(symbols))
+        return (
+            buffers + written <= self._target.max_bindings
+            and words <= self._target.max_constant_words
+            and operations <= _MAX_OPERATIONS
+        )
+
+    @staticmethod
+    def _written(group: Group) -> int:
+        return len(group.stores) + _SCRATCH_PER_COLLECTIVE * (group.collectives + 1)
+
+    def admits(self, group: Group, op: Operation, *, stored: bool = False) -> bool:
+        needs, symbols = self._operands(op)
+        after = (group.needs - {op.outputs[0].id}) | needs
+        written = self._written(group) + stored
+        return self._fit(after, group.symbols | symbols, written, len(group.members))
+
+    def add(self, group: Group, op: Operation) -> None:
+        needs, symbols = self._operands(op)
+        group.needs.discard(op.outputs[0].id)
+        group.needs |= needs
+        group.symbols |= symbols
+
+    def merge(self, later: Group, earlier: Group) -> bool:
+        """Moves `earlier` into `later`, unless that would pass a limit."""
+        needs, symbols = later.needs | earlier.needs, later.symbols | earlier.symbols
+        members = earlier.members | later.members
+        if not self._fit(
+            needs, symbols, self._written(later) + self._written(earlier), len(members)
+        ):
+            return False
+        later.needs, later.symbols, later.members = needs, symbols, members
+        later.stores |= earlier.stores
+        later.readers += earlier.readers
+        later.collectives += earlier.collectives
+        if earlier.anchor is not None:
+            later.anchor, later.reduced = earlier.anchor, earlier.reduced
+        earlier.merged_into = later
+        return True
