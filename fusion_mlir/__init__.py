@@ -61,16 +61,16 @@ _HOMES = {
     "record": "lazy.record",
     "grad": "lazy.grad",
     "value_and_grad": "lazy.grad",
-    "compile": "compiler.artifacts",
-    "Artifact": "runtime.artifact",
-    "load": "runtime.artifact",
+    "compile": "artifacts",
+    "Artifact": "artifacts",
+    "load": "artifacts",
     "stats": "runtime.stats",
     "devices": "runtime.devices",
 }
 
 if TYPE_CHECKING:
     from fusion_mlir import ops
-    from fusion_mlir.compiler.artifacts import compile
+    from fusion_mlir.artifacts import Artifact, compile, load
     from fusion_mlir.graph.graph import Graph
     from fusion_mlir.graph.specs import TensorSpec
     from fusion_mlir.inspection.report import explain
@@ -91,7 +91,6 @@ if TYPE_CHECKING:
     from fusion_mlir.lazy.record import record
     from fusion_mlir.lazy.tensor import Tensor
     from fusion_mlir.loading import load_graph
-    from fusion_mlir.runtime.artifact import Artifact, load
     from fusion_mlir.runtime.devices import devices
     from fusion_mlir.runtime.stats import stats
 

@@ -13,8 +13,13 @@ from fusion_mlir.errors import ArgumentError
 _MOST_WORKERS = 64  # IREE's limit for one pool.
 
 
+def chosen_device() -> str:
+    """The default device's name if one is set, else nothing."""
+    return os.environ.get("FUSION_MLIR_DEVICE", "")
+
+
 def default_device() -> str:
-    return os.environ.get("FUSION_MLIR_DEVICE") or "cpu"
+    return chosen_device() or "cpu"
 
 
 def cache_folder() -> Path:

@@ -17,10 +17,10 @@ from typing import Any
 import fusion_mlir
 from fusion_mlir import settings
 from fusion_mlir.errors import FusionError
+from fusion_mlir.graph.disk import replacing
 from fusion_mlir.graph.dtypes import Literal
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.runtime.device import iree_version
-from fusion_mlir.runtime.files import replacing
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.stats import counters
 from fusion_mlir.targets import Options
@@ -30,7 +30,6 @@ MOST_BYTES = 1 << 30
 _SUFFIX = ".plan"
 _DIGEST_BYTES = 32
 _ABANDONED_AFTER_S = 3600
-_SOURCES = ("graph", "dialect", "passes", "codegen", "compiler", "runtime")
 
 
 def program_for(graph: Graph, options: Options, reason: str = "") -> Program:
@@ -85,7 +84,7 @@ def _compiler_identity() -> str:
     """The version alone would not tell two checkouts apart."""
     root = Path(fusion_mlir.__file__).parent
     digest = hashlib.sha256()
-    for path in sorted(path for name in _SOURCES for path in (root / name).rglob("*.py")):
+    for path in sorted(root.rglob("*.py")):
         digest.update(path.read_bytes())
     return f"{fusion_mlir.__version__} {digest.hexdigest()} {iree_version()}"
 

@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from fusion_mlir import dialect
 from fusion_mlir.codegen.iree import compile_module
-from fusion_mlir.codegen.lower import lower
+from fusion_mlir.codegen.lower import Lowered, lower
 from fusion_mlir.compiler import checks
 from fusion_mlir.compiler.symbols import merge_symbols
 from fusion_mlir.compiler.work import estimate_work
@@ -21,24 +21,22 @@ def completed(graph: Graph) -> Graph:
     return checks.with_status(merge_symbols(graph))
 
 
-def optimised(graph: Graph, options: Options) -> ir.Module:
-    module = dialect.serialise(graph)
+def lowered(graph: Graph, options: Options) -> Lowered:
+    module = dialect.serialise(completed(graph))
     with module.context, ir.Location.unknown():
         optimise(module, options)
-    return module
+        return lower(module, options)
 
 
 def build_program(graph: Graph, options: Options) -> Program:
-    module = optimised(completed(graph), options)
-    with module.context, ir.Location.unknown():
-        lowered = lower(module, options)
+    result = lowered(graph, options)
     return Program(
-        code=compile_module(lowered.module, options.target),
-        main=lowered.signatures["main"],
-        prepare=lowered.signatures.get("prepare"),
+        code=compile_module(result.module, options.target),
+        main=result.signatures["main"],
+        prepare=result.signatures.get("prepare"),
         parameters=tuple(graph.inputs.items()),
         guards=graph.guards,
         dependencies=checks.dependencies(graph),
-        launches=lowered.launches,
+        launches=result.launches,
         work=estimate_work(graph),
     )

@@ -11,6 +11,7 @@ from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import DType, Literal
 from fusion_mlir.graph.guards import Guard
 from fusion_mlir.graph.sizes import Size
+from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.signatures import NamedSpecs
 
 
@@ -53,6 +54,15 @@ def solve_symbols(
                 f"the sizes do not fit: {guard} must hold{known(guard.left, guard.right)}"
             )
     return values
+
+
+def free_symbols(program: Program) -> list[str]:
+    """The symbols that the inputs' shapes alone may leave open."""
+    axes = [size for _, spec in program.parameters for size in spec.shape]
+    sides = [side for guard in program.guards for side in (guard.left, guard.right)]
+    names = {symbol.name for symbol in sizes.symbols_of(*axes, *sides, program.work)}
+    settled = {symbol.name for size in axes if (symbol := sizes.as_symbol(size))}
+    return sorted((names | set(program.main.symbols)) - settled)
 
 
 def _solve_for_one(zero: Size, values: dict[str, int]) -> bool:

@@ -99,3 +99,10 @@ class Buffer:
 
     def __repr__(self) -> str:
         return f"Buffer({self.spec}, {self.device})"
+
+
+def host_array(data: Array | Buffer) -> Array:
+    """A graph's constant as an ndarray in native byte order."""
+    if isinstance(data, Buffer):
+        return data.numpy()
+    return data if data.dtype.isnative else data.astype(data.dtype.newbyteorder("="))

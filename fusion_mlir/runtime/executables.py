@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,13 +83,8 @@ class Executable:
         self.layouts: dict[tuple[Any, ...], _Layout] = {}
         self.nowhere = device.pool.lease(0)  # The place of empty tensors and of unused scratch.
 
-        shaped = [size for _, spec in program.parameters for size in spec.shape]
-        related = [side for guard in program.guards for side in (guard.left, guard.right)]
-        named = {symbol.name for symbol in sizes.symbols_of(*related, program.work)}
-        named -= {symbol.name for symbol in sizes.symbols_of(*shaped)}
-        named |= set(program.main.symbols) - {symbol.name for symbol in sizes.symbols_of(*shaped)}
         # Symbols that no shape gives, such as slice offsets, come with the scalars.
-        self.free_symbols = sorted(named)
+        self.free_symbols = arguments.free_symbols(program)
         self.scalars = [
             (None if name.startswith(RANDOM_KEY) else name, arguments.scalar_packer(dtype))
             for name, dtype in program.main.scalars
@@ -100,16 +95,8 @@ class Executable:
             for _, spec in program.parameters
         ]
 
-    def bind(
-        self,
-        weights: Mapping[str, Array | Buffer],
-        complaints: Sequence[str] = (),
-        release: Callable[[str], None] | None = None,
-    ) -> Bound:
-        """Runs the work on constants. `release` is told of each weight that is no longer read.
-
-        `complaints` has the message for each operation that checks its indices.
-        """
+    def bind(self, weights: Mapping[str, Array | Buffer], complaints: Sequence[str] = ()) -> Bound:
+        """Runs the work on constants. `complaints` has a message for each index check."""
         placed: dict[str, Buffer] = {}
 
         def buffers(signature: Signature) -> list[Buffer]:
@@ -120,12 +107,7 @@ class Executable:
 
         if (prepare := self.program.prepare) is not None:
             placed |= self._prepare(prepare, buffers(prepare))
-        bound = Bound(self, buffers(self.program.main), complaints)
-        if release is not None:
-            shared = {n for n, _ in self.program.main.weights if placed[n].memory is weights.get(n)}
-            for name in weights.keys() - shared:
-                release(name)
-        return bound
+        return Bound(self, buffers(self.program.main), complaints)
 
     def _place_weight(self, name: str, weight: Array | Buffer, spec: TensorSpec) -> Buffer:
         if (found := TensorSpec(weight.shape, weight.dtype)) != spec:

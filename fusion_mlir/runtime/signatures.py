@@ -26,6 +26,8 @@ from fusion_mlir.graph.dtypes import DType
 from fusion_mlir.graph.specs import TensorSpec
 
 ALIGNMENT = 64
+# Raise this with any change to the convention or to `Program`: older artifacts are then rebuilt.
+CONVENTION = 1
 
 NamedSpecs: TypeAlias = tuple[tuple[str, TensorSpec], ...]
 

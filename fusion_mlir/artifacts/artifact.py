@@ -1,0 +1,265 @@
+"""`Artifact`, `compile` and `load`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir import settings
+from fusion_mlir import targets as known_targets
+from fusion_mlir.artifacts import contents
+from fusion_mlir.artifacts.contents import Contents
+from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, RangeError
+from fusion_mlir.graph import dtypes, structure
+from fusion_mlir.graph.disk import PathLike, replacing
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.runtime import container, forks
+from fusion_mlir.runtime.device import Array, Device
+from fusion_mlir.runtime.devices import get_device
+from fusion_mlir.runtime.executables import Bound, Executable
+from fusion_mlir.targets import Target
+
+
+class Artifact:
+    """A compiled graph with its weights. Make one with `fm.compile` or `fm.load`."""
+
+    def __init__(self, held: Contents, device: str | Device | None = None) -> None:
+        self._contents = held
+        self._wanted = device
+        self._bound: Bound | None = None
+        self._lock = forks.Lock()
+        self._output_names = [name for name, _ in held.outputs]
+        plain = [[name, ["tensor", name]] for name, _ in held.inputs]
+        self._is_flat = [list(each) for each in held.structure["arguments"]] == plain
+
+    @property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        """The type of each input, by name."""
+        return MappingProxyType(dict(self._contents.inputs))
+
+    @property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        """The type of each output, by name."""
+        return MappingProxyType(dict(self._contents.outputs))
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The variants that there is code for."""
+        return tuple(target.name for target in self._contents.programs)
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that was compiled, with its weights."""
+        return self._contents.graph()
+
+    @property
+    def device(self) -> str:
+        """Where it runs."""
+        return self._ready().executable.device.name
+
+    def to(self, device: str | Device | None) -> Artifact:
+        """The same artifact on another device."""
+        moved = Artifact(self._contents, device)
+        moved._ready()
+        return moved
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs it with the recorded function's arguments, and gives that function's results.
+
+        Arrays in give arrays out. If any input is a Tensor, the results are Tensors.
+        """
+        held = self._contents
+        if kwargs or not self._is_flat or len(args) != len(held.inputs):
+            given = structure.bind(held.structure, args, kwargs)
+            args = tuple(given[name] for name, _ in held.inputs)
+        results = self._run(args, {}, keep_tensors=True)
+        results = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in results]
+        return structure.rebuild(
+            held.structure, dict(zip(self._output_names, results, strict=True))
+        )
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """Runs it on inputs by name, and gives ndarrays by name."""
+        if not isinstance(inputs, Mapping):
+            raise ArgumentError(f"run takes a dict of inputs by name, not {type(inputs).__name__}")
+        names = dict(self._contents.inputs)
+        scalars = {name: value for name, value in inputs.items() if name not in names}
+        wrong = [f"{name!r} is missing" for name in names if name not in inputs]
+        if scalars:
+            known = dict(self._ready().executable.scalars)
+            wrong += [f"there is no {name!r}" for name in scalars if name not in known]
+        if wrong:
+            raise ArgumentError(f"the inputs are ({', '.join(names)}), but {' and '.join(wrong)}")
+        results = self._run([inputs[name] for name in names], scalars, keep_tensors=False)
+        return dict(zip(self._output_names, results, strict=True))
+
+    def save(self, path: PathLike) -> None:
+        """Writes the one file that `fm.load` needs. The same graph gives the same bytes."""
+        parts = contents.encode(self._contents)
+        with replacing(path) as file:
+            file.writelines(parts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        wanted = None if self._wanted is None else str(self._wanted)
+        return _unpickle, (b"".join(contents.encode(self._contents)), wanted)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {spec}" for name, spec in specs)
+            for specs in (self._contents.inputs, self._contents.outputs)
+        )
+        return f"<Artifact ({inputs}) -> ({outputs}) for {', '.join(self.targets)}>"
+
+    def _run(
+        self, values: Sequence[Any], scalars: Mapping[str, Any], *, keep_tensors: bool
+    ) -> list[Any]:
+        bound = self._bound or self._ready()
+        # No Tensor can exist before its module is imported, and importing it takes time.
+        tensors = sys.modules.get("fusion_mlir.lazy.tensor")
+        inputs: list[Any] = []
+        any_tensor = False
+        for value, (name, spec) in zip(values, self._contents.inputs, strict=True):
+            if type(value) is np.ndarray:
+                inputs.append(value)
+            elif tensors is not None and isinstance(value, tensors.Tensor):
+                inputs.append(_buffer_of(value))
+                any_tensor = True
+            else:
+                inputs.append(_as_array(value, name, spec))
+        if tensors is None or not (any_tensor and keep_tensors):
+            return bound.arrays(inputs, scalars)
+        from fusion_mlir.lazy import stream
+
+        return [tensors.Tensor._of(stream.held(b), b.device) for b in bound(inputs, scalars)]
+
+    def _ready(self) -> Bound:
+        with self._lock:
+            if self._bound is None:
+                self._bound = self._bind()
+            return self._bound
+
+    def _bind(self) -> Bound:
+        """Binds the weights to the first variant that can run here."""
+        held = self._contents
+        wanted = None if self._wanted is None else get_device(self._wanted)
+        preferred = settings.chosen_device()
+        variants = sorted(held.programs, key=lambda t: not preferred.startswith(t.kind))
+        refusals = []
+        for target in variants:
+            if wanted is not None and target.kind != wanted.target.kind:
+                continue
+            try:
+                default = preferred if preferred.startswith(target.kind) else target.kind
+                device = wanted or get_device(default)
+                _check_processor(target)
+                executable = Executable(held.programs[target](), device)
+                executable.contexts[False]  # A GPU says here whether it can run the code.
+            except DeviceError as error:
+                refusals.append(f"\n  {target.name}: {error}")
+                continue
+            bound = executable.bind(held.weights, held.complaints)
+            if held.source is not None:
+                held.source.release()  # Those weights that were packed are not read again.
+            return bound
+        name = held.source.name if held.source else "the artifact"
+        if not refusals:
+            listed = ", ".join(self.targets)
+            raise DeviceError(f"{name} has no code for {wanted}, only for {listed}")
+        raise DeviceError(f"{name} has no code that runs here:{''.join(refusals)}")
+
+
+def _check_processor(target: Target) -> None:
+    if target.kind != "cpu" or known_targets.runs_here(target):
+        return
+    if target.architecture != (found := known_targets.host_architecture()):
+        raise DeviceError(f"needs an {target.architecture} processor, and this is {found}")
+    present = known_targets.host_features()
+    lacking = ", ".join(feature for feature in target.features if feature not in present)
+    raise DeviceError(f"needs {lacking}, and this processor has {', '.join(sorted(present))}")
+
+
+def _buffer_of(tensor: Any) -> Any:
+    from fusion_mlir.lazy import stream
+
+    return stream.realise(stream.Cell(tensor._value, tensor._cell.device))
+
+
+def _as_array(value: Any, name: str, spec: TensorSpec) -> Array:
+    """Arrays keep their dtype. Python numbers and lists take the input's, if it is of their kind."""
+    try:
+        array = np.asarray(value)
+        if hasattr(value, "dtype"):
+            return array
+        kinds = (
+            "b" if spec.dtype == dtypes.BOOL else "biuf" if spec.dtype in dtypes.FLOATS else "biu"
+        )
+        if array.dtype.kind in kinds or not array.size or (type(value) is int and "i" in kinds):
+            with np.errstate(over="ignore"):
+                return np.asarray(value, spec.dtype)
+    except OverflowError as error:
+        raise RangeError(f"input {name!r}: {error}") from None
+    except (TypeError, ValueError):
+        pass
+    raise DTypeError(f"input {name!r} must be {spec}, not {value!r:.60}")
+
+
+def _unpickle(data: bytes, device: str | None) -> Artifact:
+    return Artifact(contents.decode(container.decode(data, "the pickled artifact")), device)
+
+
+def compile(
+    graph: Graph,
+    targets: str | Sequence[str] | None = None,
+    *,
+    fuse: bool = True,
+    portable: bool = False,
+) -> Artifact:
+    """Compiles a graph ahead of time. The result runs on the first of its targets that is present.
+
+    Args:
+        graph: From `fm.record` or `fm.load_graph`.
+        targets: Among "cpu", "cpu-host", "cpu-aarch64", "cuda", "cuda-sm_80", "cuda-sm_90" and
+            "vulkan"; none has to be present. By default, that of the default device.
+        fuse: If false, each primitive is a kernel.
+        portable: Uses only the `linalg` lowering.
+    """
+    if not isinstance(graph, Graph):
+        raise ArgumentError(
+            f"compile takes a Graph, from fm.record or fm.load_graph, not {type(graph).__name__}"
+        )
+    device = None
+    if targets is None:
+        device = settings.default_device()
+        targets = device.partition(":")[0]
+    names = [targets] if isinstance(targets, str) else targets
+    if not isinstance(names, Sequence) or not names:
+        raise ArgumentError(f'targets must be a list such as ["cpu", "cuda"], not {targets!r}')
+    groups = [known_targets.resolve(name) for name in names]
+    variants = list(dict.fromkeys(target for group in groups for target in group))
+    held = contents.from_graph(graph, variants, fuse=fuse, portable=portable)
+    # The variants of "cpu" that this processor would not pick wait until the artifact is saved.
+    for group in groups:
+        held.programs[next(filter(known_targets.runs_here, group), group[0])]()
+    return Artifact(held, device)
+
+
+def load(path: PathLike, device: str | None = None) -> Artifact:
+    """Opens a `.fusion` file, without importing the compiler.
+
+    It runs on `device`, or else on the first of its targets that is present. An artifact is native
+    code: load only those that you would trust as a shared library.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"load takes the path of an artifact, not {type(path).__name__}")
+    return Artifact(contents.decode(container.open_container(path))).to(device)
+
+
+def stored_graph(path: PathLike) -> Graph:
+    """The graph that an artifact was built from. None of the artifact's code runs."""
+    return contents.decode(container.open_container(path)).graph()

@@ -1,0 +1,174 @@
+"""What an artifact holds, and how that maps to a manifest and sections."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import importlib.util
+import json
+import shlex
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+
+import fusion_mlir
+from fusion_mlir import settings, targets
+from fusion_mlir.compiler import cache, checks
+from fusion_mlir.errors import ArgumentError, FormatError
+from fusion_mlir.graph import structure
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.runtime import container
+from fusion_mlir.runtime.buffers import host_array
+from fusion_mlir.runtime.container import Bytes, Container
+from fusion_mlir.runtime.device import Array, iree_version
+from fusion_mlir.runtime.programs import Program, describe_specs, read_specs
+from fusion_mlir.runtime.signatures import CONVENTION, NamedSpecs
+from fusion_mlir.targets import Options, Target
+
+
+@attrs.frozen(eq=False)
+class Contents:
+    """The graph and the programs are functions, since a process rarely needs all of them."""
+
+    inputs: NamedSpecs
+    outputs: NamedSpecs
+    structure: structure.Structure
+    complaints: Sequence[str]
+    fuse: bool
+    portable: bool
+    weights: Mapping[str, Array]
+    graph: Callable[[], Graph]
+    programs: Mapping[Target, Callable[[], Program]]
+    source: Container | None = None
+
+
+def from_graph(graph: Graph, variants: Sequence[Target], *, fuse: bool, portable: bool) -> Contents:
+    if missing := [name for name, _ in graph.weights if name not in graph.constants]:
+        raise ArgumentError(f"the graph has no data for its weight {missing[0]!r}")
+    weights = {name: host_array(graph.constants[name]) for name, _ in graph.weights}
+    whole = attrs.evolve(graph, constants=weights)
+    return Contents(
+        inputs=tuple(graph.inputs.items()),
+        outputs=tuple(graph.outputs.items()),
+        structure=graph.structure or structure.plain(list(graph.inputs), list(graph.outputs)),
+        complaints=checks.complaints(graph),
+        fuse=fuse,
+        portable=portable,
+        weights=weights,
+        graph=lambda: whole,
+        programs={
+            target: _compiled(lambda: whole, Options(target, fuse, portable), "fm.compile")
+            for target in variants
+        },
+    )
+
+
+def _compiled(graph: Callable[[], Graph], options: Options, reason: str) -> Callable[[], Program]:
+    return functools.cache(lambda: cache.program_for(graph(), options, reason))
+
+
+def encode(contents: Contents) -> list[Bytes]:
+    from fusion_mlir.graph.file import to_document
+
+    with concurrent.futures.ThreadPoolExecutor(settings.threads()) as threads:
+        programs = list(threads.map(lambda get: get(), contents.programs.values()))
+    sections = {"graph": _deflated(to_document(contents.graph(), weights=False))}
+    for target, program in zip(contents.programs, programs, strict=True):
+        sections[f"{target.name}.calls"] = _deflated(program.describe())
+        sections[f"{target.name}.code"] = zlib.compress(program.code)
+    manifest = {
+        "fusion_mlir": fusion_mlir.__version__,
+        "iree": iree_version(),
+        "convention": CONVENTION,
+        "inputs": describe_specs(contents.inputs),
+        "outputs": describe_specs(contents.outputs),
+        "targets": [
+            {"name": t.name, "kind": t.kind, "architecture": t.architecture, "features": t.features}
+            for t in contents.programs
+        ],
+        "fuse": contents.fuse,
+        "portable": contents.portable,
+        "structure": contents.structure,
+        "index_errors": list(contents.complaints),
+    }
+    return container.encode(manifest, sections, contents.weights)
+
+
+def _deflated(document: object) -> bytes:
+    return zlib.compress(json.dumps(document, separators=(",", ":")).encode())
+
+
+def _inflated(source: Container, section: str) -> bytes:
+    try:
+        return zlib.decompress(source.section(section))
+    except zlib.error:
+        raise FormatError(f"{source.name} is malformed: section {section} is unreadable") from None
+
+
+def decode(source: Container) -> Contents:
+    manifest = source.manifest
+
+    @functools.cache
+    def graph() -> Graph:
+        from fusion_mlir.graph.file import from_document
+
+        with container.understanding(source.name):
+            document = json.loads(_inflated(source, "graph"))
+        return attrs.evolve(from_document(document, source.name), constants=weights)
+
+    with container.understanding(source.name):
+        source.verify()
+        weights = source.weights()
+        inputs, outputs = read_specs(manifest["inputs"]), read_specs(manifest["outputs"])
+        structure.check(manifest["structure"], list(dict(inputs)), list(dict(outputs)))
+        variants = [
+            Target(entry["name"], entry["kind"], entry["architecture"], tuple(entry["features"]))
+            for entry in manifest["targets"]
+        ]
+        current = (manifest["iree"], manifest["convention"]) == (iree_version(), CONVENTION)
+        return Contents(
+            inputs=inputs,
+            outputs=outputs,
+            structure=manifest["structure"],
+            complaints=list(manifest["index_errors"]),
+            fuse=bool(manifest["fuse"]),
+            portable=bool(manifest["portable"]),
+            weights=weights,
+            graph=graph,
+            programs={
+                target: functools.partial(_stored, source, target)
+                if current
+                else functools.cache(functools.partial(_rebuilt, source, target, graph))
+                for target in variants
+            },
+            source=source,
+        )
+
+
+def _stored(source: Container, target: Target) -> Program:
+    with container.understanding(source.name):
+        calls = json.loads(_inflated(source, f"{target.name}.calls"))
+        return Program.described(calls, _inflated(source, f"{target.name}.code"))
+
+
+def _rebuilt(source: Container, target: Target, graph: Callable[[], Graph]) -> Program:
+    """Code from another release cannot be run, so it is made again from the graph."""
+    manifest = source.manifest
+    cause = (
+        f"{source.name} was built by fusion-mlir {manifest['fusion_mlir']} with IREE "
+        f"{manifest['iree']}, and this is {fusion_mlir.__version__} with IREE {iree_version()}"
+    )
+    if not _has_compiler():
+        flags = [f"--target={entry['name']}" for entry in manifest["targets"]]
+        command = shlex.join(["fusion-mlir", "compile", source.name, *flags, "-o", source.name])
+        raise FormatError(f"{cause}. Rebuild it where the compiler is installed:\n  {command}")
+    [known] = targets.resolve(target.name)
+    return cache.program_for(graph(), Options(known, manifest["fuse"], manifest["portable"]), cause)
+
+
+def _has_compiler() -> bool:
+    try:
+        return importlib.util.find_spec("iree.compiler") is not None
+    except ImportError:
+        return False

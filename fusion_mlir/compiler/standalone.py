@@ -1,0 +1,25 @@
+"""`--emit vmfb`: a file that IREE runs without anything of ours."""
+
+from __future__ import annotations
+
+import attrs
+
+from fusion_mlir import targets
+from fusion_mlir.codegen.iree import compile_module
+from fusion_mlir.codegen.standalone import define_standalone
+from fusion_mlir.compiler.driver import lowered
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.runtime.buffers import host_array
+from fusion_mlir.targets import Options
+
+
+def build_vmfb(
+    graph: Graph, target: str = "cpu", *, fuse: bool = True, portable: bool = False
+) -> bytes:
+    """IREE bytecode with the weights inside. IREE cannot choose among variants, so "cpu" is the
+    one that runs everywhere."""
+    variant = attrs.evolve(targets.resolve(target)[-1], standalone=True)
+    result = lowered(graph, Options(variant, fuse, portable))
+    weights = {name: host_array(weight) for name, weight in graph.constants.items()}
+    define_standalone(result.module, result.signatures, graph, weights)
+    return compile_module(result.module, variant)
