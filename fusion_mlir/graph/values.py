@@ -168,11 +168,14 @@ class Value:
 
 def record_all(name: str, /, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
     """Checks and records one primitive."""
-    held = Attributes(attributes)
-    operands = tuple(value.spec for value in inputs)
-    results = _infer(name, operands, held)
+    operands = tuple([value.spec for value in inputs])
+    try:
+        known = _infer_once(name, operands, *attributes.items())
+    except TypeError:  # An unhashable attribute, which `infer` words properly.
+        known = None
+    held, results = known or _infer(name, operands, attributes)
     step = Step(name, inputs, results, held, origins.current(name))
-    return tuple(Value(spec, step, index) for index, spec in enumerate(results))
+    return tuple([Value(spec, step, index) for index, spec in enumerate(results)])
 
 
 def record(name: str, /, *inputs: Value, **attributes: Any) -> Value:
@@ -181,25 +184,36 @@ def record(name: str, /, *inputs: Value, **attributes: Any) -> Value:
     return result
 
 
-def _infer(name: str, operands: tuple[TensorSpec, ...], held: Attributes) -> tuple[TensorSpec, ...]:
-    if held:
-        return tuple(PRIMITIVES[name].infer(operands, held))
-    return _infer_without_attributes(name, operands)
+def _infer(
+    name: str, operands: tuple[TensorSpec, ...], attributes: dict[str, Any]
+) -> tuple[Attributes, tuple[TensorSpec, ...]]:
+    return Attributes(attributes), tuple(PRIMITIVES[name].infer(operands, attributes))
 
 
 @functools.lru_cache(4096)
-def _infer_without_attributes(
-    name: str, operands: tuple[TensorSpec, ...]
-) -> tuple[TensorSpec, ...]:
-    # These primitives leave no guards, so their inference can be skipped when it repeats.
-    return tuple(PRIMITIVES[name].infer(operands, {}))
+def _infer_once(
+    name: str, operands: tuple[TensorSpec, ...], *attributes: tuple[str, Any]
+) -> tuple[Attributes, tuple[TensorSpec, ...]] | None:
+    """Inference that may be skipped when it repeats; None where it could leave guards."""
+    groups = [*(spec.shape for spec in operands), *(value for _, value in attributes)]
+    items = (item for group in groups for item in (group if type(group) is tuple else [group]))
+    if attributes and any(type(item) is Expr for item in items):
+        return None
+    return _infer(name, operands, dict(attributes))
 
 
 def constant(number: Number | Expr, dtype: DType) -> Value:
     """A number, or a symbolic size, as a value of rank 0."""
     if isinstance(number, Expr):
         return record("size", value=number).astype(dtype)
-    return record("constant", value=Literal.of(number, dtype))
+    # Most steps are constants, whose type needs no inference.
+    held, spec = Attributes({"value": Literal.of(number, dtype)}), _scalar_spec(dtype)
+    return Value(spec, Step("constant", (), (spec,), held, origins.current("constant")))
+
+
+@functools.cache
+def _scalar_spec(dtype: DType) -> TensorSpec:
+    return TensorSpec((), dtype)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -227,5 +241,6 @@ def elementwise(name: str, *operands: Operand) -> Value:
         x if isinstance(x, Value) else constant(x, dtypes.BOOL if position < skipped else dtype)
         for position, x in enumerate(operands)
     ]
-    shape = broadcast_shapes(*(value.shape for value in values))
-    return record(name, *(value.broadcast_to(shape) for value in values))
+    shapes = {value.spec.shape for value in values} - {()}
+    shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*[v.shape for v in values])
+    return record(name, *[value.broadcast_to(shape) for value in values])

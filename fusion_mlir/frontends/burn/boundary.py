@@ -144,7 +144,7 @@ class Boundary:
         self._check_options(wanted or ())
         results = self._named(self._unconsumed if wanted is None else wanted)
         if not results:
-            raise FormatError("the recording has no outputs; name some with outputs= (--output)")
+            raise FormatError("the recording has no outputs; name some with outputs= (--outputs)")
         inputs = self._named(n for n in self._declared_inputs | self._inputs if n in self._inputs)
         weights = {value: self._name(number) for number, value in self._weights.items()}
         graph = collect(inputs, results, weight_names=weights, assumed=assumed)

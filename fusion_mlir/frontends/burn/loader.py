@@ -15,7 +15,11 @@ from fusion_mlir.graph.dtypes import DType
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.guards import Guard
 from fusion_mlir.graph.origins import Origin, Originating
+from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.graph.values import Value
 from fusion_mlir.ops import checks
+
+_AXES = frozenset(("axis", "axes", "dim", "dim1", "dim2"))
 
 
 def load(
@@ -37,8 +41,8 @@ def load(
     )
     if null_as is not None and not isinstance(null_as, int | float):
         raise ArgumentError(f"null_as must be a number, not {wire.shown(null_as)}")
-    document = documents.decode(source, path) if isinstance(source, bytes) else source
-    with documents.paused_collector():
+
+    def read(document: Any) -> Graph:
         try:
             recording = wire.recording(document)
             boundary = Boundary(recording, names or {}, constants or {}, shapes or {})
@@ -48,6 +52,9 @@ def load(
             return boundary.graph(outputs, replay.assumed)
         except (FormatError, ArgumentError) as error:
             raise type(error)(f"{path}: {error}") from None
+
+    with documents.paused_collector():
+        return read(documents.decode(source, path) if isinstance(source, bytes) else source)
 
 
 def _width(given: Any, default: DType, allowed: Sequence[DType], option: str) -> DType:
@@ -71,6 +78,7 @@ class _Replay:
         self._widths = widths
         self._null_as = null_as
         self._old_dtypes: dict[int, DType] | None = None
+        self._scalars: dict[tuple[str, TensorSpec], Value] = {}
 
     def run(self, data: Any, path: str, position: int) -> None:
         name = ""
@@ -113,6 +121,8 @@ class _Replay:
                 arguments[field.name] = declared[-1].dtype
             elif not field.optional or (isinstance(holder, dict) and field.name in holder):
                 arguments[field.name] = self._argument(field, wire.field(holder, field.name))
+        if name.endswith(("Scalar", "Elem")) and name != "PowiScalar":
+            arguments["rhs"] = self._spread(arguments["rhs"], arguments["lhs"].spec)
         if examples := self._boundary.examples:
             with guards.assuming() as assumptions:
                 free_sizes.adapt(name, arguments, examples)
@@ -123,6 +133,13 @@ class _Replay:
             results = variant.function(**arguments)
         for tensor, value in zip(declared, checks.listed(results), strict=True):
             self._boundary.produce(tensor, value)
+
+    def _spread(self, number: float, spec: TensorSpec) -> Value:
+        """A scalar at every place of a tensor. Sharing these halves a long recording's graph."""
+        key = repr(number), spec
+        if key not in self._scalars:
+            self._scalars[key] = checks.number_as(number, spec.dtype).broadcast_to(spec.shape)
+        return self._scalars[key]
 
     def _argument(self, field: Field, data: Any) -> Any:
         if data is None and field.nullable:
@@ -161,6 +178,3 @@ class _Replay:
         if self._old_dtypes is None:
             self._old_dtypes = old_dtypes.infer(self._operations, *self._widths)
         return tensor._replace(dtype=self._old_dtypes.get(tensor.id, self._widths[0]))
-
-
-_AXES = frozenset(("axis", "axes", "dim", "dim1", "dim2"))

@@ -64,6 +64,7 @@ _RENAMED = {
 }  # fmt: skip
 _SCALAR_SUFFIX = re.compile("(Scalar|Elem)$")
 _ALWAYS_SCALAR = ("Clamp", "ClampMin", "ClampMax", "MaskFill", "Full", "LeakyRelu", "HardSigmoid")
+_NULLABLE = ("bias", "beta", "mask", "attn_bias", "scale", "softcap", "n")
 # Fields that older versions lack, and whose defaults are what those versions did.
 _LATER_FIELDS = ("ceil_mode", "update")
 
@@ -169,8 +170,6 @@ def _describe(variant: str) -> Variant:
         results = ("out", "out_indices")
     return Variant(name, function, fields, results)
 
-
-_NULLABLE = ("bias", "beta", "mask", "attn_bias", "scale", "softcap", "n")
 
 VARIANTS = {
     variant: _describe(variant)

@@ -176,7 +176,10 @@ def is_tensor(data: Any) -> bool:
 
 
 def tensor(data: Any) -> Tensor:
-    number, sizes, status = field(data, "id"), field(data, "shape"), field(data, "status")
+    try:
+        number, sizes, status = data["id"], data["shape"], data["status"]
+    except (KeyError, TypeError):
+        number, sizes, status = field(data, "id"), field(data, "shape"), field(data, "status")
     if status not in _STATUSES:
         raise FormatError(f"unknown status {shown(status)}")
     declared = dtype(data["dtype"]) if "dtype" in data else None
@@ -207,6 +210,8 @@ def shape(data: Any) -> tuple[int, ...]:
 
 
 def dtype(data: Any) -> DType:
+    if type(data) is str and data in _DTYPES:
+        return _DTYPES[data]
     name, payload = variant(data, "a dtype")
     if name == "QFloat":
         raise FormatError("quantised tensors (QFloat) are not supported")
