@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import keyword
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,6 +55,17 @@ class Program:
             self._namespace[name] = value
         return self._constants[id(value)]
 
+    def literal(self, key: Any) -> str:
+        """The text for a key or an index. Equal keys of the usual types have equal texts."""
+        if type(key) is int:
+            return str(key)
+        return self.constant(sys.intern(key) if type(key) is str else key)
+
+    def attribute(self, variable: str, name: str) -> str:
+        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
+            return f"{variable}.{name}"
+        return f"getattr({variable}, {self.literal(name)})"
+
     def let(self, expression: str, example: Any) -> str:
         """A variable that holds `expression` at each call."""
         if expression not in self._variables:
@@ -84,6 +97,9 @@ class Program:
             name = f"s{len(self.scalars)}"
             self.scalars[variable, dtype] = record("scalar", name=name, dtype=dtype)
         return self.scalars[variable, dtype]
+
+    def scalar_names(self) -> dict[tuple[str, DType], str]:
+        return {key: f"s{position}" for position, key in enumerate(self.scalars)}
 
     def size(self, size: Size) -> str:
         """The expression for a symbolic size."""

@@ -277,6 +277,12 @@ def concrete(value: Any) -> Any:
     return structure.map_leaves(lambda x, _: x.concrete() if isinstance(x, Traced) else x, value)
 
 
+def exponent(number: Any) -> Any:
+    """`number`, or its value if a power by it has special results."""
+    special = isinstance(number, Replayed) and number.__fusion_exponent__() is not None
+    return number.concrete() if special else number
+
+
 def apply(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     """Calls a pure function of numbers, some of them traced."""
     result = _apply_to_sizes(function, operands)

@@ -1,0 +1,180 @@
+"""The arrays that a traced function can reach, and the tensors that stand in for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError
+from fusion_mlir.graph import build, sizes
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.graph.values import Value
+from fusion_mlir.lazy import stream
+from fusion_mlir.lazy.host import Program
+from fusion_mlir.lazy.numbers import refusal
+from fusion_mlir.lazy.tensor import Tensor
+from fusion_mlir.lazy.tracing.history import History
+from fusion_mlir.runtime.buffers import Buffer
+from fusion_mlir.runtime.devices import Device
+
+
+class Relocation(BaseException):
+    """Restarts a trace on the device of a tensor that it met. No user's `except` catches it."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+
+@attrs.frozen(eq=False)
+class Slot:
+    """One array of the caller's. `initial` is a placeholder, or holds the data of a weight."""
+
+    real: Any
+    variable: str
+    label: str
+    tensor: Tensor
+    initial: Value
+
+    @property
+    def is_written(self) -> bool:
+        return self.tensor._value is not self.initial
+
+
+def buffer_of(tensor: Tensor) -> Buffer:
+    """The computed contents of a tensor, which may be a view."""
+    value, cell = tensor._value, tensor._cell
+    return stream.realise(cell if value is cell.value else stream.Cell(value, cell.device))
+
+
+def _is_contiguous(array: Any) -> bool:
+    if isinstance(array, Tensor):
+        return array._storage.row_major and not array._chain
+    return bool(array.flags.c_contiguous)
+
+
+def overlap(first: Any, second: Any) -> bool:
+    """Whether a write to one array could show in the other."""
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return getattr(first, "_cell", None) is getattr(second, "_cell", None)
+    return np.may_share_memory(first, second) and np.shares_memory(first, second)
+
+
+@attrs.define
+class Arrays:
+    """Under `jit` every array is an input of the graph, except for steady captured tensors."""
+
+    program: Program
+    device: Device
+    device_is_fixed: bool
+    history: History
+    symbolic: bool
+    owner: int = 0  # Tells apart the objects that one method is called on.
+    slots: list[Slot] = attrs.Factory(list)
+    sizes: dict[str, int] = attrs.Factory(dict)  # The example of each symbolic size.
+
+    def stand_in(self, array: Any, variable: str, label: str, *, argument: bool) -> Tensor:
+        kind = self.program.constant(type(array))
+        self.program.guard(f"type({variable}) is {kind}", f"the type of {label} changed")
+        if isinstance(array, Tensor):
+            self._check_device(array, variable, label)
+            weight = None if argument else self._weight(array, variable, label)
+            value = weight or self._placeholder(array, variable, label)
+        else:
+            value = self._placeholder(array, variable, label)
+        if array.ndim > 1 and value.data is None:
+            self._guard_layout(array, variable, label)
+        return self.add(array, variable, label, value)
+
+    def _guard_layout(self, array: Any, variable: str, label: str) -> None:
+        """It decides whether a reshape is a view, and so what a write reaches."""
+        if _is_contiguous(array):
+            condition = f"{variable}.flags.c_contiguous"
+            if isinstance(array, Tensor):
+                condition = f"{self.program.constant(_is_contiguous)}({variable})"
+            self.program.guard(condition, f"the layout of {label} changed")
+
+    def add(self, array: Any, variable: str, label: str, value: Value) -> Tensor:
+        scalar = isinstance(array, Tensor) and array._scalar
+        tensor = Tensor._of(value, self.device, scalar=scalar, contiguous=_is_contiguous(array))
+        self.slots.append(Slot(array, variable, label, tensor, value))
+        return tensor
+
+    def frozen(self, array: Any, variable: str, label: str) -> Tensor:
+        """The array as a constant, which is what `record` makes of all that it captures."""
+        return self.add(array, variable, label, build.weight(np.array(array)))
+
+    def _check_device(self, tensor: Tensor, variable: str, label: str) -> None:
+        device = tensor._cell.device
+        if device is not self.device:
+            if self.device_is_fixed:
+                raise DeviceError(f"{label} is on {device}, but this call runs on {self.device}")
+            raise Relocation(device)
+        self.device_is_fixed = True
+
+    def _weight(self, tensor: Tensor, variable: str, label: str) -> Value | None:
+        buffer = buffer_of(tensor)
+        version = tensor._cell.value
+        if not self.history.is_steady(label, self.owner, id(version)):
+            return None
+        same, held = self.program.constant(tensor), self.program.constant(version)
+        unchanged = (
+            f"{variable} is {same} and {self.program.constant(tensor._cell)}.value is {held}"
+        )
+        self.program.guard(unchanged, f"the captured tensor {label} changed")
+        return stream.held(buffer)
+
+    def _placeholder(self, array: Any, variable: str, label: str) -> Value:
+        program, shape = self.program, array.shape
+        try:
+            dtype = TensorSpec((), array.dtype).dtype
+        except DTypeError as error:
+            raise DTypeError(f"{label}: {error}") from None
+        if isinstance(array, Tensor):
+            device = program.constant(self.device)
+            program.guard(f"{variable}._cell.device is {device}", f"{label} changed device")
+            variable += "._spec"
+        same_dtype = f"{variable}.dtype == {program.constant(array.dtype)}"
+        program.guard(same_dtype, f"the dtype of {label} changed")
+        varying = self.history.varying_axes(label, dtype, shape)
+        reason = f"the shape of {label} changed"
+        if not (self.symbolic and any(varying)):
+            program.guard(f"{variable}.shape == {tuple(map(int, shape))}", reason)
+            return build.placeholder(TensorSpec(shape, dtype))
+        held = program.let(f"{variable}.shape", shape)
+        program.guard(f"len({held}) == {len(shape)}", reason)
+        traced: list[Size] = []
+        for axis, size in enumerate(shape):
+            program.guard(f"{held}[{axis}] " + ("> 1" if varying[axis] else f"== {size}"), reason)
+            traced.append(self._symbol(f"{held}[{axis}]", size) if varying[axis] else size)
+        return build.placeholder(TensorSpec(traced, dtype))
+
+    def _symbol(self, expression: str, example: int) -> Size:
+        name = f"n{len(self.sizes)}"
+        self.sizes[name] = example
+        self.program.symbols[name] = self.program.let(expression, example)
+        return sizes.symbol(name)
+
+    def written(self) -> list[Slot]:
+        """The arrays that were written, after guarding that nothing else sees their memory."""
+        written = [slot for slot in self.slots if slot.is_written]
+        test = self.program.constant(overlap)
+        for slot in written:
+            self._guard_layout(slot.real, slot.variable, slot.label)
+            if isinstance(slot.real, np.ndarray):
+                if not slot.real.flags.writeable:
+                    raise ArgumentError(f"{slot.label} is read-only, and the function writes to it")
+                self.program.guard(f"{slot.variable}.flags.writeable", f"{slot.label} is read-only")
+            for other in self.slots:
+                if other is slot:
+                    continue
+                both = f"{slot.label} and {other.label} share memory"
+                if overlap(slot.real, other.real):
+                    raise refusal(
+                        f"{both}, and {slot.label} is written; pass a copy, or their base"
+                    )
+                pair = ", ".join(sorted((slot.variable, other.variable)))
+                self.program.guard(f"not {test}({pair})", both)
+        return written

@@ -1,0 +1,192 @@
+"""Calls from traced code into libraries.
+
+NumPy records its work on tensors. A pure function of numbers is replayed on the host. Anything
+else that gives a result, such as a random draw or the time, makes each call trace again.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fusion_mlir.errors import TraceError
+from fusion_mlir.frontends.numpy import FUNCTIONS
+from fusion_mlir.graph import build, dtypes, origins, structure
+from fusion_mlir.lazy import dispatch, numbers
+from fusion_mlir.lazy.tensor import Tensor
+from fusion_mlir.lazy.tracing import provenance, proxies
+from fusion_mlir.lazy.tracing.containers import opened
+from fusion_mlir.lazy.tracing.proxies import Watched
+
+if TYPE_CHECKING:
+    from fusion_mlir.lazy.tracing.trace import Trace
+
+# Recorded even without a tensor among their arguments, so that they fuse and take no memory.
+_FILLS = (np.zeros, np.ones, np.empty, np.full)
+_SEEDED = ("default_rng", "RandomState", "PCG64", "Philox", "SFC64", "MT19937", "Generator")
+_MEMOISED = type(functools.cache(print))
+
+
+def apparent_type(value: Any, trace: Trace) -> type:
+    """The type that `value` would have in the undecorated function."""
+    if isinstance(value, numbers.TracedNumber):
+        return value.python_type
+    if type(value) is Tensor:
+        slots = (slot for slot in trace.arrays.slots if slot.tensor is value)
+        if (slot := next(slots, None)) is not None:
+            return type(slot.real)
+        if not trace.has_tensor_arguments:
+            return np.ndarray if value.ndim else value.dtype.type
+    return type(
+        trace.release(value) if isinstance(value, numbers.Traced) else proxies.unwrapped(value)
+    )
+
+
+class Library(Watched):
+    """A library's module, function, class or object."""
+
+    def attribute(self, name: str) -> Any:
+        real = self.real
+        if name == "dtype" and isinstance(real, type):
+            return np.dtype(real)  # This is how NumPy makes a dtype of any object.
+        if name.startswith("__") or not (provenance.is_pure(real) or _is_random_module(real)):
+            return super().attribute(name)
+        value = getattr(real, name)
+        if isinstance(value, int | float | str | types.NoneType):
+            return value
+        is_scalar_type = isinstance(value, type) and issubclass(value, np.generic)
+        if is_scalar_type and provenance.compares_identity(sys._getframe(2).f_code):
+            return value  # For `x.dtype.type is np.float32`.
+        if name not in self.reads:
+            self.reads[name] = self.trace.adopt(value, f"{self.label}.{name}")
+        return self.reads[name]
+
+    def builtin_special(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        real, trace = self.real, self.trace
+        if isinstance(real, type):
+            if name != "__call__":
+                return super().builtin_special(name, args, kwargs)
+            if len(args) == 1 and not kwargs and provenance.is_pure(real):
+                return self._convert(args[0])
+        function = real if name == "__call__" else getattr(real, name)
+        if provenance.is_pure(real) or _is_seeded(real, args, kwargs):
+            return _call_pure(trace, function, *_plain((args, kwargs)))
+        if isinstance(real, _MEMOISED):
+            args, kwargs = numbers.concrete(_plain((args, kwargs)))
+            return trace.adopt(function(*args, **kwargs), self.label)
+        is_foreign = isinstance(real, types.FunctionType) and provenance.is_third_party(real)
+        if is_foreign and _has(Tensor, (args, kwargs)):
+            return trace.follow(real, self.label)(*args, **kwargs)
+        return self._call_impure(function, args, kwargs)
+
+    def _convert(self, value: Any) -> Any:
+        """`type(x)`, `float(x)`, `np.float32(x)` and their like."""
+        if self.real is type:
+            kind = apparent_type(value, self.trace)
+            return self.trace.adopt(kind, kind.__name__)
+        if isinstance(value, numbers.Traced):
+            return numbers.apply(self.real, value)
+        if type(value) is Tensor and issubclass(self.real, np.generic):
+            return value.astype(self.real)
+        return _as_tensors(self.real(opened(value)), self.trace)
+
+    def _call_impure(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        trace, is_random = self.trace, provenance.is_random(self.real)
+        if is_random and trace.frozen:
+            raise numbers.refusal(f"{self.label} would be drawn only once; use fm.random")
+        # Tensors stay as they are: the library could write to the real array, unseen.
+        args, kwargs = structure.map_leaves(
+            lambda x, _: x if type(x) is Tensor else trace.release(x), opened((args, kwargs))
+        )
+        result = function(*args, **kwargs)
+        if result is not None or is_random:
+            trace.give_up_reuse(f"{self.label} is called at {origins.caller('').place}")
+        return trace.adopt(result, f"{self.label}()")
+
+
+def _is_random_module(thing: Any) -> bool:
+    return isinstance(thing, types.ModuleType) and provenance.is_random(thing)
+
+
+def _is_seeded(maker: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this makes a generator that draws the same numbers in every call."""
+    seeds = [*args, *kwargs.values()]
+    is_fixed = bool(seeds) and seeds[0] is not None and proxies.watched(seeds[0]) is None
+    return is_fixed and provenance.is_random(maker) and getattr(maker, "__name__", "") in _SEEDED
+
+
+def _has(kind: type, value: Any) -> bool:
+    return any(issubclass(type(leaf), kind) for leaf in structure.leaves(value))
+
+
+def _plain(value: Any) -> Any:
+    """Arguments as a library expects them: real containers, and its own classes."""
+
+    def leaf(item: Any, _: str) -> Any:
+        real = proxies.unwrapped(item)
+        return real if isinstance(proxies.watched(item), Library) and type(real) is type else item
+
+    value = opened(value)
+    return structure.map_leaves(leaf, value) if _has(proxies.Proxy, value) else value
+
+
+def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    everything = args, kwargs
+    is_numeric = provenance.package(function) in ("numpy", "scipy", "math", "cmath")
+    if not is_numeric or function is math.prod:
+        return function(*args, **kwargs)
+    has_tensor, has_traced = _has(Tensor, everything), _has(numbers.Traced, everything)
+    is_recordable = function in FUNCTIONS
+    if has_tensor:
+        try:
+            if is_recordable:
+                return dispatch.call_function(function, args, kwargs, trace.arrays.device)
+            return function(*args, **kwargs)
+        except TraceError as error:
+            everything = _evaluated(everything, error)
+    elif is_recordable and (function in _FILLS or (has_traced and _makes_array(function, args))):
+        try:
+            return dispatch.call_function(function, args, kwargs, trace.arrays.device)
+        except TypeError:
+            pass  # NumPy may have what we lack, such as a dtype of strings.
+    args, kwargs = everything
+    result = numbers.apply(function, *args, **kwargs) if has_traced else function(*args, **kwargs)
+    return _as_tensors(result, trace)
+
+
+def _makes_array(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    return function in (np.array, np.asarray, np.arange, np.linspace, np.eye, np.identity, np.tri)
+
+
+def _evaluated(arguments: Any, error: TraceError) -> Any:
+    """The arguments with their tensors computed, which works if they follow from literals alone."""
+
+    def leaf(item: Any, _: str) -> Any:
+        if type(item) is not Tensor:
+            return item
+        array = np.array(item)
+        array.flags.writeable = False  # A write to this copy would be lost.
+        return array
+
+    try:
+        return structure.map_leaves(leaf, arguments)
+    except TraceError:
+        raise error from None
+
+
+def _as_tensors(result: Any, trace: Trace) -> Any:
+    """What NumPy computed while tracing, as tensors, so that the function may write to them."""
+
+    def leaf(item: Any, _: str) -> Any:
+        if type(item) is not np.ndarray or item.dtype not in dtypes.ALL:
+            return item
+        value, contiguous = build.weight(np.array(item)), item.flags.c_contiguous
+        return Tensor._of(value, trace.arrays.device, scalar=False, contiguous=contiguous)
+
+    return structure.map_leaves(leaf, result) if _has(np.ndarray, result) else result

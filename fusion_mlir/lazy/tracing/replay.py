@@ -1,0 +1,257 @@
+"""Turns a finished trace into the code of a warm call: run the plan, then return and store."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fusion_mlir.errors import TraceError
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.graph import ancestry, collect
+from fusion_mlir.graph.guards import Guard
+from fusion_mlir.graph.values import Value
+from fusion_mlir.lazy import numbers, stream
+from fusion_mlir.lazy.plans import Plan
+from fusion_mlir.lazy.tensor import Tensor, as_value
+from fusion_mlir.lazy.tracing import proxies
+from fusion_mlir.lazy.tracing.arrays import Slot, buffer_of
+from fusion_mlir.lazy.tracing.containers import Container
+from fusion_mlir.lazy.tracing.proxies import Made, Store
+from fusion_mlir.lazy.tracing.trace import CONSTANTS, Trace, tracing
+
+
+@attrs.frozen
+class Replay:
+    """`warm(args, kwargs)` checks the guards first; `first()` finishes the traced call itself."""
+
+    warm: Callable[..., Any]
+    first: Callable[[], Any]
+
+
+class Ending:
+    """What is left to do once the function has returned: the graph, and the Python around it."""
+
+    def __init__(self, trace: Trace, result: Any, assumed: Iterable[Guard]) -> None:
+        self.trace, self.program = trace, trace.program
+        self.outputs: list[Value] = []
+        self.variables: dict[str, None] = {}  # Those of the host program that `lines` use.
+        self.lines: list[str] = []
+        self._spelt: dict[int, tuple[str, Any]] = {}
+        self._slots = {id(slot.tensor): slot for slot in trace.arrays.slots}
+        self._stores = trace.finish_stores()
+        returned = self._spell(result, fresh=True)
+        written = trace.arrays.written()
+        self._as_buffers = trace.has_tensor_arguments or any(_is_tensor(s) for s in written)
+        for slot in written:
+            self._write_back(slot)
+        self._update_arguments()
+        self._replay_stores()
+        self.lines.append(f"return {returned}")
+        trace.guard_distinct()
+        assumed = list(assumed)
+        for guard in assumed:
+            sides = self.program.size(guard.left), self.program.size(guard.right)
+            self.program.guard(f" {guard.relation} ".join(sides), f"{guard} no longer holds")
+        self.inputs = self._needed_inputs()
+        inputs = {f"in{n}": slot.initial for n, slot in enumerate(self.inputs)}
+        outputs = {f"out{n}": value for n, value in enumerate(self.outputs)}
+        self.graph = collect(inputs, outputs, assumed=assumed)
+
+    def replay(self, plan: Plan | None) -> Replay:
+        """There is no plan where the function made no array."""
+        program = self.program
+        lines = self.lines if plan is None else [*self._run(plan), *self.lines]
+        finish = program.define(list(self.variables), lines)
+        warm = program.guarded(f"{program.constant(finish)}({', '.join(self.variables)})")
+        examples = [program.examples[variable] for variable in self.variables]
+        return Replay(warm, functools.partial(finish, *examples))
+
+    def make_side_effects(self) -> None:
+        """Makes the assignments that later calls will not repeat."""
+        with tracing(self.trace):
+            for store in self._stores:
+                make_store(store, self.trace)
+
+    def _run(self, plan: Plan) -> list[str]:
+        program, bound = self.program, plan.bind(self.graph.constants)
+        inputs = [self._use(slot.variable) for slot in self.inputs]
+        for position, slot in enumerate(self.inputs):
+            if _is_tensor(slot):
+                inputs[position] = f"{program.constant(buffer_of)}({inputs[position]})"
+        scalars = [
+            f"{name!r}: {self._use(variable)}"
+            for (variable, _), name in program.scalar_names().items()
+            if name in self.graph.scalars
+        ]
+        arguments = f"[{', '.join(inputs)}], {{{', '.join(scalars)}}}"
+        if not self._as_buffers:
+            return [f"out = {program.constant(bound.arrays)}({arguments})"]
+        wrap = program.constant(_as_tensors if self.trace.has_tensor_arguments else _as_arrays)
+        return [f"buffers = {program.constant(bound)}({arguments})", f"out = {wrap}(buffers)"]
+
+    def _use(self, variable: str) -> str:
+        self.variables[variable] = None
+        return variable
+
+    def _output(self, value: Value) -> int:
+        self.outputs.append(value)
+        return len(self.outputs) - 1
+
+    def _spell(self, value: Any, *, fresh: bool) -> str:
+        """An expression for `value`. Unless `fresh`, what the caller owns stays the same object."""
+        if not fresh and (known := self._owned.get(id(value))) is not None:
+            return self._use(known)
+        if id(value) not in self._spelt:
+            self._spelt[id(value)] = "", value
+            name = f"made{len(self._spelt)}"
+            self.lines.append(f"{name} = {self._expression(value, fresh)}")
+            self._spelt[id(value)] = name, value
+        if not self._spelt[id(value)][0]:
+            raise TraceError("the function returns a container that holds itself")
+        return self._spelt[id(value)][0]
+
+    @functools.cached_property
+    def _owned(self) -> dict[int, str]:
+        return {id(known.stand_in): known.variable for known in self.trace.known.values()}
+
+    def _expression(self, value: Any, fresh: bool) -> str:
+        constant, watched = self.program.constant, proxies.watched(value)
+
+        def listed(items: Iterable[Any]) -> str:
+            return "".join(f"{self._spell(item, fresh=fresh)}, " for item in items)
+
+        if isinstance(watched, Made):
+            watched.settle()
+            if isinstance(watched.real, tuple):
+                return self._expression(watched.real, fresh)
+            fields = _fields(watched.real)
+            blank = constant(_with_fields(watched.real, dict.fromkeys(fields)))
+            return f"{constant(_with_fields)}({blank}, {self._expression(fields, fresh)})"
+        if isinstance(watched, Container):
+            return self._expression(watched.snapshot(), fresh)
+        if watched is not None:
+            return self._use(str(watched.variable))
+        if isinstance(value, numbers.Traced) and (number := value.on_host()) is not None:
+            self.program.needed |= number.roots if fresh else set()
+            return self._use(number.variable)
+        if isinstance(value, np.ndarray | Tensor) or hasattr(type(value), "__fusion_tensor__"):
+            return self._array(value)
+        if isinstance(value, dict):
+            pairs = f"zip({constant(numbers.concrete(list(value)))}, [{listed(value.values())}])"
+            if hasattr(value, "default_factory"):
+                factory = proxies.unwrapped(value.default_factory)
+                return f"{constant(type(value))}({constant(factory)}, {pairs})"
+            return f"{constant(type(value))}({pairs})"
+        if hasattr(value, "_fields") and isinstance(value, tuple):
+            return f"{constant(type(value))}._make([{listed(value)}])"
+        if type(value) in (tuple, list):
+            return f"({listed(value)})" if type(value) is tuple else f"[{listed(value)}]"
+        if isinstance(value, (*CONSTANTS, type)):
+            return constant(value)
+        raise TraceError(
+            f"a traced function cannot return or store a {type(value).__name__}; "
+            "use arrays, numbers, tuples, lists and dicts"
+        )
+
+    def _array(self, array: Any) -> str:
+        if isinstance(array, np.ndarray):
+            return f"{self.program.constant(array.copy())}.copy()"
+        value = as_value(array, self.trace.arrays.device)
+        is_scalar = value.ndim == 0 and not self.trace.has_tensor_arguments
+        return f"out[{self._output(value)}]" + ("[()]" if is_scalar else "")
+
+    def _write_back(self, slot: Slot) -> None:
+        value, target = slot.tensor._value, self._use(slot.variable)
+        position = self.outputs.index(value) if value in self.outputs else self._output(value)
+        if _is_tensor(slot):
+            held = self.program.constant(stream.held)
+            self.lines.append(f"{target}._assign({held}(buffers[{position}]))")
+        else:
+            self.lines.append(f"{target}[...] = out[{position}]")
+
+    def _update_arguments(self) -> None:
+        for known, before in self.trace.containers:
+            now, target = known.stand_in, known.variable
+            if _same_items(now, before):
+                continue
+            items = self._expression(now, fresh=False)
+            self._use(target)
+            update = f"{target}.clear(); {target}.update({items})"
+            self.lines.append(update if isinstance(now, dict) else f"{target}[:] = {items}")
+
+    def _replay_stores(self) -> None:
+        """State that holds arrays, or that results depend on, is updated by every call."""
+        constant, once = self.program.constant, []
+        for store in self._stores:
+            if not (holds_array(store.value) or self._is_needed(store.previous)):
+                once.append(store)
+                continue
+            owner = str(store.owner.variable)
+            owner = self._use(owner) if owner in self.program.examples else owner
+            value = self._spell(store.value, fresh=False)
+            self.lines.append(f"{constant(store.setter)}({owner}, {constant(store.key)}, {value})")
+        self._stores = once
+
+    def _is_needed(self, previous: Any) -> bool:
+        if isinstance(previous, numbers.Replayed):
+            return not previous.roots.isdisjoint(self.program.needed)
+        return previous is not proxies.UNREAD
+
+    def _needed_inputs(self) -> list[Slot]:
+        """Those that the outputs read, and those that give a symbolic size its value."""
+        read = set(ancestry(self.outputs)[1])
+        return [
+            slot
+            for slot in self.trace.arrays.slots
+            if slot.initial.step is None and slot.initial.data is None
+            if slot.initial in read or sizes.symbols_of(*slot.initial.shape)
+        ]
+
+
+def make_store(store: Store, trace: Trace) -> None:
+    store.setter(store.owner.real, store.key, trace.release(store.value))
+
+
+def holds_array(value: Any) -> bool:
+    if isinstance(watched := proxies.watched(value), Made):
+        return True
+    if watched is None and isinstance(value, tuple | list | dict):
+        return any(map(holds_array, value.values() if isinstance(value, dict) else value))
+    return type(value) is Tensor
+
+
+def _is_tensor(slot: Slot) -> bool:
+    return isinstance(slot.real, Tensor)
+
+
+def _same_items(now: Any, before: Any) -> bool:
+    if isinstance(now, dict):
+        return list(now) == list(before) and _same_items(list(now.values()), list(before.values()))
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    state = object.__getstate__(instance)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return {**(in_dict or {}), **(in_slots or {})}
+
+
+def _with_fields(template: Any, fields: Mapping[str, Any]) -> Any:
+    instance = copy.copy(template)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _as_tensors(buffers: Iterable[Any]) -> list[Tensor]:
+    return [Tensor._of(stream.held(buffer), buffer.device) for buffer in buffers]
+
+
+def _as_arrays(buffers: Iterable[Any]) -> list[Any]:
+    return [np.array(buffer.numpy()) for buffer in buffers]
