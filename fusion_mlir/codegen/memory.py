@@ -113,7 +113,7 @@ class Memory:
 
         def emit() -> Lanes:
             everywhere = lanes.constant(True, BOOL, width).value
-            value = vector.gather(type_, *place, [offsets.value], everywhere, _zeros(type_))
+            value = vector.gather(type_, *place, offsets.value, everywhere, _zeros(type_))
             return self._arithmetic.from_storage(value, buffer.dtype, width)
 
         if self._bindings[buffer].written:
@@ -138,9 +138,7 @@ class Memory:
         if contiguous:
             vector.maskedstore(*place, mask, value)
         else:
-            vector.scatter(
-                None, *place, [self._indices.integers(varying, width).value], mask, value
-            )
+            vector.scatter(None, *place, self._indices.integers(varying, width).value, mask, value)
 
     def prefetch(self, buffer: Buffer, address: Size, *, soon: bool = True) -> None:
         """Asks for the first lane's cache line, which may lie outside the buffer."""

@@ -263,10 +263,10 @@ def _irreducible_quotient(dividend: Size, divisor: Size) -> Size:
             return floordiv(coarse, smaller)
     # (a // d + b) // e is (a + b * d) // (d * e).
     for monomial, coefficient in terms:
-        if coefficient == 1 and len(monomial) == 1 and isinstance(inner := monomial[0], Call):
-            if inner.function == "floordiv":
-                rest = dividend - inner.expr
-                return floordiv(inner.left + rest * inner.right, inner.right * divisor)
+        inner = monomial[0] if coefficient == 1 and len(monomial) == 1 else None
+        if isinstance(inner, Call) and inner.function == "floordiv":
+            rest = dividend - inner.expr
+            return floordiv(inner.left + rest * inner.right, inner.right * divisor)
     return Call("floordiv", dividend, divisor).expr
 
 
@@ -327,7 +327,7 @@ def _prove(size: Size, depth: int) -> bool:
     bounded = [atom for atom in size.atoms if isinstance(atom, Call) or atom.extent is not None]
     if not bounded or depth == 0:
         return False
-    atom = max(bounded, key=lambda atom: (isinstance(atom, Call), len(atom.text)))
+    atom = max(bounded, key=_nesting)
     if (parts := linear_in(size, atom)) is None:
         return False
     slope, rest = parts
@@ -344,6 +344,14 @@ def _prove(size: Size, depth: int) -> bool:
         return _prove(atom.right * (rest + 1) - 1 + slope * scaled, depth - 1)
     proofs = (_prove(rest + slope * side, depth - 1) for side in (atom.left, atom.right))
     return any(proofs) if rising == (atom.function == "max") else all(proofs)
+
+
+@functools.lru_cache(_CACHED)
+def _nesting(atom: Atom) -> int:
+    """Higher than that of any atom in its operands or its extent."""
+    parts = [atom.extent] if isinstance(atom, Symbol) else [atom.left, atom.right]
+    inner = (each for part in parts if isinstance(part, Expr) for each in part.atoms)
+    return 1 + max(map(_nesting, inner), default=0)
 
 
 def _never_negative(atom: Atom) -> bool:

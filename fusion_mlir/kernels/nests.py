@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from fusion_mlir.graph import sizes
@@ -69,7 +70,8 @@ def refine(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
         variable = sizes.as_symbol(division.left)
         if variable is None or variable not in candidates:
             continue
-        if (count := sizes.exact_quotient(extent(variable), division.right)) is not None:
+        count = sizes.exact_quotient(extent(variable), division.right)
+        if count is not None and count != 1:
             parts = Symbol(f"{variable.name}o", count), Symbol(f"{variable.name}i", division.right)
             return refine(_renest(kernel, [variable], parts), reduced_only=reduced_only)
     return kernel
@@ -79,7 +81,7 @@ def coalesce(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
     """Merges neighbouring variables wherever every address runs straight through both."""
     expressions = _expressions(kernel)
     for group in (kernel.reduced,) if reduced_only else (kernel.kept, kernel.reduced):
-        for pair in reversed(list(zip(group, group[1:], strict=False))):
+        for pair in reversed(list(itertools.pairwise(group))):
             joined = _joined(pair)
             values = _correspondence(pair, [joined])
             merged = [sizes.substitute(expression, values) for expression in expressions]

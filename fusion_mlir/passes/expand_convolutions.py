@@ -9,9 +9,11 @@ from iree.compiler import ir
 from fusion_mlir.dialect.functions import rewrite_graphs
 from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import Literal
+from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.graph.values import Step, Value
-from fusion_mlir.passes.rewriting import Rewriter, apply_rules
+from fusion_mlir.passes.permute_rules import permuted, sinking_rules
+from fusion_mlir.passes.rewriting import Rewriter, apply_rules, made_by
 from fusion_mlir.targets import Options
 
 
@@ -19,28 +21,53 @@ def expand_convolutions(module: ir.Module, options: Options) -> None:
     """Rewrites each convolution as views of its input and a matmul, or if depthwise a sum.
 
     The views fold into the kernel's addresses, so no matrix of patches is stored. The matmul makes
-    its result with the channels last.
+    its result with the channels last, and the permute back sinks through the operations that
+    follow, until it cancels against the next convolution's.
     """
-    rewrite_graphs(
-        module, lambda graph: apply_rules(graph, lambda s: [_expand] if s.name == "conv" else [])
-    )
 
+    def expanded(graph: Graph) -> Graph:
+        if all(op.name != "conv" for op in graph.operations):
+            return graph
+        return apply_rules(graph, lambda s: [_expand] if s.name == "conv" else sinking_rules(s))
 
-def _permute(rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
-    return x if list(axes) == sorted(axes) else rewriter.make("permute", x, axes=tuple(axes))
+    rewrite_graphs(module, expanded)
 
 
 def _expand(rewriter: Rewriter, step: Step) -> Value:
     x, weight = step.inputs
     given, spatial = step.attributes, x.ndim - 2
     to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
+    first = permuted(rewriter, x, to_first) if given["channels_last"] else x
     if weight.shape[1] == 1 and given["groups"] > 1:
-        x = _permute(rewriter, x, to_first) if given["channels_last"] else x
-        result = _depthwise(rewriter, _windows(rewriter, x, step, 2), weight)
-        return _permute(rewriter, result, to_last) if given["channels_last"] else result
-    x = x if given["channels_last"] else _permute(rewriter, x, to_last)
-    result = _dense(rewriter, _windows(rewriter, x, step, 1), weight, given["groups"], spatial)
-    return result if given["channels_last"] else _permute(rewriter, result, to_first)
+        result = _depthwise(rewriter, _windows(rewriter, first, step, 2), weight)
+    elif _is_pointwise(step) and not made_by(first, "permute"):
+        result = _pointwise(rewriter, first, weight)
+    else:
+        windows = _windows(rewriter, permuted(rewriter, first, to_last), step, 1)
+        result = _dense(rewriter, windows, weight, given["groups"], spatial)
+        result = permuted(rewriter, result, to_first)
+    return permuted(rewriter, result, to_last) if given["channels_last"] else result
+
+
+def _is_pointwise(step: Step) -> bool:
+    given = step.attributes
+    ones = (
+        *step.inputs[1].shape[2:],
+        *given["strides"],
+        *given["input_dilations"],
+        given["groups"],
+    )
+    return set(ones) == {1} and {*given["low"], *given["high"]} == {0}
+
+
+def _pointwise(rewriter: Rewriter, x: Value, weight: Value) -> Value:
+    """With a kernel of one element the channels can stay first."""
+    batch, channels, *space = x.shape
+    filters = rewriter.reshape(weight, (1, *weight.shape[:2]))
+    filters = rewriter.broadcast(filters, (batch, *weight.shape[:2]))
+    pixels = rewriter.reshape(x, (batch, channels, sizes.product(space)))
+    product = rewriter.make("matmul", filters, pixels)
+    return rewriter.reshape(product, (batch, weight.shape[0], *space))
 
 
 def _windows(rewriter: Rewriter, x: Value, step: Step, first: int) -> Value:
@@ -78,13 +105,13 @@ def _dense(rewriter: Rewriter, windows: Value, weight: Value, groups: int, spati
     outputs, channels = weight.shape[0] // groups, weight.shape[1]
     depth, taps = sizes.product(weight.shape[1:]), range(spatial + 3, 2 * spatial + 3)
     patches = rewriter.reshape(windows, (*pixels, groups, channels, *kernel))
-    patches = _permute(rewriter, patches, (spatial + 1, *range(spatial + 1), *taps, spatial + 2))
+    patches = permuted(rewriter, patches, (spatial + 1, *range(spatial + 1), *taps, spatial + 2))
     patches = rewriter.reshape(patches, (groups, sizes.product(pixels), depth))
     filters = rewriter.reshape(weight, (groups, outputs, channels, *kernel))
-    filters = _permute(rewriter, filters, (0, *range(3, 3 + spatial), 2, 1))
+    filters = permuted(rewriter, filters, (0, *range(3, 3 + spatial), 2, 1))
     product = rewriter.make("matmul", patches, rewriter.reshape(filters, (groups, depth, outputs)))
     if groups > 1:
-        product = _permute(rewriter, product, (1, 0, 2))
+        product = permuted(rewriter, product, (1, 0, 2))
     return rewriter.reshape(product, (*pixels, weight.shape[0]))
 
 

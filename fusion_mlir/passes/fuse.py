@@ -96,7 +96,9 @@ class _Kernels:
             names = (f"{schedule}{number}" for number in itertools.count(len(self.functions)))
             name = next(name for name in names if name not in self._taken)
             self.functions[key] = Function(name, key[0], {"schedule": schedule, **key[1]})
-        attributes = Attributes({"callee": self.functions[key].name, "boundary": group.boundary})
+        places = dict.fromkeys(op.origin.place for op in operations if op.origin.place)
+        callee = self.functions[key].name
+        attributes = Attributes({"callee": callee, "boundary": group.boundary, "lines": (*places,)})
         return Operation(CALL, operands, results, attributes, operations[-1].origin)
 
     def _schedule(self, graph: Graph, nest: Mapping[str, Any]) -> str:
