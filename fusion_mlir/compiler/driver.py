@@ -21,10 +21,16 @@ def completed(graph: Graph) -> Graph:
     return checks.with_status(merge_symbols(graph))
 
 
-def lowered(graph: Graph, options: Options) -> Lowered:
-    module = dialect.serialise(completed(graph))
+def optimised(graph: Graph, options: Options) -> ir.Module:
+    module = dialect.serialise(graph)
     with module.context, ir.Location.unknown():
         optimise(module, options)
+    return module
+
+
+def lowered(graph: Graph, options: Options) -> Lowered:
+    module = optimised(completed(graph), options)
+    with module.context, ir.Location.unknown():
         return lower(module, options)
 
 
