@@ -191,7 +191,7 @@ def _buffer_of(tensor: Any) -> Any:
 
 
 def _as_array(value: Any, name: str, spec: TensorSpec) -> Array:
-    """Arrays keep their dtype. Python numbers and lists take the input's, if it is of their kind."""
+    """Arrays keep their dtype. Python numbers and lists take the input's, if of their kind."""
     try:
         array = np.asarray(value)
         if hasattr(value, "dtype"):

@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fusion_mlir.compiler import checks
 from fusion_mlir.errors import TraceError
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.graph.descriptions import Operation, TensorDescription
 from fusion_mlir.graph.graph import Graph, ancestry
 from fusion_mlir.graph.origins import Origin
 from fusion_mlir.graph.values import Step, Value
 from fusion_mlir.lazy import plans
-from fusion_mlir.lazy.lifting import Lifting, Site, lift
+from fusion_mlir.lazy.lifting import Lifting, Site, lift, split
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.arguments import Bits
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import Device
-from fusion_mlir.runtime.executables import Bound
 
 # The origin of constants that are random keys.
 RANDOM_DRAW = Origin("random key")
 
 # An operation of more primitives than this is a composition, and its numbers are mostly its own.
 _SMALL_OPERATION = 24
-_LARGEST_SPECIAL_EXPONENT = 16
+_MOST_EAGER_CONSTANTS = 32
+_MOST_EAGER_STARTS = 6
+# After this many plans, numbers stop sharing arguments; after twice as many, all are lifted.
+_PATIENCE = 3
 
 
 class _Known(NamedTuple):
+    history: list[list[int]]  # The numbers for which the structure was compiled.
     lifting: Lifting
-    bound: Bound
+    bound: plans.Runner
 
 
 _lock = forks.Lock()
@@ -55,124 +57,73 @@ class Batch:
             return ids[value] if value.step is None else first_ids[value.step] + value.index
 
         self._operands = []
-        self._kept = {_special_exponent(step) for step in self.steps if step.name == "pow"}
         for step in self.steps:
             self._operands.append(tuple(map(id_of, step.inputs)))
             first_ids[step] = len(self._specs)
             self._specs += step.results
         self.outputs = sorted(outputs, key=id_of)
         self._results = tuple(map(id_of, self.outputs))
+        self._split = split(self.steps, operator.attrgetter("step"))
 
     def run(self, device: Device) -> list[Buffer]:
         """A buffer for each of `self.outputs`."""
-        structure, numbers = self._split()
-        key = device, tuple(self._specs), tuple(self._operands), self._results, structure
+        forms, numbers = self._split.forms, self._split.numbers
+        key = device, tuple(self._specs), tuple(self._operands), self._results, forms
         with _lock:
             if (known := _known.get(key)) is not None:
                 _known.move_to_end(key)
         if known is None or (arguments := known.lifting.arguments(numbers)) is None:
-            history = [*(known.lifting.history if known else ()), numbers]
-            lifting = lift(self._sites(), history)
-            reason = "a number in a lazy graph changed" if known else "a new lazy graph"
-            plan = plans.plan_for(self._graph(lifting), device, reason=reason)
-            known, arguments = _Known(lifting, plan.bind({})), lifting.arguments(numbers)
+            known = self._compile(device, [*(known.history if known else ()), numbers])
+            arguments = known.lifting.arguments(numbers) or {}
             with _lock:
                 _known[key] = known
                 if len(_known) > plans.MOST_PLANS:
                     _known.popitem(last=False)
-        assert arguments is not None
         bound = known.bound
         if checked := [step for step in self.steps if step.attributes.get("checked")]:
             bound = bound.blaming([checks.complaint(step) for step in checked])
-        return bound(self.inputs, {_name(n): Bits(bits) for n, bits in arguments.items()})
+        return bound(self.inputs, arguments)
 
-    def _lifted_axes(self, step: Step) -> list[int]:
-        """The axes that a slice, or an update of one, does not span."""
-        if step.name not in ("slice", "update_slice"):
-            return []
-        part = step.results[0] if step.name == "slice" else step.inputs[1].spec
-        axes = zip(step.inputs[0].shape, part.shape, step.attributes["starts"], strict=True)
-        return [
-            axis
-            for axis, (whole, count, start) in enumerate(axes)
-            if count not in (0, whole) and isinstance(start, int) and start >= 0
-        ]
+    def _compile(self, device: Device, history: list[list[int]]) -> _Known:
+        sites = self._split.sites
+        expected = set(self._expected_to_vary(sites))
+        for number, seen in enumerate(zip(*history, strict=True)):
+            if len(history) > (_PATIENCE if len(set(seen)) > 1 else 2 * _PATIENCE):
+                expected.add(number)
+        lifting = lift(sites, history, "number", expected)
+        reason = "a number in a lazy graph changed" if len(history) > 1 else "a new lazy graph"
+        plan = plans.plan_for(self._graph(lifting), device, reason=reason)
+        return _Known(history, lifting, plan.bind({}))
 
-    def _split(self) -> tuple[tuple[Any, ...], list[int]]:
-        """What is left of each step without its numbers, and those."""
-        structure: list[Any] = []
-        numbers: list[int] = []
-        for step in self.steps:
-            attributes = step.attributes
-            if step.name == "constant" and step not in self._kept:
-                structure.append(None)
-                numbers.append(attributes["value"].bits)
-            elif axes := self._lifted_axes(step):
-                starts = attributes["starts"]
-                fixed = tuple(None if axis in axes else n for axis, n in enumerate(starts))
-                structure.append((step.name, fixed, attributes["steps"]))
-                numbers += (starts[axis] for axis in axes)
-            else:
-                structure.append((step.name, attributes) if attributes else step.name)
-        return tuple(structure), numbers
-
-    def _sites(self) -> list[Site]:
+    def _expected_to_vary(self, sites: Sequence[Site]) -> Iterator[int]:
+        """Random keys; and the numbers that the user seems to have written, if they are few."""
         lengths = collections.Counter(id(step.origin) for step in self.steps)
-        sites = []
-        for step in self.steps:
-            small = lengths[id(step.origin)] <= _SMALL_OPERATION
-            if step.name == "constant" and step not in self._kept:
-                drawn = step.origin is RANDOM_DRAW
-                sites.append(Site(step.results[0].dtype, small and not drawn, drawn))
-            sites += [Site(None, small)] * len(self._lifted_axes(step))
-        return sites
+        constants, starts = list[int](), list[int]()
+        for number, site in enumerate(sites):
+            origin = self.steps[site.position].origin
+            if origin is RANDOM_DRAW:
+                yield number
+            elif lengths[id(origin)] <= _SMALL_OPERATION:
+                (starts if site.dtype is None else constants).append(number)
+        yield from constants if len(constants) <= _MOST_EAGER_CONSTANTS else ()
+        yield from starts if len(starts) <= _MOST_EAGER_STARTS else ()
 
     def _graph(self, lifting: Lifting) -> Graph:
         tensors = [TensorDescription(n, spec) for n, spec in enumerate(self._specs)]
         unused = iter(tensors[len(self.inputs) :])
-        slots = iter(lifting.slots)
         operations = []
         for step, operands in zip(self.steps, self._operands, strict=True):
-            name, attributes = step.name, step.attributes
-            if name == "scalar" or attributes.symbols:
+            if step.name == "scalar" or step.attributes.symbols:
                 raise _not_known_yet()
-            if name == "constant" and step not in self._kept:
-                if (argument := next(slots).argument) is not None:
-                    dtype = step.results[0].dtype
-                    name, attributes = (
-                        "scalar",
-                        Attributes({"name": _name(argument), "dtype": dtype}),
-                    )
-            elif axes := self._lifted_axes(step):
-                starts = list(attributes["starts"])
-                for axis, (argument, shift) in zip(axes, slots, strict=False):
-                    if argument is not None:
-                        starts[axis] = sizes.symbol(_name(argument)) + shift
-                attributes = Attributes({**attributes, "starts": tuple(starts)})
             inputs = tuple(tensors[n] for n in operands)
             outputs = tuple(next(unused) for _ in step.results)
-            operations.append(Operation(name, inputs, outputs, attributes, step.origin))
+            operations.append(Operation(step.name, inputs, outputs, step.attributes, step.origin))
         return Graph(
             parameters=tuple((f"in{n}", tensors[n]) for n in range(len(self.inputs))),
             weights=(),
-            operations=tuple(operations),
+            operations=tuple(lifting.apply(operations)),
             results=tuple((f"out{n}", tensors[id_]) for n, id_ in enumerate(self._results)),
         )
-
-
-def _name(argument: int) -> str:
-    return f"number{argument}"
-
-
-def _special_exponent(power: Step) -> Step | None:
-    """The constant exponent, if it is one that has a faster or more exact form."""
-    step = power.inputs[1].step
-    while step is not None and step.name in ("broadcast", "reshape", "cast"):
-        step = step.inputs[0].step
-    if step is None or step.name != "constant":
-        return None
-    exponent = step.attributes["value"].number
-    return step if abs(exponent) <= _LARGEST_SPECIAL_EXPONENT and 2 * exponent % 1 == 0 else None
 
 
 def _not_known_yet() -> TraceError:

@@ -1,83 +1,158 @@
-"""Decides which numbers of a lazy graph are arguments, so that one plan serves many runs.
+"""Turns a graph's numbers into arguments, so that one plan serves many runs.
 
-A number is a constant's value or a slice's start. Lifting all of them would spend the kernels'
-few argument words on things like the coefficients of GELU, and hide the offsets of a stencil from
-fusion. So a few that look like the user's are lifted at once, and the others once they have varied.
+A number is a constant's bits or a slice's start. Lifting all of them would spend the kernels' few
+argument words on things like the coefficients of GELU, and hide the offsets of a stencil from
+fusion. So only those are lifted that have varied, or that the caller expects to.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.descriptions import Attributes, Operation
 from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.values import Step
+from fusion_mlir.runtime.arguments import Bits
 
-_MOST_EAGER_CONSTANTS = 32
-_MOST_EAGER_STARTS = 6
-# After this many plans, numbers stop sharing arguments; after twice as many, all are lifted.
-_PATIENCE = 3
+Recorded: TypeAlias = Step | Operation
+R = TypeVar("R", Step, Operation)
+
+_LARGEST_SPECIAL_EXPONENT = 16
 
 
 class Site(NamedTuple):
     """Where a number stands."""
 
+    position: int  # Of the operation.
     dtype: DType | None  # None for a slice's start.
-    likely_users: bool
-    always_varies: bool = False
 
 
 class Slot(NamedTuple):
     """The number is `arguments[argument] + shift`, or with no argument just `shift`."""
 
-    argument: int | None
+    argument: str | None
     shift: int
 
 
 @attrs.frozen
+class Split:
+    """Operations, taken apart into what remains of each without its numbers, and the numbers."""
+
+    forms: tuple[Any, ...]
+    sites: list[Site]
+    numbers: list[int]
+
+
+def split(operations: Sequence[R], maker: Callable[[Any], R | None]) -> Split:
+    """`maker` gives the operation that makes an operand."""
+    kept = {id(_special_exponent(op, maker)) for op in operations if op.name == "pow"}
+    forms: list[Any] = []
+    sites, numbers = [], []
+    for position, op in enumerate(operations):
+        attributes = op.attributes
+        if op.name == "constant" and id(op) not in kept:
+            forms.append(None)
+            sites.append(Site(position, attributes["value"].dtype))
+            numbers.append(attributes["value"].bits)
+        elif axes := _partial_axes(op):
+            starts = attributes["starts"]
+            fixed = tuple(None if axis in axes else start for axis, start in enumerate(starts))
+            forms.append((op.name, fixed, attributes["steps"]))
+            sites += [Site(position, None)] * len(axes)
+            numbers += (starts[axis] for axis in axes)
+        else:
+            forms.append((op.name, attributes) if attributes else op.name)
+    return Split(tuple(forms), sites, numbers)
+
+
+def _partial_axes(op: Recorded) -> list[int]:
+    """The axes that a slice, or an update of one, does not span."""
+    if op.name not in ("slice", "update_slice"):
+        return []
+    part = op.attributes["shape"] if op.name == "slice" else op.inputs[1].shape
+    axes = zip(op.inputs[0].shape, part, op.attributes["starts"], strict=True)
+    return [
+        axis
+        for axis, (whole, count, start) in enumerate(axes)
+        if count not in (0, whole) and isinstance(start, int) and start >= 0
+    ]
+
+
+def _special_exponent(power: R, maker: Callable[[Any], R | None]) -> R | None:
+    """The constant exponent, if it is one that has a faster or more exact form."""
+    op = maker(power.inputs[1])
+    while op is not None and op.name in ("broadcast", "reshape", "cast"):
+        op = maker(op.inputs[0])
+    if op is None or op.name != "constant":
+        return None
+    exponent = op.attributes["value"].number
+    return op if abs(exponent) <= _LARGEST_SPECIAL_EXPONENT and 2 * exponent % 1 == 0 else None
+
+
+@attrs.frozen
 class Lifting:
-    """How the numbers of one structure follow from the arguments. Constants are given as bits."""
+    """How the numbers at some sites follow from the arguments."""
 
-    slots: tuple[Slot, ...]
-    history: tuple[Sequence[int], ...]
+    sites: Sequence[Site]
+    slots: Sequence[Slot]
 
-    def arguments(self, numbers: Sequence[int]) -> dict[int, int] | None:
-        """The arguments that give `numbers`, if there are any."""
-        found: dict[int, int] = {}
+    def arguments(self, numbers: Sequence[int]) -> dict[str, int] | None:
+        """The scalars and symbols that give `numbers`, if there are any."""
+        found: dict[str, int] = {}
         for (argument, shift), number in zip(self.slots, numbers, strict=True):
             value = number - shift
-            if value < 0 or value != (0 if argument is None else found.setdefault(argument, value)):
+            fitting = 0 if argument is None else found.setdefault(argument, Bits(value))
+            if value < 0 or value != fitting:
                 return None
         return found
 
+    def apply(self, operations: Iterable[Operation]) -> Iterator[Operation]:
+        """The operations, with scalars and symbols in place of the lifted numbers."""
+        slots: dict[int, list[Slot]] = {}
+        for site, slot in zip(self.sites, self.slots, strict=True):
+            slots.setdefault(site.position, []).append(slot)
+        for position, op in enumerate(operations):
+            yield _lifted(op, slots[position]) if position in slots else op
 
-def lift(sites: Sequence[Site], history: Sequence[Sequence[int]]) -> Lifting:
-    """A lifting that fits every list of numbers in `history`.
 
-    Constants that have always been equal share an argument, and so do starts that move together.
+def _lifted(op: Operation, slots: Sequence[Slot]) -> Operation:
+    if op.name == "constant":
+        [(argument, _)] = slots
+        scalar = Attributes({"name": argument, "dtype": op.outputs[0].dtype})
+        return op if argument is None else attrs.evolve(op, name="scalar", attributes=scalar)
+    starts = list(op.attributes["starts"])
+    for axis, (argument, shift) in zip(_partial_axes(op), slots, strict=True):
+        if argument is not None:
+            starts[axis] = sizes.symbol(argument) + shift
+    return attrs.evolve(op, attributes=Attributes({**op.attributes, "starts": tuple(starts)}))
+
+
+def lift(
+    sites: Sequence[Site],
+    history: Sequence[Sequence[int]],
+    prefix: str,
+    separate: Collection[int] = (),
+) -> Lifting:
+    """A lifting that fits every list of numbers in `history`. `prefix` names its arguments.
+
+    The sites numbered in `separate` get an argument each. Of the others, constants that have
+    always been equal share one, and so do starts that have moved together.
     """
-    constants = sum(site.likely_users and site.dtype is not None for site in sites)
-    starts = sum(site.likely_users and site.dtype is None for site in sites)
     groups: dict[Hashable, list[int]] = {}
-    for position, site in enumerate(sites):
-        seen = [numbers[position] for numbers in history]
-        is_start = site.dtype is None
-        few = starts <= _MOST_EAGER_STARTS if is_start else constants <= _MOST_EAGER_CONSTANTS
-        varied = len(set(seen)) > 1
-        if (
-            site.always_varies
-            or (site.likely_users and few)
-            or len(history) > (_PATIENCE if varied else 2 * _PATIENCE)
-        ):
-            groups[position] = [position]
-        elif varied:
-            course = tuple(number - seen[0] * is_start for number in seen)
-            groups.setdefault((str(site.dtype), course), []).append(position)
+    for number, (site, seen) in enumerate(zip(sites, zip(*history, strict=True), strict=True)):
+        if number in separate:
+            groups[number] = [number]
+        elif len(set(seen)) > 1:
+            course = tuple(each - seen[0] for each in seen) if site.dtype is None else seen
+            groups.setdefault((str(site.dtype), course), []).append(number)
     latest = history[-1]
-    slots = [Slot(None, number) for number in latest]
-    for argument, positions in enumerate(groups.values()):
-        least = min(latest[position] for position in positions)
-        for position in positions:
-            slots[position] = Slot(argument, latest[position] - least)
-    return Lifting(tuple(slots), tuple(history))
+    slots = [Slot(None, value) for value in latest]
+    for argument, members in enumerate(groups.values()):
+        least = min(latest[member] for member in members)
+        for member in members:
+            slots[member] = Slot(f"{prefix}.{argument}", latest[member] - least)
+    return Lifting(sites, slots)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
 from fusion_mlir.compiler import cache, checks
 from fusion_mlir.graph.graph import Graph
+from fusion_mlir.lazy import cutting
+from fusion_mlir.lazy.chains import BoundChain, Chain
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.device import Device
 from fusion_mlir.runtime.executables import Bound, Executable
@@ -17,17 +19,19 @@ from fusion_mlir.targets import Options
 
 MOST_PLANS = 512
 
+Runner: TypeAlias = Bound | BoundChain
+
 
 @attrs.frozen(eq=False)
 class Plan:
-    """A shared executable, with the error messages of the graph that asked for it."""
+    """What equal graphs share, with the error messages of the graph that asked for it."""
 
-    executable: Executable
+    shared: Executable | Chain
     complaints: list[str]
 
-    def bind(self, constants: Mapping[str, Any]) -> Bound:
+    def bind(self, constants: Mapping[str, Any]) -> Runner:
         """Gives the plan its weights, as ndarrays or Buffers, and does the work on those."""
-        return self.executable.bind(constants, self.complaints)
+        return self.shared.bind(constants, self.complaints)
 
 
 class _Entry:
@@ -44,7 +48,16 @@ def plan_for(
     graph: Graph, device: Device, *, fuse: bool = True, portable: bool = False, reason: str = ""
 ) -> Plan:
     """The plan for `graph`, from memory, the disk or the compiler. `reason` is for the log."""
-    options = Options(device.target, fuse, portable)
+
+    def executable_for(whole: Graph) -> Executable:
+        return _executable(whole, device, Options(device.target, fuse, portable), reason)
+
+    cuts = cutting.cut(graph)
+    shared = executable_for(graph) if cuts is None else Chain(graph, *cuts, device, executable_for)
+    return Plan(shared, checks.complaints(graph))
+
+
+def _executable(graph: Graph, device: Device, options: Options, reason: str) -> Executable:
     key = attrs.evolve(graph, constants={}, structure=None), device, options
     with _lock:
         entry = _recent.get(key) or _recent.setdefault(key, _Entry())
@@ -54,7 +67,7 @@ def plan_for(
     with entry.lock:  # Threads that want the same plan wait for one compile.
         if entry.executable is None:
             entry.executable = Executable(cache.program_for(graph, options, reason), device)
-    return Plan(entry.executable, checks.complaints(graph))
+        return entry.executable
 
 
 def forget_plans() -> None:

@@ -61,8 +61,13 @@ def free_symbols(program: Program) -> list[str]:
     axes = [size for _, spec in program.parameters for size in spec.shape]
     sides = [side for guard in program.guards for side in (guard.left, guard.right)]
     names = {symbol.name for symbol in sizes.symbols_of(*axes, *sides, program.work)}
-    settled = {symbol.name for size in axes if (symbol := sizes.as_symbol(size))}
-    return sorted((names | set(program.main.symbols)) - settled)
+    return sorted((names | set(program.main.symbols)) - settled_symbols(program.parameters))
+
+
+def settled_symbols(parameters: NamedSpecs) -> set[str]:
+    """The symbols that are the size of an input's axis."""
+    axes = (size for _, spec in parameters for size in spec.shape)
+    return {symbol.name for size in axes if (symbol := sizes.as_symbol(size))}
 
 
 def _solve_for_one(zero: Size, values: dict[str, int]) -> bool:

@@ -1,0 +1,94 @@
+"""Runs the pieces of a long graph one after another, as if they were one executable."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fusion_mlir.graph.build import RANDOM_KEY
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.lazy.cutting import Piece
+from fusion_mlir.runtime import arguments, random
+from fusion_mlir.runtime.buffers import Buffer
+from fusion_mlir.runtime.device import Array, Device
+from fusion_mlir.runtime.executables import Bound, Executable
+
+
+class Chain:
+    """The pieces of `graph`, each with its executable. It holds no weights."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        pieces: Sequence[Piece],
+        results: Sequence[int],
+        device: Device,
+        executable_for: Callable[[Graph], Executable],
+    ) -> None:
+        self.pieces, self.results, self.device = pieces, results, device
+        graphs = {id(piece.graph): piece.graph for piece in pieces}
+        executables = {key: executable_for(each) for key, each in graphs.items()}
+        self._executables = [executables[id(piece.graph)] for piece in pieces]
+        self.parameters = tuple(graph.inputs.items())
+        self.input_ids = [tensor.id for _, tensor in graph.parameters]
+        self.guards = graph.guards
+        settled = arguments.settled_symbols(self.parameters)
+        self.free_symbols = {symbol.name for symbol in graph.symbols} - settled
+        self.random_keys = [name for name in graph.scalars if name.startswith(RANDOM_KEY)]
+        last_readers = {id_: n for n, piece in enumerate(pieces) for id_ in piece.inputs}
+        self.last_uses: list[list[int]] = [[] for _ in pieces]
+        for id_ in last_readers.keys() - set(results):
+            self.last_uses[last_readers[id_]].append(id_)
+
+    def bind(self, weights: Mapping[str, Any], complaints: Sequence[str]) -> BoundChain:
+        known: dict[Any, Bound] = {}
+        links = []
+        for piece, executable in zip(self.pieces, self._executables, strict=True):
+            if (key := (executable, *piece.weights.values())) not in known:
+                known[key] = executable.bind({own: weights[n] for own, n in piece.weights.items()})
+            links.append(known[key])
+        return BoundChain(self, links).blaming(complaints)
+
+
+class BoundChain:
+    """What `Bound` is to an executable."""
+
+    def __init__(self, chain: Chain, links: Sequence[Bound]) -> None:
+        self._chain, self._links = chain, links
+
+    def blaming(self, complaints: Sequence[str]) -> BoundChain:
+        left = iter(complaints)
+        links = [
+            link.blaming(list(itertools.islice(left, piece.checks))) if piece.checks else link
+            for piece, link in zip(self._chain.pieces, self._links, strict=True)
+        ]
+        return BoundChain(self._chain, links)
+
+    def __call__(
+        self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
+    ) -> list[Buffer]:
+        chain = self._chain
+        shapes = [x.shape for x in inputs]
+        given = {name: scalars[name] for name in chain.free_symbols if name in scalars}
+        symbols = arguments.solve_symbols(chain.parameters, chain.guards, shapes, given)
+        scalars = {**scalars, **{name: random.next_key() for name in chain.random_keys}}
+        live = {
+            id_: x if isinstance(x, Buffer) else Buffer.sharing(x, chain.device)
+            for id_, x in zip(chain.input_ids, inputs, strict=True)
+        }
+        for piece, link, dying in zip(chain.pieces, self._links, chain.last_uses, strict=True):
+            own = {name: scalars[outer] for name, outer in piece.scalars.items()}
+            numbers = {**symbols, **piece.lifted, **own}
+            live.update(
+                zip(piece.outputs, link([live[n] for n in piece.inputs], numbers), strict=True)
+            )
+            for id_ in dying:
+                del live[id_]
+        return [live[id_] for id_ in chain.results]
+
+    def arrays(self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]) -> list[Array]:
+        results = self(inputs, scalars)
+        for result in results:
+            result.check()
+        return [result.contents() for result in results]
