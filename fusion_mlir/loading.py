@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -18,6 +19,7 @@ from fusion_mlir.graph import editing, file
 from fusion_mlir.graph.disk import PathLike, reading
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.specs import as_shape
+from fusion_mlir.runtime.container import is_artifact
 
 _MLIR_START = re.compile(r'(\s++|//[^\n]*+)*+(module\b|func\.func\b|"builtin\.|"func\.|[#!]\w+ *=)')
 
@@ -33,7 +35,7 @@ def load_graph(
     int_dtype: Any = None,
     null_as: float | None = None,
 ) -> Graph:
-    """Reads a saved graph, `dialect` or `fused` text, or a Burn recording.
+    """Reads a saved graph, `dialect` or `fused` text, a Burn recording, or an artifact's graph.
 
     `source` is a path, or Burn records as Python data. The format is told from the content.
 
@@ -78,6 +80,11 @@ class Boundary:
 
 def read_graph(source: Any, boundary: Boundary, burn: Mapping[str, Any]) -> Graph:
     """`load_graph`, except that weights may lack their data, which inspection does not need."""
+    if isinstance(source, str | os.PathLike) and is_artifact(source):
+        from fusion_mlir.artifacts import stored_graph
+
+        refuse_burn_options(burn, os.fspath(source))
+        return edited(stored_graph(source), boundary)
     if isinstance(source, str | os.PathLike):
         return decode_graph(read_bytes(source), os.fspath(source), boundary, burn)
     if isinstance(source, bytes):
@@ -92,9 +99,9 @@ def decode_graph(data: bytes, path: str, boundary: Boundary, burn: Mapping[str, 
     if documents.is_document(data):
         return _from_document(documents.decode(data, path), path, boundary, burn)
     if _MLIR_START.match(text := _as_text(data, path)):
-        _refuse_burn_options(burn, path)
+        refuse_burn_options(burn, path)
         # Editing or fusing may have dropped weights that the caller still has.
-        return _edited(_from_mlir(text, path), boundary, spare_constants=True)
+        return edited(_from_mlir(text, path), boundary, spare_constants=True)
     if not text.strip() and not data.strip(b"\xef\xbb\xbf\xff\xfe \t\r\n"):
         raise FormatError(f"{path}: the file is empty")
     raise FormatError(f"{path}: not a saved graph, fusion MLIR text or a Burn recording")
@@ -128,9 +135,9 @@ def _as_text(data: bytes, path: str) -> str:
 
 def _from_document(document: Any, path: str, boundary: Boundary, burn: Mapping[str, Any]) -> Graph:
     if file.is_graph_document(document):
-        _refuse_burn_options(burn, path)
+        refuse_burn_options(burn, path)
         with documents.paused_collector():
-            return _edited(file.from_document(document, path), boundary, spare_constants=False)
+            return edited(file.from_document(document, path), boundary)
     from fusion_mlir.frontends.burn import load
 
     if isinstance(boundary.constants, str | os.PathLike):
@@ -144,11 +151,9 @@ def _from_mlir(text: str, path: str) -> Graph:
     from fusion_mlir.dialect import companions
     from fusion_mlir.dialect.encoding import PARSED_TEXT
 
-    try:
+    with naming_text(path):
         module = dialect.parse(text)
         graph = companions.restore(module, dialect.read(module))
-    except FormatError as error:
-        raise FormatError(f"{path}: {str(error).replace(PARSED_TEXT, path)}") from None
     operations = (
         attrs.evolve(op, origin=attrs.evolve(op.origin, file=path))
         if op.origin.file == PARSED_TEXT
@@ -158,13 +163,24 @@ def _from_mlir(text: str, path: str) -> Graph:
     return attrs.evolve(graph, operations=tuple(operations))
 
 
-def _refuse_burn_options(burn: Mapping[str, Any], path: str) -> None:
+@contextlib.contextmanager
+def naming_text(path: str) -> Iterator[None]:
+    """Puts `path` into the errors about MLIR text, which MLIR parses without a name."""
+    from fusion_mlir.dialect.encoding import PARSED_TEXT
+
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"{path}: {str(error).replace(PARSED_TEXT, path)}") from None
+
+
+def refuse_burn_options(burn: Mapping[str, Any], path: str) -> None:
     for option, value in burn.items():
         if value is not None:
             raise ArgumentError(f"{option} is for Burn recordings, and {path} is not one")
 
 
-def _edited(graph: Graph, boundary: Boundary, *, spare_constants: bool) -> Graph:
+def edited(graph: Graph, boundary: Boundary, *, spare_constants: bool = False) -> Graph:
     names = boundary.names or {}
     if names:
         graph = editing.renamed(graph, names)
@@ -199,8 +215,8 @@ def read_arrays(path: PathLike) -> Mapping[str, Any]:
             return {name: _stored_array(entry) for name, entry in safetensors.deserialize(data)}
     except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, EOFError) as error:
         raise FormatError(f"{path}: cannot read its arrays: {error}") from None
-    if documents.is_document(data):
-        return decode_graph(data, os.fspath(path), Boundary(), {}).constants
+    if documents.is_document(data) or is_artifact(path):
+        return read_graph(path, Boundary(), {}).constants
     raise FormatError(f"{path}: not a safetensors, .npz or graph file")
 
 

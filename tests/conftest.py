@@ -6,6 +6,8 @@ import tempfile
 
 import hypothesis
 
+SKIPPED = "fusion-mlir/skipped"
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -18,6 +20,11 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+    parser.addoption(
+        "--remaining",
+        action="store_true",
+        help="run only what the last run left: the thorough tests, and those that it skipped",
+    )
 
 
 def pytest_configure(config):
@@ -34,5 +41,17 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--thorough"):
         return
-    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
-    items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    remaining = config.getoption("--remaining")
+    skipped = set(config.cache.get(SKIPPED, [])) if remaining else set()
+
+    def is_left_over(item):
+        was_skipped = any(node.nodeid in skipped for node in item.listchain())
+        return was_skipped or item.get_closest_marker("thorough") is not None
+
+    config.hook.pytest_deselected(items=[i for i in items if is_left_over(i) != remaining])
+    items[:] = [item for item in items if is_left_over(item) == remaining]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if hasattr(config, "cache") and not config.getoption("--remaining"):
+        config.cache.set(SKIPPED, [r.nodeid for r in terminalreporter.stats.get("skipped", [])])

@@ -187,7 +187,8 @@ def reference_row(op: Primitive) -> str:
         for name, kind in op.attributes.items()
     )
     signature = f"({listed(dict(op.operands))}) → {listed(dict(op.results))}"
-    return f"| `{op.name}` | {signature.replace('result: ', '')} | {where} | {attributes} | {op.summary} |"
+    cells = (f"`{op.name}`", signature.replace("result: ", ""), where, attributes, op.summary)
+    return f"| {' | '.join(cells)} |"
 
 
 def dialect_reference() -> Iterator[str]:

@@ -13,7 +13,6 @@ import numpy as np
 from iree.compiler import ir
 
 from fusion_mlir.dialect import encoding
-from fusion_mlir.errors import FormatError
 from fusion_mlir.graph import dtypes, structure
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.specs import TensorSpec
@@ -41,17 +40,10 @@ def attach(module: ir.Module, graph: Graph) -> None:
 def restore(module: ir.Module, graph: Graph) -> Graph:
     """`graph`, read from `module`, with whatever of `attach` still fits it after editing."""
     attributes = module.operation.attributes
-    data = attributes[_DATA] if _DATA in attributes else None  # noqa: SIM401
     with module.context, ir.Location.unknown():
-        constants = {
-            name: _array(data[name], tensor.spec)
-            for name, tensor in graph.weights
-            if isinstance(data, ir.DictAttr) and name in data
-            if isinstance(data[name], ir.DenseElementsAttr)
-            if data[name].type == _stored_type(tensor.spec)
-        }
-    nesting = _structure(attributes[_STRUCTURE], graph) if _STRUCTURE in attributes else None
-    return attrs.evolve(graph, constants=constants, structure=nesting)
+        found = {name: _array(attributes, name, tensor.spec) for name, tensor in graph.weights}
+    constants = {name: array for name, array in found.items() if array is not None}
+    return attrs.evolve(graph, constants=constants, structure=_structure(attributes, graph))
 
 
 def _stored_dtype(dtype: dtypes.DType) -> dtypes.DType:
@@ -68,16 +60,22 @@ def _dense(array: Any) -> ir.Attribute:
     return ir.DenseElementsAttr.get(bits, type=_stored_type(TensorSpec(array.shape, array.dtype)))
 
 
-def _array(dense: ir.Attribute, spec: TensorSpec) -> Any:
+def _array(attributes: ir.OpAttributeMap, name: str, spec: TensorSpec) -> Any:
+    try:
+        dense = attributes[_DATA][name]
+    except (KeyError, TypeError):
+        return None
+    if not isinstance(dense, ir.DenseElementsAttr) or dense.type != _stored_type(spec):
+        return None
     array = np.array(dense)
     return array != 0 if spec.dtype == dtypes.BOOL else array.view(spec.dtype)
 
 
-def _structure(text: ir.Attribute, graph: Graph) -> Any:
+def _structure(attributes: ir.OpAttributeMap, graph: Graph) -> Any:
     try:
-        found = ast.literal_eval(text.value)
+        found = ast.literal_eval(attributes[_STRUCTURE].value)
         structure.check(found, list(graph.inputs), list(graph.outputs))
-    except (FormatError, AttributeError, ValueError, TypeError, SyntaxError, RecursionError):
+    except (KeyError, AttributeError, ValueError, TypeError, SyntaxError, RecursionError):
         return None
     returned = structure.leaves(structure.rebuild(found, {name: name for name in graph.outputs}))
     return found if set(graph.outputs) <= {n for n in returned if isinstance(n, str)} else None

@@ -171,8 +171,13 @@ class _Reader:
             results = self._operands(last)
             current = function
             return self._assemble(function, arguments, tuple(operations), results)
-        except (FusionError, UnicodeError) as error:
-            raise FormatError(f"{error}\n  in {_describe(current)}") from None
+        except (FusionError, TypeError) as error:
+            # The bindings raise TypeError for the few kinds of attribute that they cannot wrap.
+            cause = (
+                error if isinstance(error, FusionError) else "an attribute is of an unknown kind"
+            )
+            place = encoding.read_origin(current.location).place
+            raise FormatError(f"{cause}\n  in {Origin(current.name, place)}") from None
 
     def _define(self, values: Sequence[ir.Value]) -> tuple[TensorDescription, ...]:
         defined = []
@@ -263,11 +268,3 @@ def _read_guards(relations: object) -> tuple[Guard, ...]:
         raise FormatError(f'{_ASSUMED} lists relations such as [size, "<=", size]')
 
     return tuple(map(guard, relations if isinstance(relations, tuple) else [relations]))
-
-
-def _describe(op: ir.Operation) -> str:
-    try:
-        name, place = op.name, encoding.read_origin(op.location).place
-    except UnicodeError:
-        return "an operation whose name or location is not UTF-8"
-    return str(Origin(name, place))

@@ -20,6 +20,7 @@ MAX_OPERATIONS = 2_000_000
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _BRACKETS = re.compile(_STRING + r"|//[^\n]*|->|([(\[{<])|([)\]}>])")
+_ESCAPES = re.compile(r"//[^\n\"]*$|\\\\|((?:\\[89A-Fa-f][0-9A-Fa-f])+)", re.MULTILINE)
 _UNKNOWN_LOCATION = re.compile(rf"({_STRING})| loc\(unknown\)")
 
 
@@ -46,6 +47,7 @@ def text_of(module: ir.Module, *, locations: bool = True) -> str:
 def parse(text: str) -> ir.Module:
     """The verified module that `text` spells. Raises FormatError."""
     _check_nesting(text)
+    _check_strings(text)
     try:
         module = ir.Module.parse(text, new_context())
     except ir.MLIRError as error:
@@ -62,6 +64,15 @@ def _check_nesting(text: str) -> None:
             depth = max(depth + (1 if match.lastindex == 1 else -1), 0)
             if depth > MAX_NESTING:
                 raise FormatError(f"brackets nest deeper than the limit of {MAX_NESTING}")
+
+
+def _check_strings(text: str) -> None:
+    """The bindings abort the process on a string that is not UTF-8."""
+    for match in _ESCAPES.finditer(text):
+        try:
+            bytes.fromhex((match[1] or "").replace("\\", "")).decode()
+        except UnicodeDecodeError:
+            raise FormatError(f"the escape {match[1][:40]} is not UTF-8") from None
 
 
 def read(module: ir.Module) -> Graph:

@@ -31,7 +31,8 @@ def verified_functions(module: ir.Module) -> dict[str, Function]:
 def complaint(error: ir.MLIRError) -> str:
     """MLIR's first diagnostic as one line, without the IR that it attaches."""
     for diagnostic in error.error_diagnostics:
-        place = encoding.read_origin(diagnostic.location.maybe_downcast()).place
+        found = ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)
+        place = encoding.read_origin(found).place
         message = diagnostic.message.partition("\n")[0][:300]
         return f"{message}\n  at {place}" if place else message
     return "this is not valid MLIR"

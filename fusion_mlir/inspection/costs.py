@@ -14,11 +14,11 @@ def bytes_moved(kernel: Graph) -> Size:
     read = {tensor.id: tensor.spec.size for _, tensor in kernel.results}
     for op in reversed(kernel.operations):
         for position, tensor in enumerate(op.inputs):
-            count = tensor.spec.size
+            count = whole = tensor.spec.size
             if position == 0 and op.name in (*VIEWS, "gather"):
                 count = read.get(op.outputs[0].id, 0)
             count += read.get(tensor.id, 0)
-            read[tensor.id] = count if sizes.is_less(count, tensor.spec.size) else tensor.spec.size
+            read[tensor.id] = count if sizes.is_nonnegative(whole - count) else whole
     arguments = kernel.parameters + kernel.weights
     loaded = sizes.total(read.get(t.id, 0) * t.dtype.itemsize for _, t in arguments)
     return loaded + sizes.total(tensor.spec.nbytes for _, tensor in kernel.results)

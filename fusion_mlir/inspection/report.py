@@ -80,8 +80,9 @@ class Report:
     def _lines(self) -> Iterator[str]:
         moved = sum((kernel.bytes_moved for kernel in self.kernels), start=0)
         yield (
-            f"{counted(self.operation_count, 'operation')} in {counted(len(self.kernels), 'kernel')} "
-            f"for {self.target}; a call moves {format_bytes(moved)}"
+            f"{counted(self.operation_count, 'operation')} in "
+            f"{counted(len(self.kernels), 'kernel')} for {self.target}; "
+            f"a call moves {format_bytes(moved)}"
         )
         for number, kernel in enumerate(self.kernels):
             yield f"\nkernel {number}: {kernel.schedule} (@{kernel.name})"
@@ -142,7 +143,8 @@ def _kernels(functions: Mapping[str, Function], caller: str) -> list[KernelRepor
 
 def _kernel(call: Operation, function: Function) -> KernelReport:
     body = function.graph
-    places = (op.origin.place for op in body.operations)
+    # Equal kernels share one body, so each call lists the lines that it stands for.
+    places = call.attributes.get("lines") or [op.origin.place for op in body.operations]
     return KernelReport(
         name=function.name,
         schedule=function.attributes["schedule"],

@@ -66,16 +66,11 @@ def _fusion_text(graph: Graph, options: Options | None) -> str:
 
 
 def _lowered_text(graph: Graph, options: Options, stage: str) -> str:
-    from iree.compiler import ir
-
     from fusion_mlir import dialect
     from fusion_mlir.codegen.iree import compile_module
-    from fusion_mlir.codegen.lower import lower
-    from fusion_mlir.compiler.driver import completed, optimised
+    from fusion_mlir.compiler.driver import lowered
 
-    module = optimised(completed(graph), options)
-    with module.context, ir.Location.unknown():
-        lowered = lower(module, options).module
+    module = lowered(graph, options).module
     if stage == "lowered":
-        return dialect.text_of(lowered, locations=False)
-    return compile_module(lowered, options.target, stop_at=stage).decode(errors="replace")
+        return dialect.text_of(module, locations=False)
+    return compile_module(module, options.target, stop_at=stage).decode(errors="replace")

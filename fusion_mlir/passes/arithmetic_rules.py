@@ -88,7 +88,7 @@ def _neutral(name: str, dtype: DType) -> Literal:
 
 
 def drop_neutral_operand(_: Rewriter, step: Step) -> Value | None:
-    """`x * 1`, `x / 1`, `x - 0`, `x + -0.0`, `x | 0`, `x << 0`, `max(x, -inf)` and the like are `x`."""
+    """`x * 1`, `x - 0`, `x + -0.0`, `x | 0`, `x << 0`, `max(x, -inf)` and the like are `x`."""
     x, y = step.inputs
     neutral = _neutral(step.name, x.dtype)
     if literal_of(y) == neutral:

@@ -127,10 +127,12 @@ def test_the_verifier_rejects_briefly_and_names_the_line(line):
         ("module attributes {a = " + "[" * 100_000, "nest deeper"),
         ("func.func @main() {\n call @main() : () -> ()\n return\n}", "recursive"),
         ("func.func @other() {\n return\n}", "no function @main"),
+        ('func.func @main() {\n "\\FF"() : () -> ()\n return\n}', "not UTF-8"),
+        ('func.func @main() attributes {a = loc("b")} {\n return\n}', "unknown kind"),
         ("func.func private @main()", "one block"),
         ("module @a {}\nmodule @b {}", "only functions"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_modules_that_are_no_graph(text, cause):
     with pytest.raises(fm.FormatError, match=cause):

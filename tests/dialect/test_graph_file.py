@@ -82,7 +82,8 @@ def test_encodings_and_line_ends_do_not_matter(encoding, stage, tmp_path):
     ],
 )
 def test_malformed_files_say_what_is_wrong(old, new, cause, tmp_path):
-    assert old in (text := VERSION_1.read_text())
+    text = VERSION_1.read_text()
+    assert old in text
     (tmp_path / "bad.json").write_text(text.replace(old, new))
     with pytest.raises(fm.FormatError, match=f"bad.json: .*{cause}"):
         fm.load_graph(tmp_path / "bad.json")

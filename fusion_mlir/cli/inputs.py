@@ -1,0 +1,154 @@
+"""The inputs of a run: read from the command line, or made up."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import io
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir import loading
+from fusion_mlir.errors import ArgumentError, DTypeError, FormatError
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.editing import check_known
+from fusion_mlir.graph.specs import TensorSpec
+
+DEFAULT_SIZE = 32
+
+# Integers may be indices, so ever smaller ones are tried until they are in range.
+_INTEGER_BOUNDS = (100, 10, 2, 1)
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running")
+    group.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="NAME=FILE.npy",
+        help="an input; also NAME=NUMBER, or a .npz or safetensors file of several",
+    )
+    group.add_argument(
+        "--size",
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help=f"a symbolic size of random inputs (default {DEFAULT_SIZE})",
+    )
+    group.add_argument("--device", help="cpu, cuda, vulkan, or one like cuda:1")
+    group.add_argument("--seed", type=_natural, metavar="N", help="for random draws and inputs")
+
+
+def _natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def assignments(flag: str, entries: Iterable[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not equals:
+            raise ArgumentError(f"{flag} takes NAME=VALUE, not {entry!r}")
+        if pairs.setdefault(name, value) != value:
+            raise ArgumentError(f"{flag} gives {name!r} twice")
+    return pairs
+
+
+def read_shape(text: str) -> tuple[int | str, ...]:
+    """`rows,128`; nothing at all is rank 0."""
+    parts = [part.strip() for part in text.strip("()[] ").split(",") if part.strip()]
+    if not all(part.isdecimal() or part.isidentifier() for part in parts):
+        raise ArgumentError(f"{text!r} is not a shape; write one like rows,128")
+    return tuple(int(part) if part.isdecimal() else part for part in parts)
+
+
+def read_array(text: str) -> Any:
+    """The array in a .npy file, or else the number or list that `text` spells."""
+    if not os.path.exists(text):
+        for spelt in (ast.literal_eval, float):
+            try:
+                return spelt(text)
+            except (ValueError, SyntaxError):
+                continue
+    data = loading.read_bytes(text)
+    try:
+        array = np.lib.format.read_array(io.BytesIO(data))
+    except Exception as error:  # NumPy's header parser raises many kinds.
+        raise FormatError(f"{text}: not a .npy file of numbers ({error})") from None
+    # NumPy saves bfloat16 as two anonymous bytes.
+    return array.view(dtypes.BFLOAT16) if array.dtype == np.dtype("V2") else array
+
+
+def given_inputs(entries: Iterable[str], specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
+    inputs: dict[str, Any] = {}
+    for entry in entries:
+        if "=" not in entry and entry.endswith(".npy") and len(specs) == 1:
+            entry = f"{next(iter(specs))}={entry}"
+        name, equals, value = entry.partition("=")
+        if not equals and entry.endswith(".npy"):
+            raise ArgumentError(f"say which input {entry} is, as in --input NAME={entry}")
+        inputs |= {name: read_array(value)} if equals else loading.read_arrays(entry)
+    check_known("--input", inputs, specs)
+    return {name: _as_array(name, value, specs[name]) for name, value in inputs.items()}
+
+
+def _as_array(name: str, value: Any, spec: TensorSpec) -> Any:
+    if isinstance(value, np.ndarray):
+        return value
+    try:
+        array = np.array(value, spec.dtype)
+        if spec.dtype in dtypes.FLOATS or np.array_equal(array, value):
+            return array
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise DTypeError(f"input {name!r} is {spec}, which cannot hold {value!r:.40}")
+
+
+def symbol_values(
+    arguments: argparse.Namespace, specs: Mapping[str, TensorSpec], given: Mapping[str, Any]
+) -> dict[str, int]:
+    """Each symbolic size: from `--size`, else from the inputs that are given, else the default."""
+    symbols = sizes.symbols_of(*(size for spec in specs.values() for size in spec.shape))
+    values = dict.fromkeys(sorted(symbol.name for symbol in symbols), DEFAULT_SIZE)
+    for name, array in given.items():
+        for size, found in zip(specs[name].shape, array.shape, strict=False):
+            if symbol := sizes.as_symbol(size):
+                values[symbol.name] = found
+    chosen = assignments("--size", arguments.size)
+    check_known("--size", chosen, values)
+    if not all(text.isdecimal() for text in chosen.values()):
+        raise ArgumentError("--size takes whole numbers, as in batch=8")
+    return values | {name: int(text) for name, text in chosen.items()}
+
+
+def random_inputs(
+    specs: Mapping[str, TensorSpec],
+    symbols: Mapping[str, int],
+    seed: int | None,
+    attempt: Callable[[dict[str, Any]], object],
+) -> dict[str, Any]:
+    """Normal floats and small integers, on which `attempt` raises no IndexError if any do."""
+    generator = np.random.default_rng(seed or 0)
+
+    def drawn(spec: TensorSpec, bound: int) -> Any:
+        shape = [sizes.evaluate(size, symbols) for size in spec.shape]
+        if spec.dtype in dtypes.FLOATS:
+            return generator.standard_normal(shape).astype(spec.dtype)
+        return generator.integers(2 if spec.dtype == dtypes.BOOL else bound, size=shape).astype(
+            spec.dtype
+        )
+
+    for bound in _INTEGER_BOUNDS:
+        inputs = {name: drawn(spec, bound) for name, spec in specs.items()}
+        try:
+            attempt(inputs)
+            break
+        except IndexError:
+            continue
+    return inputs

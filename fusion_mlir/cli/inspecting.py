@@ -1,0 +1,84 @@
+"""The commands that show the compiler's work: dump, explain and opt."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import json
+
+import fusion_mlir as fm
+from fusion_mlir import loading
+from fusion_mlir.cli import terminal
+from fusion_mlir.cli.sources import graph_of, one_target, read_source
+from fusion_mlir.errors import ArgumentError
+from fusion_mlir.frontends.documents import decode_text
+from fusion_mlir.graph.disk import replacing
+from fusion_mlir.graph.editing import check_known
+from fusion_mlir.inspection.picture import save_picture
+from fusion_mlir.inspection.subjects import options_for
+
+
+def dump(arguments: argparse.Namespace) -> None:
+    """Print a graph at one stage of compiling."""
+    text = fm.dump(
+        graph_of(arguments, need_weights=False),
+        stage=arguments.stage,
+        target=one_target(arguments),
+        fuse=arguments.fuse,
+        portable=arguments.portable,
+    )
+    _emit(text, arguments.output, is_ir=arguments.stage != "asm")
+
+
+def explain(arguments: argparse.Namespace) -> None:
+    """Say which kernels a graph becomes, and why each ends where it does."""
+    report = fm.explain(
+        graph_of(arguments, need_weights=False),
+        target=one_target(arguments),
+        fuse=arguments.fuse,
+        portable=arguments.portable,
+    )
+    if arguments.picture:
+        save_picture(report, arguments.picture)
+    if arguments.json:
+        terminal.show(json.dumps(report.as_json(), indent=2))
+    else:
+        terminal.show(str(report), terminal.REPORT)
+
+
+def opt(arguments: argparse.Namespace) -> None:
+    """Verify fusion MLIR text, run passes on it, and print it.
+
+    The passes run in the order given. Without --pass, the text is only verified and printed.
+    """
+    from iree.compiler import ir
+
+    from fusion_mlir import dialect
+    from fusion_mlir.passes.pipeline import PASSES
+
+    if arguments.list:
+        rows = [(name, (inspect.getdoc(run) or "").split("\n")[0]) for name, run in PASSES.items()]
+        terminal.show(terminal.table(rows))
+        return
+    if arguments.file is None:
+        raise ArgumentError("name a .mlir file, or - for standard input")
+    check_known("--pass", arguments.passes, PASSES)
+    options = options_for(one_target(arguments), fuse=arguments.fuse, portable=arguments.portable)
+    data, path = read_source(arguments.file)
+    text = decode_text(data, path)
+    with loading.naming_text(path):
+        module = dialect.parse(text)
+    for name in arguments.passes:
+        with module.context, ir.Location.unknown():
+            PASSES[name](module, options)
+        dialect.verify(module)
+    locations = " loc(" in text and not arguments.no_locations
+    _emit(dialect.text_of(module, locations=locations), arguments.output, is_ir=True)
+
+
+def _emit(text: str, path: str | None, *, is_ir: bool) -> None:
+    if path in (None, "-"):
+        terminal.show(text, terminal.IR if is_ir else None)
+        return
+    with replacing(str(path)) as file:
+        file.write(text.encode(errors="backslashreplace"))

@@ -1,0 +1,64 @@
+"""The commands that list things: info, cache and devices."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+import fusion_mlir as fm
+from fusion_mlir import settings
+from fusion_mlir.cli import terminal
+from fusion_mlir.compiler import cache as plans
+from fusion_mlir.inspection.report import counted, format_bytes
+from fusion_mlir.runtime import container
+from fusion_mlir.runtime.devices import get_device
+from fusion_mlir.runtime.programs import read_specs
+
+
+def info(arguments: argparse.Namespace) -> None:
+    """Check an artifact and describe it, without running any of its code."""
+    path = arguments.artifact
+    manifest = container.read_manifest(path)
+    with container.understanding(path):
+        sections = {name: format_bytes(size) for name, (_, size) in manifest["sections"].items()}
+        flags = ["--no-fuse"] * (not manifest["fuse"]) + ["--portable"] * manifest["portable"]
+        versions = f"fusion-mlir {manifest['fusion_mlir']} and IREE {manifest['iree']}"
+        rows = [
+            ("file", f"{path} ({format_bytes(os.path.getsize(path))})"),
+            ("built by", ", ".join([versions, *flags])),
+        ]
+        for side in ("input", "output"):
+            rows += [(side, f"{name}: {spec}") for name, spec in read_specs(manifest[f"{side}s"])]
+        weights = container.open_container(path).weights().values()
+        held = format_bytes(sum(array.nbytes for array in weights))
+        rows.append(("weights", f"{counted(len(weights), 'tensor')}, {held}"))
+        for name in (target["name"] for target in manifest["targets"]):
+            rows.append(("target", f"{name} ({sections[f'{name}.code']})"))
+    terminal.show(terminal.table(rows))
+
+
+def cache(arguments: argparse.Namespace) -> None:
+    """Show or clear the disk cache of compiled plans."""
+
+    def contents() -> str:
+        entries = plans.entries()
+        size = format_bytes(sum(status.st_size for _, status in entries))
+        return f"{counted(len(entries), 'plan')}, {size}"
+
+    if arguments.clear:
+        terminal.note(f"clearing {contents()}")
+        plans.trim(0)
+    limit = format_bytes(plans.MOST_BYTES)
+    terminal.show(f"{settings.cache_folder()}: {contents()} (at most {limit})")
+
+
+def devices(arguments: argparse.Namespace) -> None:
+    """List the devices that are present, each with the target that it runs."""
+    terminal.show(terminal.table([(name, _target_of(name)) for name in fm.devices()]))
+
+
+def _target_of(name: str) -> str:
+    try:
+        return get_device(name).target.name
+    except fm.DeviceError as error:
+        return f"cannot be opened: {error}"

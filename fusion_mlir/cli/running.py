@@ -1,0 +1,118 @@
+"""The commands compile and run, and the model that verify and bench work on too."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import fusion_mlir as fm
+from fusion_mlir.artifacts import Artifact
+from fusion_mlir.cli import inputs, terminal
+from fusion_mlir.cli.sources import graph_of, has_graph_flags, listed, one_target
+from fusion_mlir.errors import ArgumentError
+from fusion_mlir.graph import dtypes
+from fusion_mlir.graph.disk import replacing
+from fusion_mlir.graph.graph import Graph
+from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.inspection.report import format_bytes
+from fusion_mlir.runtime import random
+from fusion_mlir.runtime.container import is_artifact
+from fusion_mlir.runtime.devices import get_device
+
+
+def compile_(arguments: argparse.Namespace) -> None:
+    """Compile a graph ahead of time.
+
+    Name several targets to get one artifact for all. An artifact as GRAPH is built again.
+    """
+    graph, output = graph_of(arguments), arguments.output
+    options = {"fuse": arguments.fuse, "portable": arguments.portable}
+    if arguments.emit == "vmfb":
+        from fusion_mlir.compiler.standalone import build_vmfb
+
+        code = build_vmfb(graph, one_target(arguments), **options)
+        with replacing(output) as file:
+            file.write(code)
+    else:
+        fm.compile(graph, targets=listed(arguments.targets) or None, **options).save(output)
+    terminal.note(f"wrote {output} ({format_bytes(os.path.getsize(output))})")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Run a graph or an artifact, and print or save its outputs."""
+    model = model_of(arguments)
+    given = inputs_for(model, arguments, made_up=arguments.random)
+    if arguments.seed is not None:
+        random.seed(arguments.seed)
+    outputs = model.run(given)
+    if arguments.output:
+        _save(outputs, arguments.output)
+    for name, array in outputs.items():
+        spec = TensorSpec(array.shape, array.dtype)
+        terminal.show(f"{name}: {spec}" if arguments.output else f"{name}: {spec}\n{array}")
+
+
+def model_of(arguments: argparse.Namespace) -> Artifact:
+    """An artifact as it was built, or a graph compiled as the flags say."""
+    if not is_artifact(arguments.graph):
+        graph = graph_of(arguments)
+        return compiled(graph, arguments, fuse=arguments.fuse, portable=arguments.portable)
+    if has_graph_flags(arguments) or arguments.targets or arguments.portable or not arguments.fuse:
+        raise ArgumentError(
+            f"{arguments.graph} is compiled already; give those flags to `fusion-mlir compile`"
+        )
+    return fm.load(arguments.graph, device=arguments.device)
+
+
+def compiled(
+    graph: Graph, arguments: argparse.Namespace, *, fuse: bool, portable: bool
+) -> Artifact:
+    targets, device = listed(arguments.targets), arguments.device
+    if not targets:
+        targets = [(device := get_device(device)).target.name]
+    model = fm.compile(graph, targets=targets, fuse=fuse, portable=portable)
+    return model if device is None else model.to(device)
+
+
+def inputs_for(model: Artifact, arguments: argparse.Namespace, *, made_up: bool) -> dict[str, Any]:
+    """The inputs on the command line and, if they may be `made_up`, random ones for the rest."""
+    given = inputs.given_inputs(arguments.input, model.inputs)
+    symbols = inputs.symbol_values(arguments, model.inputs, given)
+    missing = {name: spec for name, spec in model.inputs.items() if name not in given}
+    if not missing:
+        return given
+    if not made_up:
+        needed = ", ".join(f"{name} ({spec})" for name, spec in missing.items())
+        raise ArgumentError(f"missing input {needed}; give --input NAME=FILE.npy, or --random")
+    chosen = "".join(f", {name} = {size}" for name, size in symbols.items())
+    terminal.note(f"using random values for {', '.join(missing)}{chosen}")
+    return given | inputs.random_inputs(
+        missing, symbols, arguments.seed, lambda drawn: model.run(given | drawn)
+    )
+
+
+def _save(outputs: Mapping[str, Any], path: str) -> None:
+    """As `np.savez`, which would mistake some names for its own parameters."""
+
+    def write(file: Any, name: str) -> None:
+        array = np.asarray(outputs[name])
+        if array.dtype == dtypes.BFLOAT16:
+            terminal.note(f"{name} is saved as float32, since NumPy's files have no bfloat16")
+            array = array.astype(dtypes.FLOAT32)
+        np.save(file, array)
+
+    with replacing(path) as file:
+        if path.endswith(".npy"):
+            if len(outputs) != 1:
+                raise ArgumentError(f"there are {len(outputs)} outputs; save them as .npz")
+            write(file, *outputs)
+            return
+        with zipfile.ZipFile(file, "w") as archive:
+            for name in outputs:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    write(member, name)

@@ -1,0 +1,66 @@
+"""The command verify: three ways of compiling must agree."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.cli import terminal
+from fusion_mlir.cli.running import compiled, inputs_for, model_of
+from fusion_mlir.graph import dtypes
+from fusion_mlir.runtime import random
+
+# Sums may be ordered otherwise, and the narrowest float on the way decides how much that shows.
+_TOLERANCES = {
+    dtypes.BFLOAT16: 3e-2,
+    dtypes.FLOAT16: 4e-3,
+    dtypes.FLOAT32: 1e-4,
+    dtypes.FLOAT64: 1e-12,
+}
+
+
+def verify(arguments: argparse.Namespace) -> int:
+    """Check the tuned code against the portable and the unfused code.
+
+    Inputs that are not given are random. Integers, infinities and NaNs must be equal; other floats
+    may differ by a fraction of the output's largest magnitude. The status is 1 if any differs.
+    """
+    model = model_of(arguments)
+    graph, given = model.graph, inputs_for(model, arguments, made_up=True)
+    tolerance = arguments.tolerance
+    if tolerance is None:
+        used = (tensor.dtype for op in graph.operations for tensor in op.outputs)
+        tolerance = max((_TOLERANCES.get(dtype, 0.0) for dtype in used), default=0.0)
+    random.seed(arguments.seed or 0)
+    found = model.run(given)
+    arguments.device = model.device
+    rows, failures = [("output", "against", "difference", "allowed", "")], 0
+    for label, fuse, portable in (("portable", True, True), ("unfused", False, False)):
+        baseline = compiled(graph, arguments, fuse=fuse, portable=portable)
+        random.seed(arguments.seed or 0)
+        for name, expected in baseline.run(given).items():
+            allowed = tolerance if expected.dtype in dtypes.FLOATS else 0.0
+            gap = difference(found[name], expected)
+            failures += gap > allowed
+            verdict = "DIFFERS" if gap > allowed else "ok"
+            rows.append((name, label, f"{gap:.2g}", f"{allowed:g}", verdict))
+    terminal.show(terminal.table(rows, right=(2, 3)), terminal.VERDICTS)
+    if failures:
+        terminal.complain(f"{failures} of {len(rows) - 1} comparisons failed")
+    return int(failures > 0)
+
+
+def difference(found: Any, expected: Any) -> float:
+    """For floats the largest gap over the largest magnitude; else the share of unequal elements."""
+    if expected.dtype not in dtypes.FLOATS:
+        return float(np.count_nonzero(found != expected) / max(expected.size, 1))
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    finite = np.isfinite(found) & np.isfinite(expected)
+    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    found, expected = found[finite], expected[finite]
+    scale = max(np.abs(found).max(initial=0), np.abs(expected).max(initial=0))
+    return float(np.abs(found / scale - expected / scale).max()) if scale else 0.0
