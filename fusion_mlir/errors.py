@@ -1,5 +1,14 @@
 """Every error of ours is a FusionError, and also the built-in that NumPy would raise."""
 
+from __future__ import annotations
+
+import contextvars
+
+# Every TraceError of the trace in progress, so that it can tell whether the user's code caught one.
+refusals: contextvars.ContextVar[list[TraceError] | None] = contextvars.ContextVar(
+    "refusals", default=None
+)
+
 
 class FusionError(Exception):
     """The base of every error that fusion-mlir raises."""
@@ -7,6 +16,11 @@ class FusionError(Exception):
 
 class TraceError(FusionError, TypeError):
     """The function does something that cannot be recorded faithfully."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if (seen := refusals.get()) is not None:
+            seen.append(self)
 
 
 class FormatError(FusionError, ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import re
 
 from fusion_mlir import settings
@@ -15,6 +16,8 @@ __all__ = ["Device", "devices", "get_device"]
 
 _opened: dict[str, Device] = {}
 _lock = forks.Lock()
+# While a function is traced, the default device is the one that it will run on.
+traced: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device", default=None)
 
 
 def get_device(name: str | Device | None = None) -> Device:
@@ -22,6 +25,8 @@ def get_device(name: str | Device | None = None) -> Device:
     if isinstance(name, Device):
         return name
     if name is None:
+        if (device := traced.get()) is not None:
+            return device
         name = settings.default_device()
     if isinstance(name, str) and name in _opened:
         return _opened[name]
