@@ -30,6 +30,14 @@ _EXACT: dict[str, Callable[..., Lanes]] = {
     "select": select,
 }
 
+# SPIR-V has no order on bools.
+_BOOL: dict[str, Callable[..., Lanes]] = {
+    "max": operator.or_,
+    "min": operator.and_,
+    "lt": lambda x, y: ~x & y,
+    "le": lambda x, y: ~x | y,
+}
+
 _INTEGER: dict[str, Callable[..., Lanes]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -66,14 +74,14 @@ class Arithmetic:
 
     def apply(self, name: str, operands: Sequence[Lanes], dtype: DType) -> Lanes:
         """The primitive `name` of operands of one width. `dtype` is the result's."""
+        if name in _BOOL and operands[0].dtype == BOOL:
+            return _BOOL[name](*operands)
         if name in _EXACT:
             return _EXACT[name](*operands)
         if name == "cast":
             return casts.cast(self.machine, operands[0], dtype)
         if name == "bitcast":
             return casts.bitcast(self.machine, operands[0], dtype)
-        if dtype == BOOL:
-            return _EXACT[{"max": "or", "min": "and"}[name]](*operands)
         if dtype not in FLOATS:
             return _INTEGER[name](*operands)
         if name in ("max", "min"):
