@@ -36,11 +36,16 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def map_leaves(function: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:
-    """`value` with each leaf replaced by `function(leaf, its dotted path)`."""
+    """`value` with each leaf replaced by `function(leaf, its dotted path)`.
+
+    A container in which nothing changes is not copied.
+    """
     items = children(value)
     if items is None:
         return function(value, path)
     mapped = {key: map_leaves(function, item, _joined(path, key)) for key, item in items}
+    if all(mapped[key] is item for key, item in items):
+        return value
     if isinstance(value, dict):
         return mapped
     if hasattr(value, "_fields"):

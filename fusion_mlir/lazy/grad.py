@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
+from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from fusion_mlir.graph import derivatives, dtypes, structure
 from fusion_mlir.graph.values import Value
 from fusion_mlir.lazy import numbers
@@ -66,7 +66,7 @@ class Gradient(Transformed):
         if total.ndim:
             raise ShapeError(f"grad needs a result of rank 0, not of shape {total.shape}; sum it")
         if any(tensor._value is not value for tensor, value in variables.values()):
-            raise numbers.refusal("the function writes to an argument of grad; write to a copy")
+            raise TraceError("the function writes to an argument of grad; write to a copy")
         found = derivatives.gradients(total, [value for _, value in variables.values()])
         by_id = dict(zip(variables, found, strict=True))
         nested = structure.map_leaves(lambda key, _: Tensor._of(by_id[key], device), layout)

@@ -15,6 +15,7 @@ from fusion_mlir.errors import DTypeError, FusionError
 from fusion_mlir.graph import guards
 from fusion_mlir.lazy.host import Miss
 from fusion_mlir.lazy.plans import plan_for
+from fusion_mlir.lazy.tracing import blame
 from fusion_mlir.lazy.tracing.arrays import Relocation
 from fusion_mlir.lazy.tracing.history import History
 from fusion_mlir.lazy.tracing.replay import Ending, holds_array, make_store
@@ -132,18 +133,24 @@ class Jitted(Transformed):
             except Relocation as relocation:
                 device, is_fixed = relocation.device, True
             except Exception as error:
-                if not trace.arrays.sizes:
-                    if not isinstance(error, FusionError):
-                        _make_plain_stores(trace)
-                    raise
-                symbolic = False
+                if trace.arrays.sizes:
+                    symbolic = False
+                    continue
+                if isinstance(error, FusionError):
+                    raise blame.without_our_frames(error) from None
+                _make_plain_stores(trace)
+                raise
 
 
 def _run(
     trace: Trace, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Ending:
     program = trace.program
-    with tracing(trace), guards.assuming(trace.arrays.sizes) as assumptions:
+    with (
+        blame.blaming(function),
+        tracing(trace),
+        guards.assuming(trace.arrays.sizes) as assumptions,
+    ):
         program.guard(f"len(args) == {len(args)}", "the number of arguments changed")
         same_keywords = f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs"
         program.guard(same_keywords, "the keywords changed")

@@ -6,6 +6,7 @@ itself gets that of the traced call, and leaves a guard.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -25,11 +26,6 @@ _SPECIAL_EXPONENTS = frozenset((0.5, *range(-4, 9)))
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
-def refusal(cause: str) -> TraceError:
-    """An error that names the user's line."""
-    return TraceError(f"{cause}\n  at {origins.caller('').place}")
 
 
 class Traced:
@@ -124,7 +120,7 @@ class Replayed(Traced):
 
     def on_host(self) -> Replayed:
         if self.program is not host.current.get():
-            raise refusal(f"{self.label} belongs to another trace; pass it as an argument")
+            raise TraceError(f"{self.label} belongs to another trace; pass it as an argument")
         return self
 
     def concrete(self) -> Any:
@@ -220,7 +216,9 @@ class TracedSize(TracedNumber):
     def concrete(self) -> int:
         program = host.current.get()
         if program is None:
-            raise refusal(f"the value of the symbolic size {self.expr} is needed; make it a number")
+            raise TraceError(
+                f"the value of the symbolic size {self.expr} is needed; make it a number"
+            )
         example = program.size_example(self.expr)
         guards.decide(self.expr, "==", example)
         return example
@@ -250,7 +248,7 @@ class GraphNumber(TracedNumber):
         return None
 
     def concrete(self) -> Any:
-        raise refusal("the value of a number that follows from a symbolic size is needed")
+        raise TraceError("the value of a number that follows from a symbolic size is needed")
 
 
 _RANGES = {d: range(np.iinfo(d).min, np.iinfo(d).max + 1) for d in dtypes.INTEGERS}
@@ -272,8 +270,6 @@ def replayed(program: host.Program, variable: str, label: str, roots: frozenset[
 
 def concrete(value: Any) -> Any:
     """`value`, with the traced numbers in it replaced by their values."""
-    if not any(isinstance(leaf, Traced) for leaf in structure.leaves(value)):
-        return value
     return structure.map_leaves(lambda x, _: x.concrete() if isinstance(x, Traced) else x, value)
 
 
@@ -321,17 +317,19 @@ def _replay(
     if not found or not is_number(example):
         concrete(operands if found else ())
         return example
+    keeps_type = getattr(function, "__name__", "") in ("add", "sub", "mul", "truediv", "neg")
     if isinstance(example, np.generic):
         function = _quietly(function)
     keywords = f"**{program.constant(options)}" if options else ""
     variable = program.let(f"{program.constant(function)}({text[1:-1]}{keywords})", example)
     label = found[0].label
-    if not isinstance(example, bool | np.bool_):
+    if not keeps_type and not isinstance(example, bool | np.bool_):
         kind = program.constant(type(example))
         program.guard(f"type({variable}) is {kind}", f"a number made from {label} changed type")
     return replayed(program, variable, label, frozenset().union(*(n.roots for n in found)))
 
 
+@functools.lru_cache(256)
 def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
     return np.errstate(all="ignore")(function)
 
@@ -366,7 +364,7 @@ def _compare(name: str, left: Size, right: Size) -> bool:
     else:
         verdict = guards.decide(left + int(name in ("lt", "gt")), "<=", right)
     if verdict is None:
-        raise refusal(f"the path taken depends on how {left} compares with {right}")
+        raise TraceError(f"the path taken depends on how {left} compares with {right}")
     return verdict != (name == "ne")
 
 

@@ -15,7 +15,7 @@ from fusion_mlir.graph.graph import Graph, collect
 from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.lazy import numbers
 from fusion_mlir.lazy.tensor import Tensor, as_value
-from fusion_mlir.lazy.tracing import proxies
+from fusion_mlir.lazy.tracing import blame, proxies
 from fusion_mlir.lazy.tracing.containers import opened
 from fusion_mlir.lazy.tracing.history import History
 from fusion_mlir.lazy.tracing.replay import holds_array, make_store
@@ -46,7 +46,7 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
         example = leaf if isinstance(leaf, Tensor) else np.empty(0)
         return trace.arrays.add(example, name, name, value)
 
-    with tracing(trace), guards.assuming() as assumptions:
+    with blame.blaming(function), tracing(trace), guards.assuming() as assumptions:
         given = structure.map_leaves(stand_in, named)
         values = list(given.values())
         keywords = {name: given[name] for name in kwargs}

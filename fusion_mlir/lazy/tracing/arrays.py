@@ -7,14 +7,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError
+from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, TraceError
 from fusion_mlir.graph import build, sizes
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.graph.values import Value
 from fusion_mlir.lazy import stream
 from fusion_mlir.lazy.host import Program
-from fusion_mlir.lazy.numbers import refusal
 from fusion_mlir.lazy.tensor import Tensor
 from fusion_mlir.lazy.tracing.history import History
 from fusion_mlir.runtime.buffers import Buffer
@@ -81,7 +80,7 @@ class Arrays:
         if isinstance(array, Tensor):
             self._check_device(array, variable, label)
             weight = None if argument else self._weight(array, variable, label)
-            value = weight or self._placeholder(array, variable, label)
+            value = self._placeholder(array, variable, label) if weight is None else weight
         else:
             value = self._placeholder(array, variable, label)
         if array.ndim > 1 and value.data is None:
@@ -172,7 +171,7 @@ class Arrays:
                     continue
                 both = f"{slot.label} and {other.label} share memory"
                 if overlap(slot.real, other.real):
-                    raise refusal(
+                    raise TraceError(
                         f"{both}, and {slot.label} is written; pass a copy, or their base"
                     )
                 pair = ", ".join(sorted((slot.variable, other.variable)))

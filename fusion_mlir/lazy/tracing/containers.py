@@ -6,6 +6,7 @@ import collections
 import operator
 from typing import Any
 
+from fusion_mlir.errors import TraceError
 from fusion_mlir.graph import structure
 from fusion_mlir.lazy import numbers
 from fusion_mlir.lazy.tracing import proxies
@@ -116,7 +117,7 @@ class Container(Watched):
 
     def _change(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._item_stores():
-            raise numbers.refusal(f"cannot both assign items of {self.label} and call its {name}")
+            raise TraceError(f"cannot both assign items of {self.label} and call its {name}")
         release = self.trace.release
         result = getattr(self.real, name)(*release(args), **release(kwargs))
         self._note(changed=True, read=result is not None and result is not self.real)
@@ -136,5 +137,10 @@ def opened(value: Any) -> Any:
         watched = proxies.watched(item)
         return opened(watched.snapshot()) if isinstance(watched, Container) else item
 
-    has_proxy = any(proxies.watched(item) for item in structure.leaves(value))
-    return structure.map_leaves(leaf, value) if has_proxy else value
+    return structure.map_leaves(leaf, value)
+
+
+def same_items(now: Any, before: Any) -> bool:
+    if isinstance(now, dict):
+        return list(now) == list(before) and same_items(list(now.values()), list(before.values()))
+    return len(now) == len(before) and all(map(operator.is_, now, before))

@@ -6,11 +6,12 @@ else that gives a result, such as a random draw or the time, makes each call tra
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,9 +20,10 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy import FUNCTIONS
 from fusion_mlir.graph import build, dtypes, origins, structure
 from fusion_mlir.lazy import dispatch, numbers
+from fusion_mlir.lazy.masked import Masked
 from fusion_mlir.lazy.tensor import Tensor
 from fusion_mlir.lazy.tracing import provenance, proxies
-from fusion_mlir.lazy.tracing.containers import opened
+from fusion_mlir.lazy.tracing.containers import opened, same_items
 from fusion_mlir.lazy.tracing.proxies import Watched
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 # Recorded even without a tensor among their arguments, so that they fuse and take no memory.
 _FILLS = (np.zeros, np.ones, np.empty, np.full)
 _SEEDED = ("default_rng", "RandomState", "PCG64", "Philox", "SFC64", "MT19937", "Generator")
+_MUTABLE = (list, dict)
 _MEMOISED = type(functools.cache(print))
 
 
@@ -76,7 +79,9 @@ class Library(Watched):
                 return self._convert(args[0])
         function = real if name == "__call__" else getattr(real, name)
         if provenance.is_pure(real) or _is_seeded(real, args, kwargs):
-            return _call_pure(trace, function, *_plain((args, kwargs)))
+            plain_args, plain_kwargs = _plain((args, kwargs))
+            with self._refusing_lost_changes(args, plain_args):
+                return _call_pure(trace, function, plain_args, plain_kwargs)
         if isinstance(real, _MEMOISED):
             args, kwargs = numbers.concrete(_plain((args, kwargs)))
             return trace.adopt(function(*args, **kwargs), self.label)
@@ -99,15 +104,30 @@ class Library(Watched):
     def _call_impure(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trace, is_random = self.trace, provenance.is_random(self.real)
         if is_random and trace.frozen:
-            raise numbers.refusal(f"{self.label} would be drawn only once; use fm.random")
+            raise TraceError(f"{self.label} would be drawn only once; use fm.random")
         # Tensors stay as they are: the library could write to the real array, unseen.
-        args, kwargs = structure.map_leaves(
+        released = structure.map_leaves(
             lambda x, _: x if type(x) is Tensor else trace.release(x), opened((args, kwargs))
         )
-        result = function(*args, **kwargs)
-        if result is not None or is_random:
-            trace.give_up_reuse(f"{self.label} is called at {origins.caller('').place}")
-        return trace.adopt(result, f"{self.label}()")
+        with self._refusing_lost_changes(args, released[0]):
+            result = function(*released[0], **released[1])
+        reason = f"{self.label} is called at {origins.caller('').place}"
+        if is_random:
+            trace.give_up_reuse(reason)
+        result = trace.adopt(result, f"{self.label}()")
+        trace.impure_calls.append((reason, result, getattr(function, "__self__", self.real)))
+        return result
+
+    @contextlib.contextmanager
+    def _refusing_lost_changes(self, given: Any, passed: Any) -> Iterator[None]:
+        """The library gets copies of containers that hold stand-ins, and must not change those."""
+        pairs = zip(given, passed, strict=True)
+        copies = [
+            (new, new.copy()) for old, new in pairs if new is not old and type(new) in _MUTABLE
+        ]
+        yield
+        if not all(same_items(*pair) for pair in copies):
+            raise TraceError(f"{self.label} changes a container of traced values in place")
 
 
 def _is_random_module(thing: Any) -> bool:
@@ -121,7 +141,7 @@ def _is_seeded(maker: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     return is_fixed and provenance.is_random(maker) and getattr(maker, "__name__", "") in _SEEDED
 
 
-def _has(kind: type, value: Any) -> bool:
+def _has(kind: Any, value: Any) -> bool:
     return any(issubclass(type(leaf), kind) for leaf in structure.leaves(value))
 
 
@@ -132,16 +152,19 @@ def _plain(value: Any) -> Any:
         real = proxies.unwrapped(item)
         return real if isinstance(proxies.watched(item), Library) and type(real) is type else item
 
-    value = opened(value)
-    return structure.map_leaves(leaf, value) if _has(proxies.Proxy, value) else value
+    return structure.map_leaves(leaf, opened(value))
 
 
 def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     everything = args, kwargs
     is_numeric = provenance.package(function) in ("numpy", "scipy", "math", "cmath")
     if not is_numeric or function is math.prod:
-        return function(*args, **kwargs)
-    has_tensor, has_traced = _has(Tensor, everything), _has(numbers.Traced, everything)
+        result = function(*args, **kwargs)
+        made_by_library = proxies.watched(result) is None and not trace.is_library(type(result))
+        if made_by_library and provenance.package(function) in ("attr", "copy", "dataclasses"):
+            return proxies.Made(trace, result, None, type(result).__name__).proxy
+        return result
+    has_tensor, has_traced = _has(Tensor | Masked, everything), _has(numbers.Traced, everything)
     is_recordable = function in FUNCTIONS
     if has_tensor:
         try:
@@ -189,4 +212,4 @@ def _as_tensors(result: Any, trace: Trace) -> Any:
         value, contiguous = build.weight(np.array(item)), item.flags.c_contiguous
         return Tensor._of(value, trace.arrays.device, scalar=False, contiguous=contiguous)
 
-    return structure.map_leaves(leaf, result) if _has(np.ndarray, result) else result
+    return structure.map_leaves(leaf, result)

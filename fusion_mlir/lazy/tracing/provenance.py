@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import os
 import sys
 import types
@@ -32,8 +33,8 @@ def module_name(thing: Any) -> str:
     if isinstance(thing, types.MethodType | types.BuiltinMethodType):
         owner = thing.__self__
         return str(thing.__module__) if owner is None else module_name(owner)
-    if isinstance(thing, type | type(np.sum)):
-        return str(thing.__module__)
+    if isinstance(thing, type) or inspect.isroutine(thing):
+        return str(getattr(thing, "__module__", "builtins"))
     return str(type(thing).__module__)
 
 
@@ -76,13 +77,17 @@ def is_pure(thing: Any) -> bool:
     return package(thing) in _PURE_PACKAGES and not reads_files and not is_random(thing)
 
 
-@functools.lru_cache(1024)
 def compares_identity(code: types.CodeType) -> bool:
     """Whether the code uses `is`, other than to branch on None. No stand-in can intercept it."""
+    return uses(code, "IS_OP")
+
+
+@functools.lru_cache(1024)
+def uses(code: types.CodeType, instruction: str) -> bool:
     nested = (item for item in code.co_consts if isinstance(item, types.CodeType))
-    return dis.opmap["IS_OP"] in code.co_code[::2] or any(map(compares_identity, nested))
+    return dis.opmap[instruction] in code.co_code[::2] or any(uses(c, instruction) for c in nested)
 
 
-def is_importing(frame: types.FrameType) -> bool:
-    """Whether the frame is at an `import` statement."""
-    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_NAME"]
+def is_at(frame: types.FrameType, *instructions: str) -> bool:
+    """Whether the frame is running one of these, and not a C function that it called."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in instructions

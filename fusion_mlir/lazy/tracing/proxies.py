@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
-from fusion_mlir.lazy.numbers import refusal
+from fusion_mlir.errors import TraceError
+from fusion_mlir.lazy.tracing import provenance
 
 if TYPE_CHECKING:
     from fusion_mlir.lazy.tracing.trace import Trace
@@ -28,9 +30,11 @@ _SPECIAL_NAMES = [
     *(f"__{name}__" for name in _SPECIAL.split()),
     *(f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")),
 ]
+_FIELD_LISTS = ("__dataclass_fields__", "__attrs_attrs__")
+_COPIERS = ("__copy__", "__deepcopy__", "__getstate__", "__reduce__", "__reduce_ex__")
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Store:
     """`setter(owner, key, value)`, put off until the trace has succeeded."""
 
@@ -53,7 +57,7 @@ class Proxy:
         _watched(self).set_attribute(name, value)
 
     def __delattr__(self, name: str) -> None:
-        raise refusal(f"cannot delete {_watched(self).label}.{name} inside a traced function")
+        raise TraceError(f"cannot delete {_watched(self).label}.{name} inside a traced function")
 
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, _watched(self).real)
@@ -87,7 +91,14 @@ def _proxy_class(kind: type) -> type[Proxy]:
     }
     if issubclass(kind, type):
         members["__getitem__"] = forward("__getitem__")
-    return type(kind.__name__, (Proxy,), members)
+    members |= {name: getattr(kind, name) for name in _FIELD_LISTS if hasattr(kind, name)}
+    if issubclass(kind, list):
+        members["__radd__"] = lambda self, other: other + list(self)
+    made = type(kind.__name__, (Proxy,), members)
+    for pattern in (Sequence, Mapping):  # For `match`.
+        if issubclass(kind, pattern):
+            pattern.register(made)  # type: ignore[attr-defined]
+    return made
 
 
 def _lookup(kind: type, name: str, after: type | None = None) -> Any:
@@ -112,7 +123,8 @@ class Watched:
 
     def __init__(self, trace: Trace, real: Any, variable: str | None, label: str) -> None:
         self.trace, self.real, self.variable, self.label = trace, real, variable, label
-        self.reads: dict[Any, Any] = {}
+        self.reads: dict[Any, Any] = {}  # By the attribute's name, or by `(key,)` for an item.
+        trace.watchers.append(self)
         self.proxy: Any = object.__new__(_proxy_class(type(real)))
         object.__setattr__(self.proxy, "_fusion_watched", self)
 
@@ -123,7 +135,7 @@ class Watched:
         if name.startswith("__") and name.endswith("__") and name != "__dict__":
             member = _lookup(real if isinstance(real, type) else type(real), name)
             if not is_users_method(member, self.trace):
-                return getattr(real, name)
+                return self._special_attribute(name)
         if (store := self.trace.stores.get((id(real), name))) is not None:
             return store.value
         member = _lookup(type(real), name)
@@ -134,6 +146,22 @@ class Watched:
         if name not in self.reads:
             self.reads[name] = self._read_attribute(name)
         return self.reads[name]
+
+    def _special_attribute(self, name: str) -> Any:
+        """Python's own attributes are mostly fixed, and libraries need the real ones."""
+        if name == "__class__":
+            frame = sys._getframe(1)
+            while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+                frame = frame.f_back
+            is_spelt_out = provenance.is_at(frame, "LOAD_ATTR", "LOAD_METHOD")
+            if is_spelt_out and type(frame.f_globals) is not dict:
+                return self.class_proxy
+        value = getattr(self.real, name)
+        if name in _SPECIAL_NAMES and not isinstance(self.real, type):
+            return lambda *args, **kwargs: self.special(name, args, kwargs)
+        if name in _COPIERS and self.variable is not None:
+            self.trace.give_up_reuse(f"{self.label} is copied")
+        return value
 
     def _read_attribute(self, name: str) -> Any:
         program, label = self.trace.program, f"{self.label}.{name}"
@@ -183,6 +211,15 @@ class Watched:
         if self.variable is not None:
             self.trace.give_up_reuse(f"{self.label} inherits {name} from a library")
         return getattr(super(after, self.real), name)
+
+    def shows(self, store: Store) -> bool:
+        """Whether this has read the place of a store that was made through another object."""
+        other, mine = store.owner.real, self.real
+        if isinstance(other, type) and other is not mine and store.key in self.reads:
+            return issubclass(mine, other) if isinstance(mine, type) else isinstance(mine, other)
+        if getattr(other, "__dict__", None) is mine:
+            return (store.key,) in self.reads
+        return getattr(mine, "__dict__", None) is other and store.key in self.reads
 
     def set_attribute(self, name: str, value: Any) -> None:
         member, hook = _lookup(type(self.real), name), _lookup(type(self.real), "__setattr__")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -21,7 +21,7 @@ from fusion_mlir.lazy.plans import Plan
 from fusion_mlir.lazy.tensor import Tensor, as_value
 from fusion_mlir.lazy.tracing import proxies
 from fusion_mlir.lazy.tracing.arrays import Slot, buffer_of
-from fusion_mlir.lazy.tracing.containers import Container
+from fusion_mlir.lazy.tracing.containers import Container, same_items
 from fusion_mlir.lazy.tracing.proxies import Made, Store
 from fusion_mlir.lazy.tracing.trace import CONSTANTS, Trace, tracing
 
@@ -54,6 +54,7 @@ class Ending:
         self._replay_stores()
         self.lines.append(f"return {returned}")
         trace.guard_distinct()
+        trace.review_impure_calls()
         assumed = list(assumed)
         for guard in assumed:
             sides = self.program.size(guard.left), self.program.size(guard.right)
@@ -133,12 +134,14 @@ class Ending:
             fields = _fields(watched.real)
             blank = constant(_with_fields(watched.real, dict.fromkeys(fields)))
             return f"{constant(_with_fields)}({blank}, {self._expression(fields, fresh)})"
+        if type(value) is types.SimpleNamespace:
+            return f"{constant(type(value))}(**{self._expression(vars(value), fresh)})"
         if isinstance(watched, Container):
             return self._expression(watched.snapshot(), fresh)
         if watched is not None:
             return self._use(str(watched.variable))
         if isinstance(value, numbers.Traced) and (number := value.on_host()) is not None:
-            self.program.needed |= number.roots if fresh else set()
+            self.program.needed |= number.roots
             return self._use(number.variable)
         if isinstance(value, np.ndarray | Tensor) or hasattr(type(value), "__fusion_tensor__"):
             return self._array(value)
@@ -178,7 +181,7 @@ class Ending:
     def _update_arguments(self) -> None:
         for known, before in self.trace.containers:
             now, target = known.stand_in, known.variable
-            if _same_items(now, before):
+            if same_items(now, before):
                 continue
             items = self._expression(now, fresh=False)
             self._use(target)
@@ -187,21 +190,17 @@ class Ending:
 
     def _replay_stores(self) -> None:
         """State that holds arrays, or that results depend on, is updated by every call."""
-        constant, once = self.program.constant, []
-        for store in self._stores:
-            if not (holds_array(store.value) or self._is_needed(store.previous)):
-                once.append(store)
-                continue
-            owner = str(store.owner.variable)
-            owner = self._use(owner) if owner in self.program.examples else owner
-            value = self._spell(store.value, fresh=False)
-            self.lines.append(f"{constant(store.setter)}({owner}, {constant(store.key)}, {value})")
-        self._stores = once
-
-    def _is_needed(self, previous: Any) -> bool:
-        if isinstance(previous, numbers.Replayed):
-            return not previous.roots.isdisjoint(self.program.needed)
-        return previous is not proxies.UNREAD
+        constant, trace = self.program.constant, self.trace
+        # Replaying one store can make results depend on another.
+        while due := [
+            s for s in self._stores if holds_array(s.value) or trace.depends_on(s.previous)
+        ]:
+            for store in due:
+                self._stores.remove(store)
+                owner = str(store.owner.variable)
+                owner = self._use(owner) if owner in self.program.examples else owner
+                key, value = constant(store.key), self._spell(store.value, fresh=False)
+                self.lines.append(f"{constant(store.setter)}({owner}, {key}, {value})")
 
     def _needed_inputs(self) -> list[Slot]:
         """Those that the outputs read, and those that give a symbolic size its value."""
@@ -228,12 +227,6 @@ def holds_array(value: Any) -> bool:
 
 def _is_tensor(slot: Slot) -> bool:
     return isinstance(slot.real, Tensor)
-
-
-def _same_items(now: Any, before: Any) -> bool:
-    if isinstance(now, dict):
-        return list(now) == list(before) and _same_items(list(now.values()), list(before.values()))
-    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _fields(instance: Any) -> dict[str, Any]:

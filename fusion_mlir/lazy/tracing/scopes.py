@@ -10,6 +10,7 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
+from fusion_mlir.errors import TraceError
 from fusion_mlir.lazy.tensor import Tensor
 from fusion_mlir.lazy.tracing import provenance, proxies
 from fusion_mlir.lazy.tracing.containers import Container
@@ -40,6 +41,12 @@ class Scope(dict[str, Any]):
             raise KeyError(name)
         return self.globals.item(name)
 
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.globals.proxy
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
     def note_stores(self) -> None:
         for name in self.keys() - self.fixed.keys() - {"__warningregistry__"}:
             self.globals.store(operator.setitem, name, self[name])
@@ -65,6 +72,11 @@ class Function(Watched):
     @functools.cached_property
     def copy(self) -> types.FunctionType:
         real, scopes = self.real, self.trace.scopes
+        if provenance.uses(real.__code__, "MATCH_CLASS"):
+            place = f"{real.__code__.co_filename}:{real.__code__.co_firstlineno}"
+            raise TraceError(
+                f"a class pattern in `match` cannot be traced; use isinstance\n  at {place}"
+            )
         if id(real.__globals__) not in scopes:
             scopes[id(real.__globals__)] = Scope(self.trace, real.__globals__)
         closure = tuple(map(self._cell, range(len(real.__closure__ or ()))))
@@ -170,7 +182,7 @@ def _watching_builtins(trace: Trace) -> dict[str, Any]:
     def load(name: str, *args: Any, **kwargs: Any) -> Any:
         module = __import__(name, *args, **kwargs)
         # NumPy's own C code imports its helpers through the built-ins of the running frame.
-        from_statement = provenance.is_importing(sys._getframe(1))
+        from_statement = provenance.is_at(sys._getframe(1), "IMPORT_NAME")
         return trace.adopt(module, module.__name__) if from_statement else module
 
     return {
@@ -180,5 +192,8 @@ def _watching_builtins(trace: Trace) -> dict[str, Any]:
         "print": show,
         "super": _super,
         "__import__": load,
-        **{kind.__name__: trace.adopt(kind, kind.__name__) for kind in (float, int, type, open)},
+        **{
+            kind.__name__: trace.adopt(kind, kind.__name__)
+            for kind in (float, int, type, open, input)
+        },
     }

@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fusion_mlir.errors import TraceError
 from fusion_mlir.graph import dtypes, structure
 from fusion_mlir.lazy import host, numbers, stream
 from fusion_mlir.lazy.host import Program
@@ -25,6 +26,7 @@ from fusion_mlir.lazy.tracing.history import History
 from fusion_mlir.lazy.tracing.library import Library
 from fusion_mlir.lazy.tracing.proxies import Store, Watched
 from fusion_mlir.lazy.tracing.scopes import Function, Scope
+from fusion_mlir.runtime import devices
 from fusion_mlir.runtime.devices import Device
 
 # These cannot change, and stand for themselves.
@@ -64,6 +66,9 @@ class Trace:
     stores: dict[tuple[int, Any], Store] = attrs.Factory(dict)
     scopes: dict[int, Scope] = attrs.Factory(dict)
     functions: list[Function] = attrs.Factory(list)
+    watchers: list[Watched] = attrs.Factory(list)
+    # The calls that cannot be replayed: why each matters, what it gave, and what it was called on.
+    impure_calls: list[tuple[str, Any, Any]] = attrs.Factory(list)
     known: dict[int, Known] = attrs.Factory(dict)
     # The lists and dicts among the arguments, each with the items that it came with.
     containers: list[tuple[Known, Any]] = attrs.Factory(list)
@@ -116,7 +121,7 @@ class Trace:
 
     def _stand_in(self, value: Any, variable: str, label: str, argument: bool) -> Any:
         if isinstance(value, numbers.Traced) or proxies.watched(value):
-            raise numbers.refusal(f"{label} is left over from another trace")
+            raise TraceError(f"{label} is left over from another trace")
         if _is_run_time_number(value) and not self.frozen:
             self._guard_type(value, variable, label)
             return numbers.replayed(self.program, variable, label, frozenset([variable]))
@@ -140,7 +145,7 @@ class Trace:
         if isinstance(value, np.ndarray | Tensor):
             if type(value) not in (np.ndarray, np.memmap, Tensor):
                 kind = type(value).__name__
-                raise numbers.refusal(f"{label} is a {kind}; only plain arrays can be traced")
+                raise TraceError(f"{label} is a {kind}; only plain arrays can be traced")
             if self.frozen:
                 return self.arrays.frozen(value, variable, label)
             return self.arrays.stand_in(value, variable, label, argument=argument)
@@ -156,7 +161,7 @@ class Trace:
         if type(value) is functools.partial:
             self._guard_type(value, variable, label)
             return functools.partial(part("func"), *part("args"), **part("keywords"))
-        if isinstance(value, types.MethodType) and not self.is_library(value.__func__):
+        if isinstance(value, types.MethodType) and proxies.is_users_method(value.__func__, self):
             return types.MethodType(part("__func__"), part("__self__"))
         return self._proxy(value, variable, label)
 
@@ -233,14 +238,35 @@ class Trace:
         """Every assignment to captured state that changes something."""
         for holder in (*self.scopes.values(), *self.functions):
             holder.note_stores()
-        return [store for store in self.stores.values() if store.value is not store.previous]
+        stores = [store for store in self.stores.values() if store.value is not store.previous]
+        for store in stores:
+            if other := next((w for w in self.watchers if w.shows(store)), None):
+                raise TraceError(
+                    f"{store.key} is assigned through {store.owner.label} and read through "
+                    f"{other.label}; use one of the two for both"
+                )
+        return stores
+
+    def depends_on(self, stand_in: Any) -> bool:
+        """Whether what the function gives may depend on something that it read."""
+        if isinstance(stand_in, numbers.Replayed):
+            return not stand_in.roots.isdisjoint(self.program.needed)
+        return stand_in is not proxies.UNREAD
+
+    def review_impure_calls(self) -> None:
+        """One whose result went unused, on an object that was not read, is just a side effect."""
+        read = {id(w.real) for w in self.watchers if not all(map(callable, w.reads.values()))}
+        for reason, result, owner in self.impure_calls:
+            if (result is not None and self.depends_on(result)) or id(owner) in read:
+                self.give_up_reuse(reason)
 
     def guard_distinct(self) -> None:
         """Objects that were different stay so, where a store or an `is` could tell."""
         if not self.stores and not any(f.compares_identity for f in self.functions):
             return
-        open_ended = (k for k in self.known.values() if not callable(k.real))
-        variables = [k.variable for k in open_ended if not isinstance(k.real, types.ModuleType)]
+        fixed = type | types.ModuleType | np.ufunc
+        others = (k for k in self.known.values() if not isinstance(k.real, fixed))
+        variables = [k.variable for k in others if not inspect.isroutine(k.real)]
         if len(variables) > 1:
             identities = ", ".join(f"id({variable})" for variable in variables)
             self.program.guard(f"len({{{identities}}}) == {len(variables)}", "two objects are one")
@@ -252,13 +278,13 @@ active: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", d
 @contextlib.contextmanager
 def tracing(trace: Trace) -> Iterator[None]:
     """Makes `trace` the one in progress on this thread."""
-    tokens = active.set(trace), host.current.set(None if trace.frozen else trace.program)
-    try:
-        with stream.tracing():
-            yield
-    finally:
-        active.reset(tokens[0])
-        host.current.reset(tokens[1])
+    program = None if trace.frozen else trace.program
+    with contextlib.ExitStack() as stack:
+        stack.callback(active.reset, active.set(trace))
+        stack.callback(host.current.reset, host.current.set(program))
+        stack.callback(devices.traced.reset, devices.traced.set(trace.arrays.device))
+        stack.enter_context(stream.tracing())
+        yield
 
 
 def _is_run_time_number(value: Any) -> bool:

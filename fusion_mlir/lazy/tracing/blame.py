@@ -1,0 +1,59 @@
+"""Makes the errors of a trace point at the user's code."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fusion_mlir import errors
+from fusion_mlir.errors import FusionError, TraceError
+from fusion_mlir.lazy.tracing.scopes import Scope
+
+
+@contextlib.contextmanager
+def blaming(function: Callable[..., Any]) -> Iterator[None]:
+    """Gives our errors the user's line, and hides our frames. No refusal stays swallowed."""
+    refusals: list[TraceError] = []
+    token = errors.refusals.set(refusals)
+    try:
+        yield
+        # The undecorated function would not have met it, so the handler took a wrong path.
+        for refusal in refusals:
+            if refusal.__traceback__ and _is_users(refusal.__traceback__):
+                raise refusal
+    except FusionError as error:
+        frames = [entry for entry in _entries(error) if _is_users(entry)]
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if "\n  in " not in str(error) and "\n  at " not in str(error):
+            if frames:
+                file, line = frames[-1].tb_frame.f_code.co_filename, frames[-1].tb_lineno
+                error.args = (f"{error}\n  at {file}:{line}",)
+            elif code is not None:
+                error.args = (
+                    f"{error}\n  in the call of {code.co_filename}:{code.co_firstlineno}",
+                )
+        raise
+    finally:
+        errors.refusals.reset(token)
+        refusals.clear()
+
+
+def without_our_frames(error: BaseException) -> BaseException:
+    shortened = None
+    for entry in reversed([entry for entry in _entries(error) if _is_users(entry)]):
+        shortened = types.TracebackType(shortened, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return error.with_traceback(shortened)
+
+
+def _entries(error: BaseException) -> Iterator[types.TracebackType]:
+    entry = error.__traceback__
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next
+
+
+def _is_users(entry: types.TracebackType) -> bool:
+    return isinstance(entry.tb_frame.f_globals, Scope)

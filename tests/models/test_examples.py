@@ -1,0 +1,37 @@
+"""The examples that need no download."""
+
+import importlib
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+
+def test_quickstart(examples, capsys):
+    runpy.run_path(str(examples / "quickstart.py"))
+    jitted, artifact, *report = capsys.readouterr().out.splitlines()
+    assert max(float(line.split()[-1]) for line in (jitted, artifact)) < 1e-5
+    assert any("quickstart.py" in line for line in report)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("heat", "diffuse"), ("nbody", "leapfrog"), ("kmeans", "lloyd")]
+)
+def test_scientific_programs_agree_with_numpy(name, function):
+    example = importlib.import_module(name)
+    assert example.compare(getattr(example, function), example.problem(67), steps=3) > 0
+
+
+@pytest.mark.thorough
+def test_digits_are_learnt():
+    pytest.importorskip("sklearn")
+    assert importlib.import_module("digits").train() >= 0.97
+
+
+@pytest.mark.thorough
+def test_dask_workers_share_the_cache(examples):
+    pytest.importorskip("distributed")
+    command = [sys.executable, examples / "dask_blocks.py"]
+    done = subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
+    assert "the workers compiled 0 times" in done.stdout
