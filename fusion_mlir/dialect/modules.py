@@ -83,6 +83,12 @@ def read(module: ir.Module) -> Graph:
     return _Inliner(functions).graph()
 
 
+def inlined(function: Function, functions: Mapping[str, Function]) -> Graph:
+    """The body of a kernel, with the bodies of those that it calls."""
+    callees = {name: each for name, each in functions.items() if not each.public}
+    return _Inliner({**callees, "main": function}).graph()
+
+
 class _Inliner:
     def __init__(self, functions: Mapping[str, Function]) -> None:
         self._functions = functions

@@ -138,11 +138,14 @@ def explain(
 
 def _kernels(functions: Mapping[str, Function], caller: str) -> list[KernelReport]:
     calls = (op for op in functions[caller].graph.operations if "callee" in op.attributes)
-    return [_kernel(call, functions[call.attributes["callee"]]) for call in calls]
+    return [_kernel(call, functions) for call in calls]
 
 
-def _kernel(call: Operation, function: Function) -> KernelReport:
-    body = function.graph
+def _kernel(call: Operation, functions: Mapping[str, Function]) -> KernelReport:
+    from fusion_mlir.dialect.modules import inlined
+
+    function = functions[call.attributes["callee"]]
+    body = inlined(function, functions)
     # Equal kernels share one body, so each call lists the lines that it stands for.
     places = call.attributes.get("lines") or [op.origin.place for op in body.operations]
     return KernelReport(
