@@ -11,14 +11,13 @@ from fusion_mlir.codegen import entry, launches
 from fusion_mlir.codegen.cpu import schedules
 from fusion_mlir.codegen.frames import Frame
 from fusion_mlir.dialect import encoding
-from fusion_mlir.dialect.functions import CALL, Function, read_functions
-from fusion_mlir.graph import sizes
+from fusion_mlir.dialect.functions import Function, read_functions
 from fusion_mlir.graph.descriptions import Operation
 from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.sizes import Symbol
-from fusion_mlir.kernels import unfolding
+from fusion_mlir.kernels import in_place
 from fusion_mlir.kernels.choice import PORTABLE
 from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.passes.outlining import kernels_of, symbols_of
 from fusion_mlir.runtime.signatures import Signature
 from fusion_mlir.targets import Options
 
@@ -37,6 +36,8 @@ class _Routine:
     operands: Sequence[Buffer]
     results: Sequence[Buffer]
     steps: Sequence[Callable[[Frame], None]]
+    # The operand that a result starts from, and whose memory it takes over.
+    reused: Mapping[Buffer, Buffer] = attrs.Factory(dict)
 
 
 def lower(module: ir.Module, options: Options) -> Lowered:
@@ -51,8 +52,13 @@ def lower(module: ir.Module, options: Options) -> Lowered:
     return Lowered(lowering.module, signatures, lowering.launches["main"])
 
 
-def _symbols(function: Function) -> set[Symbol]:
-    return {*function.graph.symbols, *sizes.symbols_of(*function.attributes.get("domain", ()))}
+def _last_uses(graph: Graph) -> dict[int, Operation]:
+    """The last reader of each intermediate: a tensor that is neither given nor returned."""
+    made = {tensor.id for op in graph.operations for tensor in op.outputs}
+    made -= {tensor.id for _, tensor in graph.results}
+    # A reshape outside a kernel only renames a result.
+    made -= {op.inputs[0].id for op in graph.operations if op.name == "reshape"}
+    return {t.id: op for op in graph.operations for t in op.inputs if t.id in made}
 
 
 class _Lowering:
@@ -66,8 +72,6 @@ class _Lowering:
 
     def entry_point(self, function: Function, *, offsets: bool) -> Signature:
         graph = function.graph
-        callees = {op.attributes["callee"] for op in graph.operations if op.name == CALL}
-        used = _symbols(function).union(*(_symbols(self._functions[name]) for name in callees))
         self.launches[function.name] = 0
         return entry.define_entry(
             self.module,
@@ -76,7 +80,7 @@ class _Lowering:
             self._options.target,
             offsets=offsets,
             emit=lambda arguments: self._emit(function.name, graph, arguments),
-            symbols=sorted(used, key=lambda symbol: symbol.name),
+            symbols=symbols_of(function, self._functions),
         )
 
     def _emit(self, name: str, graph: Graph, arguments: entry.Arguments) -> list[ir.Value]:
@@ -84,6 +88,7 @@ class _Lowering:
         # Weights are always aligned.
         offsets = {t.id: arguments.offsets[t.id] for _, t in graph.parameters if arguments.offsets}
         kinds = dict.fromkeys(offsets, "offset")
+        last_uses = _last_uses(graph)
         for op in graph.operations:
             if op.name == "scalar":
                 values[op.outputs[0].id] = arguments.scalars[op.attributes["name"]]
@@ -92,12 +97,18 @@ class _Lowering:
                 values[op.outputs[0].id] = values[op.inputs[0].id]
             else:
                 with encoding.location(op.origin):
-                    routine = self._routine(op, tuple(kinds.get(t.id, "") for t in op.inputs))
+                    spent = {t.id: "spent" for t in op.inputs if last_uses.get(t.id) is op}
+                    routine = self._routine(
+                        op, tuple(kinds.get(t.id) or spent.get(t.id, "") for t in op.inputs)
+                    )
                     frame = Frame(arguments.symbols)
                     for buffer, tensor in zip(routine.operands, op.inputs, strict=True):
                         frame.values[buffer] = values[tensor.id]
                         if tensor.id in offsets:
                             frame.offsets[buffer] = offsets[tensor.id]
+                    frame.values.update(
+                        {new: frame.values[old] for new, old in routine.reused.items()}
+                    )
                     for step in routine.steps:
                         step(frame)
                 for buffer, tensor in zip(routine.results, op.outputs, strict=True):
@@ -106,27 +117,40 @@ class _Lowering:
         return [values[tensor.id] for _, tensor in graph.results]
 
     def _routine(self, call: Operation, kinds: tuple[str, ...]) -> _Routine:
-        key = (call.attributes["callee"], kinds)
+        function = self._functions[call.attributes["callee"]]
+        if function.attributes["schedule"] != "scatter" and "in_place" not in function.attributes:
+            kinds = tuple("" if kind == "spent" else kind for kind in kinds)
+        key = (function.name, kinds)
         if key not in self._routines:
-            self._routines[key] = self._lower(self._functions[key[0]], kinds)
+            self._routines[key] = self._lower(function, kinds)
         return self._routines[key]
 
     def _lower(self, function: Function, kinds: Sequence[str]) -> _Routine:
-        target = self._options.target
-        operands, results = unfolding.buffers_of(function.graph, [k == "scalar" for k in kinds])
-        kernels = unfolding.unfold(function.graph, function.attributes, operands, results)
-        if function.attributes["schedule"] == PORTABLE:
+        target, schedule = self._options.target, function.attributes["schedule"]
+        scalars = [position for position, kind in enumerate(kinds) if kind == "scalar"]
+        unfolded = kernels_of(function, self._functions, scalars)
+        operands, results, kernels = unfolded.operands, unfolded.results, unfolded.kernels
+        if schedule == PORTABLE:
             from fusion_mlir.codegen import portable
 
             return _Routine(operands, results, portable.steps(kernels, results, target))
-        offset = {b for b, kind in zip(operands, kinds, strict=True) if kind == "offset"}
-        symbols = sorted(_symbols(function), key=lambda symbol: symbol.name)
-        existing, steps = set(operands), []
-        for number, launch in enumerate(schedules.launches(kernels, results, target)):
+        offset, spent = (
+            {b for b, k in zip(operands, kinds, strict=True) if k == kind}
+            for kind in ("offset", "spent")
+        )
+        kernels, reused = in_place.without_copy(kernels, spent)
+        existing, steps = {*operands, *reused}, []
+        for number, launch in enumerate(schedules.launches(schedule, kernels, results, target)):
             name = f"{function.name}_{len(self._routines)}_{number}"
             executable = launches.define(
-                self.module, name, launch, target, existing=existing, offset=offset, symbols=symbols
+                self.module,
+                name,
+                launch,
+                target,
+                existing=existing,
+                offset=offset,
+                symbols=unfolded.symbols,
             )
             existing.update(launch.writes)
             steps.append(executable.dispatch)
-        return _Routine(operands, results, steps)
+        return _Routine(operands, results, steps, reused)

@@ -45,6 +45,11 @@ class Memory:
         self.bind(buffer, reference, 0, written=True)
         return buffer
 
+    def alias(self, buffer: Buffer, other: Buffer, offset: Size) -> None:
+        """Keeps the part of `buffer` that is used from here on in `other`, moved by `offset`."""
+        binding = self._bindings[other]
+        self.bind(buffer, binding.reference, binding.offset + offset, written=True)
+
     def _place(self, buffer: Buffer, address: Size) -> tuple[ir.Value, list[ir.Value]]:
         binding = self._bindings[buffer]
         return binding.reference, [self._loops.index(address + binding.offset)]

@@ -141,12 +141,18 @@ def _used(term: Term, variables: Sequence[Symbol]) -> list[Symbol]:
     return [variable for variable in variables if variable in term.variables]
 
 
-def pack(contraction: Contraction) -> tuple[list[Kernel], Contraction]:
-    """Maps that compute and lay out whatever the inner loop could not load directly."""
+def pack(
+    contraction: Contraction, in_place: Buffer | None = None
+) -> tuple[list[Kernel], Contraction]:
+    """Maps that compute and lay out whatever the inner loop could not load directly.
+
+    Rows that come from `in_place` are left as they are.
+    """
     kernel, row, column = contraction.kernel, contraction.row, contraction.column
     maps, packed = [], dict[Term, Term]()
     for term in contraction.side(row):
-        if _needs_rows(contraction, term):
+        sources = (each.buffer for each in terms.walk([term]) if isinstance(each, Load))
+        if _needs_rows(contraction, term) and in_place not in sources:
             nest = _used(term, (*contraction.batch, row, *kernel.reduced))
             store, packed[term] = scratch("rows", term, nest)
             maps.append(Kernel(tuple(nest), (), (store,)))

@@ -84,6 +84,10 @@ def spread(index: Index, shape: Shape, axes: Sequence[int], variables: Sequence[
     return tuple(within.get(axis, kept) for axis, kept in enumerate(index))
 
 
+def sliced(index: Index, starts: Sequence[Size], steps: Sequence[int]) -> Index:
+    return tuple(start + i * step for i, start, step in zip(index, starts, steps, strict=True))
+
+
 def factor_indices(index: Index, depth: Size) -> tuple[Index, Index]:
     """Where a matmul reads its operands for one term of the element at `index`."""
     *batch, row, column = index
@@ -124,8 +128,7 @@ def _candidates(op: Operation, index: Index) -> list[Source]:
         case "broadcast":
             return [Source(0, index)]
         case "slice":
-            steps = zip(index, given["starts"], given["steps"], strict=True)
-            return [Source(0, tuple(start + i * step for i, start, step in steps))]
+            return [Source(0, sliced(index, given["starts"], given["steps"]))]
         case "window":
             first = index[given["axis"]] * given["step"]
             return [

@@ -13,6 +13,8 @@ from fusion_mlir.graph.dtypes import DType, Literal, Number
 from fusion_mlir.graph.primitives import MATHS
 from fusion_mlir.graph.sizes import Size, Symbol
 
+EXP_NONPOSITIVE = "exp_nonpositive"
+
 
 @attrs.frozen(eq=False)
 class Buffer:
@@ -161,7 +163,7 @@ def walk(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
 
 def arithmetic_cost(name: str) -> int:
     """Roughly the vector instructions that a primitive takes."""
-    if name in MATHS or name == "rem":
+    if name in (*MATHS, "rem", EXP_NONPOSITIVE):
         return 20
     return 6 if name in ("div", "sqrt") else 1
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,23 +18,14 @@ from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import Buffer, Term
 
 
-def buffers_of(graph: Graph, scalars: Sequence[bool] = ()) -> tuple[list[Buffer], list[Buffer]]:
-    """A buffer for each operand of a fused function, and one for each result."""
-    flags = itertools.chain(scalars, itertools.repeat(False))
-    operands = [
-        Buffer(name, tensor.dtype, tensor.spec.size, "scalar" if is_scalar else "device")
-        for (name, tensor), is_scalar in zip(graph.parameters, flags, strict=False)
-    ]
-    return operands, [Buffer(name, t.dtype, t.spec.size) for name, t in graph.results]
-
-
 def unfold(
     graph: Graph, nest: Mapping[str, Any], operands: Sequence[Buffer], results: Sequence[Buffer]
 ) -> list[Kernel]:
-    """The kernels of a fused function, in order: one, or two for a scatter, or none if empty.
+    """The kernels of a fused function, in order: none if its results are empty.
 
     `nest` holds the function's attributes: the sizes of its `domain`, the axes of those that are
-    `reduced`, and for result `n` the axes along which it is laid out, as `layout<n>`.
+    `reduced`, and for result `n` the axes along which it is laid out, as `layout<n>`. A
+    scatter, or a slice update that is `in_place`, first copies its base and then runs over `domain`.
     """
     if all(buffer.size == 0 for buffer in results):
         return []
@@ -44,8 +34,12 @@ def unfold(
     kept = _looping([variable for variable in variables if variable not in reduced])
     reader = _Reader(graph, operands, reduced)
     root = reader.producers[graph.results[0][1].id]
-    if root.name == "scatter":
-        return reader.scatter(root, results[0], variables, kept)
+    if root.name == "scatter" or nest.get("in_place"):
+        update = reader.update(root, results[0], indices.index_of(variables))
+        return [
+            reader.copy(root.inputs[0], results[0], len(variables)),
+            Kernel(kept, reduced, (update,)),
+        ]
     stores = []
     for number, ((_, tensor), buffer) in enumerate(zip(graph.results, results, strict=True)):
         address = indices.position([variables[axis] for axis in nest[f"layout{number}"]])
@@ -66,6 +60,16 @@ def neutral(kind: str, dtype: DType) -> Term:
     """What a scan starts from: unlike 0.0, -0.0 leaves every float as it is."""
     is_float_sum = kind == "sum" and dtype in dtypes.FLOATS
     return terms.constant(-0.0 if is_float_sum else dtypes.identity(kind, dtype), dtype)
+
+
+def _specialised(name: str, operands: Sequence[Term]) -> str:
+    """The exponential of `x - max(x)` needs no care for overflow."""
+    match name, operands:
+        case "exp", [
+            terms.Apply(name="sub", operands=(x, terms.Reduce(kind="max", operands=(y,))))
+        ]:
+            return terms.EXP_NONPOSITIVE if x is y else name
+    return name
 
 
 class _Reader:
@@ -109,7 +113,7 @@ class _Reader:
                 operands = []
                 for operand in op.inputs:  # A comprehension would deepen the recursion.
                     operands.append(self.read(operand, index, may_stray))
-                term = terms.apply(op.name, *operands, dtype=tensor.dtype)
+                term = terms.apply(_specialised(op.name, operands), *operands, dtype=tensor.dtype)
                 return self._shared.setdefault((op.name, tensor.dtype, *operands), term)
             case _, Family.MOVEMENT:
                 *first, last = indices.sources(op, index)
@@ -164,15 +168,19 @@ class _Reader:
         lookup = terms.Lookup(f"?{len(self._terms)}", sizes.maximum(size, 1), term=forced)
         return replace(index, axis, 0 if size == 1 else lookup.expr), valid
 
-    def scatter(
-        self, op: Operation, result: Buffer, variables: Sequence[Symbol], kept: tuple[Symbol, ...]
-    ) -> list[Kernel]:
-        base, _, updates = op.inputs
-        everywhere = indices.variables_for(base.shape, len(variables))
-        initial = self.read(base, indices.index_of(everywhere))
-        copy = Store(terms.load(result, indices.position(everywhere)), initial)
-        index = indices.index_of(variables)
+    def copy(self, base: TensorDescription, result: Buffer, first_variable: int) -> Kernel:
+        variables = indices.variables_for(base.shape, first_variable)
+        value = self.read(base, indices.index_of(variables))
+        store = Store(terms.load(result, indices.position(variables)), value)
+        return Kernel(_looping(variables), (), (store,))
+
+    def update(self, op: Operation, result: Buffer, index: Index) -> Store:
+        """What a scatter or a slice update does with the element of its updates at `index`."""
+        value, shape = self.read(op.inputs[-1], index), op.inputs[0].shape
+        if op.name == "update_slice":
+            at = indices.sliced(index, op.attributes["starts"], op.attributes["steps"])
+            return Store(terms.load(result, indices.flatten(at, shape)), value)
         at, valid = self._look_up(op, index, False)
-        target = terms.load(result, indices.flatten(at, base.shape))
-        update = Store(target, self.read(updates, index), op.attributes["kind"], valid)
-        return [Kernel(_looping(everywhere), (), (copy,)), Kernel(kept, self._reduced, (update,))]
+        return Store(
+            terms.load(result, indices.flatten(at, shape)), value, op.attributes["kind"], valid
+        )

@@ -13,10 +13,11 @@ from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_
 from fusion_mlir.graph.descriptions import Attributes, Operation, TensorDescription
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.origins import Origin
-from fusion_mlir.kernels import choice, indices, unfolding
+from fusion_mlir.kernels import choice, indices
 from fusion_mlir.passes.dce import without_dead_operations
 from fusion_mlir.passes.grouping import group_operations
 from fusion_mlir.passes.groups import Group
+from fusion_mlir.passes.outlining import kernels_of, operands_of, outlined
 from fusion_mlir.targets import Options
 
 
@@ -87,10 +88,8 @@ class _Kernels:
 
     def call(self, group: Group) -> Operation:
         operations = [op for _, op in sorted(group.members.items())]
-        made = {tensor for op in operations for tensor in op.outputs}
-        operands = tuple(dict.fromkeys(t for op in operations for t in op.inputs if t not in made))
-        results = tuple(group.stores)
-        key = _outlined(operations, operands, results), Attributes(_nest(group))
+        operands, results = operands_of(operations), tuple(group.stores)
+        key = outlined(operations, operands, results), Attributes(_nest(group))
         if key not in self.functions:
             schedule = self._schedule(*key)
             names = (f"{schedule}{number}" for number in itertools.count(len(self.functions)))
@@ -104,7 +103,7 @@ class _Kernels:
     def _schedule(self, graph: Graph, nest: Mapping[str, Any]) -> str:
         if self._options.portable or self._options.target.kind != "cpu":
             return choice.PORTABLE
-        kernels = unfolding.unfold(graph, nest, *unfolding.buffers_of(graph))
+        kernels = kernels_of(Function("", graph, nest), {}).kernels
         return choice.schedule_of(kernels[-1], self._options.target) if kernels else "map"
 
 
@@ -116,24 +115,6 @@ def _nest(group: Group) -> dict[str, Any]:
     }
     for number, order in enumerate(group.stores.values()):
         nest[f"layout{number}"] = tuple(axes[variable] for variable in order)
+    if group.anchor == "update_slice":
+        nest["in_place"] = True
     return nest
-
-
-def _outlined(
-    operations: list[Operation],
-    operands: tuple[TensorDescription, ...],
-    results: tuple[TensorDescription, ...],
-) -> Graph:
-    """The operations as a graph of their own, numbered so that equal kernels are equal."""
-    tensors = [*operands, *(tensor for op in operations for tensor in op.outputs)]
-    local = {tensor: TensorDescription(n, tensor.spec) for n, tensor in enumerate(tensors)}
-    body = tuple(
-        attrs.evolve(
-            op,
-            inputs=tuple(local[tensor] for tensor in op.inputs),
-            outputs=tuple(local[tensor] for tensor in op.outputs),
-        )
-        for op in operations
-    )
-    parameters = tuple((f"in{n}", local[tensor]) for n, tensor in enumerate(operands))
-    return Graph(parameters, (), body, tuple((f"out{n}", local[t]) for n, t in enumerate(results)))

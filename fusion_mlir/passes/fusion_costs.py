@@ -98,7 +98,7 @@ def _evaluations(read: Read) -> int:
     """How often a kernel computes what it reads at an index, given that invariants are hoisted."""
     group, index = read
     used, nest = set(_variables(index)), [*group.kept, *group.reduced]
-    if group.anchor == "scatter" and used.isdisjoint(nest):
+    if group.anchor in ("scatter", "update_slice") and used.isdisjoint(nest):
         return estimate(indices.count(list(used)))
     if not used <= set(nest):
         return estimate(indices.count(nest))

@@ -24,6 +24,7 @@ from fusion_mlir.targets import Options
 
 # The longest chain in one kernel. It bounds compile time, and cuts a loop into equal kernels.
 MAX_DEPTH = 96
+_LARGE_TENSOR = 1 << 16
 
 
 def group_operations(graph: Graph, options: Options) -> list[Group]:
@@ -34,6 +35,9 @@ def group_operations(graph: Graph, options: Options) -> list[Group]:
 class _Sweep:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self._fuse = graph, options.fuse
+        self._updates_in_place = (
+            options.fuse and options.target.kind == "cpu" and not options.portable
+        )
         self._costs = Costs(graph)
         self._resources = Resources(graph, options.target)
         self._results = {tensor.id for _, tensor in graph.results}
@@ -74,6 +78,9 @@ class _Sweep:
         family = PRIMITIVES[op.name].family
         if op.name in ("scan", "scatter", "sort"):
             self._start(position, op, f"a {op.name} ends its kernel")
+            return
+        if self._updates_in_place and _is_small_update(op):
+            self._start(position, op, "a small part of a large tensor is updated", in_place=True)
             return
         [tensor] = op.outputs
         is_shared = family is not Family.SOURCE and op.name not in VIEWS
@@ -134,8 +141,8 @@ class _Sweep:
             reader for reader, _ in self._current_reads(tensor) if reader is not group
         ]
 
-    def _start(self, position: int, op: Operation, reason: str) -> None:
-        group, index = Group.around(position, op, reason)
+    def _start(self, position: int, op: Operation, reason: str, in_place: bool = False) -> None:
+        group, index = Group.around(position, op, reason, in_place)
         self._groups.append(group)
         for tensor in op.outputs:
             if self._reads[tensor.id] or tensor.id in self._results:
@@ -149,6 +156,14 @@ class _Sweep:
         for operand, at in _operand_reads(position, op, group, index):
             reads = self._reads[operand.id]
             reads[group, at] = max(depth + 1, reads.get((group, at), 0))
+
+
+def _is_small_update(op: Operation) -> bool:
+    """Whether writing just the update beats choosing between it and the base everywhere."""
+    if op.name != "update_slice":
+        return False
+    base, update = (indices.estimate(tensor.spec.size) for tensor in op.inputs)
+    return base >= max(_LARGE_TENSOR, 4 * update)
 
 
 def _used_by(index: Index, variables: Iterable[Symbol]) -> list[Symbol]:
@@ -167,7 +182,9 @@ def _operand_reads(
         case "matmul", _:
             depth = indices.position(group.take_reduction(op, index))
             return zip(op.inputs, indices.factor_indices(index, depth), strict=True)
-        case "scatter", _:
+        case ("scatter" | "update_slice", _) if (
+            group.anchor == op.name and group.position == position
+        ):
             base, *others = op.inputs
             everywhere = indices.index_of(indices.variables_for(base.shape, len(index)))
             return [(base, everywhere), *((other, index) for other in others)]

@@ -50,7 +50,7 @@ class Group:
     merged_into: Group | None = None
 
     @staticmethod
-    def around(position: int, op: Operation, boundary: str) -> tuple[Group, Index]:
+    def around(position: int, op: Operation, boundary: str, in_place: bool) -> tuple[Group, Index]:
         """A kernel that ends with `op`, and the index at which it computes that."""
         shape = op.outputs[0].shape
         axes: Sequence[int] = ()
@@ -58,10 +58,12 @@ class Group:
             shape, axes = op.inputs[0].shape, op.attributes["axes"]
         elif op.name in ("scan", "sort", "scatter"):
             shape, axes = op.inputs[-1].shape, [op.attributes["axis"]]
+        elif in_place:
+            shape = op.inputs[-1].shape
         variables = indices.variables_for(shape)
         group = Group(position, boundary, list(variables), [variables[axis] for axis in axes])
         index = indices.index_of(variables)
-        if op.name in ("reduce", "scan", "sort", "scatter"):
+        if in_place or op.name in ("reduce", "scan", "sort", "scatter"):
             group.anchor = op.name
         if op.name == "reduce":
             index = tuple(0 if axis in axes else i for axis, i in enumerate(index))

@@ -11,11 +11,21 @@ from fusion_mlir.passes.dce import dce
 from fusion_mlir.passes.drop_empty import drop_empty
 from fusion_mlir.passes.expand_convolutions import expand_convolutions
 from fusion_mlir.passes.fuse import fuse
+from fusion_mlir.passes.fuse_attention import fuse_attention
 from fusion_mlir.passes.prepare_weights import prepare_weights
 from fusion_mlir.passes.simplify import simplify
 from fusion_mlir.targets import Options
 
-_ORDER = (dce, drop_empty, expand_convolutions, simplify, cse, prepare_weights, fuse)
+_ORDER = (
+    dce,
+    drop_empty,
+    expand_convolutions,
+    simplify,
+    cse,
+    prepare_weights,
+    fuse,
+    fuse_attention,
+)
 # What code generation cannot do without. With fusion turned off, nothing else runs.
 _REQUIRED = (dce, drop_empty, expand_convolutions, fuse)
 

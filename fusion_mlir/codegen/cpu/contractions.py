@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -35,7 +35,7 @@ def contraction_launches(contraction: Contraction, target: Target) -> list[Launc
     return [*(map_launch(each, target) for each in maps), _launch(packed, target)]
 
 
-def _even_share(total: Size, most: int) -> int:
+def even_share(total: Size, most: int) -> int:
     """At most `most`, and no more than it takes to divide `total` into as few parts."""
     return -(-total // -(-total // most)) if isinstance(total, int) else most
 
@@ -50,23 +50,35 @@ def _launch(contraction: Contraction, target: Target) -> Launch:
         most, _GROUP_WORK // (depth * tile.columns * min(estimate(rows), _MIN_STRIPS * tile.rows))
     )
     panels, strips = sizes.ceildiv(columns, tile.columns), sizes.ceildiv(rows, tile.rows)
-    width = _even_share(panels, max(1, most)) * tile.columns
-    height = _even_share(strips, max(_MIN_STRIPS, _GROUP_WORK // (depth * width * tile.rows)))
+    width = even_share(panels, max(1, most)) * tile.columns
+    height = even_share(strips, max(_MIN_STRIPS, _GROUP_WORK // (depth * width * tile.rows)))
     across = Symbol("#across", sizes.ceildiv(columns, width))
     down = Symbol("#down", sizes.ceildiv(strips, height))
     nest = [*contraction.batch, across, down]
 
     def emit(body: Body, group: Size) -> None:
         point = Point().within(nest, group)
-        left, first = point.resolve(across.expr) * width, point.resolve(down.expr) * height
+        left, part = point.resolve(across.expr) * width, point.resolve(down.expr)
         strip = Strip.of(body, contraction, width, target)
-        stop = sizes.minimum(first + height, rows // tile.rows if isinstance(rows, int) else strips)
-        body.loops.each(first, stop, lambda n: strip.emit(point, n * tile.rows, tile.rows, left))
-        if isinstance(rows, int) and (rest := rows % tile.rows):
-            is_last = point.resolve(down.expr) - extent(down) + 2
-            body.loops.when_positive(is_last, lambda: strip.emit(point, rows - rest, rest, left))
+        each_strip(
+            body, rows, tile.rows, part, height, lambda top, n: strip.emit(point, top, n, left)
+        )
 
     return Launch.of(kernel, count(nest), emit)
+
+
+def each_strip(
+    body: Body, rows: Size, height: int, part: Size, share: int, visit: Callable[[Size, int], None]
+) -> None:
+    """Visits, by first row and height, the strips of one part; each part has `share` of them.
+
+    A static number of rows ends in a lower strip. A symbolic one ends in a strip that overhangs.
+    """
+    whole = rows // height if isinstance(rows, int) else sizes.ceildiv(rows, height)
+    stop = sizes.minimum((part + 1) * share, whole)
+    body.loops.each(part * share, stop, lambda number: visit(number * height, height))
+    if isinstance(rows, int) and (rest := rows % height):
+        body.loops.when_positive((part + 1) * share - whole, lambda: visit(rows - rest, rest))
 
 
 @attrs.frozen
@@ -163,7 +175,7 @@ class Strip:
         if sizes.is_nonnegative(2 * block - outermost):
             keep(sum_over(variables, point, zeros, 0, outermost), adding=False)
             return
-        block = _even_share(outermost, block)
+        block = even_share(outermost, block)
         keep(zeros, adding=False)
 
         def sum_block(number: Size) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusion_mlir.codegen.cpu.attention import attention_launches
 from fusion_mlir.codegen.cpu.contractions import contraction_launches
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.reductions import reduction_launches
@@ -11,15 +12,20 @@ from fusion_mlir.codegen.cpu.scans import scan_launches
 from fusion_mlir.codegen.cpu.scatters import scatter_launch
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.kernels import choice
+from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.contractions import as_contraction
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Buffer
 from fusion_mlir.targets import Target
 
 
-def launches(kernels: Sequence[Kernel], results: Sequence[Buffer], target: Target) -> list[Launch]:
+def launches(
+    schedule: str, kernels: Sequence[Kernel], results: Sequence[Buffer], target: Target
+) -> list[Launch]:
     if not kernels:  # The results are empty, but IREE wants them to come from a launch.
         return [Launch(1, lambda body, group: None, (), results)]
+    if schedule == ATTENTION and (attention := as_attention(kernels, target)) is not None:
+        return attention_launches(attention, target)
     return [launch for kernel in kernels for launch in _launches(kernel, target)]
 
 

@@ -1,0 +1,89 @@
+"""The attention schedule: each strip of rows goes through all three stages while it is cached."""
+
+from __future__ import annotations
+
+import attrs
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.cpu.contractions import Strip, each_strip, even_share
+from fusion_mlir.codegen.cpu.maps import map_launch
+from fusion_mlir.codegen.cpu.reductions import Row
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import contractions
+from fusion_mlir.kernels.attention import Attention
+from fusion_mlir.kernels.contractions import Contraction
+from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.targets import Target
+
+# Each group has scratch memory for one strip, so their number is bounded.
+_MAX_GROUPS = 256
+_STRIPS_PER_ITEM = 8
+_MAX_PANELS = 16
+
+
+def attention_launches(attention: Attention, target: Target) -> list[Launch]:
+    first_maps, scoring = contractions.pack(attention.scoring)
+    last_maps, mixing = contractions.pack(attention.mixing, in_place=attention.weights)
+    launches = [map_launch(each, target) for each in (*first_maps, *last_maps)]
+    return [*launches, _launch(attrs.evolve(attention, scoring=scoring, mixing=mixing), target)]
+
+
+def _launch(attention: Attention, target: Target) -> Launch:
+    scoring, weighting, mixing = attention.scoring, attention.weighting, attention.mixing
+    rows, length = extent(scoring.row), extent(scoring.column)
+    height = min(scoring.tile.rows, mixing.tile.rows)
+    strips = sizes.ceildiv(rows, height)
+    share = even_share(strips, _STRIPS_PER_ITEM)
+    matrix, down = (
+        Symbol("#matrix", count(scoring.batch)),
+        Symbol("#down", sizes.ceildiv(strips, share)),
+    )
+    items = count([matrix, down])
+    groups = sizes.minimum(items, _MAX_GROUPS)
+    # Whole cache lines, so that no two groups share one.
+    slot = sizes.ceildiv(height * length, 32) * 32
+    unstored = attention.scores, attention.weights
+    scratch = [Buffer("strip", buffer.dtype, groups * slot) for buffer in unstored]
+
+    def emit(body: Body, group: Size) -> None:
+        stages = [_strip(body, each, target) for each in (scoring, mixing)]
+
+        def multiply(strip: Strip, number: Size, top: Size, height: int) -> None:
+            point = Point().within(strip.contraction.batch, number)
+            blocks = sizes.ceildiv(extent(strip.contraction.column), strip.width)
+            body.loops.each(0, blocks, lambda n: strip.emit(point, top, height, n * strip.width))
+
+        def visit_item(item: Size) -> None:
+            number, part = item // extent(down), item % extent(down)
+
+            def visit_strip(top: Size, height: int) -> None:
+                first = number * rows + top
+                for buffer, place in zip(unstored, scratch, strict=True):
+                    body.memory.alias(buffer, place, group * slot - first * length)
+                multiply(stages[0], number, top, height)
+                row = Row(body, weighting, True, target)
+                real = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
+                body.loops.each(
+                    0, real, lambda n: row.emit(Point().within(weighting.kept, first + n))
+                )
+                multiply(stages[1], number, top, height)
+
+            each_strip(body, rows, height, part, share, visit_strip)
+
+        bounds = (body.loops.index(items * n // groups) for n in (group, group + 1))
+        start, stop = (body.loops.name(bound) for bound in bounds)
+        body.loops.each(start, stop, visit_item)
+
+    kernels = scoring.kernel, weighting, mixing.kernel
+    reads = dict.fromkeys(b for kernel in kernels for b in kernel.reads if b not in unstored)
+    return Launch(groups, emit, list(reads), [*mixing.kernel.writes, *scratch])
+
+
+def _strip(body: Body, contraction: Contraction, target: Target) -> Strip:
+    panels = sizes.ceildiv(extent(contraction.column), contraction.tile.columns)
+    return Strip.of(
+        body, contraction, even_share(panels, _MAX_PANELS) * contraction.tile.columns, target
+    )

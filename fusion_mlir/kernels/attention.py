@@ -1,0 +1,63 @@
+"""Recognises three kernels that can run a few rows at a time: scores, their softmax, and a mix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import indices, nests
+from fusion_mlir.kernels.contractions import Contraction, as_contraction
+from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.targets import Target
+
+ATTENTION = "attention"
+
+
+@attrs.frozen
+class Attention:
+    """Each row of `mixing` needs one row of `weighting`, which needs one row of `scoring`."""
+
+    scoring: Contraction
+    weighting: Kernel
+    mixing: Contraction
+
+    @property
+    def scores(self) -> Buffer:
+        return self.scoring.kernel.writes[0]
+
+    @property
+    def weights(self) -> Buffer:
+        return self.weighting.writes[0]
+
+
+def _goes_by_rows(
+    kernel: Kernel, buffer: Buffer, rows: Sequence[Symbol], within: Sequence[Symbol], length: Size
+) -> bool:
+    """Whether the kernel touches `buffer` only at its own point, in rows of this length."""
+    addresses = {access.address for access in kernel.accesses if access.buffer is buffer}
+    whole = count(within) == length and count(rows) * length == buffer.size
+    return whole and addresses == {indices.position([*rows, *within])}
+
+
+def as_attention(kernels: Sequence[Kernel], target: Target) -> Attention | None:
+    first, second, third = kernels
+    scoring, mixing = as_contraction(first, target), as_contraction(third, target)
+    if scoring is None or mixing is None or len(first.stores) != 1 or len(second.stores) != 1:
+        return None
+    weighting = nests.tidy(second, reduced_only=True)
+    found = Attention(scoring, weighting, mixing)
+    length = extent(scoring.column)
+    rows = [*scoring.batch, scoring.row], weighting.kept, [*mixing.batch, mixing.row]
+    fits = (
+        bool(weighting.reductions)
+        and extent(scoring.row) == extent(mixing.row)
+        and _goes_by_rows(scoring.kernel, found.scores, rows[0], [scoring.column], length)
+        and _goes_by_rows(weighting, found.scores, rows[1], weighting.reduced, length)
+        and _goes_by_rows(weighting, found.weights, rows[1], weighting.reduced, length)
+        and _goes_by_rows(mixing.kernel, found.weights, rows[2], mixing.kernel.reduced, length)
+    )
+    return found if fits else None
