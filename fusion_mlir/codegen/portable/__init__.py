@@ -1,0 +1,37 @@
+"""Lowers kernels to `linalg`, and leaves it to IREE to schedule them, for any target.
+
+Every launch computes each element of its results from tensors that it does not write, so nothing
+is updated in place and nothing depends on the order in which a device runs its threads.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.portable import reductions, scans, scatters, sorts
+from fusion_mlir.codegen.portable.structured import Structured
+from fusion_mlir.codegen.portable.sweeps import Sweep, placeholders
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.terms import Buffer, Scan, Sorted
+from fusion_mlir.targets import Target
+
+
+def steps(
+    kernels: Sequence[Kernel], results: Sequence[Buffer], target: Target
+) -> list[Callable[[Frame], None]]:
+    """For each launch of a fused function, what emits it at the current insertion point."""
+    launches = _launches(kernels) if kernels else [placeholders(results)]
+    return [functools.partial(launch.dispatch, target=target) for launch in launches]
+
+
+def _launches(kernels: Sequence[Kernel]) -> Sequence[Sweep | Structured]:
+    if len(kernels) == 2:
+        return scatters.launches(*kernels)
+    [kernel] = kernels
+    if any(isinstance(term, Sorted) for term in kernel.terms):
+        return sorts.launches(kernel)
+    if any(isinstance(term, Scan) for term in kernel.terms):
+        return scans.launches(kernel)
+    return reductions.launches(kernel)

@@ -1,0 +1,136 @@
+"""Cuts a kernel of maps and reductions into launches that IREE compiles and that sum accurately."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import Combiners, rounds
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.codegen.portable import structured
+from fusion_mlir.codegen.portable.regions import is_static
+from fusion_mlir.codegen.portable.structured import Structured
+from fusion_mlir.codegen.portable.sweeps import LONGEST_LOOP, Sweep, storing
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels import nests, splitting
+from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.kernel import Kernel, scratch
+from fusion_mlir.kernels.terms import Apply, Load, Term
+
+# How many floats are added in a row: in any sum, at the most in a short one, and in a contraction.
+_BLOCK, _SHORT_SUM, _SHORT_CONTRACTION = 32, 128, 4096
+# The least that one thread takes of a long row.
+_CHUNK = 256
+# With this many rows there is enough to do in parallel.
+_MANY_ROWS = 1024
+
+
+def launches(kernel: Kernel) -> list[Sweep | Structured]:
+    found: list[Sweep | Structured] = []
+    for phase in splitting.separate_phases(kernel):
+        reducing = tuple(store for store in phase.stores if phase.phases[store.value])
+        if mapped := tuple(store for store in phase.stores if store not in reducing):
+            found += maps(attrs.evolve(phase, stores=mapped))
+        if reducing:
+            found += _reduction(nests.tidy(attrs.evolve(phase, stores=reducing)))
+    return found
+
+
+def maps(kernel: Kernel) -> list[Sweep]:
+    return storing((nests.tidy(kernel) if kernel.points != 0 else kernel).stores)
+
+
+def _reduction(kernel: Kernel) -> list[Sweep | Structured]:
+    if factors := _factors(kernel):
+        return _contraction(kernel, factors)
+    length = count(kernel.reduced)
+    longest = _SHORT_SUM if any(map(rounds, kernel.reductions)) else _CHUNK * 16
+    if sizes.is_nonnegative(longest - length):
+        return _structured(kernel) if structured.fits(kernel) else _looped(kernel)
+    if (halves := _in_blocks(kernel, _BLOCK if longest == _SHORT_SUM else _CHUNK)) is not None:
+        return [Structured(halves[0]), *_looped(halves[1])]
+    return [*_looped(kernel)]
+
+
+def _factors(kernel: Kernel) -> Sequence[Term]:
+    """The two sides of a contraction of known size: each is used at several points of the other."""
+    [reduction, *others] = kernel.reductions
+    product, nest = reduction.operands[0], kernel.kept + kernel.reduced
+    if others or reduction.kind != "sum" or not structured.has_combiner(reduction):
+        return ()
+    if not (isinstance(product, Apply) and product.name == "mul" and is_static(nest)):
+        return ()
+    shared = all(set(kernel.reduced) < factor.variables < set(nest) for factor in product.operands)
+    return product.operands if shared and product.variables == set(nest) and kernel.points else ()
+
+
+def _contraction(kernel: Kernel, factors: Sequence[Term]) -> list[Sweep | Structured]:
+    """Stores each factor that is not a dense operand, such as the windows of a convolution."""
+    nest = kernel.kept + kernel.reduced
+    found: list[Sweep | Structured] = []
+    stored: dict[Term, Term] = {}
+    for factor in factors:
+        if not (isinstance(factor, Load) and structured.is_plain([factor], nest)):
+            axes = tuple(variable for variable in nest if variable in factor.variables)
+            store, stored[factor] = scratch("factor", factor, axes)
+            found += maps(Kernel(axes, (), (store,)))
+    kernel = nests.coalesce(kernel.rewritten(replaced=stored))
+    if sizes.is_nonnegative(_SHORT_CONTRACTION - count(kernel.reduced)):
+        return [*found, *_structured(kernel)]
+    if (halves := _in_blocks(kernel, _SHORT_CONTRACTION // 2)) is not None:
+        return [*found, Structured(halves[0]), *_looped(halves[1])]
+    return [*found, *_looped(kernel)]
+
+
+def _structured(kernel: Kernel) -> list[Sweep | Structured]:
+    if structured.has_plain_ending(kernel):
+        return [Structured(kernel)]
+    [reduction] = kernel.reductions
+    store, total = scratch("totals", reduction, kernel.kept)
+    ending = kernel.rewritten(replaced={reduction: total}, reduced=())
+    return [Structured(attrs.evolve(kernel, stores=(store,))), *maps(ending)]
+
+
+def _in_blocks(kernel: Kernel, most: int) -> tuple[Kernel, Kernel] | None:
+    """Structured partial results and their ending, if equal blocks near this size fill a row."""
+    kernel, variable = nests.merge(kernel, kernel.reduced)
+    if not isinstance(length := extent(variable), int):
+        return None
+    block = next((block for block in range(most, most // 4, -1) if length % block == 0), None)
+    if block is None:
+        return None
+    partial, ending = splitting.split_reduction(kernel, block, padded=True)
+    return (partial, ending) if structured.fits(partial) else None
+
+
+def _looped(kernel: Kernel) -> list[Sweep | Structured]:
+    """A thread for each row, or first one for each chunk of a row, where rows are long or few."""
+    kernel, variable = nests.merge(kernel, kernel.reduced)
+    length = extent(variable)
+    longest = LONGEST_LOOP if estimate(count(kernel.kept)) >= _MANY_ROWS else 4 * _CHUNK
+    if sizes.is_nonnegative(longest - length):
+        return [*_loop(kernel)]
+    chunk = sizes.maximum(sizes.ceildiv(length, LONGEST_LOOP), longest // 4)
+    return [sweep for half in splitting.split_reduction(kernel, chunk) for sweep in _loop(half)]
+
+
+def _loop(kernel: Kernel) -> list[Sweep]:
+    [variable] = kernel.reduced
+
+    def compute(body: Body, point: Point) -> list[Lanes]:
+        length = point.resolve(extent(variable))
+        compensated = not sizes.is_nonnegative(_BLOCK - length)
+        combiners = Combiners(body, kernel.reductions, 1, in_blocks=compensated)
+
+        def step(place: Size, state: State) -> State:
+            stepped = combiners.step(state, point.at({variable: place}), only_active=False)
+            return combiners.flush(stepped)
+
+        state = body.loops.fold(0, length, combiners.start, step)
+        return combiners.finish(state, across_lanes=False)
+
+    return storing(kernel.stores, kernel.reductions, compute)

@@ -1,0 +1,201 @@
+"""A `flow.dispatch.region`, and the `linalg.generic` ops in it, whose bodies `Body` emits."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import attrs
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg, tensor
+
+from fusion_mlir.codegen import lanes
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.elementwise import Arithmetic
+from fusion_mlir.codegen.entry import create
+from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.memory import Memory
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.sizes import Call, Expr, Size, Symbol
+from fusion_mlir.kernels import indices, terms
+from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.terms import Buffer, Load
+from fusion_mlir.targets import Target
+
+
+def is_static(variables: Sequence[Symbol]) -> bool:
+    return all(isinstance(extent(variable), int) for variable in variables)
+
+
+def dense_axes(load: Load, nest: Sequence[Symbol]) -> tuple[Symbol, ...] | None:
+    """The variables of `nest` that are the axes of the load's whole buffer, if there are such."""
+    if load.buffer.space == "scalar" or not load.variables <= set(nest) or load.lookups:
+        return None
+    axes = indices.layout(load.indices, (load.buffer.size,))
+    return axes if axes and (is_static(nest) or axes == tuple(nest)) else None
+
+
+@attrs.frozen
+class Operand:
+    """A tensor of a `linalg.generic`, and the loop variable along each of its axes."""
+
+    value: ir.Value
+    dtype: DType
+    axes: Sequence[Symbol]
+
+
+def _shaped_type(dtype: DType, axes: Sequence[Symbol]) -> ir.Type:
+    unknown = ir.ShapedType.get_dynamic_size()
+    shape = [size if isinstance(size, int) else unknown for size in map(extent, axes)]
+    return ir.RankedTensorType.get(shape, lanes.storage_type(dtype))
+
+
+class _Extracts(Memory):
+    """Loads single elements of flat tensors."""
+
+    def __init__(self, body: Body, tensors: Mapping[Buffer, ir.Value], *, static: bool) -> None:
+        super().__init__(body.loops, body.indices, body.arithmetic)
+        self._tensors, self._static = tensors, static
+
+    def load(
+        self,
+        buffer: Buffer,
+        address: Size,
+        width: int = 1,
+        count: Size | None = None,
+        *,
+        may_stray: bool = False,
+    ) -> Lanes:
+        place, last = map(self._loops.index, (address, sizes.maximum(buffer.size, 1) - 1))
+        # A symbolic nest runs one point even when it is empty. And MLIR's vectoriser takes any sum
+        # with a loop index in it, such as `i + f(i)`, for a contiguous address.
+        clamped = may_stray or not self._static or not _is_affine(address)
+
+        def emit() -> Lanes:
+            at = arith.minui(place, last) if clamped else place
+            element = tensor.extract(self._tensors[buffer], [at])
+            return self._arithmetic.from_storage(element, buffer.dtype, 1)
+
+        return self._loops.hoisted([place, last], emit, (buffer, place, clamped))
+
+
+def _is_affine(address: Size) -> bool:
+    if not isinstance(address, Expr):
+        return True
+    plain = all(not isinstance(a, Call) and a.name.startswith("#") for a in address.atoms)
+    return plain and all(len(monomial) <= 1 for monomial, _ in address.terms)
+
+
+class Region:
+    """One launch while it is emitted. `settings` are symbols whose values IREE must not see."""
+
+    def __init__(self, frame: Frame, target: Target, settings: Mapping[Symbol, int]) -> None:
+        self._frame, self._target = frame, target
+        self._zero = _opaque(ir.IntegerType.get_signless(32), 0)
+        self._symbols = {Symbol(name): value for name, value in frame.symbols.items()}
+        self._symbols |= {s: _opaque(ir.IndexType.get(), n) for s, n in settings.items()}
+
+    def operands(
+        self, loads: Sequence[Load], nest: Sequence[Symbol], bindings: Mapping[Symbol, Size]
+    ) -> dict[Load, Operand]:
+        """The loads that indexing maps can express, each with its tensor in the shape it needs."""
+        found = {}
+        for load in loads:
+            moved = terms.load(load.buffer, sizes.substitute(load.address, bindings))
+            if (axes := dense_axes(moved, nest)) is not None:
+                value = self._frame.values[load.buffer]
+                if len(axes) > 1:
+                    shape, groups = list(map(extent, axes)), [list(range(len(axes)))]
+                    type_ = _shaped_type(load.dtype, axes)
+                    value = tensor.expand_shape(type_, value, groups, [], shape)
+                found[load] = Operand(value, load.dtype, axes)
+        return found
+
+    def empty(self, dtype: DType, axes: Sequence[Symbol], dims: Sequence[ir.Value] = ()) -> Operand:
+        [value] = create("tensor.empty", [_shaped_type(dtype, axes)], dims)
+        return Operand(value, dtype, axes)
+
+    @contextlib.contextmanager
+    def writing(self, buffers: Sequence[Buffer], nest: Sequence[Symbol]) -> Iterator[list[Operand]]:
+        """Opens the region. The list holds its results: empty tensors, to be replaced."""
+        dims = self._frame.dynamic_dims(buffers[0])
+        op = ir.Operation.create(
+            "flow.dispatch.region",
+            [_shaped_type(buffer.dtype, nest) for buffer in buffers],
+            dims * len(buffers),
+            {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(dims) * len(buffers), 0])},
+            regions=2,
+        )
+        with ir.InsertionPoint(op.regions[0].blocks.append()):
+            results = [self.empty(buffer.dtype, nest, dims) for buffer in buffers]
+            yield results
+            create("flow.return", [], [result.value for result in results])
+        for buffer, value in zip(buffers, op.results, strict=True):
+            if len(nest) > 1:
+                flat = self._frame.tensor_type(buffer)
+                value = tensor.collapse_shape(flat, value, [list(range(len(nest)))])
+            self._frame.values[buffer] = value
+        if not any(self._zero.uses):
+            self._zero.owner.erase()
+
+    def generic(
+        self,
+        parallel: Sequence[Symbol],
+        reduced: Sequence[Symbol],
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        compute: Callable[[Body, list[Lanes]], Sequence[Lanes]],
+    ) -> list[Operand]:
+        """`compute` is given the element of each input, and in a reduction of each output too."""
+        nest, operands = [*parallel, *reduced], [*inputs, *outputs]
+        maps = [
+            ir.AffineMap.get(len(nest), 0, [ir.AffineDimExpr.get(nest.index(v)) for v in x.axes])
+            for x in operands
+        ]
+        kinds = ["parallel"] * len(parallel) + ["reduction"] * len(reduced)
+        op = linalg.GenericOp(
+            [x.value.type for x in outputs],
+            [x.value for x in inputs],
+            [x.value for x in outputs],
+            ir.ArrayAttr.get([ir.AffineMapAttr.get(map_) for map_ in maps]),
+            ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds]),
+        )
+        block = op.regions[0].blocks.append(*(lanes.storage_type(x.dtype) for x in operands))
+        with ir.InsertionPoint(block):
+            body = self._body(nest)
+            given = zip(block.arguments, operands if reduced else inputs, strict=False)
+            elements = [body.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
+            linalg.yield_([body.arithmetic.to_storage(x) for x in compute(body, elements)])
+        _drop_unused_indices(block)
+        return [attrs.evolve(x, value=value) for x, value in zip(outputs, op.results, strict=True)]
+
+    def _body(self, nest: Sequence[Symbol]) -> Body:
+        body = Body(Arithmetic(self._target, portable=True, zero=self._zero))
+        body.memory = _Extracts(body, self._frame.values, static=is_static(nest))
+        for symbol, value in self._symbols.items():
+            body.loops.bind(symbol, value)
+        for axis, variable in enumerate(nest):
+            body.loops.bind(variable, linalg.IndexOp(axis).result)
+        for buffer, bits in self._frame.values.items():
+            if buffer.space == "scalar":
+                body.bind_scalar(buffer, bits)
+        return body
+
+
+def point_with(known: Mapping[Load, Operand], elements: Sequence[Lanes]) -> Point:
+    """A point at which the loads that became operands are their elements."""
+    return Point(known=dict(zip(known, elements, strict=False)))
+
+
+def _opaque(type_: ir.Type, number: int) -> ir.Value:
+    # Between two launches, a barrier would make IREE submit them separately.
+    with ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block):
+        return create("util.optimization_barrier", [type_], [arith.constant(type_, number)])[0]
+
+
+def _drop_unused_indices(block: ir.Block) -> None:
+    for op in list(block.operations):
+        if op.name == "linalg.index" and not any(op.result.uses):
+            op.erase()

@@ -1,0 +1,132 @@
+"""Scans, as a tree: the totals of blocks are scanned, and each element goes on from its block's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import combine
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.codegen.portable.sweeps import LONGEST_LOOP, Sweep, element, storing
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import indices, nests, terms
+from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.kernel import Kernel, Store, scratch
+from fusion_mlir.kernels.terms import Buffer, Load, Rewriter, Scan, Term
+
+_BLOCK = 32
+# Three levels of blocks leave `LONGEST_LOOP` totals of a row of 2**30 elements.
+_LEVELS = 3
+_CHECKPOINT = 128
+
+
+def launches(kernel: Kernel) -> list[Sweep]:
+    kernel, variable = nests.merge(kernel, kernel.reduced)
+    scan = next(term for term in kernel.terms if isinstance(term, Scan))
+    plan = _Plan(kernel.kept, scan)
+    value, found = scan.operands[0], plan.sweeps
+    if terms.cost(terms.walk([value])) > 1:  # Each element is read many times.
+        store, value = scratch("scanned", value, (*kernel.kept, variable))
+        found += storing([store])
+    if scan.kind == "prod" and scan.dtype in dtypes.FLOATS:
+        plan.in_order(kernel.stores, scan, value, variable)
+    else:
+        plan.tree(kernel.stores, scan, value, variable, _LEVELS)
+    return found
+
+
+def fold(
+    body: Body, kind: str, start: Lanes, value: Term, point: Point, variable: Symbol, *span: Size
+) -> Lanes:
+    """Combines `start`, in order, with `value` where `variable` is in the range `span`."""
+
+    def step(place: Size, state: State) -> State:
+        return [combine(body, kind, state[0], element(body, value, point, {variable: place}))]
+
+    first, stop = span
+    return body.loops.fold(first, stop, [start], step)[0]
+
+
+class _Plan:
+    """Collects the launches for one scan."""
+
+    def __init__(self, kept: Sequence[Symbol], scan: Scan) -> None:
+        self.sweeps: list[Sweep] = []
+        self._kept, self._kind, self._neutral = kept, scan.kind, scan.operands[1]
+
+    def tree(
+        self, stores: Sequence[Store], result: Term, value: Term, variable: Symbol, levels: int
+    ) -> None:
+        """Makes `stores`, in which `result` stands for the scan of `value` along `variable`."""
+        if levels == 0 or sizes.is_nonnegative(2 * _BLOCK - extent(variable)):
+            self._store(stores, result, value, variable, self._neutral, 0, variable.expr + 1)
+            return
+        block, before = self._carries(value, variable, _BLOCK, levels - 1)
+        start = Rewriter({block: variable.expr // _BLOCK})(before)
+        first = variable.expr // _BLOCK * _BLOCK
+        self._store(stores, result, value, variable, start, first, variable.expr + 1)
+
+    def in_order(
+        self, stores: Sequence[Store], result: Term, value: Term, variable: Symbol
+    ) -> None:
+        """Like `tree`, for products: one of a block can overflow where the running one does not.
+
+        Every element goes on from a checkpoint, which was multiplied up from the start of the row.
+        Only rows that are too long for one loop are regrouped.
+        """
+        length, start = extent(variable), self._neutral
+        if sizes.is_nonnegative(2 * _CHECKPOINT - length):
+            self._store(stores, result, value, variable, start, 0, variable.expr + 1)
+            return
+        mark = Symbol(f"{variable.name}m", sizes.ceildiv(length, _CHECKPOINT))
+        stop = mark.expr * _CHECKPOINT
+        if not sizes.is_nonnegative(LONGEST_LOOP - length):
+            block, before = self._carries(value, variable, LONGEST_LOOP, 0)
+            start = Rewriter({block: stop // LONGEST_LOOP})(before)
+        first = stop // LONGEST_LOOP * LONGEST_LOOP
+        checkpoints = self._saved(mark, value, variable, start, first, stop)
+        start = Rewriter({mark: variable.expr // _CHECKPOINT})(checkpoints)
+        first = variable.expr // _CHECKPOINT * _CHECKPOINT
+        self._store(stores, result, value, variable, start, first, variable.expr + 1)
+
+    def _carries(
+        self, value: Term, variable: Symbol, size: int, levels: int
+    ) -> tuple[Symbol, Term]:
+        """A variable for the blocks of this size, and the combination of all that precedes each."""
+        block = Symbol(f"{variable.name}b", sizes.ceildiv(extent(variable), size))
+        first = block.expr * size
+        stop = sizes.minimum(first + size, extent(variable))
+        totals = self._saved(block, value, variable, self._neutral, first, stop)
+        store, running = self._scratch(block)
+        self.tree([store], store.value, totals, block, levels)
+        previous = Rewriter({block: block.expr - 1}, may_stray=True)(running)
+        return block, terms.apply("select", terms.inside([block.expr - 1]), previous, self._neutral)
+
+    def _scratch(self, along: Symbol) -> tuple[Store, Load]:
+        nest, dtype = (*self._kept, along), self._neutral.dtype
+        load = terms.load(Buffer("partial", dtype, indices.count(nest)), indices.position(nest))
+        return Store(load, Term(dtype)), load
+
+    def _saved(
+        self, along: Symbol, value: Term, variable: Symbol, start: Term, *span: Size
+    ) -> Load:
+        store, load = self._scratch(along)
+        self._store([store], store.value, value, variable, start, *span)
+        return load
+
+    def _store(
+        self,
+        stores: Sequence[Store],
+        result: Term,
+        value: Term,
+        variable: Symbol,
+        start: Term,
+        *span: Size,
+    ) -> None:
+        def compute(body: Body, point: Point) -> list[Lanes]:
+            carried, ends = body.evaluate(start, point), map(point.resolve, span)
+            return [fold(body, self._kind, carried, value, point, variable, *ends)]
+
+        self.sweeps += storing(stores, [result], compute)

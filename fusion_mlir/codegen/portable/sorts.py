@@ -1,0 +1,115 @@
+"""A stable merge sort, in which each element of a merged run finds its source by bisection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from fusion_mlir.codegen import lanes
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.codegen.portable.sweeps import Sweep, element, storing
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.dtypes import INT32
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import nests, terms
+from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.kernel import Kernel, scratch
+from fusion_mlir.kernels.keys import sort_key
+from fusion_mlir.kernels.terms import Load, Sorted, Term
+
+# Positions within a row are int32, so this many merges sort a row of any length.
+_MOST_MERGES = 30
+_RUN, _STEPS = Symbol("#run"), Symbol("#steps")
+
+
+def launches(kernel: Kernel) -> list[Sweep]:
+    kernel, variable = nests.merge(kernel, kernel.reduced)
+    results = [term for term in kernel.terms if isinstance(term, Sorted)]
+    [value] = results[0].operands
+    key = sort_key(value, descending=results[0].descending)
+    sweeps, _, origins = in_order(key, kernel.kept, variable)
+
+    def compute(body: Body, point: Point) -> list[Lanes]:
+        origin = body.evaluate(origins, point)
+        source = {variable: body.indices.name(origin, extent(variable))}
+        return [
+            origin.convert(term.dtype)
+            if term.gives_indices
+            else element(body, value, point, source)
+            for term in results
+        ]
+
+    return [*sweeps, *storing(kernel.stores, results, compute)]
+
+
+def bits_of(length: Size) -> int:
+    """How many bits it takes to write `length`."""
+    return length.bit_length() if isinstance(length, int) else _MOST_MERGES + 1
+
+
+def in_order(key: Term, kept: Sequence[Symbol], variable: Symbol) -> tuple[list[Sweep], Load, Load]:
+    """Launches that sort along `variable`, and loads of the keys and of where each came from."""
+    nest, length = (*kept, variable), extent(variable)
+    key = terms.cast(key, dtypes.UINT32) if key.dtype.itemsize < 4 else key
+    first = key, terms.Position(INT32, indices=(variable.expr,))
+    stores, (keys, origins) = zip(*(scratch("sorted", term, nest) for term in first), strict=True)
+    sweeps = storing(stores)
+    for level in range(min(bits_of(sizes.maximum(length - 1, 0)), _MOST_MERGES)):
+        merge = _Merge(keys, origins, variable)
+        keys, origins = (scratch("sorted", term, nest)[1] for term in first)
+        settings = {_RUN: 1 << level, _STEPS: level + 1}
+        sweeps.append(Sweep(nest, [keys.buffer, origins.buffer], merge.compute, (), settings))
+    return sweeps, keys, origins
+
+
+def bisect(
+    body: Body, low: Lanes, high: Lanes, steps: Size, is_before: Callable[[Lanes], Lanes]
+) -> Lanes:
+    """The first place from `low` to `high` that is not before the one sought."""
+
+    def step(_: Size, state: State) -> State:
+        low, high = state
+        middle = low + ((high - low) >> 1)
+        before = is_before(middle) & (low < high)
+        return [lanes.select(before, middle + 1, low), lanes.select(before, high, middle)]
+
+    return body.loops.fold(0, steps, [low, high], step)[0]
+
+
+def load_at(body: Body, load: Load, point: Point, variable: Symbol, place: Lanes) -> Lanes:
+    """`load` where `variable` is `place`. If that is outside the row, any value will do."""
+    stray = attrs.evolve(load, may_stray=True)
+    return element(body, stray, point, {variable: body.indices.name(place, None)})
+
+
+@attrs.frozen
+class _Merge:
+    """Joins neighbouring runs. Of equal keys, those of the left run come first."""
+
+    keys: Load
+    origins: Load
+    variable: Symbol
+
+    def compute(self, body: Body, point: Point) -> list[Lanes]:
+        def key(place: Lanes) -> Lanes:
+            return load_at(body, self.keys, point, self.variable, place)
+
+        given = self.variable.expr, extent(self.variable), _RUN.expr
+        place, length, run = (body.indices.integers(point.resolve(n), 1, INT32) for n in given)
+        left = place & -(run + run)
+        right = left + lanes.at_most(length - left, run)
+        end = right + lanes.at_most(length - right, run)
+        # If the earlier places took the left run up to `cut`, they took the right up to `both - cut`.
+        both = place + right
+        low, high = lanes.at_least(both - end, left), lanes.at_most(place, right)
+        # A row of symbolic length is sorted long before the last merge.
+        is_needed = sizes.minimum(sizes.maximum(extent(self.variable) - _RUN.expr, 0), 1)
+        steps = _STEPS.expr * is_needed
+        cut = bisect(body, low, high, steps, lambda cut: key(cut) <= key(both - cut - 1))
+        other = both - cut
+        from_left = (cut < right) & ((other >= end) | (key(cut) <= key(other)))
+        source = lanes.select(from_left, cut, other)
+        return [key(source), load_at(body, self.origins, point, self.variable, source)]

@@ -1,0 +1,115 @@
+"""A reduction in the form that IREE knows how to tile: dense operands and reduction iterators.
+
+IREE's schedules for it are the fastest and the most fragile, so only plain kernels take this form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg
+
+from fusion_mlir.codegen import lanes
+from fusion_mlir.codegen.body import Body
+from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.portable.regions import Operand, Region, dense_axes, is_static, point_with
+from fusion_mlir.codegen.portable.sweeps import by_layout
+from fusion_mlir.graph import dtypes
+from fusion_mlir.graph.sizes import Symbol
+from fusion_mlir.kernels import terms
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.terms import Apply, Constant, Load, Reduce, Term
+from fusion_mlir.targets import Target
+
+# The ops that IREE recognises as combiners, for floats and for signed integers.
+_COMBINERS = {
+    "sum": (arith.addf, arith.addi),
+    "max": (arith.maximumf, arith.maxsi),
+    "min": (arith.minimumf, arith.minsi),
+}
+_ACCUMULATORS = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
+_BRANCHING = ("sin", "cos", "tan", "rem", "pow")
+
+
+def is_plain(found: Iterable[Term], nest: Sequence[Symbol]) -> bool:
+    """Whether the terms are straight-line arithmetic on dense operands."""
+
+    def plain(term: Term) -> bool:
+        if isinstance(term, Load):
+            return term.buffer.space == "scalar" or dense_axes(term, nest) is not None
+        return isinstance(term, Constant) or isinstance(term, Apply) and term.name not in _BRANCHING
+
+    return all(map(plain, found))
+
+
+def has_combiner(reduction: Reduce) -> bool:
+    return reduction.kind in _COMBINERS and reduction.dtype in _ACCUMULATORS
+
+
+def fits(kernel: Kernel) -> bool:
+    """Whether the kernel's reduction, leaving aside what is done with it, can take this form."""
+    nest = kernel.kept + kernel.reduced
+    if len(kernel.reductions) != 1 or not kernel.kept or not is_static(nest) or kernel.points == 0:
+        return False
+    [reduction] = kernel.reductions
+    # Only an operand can tell a loop how long it is.
+    spans_loops = reduction.operands[0].variables == set(nest)
+    return spans_loops and has_combiner(reduction) and is_plain(_summand(kernel), nest)
+
+
+def has_plain_ending(kernel: Kernel) -> bool:
+    return len(by_layout(kernel.stores)) == 1 and is_plain(_ending(kernel), kernel.kept)
+
+
+def _summand(kernel: Kernel) -> list[Term]:
+    return terms.walk(kernel.reductions[0].operands)
+
+
+def _ending(kernel: Kernel) -> list[Term]:
+    return terms.walk((store.value for store in kernel.stores), kernel.reductions)
+
+
+def _loads(found: Iterable[Term]) -> list[Load]:
+    return [term for term in found if isinstance(term, Load)]
+
+
+@attrs.frozen
+class Structured:
+    """A fill, the reduction, and a map for whatever is computed from its result."""
+
+    kernel: Kernel
+
+    def dispatch(self, frame: Frame, target: Target) -> None:
+        kernel, region = self.kernel, Region(frame, target, {})
+        [reduction], [kept] = kernel.reductions, by_layout(kernel.stores)
+        inputs = region.operands(_loads(_summand(kernel)), kept + kernel.reduced, {})
+        later = region.operands(_loads(_ending(kernel)), kept, {})
+
+        def step(body: Body, elements: list[Lanes]) -> list[Lanes]:
+            point, [operand] = point_with(inputs, elements), reduction.operands
+            if reduction.kind == "sum" and isinstance(operand, Apply) and operand.name == "mul":
+                left, right = (body.evaluate(factor, point) for factor in operand.operands)
+                return [elements[-1] + left * right]
+            combiner = _COMBINERS[reduction.kind][reduction.dtype not in dtypes.FLOATS]
+            return [elements[-1].map(combiner, body.evaluate(operand, point))]
+
+        def end(body: Body, elements: list[Lanes]) -> list[Lanes]:
+            point = point_with(later, elements)
+            point.known[reduction] = elements[-1]
+            return [body.evaluate(store.value, point) for store in kernel.stores]
+
+        with region.writing(kernel.writes, kept) as results:
+            start = _filled(region.empty(reduction.dtype, kept), reduction.kind)
+            totals = region.generic(kept, kernel.reduced, list(inputs.values()), [start], step)
+            if [store.value for store in kernel.stores] != [reduction]:
+                totals = region.generic(kept, (), [*later.values(), *totals], results, end)
+            results[:] = totals
+
+
+def _filled(empty: Operand, kind: str) -> Operand:
+    identity = lanes.constant(dtypes.identity(kind, empty.dtype), empty.dtype, 1)
+    value: ir.Value = linalg.fill(identity.value, outs=[empty.value])
+    return attrs.evolve(empty, value=value)
