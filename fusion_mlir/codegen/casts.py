@@ -50,7 +50,7 @@ def from_storage(machine: Machine, value: ir.Value, dtype: DType, width: int) ->
         return (Lanes(value, dtypes.UINT16, width).convert(INT32) << 16).view(dtype)
     if dtype != FLOAT16:
         return Lanes(value, dtype, width)
-    if _converts_float16(machine):
+    if machine.converts_float16:
         return Lanes(arith.extf(register_type(dtype, width), value), dtype, width)
     bits = Lanes(arith.bitcast(register_type(INT16, width), value), INT16, width)
     return _decode_float16(bits.convert(INT32))
@@ -65,7 +65,7 @@ def to_storage(machine: Machine, x: Lanes) -> ir.Value:
     if x.dtype != FLOAT16:
         return x.value
     stored = widened(storage_type(FLOAT16), x.width)
-    if _converts_float16(machine):
+    if machine.converts_float16:
         return arith.truncf(stored, x.value)
     return arith.bitcast(stored, _encode_float16(x).convert(INT16).value)
 
@@ -107,7 +107,7 @@ def round_to_half(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
         bits = x.bits
         nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x1_0000
         return select(x.is_nan(), 0x7FC0_0000, nearest).view(dtype)
-    if _converts_float16(machine):
+    if machine.converts_float16:
         return from_storage(machine, to_storage(machine, x.view(dtype)), dtype, x.width)
     # Adding a power of two whose last place is the float16's rounds away the bits below it.
     size = abs(x)
@@ -115,10 +115,6 @@ def round_to_half(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
     shifter = (binade + (_DROPPED_BITS << 23)).view(FLOAT32)
     nearest = machine.pin(size + shifter) - shifter
     return times_sign(select(nearest >= 2.0**16, np.inf, nearest), x).view(dtype)
-
-
-def _converts_float16(machine: Machine) -> bool:
-    return not (machine.is_vulkan or machine.lacks("f16c"))
 
 
 def _decode_float16(half: Lanes) -> Lanes:

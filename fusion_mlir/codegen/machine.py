@@ -34,10 +34,12 @@ class Machine:
         """Whether `fma` is sure to round only once."""
         return self.target.has_fma and not self.is_vulkan
 
-    def lacks(self, *features: str) -> bool:
-        """Whether this is an x86 with none of these extensions."""
-        is_x86 = self.target.architecture == "x86_64"
-        return is_x86 and not any(feature in self.target.features for feature in features)
+    @property
+    def converts_float16(self) -> bool:
+        """Whether instructions convert to and from float16, rounding to nearest even."""
+        if self.target.architecture == "x86_64":
+            return "f16c" in self.target.features
+        return not self.is_vulkan
 
     def fma(self, a: Lanes, b: Operand, c: Operand) -> Lanes:
         """`a * b + c`, fused where the target can."""
@@ -68,7 +70,8 @@ class Machine:
 
     def round(self, x: Lanes, mode: str = "round") -> Lanes:
         """Rounds to a whole number, as the primitive named `mode` does."""
-        if not (self.is_vulkan or self.lacks("sse4.1", "avx", "avx2")):
+        # For CUDA, IREE spells rounding to even at greater length than the code below.
+        if self.target.kind == "cpu" or (self.target.kind == "cuda" and mode != "round"):
             return x.map(_ROUNDINGS[mode])
         # From `whole` up floats have no fraction, so adding it rounds to nearest even.
         whole = 2.0 ** np.finfo(dtypes.accumulator(x.dtype)).nmant

@@ -75,12 +75,12 @@ def _nearest_quarter_turns(dtype):
 
 
 def true_values(name, operands):
-    """The results with at least 11 more bits than the operands have, as longdouble."""
+    """The results with at least 11 more bits than the operands have."""
     function = scipy.special.erf if name == "erf" else getattr(np, _NUMPY_NAMES.get(name, name))
     with np.errstate(all="ignore"):
         doubles = [x.astype(np.float64) for x in operands]
         if operands[0].dtype != dtypes.FLOAT64:
-            return function(*doubles).astype(np.longdouble)
+            return function(*doubles)
         if name != "erf":
             return function(*(x.astype(np.longdouble) for x in operands))
         result = function(*doubles).astype(np.longdouble)
@@ -99,8 +99,8 @@ def ulp_errors(found, true):
     """
     info = finfo(found.dtype)
     with np.errstate(all="ignore"):
-        found = found.astype(np.float64).astype(np.longdouble)
-        beyond = np.ldexp(np.longdouble(1), int(info.maxexp))
+        found = found.astype(true.dtype)
+        beyond = np.ldexp(true.dtype.type(1), int(info.maxexp))
         near, target = np.clip(found, -beyond, beyond), np.clip(true, -beyond, beyond)
         exponent = np.clip(np.frexp(target)[1], info.minexp + 1, info.maxexp)
         errors = np.ldexp(np.abs(near - target), info.nmant + 1 - exponent)
