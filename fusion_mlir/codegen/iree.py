@@ -111,17 +111,23 @@ def _placed(module: ir.Module, target: Target) -> ir.Operation:
 def _run(command: list[str], module: ir.Operation) -> bytes:
     source = io.BytesIO()
     module.write_bytecode(source)
+    pipe = subprocess.PIPE
     try:
-        # `run` kills the child when anything, KeyboardInterrupt included, ends the wait.
-        done = subprocess.run([*command, "-"], input=source.getvalue(), capture_output=True)
+        child = subprocess.Popen([*command, "-"], stdin=pipe, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise CompileError(f"could not start {command[0]}: {error}") from None
-    if done.returncode == 0:
-        return done.stdout
-    log = done.stderr.decode(errors="replace")
+    with child:
+        try:
+            output, errors = child.communicate(source.getvalue())
+        finally:  # After Ctrl-C it is still running.
+            child.kill()
+            child.wait()
+    if child.returncode == 0:
+        return output
+    log = errors.decode(errors="replace")
     causes = (line.partition("error: ")[2] for line in log.splitlines())
-    cause = next(filter(None, causes), f"exit status {done.returncode}")[:200]
-    verb = "crashed" if done.returncode < 0 else "failed"
+    cause = next(filter(None, causes), f"exit status {child.returncode}")[:200]
+    verb = "crashed" if child.returncode < 0 else "failed"
     raise CompileError(f"iree-compile {verb}: {cause}\n  {_save_reproducer(command, module, log)}")
 
 
