@@ -101,3 +101,15 @@ def larger(left: Size, right: Size) -> Size:
     """`sizes.maximum`, kept simple by a guard where there is an example."""
     verdict = decide(right, "<=", left)
     return sizes.maximum(left, right) if verdict is None else left if verdict else right
+
+
+def fixed(size: Size) -> int | None:
+    """The number that `size` is: by itself, or by the example and a guard. None if unknowable."""
+    if isinstance(size, int):
+        return size
+    assumptions = _assumptions.get()
+    if assumptions is None or assumptions.examples is None:
+        return None
+    example = sizes.evaluate(size, assumptions.examples)
+    assumptions.guards[Guard(size, "==", example)] = None
+    return example

@@ -1,0 +1,22 @@
+"""NumPy's functions and ufuncs on graph values. Importing a family enters it in the tables."""
+
+from fusion_mlir.frontends.numpy import (  # noqa: F401
+    arithmetic,
+    creation,
+    einsum,
+    elements,
+    histograms,
+    joining,
+    lookups,
+    ordering,
+    padding,
+    products,
+    reductions,
+    shapes,
+    signals,
+    statistics,
+    ufunc_methods,
+)
+from fusion_mlir.frontends.numpy.table import FUNCTIONS, UFUNCS
+
+__all__ = ["FUNCTIONS", "UFUNCS"]

@@ -1,0 +1,268 @@
+"""Reads NumPy's arguments: arrays, weak Python numbers, sizes, axes and dtypes."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusion_mlir.errors import (
+    ArgumentError,
+    AxisError,
+    DTypeError,
+    FusionError,
+    RangeError,
+    ShapeError,
+)
+from fusion_mlir.frontends.numpy.table import refusal
+from fusion_mlir.graph import build, dtypes, guards
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.sizes import Expr, Shape, Size
+from fusion_mlir.graph.values import Value, constant
+
+_DEFAULT_DTYPES = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64}
+_CONCRETE_TYPES: dict[type, type] = {bool: bool, int: int, float: float, Expr: int}
+
+
+def _as_weight(x: Any) -> Value:
+    return build.weight(np.array(x))
+
+
+# Turns an ndarray, or an array of the caller's own kind, into a value. The caller may set it.
+importer: contextvars.ContextVar[Callable[[Any], Value]] = contextvars.ContextVar(
+    "importer", default=_as_weight
+)
+
+
+def given(argument: Any) -> bool:
+    """Whether an optional argument was passed; NumPy has a marker of its own beside None."""
+    return argument is not None and argument is not getattr(np, "_NoValue", None)
+
+
+def weak_type(x: Any) -> type | None:
+    """bool, int or float if `x` is a Python number, known now or only at run time."""
+    kind = type(x)
+    if kind in _CONCRETE_TYPES:
+        return _CONCRETE_TYPES[kind]
+    return x.python_type if hasattr(kind, "__fusion_number__") else None
+
+
+def is_data(x: Any) -> bool:
+    """Whether `x` is plain data, whose elements can be looked at while recording."""
+    if isinstance(x, list | tuple):
+        return all(map(is_data, x))
+    return issubclass(type(x), np.ndarray | np.generic | int | float | complex | str | range)
+
+
+def operand(x: Any) -> Any:
+    """A value; or `x` itself if it is a Python number, which takes its dtype from the others."""
+    return x if weak_type(x) else array(x)
+
+
+def array(x: Any, dtype: Any = None) -> Value:
+    """`np.asarray(x, dtype)` as a value."""
+    wanted = None if dtype is None else dtypes.as_dtype(dtype)
+    if isinstance(x, Value):
+        value = x
+    elif kind := weak_type(x):
+        if wanted is None:
+            wanted = np.asarray(x).dtype if type(x) is int else _DEFAULT_DTYPES[kind]
+        return cast(x, dtypes.as_dtype(wanted))
+    elif issubclass(type(x), np.generic):
+        value = constant(x, dtypes.as_dtype(x.dtype))
+    elif type(x) is complex:
+        raise refusal("a complex number", "keep the real and imaginary parts in two arrays")
+    elif isinstance(x, list | tuple):
+        value = _from_sequence(x, wanted)
+    else:
+        value = importer.get()(x)
+    return value if wanted is None else value.astype(wanted)
+
+
+def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Value:
+    if is_data(items):
+        return importer.get()(data(items, dtype))
+    values = promoted(*(array(item, dtype) for item in items))
+    shape = values[0].shape
+    return build.concat([build.conform(x, shape).reshape((1, *shape)) for x in values], 0)
+
+
+def data(x: Any, dtype: Any = None) -> NDArray[Any]:
+    """The elements of an argument that decides the shape or the structure of a result."""
+    from_numpy = checked(np.asarray, x, dtype)
+    assert isinstance(from_numpy, np.ndarray)
+    return from_numpy
+
+
+def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Asks NumPy about dtypes, shapes or options, and raises its complaint as one of ours."""
+    try:
+        return function(*arguments, **keywords)
+    except FusionError:
+        raise
+    except TypeError as error:
+        raise DTypeError(str(error)) from None
+    except OverflowError as error:
+        raise RangeError(str(error)) from None
+    except ValueError as error:
+        raise ArgumentError(str(error)) from None
+
+
+def cast(x: Any, dtype: DType) -> Value:
+    """What `operand` gave, in `dtype`. A Python integer that does not fit is an error."""
+    if isinstance(x, Value):
+        return x.astype(dtype)
+    if type(x) in _CONCRETE_TYPES:
+        return constant(x, dtype)
+    if dtype == dtypes.BOOL or (x.python_type is float and dtype not in dtypes.FLOATS):
+        number: Value = x.__fusion_number__(_DEFAULT_DTYPES[x.python_type])
+        return number.astype(dtype)
+    number = x.__fusion_number__(dtype)
+    return number
+
+
+def kind_of(x: Any) -> Any:
+    """The dtype of a value, or the type of a Python number."""
+    return x.dtype if isinstance(x, Value) else weak_type(x)
+
+
+def result_type(*operands: Any) -> DType:
+    """NumPy's promotion of values and Python numbers."""
+    return _promote(*dict.fromkeys(map(kind_of, operands)))
+
+
+@functools.lru_cache(1024, typed=True)
+def _promote(*kinds: Any) -> DType:
+    samples = (kind() if isinstance(kind, type) else kind for kind in kinds)
+    return dtypes.as_dtype(checked(np.result_type, *samples))
+
+
+def promoted(*arguments: Any) -> list[Value]:
+    """The arguments as values of their common dtype."""
+    operands = [operand(x) for x in arguments]
+    dtype = result_type(*operands)
+    return [cast(x, dtype) for x in operands]
+
+
+def inexact(x: Any) -> Value:
+    """`x` if it holds floats, else `x` as float64."""
+    value = array(x)
+    return value if value.dtype in dtypes.FLOATS else value.astype(dtypes.FLOAT64)
+
+
+def check_cast(source: DType, target: DType, casting: Any) -> None:
+    if source != target and not checked(np.can_cast, source, target, casting):
+        raise DTypeError(f"cannot cast {source} to {target} under the rule {casting!r}")
+
+
+def literal(x: Any) -> Any:
+    """The number that `x` is known to be while recording, or None."""
+    if not isinstance(x, Value):
+        return x if type(x) in _DEFAULT_DTYPES else None
+    step = x.step
+    return step.attributes["value"].number if step and step.name == "constant" else None
+
+
+def integer(x: Any) -> int:
+    whole: int = checked(operator.index, x)
+    return whole
+
+
+def size(x: Any) -> Size:
+    """A whole number, which may be symbolic."""
+    if type(x) is int or isinstance(x, Expr):
+        return x
+    if hasattr(type(x), "__fusion_size__"):
+        symbolic: Size = x.__fusion_size__()
+        return symbolic
+    return integer(x)
+
+
+def is_sequence(x: Any) -> bool:
+    return isinstance(x, list | tuple | range) or (not weak_type(x) and getattr(x, "ndim", 0) > 0)
+
+
+def listed(x: Any) -> list[Any]:
+    """The items of an argument that is one thing or a sequence of them."""
+    return list(x) if is_sequence(x) else [x]
+
+
+def shape(x: Any) -> Shape:
+    sizes = tuple(map(size, listed(x)))
+    for each in sizes:
+        guards.require(0, "<=", each, "negative dimensions are not allowed")
+    return sizes
+
+
+def static(length: Size, what: str) -> int:
+    """A size that the structure of the recording depends on. Under `jit` it gains a guard."""
+    example = guards.fixed(length)
+    if example is None:
+        raise refusal(f"{what} with the symbolic size {length}", "give that axis a fixed size")
+    return example
+
+
+def is_negative(position: Size) -> bool:
+    """Whether an index counts from the end. One that cannot be decided is required not to."""
+    verdict = guards.decide(position, "<=", -1)
+    if verdict is None:
+        guards.require(0, "<=", position, f"{position} must not be negative")
+    return bool(verdict)
+
+
+def axis(x: Any, ndim: int) -> int:
+    position = integer(x)
+    if not -ndim <= position < ndim:
+        raise AxisError(f"axis {position} is out of bounds for array of dimension {ndim}")
+    return position % ndim
+
+
+def axes(x: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct axes, in the order given; None stands for all."""
+    if x is None:
+        return tuple(range(ndim))
+    positions = tuple(axis(each, ndim) for each in listed(x))
+    if len(set(positions)) != len(positions):
+        raise ArgumentError(f"an axis is repeated in {x}")
+    return positions
+
+
+def flattened(x: Value) -> Value:
+    return x.reshape((x.size,))
+
+
+def along(a: Any, position: Any) -> tuple[Value, int]:
+    """An array and one of its axes; None stands for the only axis of the flattened array."""
+    x = array(a)
+    if position is None or x.ndim == 0:
+        return flattened(x), axis(position or 0, 1)
+    return x, axis(position, x.ndim)
+
+
+def aligned(vector: Value, position: int, ndim: int) -> Value:
+    """A vector that runs along one axis of `ndim`, ready to broadcast."""
+    return vector.reshape([vector.size if each == position else 1 for each in range(ndim)])
+
+
+def moved(x: Value, sources: Iterable[int], first: int) -> Value:
+    """`x` with the axes `sources` side by side, the first of them at position `first`."""
+    sources = list(sources)
+    others = [each for each in range(x.ndim) if each not in sources]
+    return x.permute([*others[:first], *sources, *others[first:]])
+
+
+def fitted(x: Value, target: Shape) -> Value:
+    """`x` broadcast as by an assignment, which also drops leading axes of size 1."""
+    extra = max(x.ndim - len(target), 0)
+    complaint = f"could not broadcast input array from shape {x.shape} into shape {target}"
+    if any(each != 1 for each in x.shape[:extra]):
+        raise ShapeError(complaint)
+    try:
+        return x.reshape(x.shape[extra:]).broadcast_to(target)
+    except ShapeError:
+        raise ShapeError(complaint) from None

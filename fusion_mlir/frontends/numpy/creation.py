@@ -1,0 +1,265 @@
+"""Functions that make an array from a few numbers, or from other data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, shapes, ufuncs
+from fusion_mlir.frontends.numpy.arguments import aligned, array
+from fusion_mlir.frontends.numpy.arithmetic import floor
+from fusion_mlir.frontends.numpy.table import Memory, Order, Placed, implements, refusal
+from fusion_mlir.graph import build, dtypes, guards, sizes
+from fusion_mlir.graph.dtypes import FLOAT64, DType
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.values import Value, broadcast_shapes, constant
+
+
+def _dtype(dtype: Any, default: DType = FLOAT64) -> DType:
+    return default if dtype is None else dtypes.as_dtype(dtype)
+
+
+@implements("array", memory=Memory.VIEW)
+def new_array(
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: Any = True,
+    order: Any = "K",
+    subok: Any = False,
+    ndmin: Any = 0,
+) -> Value | Placed:
+    x = shapes.at_least(array(object, dtype), arguments.integer(ndmin))
+    return asarray(x, order=order, copy=copy)
+
+
+@implements("asarray", "asanyarray", memory=Memory.VIEW)
+def asarray(
+    a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None
+) -> Value | Placed:
+    x = array(a, dtype)
+    if order in ("C", "F") and not copy:
+        return Placed(x, Memory.RAVELLED if order == "C" else Memory.UNKNOWN)
+    return Placed(x) if copy else x
+
+
+@implements("ascontiguousarray", memory=Memory.RAVELLED, order=Order.ROWS)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Value:
+    return shapes.at_least(array(a, dtype), 1)
+
+
+@implements("full", memory=Memory.ARRAY, order=Order.ROWS)
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
+) -> Value:
+    return arguments.fitted(array(fill_value, dtype), arguments.shape(shape))
+
+
+@implements("full_like", memory=Memory.ARRAY)
+def full_like(
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: Any = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Value:
+    x = array(a)
+    return full(x.shape if shape is None else shape, fill_value, _dtype(dtype, x.dtype))
+
+
+def _enter_filled(name: str, fill: int) -> None:
+    @implements(name, memory=Memory.ARRAY)
+    def filled(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Value:
+        return full(shape, fill, _dtype(dtype))
+
+    @implements(f"{name}_like", memory=Memory.ARRAY)
+    def filled_like(
+        a: Any,
+        dtype: Any = None,
+        order: Any = "K",
+        subok: Any = True,
+        shape: Any = None,
+        *,
+        device: Any = None,
+    ) -> Value:
+        return full_like(a, fill, dtype, shape=shape)
+
+
+_enter_filled("zeros", 0)
+_enter_filled("empty", 0)
+_enter_filled("ones", 1)
+
+
+def _is_whole(x: Any) -> bool:
+    return arguments.weak_type(x) in (int, bool) or getattr(x, "dtype", FLOAT64).kind in "iu"
+
+
+@implements("arange")
+def arange(
+    start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
+) -> Value:
+    if stop is None:
+        start, stop = None, start
+    if stop is None:
+        raise ArgumentError("arange needs `stop`")
+    ends = 0 if start is None else start, stop, 1 if step is None else step
+    if all(map(_is_whole, ends)):
+        first, last, stride = *map(arguments.size, ends[:2]), arguments.integer(ends[2])
+        if stride == 0:
+            raise ArgumentError("the step cannot be zero")
+        span = last - first if stride > 0 else first - last
+        count = guards.larger(sizes.ceildiv(span, abs(stride)), 0)
+        places = build.iota(count)
+        places = places if stride == 1 else places * stride
+        return (places if first == 0 else places + first).astype(_dtype(dtype, dtypes.INT64))
+    begin, end, delta = map(float, ends)
+    if delta == 0 or not math.isfinite((end - begin) / delta):
+        raise ArgumentError(f"cannot count from {begin} to {end} in steps of {delta}")
+    # NumPy rounds the first two elements, and continues with their difference.
+    wanted = _dtype(dtype)
+    carried = dtypes.accumulator(wanted)
+    one, two = np.array([begin, begin + delta]).astype(wanted).astype(carried)
+    places = build.iota(max(math.ceil((end - begin) / delta), 0), carried)
+    return build.select(places.equals(1), two, places * (two - one) + one).astype(wanted)
+
+
+@implements("linspace")
+def linspace(
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: Any = True,
+    retstep: Any = False,
+    dtype: Any = None,
+    axis: Any = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    [count] = arguments.shape(num)
+    first, last, _ = arguments.promoted(start, stop, 0.0)
+    delta, intervals = last - first, count - 1 if endpoint else count
+    places = aligned(build.iota(count), 0, delta.ndim + 1)
+    if guards.decide(intervals, "<=", 0):
+        step, points = constant(math.nan, FLOAT64), places.astype(delta.dtype) * delta + first
+    else:
+        step = delta / intervals
+        points = build.select(places.equals(0), first, places.astype(delta.dtype) * step + first)
+        if endpoint:
+            points = build.select(places.equals(sizes.maximum(intervals, 1)), last, points)
+    wanted = _dtype(dtype, points.dtype)
+    points = floor(points) if wanted in dtypes.INTEGERS else points
+    points = shapes.moveaxis(points, 0, axis).astype(wanted)
+    return (points, step) if retstep else points
+
+
+@implements("logspace")
+def logspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: Any = True, base: Any = 10.0, dtype: Any = None
+) -> Value:
+    if array(base).ndim:
+        raise refusal("np.logspace with an array of bases", "write base ** np.linspace(...)")
+    return array(ufuncs.apply(np.power, base, linspace(start, stop, num, endpoint)), dtype)
+
+
+def offsets(rows: Size, columns: Size) -> Value:
+    """For each place of a matrix, the number of its diagonal."""
+    return build.iota(columns) - build.iota(rows).reshape((rows, 1))
+
+
+def _matrix_offsets(rows: Any, columns: Any) -> Value:
+    return offsets(*arguments.shape((rows, rows if columns is None else columns)))
+
+
+@implements("eye")
+def eye(
+    N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: Any = "C", *, device: Any = None
+) -> Value:
+    return _matrix_offsets(N, M).equals(array(k, np.int64)).astype(_dtype(dtype))
+
+
+@implements("identity")
+def identity(n: Any, dtype: Any = None) -> Value:
+    return eye(n, dtype=dtype)
+
+
+@implements("tri")
+def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Value:
+    return (_matrix_offsets(N, M) <= array(k, np.int64)).astype(_dtype(dtype))
+
+
+def _enter_triangle(name: str, keeps: Callable[[Value, Value], Value]) -> None:
+    @implements(name)
+    def triangle(m: Any, k: Any = 0) -> Value:
+        x = shapes.need_rank(array(m), 1)
+        numbers = offsets(x.shape[-min(x.ndim, 2)], x.shape[-1])
+        return build.select(keeps(numbers, array(k, np.int64)), x, 0)
+
+
+_enter_triangle("tril", Value.__le__)
+_enter_triangle("triu", Value.__ge__)
+
+
+@implements("diagflat")
+def diagflat(v: Any, k: Any = 0) -> Value:
+    x, shift = arguments.flattened(array(v)), arguments.integer(k)
+    row = build.pad(x, [max(shift, 0)], [max(-shift, 0)])
+    return build.select(offsets(row.size, row.size).equals(shift), row, 0)
+
+
+@implements("diag", memory=Memory.READ_ONLY)
+def diag(v: Any, k: Any = 0) -> Value | Placed:
+    x = array(v)
+    if x.ndim not in (1, 2):
+        raise ShapeError(f"diag takes a vector or a matrix, not shape {x.shape}")
+    return shapes.diagonal(x, k) if x.ndim == 2 else Placed(diagflat(x, k))
+
+
+@implements("meshgrid")
+def meshgrid(
+    *xi: Any, copy: Any = True, sparse: Any = False, indexing: Any = "xy"
+) -> tuple[Value, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ArgumentError("indexing must be 'xy' or 'ij'")
+    if not copy:
+        raise refusal("np.meshgrid with copy=False", "leave it out: no copy is made anyway")
+    axes = list(range(len(xi)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    grids = [aligned(array(x), axis, len(xi)) for x, axis in zip(xi, axes, strict=True)]
+    shape = broadcast_shapes((), *(grid.shape for grid in grids))
+    return tuple(grid if sparse else grid.broadcast_to(shape) for grid in grids)
+
+
+@implements("indices")
+def indices(dimensions: Any, dtype: Any = int, sparse: Any = False) -> Any:
+    counts = (build.iota(size, _dtype(dtype)) for size in arguments.shape(dimensions))
+    grids = meshgrid(*counts, sparse=sparse, indexing="ij")
+    return grids if sparse else array(list(grids), dtype)
+
+
+@implements("ix_", memory=Memory.UNKNOWN)
+def open_mesh(*args: Any) -> tuple[Value, ...]:
+    vectors = [array(x) for x in args]
+    if any(x.ndim != 1 for x in vectors):
+        raise ShapeError("a cross index must be one-dimensional")
+    if any(x.dtype == dtypes.BOOL for x in vectors):
+        raise refusal("np.ix_ of a mask, whose size depends on the data,")
+    return meshgrid(*vectors, sparse=True, indexing="ij")
+
+
+@implements("vander")
+def vander(x: Any, N: Any = None, increasing: Any = False) -> Value:
+    base = array(x)
+    if base.ndim != 1:
+        raise ShapeError("x must be a one-dimensional array")
+    [count] = arguments.shape(base.size if N is None else N)
+    column = base.astype(np.promote_types(base.dtype, int)).reshape((base.size, 1))
+    powers = build.scan(build.select(build.iota(count).equals(0), 1, column), 1, "prod")
+    return powers if increasing else shapes.flip(powers, 1)

@@ -1,0 +1,131 @@
+"""Counting into a fixed number of bins."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, DTypeError
+from fusion_mlir.frontends.numpy import arguments, arithmetic, creation, ordering, signals
+from fusion_mlir.frontends.numpy.arguments import array, flattened
+from fusion_mlir.frontends.numpy.indexing import index
+from fusion_mlir.frontends.numpy.reductions import failing_unless, reduce
+from fusion_mlir.frontends.numpy.table import implements, refusal
+from fusion_mlir.graph import build, dtypes, guards
+from fusion_mlir.graph.build import select
+from fusion_mlir.graph.dtypes import FLOAT64, INT64
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.values import Value
+
+
+def _tally(places: Value, weights: Value | None, length: Size, *, checked: bool) -> Value:
+    updates = build.full(places.shape, 1, INT64) if weights is None else weights
+    empty = build.full((length,), 0, updates.dtype)
+    return build.put(empty, places, updates, 0, "sum", checked=checked)
+
+
+@implements("bincount")
+def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Value:
+    places, [length] = ordering.vector(x, "x"), arguments.shape(minlength)
+    if places.dtype in dtypes.FLOATS:
+        raise DTypeError(f"bincount counts integers, not {places.dtype}")
+    if length == 0:
+        raise refusal(
+            "np.bincount without minlength, whose size depends on the data,",
+            "give a minlength above the largest value",
+        )
+    factors = None if weights is None else array(weights, FLOAT64)
+    return _tally(places.astype(INT64), factors, length, checked=True)
+
+
+def _even_edges(x: Value, bins: Any, limits: Any) -> Value:
+    [count] = arguments.shape(bins)
+    guards.require(1, "<=", count, "the number of bins must be positive")
+    if limits is not None:
+        if arguments.is_data(limits) and not -np.inf < limits[0] <= limits[1] < np.inf:
+            raise ArgumentError(f"the range {limits} must be finite and must not fall")
+        ends = [arguments.operand(end) for end in limits]
+    elif x.size == 0:
+        ends = [0, 1]
+    else:
+        ends = [reduce(extreme, x) for extreme in (np.minimum, np.maximum)]
+    dtype = arguments.result_type(x, *ends)
+    low, high, _ = arguments.promoted(*ends, 0.0)
+    if limits is None:
+        low = failing_unless((abs(low) < np.inf) & (abs(high) < np.inf), low)
+    margin = low.equals(high).astype(low.dtype) * 0.5
+    edges: Value = creation.linspace(low - margin, high + margin, count + 1)
+    return edges.astype(dtype if dtype in dtypes.FLOATS else FLOAT64)
+
+
+@implements("histogram_bin_edges")
+def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Value:
+    if isinstance(bins, str):
+        raise refusal(f"bins={bins!r}, whose count depends on the data,", "give a number of bins")
+    if arguments.is_sequence(bins):
+        if arguments.is_data(bins) and (np.diff(bins) < 0).any():
+            raise ArgumentError("bins must increase monotonically")
+        return ordering.vector(bins, "bins")
+    return _even_edges(flattened(array(a)), bins, range)
+
+
+def _bin_of(x: Value, edges: Value, *, even: bool) -> Value:
+    """The bin of each element, or -1. The last bin holds both of its edges."""
+    x, edges = arguments.promoted(x, edges)
+    first, last, count = index(edges, 0), index(edges, -1), edges.size - 1
+    if even:
+        # A guess, which rounding may put one bin off.
+        wide = dtypes.accumulator(x.dtype)
+        share = (x.astype(wide) - first.astype(wide)) / (last.astype(wide) - first.astype(wide))
+        guess = arithmetic.clip((share * count).astype(INT64), 0, count - 1)
+        low, high = (build.take(edges, at, 0, checked=False) for at in (guess, guess + 1))
+        place = guess - (x < low).astype(INT64) + (x >= high).astype(INT64)
+    else:
+        place = ordering.rank_in(edges, x, right=True) - 1
+    return select((x >= first) & (x <= last), arithmetic.minimum(place, count - 1), -1)
+
+
+def _weighted(places: Value, weights: Any, length: Size) -> Value:
+    if weights is None:
+        return _tally(places, None, length, checked=False)
+    factors = flattened(array(weights))
+    wide = factors.astype(FLOAT64 if factors.dtype in dtypes.FLOATS else INT64)
+    return _tally(places, wide, length, checked=False).astype(factors.dtype)
+
+
+@implements("histogram")
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> tuple[Value, Value]:
+    x = flattened(array(a))
+    edges = histogram_bin_edges(x, bins, range)
+    places = _bin_of(x, edges, even=not arguments.is_sequence(bins))
+    counts = _weighted(places, weights, edges.size - 1)
+    if density:
+        widths = signals.diff(edges).astype(FLOAT64)
+        counts = counts.astype(FLOAT64) / widths / reduce(np.add, counts).astype(FLOAT64)
+    return counts, edges
+
+
+@implements("histogram2d")
+def histogram2d(
+    x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> tuple[Value, ...]:
+    samples = arguments.promoted(ordering.vector(x, "x"), ordering.vector(y, "y"))
+    choices = bins if arguments.is_sequence(bins) and len(bins) == 2 else (bins, bins)
+    edges, places = [], []
+    for sample, choice, limits in zip(
+        samples, choices, (None, None) if range is None else range, strict=True
+    ):
+        even = not arguments.is_sequence(choice)
+        edges.append(histogram_bin_edges(sample if limits is None else 0.0, choice, limits))
+        places.append(_bin_of(sample, edges[-1], even=even))
+    rows, columns = (each.size - 1 for each in edges)
+    flat = select((places[0] < 0) | (places[1] < 0), -1, places[0] * columns + places[1])
+    factors = None if weights is None else array(weights, FLOAT64)
+    counts = _weighted(flat, factors, rows * columns).astype(FLOAT64).reshape((rows, columns))
+    if density:
+        heights, widths = (signals.diff(each).astype(FLOAT64) for each in edges)
+        counts = counts / heights.reshape((rows, 1)) / widths / reduce(np.add, counts, None)
+    return counts, *edges

@@ -1,0 +1,174 @@
+"""Reads and writes through an index. A write gives the new value of the whole array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fusion_mlir.errors import BoundsError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, keys, selections
+from fusion_mlir.frontends.numpy.keys import Key
+from fusion_mlir.frontends.numpy.selections import Selection
+from fusion_mlir.frontends.numpy.table import refusal
+from fusion_mlir.graph import build, dtypes, sizes
+from fusion_mlir.graph.sizes import Shape, Size
+from fusion_mlir.graph.values import Value, broadcast_shapes
+
+
+@attrs.frozen
+class Places:
+    """Positions along one axis. Where `checked`, some may be out of range, which is an error."""
+
+    indices: Value
+    checked: bool
+    # Which of them count, if they were selected by a mask. The others are 0.
+    keep: Value | None = None
+
+
+def wrapped(index: Any, length: Size, axis: int = 0) -> Places:
+    """An array of indices, with the negative ones counted from the end."""
+    if isinstance(index, np.ndarray):
+        if index.size:
+            for extreme in (index.min(), index.max()):
+                keys.position(int(extreme), length, axis)
+        if not (index < 0).any():
+            return Places(arguments.array(index.astype(np.int64)), checked=False)
+        index = arguments.array(index)
+    if index.dtype in dtypes.UNSIGNED:
+        return Places(index, checked=True)
+    index = index.astype(dtypes.INT64)
+    return Places(build.select(index < 0, index + length, index), checked=True)
+
+
+def _combined(arrays: Sequence[Any], lengths: Shape) -> Places:
+    """Row-major positions within axes of `lengths`, from one array of indices for each."""
+    chosen = next((x for x in arrays if isinstance(x, Selection)), None)
+    if chosen is not None:
+        full = [selections.at_full_length(x, chosen) for x in arrays]
+        if any(x is None or x.ndim > 1 for x in full):
+            raise refusal("a mask beside an index array of another length", "use np.where")
+        arrays = [build.select(chosen.keep, x, 0) for x in full]
+    each = [wrapped(x, length) for x, length in zip(arrays, lengths, strict=True)]
+    keep = None if chosen is None else chosen.keep
+    if len(each) == 1:
+        return attrs.evolve(each[0], keep=keep)
+    try:
+        broadcast_shapes(*(places.indices.shape for places in each))
+    except ShapeError as error:
+        raise BoundsError(f"the index arrays do not fit each other: {error}") from None
+    flat, valid = None, None
+    for places, length in zip(each, lengths, strict=True):
+        index = places.indices.astype(dtypes.INT64)
+        flat = index if flat is None else flat * length + index
+        if places.checked:
+            inside = (index >= 0) & (index < length)
+            valid = inside if valid is None else valid & inside
+    assert flat is not None
+    return Places(flat if valid is None else build.select(valid, flat, -1), valid is not None, keep)
+
+
+@attrs.frozen
+class _Merged:
+    """A view in which the axes that arrays index have become the single axis `axis`."""
+
+    value: Value
+    axis: int
+    restore: Callable[[Value], Value]
+
+
+def _merge(view: Value, key: Key) -> _Merged:
+    if key.mask is None:
+        indexed = list(key.arrays)
+    else:
+        indexed = list(range(key.mask[1], key.mask[1] + key.mask[0].ndim))
+    axis = key.position
+    others = [each for each in range(view.ndim) if each not in indexed]
+    order = [*others[:axis], *indexed, *others[axis:]]
+    apart = view.permute(order)
+    end = axis + len(indexed)
+    shape = (*apart.shape[:axis], sizes.product(apart.shape[axis:end]), *apart.shape[end:])
+    inverse = [order.index(each) for each in range(view.ndim)]
+    return _Merged(apart.reshape(shape), axis, lambda x: x.reshape(apart.shape).permute(inverse))
+
+
+def _places(key: Key) -> Places:
+    return _combined(list(key.arrays.values()), tuple(key.shape[axis] for axis in key.arrays))
+
+
+def _sliced(x: Value, key: Key) -> Value:
+    return build.slice_(x, key.starts, key.counts, key.steps).reshape(key.shape)
+
+
+def read(x: Value, key: Key) -> Value | Selection:
+    view = _sliced(x, key)
+    if key.is_basic:
+        return view
+    merged = _merge(view, key)
+    if key.mask is not None:
+        return Selection(merged.value, arguments.flattened(key.mask[0]), merged.axis)
+    places = _places(key)
+    taken = build.take(merged.value, places.indices, merged.axis, checked=places.checked)
+    return taken if places.keep is None else Selection(taken, places.keep, merged.axis)
+
+
+def write(x: Value, key: Key, update: Any, kind: str = "assign") -> Value:
+    """`x` after `x[key] = update`; or after another `kind` of scatter, as in `ufunc.at`."""
+    if key.is_basic:
+        assert kind == "assign"
+        view = arguments.fitted(arguments.array(update, x.dtype), tuple(key.shape))
+    else:
+        merged = _merge(_sliced(x, key), key)
+        if key.mask is None:
+            view = merged.restore(_scattered(merged, _places(key), update, kind))
+        else:
+            assert kind == "assign"
+            old = Selection(merged.value, arguments.flattened(key.mask[0]), merged.axis)
+            view = merged.restore(build.select(old.mask, _masked_update(update, old), old.values))
+    return overwritten(x, view.reshape(key.counts), key.starts, key.steps)
+
+
+def overwritten(x: Value, update: Value, starts: Sequence[Size], steps: Sequence[int]) -> Value:
+    """`update_slice`, which forgets `x` if nothing of it is left."""
+    if update.shape == x.shape and all(step == 1 for step in steps):
+        return update
+    return x if 0 in update.shape else build.update_slice(x, update, starts, steps)
+
+
+def _masked_update(update: Any, target: Selection) -> Value:
+    full = selections.at_full_length(update, target)
+    if full is None:
+        raise refusal(
+            "assigning an array through a mask, whose count of places depends on the data,",
+            "assign a scalar or a function of `x[mask]`, or use np.where",
+        )
+    return arguments.fitted(arguments.array(full, target.values.dtype), target.values.shape)
+
+
+def _scattered(merged: _Merged, places: Places, update: Any, kind: str) -> Value:
+    x, axis, indices = merged.value, merged.axis, places.indices
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if places.keep is None:
+        updates = arguments.fitted(arguments.array(update, x.dtype), shape)
+        return build.put(x, indices, updates, axis, kind, checked=places.checked)
+    # What the mask leaves out goes to a spare place before the first, and bad indices stay bad.
+    updates = _masked_update(update, Selection(build.full(shape, 0, x.dtype), places.keep, axis))
+    indices = indices.astype(dtypes.INT64)
+    indices = build.select(places.keep, build.select(indices < 0, indices, indices + 1), 0)
+    spare = [int(each == axis) for each in range(x.ndim)]
+    longer = build.put(build.pad(x, spare, [0] * x.ndim), indices, updates, axis, kind)
+    return build.narrow(longer, axis, 1, x.shape[axis])
+
+
+def index(x: Value, *key: Any) -> Value:
+    """`x[key]`, for a key without masks."""
+    result = read(x, keys.parse(key, x.shape))
+    assert isinstance(result, Value)
+    return result
+
+
+def section(x: Value, axis: int, start: Any, stop: Any, step: int = 1) -> Value:
+    """`x[start:stop:step]` along one axis."""
+    return build.narrow(x, axis, *keys.bounds(slice(start, stop, step), x.shape[axis]))

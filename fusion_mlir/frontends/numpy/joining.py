@@ -1,0 +1,180 @@
+"""Functions that join, repeat or rotate arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, shapes
+from fusion_mlir.frontends.numpy.arguments import array
+from fusion_mlir.frontends.numpy.indexing import section, wrapped
+from fusion_mlir.frontends.numpy.table import Order, implements, refusal
+from fusion_mlir.graph import build, dtypes, guards, sizes
+from fusion_mlir.graph.shape_rules import replace
+from fusion_mlir.graph.values import Value, elementwise
+
+
+def _arrays(sequence: Any) -> list[Value]:
+    values = [array(x) for x in sequence]
+    if not values:
+        raise ArgumentError("need at least one array to join")
+    return values
+
+
+@implements("concatenate")
+def concatenate(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Value:
+    values = _arrays(arrays)
+    if axis is None:
+        values, axis = [arguments.flattened(x) for x in values], 0
+    if any(x.ndim == 0 for x in values):
+        raise ShapeError("zero-dimensional arrays cannot be concatenated")
+    common = arguments.result_type(*values) if dtype is None else dtypes.as_dtype(dtype)
+    for x in values:
+        arguments.check_cast(x.dtype, common, casting)
+    return build.concat([x.astype(common) for x in values], arguments.axis(axis, values[0].ndim))
+
+
+@implements("stack")
+def stack(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Value:
+    values = _arrays(arrays)
+    layers = [shapes.expand_dims(build.conform(x, values[0].shape), axis) for x in values]
+    return concatenate(layers, axis, dtype=dtype, casting=casting)
+
+
+def _enter_stack(name: str, widen: Callable[[Value], Value], axis: int) -> None:
+    @implements(name)
+    def stacked(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Value:
+        values = [widen(x) for x in _arrays(tup)]
+        return concatenate(values, min(axis, values[0].ndim - 1), dtype=dtype, casting=casting)
+
+
+_enter_stack("vstack", lambda x: shapes.at_least(x, 2), 0)
+_enter_stack("hstack", lambda x: shapes.at_least(x, 1), 1)
+_enter_stack("column_stack", lambda x: x if x.ndim > 1 else x.reshape((x.size, 1)), 1)
+_enter_stack("dstack", shapes.at_least_3d, 2)
+
+
+@implements("block", order=Order.UNKNOWN)
+def block(arrays: Any) -> Value:
+    def depth(item: Any) -> int:
+        if isinstance(item, tuple):
+            raise DTypeError("blocks are arranged in lists, not tuples")
+        depths = {depth(each) + 1 for each in item} if isinstance(item, list) else {0}
+        if len(depths) != 1:
+            raise ArgumentError("the lists of blocks must be of one depth, and not empty")
+        return depths.pop()
+
+    def joined(item: Any, levels: int) -> Value:
+        if levels == 0:
+            return array(item)
+        parts = [joined(each, levels - 1) for each in item]
+        ndim = max(levels, *(part.ndim for part in parts))
+        return concatenate([shapes.at_least(part, ndim) for part in parts], -levels)
+
+    return joined(arrays, depth(arrays))
+
+
+@implements("append")
+def append(arr: Any, values: Any, axis: Any = None) -> Value:
+    return concatenate((arr, values), axis)
+
+
+@implements("insert", order=Order.UNKNOWN)
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Value:
+    x, axis = arguments.along(arr, axis)
+    new = array(values, x.dtype)
+    if isinstance(obj, slice) or arguments.is_sequence(obj):
+        raise refusal("np.insert at several places", "insert at one, or use np.concatenate")
+    place = arguments.size(obj)
+    guards.require(-x.shape[axis], "<=", place, f"index {place} is out of bounds")
+    guards.require(place, "<=", x.shape[axis], f"index {place} is out of bounds")
+    new = shapes.moveaxis(shapes.at_least(new, x.ndim), 0, axis)
+    new = new.broadcast_to(replace(x.shape, axis, new.shape[axis]))
+    return build.concat([section(x, axis, None, place), new, section(x, axis, place, None)], axis)
+
+
+@implements("delete", order=Order.UNKNOWN)
+def delete(arr: Any, obj: Any, axis: Any = None) -> Value:
+    x, axis = arguments.along(arr, axis)
+    if not isinstance(obj, slice) and not arguments.is_sequence(obj):
+        gap = wrapped(arguments.data(obj), x.shape[axis], axis).indices
+        places = build.iota(x.shape[axis] - 1)
+        return build.take(x, build.select(places < gap, places, places + 1), axis, checked=False)
+    everything = np.arange(arguments.static(x.shape[axis], "np.delete"))
+    gone = obj if isinstance(obj, slice | list) else arguments.data(obj)
+    return build.take(x, array(arguments.checked(np.delete, everything, gone)), axis, checked=False)
+
+
+@implements("tile")
+def tile(A: Any, reps: Any) -> Value:
+    counts = arguments.shape(reps)
+    x = shapes.at_least(array(A), len(counts))
+    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
+    apart = x.reshape([each for _, size in pairs for each in (1, size)])
+    tiled = apart.broadcast_to([each for pair in pairs for each in pair])
+    return tiled.reshape([count * size for count, size in pairs])
+
+
+@implements("repeat", order=Order.ROWS)
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
+    x, axis = arguments.along(a, axis)
+    if arguments.is_sequence(repeats):
+        counts = arguments.data(repeats)
+        if counts.size != 1:
+            length = arguments.static(x.shape[axis], "np.repeat by an array")
+            places = arguments.checked(np.repeat, np.arange(length), counts)
+            return build.take(x, array(places), axis, checked=False)
+        repeats = counts.item()
+    [count] = arguments.shape(repeats)
+    apart = shapes.expand_dims(x, axis + 1)
+    repeated = apart.broadcast_to(replace(apart.shape, axis + 1, count))
+    return repeated.reshape(replace(x.shape, axis, x.shape[axis] * count))
+
+
+@implements("resize", order=Order.ROWS)
+def resize(a: Any, new_shape: Any) -> Value:
+    x, shape = arguments.flattened(array(a)), arguments.shape(new_shape)
+    if x.size == 0:
+        return build.full(shape, 0, x.dtype)
+    count = sizes.product(shape)
+    return build.narrow(tile(x, sizes.ceildiv(count, x.size)), 0, 0, count).reshape(shape)
+
+
+@implements("roll")
+def roll(a: Any, shift: Any, axis: Any = None) -> Value:
+    x = array(a)
+    if axis is None:
+        return roll(arguments.flattened(x), shift, 0).reshape(x.shape)
+    shifts, axes = arguments.listed(shift), arguments.listed(axis)
+    count = max(len(shifts), len(axes))
+    if {len(shifts), len(axes)} - {1, count}:
+        raise ShapeError("shift and axis must have the same length")
+    for step in range(count):
+        along = arguments.axis(axes[step % len(axes)], x.ndim)
+        x = _rolled(x, shifts[step % len(shifts)], along)
+    return x
+
+
+def _rolled(x: Value, shift: Any, axis: int) -> Value:
+    length = x.shape[axis]
+    if length == 0:
+        return x
+    if arguments.weak_type(shift) is None and not arguments.is_data(shift):
+        back = elementwise("rem", build.iota(length) - array(shift, np.int64), length)
+        return build.take(x, build.select(back < 0, back + length, back), axis, checked=False)
+    amount = arguments.size(shift)
+    backwards = arguments.is_negative(amount)
+    distance = -amount if backwards else amount
+    if not guards.decide(distance, "<=", length):
+        distance = distance % length
+    cut = distance if backwards else length - distance
+    return build.concat(
+        [build.narrow(x, axis, cut, length - cut), build.narrow(x, axis, 0, cut)], axis
+    )

@@ -1,0 +1,188 @@
+"""Reads what stands between square brackets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, BoundsError, ShapeError
+from fusion_mlir.frontends.numpy import arguments
+from fusion_mlir.frontends.numpy.selections import Selection, selection_of
+from fusion_mlir.graph import build, dtypes, guards, sizes
+from fusion_mlir.graph.sizes import Expr, Shape, Size
+from fusion_mlir.graph.values import Value
+
+_INVALID = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
+
+
+@attrs.define
+class Key:
+    """A strided slice, a reshape of it, and then arrays that index some axes of that."""
+
+    starts: list[Size] = attrs.Factory(list)
+    counts: list[Size] = attrs.Factory(list)
+    steps: list[int] = attrs.Factory(list)
+    shape: list[Size] = attrs.Factory(list)
+    # By axis of `shape`: an ndarray, a value or a selection of integers.
+    arrays: dict[int, Any] = attrs.Factory(dict)
+    # A mask that is known only at run time, and the first axis of `shape` that it covers.
+    mask: tuple[Value, int] | None = None
+    # Where the axes that the arrays make stand in the result.
+    position: int = 0
+
+    @property
+    def is_basic(self) -> bool:
+        return not self.arrays and self.mask is None
+
+    def _slice(self, start: Size, count: Size, step: int = 1, *, kept: bool = True) -> None:
+        self.starts.append(start)
+        self.counts.append(count)
+        self.steps.append(step)
+        if kept:
+            self.shape.append(count)
+
+
+def parse(key: Any, shape: Shape) -> Key:
+    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = _without_extra_masks(items)
+    used = sum(map(_axes_used, items))
+    if used > len(shape):
+        raise BoundsError(
+            f"too many indices: the array is {len(shape)}-dimensional, but {used} were indexed"
+        )
+    ellipses = sum(item is ... for item in items)
+    if ellipses > 1:
+        raise BoundsError("an index can only have a single ellipsis")
+    parsed = Key()
+    advanced: list[tuple[int, int]] = []  # Of each such item: its place in the key and the result.
+    for place, item in enumerate(items if ellipses else [*items, ...]):
+        axis = len(parsed.starts)
+        if item is None:
+            parsed.shape.append(1)
+        elif item is ...:
+            for length in shape[axis : axis + len(shape) - used]:
+                parsed._slice(0, length)
+        elif isinstance(item, slice):
+            parsed._slice(*bounds(item, shape[axis]))
+        else:
+            advanced.append((place, len(parsed.shape)))
+            _add_advanced(parsed, item, shape)
+    if advanced and advanced[-1][0] - advanced[0][0] == len(advanced) - 1:
+        parsed.position = advanced[0][1]
+    return parsed
+
+
+def _add_advanced(parsed: Key, item: Any, shape: Shape) -> None:
+    axis, first = len(parsed.starts), len(parsed.shape)
+    if isinstance(item, int | Expr):
+        parsed._slice(position(item, shape[axis], axis), 1, kept=False)
+    elif not _is_mask(item):
+        parsed.arrays[first] = item
+        parsed._slice(0, shape[axis])
+    else:
+        covered = shape[axis : axis + item.ndim]
+        complaint = f"a boolean index of shape {item.shape} does not match the sizes {covered}"
+        for found, length in zip(item.shape, covered, strict=True):
+            _require(found, "==", length, complaint)
+            parsed._slice(0, length)
+        if item.ndim == 0:
+            parsed.shape.append(1)
+        if isinstance(item, Value):
+            parsed.mask = item.broadcast_to(covered or (1,)), first
+        else:
+            parsed.arrays.update(enumerate(np.nonzero(np.atleast_1d(item)), first))
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is ... or type(item) in (int, slice):
+        return item
+    if (selection := selection_of(item)) and selection.values.dtype in dtypes.INTEGERS:
+        return selection
+    if arguments.weak_type(item) is int or issubclass(type(item), np.integer):
+        return arguments.size(item)
+    if arguments.weak_type(item) is float or isinstance(item, str):
+        raise BoundsError(_INVALID)
+    if arguments.is_data(item):
+        empty_list = isinstance(item, list | tuple | range) and np.size(item) == 0
+        index: Any = arguments.data(item, np.intp if empty_list else None)
+    else:
+        index = arguments.array(item)
+    if index.dtype.kind not in "biu":
+        raise BoundsError(_INVALID)
+    return index
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Value | np.ndarray) and item.dtype == dtypes.BOOL
+
+
+def _axes_used(item: Any) -> int:
+    return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
+
+
+def _without_extra_masks(items: list[Any]) -> list[Any]:
+    """Replaces a run-time mask that stands beside other arrays by the indices that it selects."""
+    if sum(isinstance(item, Value | np.ndarray | Selection) for item in items) < 2:
+        return items
+    expanded: list[Any] = []
+    for item in items:
+        expanded += nonzero(item) if isinstance(item, Value) and _is_mask(item) else [item]
+    return expanded
+
+
+def nonzero(mask: Value) -> list[Selection]:
+    if mask.ndim == 0:
+        raise ArgumentError("nonzero needs an array of at least one dimension")
+    keep = arguments.flattened(mask)
+    grids = (
+        arguments.aligned(build.iota(length), axis, mask.ndim).broadcast_to(mask.shape)
+        for axis, length in enumerate(mask.shape)
+    )
+    return [Selection(arguments.flattened(grid), keep, 0) for grid in grids]
+
+
+def _require(left: Size, relation: str, right: Size, complaint: str) -> None:
+    try:
+        guards.require(left, relation, right, complaint)
+    except ShapeError:
+        raise BoundsError(complaint) from None
+
+
+def position(index: Size, length: Size, axis: int) -> Size:
+    """The place that an integer index names."""
+    if type(index) is int and type(length) is int and -length <= index < length:
+        return index % length
+    place = index + length if arguments.is_negative(index) else index
+    complaint = f"index {index} is out of bounds for axis {axis} with size {length}"
+    _require(0, "<=", place, complaint)
+    _require(place + 1, "<=", length, complaint)
+    return place
+
+
+def bounds(item: slice, length: Size) -> tuple[Size, Size, int]:
+    """The start, count and step of a slice."""
+    step = 1 if item.step is None else arguments.integer(item.step)
+    if step == 0:
+        raise ArgumentError("slice step cannot be zero")
+    start, stop = (None if end is None else arguments.size(end) for end in (item.start, item.stop))
+    if not (isinstance(length, Expr) or isinstance(start, Expr) or isinstance(stop, Expr)):
+        places = range(length)[start:stop:step]
+        return places.start if places else 0, len(places), step if len(places) > 1 else 1
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(end: Size | None, default: Size) -> Size:
+        if end is None:
+            return default
+        if arguments.is_negative(end):
+            return guards.larger(end + length, low)
+        return guards.smaller(end, high)
+
+    if step > 0:
+        first = clamped(start, low)
+        span = clamped(stop, high) - first
+    else:
+        first = clamped(start, high)
+        span = first - clamped(stop, low)
+    return first, sizes.ceildiv(guards.larger(span, 0), abs(step)), step

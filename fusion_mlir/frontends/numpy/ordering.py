@@ -1,0 +1,275 @@
+"""Sorting, searching and order statistics."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, arithmetic, lookups, shapes, statistics
+from fusion_mlir.frontends.numpy.arguments import array, flattened
+from fusion_mlir.frontends.numpy.arithmetic import isnan
+from fusion_mlir.frontends.numpy.indexing import index
+from fusion_mlir.frontends.numpy.reductions import failing_unless, reduce, reduced_axes
+from fusion_mlir.frontends.numpy.table import Order, implements, refusal
+from fusion_mlir.graph import build, guards, sizes
+from fusion_mlir.graph.build import select
+from fusion_mlir.graph.dtypes import FLOAT64, FLOATS, INT64
+from fusion_mlir.graph.sizes import Shape, Size
+from fusion_mlir.graph.values import Value, elementwise
+
+# Up to this many, comparing with every element is cheaper than a binary search.
+_FEW = 16
+
+
+def _sorted(a: Any, axis: Any, order: Any) -> tuple[Value, Value]:
+    if order is not None:
+        raise ArgumentError("cannot specify order when the array has no fields")
+    return build.sort(*arguments.along(a, axis))
+
+
+@implements("sort")
+def sort(
+    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> Value:
+    return _sorted(a, axis, order)[0]
+
+
+@implements("argsort", order=Order.ROWS)
+def argsort(
+    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> Value:
+    return _sorted(a, axis, order)[1]
+
+
+def _enter_partition(name: str, part: int) -> None:
+    @implements(name)
+    def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None) -> Value:
+        x, axis = arguments.along(a, axis)
+        for place in map(arguments.size, arguments.listed(kth)):
+            guards.require(-x.shape[axis], "<=", place, f"kth {place} is out of bounds")
+            guards.require(place + 1, "<=", x.shape[axis], f"kth {place} is out of bounds")
+        return _sorted(x, axis, order)[part]
+
+
+_enter_partition("partition", 0)
+_enter_partition("argpartition", 1)
+
+
+@implements("lexsort", order=Order.ROWS)
+def lexsort(keys: Any, axis: Any = -1) -> Value:
+    first, *others = map(array, keys)
+    axis = arguments.axis(axis, first.ndim)
+    order = build.sort(first, axis)[1]
+    for key in others:
+        arranged = build.gather(build.conform(key, first.shape), order, axis, checked=False)
+        order = build.gather(order, build.sort(arranged, axis)[1], axis, checked=False)
+    return order
+
+
+def _precedes(x: Value, y: Value) -> Value:
+    """`x < y` in the order of a sort, where NaN is last."""
+    return (x < y) | (isnan(y) & ~isnan(x)) if x.dtype in FLOATS else x < y
+
+
+def _halvings(length: Size) -> int:
+    """How many steps a binary search takes. A guard on the length holds over a wide range."""
+    if isinstance(length, int):
+        return length.bit_length()
+    return next((bits for bits in (8, 16, 24) if guards.decide(length + 1, "<=", 1 << bits)), 40)
+
+
+def rank_in(table: Value, x: Value, *, right: bool) -> Value:
+    """How many elements of the sorted vector `table` come before each of `x`."""
+
+    def before(entry: Value) -> Value:
+        return ~_precedes(x, entry) if right else _precedes(entry, x)
+
+    count = build.full(x.shape, 0, INT64)
+    if isinstance(table.size, int) and table.size <= _FEW:
+        for place in range(table.size):
+            count = count + before(index(table, place)).astype(INT64)
+        return count
+    for bit in reversed(range(_halvings(table.size))):
+        last = count + ((1 << bit) - 1)
+        entry = build.take(table, last, 0, checked=False)
+        count = select((last < table.size) & before(entry), last + 1, count)
+    return count
+
+
+def vector(x: Any, name: str) -> Value:
+    value = array(x)
+    if value.ndim != 1:
+        raise ShapeError(f"{name} must be one-dimensional, not of shape {value.shape}")
+    return value
+
+
+@implements("searchsorted", order=Order.ROWS)
+def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Value:
+    if side not in ("left", "right"):
+        raise ArgumentError(f"side must be 'left' or 'right', not {side!r}")
+    table, x = arguments.promoted(vector(a, "the sorted array"), array(v))
+    return rank_in(
+        table if sorter is None else lookups.take(table, sorter), x, right=side == "right"
+    )
+
+
+@implements("digitize", order=Order.ROWS)
+def digitize(x: Any, bins: Any, right: Any = False) -> Value:
+    edges, value = arguments.promoted(vector(bins, "bins"), array(x))
+    if edges.size == 0:
+        return build.full(value.shape, 0, INT64)
+    falling = index(edges, -1) < index(edges, 0)
+    count = rank_in(select(falling, shapes.flip(edges), edges), value, right=not right)
+    return select(falling, edges.size - count, count)
+
+
+@implements("isin", order=Order.ROWS)
+def isin(
+    element: Any,
+    test_elements: Any,
+    assume_unique: Any = False,
+    invert: Any = False,
+    *,
+    kind: Any = None,
+) -> Value:
+    x, table = arguments.promoted(array(element), flattened(array(test_elements)))
+    if isinstance(table.size, int) and table.size <= _FEW:
+        found = reduce(np.logical_or, shapes.expand_dims(x, -1).equals(table), -1)
+    else:
+        table = build.sort(table, 0)[0]
+        place = rank_in(table, x, right=False)
+        found = (place < table.size) & build.take(table, place, 0, checked=False).equals(x)
+    return ~found if invert else found
+
+
+@implements("interp", order=Order.ROWS)
+def interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Value:
+    point, knots = array(x, FLOAT64), vector(xp, "xp").astype(FLOAT64)
+    heights = build.conform(vector(fp, "fp").astype(FLOAT64), knots.shape)
+    guards.require(1, "<=", knots.size, "the array of sample points is empty")
+    if period is not None:
+        span, left, right = abs(array(period, FLOAT64)), None, None
+        point = arithmetic.remainder(point, span)
+        knots, order = build.sort(arithmetic.remainder(knots, span), 0)
+        heights = build.take(heights, order, 0, checked=False)
+        first, last = slice(1), slice(-1, None)
+        knots = build.concat([index(knots, last) - span, knots, index(knots, first) + span], 0)
+        heights = build.concat([index(heights, last), heights, index(heights, first)], 0)
+    place = rank_in(knots, point, right=True)
+    x0, x1, y0, y1 = (
+        build.take(table, at, 0, checked=False)
+        for table in (knots, heights)
+        for at in (place - 1, place)
+    )
+    slope = (y1 - y0) / (x1 - x0)
+    # With an infinite height, NumPy tries from the other end, and then a level line.
+    result = slope * (point - x0) + y0
+    result = select(isnan(result), slope * (point - x1) + y1, result)
+    result = select(point.equals(x0) | (isnan(result) & y0.equals(y1)), y0, result)
+    below = index(heights, 0) if left is None else array(left, FLOAT64)
+    above = index(heights, -1) if right is None else array(right, FLOAT64)
+    result = select(point > index(knots, -1), above, select(place.equals(0), below, result))
+    return result if knots.size == 1 else select(isnan(point), point, result)
+
+
+def _rows(a: Any, axis: Any, keepdims: Any) -> tuple[Value, Shape]:
+    """The array sorted along one last axis, into which `axis` is merged; and a result's shape."""
+    x = array(a)
+    axes = reduced_axes(tuple(axis) if isinstance(axis, list) else axis, x)
+    kept = tuple(size for each, size in enumerate(x.shape) if each not in axes)
+    ones = tuple(1 if each in axes else size for each, size in enumerate(x.shape))
+    rows = arguments.moved(x, axes, len(kept))
+    rows = rows.reshape((*kept, sizes.product(rows.shape[len(kept) :])))
+    return build.sort(rows, len(kept))[0], ones if arguments.given(keepdims) and keepdims else kept
+
+
+def _valid_count(rows: Value, *, skip_nan: bool) -> Value:
+    if skip_nan and rows.dtype in FLOATS:
+        return reduce(np.add, ~isnan(rows), -1, keepdims=True)
+    return array(rows.shape[-1])
+
+
+def _pick(rows: Value, places: Value) -> Value:
+    spread = places.broadcast_to((*rows.shape[:-1], shapes.at_least(places, 1).shape[-1]))
+    return build.gather(rows, spread, rows.ndim - 1, checked=False)
+
+
+def _undefined(result: Value, rows: Value, count: Value) -> Value:
+    """NaN for rows with nothing to count, or where the last element counted is NaN."""
+    if result.dtype not in FLOATS:
+        return result
+    return select(count.equals(0) | isnan(_pick(rows, count - 1)), math.nan, result)
+
+
+def _enter_median(name: str, *, skip_nan: bool) -> None:
+    @implements(name)
+    def median(
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        overwrite_input: Any = False,
+        keepdims: Any = False,
+    ) -> Value:
+        rows, shape = _rows(a, axis, keepdims)
+        count = _valid_count(rows, skip_nan=skip_nan)
+        low, high = _pick(rows, (count - 1) >> 1), _pick(rows, count >> 1)
+        middle = statistics.mean(build.concat([low, high], rows.ndim - 1), -1, keepdims=True)
+        middle = select((count & 1).equals(1), low.astype(middle.dtype), middle)
+        return _undefined(middle, rows, count).reshape(shape)
+
+
+_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
+
+
+def _enter_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
+    @implements(name, order=Order.UNKNOWN)
+    def quantile(
+        a: Any,
+        q: Any,
+        axis: Any = None,
+        out: Any = None,
+        overwrite_input: Any = False,
+        method: Any = "linear",
+        keepdims: Any = False,
+        *,
+        weights: Any = None,
+    ) -> Value:
+        if weights is not None or method not in ("linear", "midpoint", *_ROUNDINGS):
+            raise refusal(f"np.{name} with weights or method={method!r}")
+        rows, shape = _rows(a, axis, keepdims)
+        count, fractions = _valid_count(rows, skip_nan=skip_nan), arguments.inexact(q)
+        dtype = arguments.result_type(arguments.inexact(rows), arguments.operand(q))
+        flat = flattened(fractions if whole == 1 else fractions / whole)
+        if not arguments.is_data(q):
+            flat = failing_unless((flat >= 0) & (flat <= 1), flat)
+        elif not np.all((arguments.data(q) >= 0) & (arguments.data(q) <= whole)):
+            raise ArgumentError(f"q must be in the range [0, {whole}]")
+        exact = (count - 1).astype(FLOAT64) * flat.astype(FLOAT64)
+        if method in _ROUNDINGS:
+            result = _pick(rows, elementwise(_ROUNDINGS[method], exact).astype(INT64))
+        else:
+            result = _between(rows.astype(dtype), exact, count, halfway=method == "midpoint")
+        return shapes.moveaxis(_undefined(result, rows, count), -1, 0).reshape(
+            (*fractions.shape, *shape)
+        )
+
+
+def _between(rows: Value, exact: Value, count: Value, *, halfway: bool) -> Value:
+    below = arithmetic.floor(exact)
+    weight = select(exact > below, 0.5, exact - below) if halfway else exact - below
+    place = below.astype(INT64)
+    low, high = _pick(rows, place), _pick(rows, arithmetic.minimum(place + 1, count - 1))
+    # From the nearer end, so that the result is monotonic and exact at both.
+    from_low = low + (high - low) * weight.astype(rows.dtype)
+    return select(weight >= 0.5, high - (high - low) * (1 - weight).astype(rows.dtype), from_low)
+
+
+for _prefix in ("", "nan"):
+    _enter_median(f"{_prefix}median", skip_nan=bool(_prefix))
+    _enter_quantile(f"{_prefix}quantile", 1, skip_nan=bool(_prefix))
+    _enter_quantile(f"{_prefix}percentile", 100, skip_nan=bool(_prefix))

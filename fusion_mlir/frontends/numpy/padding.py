@@ -1,0 +1,122 @@
+"""`np.pad`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, arithmetic, shapes
+from fusion_mlir.frontends.numpy.arguments import array
+from fusion_mlir.frontends.numpy.table import FUNCTIONS, Memory, implements, refusal
+from fusion_mlir.graph import build, dtypes, guards
+from fusion_mlir.graph.shape_rules import replace
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.values import Value, elementwise
+
+_COPYING = ("edge", "wrap", "reflect", "symmetric")
+_STATISTICS: dict[str, Any] = {
+    "maximum": np.max,
+    "minimum": np.min,
+    "mean": np.mean,
+    "median": np.median,
+}
+
+
+def _pairs(given: Any, ndim: int) -> list[list[Any]]:
+    """A pair for each axis, from anything that broadcasts to shape `(ndim, 2)`."""
+    items = arguments.listed(given)
+    nested = any(map(arguments.is_sequence, items))
+    rows = [arguments.listed(item) for item in items] if nested else [items]
+    if len(rows) not in (1, ndim) or any(len(row) not in (1, 2) for row in rows):
+        raise ShapeError(f"{given} does not give a pair for each of {ndim} axes")
+    return [[rows[axis % len(rows)][0], rows[axis % len(rows)][-1]] for axis in range(ndim)]
+
+
+@implements("pad", memory=Memory.ARRAY)
+def pad(
+    array: Any,
+    pad_width: Any,
+    mode: Any = "constant",
+    *,
+    constant_values: Any = 0,
+    end_values: Any = 0,
+    reflect_type: Any = "even",
+) -> Value:
+    x = arguments.array(array)
+    if isinstance(pad_width, dict):
+        by_axis = {arguments.axis(axis, x.ndim): width for axis, width in pad_width.items()}
+        pad_width = [arguments.listed(by_axis.get(axis, 0)) for axis in range(x.ndim)]
+    widths = [arguments.shape(pair) for pair in _pairs(pad_width, x.ndim)]
+    if mode in ("constant", "empty"):
+        return _filled(x, widths, constant_values)
+    if callable(mode) or reflect_type != "even":
+        raise refusal("np.pad with a function, or an odd reflection,")
+    if mode not in (*_COPYING, *_STATISTICS, "linear_ramp"):
+        raise ArgumentError(f"mode {mode!r} is not a mode of np.pad")
+    for axis, ((low, high), ends) in enumerate(
+        zip(widths, _pairs(end_values, x.ndim), strict=True)
+    ):
+        if low == high == 0:
+            continue
+        guards.require(1, "<=", x.shape[axis], f"cannot extend the empty axis {axis} by {mode!r}")
+        if mode in _COPYING:
+            x = _copied(x, axis, low, high, mode)
+        elif mode in _STATISTICS:
+            slab = _rounded(FUNCTIONS[_STATISTICS[mode]].record(x, axis, keepdims=True), x, "round")
+            x = _between(_repeated(slab, axis, low), x, _repeated(slab, axis, high), axis)
+        else:
+            after = shapes.flip(_ramp(x, axis, x.shape[axis] - 1, ends[1], high), axis)
+            x = _between(_ramp(x, axis, 0, ends[0], low), x, after, axis)
+    return x
+
+
+def _filled(x: Value, widths: list[tuple[Size, ...]], fills: Any) -> Value:
+    if not arguments.is_sequence(fills):
+        low, high = ([pair[side] for pair in widths] for side in (0, 1))
+        return build.pad(x, low, high, array(fills).astype(x.dtype))
+    none: tuple[Size, ...] = (0,) * x.ndim
+    for axis, (before, after) in enumerate(_pairs(fills, x.ndim)):
+        x = build.pad(x, replace(none, axis, widths[axis][0]), none, array(before).astype(x.dtype))
+        x = build.pad(x, none, replace(none, axis, widths[axis][1]), array(after).astype(x.dtype))
+    return x
+
+
+def _between(before: Value, x: Value, after: Value, axis: int) -> Value:
+    return build.concat([part for part in (before, x, after) if part.shape[axis] != 0], axis)
+
+
+def _repeated(slab: Value, axis: int, count: Size) -> Value:
+    return slab.broadcast_to(replace(slab.shape, axis, count))
+
+
+def _rounded(values: Value, like: Value, rounding: str) -> Value:
+    needed = like.dtype in dtypes.INTEGERS and values.dtype in dtypes.FLOATS
+    return (elementwise(rounding, values) if needed else values).astype(like.dtype)
+
+
+def _ramp(x: Value, axis: int, edge: Size, end: Any, count: Size) -> Value:
+    inner, outer, _ = arguments.promoted(build.narrow(x, axis, edge, 1), array(end), 0.0)
+    steps = arguments.aligned(build.iota(count, inner.dtype), axis, x.ndim)
+    return _rounded(steps * ((inner - outer) / count) + outer, x, "floor")
+
+
+def _copied(x: Value, axis: int, low: Size, high: Size, mode: str) -> Value:
+    length = x.shape[axis]
+    if mode == "edge" or length == 1:
+        first, last = (build.narrow(x, axis, place, 1) for place in (0, length - 1))
+        return _between(_repeated(first, axis, low), x, _repeated(last, axis, high), axis)
+    skip = int(mode == "reflect")
+    if all(guards.decide(width + skip, "<=", length) for width in (low, high)):
+        if mode == "wrap":
+            before, after = build.narrow(x, axis, length - low, low), build.narrow(x, axis, 0, high)
+        else:
+            before = build.narrow(x, axis, low - 1 + skip, low, -1)
+            after = build.narrow(x, axis, length - 1 - skip, high, -1)
+        return _between(before, x, after, axis)
+    # Margins that may be wider than the array repeat it with a period.
+    period = length if mode == "wrap" else 2 * (length - skip)
+    places = arithmetic.remainder(build.iota(low + length + high) - low, array(period))
+    places = build.select(places < length, places, (period - 1 + skip) - places)
+    return build.take(x, places, axis, checked=False)

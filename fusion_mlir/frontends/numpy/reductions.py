@@ -1,0 +1,292 @@
+"""Reductions and scans: the ufuncs' `reduce` and `accumulate`, and the functions built on them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, arithmetic, ufuncs
+from fusion_mlir.frontends.numpy.arguments import array, given
+from fusion_mlir.frontends.numpy.indexing import section
+from fusion_mlir.frontends.numpy.table import implements
+from fusion_mlir.graph import build, dtypes, guards
+from fusion_mlir.graph.dtypes import BOOL, DType
+from fusion_mlir.graph.values import Value, constant
+
+KINDS: dict[np.ufunc, str] = {
+    np.add: "sum",
+    np.multiply: "prod",
+    np.maximum: "max",
+    np.minimum: "min",
+    np.fmax: "max",
+    np.fmin: "min",
+    np.logical_or: "max",
+    np.logical_and: "min",
+}
+_BOOL_KINDS: dict[np.ufunc, str] = {
+    **dict.fromkeys((np.add, np.bitwise_or), "max"),
+    **dict.fromkeys((np.multiply, np.bitwise_and), "min"),
+}
+# Associative and commutative, so that they can be combined as a tree.
+_REORDERABLE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot}
+_REORDERABLE |= {np.logaddexp, np.logaddexp2}
+
+
+def kind_of(ufunc: np.ufunc, dtype: DType) -> str | None:
+    """The primitives' name for combining by this ufunc, if they have one."""
+    return (_BOOL_KINDS.get(ufunc) if dtype == BOOL else None) or KINDS.get(ufunc)
+
+
+@functools.lru_cache(1024)
+def _carried_dtype(ufunc: np.ufunc, source: DType, dtype: DType | None, out: DType | None) -> DType:
+    if dtype is None and out is not None and ufunc in KINDS and ufunc.__name__[:7] != "logical":
+        return dtypes.as_dtype(np.result_type(source, out))
+    return dtypes.as_dtype(arguments.checked(ufunc.reduce, np.ones(1, source), dtype=dtype).dtype)
+
+
+def _carried(ufunc: np.ufunc, x: Value, dtype: Any, out: Any) -> Value:
+    wanted = None if dtype is None else dtypes.as_dtype(dtype)
+    return x.astype(_carried_dtype(ufunc, x.dtype, wanted, None if out is None else out.dtype))
+
+
+def reduced_axes(axis: Any, x: Value) -> tuple[int, ...]:
+    if x.ndim == 0 and axis in (0, -1):
+        return ()
+    if isinstance(axis, list):
+        raise DTypeError("axis must be an integer or a tuple of integers, not a list")
+    return arguments.axes(axis, x.ndim)
+
+
+def squeezed(x: Value, axes: tuple[int, ...], keepdims: Any) -> Value:
+    if given(keepdims) and keepdims:
+        return x
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def reduce(
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Value:
+    x = _carried(ufunc, array(a), dtype, out)
+    axes = reduced_axes(axis, x)
+    start = array(initial, x.dtype) if given(initial) else None
+    neutral = _neutral(ufunc, x.dtype)
+    has_default = start is not None or ufunc.identity is not None
+    if given(where) and where is not True:
+        if neutral is None or not has_default:
+            raise ArgumentError(f"{ufunc.__name__} has no identity, so `where` needs `initial`")
+        x = build.select(ufuncs.condition(where).broadcast_to(x.shape), x, neutral)
+    for each in axes:
+        if not has_default:
+            complaint = f"zero-size array to reduction {ufunc.__name__}, which has no identity"
+            guards.require(1, "<=", x.shape[each], complaint)
+        elif neutral is not None and kind_of(ufunc, x.dtype) not in ("sum", "prod"):
+            x = _never_empty(x, each, neutral)
+    if neutral is None:
+        return squeezed(_fold(ufunc, x, axes, start)[-1], axes, keepdims)
+    result = _combine(ufunc, x, lambda y, kind: build.reduce(y, axes, kind) if axes else y)
+    if result is None:
+        result = _reduce_as_tree(ufunc, x, axes, neutral)
+    return squeezed(result if start is None else ufuncs.apply(ufunc, start, result), axes, keepdims)
+
+
+def _neutral(ufunc: np.ufunc, dtype: DType) -> Value | None:
+    """What leaves a reduction unchanged, for those that may be done in any order."""
+    if ufunc in (np.fmax, np.fmin) and dtype in dtypes.FLOATS:
+        return constant(math.nan, dtype)
+    if kind := kind_of(ufunc, dtype):
+        return constant(dtypes.identity(kind, dtype), dtype)
+    if ufunc is np.logical_xor or ufunc in _REORDERABLE:
+        return constant(np.array(ufunc.identity).astype(dtype)[()], dtype)
+    return None
+
+
+def _never_empty(x: Value, axis: int, neutral: Value) -> Value:
+    missing = guards.larger(1 - x.shape[axis], 0)
+    return build.pad(x, [0] * x.ndim, [missing * (i == axis) for i in range(x.ndim)], neutral)
+
+
+def _combine(ufunc: np.ufunc, x: Value, primitive: Callable[[Value, str], Value]) -> Value | None:
+    """The reduction or scan in terms of `primitive`, where there is a way."""
+    kind = kind_of(ufunc, x.dtype)
+    if kind is None:
+        if x.dtype == BOOL and ufunc in (np.logical_xor, np.bitwise_xor):
+            return (primitive(x.astype(dtypes.UINT8), "sum") & 1).astype(BOOL)
+        return None
+    if ufunc in (np.fmax, np.fmin) and x.dtype in dtypes.FLOATS:
+        absent = arithmetic.isnan(x)
+        extreme = primitive(build.select(absent, dtypes.identity(kind, x.dtype), x), kind)
+        return build.select(primitive(absent, "min"), math.nan, extreme)
+    return primitive(x, kind)
+
+
+def _reduce_as_tree(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], neutral: Value) -> Value:
+    for axis in axes:
+        length = arguments.static(x.shape[axis], f"np.{ufunc.__name__}.reduce")
+        while length > 1:
+            x = build.pad(
+                x, [0] * x.ndim, [length % 2 * (i == axis) for i in range(x.ndim)], neutral
+            )
+            length = (length + 1) // 2
+            halves = (build.narrow(x, axis, start, length) for start in (0, length))
+            x = ufuncs.apply(ufunc, *halves)
+    return ufuncs.apply(ufunc, neutral, x)
+
+
+def _fold(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], start: Value | None) -> list[Value]:
+    """The running results of a ufunc that must take the elements one after another."""
+    if len(axes) > 1:
+        raise ArgumentError(f"{ufunc.__name__} is not reorderable, so it takes at most one axis")
+    items, shape = [x], x.shape
+    for axis in axes:
+        length = arguments.static(x.shape[axis], f"combining by np.{ufunc.__name__}")
+        items = [build.narrow(x, axis, place, 1) for place in range(length)]
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    totals = [items.pop(0) if start is None else start.broadcast_to(shape)]
+    for item in items:
+        totals.append(ufuncs.apply(ufunc, totals[-1], item))
+    return totals
+
+
+def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Value:
+    x = _carried(ufunc, array(a), dtype, out)
+    if x.ndim == 0:
+        raise DTypeError("cannot accumulate on a scalar")
+    axis = arguments.axis(axis, x.ndim)
+    result = _combine(ufunc, x, lambda y, kind: build.scan(y, axis, kind))
+    if result is not None or x.shape[axis] == 0:
+        return x if result is None else result
+    if ufunc not in _REORDERABLE:
+        return build.concat(_fold(ufunc, x, (axis,), None), axis)
+    # Each round doubles the number of elements that every place has taken in.
+    length, reach = arguments.static(x.shape[axis], f"np.{ufunc.__name__}.accumulate"), 1
+    while reach < length:
+        joined = ufuncs.apply(ufunc, section(x, axis, 0, -reach), section(x, axis, reach, None))
+        x, reach = build.concat([section(x, axis, 0, reach), joined], axis), 2 * reach
+    return x
+
+
+def _without_nan(a: Any, fill: dtypes.Number) -> Value:
+    x = array(a)
+    return build.select(arithmetic.isnan(x), fill, x) if x.dtype in dtypes.FLOATS else x
+
+
+def _enter_total(name: str, ufunc: np.ufunc, prepare: Callable[[Any], Value]) -> None:
+    @implements(name)
+    def total(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Value:
+        return reduce(ufunc, prepare(a), axis, dtype, out, keepdims, initial, where)
+
+    @implements(name.replace("sum", "cumsum").replace("prod", "cumprod"))
+    def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Value:
+        return accumulate(ufunc, *arguments.along(prepare(a), axis), dtype, out)
+
+
+def _enter_cumulative(name: str, ufunc: np.ufunc) -> None:
+    @implements(name)
+    def running(
+        x: Any,
+        *,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        include_initial: Any = False,
+    ) -> Value:
+        value = array(x)
+        if axis is None and value.ndim > 1:
+            raise ArgumentError("an array of more than one dimension needs `axis`")
+        value, axis = arguments.along(value, axis)
+        low = [int(bool(include_initial) and each == axis) for each in range(value.ndim)]
+        totals = accumulate(ufunc, value, axis, dtype, out)
+        return build.pad(totals, low, [0] * value.ndim, ufunc.identity)
+
+
+def _enter_extreme(ufunc: np.ufunc, *names: str) -> None:
+    @implements(*names)
+    def extreme(
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Value:
+        return reduce(ufunc, a, axis, None, None, keepdims, initial, where)
+
+
+def _enter_truth(name: str, ufunc: np.ufunc) -> None:
+    @implements(name)
+    def truth(
+        a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
+    ) -> Value:
+        return reduce(ufunc, a, axis, BOOL, None, keepdims, None, where)
+
+
+def _enter_position(name: str, kind: str) -> None:
+    @implements(name)
+    def position(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Value:
+        x = array(a)
+        axes = reduced_axes(axis if axis is None else arguments.integer(axis), x)
+        if not axes:
+            return constant(0, dtypes.INT64)
+        if any(x.shape[each] == 0 for each in axes):
+            raise ShapeError(f"attempt to get {kind} of an empty sequence")
+        if name == kind or x.dtype not in dtypes.FLOATS:
+            return squeezed(build.reduce(x, axes, kind), axes, keepdims)
+        found = build.reduce(_without_nan(x, dtypes.identity(kind, x.dtype)), axes, kind)
+        present = build.reduce(~arithmetic.isnan(x), axes, "max")
+        return squeezed(failing_unless(present, found), axes, keepdims)
+
+
+def failing_unless(valid: Value, x: Value) -> Value:
+    """`x`; reading it is an IndexError if the data makes NumPy raise, where `valid` is false."""
+    index = (~valid).astype(dtypes.INT64).broadcast_to(x.shape)
+    column = (*x.shape, 1)
+    return build.gather(x.reshape(column), index.reshape(column), x.ndim).reshape(x.shape)
+
+
+@implements("count_nonzero")
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Value:
+    return reduce(np.add, array(a, BOOL), axis, keepdims=keepdims)
+
+
+@implements("ptp")
+def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Value:
+    x = array(a)
+    ends = (reduce(ufunc, x, axis, keepdims=keepdims) for ufunc in (np.maximum, np.minimum))
+    return ufuncs.apply(np.subtract, *ends)
+
+
+_enter_total("sum", np.add, array)
+_enter_total("prod", np.multiply, array)
+_enter_total("nansum", np.add, lambda a: _without_nan(a, 0))
+_enter_total("nanprod", np.multiply, lambda a: _without_nan(a, 1))
+_enter_cumulative("cumulative_sum", np.add)
+_enter_cumulative("cumulative_prod", np.multiply)
+_enter_extreme(np.maximum, "max", "amax")
+_enter_extreme(np.minimum, "min", "amin")
+_enter_extreme(np.fmax, "nanmax")
+_enter_extreme(np.fmin, "nanmin")
+_enter_truth("any", np.logical_or)
+_enter_truth("all", np.logical_and)
+for _kind in ("argmax", "argmin"):
+    _enter_position(_kind, _kind)
+    _enter_position(f"nan{_kind}", _kind)

@@ -1,0 +1,83 @@
+"""`x[mask]`, whose length depends on the data: kept at full length, beside the mask.
+
+That is enough for element-wise work, for reductions, and for writing back under the same mask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from fusion_mlir.frontends.numpy import arguments
+from fusion_mlir.graph.values import Value
+
+
+@attrs.frozen(eq=False)
+class Selection:
+    """The places along `axis` of `values` where the vector `keep` holds."""
+
+    values: Value
+    keep: Value
+    axis: int
+
+    @property
+    def mask(self) -> Value:
+        """`keep`, ready to broadcast against `values`."""
+        return arguments.aligned(self.keep, self.axis, self.values.ndim)
+
+    @property
+    def trailing(self) -> int:
+        """The position of the selected axis as broadcasting counts it, from the end."""
+        return self.values.ndim - self.axis
+
+
+def selection_of(x: Any) -> Selection | None:
+    if isinstance(x, Selection):
+        return x
+    return x.__fusion_selection__() if hasattr(type(x), "__fusion_selection__") else None
+
+
+def same_value(first: Value, second: Value) -> bool:
+    """Whether two values are the same computation, as when `x < 0` is written twice."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        pair = x, y = pending.pop()
+        if x is y or pair in seen:
+            continue
+        seen.add(pair)
+        one, other = x.step, y.step
+        if one is None or other is None or x.index != y.index:
+            return False
+        if one.name != other.name or one.attributes != other.attributes:
+            return False
+        pending.extend(zip(one.inputs, other.inputs, strict=True))
+    return True
+
+
+def at_full_length(x: Any, like: Selection) -> Any:
+    """An operand that lines up with `like.values`, or None if that depends on the mask's count."""
+    if (other := selection_of(x)) is not None:
+        matches = other.trailing == like.trailing and same_value(other.keep, like.keep)
+        return other.values if matches else None
+    x = arguments.operand(x)
+    if isinstance(x, Value) and x.ndim >= like.trailing and x.shape[-like.trailing] != 1:
+        return None
+    return x
+
+
+def elementwise(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """`function` of inputs among which are selections; None if they do not line up."""
+    like = next((found for x in inputs if (found := selection_of(x))), None)
+    if like is None:
+        return None
+    operands = [x if x is None else at_full_length(x, like) for x in inputs]
+    if any(full is None and x is not None for full, x in zip(operands, inputs, strict=True)):
+        return None
+
+    def selected(values: Value) -> Selection:
+        return Selection(values, like.keep, values.ndim - like.trailing)
+
+    results = function(*operands)
+    return tuple(map(selected, results)) if isinstance(results, tuple) else selected(results)

@@ -1,0 +1,186 @@
+"""Means, spreads and covariances, computed in NumPy's own order of operations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, arithmetic, products, shapes, ufuncs
+from fusion_mlir.frontends.numpy.arguments import array, given
+from fusion_mlir.frontends.numpy.reductions import reduce, reduced_axes, squeezed
+from fusion_mlir.frontends.numpy.table import implements
+from fusion_mlir.graph import build, dtypes, sizes
+from fusion_mlir.graph.dtypes import FLOAT64, FLOATS, DType
+from fusion_mlir.graph.values import Value
+
+
+def _counted(x: Value, where: Any, *, skip_nan: bool) -> Any:
+    """The mask of the elements that take part, or True."""
+    mask = ufuncs.condition(where) if given(where) and where is not True else True
+    if skip_nan and x.dtype in FLOATS:
+        return ~arithmetic.isnan(x) if mask is True else ~arithmetic.isnan(x) & mask
+    return mask
+
+
+def _count(x: Value, axes: tuple[int, ...], mask: Any) -> Any:
+    if mask is True:
+        return sizes.product(x.shape[axis] for axis in axes)
+    aligned = shapes.at_least(mask, x.ndim)
+    # Along axes where the mask is merely repeated, the count is too.
+    spread = [size if axis in axes else aligned.shape[axis] for axis, size in enumerate(x.shape)]
+    return reduce(np.add, aligned.broadcast_to(spread), axes, keepdims=True)
+
+
+def _divided(total: Value, count: Any) -> Value:
+    # NumPy divides in float64; rounding twice gives the same bits if the count is exact.
+    if total.dtype == dtypes.FLOAT32 and type(count) is int and count <= 1 << 24:
+        return total / count
+    return (total.astype(FLOAT64) / array(count, FLOAT64)).astype(total.dtype)
+
+
+def _summed_dtype(x: Value, dtype: Any) -> DType:
+    if dtype is not None:
+        return dtypes.as_dtype(dtype)
+    return dtypes.accumulator(x.dtype) if x.dtype in FLOATS else FLOAT64
+
+
+def _mean(x: Value, axes: tuple[int, ...], dtype: Any, mask: Any) -> Value:
+    total = reduce(np.add, x, axes, _summed_dtype(x, dtype), keepdims=True, where=mask)
+    return _divided(total, _count(x, axes, mask))
+
+
+def _narrowed(result: Value, x: Value, dtype: Any) -> Value:
+    return result.astype(x.dtype) if dtype is None and x.dtype in dtypes.HALVES else result
+
+
+def _enter_mean(name: str, *, skip_nan: bool) -> Callable[..., Value]:
+    @implements(name)
+    def mean(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        *,
+        where: Any = True,
+    ) -> Value:
+        x = array(a)
+        axes = reduced_axes(axis, x)
+        result = _mean(x, axes, dtype, _counted(x, where, skip_nan=skip_nan))
+        return squeezed(_narrowed(result, x, dtype), axes, keepdims)
+
+    return mean
+
+
+def _enter_spread(name: str, *, skip_nan: bool, root: bool) -> None:
+    @implements(name)
+    def spread(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: Any = 0,
+        keepdims: Any = False,
+        *,
+        where: Any = True,
+        mean: Any = None,
+        correction: Any = None,
+    ) -> Value:
+        x = array(a)
+        axes, mask = reduced_axes(axis, x), _counted(x, where, skip_nan=skip_nan)
+        centre = mean if given(mean) else _mean(x, axes, dtype, mask)
+        deviation = ufuncs.apply(np.subtract, x, centre)
+        total = reduce(np.add, deviation * deviation, axes, dtype, keepdims=True, where=mask)
+        count, lost = _count(x, axes, mask), correction if given(correction) else ddof
+        if type(count) is int and type(lost) is int:
+            freedom: Any = max(count - lost, 0)
+        else:
+            freedom = arithmetic.maximum(array(count, FLOAT64) - array(lost, FLOAT64), 0)
+        result = _divided(total, freedom)
+        if skip_nan and x.dtype in FLOATS:
+            result = build.select(array(freedom) > 0, result, np.nan)
+        if root:
+            result = ufuncs.apply(np.sqrt, result).astype(result.dtype)
+        return squeezed(_narrowed(result, x, dtype), axes, keepdims)
+
+
+mean = _enter_mean("mean", skip_nan=False)
+_enter_mean("nanmean", skip_nan=True)
+_enter_spread("var", skip_nan=False, root=False)
+_enter_spread("std", skip_nan=False, root=True)
+_enter_spread("nanvar", skip_nan=True, root=False)
+_enter_spread("nanstd", skip_nan=True, root=True)
+
+
+@implements("average")
+def average(
+    a: Any, axis: Any = None, weights: Any = None, returned: Any = False, *, keepdims: Any = False
+) -> Any:
+    x = array(a)
+    axes = reduced_axes(axis, x)
+    if weights is None:
+        result = mean(x, axes, keepdims=keepdims)
+        scale = array(_count(x, axes, True), result.dtype)
+    else:
+        w = array(weights)
+        if w.ndim != x.ndim or (axis is not None and w.ndim == len(axes)):
+            if axis is None:
+                raise DTypeError("axis must be given when the shapes of a and weights differ")
+            if w.shape != x.shape:
+                w = build.conform(w, [x.shape[each] for each in axes])
+                w = w.permute(sorted(range(w.ndim), key=axes.__getitem__))
+                w = w.reshape([size if i in axes else 1 for i, size in enumerate(x.shape)])
+        else:
+            w = build.conform(w, x.shape)
+        dtype = arguments.result_type(arguments.inexact(x), w)
+        scale = reduce(np.add, w, axes, dtype, keepdims=keepdims)
+        result = reduce(np.add, x.astype(dtype) * w.astype(dtype), axes, keepdims=keepdims) / scale
+    return (result, scale.broadcast_to(result.shape)) if returned else result
+
+
+def _variables(a: Any, rowvar: Any, dtype: DType) -> Value:
+    x = array(a, dtype)
+    if x.ndim > 2:
+        raise ShapeError(f"observations have at most 2 dimensions, not shape {x.shape}")
+    return shapes.at_least(x, 2) if rowvar or x.ndim < 2 else shapes.transpose(x)
+
+
+@implements("cov")
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: Any = True,
+    bias: Any = False,
+    ddof: Any = None,
+    fweights: Any = None,
+    aweights: Any = None,
+    *,
+    dtype: Any = None,
+) -> Value:
+    wanted = FLOAT64 if dtype is None else dtypes.as_dtype(dtype)
+    x = build.concat([_variables(each, rowvar, wanted) for each in (m, y) if each is not None], 0)
+    lost = int(not bias) if ddof is None else arguments.integer(ddof)
+    factors = [array(each, wanted) for each in (fweights, aweights) if each is not None]
+    if any(factor.ndim != 1 for factor in factors):
+        raise ArgumentError("weights must be one-dimensional")
+    w = None if not factors else factors[0] if len(factors) == 1 else factors[0] * factors[1]
+    centre, total = average(x, 1, w, returned=True, keepdims=True)
+    if w is None or aweights is None:
+        freedom = total - lost
+    else:
+        freedom = total - reduce(np.add, w * factors[-1]) * lost / total
+    x = x - centre
+    products_ = products.matmul(x, shapes.transpose(x if w is None else x * w))
+    return shapes.squeeze(products_ * (1 / arithmetic.maximum(freedom, 0)))
+
+
+@implements("corrcoef")
+def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) -> Value:
+    c = cov(x, y, rowvar, dtype=dtype)
+    if c.ndim == 0:
+        return c / c
+    deviation = arithmetic.sqrt(shapes.diagonal(c))
+    return arithmetic.clip(c / deviation.reshape((deviation.size, 1)) / deviation, -1, 1)
