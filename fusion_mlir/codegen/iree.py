@@ -26,10 +26,9 @@ _FLAGS = (
     "--iree-input-demote-i64-to-i32=false",
     # Binding offsets would become hidden push constants, which breaks our own Vulkan kernels.
     "--iree-scheduling-optimize-bindings=false",
-    # Constants are folded before this, and the runtime checks every argument.
+    # Work on constants is a function of ours, run at load.
     "--iree-opt-const-eval=false",
     "--iree-opt-const-expr-hoisting=false",
-    "--iree-opt-strip-assertions",
     # Source paths stay out of the binary, so that it is the same wherever it is built.
     "--iree-hal-executable-debug-level=0",
     "--iree-vm-bytecode-module-strip-source-map",
@@ -68,6 +67,8 @@ def compile_module(module: ir.Module, target: Target, stop_at: str | None = None
         raise ArgumentError(f"there is no stage {stop_at!r}; use one of {', '.join(STAGES)}")
     module = _placed(module, target)
     command = [find_tool("iree-compile"), *_FLAGS, *_cpu_flags(target)]
+    # Our runtime has checked every argument; IREE's own tools have not.
+    command.append(f"--iree-opt-strip-assertions={str(not target.standalone).lower()}")
     if stop_at is None:
         return _run(command, module)
     if stop_at != "asm":

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func, tensor
+from iree.compiler.dialects import arith, cf, func, tensor
 from numpy.typing import NDArray
 
 from fusion_mlir.codegen.entry import bits_type, create, dynamic_dims, emit_size, flat_type
@@ -22,8 +22,6 @@ from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.guards import Guard
 from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.runtime.signatures import Signature
-
-_INVALID_ARGUMENT, _OUT_OF_RANGE = 3, 11  # IREE's status codes.
 
 
 def define_standalone(
@@ -119,7 +117,7 @@ def _define_main(signature: Signature, graph: Graph, store: _Globals) -> None:
             raise ArgumentError("a .vmfb file cannot have an empty input or output")
         for guard in (*graph.guards, *filled):
             sides = emit_size(guard.left, symbols), emit_size(guard.right, symbols)
-            _require(guard.relation, *sides, _INVALID_ARGUMENT, f"the sizes must satisfy {guard}")
+            _require(guard.relation, *sides, f"the sizes must satisfy {guard}")
 
         def reshaped(value: ir.Value, type_: ir.Type, shape: sizes.Shape) -> ir.Value:
             dims = [emit_size(size, symbols) for size in shape if not isinstance(size, int)]
@@ -134,7 +132,7 @@ def _define_main(signature: Signature, graph: Graph, store: _Globals) -> None:
         for status in results[len(outputs) :]:
             word = tensor.extract(status, [emit_size(0, {})])
             clean = arith.constant(word.type, 0)
-            _require("==", word, clean, _OUT_OF_RANGE, "an index is out of range")
+            _require("==", word, clean, "an index is out of range")
         pairs = zip(results, outputs, strict=False)
         func.ReturnOp([reshaped(value, _shaped(spec), spec.shape) for value, spec in pairs])
 
@@ -152,13 +150,10 @@ def _read_symbols(graph: Graph, tensors: Sequence[ir.Value]) -> dict[str, ir.Val
             raise ArgumentError(f"for a .vmfb file, {symbol} must be the size of an input's axis")
     for name, size, dim in found:
         complaint = f"input {name!r} must have the shape {graph.inputs[name].shape}"
-        _require("==", dim, emit_size(size, symbols), _INVALID_ARGUMENT, complaint)
+        _require("==", dim, emit_size(size, symbols), complaint)
     return symbols
 
 
-def _require(relation: str, left: ir.Value, right: ir.Value, code: int, message: str) -> None:
+def _require(relation: str, left: ir.Value, right: ir.Value, message: str) -> None:
     predicate = arith.CmpIPredicate.eq if relation == "==" else arith.CmpIPredicate.sle
-    i32 = ir.IntegerType.get_signless(32)
-    holds = arith.cmpi(predicate, left, right)
-    status = arith.select(holds, arith.constant(i32, 0), arith.constant(i32, code))
-    create("util.status.check_ok", [], [status], message=ir.StringAttr.get(message))
+    cf.assert_(arith.cmpi(predicate, left, right), message)

@@ -96,7 +96,7 @@ def test_every_variant_is_picked_by_features(saved, monkeypatch):
         assert model._bound.executable.program.code == program.code
         assert_works(model)
     monkeypatch.setattr(targets, "host_features", lambda: present - {"popcnt", "neon"})
-    with pytest.raises(fm.DeviceError, match="needs (popcnt|neon), and this processor has"):
+    with pytest.raises(fm.DeviceError, match=r"needs (popcnt|neon), and this processor has"):
         fm.load(saved, "cpu")
     monkeypatch.setattr(targets, "host_architecture", lambda: "riscv64")
     with pytest.raises(fm.DeviceError, match="processor, and this is riscv64"):
@@ -153,7 +153,7 @@ def test_damage_anywhere_is_refused(saved, tmp_path):
             with pytest.raises(fm.FormatError, match=r"bad\.fusion"):
                 fm.load(path)
     path.write_bytes(good[:8] + b"\2" + good[9:])
-    with pytest.raises(fm.FormatError, match="format version 2, and this fusion-mlir reads .* 1"):
+    with pytest.raises(fm.FormatError, match=r"format version 2, and this fusion-mlir reads .* 1"):
         fm.load(path)
     path.write_bytes(b"".join(container.encode({"inputs": 3}, {}, {})))
     with pytest.raises(fm.FormatError, match="malformed"):
