@@ -69,7 +69,8 @@ def paused_collector() -> Iterator[None]:
 def _parse(text: str, path: str) -> list[Any]:
     if _nesting(text) > MAX_NESTING:
         raise FormatError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels")
-    decoder, values, position = json.JSONDecoder(), [], 0
+    decoder, position = json.JSONDecoder(), 0
+    values: list[Any] = []
     try:
         while (space := _SPACE.match(text, position)) and space.end() < len(text):
             value, position = decoder.raw_decode(text, space.end())

@@ -52,7 +52,7 @@ def operation(
     def enter(function: Callable[P, R]) -> Callable[P, R]:
         own = function.__name__
         pattern = name or (own if keyword.iskeyword(own.rstrip("_")) else own.rstrip("_"))
-        for rank in ranks or [None]:
+        for rank in ranks or [0]:
             public, *others = (each.format(rank) for each in (pattern, *aliases))
             checked = _checked(function, public, allowed, rank)
             ENTRIES[public] = Entry(public, checked, allowed, tuple(others))
@@ -63,7 +63,7 @@ def operation(
 
 
 def _checked(
-    function: Callable[P, R], name: str, allowed: tuple[DType, ...], rank: int | None
+    function: Callable[P, R], name: str, allowed: tuple[DType, ...], rank: int
 ) -> Callable[P, R]:
     role = function.__code__.co_varnames[0]
 
@@ -73,7 +73,7 @@ def _checked(
         if isinstance(first, Value):
             if first.dtype not in allowed:
                 raise DTypeError(f"{name} takes {DTYPE_GROUPS[allowed]}, not {first.dtype}")
-            if rank is not None and first.ndim != rank + 2:
+            if rank and first.ndim != rank + 2:
                 raise ShapeError(
                     f"{name} needs {role} of rank {rank + 2} (batch, channels, space), "
                     f"got shape {first.shape}"

@@ -118,7 +118,8 @@ class Boundary:
         return array
 
     def _freed(self, number: int, recorded: Shape) -> Shape:
-        wanted, shape = self._shapes[number], []
+        wanted = self._shapes[number]
+        shape: list[Size] = []
         if len(wanted) != len(recorded):
             raise ShapeError(
                 f"shapes: {self._name(number)} is {recorded}; {wanted} has another rank"

@@ -112,7 +112,7 @@ class _Replay:
         if "lhs" in fields and name.endswith(("Dim", "ArgMax", "ArgMin")):  # Until v0.17.
             fields = {**fields, "input": fields["lhs"], "axis": wire.field(fields, "rhs")}
         declared = [self._tensor(fields, role) for role in variant.results]
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for field in variant.fields:
             holder = wire.field(fields, "options") if field.in_options else fields
             if field.kind is Kind.RESULT_SHAPE:
