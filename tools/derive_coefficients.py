@@ -114,8 +114,8 @@ def fits(bits: int) -> Iterator[Fit]:
     root = by_precision(8, 4)
     yield Fit(
         "ERF",
-        f"erfc(x) = (1 - x P(x) / {root})**{root}",
-        lambda x: root * (1 - mp.root(mp.erfc(x), root)) / x,
+        f"erfc(x) = (1 - (x + x P(x)) / {root})**{root}",
+        lambda x: root * (1 - mp.root(mp.erfc(x), root)) / x - 1,
         # The floor keeps erfc roughly right where it no longer counts, so that erf does reach 1.
         lambda x: x * max(mp.erfc(x), 2.0 ** (1 - bits)) / mp.root(mp.erfc(x), root) / mp.erf(x),
         (0, by_precision(4, 6)),

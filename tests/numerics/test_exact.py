@@ -157,10 +157,11 @@ def test_results_are_numpys_bits(variant, group):
         found, arrays = results[label], cases.operands[label]
         assert found.dtype == expected.dtype, label
         wrong = mismatches(label, found, expected, arrays, variant)
-        faults += [
-            f"{label}: {len(wrong)} wrong; {[x[i] for x in arrays]} gave {found[i]}, not {expected[i]}"
-            for i in wrong[:1]
-        ]
+        for i in wrong[:1]:
+            given = [x[i] for x in arrays]
+            faults.append(
+                f"{label}: {len(wrong)} wrong; {given} gave {found[i]}, not {expected[i]}"
+            )
     assert not faults, "\n".join(faults)
 
 

@@ -119,7 +119,7 @@ def tanh(machine: Machine, x: Lanes) -> Lanes:
     n = nearest(machine, bounded, 2 / LN2, bias(x) - 1)
     r = machine.fma(n.value, -LN2 / 2, bounded)  # One step will do: tanh flattens as n grows.
     square = r * r
-    a = machine.fma(square, polynomial(machine, square, coefficients.COTH), r + 1)
+    a = machine.fma(square, polynomial(machine, square, coefficients.COTH), r) + 1
     h = power_of_two(n.bits, x)
     numerator = machine.fma(-(0.5 - h), a, r)  # Not h - 1/2, which would lose the sign of a zero.
     if machine.has_fma:
