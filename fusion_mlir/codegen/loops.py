@@ -126,13 +126,21 @@ class Loops:
         return made
 
     def fold(
-        self, start: Size, stop: Size, state: State, step: Callable[[Size, State], State]
+        self,
+        start: Size,
+        stop: Size,
+        state: State,
+        step: Callable[[Size, State], State],
+        *,
+        unrolled: bool = False,
     ) -> State:
-        """A loop from `start`, which is not negative, that carries `state`."""
+        """A loop from `start`, which is not negative, that carries `state`. LLVM unrolls none."""
         if sizes.is_nonnegative(start - stop):
             return state
-        if stop - start == 1:
-            return step(start, state)
+        if isinstance(count := stop - start, int) and (unrolled or count == 1):
+            for number in range(count):
+                state = step(start + number, state)
+            return state
         bounds = self.index(start), self.index(stop), self.index(1)
         loop = scf.ForOp(*bounds, [x.value for x in state])
         with self._inside(loop, loop.body):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from iree.compiler import ir
@@ -12,7 +13,7 @@ from fusion_mlir.graph.dtypes import Literal
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.graph.values import Step, Value
-from fusion_mlir.passes.permute_rules import permuted, sinking_rules
+from fusion_mlir.passes.permute_rules import Layouts, permuted
 from fusion_mlir.passes.rewriting import Rewriter, apply_rules, made_by
 from fusion_mlir.targets import Options
 
@@ -28,12 +29,14 @@ def expand_convolutions(module: ir.Module, options: Options) -> None:
     def expanded(graph: Graph) -> Graph:
         if all(op.name != "conv" for op in graph.operations):
             return graph
-        return apply_rules(graph, lambda s: [_expand] if s.name == "conv" else sinking_rules(s))
+        layouts = Layouts()
+        expand = functools.partial(_expand, layouts)
+        return apply_rules(graph, lambda s: [expand] if s.name == "conv" else layouts.rules_for(s))
 
     rewrite_graphs(module, expanded)
 
 
-def _expand(rewriter: Rewriter, step: Step) -> Value:
+def _expand(layouts: Layouts, rewriter: Rewriter, step: Step) -> Value:
     x, weight = step.inputs
     given, spatial = step.attributes, x.ndim - 2
     to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
@@ -45,7 +48,7 @@ def _expand(rewriter: Rewriter, step: Step) -> Value:
     else:
         windows = _windows(rewriter, permuted(rewriter, first, to_last), step, 1)
         result = _dense(rewriter, windows, weight, given["groups"], spatial)
-        result = permuted(rewriter, result, to_first)
+        result = layouts.carried(rewriter, result, to_first)
     return permuted(rewriter, result, to_last) if given["channels_last"] else result
 
 

@@ -66,15 +66,25 @@ class Costs:
         if len(reads) > 1 and len(reads) * max(cone, 1) > _MAX_COPIED:
             return f"its result is read in {len(reads)} places, too many to compute it in each"
         if any(_feeds_matmul(read) for read in reads):
-            [(_, index), *others] = reads
-            packed = estimate(indices.count(_variables(index)))
-            if others or packed > size or tensor.id in self._epilogue_of:
+            if (
+                len(reads) > 1
+                or _distinct_places(reads[0]) > size
+                or tensor.id in self._epilogue_of
+            ):
                 return "a matmul reads each element of its result many times"
             return None
         evaluations = sum(map(_evaluations, reads))
         storing = size * tensor.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
         if (evaluations - size) * cone > storing:
             return f"each element of its result is read about {round(evaluations / size)} times"
+        return None
+
+    def reason_to_reorder(self, view: Operation, reads: Sequence[Read]) -> str | None:
+        """A matmul that reads windows across a permute would pack a copy of every window."""
+        if view.name == "permute" and view.attributes["axes"][-1] != len(view.inputs[0].shape) - 1:
+            size = estimate(view.outputs[0].spec.size)
+            if any(_feeds_matmul(read) and _distinct_places(read) > size for read in reads):
+                return "a matmul reads overlapping windows of it, so it is stored in that order"
         return None
 
     def _joins_rows(self, tensor: TensorDescription, read: Read) -> bool:
@@ -87,6 +97,10 @@ class Costs:
 
 def _variables(index: indices.Index) -> list[sizes.Symbol]:
     return [symbol for symbol in sizes.symbols_of(*index) if symbol.extent is not None]
+
+
+def _distinct_places(read: Read) -> int:
+    return estimate(indices.count(_variables(read[1])))
 
 
 def _feeds_matmul(read: Read) -> bool:

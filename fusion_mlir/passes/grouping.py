@@ -107,7 +107,7 @@ class _Sweep:
         if max(reads.values(), default=0) >= MAX_DEPTH:
             return "the chain of operations has reached the length limit of a kernel"
         if op.name in VIEWS:
-            return None
+            return self._costs.reason_to_reorder(op, list(reads))
         if not all(self._resources.admits(group, op) for group, _ in reads):
             return "the kernel that reads it has reached the target's limit on buffers or constants"
         if PRIMITIVES[op.name].family is not Family.COLLECTIVE:

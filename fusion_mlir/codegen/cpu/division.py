@@ -12,6 +12,7 @@ from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.kernel import Kernel, slope
 
 # The elements that one group works on. It is fixed, so results do not depend on the core count.
 GRAIN = 1 << 14
@@ -26,6 +27,12 @@ def fitted_width(native: int, most: int, length: Size) -> int:
         while width > 1 and width // 2 >= length:
             width //= 2
     return width
+
+
+def can_overlap(kernel: Kernel, variable: Symbol) -> bool:
+    """Whether a vector may start anywhere along `variable`, and compute elements a second time."""
+    regular = all(slope(access, variable) is not None for access in kernel.accesses)
+    return regular and set(kernel.reads).isdisjoint(kernel.writes)
 
 
 def fold_tail(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from fusion_mlir.codegen.body import Body, Point
-from fusion_mlir.codegen.cpu.division import Division, fitted_width
+from fusion_mlir.codegen.cpu.division import Division, can_overlap, fitted_width
 from fusion_mlir.codegen.cpu.transposes import transposing_map
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.kernels import choice, nests, terms
 from fusion_mlir.kernels.indices import extent
-from fusion_mlir.kernels.kernel import Kernel, slope
+from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.targets import Target
 
 # Two registers' worth of lanes hide latency, but a longer body fills the processor as it is.
@@ -27,9 +27,7 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
         *outer, inner = kernel.kept
         registers = 1 if terms.cost(kernel.terms) > _LONG_BODY else 2
         width = fitted_width(choice.native_width(kernel, inner, target), registers, extent(inner))
-        regular = all(slope(access, inner) is not None for access in kernel.accesses)
-        repeatable = set(kernel.reads).isdisjoint(kernel.writes)
-        division = Division(outer, inner, width, overlap=regular and repeatable)
+        division = Division(outer, inner, width, overlap=can_overlap(kernel, inner))
 
     def emit(body: Body, group: Size) -> None:
         def visit(point: Point) -> None:

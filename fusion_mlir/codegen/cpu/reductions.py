@@ -8,7 +8,7 @@ import attrs
 
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiners, rounds
-from fusion_mlir.codegen.cpu.division import GRAIN, Division, fitted_width, fold_tail
+from fusion_mlir.codegen.cpu.division import GRAIN, Division, can_overlap, fitted_width, fold_tail
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.codegen.loops import State
@@ -27,6 +27,8 @@ _STREAMS = 16
 # A term that costs this much is kept between the passes over a row, not computed again.
 _WORTH_KEEPING = 12
 _ENOUGH_GROUPS = 64
+# A row of fewer terms than this, such as a small window, gets no loop.
+_MOST_UNROLLED = 80
 
 
 def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
@@ -80,9 +82,12 @@ def _registers(terms_: Sequence[Term], reductions: int, target: Target) -> int:
 def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
     weight = longest(count(kernel.reduced), kernel)
     if lanes in kernel.kept:
+        parks = any(map(kernel.varies_within_row, kernel.stores))
         registers = _registers(kernel.terms, len(kernel.reductions), target)
         width = fitted_width(choice.native_width(kernel, lanes, target), registers, extent(lanes))
-        division = Division(kernel.kept[:-1], lanes, width, weight)
+        division = Division(
+            kernel.kept[:-1], lanes, width, weight, can_overlap(kernel, lanes) and not parks
+        )
     else:
         division = Division(kernel.kept, weight=weight)
 
@@ -177,6 +182,8 @@ class Row:
         in_blocks = any(map(rounds, each.reductions)) and not sizes.is_less(
             most, BLOCK * stride + 1
         )
+        size = most * len(self._needed([each]))
+        unrolled = not self.lanes_within and sizes.is_less(size, _MOST_UNROLLED)
         combiners = Combiners(body, each.reductions, width, in_blocks=in_blocks)
 
         def step(at: Point, state: State) -> State:
@@ -207,7 +214,7 @@ class Row:
             if in_blocks:
                 state = loops.fold(0, sizes.ceildiv(steps, BLOCK), state, run_block)
             else:
-                state = loops.fold(0, steps, state, numbered)
+                state = loops.fold(0, steps, state, numbered, unrolled=unrolled)
             return fold_tail(body, at, inner, width, state, step) if stride > 1 else state
 
         def run_nest(variables: Sequence[Symbol], at: Point, state: State) -> State:
@@ -215,7 +222,9 @@ class Row:
                 return run_inner(at, state)
             first, *rest = variables
             stop = point.resolve(extent(first))
-            return loops.fold(0, stop, state, lambda n, s: run_nest(rest, at.at({first: n}), s))
+            return loops.fold(
+                0, stop, state, lambda n, s: run_nest(rest, at.at({first: n}), s), unrolled=unrolled
+            )
 
         state = run_nest(outer, point, combiners.start)
         return combiners.finish(state, across_lanes=self.lanes_within)
