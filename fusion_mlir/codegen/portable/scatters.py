@@ -14,6 +14,7 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.portable import sorts
 from fusion_mlir.codegen.portable.scans import fold
 from fusion_mlir.codegen.portable.sweeps import Sweep, element, storing
+from fusion_mlir.codegen.searches import bisect
 from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import INT32, INT64
 from fusion_mlir.graph.sizes import Size, Symbol
@@ -160,4 +161,4 @@ class _Ordered:
             return sorts.load_at(body, self.places, row, variable, number) < place.unsigned
 
         low, high = (body.indices.integers(size, 1, INT32) for size in (0, length))
-        return sorts.bisect(body, low, high, sorts.bits_of(length), is_before)
+        return bisect(body, low, high, sorts.bits_of(length), is_before)

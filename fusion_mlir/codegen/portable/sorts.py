@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.portable.sweeps import Sweep, element, storing
+from fusion_mlir.codegen.searches import bisect
 from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import INT32
 from fusion_mlir.graph.sizes import Size, Symbol
@@ -65,20 +65,6 @@ def in_order(key: Term, kept: Sequence[Symbol], variable: Symbol) -> tuple[list[
     return sweeps, keys, origins
 
 
-def bisect(
-    body: Body, low: Lanes, high: Lanes, steps: Size, is_before: Callable[[Lanes], Lanes]
-) -> Lanes:
-    """The first place from `low` to `high` that is not before the one sought."""
-
-    def step(_: Size, state: State) -> State:
-        low, high = state
-        middle = low + ((high - low) >> 1)
-        before = is_before(middle) & (low < high)
-        return [lanes.select(before, middle + 1, low), lanes.select(before, high, middle)]
-
-    return body.loops.fold(0, steps, [low, high], step)[0]
-
-
 def load_at(body: Body, load: Load, point: Point, variable: Symbol, place: Lanes) -> Lanes:
     """`load` where `variable` is `place`. If that is outside the row, any value will do."""
     stray = attrs.evolve(load, may_stray=True)
@@ -102,7 +88,7 @@ class _Merge:
         left = place & -(run + run)
         right = left + lanes.at_most(length - left, run)
         end = right + lanes.at_most(length - right, run)
-        # If the earlier places took the left run up to `cut`, they took the right up to `both - cut`.
+        # If earlier places took the left run up to `cut`, they took the right up to `both - cut`.
         both = place + right
         low, high = lanes.at_least(both - end, left), lanes.at_most(place, right)
         # A row of symbolic length is sorted long before the last merge.

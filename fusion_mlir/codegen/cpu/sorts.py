@@ -1,0 +1,242 @@
+"""The sort schedule: a merge sort of vectors.
+
+What is sorted are items: a key, and below it the element's position, which makes the sort stable.
+A short row is sorted on the stack. A long one is sorted in pieces, which further launches merge.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.cpu import networks
+from fusion_mlir.codegen.cpu.division import GRAIN, Division, fitted_width, fold_tail
+from fusion_mlir.codegen.cpu.merges import Merger, Runs
+from fusion_mlir.codegen.cpu.networks import Items
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.dtypes import INT32, INT64, DType
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import nests, terms
+from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.keys import sort_key
+from fusion_mlir.kernels.terms import Buffer, Lookup, Rewriter, Sorted, Term
+from fusion_mlir.targets import Target
+
+_SHORT_ROW = 1 << 13
+# A long row is cut into up to 2**_MERGES pieces, unless there are that many rows.
+_MERGES = 4
+# Sorting an element costs about as much as this many of a map.
+_WEIGHT = 8
+
+
+def sort_launches(kernel: Kernel, target: Target) -> list[Launch]:
+    sort = _Sort.of(kernel, target)
+    # For a symbolic length, the launches that do not apply get no groups.
+    is_long = _is_positive(sort.length - _SHORT_ROW)
+    short = [] if is_long == 1 else [_short_rows(sort, 1 - is_long)]
+    return short if is_long == 0 else [*short, *_LongRows(sort, is_long).launches()]
+
+
+def _is_positive(size: Size) -> Size:
+    return sizes.minimum(sizes.maximum(size, 0), 1)
+
+
+@attrs.frozen
+class _Sort:
+    """`parts` make the item of an element. In the stores of `kernel`, `sorted_parts` are known."""
+
+    kernel: Kernel
+    variable: Symbol
+    parts: Sequence[Term]
+    sorted_parts: Sequence[Term]
+    reads: Sequence[Buffer]
+    width: int
+
+    @staticmethod
+    def of(kernel: Kernel, target: Target) -> _Sort:
+        kernel, variable = nests.merge(kernel, kernel.reduced)
+        kernel = nests.coalesce(kernel)
+        results = [term for term in kernel.terms if isinstance(term, Sorted)]
+        [value], descending = results[0].operands, results[0].descending
+        key = sort_key(value, descending=descending)
+        if value.dtype in dtypes.INTEGERS and not any(r.gives_indices for r in results):
+            # Equal integers cannot be told apart, and the key of their key is the integer again.
+            parts = [_signed(key, INT32 if key.dtype.itemsize <= 4 else INT64)]
+            items = [Term(parts[0].dtype)]
+            back = terms.cast(_signed(items[0], items[0].dtype), value.dtype)
+            values = terms.cast(sort_key(back, descending=descending), value.dtype)
+            replaced: dict[Term, Term] = dict.fromkeys(results, values)
+        else:
+            parts, items, origin = _with_position(key, variable)
+            lookup = Lookup("?origin", sizes.maximum(extent(variable), 1), term=origin)
+            values = Rewriter({variable: lookup.expr})(value)
+            replaced = {
+                r: terms.cast(origin, r.dtype) if r.gives_indices else values for r in results
+            }
+        native = target.vector_bytes // parts[0].dtype.itemsize
+        width = max(2, fitted_width(4 * native // len(parts), 1, extent(variable)))
+        return _Sort(
+            kernel.rewritten(replaced=replaced), variable, parts, items, kernel.reads, width
+        )
+
+    @property
+    def length(self) -> Size:
+        return extent(self.variable)
+
+    @property
+    def padded_length(self) -> Size:
+        return sizes.ceildiv(self.length, self.width) * self.width
+
+    def _each_vector(
+        self, body: Body, row: Point, first: Size, stop: Size, visit: Callable[[Point, Size], None]
+    ) -> None:
+        """Visits the vectors of a row from `first` to `stop`, which is at most its padded length."""
+        width, whole = self.width, self.length // self.width
+
+        def visit_whole(number: Size) -> None:
+            visit(row.along(self.variable, number * width, width), number * width)
+
+        def visit_tail(point: Point, state: State) -> State:
+            visit(point, whole * width)
+            return state
+
+        body.loops.each(first // width, sizes.minimum(stop // width, whole), visit_whole)
+        body.loops.when_positive(
+            stop - self.length, lambda: fold_tail(body, row, self.variable, width, (), visit_tail)
+        )
+
+    def sort(self, merger: Merger, row: Point, base: Size, first: Size, stop: Size) -> None:
+        """Leaves a piece of a row sorted in the merger's copy 0, where the row starts at `base`."""
+        body, passes = merger.body, merger.passes(stop - first)
+
+        def visit(point: Point, place: Size) -> None:
+            items: Items = [body.vector(part, point) for part in self.parts]
+            if point.count is not None:
+                items = merger.padded(items, point.count)
+            merger.store(passes % 2, base + place, networks.sort(items))
+
+        self._each_vector(body, row, first, stop, visit)
+        merger.merge_all(base + first, stop - first, passes)
+
+    def finish(
+        self, merger: Merger, copy: Size, row: Point, base: Size, first: Size, stop: Size
+    ) -> None:
+        """Stores the results for a piece of a sorted row."""
+
+        def visit(point: Point, place: Size) -> None:
+            items = merger.load(copy, base + place, self.width)
+            point.known.update(zip(self.sorted_parts, items, strict=True))
+            for store in self.kernel.stores:
+                merger.body.store(store, point)
+
+        self._each_vector(merger.body, row, first, stop, visit)
+
+
+def _signed(key: Term, dtype: DType) -> Term:
+    """An unsigned key as a signed one in the same order, since not every CPU compares the former."""
+    return terms.apply("xor", terms.cast(key, dtype), terms.constant(dtypes.lowest(dtype), dtype))
+
+
+def _with_position(key: Term, variable: Symbol) -> tuple[list[Term], list[Term], Term]:
+    """The parts of an item, terms that stand for them once sorted, and the position in those."""
+    bits = 8 * key.dtype.itemsize
+    fits_32_bits = bits < 32 and sizes.is_less(extent(variable), 1 << (32 - bits))
+    dtype = INT32 if fits_32_bits else INT64
+    position = terms.Position(dtype, indices=(variable.expr,))
+    if bits == 64:
+        items = [Term(dtype), Term(dtype)]
+        return [_signed(key, dtype), position], items, items[1]
+    item, room = Term(dtype), 8 * dtype.itemsize - bits
+    shifted = terms.apply("shl", terms.cast(key, dtype), terms.constant(room, dtype))
+    origin = terms.apply("and", item, terms.constant((1 << room) - 1, dtype))
+    return [_signed(terms.apply("or", shifted, position), dtype)], [item], terms.cast(origin, INT64)
+
+
+def _short_rows(sort: _Sort, applies: Size) -> Launch:
+    stop = sort.padded_length
+    half = stop if isinstance(stop, int) else _SHORT_ROW
+    division = Division(sort.kernel.kept, weight=_WEIGHT * stop)
+
+    def emit(body: Body, group: Size) -> None:
+        buffers = [
+            body.memory.allocate("items", p.dtype, 2 * half + sort.width) for p in sort.parts
+        ]
+        merger = Merger(body, buffers, half, sort.width)
+
+        def visit(row: Point) -> None:
+            sort.sort(merger, row, 0, 0, stop)
+            sort.finish(merger, 0, row, 0, 0, stop)
+
+        division.visit(body, group, visit)
+
+    return Launch(applies * division.groups, emit, sort.reads, sort.kernel.writes)
+
+
+class _LongRows:
+    """The pieces are sorted, merged in pairs until one is left, and turned into the results."""
+
+    def __init__(self, sort: _Sort, applies: Size) -> None:
+        self._sort, self._length = sort, sort.padded_length
+        self._rows = applies * count(sort.kernel.kept)
+        self._half = self._rows * self._length
+        size = 2 * self._half + sort.width
+        self._buffers = [Buffer("items", part.dtype, size) for part in sort.parts]
+        # A piece is a whole number of the spans that one group merges.
+        is_cut = not sizes.is_nonnegative(count(sort.kernel.kept) - (1 << _MERGES))
+        self._merges = _MERGES if is_cut else 0
+        self._piece = sizes.maximum(sizes.ceildiv(self._length, GRAIN << self._merges), 1) * GRAIN
+
+    def launches(self) -> list[Launch]:
+        sort, buffers = self._sort, self._buffers
+        runs = [self._piece * (1 << level) for level in range(self._merges)]
+        needed = [_is_positive(self._length - run) for run in runs]
+
+        def sort_piece(merger: Merger, row: Point, base: Size, first: Size, stop: Size) -> None:
+            sort.sort(merger, row, base, first, stop)
+
+        def finish(merger: Merger, row: Point, base: Size, first: Size, stop: Size) -> None:
+            sort.finish(merger, sizes.total(needed) % 2, row, base, first, stop)
+
+        return [
+            self._launch(self._piece, 1, sort_piece, sort.reads, buffers),
+            *(self._merge(n % 2, runs[n], used) for n, used in enumerate(needed) if used != 0),
+            self._launch(GRAIN, 1, finish, [*sort.kernel.reads, *buffers], sort.kernel.writes),
+        ]
+
+    def _merge(self, copy: int, run: Size, applies: Size) -> Launch:
+        def merge(merger: Merger, row: Point, base: Size, first: Size, stop: Size) -> None:
+            runs = Runs.at(base + first // (2 * run) * 2 * run, run, base + self._length)
+            merger.merge(
+                copy, runs, merger.cut(copy, runs, base + first), base + first, base + stop
+            )
+
+        return self._launch(GRAIN, applies, merge, self._buffers, self._buffers)
+
+    def _launch(
+        self,
+        span: Size,
+        applies: Size,
+        visit: Callable[[Merger, Point, Size, Size, Size], None],
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+    ) -> Launch:
+        """A group for each `span` of each row."""
+        spans = sizes.ceildiv(self._length, span)
+
+        def emit(body: Body, group: Size) -> None:
+            def named(size: Size) -> Size:
+                return size if isinstance(size, int) else body.loops.name(body.loops.index(size))
+
+            width = self._sort.width
+            row, first = named(group // spans), named(group % spans * span // width) * width
+            stop = named(sizes.minimum(first + span, self._length) // width) * width
+            merger = Merger(body, self._buffers, self._half, width)
+            point = Point().within(self._sort.kernel.kept, row)
+            visit(merger, point, row * self._length, first, stop)
+
+        return Launch(applies * self._rows * spans, emit, reads, writes)

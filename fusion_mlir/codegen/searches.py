@@ -1,0 +1,28 @@
+"""Bisection without branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fusion_mlir.codegen import lanes
+from fusion_mlir.codegen.body import Body
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph.sizes import Size
+
+
+def bisect(
+    body: Body, low: Lanes, high: Lanes, steps: Size, is_before: Callable[[Lanes], Lanes]
+) -> Lanes:
+    """The first place from `low` to `high` that is not before the one sought.
+
+    `steps` is at least the bit length of `high - low`. `is_before` may be asked about `high` too.
+    """
+
+    def step(_: Size, state: State) -> State:
+        low, high = state
+        middle = low + ((high - low) >> 1)
+        before = is_before(middle) & (low < high)
+        return [lanes.select(before, middle + 1, low), lanes.select(before, high, middle)]
+
+    return body.loops.fold(0, steps, [low, high], step)[0]
