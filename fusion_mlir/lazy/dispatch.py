@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusion_mlir.errors import DTypeError, FusionError, TraceError
-from fusion_mlir.frontends.numpy import arguments, reductions, selections, ufunc_methods, ufuncs
+from fusion_mlir.frontends.numpy import arguments, selections, ufunc_methods, ufuncs
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import (
+    UFUNCS,
     Function,
     Memory,
     Order,
@@ -122,13 +123,12 @@ def call_ufunc(
     with Call(name, device) as call:
         if method in ("__call__", "outer"):
             return _call_elementwise(call, ufunc, method, inputs, kwargs)
-        ufunc_name(ufunc)
+        if ufunc_name(ufunc) not in UFUNCS:
+            raise refusal(name)
         if method == "at":
             _store(inputs[0], ufunc_methods.at(ufunc, call.value_of(inputs[0]), *inputs[1:]), call)
             return None
-        if method not in ("reduce", "accumulate"):
-            raise refusal(name, "use np.add.at or np.bincount")
-        record = getattr(reductions, method)
+        record = ufunc_methods.METHODS[method]
         parameters = tuple(inspect.signature(record).parameters)
         entry = Function(name, record, Memory.FRESH, Order.KEPT, False, parameters)
         return _call(call, entry, (ufunc, *inputs), kwargs)
@@ -230,8 +230,11 @@ def _call(call: Call, entry: Function, args: Sequence[Any], kwargs: dict[str, An
         return _store(first, result, call)
     if named.get("order") in ("C", "F"):
         row_major = named["order"] == "C"
+    elif entry.order is Order.KEPT:
+        step = result.step if isinstance(result, Value) else None
+        row_major = call.row_major and not (step and step.name == "permute")
     else:
-        row_major = entry.order is Order.ROWS or (entry.order is Order.KEPT and call.row_major)
+        row_major = entry.order is Order.ROWS
     if memory in (Memory.FRESH, Memory.ARRAY):
         return call.fresh(result, row_major=row_major, scalar=memory is Memory.FRESH)
     if memory is Memory.VIEWS and isinstance(result, tuple):
@@ -285,8 +288,7 @@ def _place(
             links = views.trace(result, call.value_of(operand))
             if links is not None:
                 return _view_or_copy(call, memory, result, source, links)
-    permuted = result.step is not None and result.step.name == "permute"
-    return call.fresh(result, row_major=row_major and not permuted, scalar=memory is Memory.UNKNOWN)
+    return call.fresh(result, row_major=row_major, scalar=memory is Memory.UNKNOWN)
 
 
 def _view_or_copy(

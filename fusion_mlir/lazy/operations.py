@@ -19,10 +19,8 @@ from fusion_mlir.runtime.devices import get_device
 def _option(x: Any, *, symbolic: bool) -> Any:
     """An argument that is not a tensor. Traced numbers are fixed, unless they may stay sizes."""
     if isinstance(x, slice):
-        return slice(
-            *(_option(end, symbolic=symbolic) for end in (x.start, x.stop)),
-            _option(x.step, symbolic=False),
-        )
+        start, stop = _option((x.start, x.stop), symbolic=symbolic)
+        return slice(start, stop, _option(x.step, symbolic=False))
     if type(x) in (list, tuple):
         return type(x)(_option(item, symbolic=symbolic) for item in x)
     if symbolic and isinstance(x, numbers.TracedSize):

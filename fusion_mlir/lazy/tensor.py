@@ -294,7 +294,7 @@ def as_value(x: Any, device: Device) -> Value:
                 f"tensors on {device} and {tensor.device} are mixed; move one with `.to(device)`"
             )
         return tensor._value
-    if isinstance(x, np.ma.MaskedArray | np.matrix):
+    if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray | np.matrix):
         raise refusal(f"a {type(x).__name__}", "convert it with np.asarray")
     array = arguments.data(x)
     if array.dtype.kind == "c":

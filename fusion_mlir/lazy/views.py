@@ -5,14 +5,15 @@ A read replays the chain on the cell's value. A write inverts it, and gives the 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import attrs
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy.indexing import overwritten
-from fusion_mlir.graph import build, sizes
+from fusion_mlir.graph import build, guards, sizes
 from fusion_mlir.graph.descriptions import Attributes
 from fusion_mlir.graph.origins import Origin
 from fusion_mlir.graph.primitives import VIEWS
@@ -22,6 +23,7 @@ from fusion_mlir.graph.values import Step, Value
 from fusion_mlir.lazy.stream import Cell
 
 Chain: TypeAlias = tuple["Link", ...]
+Equality: TypeAlias = Callable[[Size, Size], bool]
 
 _LINKS = (*VIEWS, "bitcast", "gather")
 # Their elements overlap, so a view through one cannot be written.
@@ -150,32 +152,48 @@ def keeps_axis_order(chain: Chain) -> bool:
 
 def is_view(storage: Storage, chain: Chain, *, contiguous: bool) -> bool | None:
     """Whether NumPy can express `chain` by strides, and so makes no copy. None if unknown."""
+    if any(link.name == "gather" for link in chain):
+        return None
     shape = storage.cell.value.shape
-    if storage.row_major:
-        strides = _row_major_strides(shape)
-    else:
-        strides = [sizes.symbol(f"stride {axis}") for axis in range(len(shape))]
+    unknown: list[Size] = [sizes.symbol(f"stride {axis}") for axis in range(len(shape))]
+    strides = _row_major_strides(shape) if storage.row_major else unknown
+    if _has_strides(shape, strides, chain, contiguous, operator.eq):
+        return True
+    if not storage.row_major:
+        return None
+    # Symbolic sizes that differ in form may still be equal, which takes guards to settle.
+    verdicts = []
+
+    def equal(left: Size, right: Size) -> bool:
+        verdicts.append(guards.decide(left, "==", right))
+        return bool(verdicts[-1])
+
+    found = _has_strides(shape, strides, chain, contiguous, equal)
+    return None if None in verdicts else found
+
+
+def _has_strides(
+    shape: Shape, strides: list[Size], chain: Chain, contiguous: bool, equal: Equality
+) -> bool:
     for link in chain:
-        if link.name == "gather":
-            return None
         if link.spec.size == 0:
             return True
-        following = _strides_after(link, shape, strides)
-        if following is None:
-            break
-        shape, strides = link.spec.shape, following
-    else:
-        packed = zip(shape, strides, _row_major_strides(shape), strict=True)
-        if not contiguous or all(size == 1 or found == wanted for size, found, wanted in packed):
-            return True
-    return None if sizes.symbols_of(*shape, *strides) else False
+        if link.name != "reshape":
+            strides = _strides_after(link, shape, strides)
+        elif (reshaped := _reshaped_strides(shape, strides, link.spec.shape, equal)) is not None:
+            strides = reshaped
+        else:
+            return False
+        shape = link.spec.shape
+    packed = zip(shape, strides, _row_major_strides(shape), strict=True)
+    return not contiguous or all(equal(found, wanted) or equal(n, 1) for n, found, wanted in packed)
 
 
 def _row_major_strides(shape: Shape) -> list[Size]:
     return [sizes.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _strides_after(link: Link, shape: Shape, strides: list[Size]) -> list[Size] | None:
+def _strides_after(link: Link, shape: Shape, strides: list[Size]) -> list[Size]:
     given = link.attributes
     match link.name:
         case "permute":
@@ -186,25 +204,27 @@ def _strides_after(link: Link, shape: Shape, strides: list[Size]) -> list[Size] 
             return [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
         case "window":
             return [*strides, strides[given["axis"]]]
-        case "reshape":
-            return _reshaped_strides(shape, strides, link.spec.shape)
     return strides
 
 
-def _reshaped_strides(shape: Shape, strides: Sequence[Size], new: Shape) -> list[Size] | None:
+def _reshaped_strides(
+    shape: Shape, strides: Sequence[Size], new: Shape, equal: Equality
+) -> list[Size] | None:
     """Each new axis must lie within a run of old axes that are evenly spaced in memory."""
     runs: list[tuple[Size, Size]] = []  # Of each, from the last: its count and its stride.
     for size, stride in zip(shape[::-1], strides[::-1], strict=True):
-        if size != 1 and runs and runs[-1][0] * runs[-1][1] == stride:
+        if equal(size, 1):
+            continue
+        if runs and equal(runs[-1][0] * runs[-1][1], stride):
             runs[-1] = runs[-1][0] * size, runs[-1][1]
-        elif size != 1:
+        else:
             runs.append((size, stride))
     found: list[Size] = []
     covered: Size = 1
     for size in reversed(new):
         found.append(runs[0][1] * covered if runs else 1)
         covered = covered * size
-        if runs and covered == runs[0][0]:
+        if runs and equal(covered, runs[0][0]):
             runs, covered = runs[1:], 1
     # A single run takes any shape, however its sizes are spelt.
     return found[::-1] if len(runs) <= 1 else None

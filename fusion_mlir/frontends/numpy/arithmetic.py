@@ -75,6 +75,8 @@ def _sign(x: Value) -> Value:
     sign = (x > 0).astype(x.dtype)
     if x.dtype not in UNSIGNED:
         sign = sign - (x < 0).astype(x.dtype)
+    if x.dtype == dtypes.BFLOAT16:  # ml_dtypes keeps the sign of a zero.
+        sign = copysign(sign, x)
     return select(isnan(x), x, sign) if x.dtype in FLOATS else sign
 
 
@@ -123,7 +125,7 @@ def _nextafter(x: Value, y: Value) -> Value:
 def _spacing(x: Value) -> Value:
     away = constant(math.inf, x.dtype)
     if x.dtype != dtypes.FLOAT16:  # NumPy's float16 loop always steps upwards.
-        away = select(x < 0, -away, away)
+        away = select(_signbit(x) if x.dtype == dtypes.BFLOAT16 else x < 0, -away, away)
     return select(abs(x).equals(math.inf), math.nan, _nextafter(x, away) - x)
 
 

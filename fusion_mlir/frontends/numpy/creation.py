@@ -52,6 +52,11 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Value:
     return shapes.at_least(array(a, dtype), 1)
 
 
+@implements("asfortranarray", memory=Memory.UNKNOWN, order=Order.UNKNOWN)
+def asfortranarray(a: Any, dtype: Any = None) -> Value:
+    return ascontiguousarray(a, dtype)
+
+
 @implements("full", memory=Memory.ARRAY, order=Order.ROWS)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None

@@ -170,6 +170,11 @@ def bounds(item: slice, length: Size) -> tuple[Size, Size, int]:
     if not (isinstance(length, Expr) or isinstance(start, Expr) or isinstance(stop, Expr)):
         places = range(length)[start:stop:step]
         return places.start if places else 0, len(places), step if len(places) > 1 else 1
+    if (start or 0, stop, step) in ((0, 1, 1), (-1, None, 1)) and guards.decide(
+        1, "<=", length
+    ) is None:
+        # `x[:1]` is written to be broadcast, and for that its size must be known to be 1.
+        return position(start or 0, length, 0), 1, 1
     low, high = (0, length) if step > 0 else (-1, length - 1)
 
     def clamped(end: Size | None, default: Size) -> Size:

@@ -13,7 +13,7 @@ from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.indexing import section
-from fusion_mlir.frontends.numpy.table import implements
+from fusion_mlir.frontends.numpy.table import implements, refusal
 from fusion_mlir.graph import build, dtypes, guards
 from fusion_mlir.graph.dtypes import BOOL, DType
 from fusion_mlir.graph.values import Value, constant
@@ -33,8 +33,10 @@ _BOOL_KINDS: dict[np.ufunc, str] = {
     **dict.fromkeys((np.multiply, np.bitwise_and), "min"),
 }
 # Associative and commutative, so that they can be combined as a tree.
-_REORDERABLE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot}
-_REORDERABLE |= {np.logaddexp, np.logaddexp2}
+REORDERABLE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot}
+REORDERABLE |= {np.logaddexp, np.logaddexp2, np.logical_xor, np.fmax, np.fmin}
+# Other ufuncs are applied once for each element, in a graph that grows with their number.
+_MOST_UNROLLED = 256
 
 
 def kind_of(ufunc: np.ufunc, dtype: DType) -> str | None:
@@ -49,7 +51,7 @@ def _carried_dtype(ufunc: np.ufunc, source: DType, dtype: DType | None, out: DTy
     return dtypes.as_dtype(arguments.checked(ufunc.reduce, np.ones(1, source), dtype=dtype).dtype)
 
 
-def _carried(ufunc: np.ufunc, x: Value, dtype: Any, out: Any) -> Value:
+def carried(ufunc: np.ufunc, x: Value, dtype: Any, out: Any) -> Value:
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
     return x.astype(_carried_dtype(ufunc, x.dtype, wanted, None if out is None else out.dtype))
 
@@ -78,7 +80,7 @@ def reduce(
     initial: Any = None,
     where: Any = True,
 ) -> Value:
-    x = _carried(ufunc, array(a), dtype, out)
+    x = carried(ufunc, array(a), dtype, out)
     axes = reduced_axes(axis, x)
     start = array(initial, x.dtype) if given(initial) else None
     neutral = _neutral(ufunc, x.dtype)
@@ -107,7 +109,7 @@ def _neutral(ufunc: np.ufunc, dtype: DType) -> Value | None:
         return constant(math.nan, dtype)
     if kind := kind_of(ufunc, dtype):
         return constant(dtypes.identity(kind, dtype), dtype)
-    if ufunc is np.logical_xor or ufunc in _REORDERABLE:
+    if ufunc in REORDERABLE:
         return constant(np.array(ufunc.identity).astype(dtype)[()], dtype)
     return None
 
@@ -144,6 +146,13 @@ def _reduce_as_tree(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], neutral: V
     return ufuncs.apply(ufunc, neutral, x)
 
 
+def check_unrolled(count: int, name: str) -> None:
+    if count > _MOST_UNROLLED:
+        raise refusal(
+            f"{name} over more than {_MOST_UNROLLED} elements", "express it by a sum or a product"
+        )
+
+
 def _fold(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], start: Value | None) -> list[Value]:
     """The running results of a ufunc that must take the elements one after another."""
     if len(axes) > 1:
@@ -151,6 +160,7 @@ def _fold(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], start: Value | None)
     items, shape = [x], x.shape
     for axis in axes:
         length = arguments.static(x.shape[axis], f"combining by np.{ufunc.__name__}")
+        check_unrolled(length, f"combining by np.{ufunc.__name__}")
         items = [build.narrow(x, axis, place, 1) for place in range(length)]
         shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     totals = [items.pop(0) if start is None else start.broadcast_to(shape)]
@@ -160,14 +170,14 @@ def _fold(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], start: Value | None)
 
 
 def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Value:
-    x = _carried(ufunc, array(a), dtype, out)
+    x = carried(ufunc, array(a), dtype, out)
     if x.ndim == 0:
         raise DTypeError("cannot accumulate on a scalar")
     axis = arguments.axis(axis, x.ndim)
     result = _combine(ufunc, x, lambda y, kind: build.scan(y, axis, kind))
     if result is not None or x.shape[axis] == 0:
         return x if result is None else result
-    if ufunc not in _REORDERABLE:
+    if ufunc not in REORDERABLE:
         return build.concat(_fold(ufunc, x, (axis,), None), axis)
     # Each round doubles the number of elements that every place has taken in.
     length, reach = arguments.static(x.shape[axis], f"np.{ufunc.__name__}.accumulate"), 1

@@ -135,7 +135,8 @@ def _vectors(a: Any, v: Any) -> tuple[Value, Value, bool]:
         raise ShapeError(f"both arrays must be one-dimensional, not {x.shape} and {y.shape}")
     for each in (x, y):
         guards.require(1, "<=", each.size, "neither array may be empty")
-    swapped = guards.decide(y.size, "<=", x.size) is False
+    in_order = guards.decide(y.size, "<=", x.size)
+    swapped = isinstance(x.size, int) if in_order is None else not in_order
     return (y, x, True) if swapped else (x, y, False)
 
 

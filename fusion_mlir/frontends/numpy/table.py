@@ -59,6 +59,8 @@ class Function:
     parameters: tuple[str, ...]
 
 
+_SIZED_BY_DATA = ("unique", "union1d", "intersect1d", "setdiff1d", "setxor1d", "trim_zeros")
+
 FUNCTIONS: dict[Callable[..., Any], Function] = {}
 # By name. Each takes values that already have the dtypes of NumPy's loop.
 UFUNCS: dict[str, Callable[..., Any]] = {}
@@ -95,7 +97,9 @@ def find_function(function: Callable[..., Any]) -> Function:
     entry = FUNCTIONS.get(function)
     if entry is None:
         module = str(getattr(function, "__module__", "np")).replace("numpy", "np", 1)
-        raise refusal(f"{module}.{function.__name__}")
+        sized_by_data = function.__name__.startswith(_SIZED_BY_DATA)
+        why = ", whose size depends on the data," if sized_by_data else ""
+        raise refusal(f"{module}.{function.__name__}{why}")
     return entry
 
 
