@@ -96,6 +96,8 @@ def read_graph(source: Any, boundary: Boundary, burn: Mapping[str, Any]) -> Grap
 
 def decode_graph(data: bytes, path: str, boundary: Boundary, burn: Mapping[str, Any]) -> Graph:
     """One case per format; each gives a Graph."""
+    if data.startswith(np.lib.format.MAGIC_PREFIX):  # It would pass for MessagePack.
+        raise FormatError(f"{path}: this is an array, not a graph")
     if documents.is_document(data):
         return _from_document(documents.decode(data, path), path, boundary, burn)
     if _MLIR_START.match(text := _as_text(data, path)):

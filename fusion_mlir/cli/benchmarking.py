@@ -46,12 +46,12 @@ def bench(arguments: argparse.Namespace) -> None:
         terminal.show(json.dumps(report, indent=2))
         return
     terminal.show(f"{_duration(seconds)} per call on {model.device}")
-    rows = [("kernel", "schedule", "calls", "time each", "GB/s", "GFLOP/s", "computes")]
+    rows = [["kernel", "schedule", "calls", "time each", "GB/s", "GFLOP/s", "computes"]]
     for kernel in kernels:
         rates = (f"{kernel[count] / kernel['seconds'] / 1e9:.1f}" for count in ("bytes", "flops"))
         name, schedule, calls = f"@{kernel['name']}", kernel["schedule"], str(kernel["calls"])
         computes = textwrap.shorten(kernel["computes"], 44, placeholder=" ...")
-        rows.append((name, schedule, calls, _duration(kernel["seconds"]), *rates, computes))
+        rows.append([name, schedule, calls, _duration(kernel["seconds"]), *rates, computes])
     if kernels:
         terminal.show("\n" + terminal.table(rows, right=range(2, 6)))
 

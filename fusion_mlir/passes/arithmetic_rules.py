@@ -60,11 +60,8 @@ def _fold(name: str, operands: list[Any], dtype: DType) -> Any:
         case "bitcast", [x]:
             return np.asarray(x).view(dtype)[()]
         case "cast", [x] if x.dtype in FLOATS and dtype in INTEGERS:
-            return (
-                0
-                if x != x
-                else int(min(max(float(x), dtypes.lowest(dtype)), dtypes.highest(dtype)))
-            )
+            limits = np.iinfo(dtype)
+            return 0 if x != x else int(min(max(float(x), limits.min), limits.max))
         case "cast", [x]:
             return x.astype(dtype)
         case "div", [x, y] if dtype in FLOATS:

@@ -162,7 +162,7 @@ def test_help_has_an_example(command, name):
         ("", "usage"),
         ("dump absent.json", "no such file"),
         ("dump .", "cannot read"),
-        ("dump rows.npy", "not a saved graph"),
+        ("dump rows.npy", "an array, not a graph"),
         ("dump model.py", "name a function"),
         ("dump model.py:absent", "no function absent"),
         ("dump model.py:look_up --spec rows=3:int32", "'gain'"),

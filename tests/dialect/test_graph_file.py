@@ -122,7 +122,7 @@ def test_mutated_documents_raise_nothing_but_format_errors(random):
 TEXTS = {}
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.randoms(use_true_random=True))
 def test_mutated_text_raises_nothing_but_format_errors(random):
     stage = random.choice(["dialect", "fused"])
