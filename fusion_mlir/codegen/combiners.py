@@ -65,9 +65,10 @@ class _CompensatedSum(Combiner):
 
     def flush(self, state: State) -> State:
         block, total, error = state
-        rounded = total + block
-        taken = rounded - total
-        lost = (total - (rounded - taken)) + (block - taken)
+        pin = self._body.arithmetic.machine.pin
+        rounded = pin(total + block)
+        taken = pin(rounded - total)
+        lost = pin(total - pin(rounded - taken)) + pin(block - taken)
         return [super().start()[0], rounded, error + lost]
 
     def _settle(self, state: State) -> State:

@@ -39,7 +39,7 @@ class _Sweep:
             options.fuse and options.target.kind == "cpu" and not options.portable
         )
         self._costs = Costs(graph)
-        self._resources = Resources(graph, options.target)
+        self._resources = Resources(graph, options)
         self._results = {tensor.id for _, tensor in graph.results}
         self._groups: list[Group] = []
         # For each tensor, where it is read, and how long a chain hangs on each of those reads.

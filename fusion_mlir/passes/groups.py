@@ -14,12 +14,14 @@ from fusion_mlir.graph.primitives import VIEWS
 from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import Index
-from fusion_mlir.targets import Target
+from fusion_mlir.targets import Options
 
 Read: TypeAlias = tuple["Group", Index]
 
 _MAX_OPERATIONS = 600
 _SCRATCH_PER_COLLECTIVE = 3
+# For the lengths of a portable launch's result and scratch, and for its opaque zero.
+_PORTABLE_WORDS = 7
 
 
 def reduced_count(op: Operation) -> Size:
@@ -147,8 +149,10 @@ class Group:
 class Resources:
     """Counts each kernel's buffers and launch constants, so that none passes the target's limits."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._target = target
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._target = options.target
+        self._may_be_portable = options.portable or options.target.kind != "cpu"
+        self._lengths: dict[int, Size] = {}
         self._scalars = {op.outputs[0].id for op in graph.operations if op.name == "scalar"}
         # What a kernel that reads a tensor needs for it, given that views always fold in.
         self._needs: dict[int, frozenset[int]] = {}
@@ -164,6 +168,7 @@ class Resources:
 
     def _define(self, tensor: TensorDescription) -> None:
         self._needs[tensor.id] = frozenset([tensor.id])
+        self._lengths[tensor.id] = tensor.spec.size
         self._symbols[tensor.id] = sizes.symbols_of(*tensor.shape)
 
     def _operands(self, op: Operation) -> tuple[frozenset[int], frozenset[Symbol]]:
@@ -175,6 +180,11 @@ class Resources:
         buffers = len(needs) - scalars
         # Each buffer may come with an offset; a scalar or a size takes up to two words.
         words = buffers + 2 * (scalars + len(symbols))
+        if self._may_be_portable and symbols:
+            # IREE's own kernels are also given each buffer's symbolic length.
+            lengths = {self._lengths[id_] for id_ in needs}
+            dynamic = sum(not isinstance(length, int) for length in lengths)
+            words = max(words, 2 * (scalars + len(symbols) + dynamic) + _PORTABLE_WORDS)
         return (
             buffers + written <= self._target.max_bindings
             and words <= self._target.max_constant_words

@@ -93,9 +93,13 @@ class Region:
 
     def __init__(self, frame: Frame, target: Target, settings: Mapping[Symbol, int]) -> None:
         self._frame, self._target = frame, target
-        self._zero = _opaque(ir.IntegerType.get_signless(32), 0)
-        self._symbols = {Symbol(name): value for name, value in frame.symbols.items()}
-        self._symbols |= {s: _opaque(ir.IndexType.get(), n) for s, n in settings.items()}
+        word = ir.IntegerType.get_signless(32)
+        size = word if target.kind == "vulkan" else ir.IntegerType.get_signless(64)
+        self._zero = _opaque(word, 0)
+        # Were the sizes in plain sight, each one that the entry point also computes from them
+        # would be passed in as one more launch constant.
+        self._symbols = {Symbol(name): _opaque(size, n) for name, n in frame.symbols.items()}
+        self._symbols |= {symbol: _opaque(word, n) for symbol, n in settings.items()}
 
     def operands(
         self, loads: Sequence[Load], nest: Sequence[Symbol], bindings: Mapping[Symbol, Size]
@@ -137,8 +141,8 @@ class Region:
                 flat = self._frame.tensor_type(buffer)
                 value = tensor.collapse_shape(flat, value, [list(range(len(nest)))])
             self._frame.values[buffer] = value
-        if not any(self._zero.uses):
-            self._zero.owner.erase()
+        for value in (self._zero, *self._symbols.values()):
+            _erase_if_unused(value.owner)
 
     def generic(
         self,
@@ -168,14 +172,15 @@ class Region:
             given = zip(block.arguments, operands if reduced else inputs, strict=False)
             elements = [body.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
             linalg.yield_([body.arithmetic.to_storage(x) for x in compute(body, elements)])
-        _drop_unused_indices(block)
+        for inner in reversed(list(block.operations)[:-1]):
+            _erase_if_unused(inner)
         return [attrs.evolve(x, value=value) for x, value in zip(outputs, op.results, strict=True)]
 
     def _body(self, nest: Sequence[Symbol]) -> Body:
         body = Body(Arithmetic(self._target, portable=True, zero=self._zero))
         body.memory = _Extracts(body, self._frame.values, static=is_static(nest))
         for symbol, value in self._symbols.items():
-            body.loops.bind(symbol, value)
+            body.loops.bind(symbol, arith.index_cast(ir.IndexType.get(), value))
         for axis, variable in enumerate(nest):
             body.loops.bind(variable, linalg.IndexOp(axis).result)
         for buffer, bits in self._frame.values.items():
@@ -189,13 +194,19 @@ def point_with(known: Mapping[Load, Operand], elements: Sequence[Lanes]) -> Poin
     return Point(known=dict(zip(known, elements, strict=False)))
 
 
-def _opaque(type_: ir.Type, number: int) -> ir.Value:
-    # Between two launches, a barrier would make IREE submit them separately.
-    with ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block):
-        return create("util.optimization_barrier", [type_], [arith.constant(type_, number)])[0]
+def _opaque(type_: ir.Type, number: int | ir.Value) -> ir.Value:
+    """An integer that IREE knows nothing about, made before the first launch."""
+    if isinstance(number, int):
+        place = ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block)
+    elif isinstance(number, ir.OpResult):
+        place = ir.InsertionPoint.after(number.owner)
+    else:
+        place = ir.InsertionPoint.at_block_begin(number.owner)
+    with place:
+        convert = arith.constant if isinstance(number, int) else arith.index_cast
+        return create("util.optimization_barrier", [type_], [convert(type_, number)])[0]
 
 
-def _drop_unused_indices(block: ir.Block) -> None:
-    for op in list(block.operations):
-        if op.name == "linalg.index" and not any(op.result.uses):
-            op.erase()
+def _erase_if_unused(op: ir.Operation) -> None:
+    if not any(any(True for _ in result.uses) for result in op.results):
+        op.erase()
