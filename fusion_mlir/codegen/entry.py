@@ -176,7 +176,8 @@ def _define_bound(signature: Signature, ids: Sequence[int], emit: Emit, *, on_ho
     block = function.regions[0].blocks.append(*inputs)
     given = iter(block.arguments)
     with ir.InsertionPoint(block):
-        _emit_bound(signature, ids, emit, *([next(given) for _ in group] for group in groups))
+        if signature.results:  # Otherwise the runtime does not call it.
+            _emit_bound(signature, ids, emit, *([next(given) for _ in group] for group in groups))
         create("util.return", [])
 
 

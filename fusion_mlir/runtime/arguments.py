@@ -95,7 +95,7 @@ def scalar_packer(dtype: DType) -> Callable[[Any], int]:
         return bits - (bits >> 63 << 64)
 
     if dtype in dtypes.INTEGERS:
-        low, high = dtypes.lowest(dtype), min(int(dtypes.highest(dtype)), (1 << 63) - 1)
+        low, high = int(dtypes.lowest(dtype)), min(int(dtypes.highest(dtype)), (1 << 63) - 1)
         return lambda n: n if type(n) is int and low <= n <= high else generally(n)
     if dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return generally

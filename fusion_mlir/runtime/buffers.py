@@ -41,10 +41,12 @@ class Status:
 class Buffer:
     """A tensor of known sizes on a device. It does not change once it is filled."""
 
-    __slots__ = ("__weakref__", "device", "memory", "pending", "place", "spec")
+    __slots__ = ("__weakref__", "device", "dtype", "memory", "pending", "place", "shape", "spec")
 
     def __init__(self, spec: TensorSpec, device: Device, memory: Lease | Array) -> None:
         self.spec = spec
+        self.shape: Any = spec.shape
+        self.dtype = spec.dtype
         self.device = device
         self.memory = memory  # An array is the caller's own memory, in C order, on the host.
         self.place: Any = (
@@ -68,14 +70,6 @@ class Buffer:
         if device.is_host and usable and array.ctypes.data % alignment == 0:
             return Buffer(TensorSpec(array.shape, array.dtype), device, array)
         return Buffer.copy_of(array, device)
-
-    @property
-    def shape(self) -> Any:
-        return self.spec.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.spec.dtype
 
     def check(self) -> None:
         """Raises BoundsError if an index was out of range on the way to these contents."""

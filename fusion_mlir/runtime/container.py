@@ -52,8 +52,9 @@ def encode(
     """The parts of the file, in order. The weights are not copied."""
     payload: list[Bytes] = []
     places, size = {}, 0
-    contents = {name: [data] for name, data in sections.items()}
-    for name, parts in {**contents, "weights": _safetensors(weights)}.items():
+    contents: dict[str, list[Bytes]] = {name: [data] for name, data in sections.items()}
+    contents["weights"] = _safetensors(weights)
+    for name, parts in contents.items():
         padding = bytes(-size % ALIGNMENT)
         places[name] = [size + len(padding), sum(map(len, parts))]
         payload += [padding, *parts]
@@ -87,7 +88,7 @@ def _safetensors(weights: Mapping[str, Array]) -> list[Bytes]:
 
 def _checksums(parts: Iterable[Bytes]) -> Iterator[str]:
     digest, room = hashlib.sha256(), _CHUNK
-    for part in map(memoryview, parts):
+    for part in (memoryview(each) for each in parts):
         while len(part) >= room:
             digest.update(part[:room])
             yield digest.hexdigest()

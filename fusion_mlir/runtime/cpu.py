@@ -42,8 +42,8 @@ def _lease_maker(capacity: int) -> Callable[[int], Lease]:
     fields = {"_type_": ctypes.c_char, "_length_": capacity}
     slots = {"__slots__": ("shelf", "block", "nbytes")}
     metaclass: Any = type(ctypes.Array)
-    maker: Callable[[int], Lease]
-    maker = metaclass("HostLease", (ctypes.Array, Lease), fields | slots).from_address
+    lease_type = metaclass("HostLease", (ctypes.Array, Lease), fields | slots)
+    maker: Callable[[int], Lease] = lease_type.from_address
     return maker
 
 

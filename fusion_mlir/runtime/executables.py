@@ -25,11 +25,13 @@ from fusion_mlir.runtime.stats import counters
 # in a barrier. In `Program.work`'s picoseconds:
 _LEAST_SHARED_WORK = 100_000_000
 _LEAST_SHARED_WORK_PER_LAUNCH = 4_000_000
+_LARGE_WEIGHTS = 1 << 22  # Bytes, from which their preparation is shared too.
 
 _MOST_LAYOUTS = 1024
 _MOST_PENDING = 16
 
-_address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+_address_of = ctypes.addressof
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 class _Result(NamedTuple):
@@ -122,10 +124,8 @@ class Executable:
     def _prepare(self, signature: Signature, weights: list[Buffer]) -> dict[str, Buffer]:
         device = self.device
         places = device.place_list([weight.place for weight in weights])
-        work = sum(int(weight.spec.dtype.itemsize * weight.spec.size) for weight in weights)  # type: ignore[arg-type]
-        layout = self.lay_out(
-            signature, dict.fromkeys(signature.symbols, 0), places, work > 1 << 24
-        )
+        large = sum(sizes.evaluate(weight.spec.nbytes, {}) for weight in weights) > _LARGE_WEIGHTS
+        layout = self.lay_out(signature, dict.fromkeys(signature.symbols, 0), places, large)
         leases = [result.shelf.lease(result.nbytes) for result in layout.results]
         scratch = self.nowhere if layout.scratch is None else layout.scratch.lease(0)
         words = [*layout.symbols, *(lease.block.place for lease in (*leases, scratch))]
@@ -147,7 +147,9 @@ class Executable:
         parallel = parallel and self.device.is_host
         scratch_bytes = 0
         if sizer := self._module.lookup_function(f"{signature.name}_transients_size"):
-            words = [nowhere] * len(signature.parameters) + symbols + [0] * len(signature.scalars)
+            # A copy of an input includes its offset, so this asks about the largest.
+            worst = nowhere + ALIGNMENT - 1 if self.device.is_host else nowhere
+            words = [worst] * len(signature.parameters) + symbols + [0] * len(signature.scalars)
             words += [nowhere] * (len(results) + 1)
             scratch_bytes = self.device.query(self.contexts[parallel], sizer, weights, words)
         scratch = pool.shelf(scratch_bytes) if scratch_bytes else None
@@ -219,17 +221,20 @@ class Bound:
         """The path of every warm call: plain loops, which are quicker here than comprehensions."""
         executable = self.executable
         device = executable.device
+        on_host = device.is_host
         key: list[Any] = []
-        words = []
+        words: list[Any] = []
         copies = []
         for x, (dtype, misaligned) in zip(inputs, executable.inputs):  # noqa: B905
-            place = None
-            if type(x) is np.ndarray and x.dtype is dtype and device.is_host:
-                try:  # noqa: SIM105
+            place: Any = None
+            if type(x) is np.ndarray and x.dtype == dtype and on_host:
+                try:
                     place = _address_of(_first_byte(x))
-                except (TypeError, ValueError, BufferError):  # Strided, read-only or empty.
-                    pass
-            if place is None or place & misaligned:
+                except (TypeError, ValueError, BufferError):  # Read-only, bfloat16, or unusable.
+                    place = x.ctypes.data if x.flags.c_contiguous and x.size else None
+            elif type(x) is Buffer and x.device is device and x.dtype == dtype and not x.pending:
+                place = x.place
+            if place is None or (on_host and place & misaligned):
                 x = self._place_input(len(words), x, check)
                 copies.append(x)
                 place = x.place
@@ -254,9 +259,10 @@ class Bound:
             words.append(lease.block.place)
         scratch = executable.nowhere if layout.scratch is None else layout.scratch.lease(0)
         words.append(scratch.block.place)
-        context = executable.contexts[layout.parallel]
-        device.launch(context, executable.function, self._places, words)
-        counters.launches += executable.program.launches
+        if leases:
+            context = executable.contexts[layout.parallel]
+            device.launch(context, executable.function, self._places, words)
+            counters.launches += executable.program.launches
         return layout, leases
 
     def _place_input(self, position: int, x: Array | Buffer, check: bool) -> Buffer:

@@ -20,8 +20,6 @@ _MOST_IN_FLIGHT = 64
 
 
 class _GpuLease(Lease):
-    __slots__ = ("block", "nbytes", "shelf")
-
     def __init__(self, _place: object) -> None:
         """The shelf fills it in."""
 
@@ -151,7 +149,8 @@ class Gpu(Device):
         self._copy(staging, lease.block.owner, lease.nbytes)
 
     def read(self, lease: Lease, spec: TensorSpec) -> Array:
-        result: Array = np.empty(spec.shape, spec.dtype)  # type: ignore[arg-type]
+        shape: Any = spec.shape
+        result: Array = np.empty(shape, spec.dtype)
         if lease.nbytes:
             staging = self._staging(lease.nbytes)
             self._copy(lease.block.owner, staging, lease.nbytes)

@@ -29,8 +29,6 @@ class Block(NamedTuple):
 class Lease:
     """The use of the first `nbytes` of a block."""
 
-    __slots__ = ()
-
     shelf: Shelf
     block: Block
     nbytes: int

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -197,13 +198,20 @@ def test_running_without_the_compiler(saved, tmp_path):
     draws = [model(np.zeros(4)).tolist() for _ in range(2)]
     assert draws[0] != draws[1]
     source = f"""
-        sys.modules["iree.compiler"] = None
+        for absent in ("iree.compiler", "msgpack", "platformdirs", "safetensors"):
+            sys.modules[absent] = None
         print(fm.load(sys.argv[1])(np.float32({X.tolist()}), 1)["sums"][0])
         fm.random.seed(3)
         print([fm.load(sys.argv[2])(np.zeros(4)).tolist() for _ in range(2)])
     """
     output = run_python(source, saved, tmp_path / "noisy.fusion")
     assert output == f"{layer(X, 1)['sums'][0]}\n{draws}\n"
+
+
+def test_the_runtime_requirements_follow_the_package():
+    root = Path(__file__).parents[2]
+    declared = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert set((root / "requirements-runtime.txt").read_text().splitlines()[1:]) < set(declared)
 
 
 def test_stock_iree_runs_a_vmfb(tmp_path):

@@ -78,6 +78,15 @@ def test_a_result_lasts_as_long_as_any_view_of_it():
     assert fm.stats().live_bytes == idle
 
 
+def test_graphs_that_compute_nothing(device):
+    x = np.float32([1, 2, 3])
+    assert bound(graph_of(lambda x: [], ((3,), "float32")), device).arrays([x], {}) == []
+    copying = graph_of(lambda x: [x, x, build.full((0, 2), 1, x.dtype)], ((3,), "float32"))
+    first, second, empty = bound(copying, device).arrays([x], {})
+    first += 1
+    assert (x.tolist(), second.tolist(), empty.shape) == ([1, 2, 3], [1, 2, 3], (0, 2))
+
+
 def test_the_pool_is_bounded(monkeypatch):
     memory = get_device("cpu").pool
     monkeypatch.setattr(memory, "limit", 1 << 20)
