@@ -12,7 +12,7 @@ from fusion_mlir.graph.dtypes import BOOL, FLOATS
 from fusion_mlir.graph.primitives import MATHS, PRIMITIVES, Family
 from fusion_mlir.graph.values import Value, elementwise
 from tests.numerics.accuracy import random_bits, special_values
-from tests.numerics.variants import Cases, any_subnormal, each_variant
+from tests.numerics.variants import HOST, Cases, Variant, any_subnormal, each_variant
 from tests.reference import evaluate
 
 COUNT = 2**16 + 5  # Every 16-bit value and every pair of 8-bit ones, and no whole vector.
@@ -163,6 +163,18 @@ def test_results_are_numpys_bits(variant, group):
                 f"{label}: {len(wrong)} wrong; {given} gave {found[i]}, not {expected[i]}"
             )
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("variant", [HOST, Variant(HOST.target, portable=True)], ids=str)
+def test_results_with_equal_bits_stay_apart(variant):
+    x = np.arange(5, dtype=np.int32)
+    cases = Cases()
+    cases.add("before", lambda x: x + 7, x)
+    cases.add("signed", lambda x: x * x, x)
+    cases.add("unsigned", lambda x: (x * x).astype(dtypes.UINT32), x)
+    cases.add("after", lambda x: x - 1, x)
+    results = variant.run(cases.graph, cases.inputs)
+    np.testing.assert_array_equal(list(results.values()), [x + 7, x * x, x * x, x - 1])
 
 
 @each_variant

@@ -16,7 +16,7 @@ from fusion_mlir.codegen.entry import create
 from fusion_mlir.codegen.frames import Frame
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.memory import Memory
-from fusion_mlir.graph import sizes
+from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import DType
 from fusion_mlir.graph.sizes import Call, Expr, Size, Symbol
 from fusion_mlir.kernels import indices, terms
@@ -171,10 +171,19 @@ class Region:
             body = self._body(nest)
             given = zip(block.arguments, operands if reduced else inputs, strict=False)
             elements = [body.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
-            linalg.yield_([body.arithmetic.to_storage(x) for x in compute(body, elements)])
+            stored = [body.arithmetic.to_storage(x) for x in compute(body, elements)]
+            linalg.yield_(stored if reduced else self._distinct(stored))
         for inner in reversed(list(block.operations)[:-1]):
             _erase_if_unused(inner)
         return [attrs.evolve(x, value=value) for x, value in zip(outputs, op.results, strict=True)]
+
+    def _distinct(self, values: Sequence[ir.Value]) -> list[ir.Value]:
+        """IREE mixes up the results of a region if it finds two equal, so it must not see that."""
+        zero, results = Lanes(self._zero, dtypes.INT32, 1), [values[0]]
+        for number, value in enumerate(values[1:], 1):
+            filler = arith.constant(value.type, 0.0 if isinstance(value.type, ir.FloatType) else 0)
+            results.append(arith.select(zero.equals(number).value, filler, value))
+        return results
 
     def _body(self, nest: Sequence[Symbol]) -> Body:
         body = Body(Arithmetic(self._target, portable=True, zero=self._zero))
