@@ -9,7 +9,7 @@ import fusion_mlir as fm
 
 
 def compare(function, arguments, steps):
-    """Calls `function(*arguments)` in a loop, both ways, and checks that the arguments agree after."""
+    """Calls `function` in a loop, both ways, and checks what it wrote to its arguments."""
     fast = fm.jit(function)
     fast(*copy.deepcopy(arguments))  # The first call compiles.
     states, seconds = [], []

@@ -25,11 +25,11 @@ def main():
     x = da.random.default_rng(0).normal(size=(16 * BLOCK[0], BLOCK[1]), chunks=BLOCK)
     # Each worker is one of several processes, so it keeps to one core.
     options = {"threads_per_worker": 1, "env": {"FUSION_MLIR_THREADS": "1"}}
-    with LocalCluster(n_workers=2, dashboard_address=None, **options) as cluster:
-        with Client(cluster) as client:
-            result = x.map_blocks(softmax, meta=np.empty((0, 0))).compute()
-            compiles = sum(client.run(lambda: fm.stats().compiles).values())
-            expected = softmax.__wrapped__(x.compute())
+    cluster = LocalCluster(n_workers=2, dashboard_address=None, **options)
+    with cluster, Client(cluster) as client:
+        result = x.map_blocks(softmax, meta=np.empty((0, 0))).compute()
+        compiles = sum(client.run(lambda: fm.stats().compiles).values())
+        expected = softmax.__wrapped__(x.compute())
     np.testing.assert_allclose(result, expected, rtol=1e-12)
     print(f"{x.npartitions} blocks agree with NumPy; the workers compiled {compiles} times")
 

@@ -115,6 +115,10 @@ class Program:
     def size_example(self, size: Size) -> int:
         return sizes.evaluate(size, {name: self.examples[v] for name, v in self.symbols.items()})
 
+    def close(self) -> None:
+        """Forgets the traced call. The functions already defined keep their constants."""
+        self.examples, self._namespace, self.scalars = {}, {}, {}
+
     def define(self, parameters: Sequence[str], body: Sequence[str]) -> Callable[..., Any]:
         """Compiles a function that sees the constants."""
         text = "\n    ".join([f"def function({', '.join(parameters)}):", *body])

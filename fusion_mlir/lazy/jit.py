@@ -11,12 +11,12 @@ from typing import Any, overload
 import attrs
 
 from fusion_mlir import settings
-from fusion_mlir.errors import DTypeError, FusionError
+from fusion_mlir.errors import DTypeError, FusionError, TraceError
 from fusion_mlir.graph import guards
 from fusion_mlir.lazy.host import Miss
 from fusion_mlir.lazy.plans import plan_for
 from fusion_mlir.lazy.tracing import blame
-from fusion_mlir.lazy.tracing.arrays import Relocation
+from fusion_mlir.lazy.tracing.arrays import Attempt, Relocation
 from fusion_mlir.lazy.tracing.history import History
 from fusion_mlir.lazy.tracing.replay import Ending, holds_array, make_store
 from fusion_mlir.lazy.tracing.trace import Trace, Transformed, active, tracing
@@ -120,21 +120,25 @@ class Jitted(Transformed):
             trace.arrays.history.is_volatile |= trace.volatile is not None
             self._history = trace.arrays.history
         ending.make_side_effects()
+        trace.close()
         return finished.first()
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending:
-        """Tries symbolic sizes first, and fixed ones if some operation cannot take those."""
-        device, is_fixed = get_device(self._choices.device), self._choices.device is not None
-        symbolic = True
+        """Tries the most general trace first, then ones that fix sizes and captured contents."""
+        device = self._choices.device
+        attempt = Attempt(get_device(device), device is not None, symbolic=True)
         while True:
-            trace = Trace.start(self.__wrapped__, device, is_fixed, self._history.copy(), symbolic)
+            trace = Trace.start(self.__wrapped__, attempt, self._history.copy())
             try:
                 return _run(trace, self.__wrapped__, args, kwargs)
             except Relocation as relocation:
-                device, is_fixed = relocation.device, True
+                attempt = attrs.evolve(attempt, device=relocation.device, device_is_fixed=True)
             except Exception as error:
                 if trace.arrays.sizes:
-                    symbolic = False
+                    attempt = attrs.evolve(attempt, symbolic=False)
+                    continue
+                if trace.arrays.could_pin and isinstance(error, TraceError):
+                    attempt = attrs.evolve(attempt, pinned=True)
                     continue
                 if isinstance(error, FusionError):
                     raise blame.without_our_frames(error) from None
@@ -178,9 +182,9 @@ def _make_plain_stores(trace: Trace) -> None:
 
 def _names(function: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        parameters = ()
+        parameters = []
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [names[n] if n < len(names) else f"argument {n}" for n in range(len(args))]
 

@@ -22,7 +22,7 @@ from fusion_mlir.graph.values import Value, constant, elementwise
 from fusion_mlir.lazy import host
 
 # NumPy takes short cuts for some of these, and the compiler multiplies out the whole ones.
-_SPECIAL_EXPONENTS = frozenset((0.5, *range(-4, 9)))
+_SPECIAL_EXPONENTS = frozenset((-1.5, -0.5, 0.5, 1.5, *range(-4, 9)))
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -42,7 +42,7 @@ class Traced:
         raise NotImplementedError
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(apply(operator.ne, self, 0))
 
     def __index__(self) -> int:
         return operator.index(self.concrete())
@@ -70,6 +70,12 @@ class Traced:
 
     def __round__(self, digits: Any = None) -> Any:
         return apply(round, self, digits)
+
+    def __divmod__(self: Any, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self: Any, other: Any) -> Any:
+        return other // self, other % self
 
     def __deepcopy__(self, memo: Any) -> Traced:
         return self
@@ -130,12 +136,6 @@ class Replayed(Traced):
             reason = f"the value of {self.label} is needed at {origins.caller('').place}"
             self.program.guard_equal(self.variable, self.example, reason)
         return self.example
-
-    def __fusion_exponent__(self) -> Any:
-        """The value if a power by it has special results, else None."""
-        negative = isinstance(self.example, int | np.integer) and self < 0
-        special = negative or apply(operator.contains, _SPECIAL_EXPONENTS, self)
-        return np.asarray(self.concrete()).item() if special else None
 
     def as_value(self, dtype: DType) -> Value:
         if self.on_host().pinned:
@@ -214,14 +214,12 @@ class TracedSize(TracedNumber):
         return HostNumber(program, variable, f"the size {self.expr}", frozenset())
 
     def concrete(self) -> int:
-        program = host.current.get()
-        if program is None:
+        size = guards.fixed(self.expr)
+        if size is None:
             raise TraceError(
                 f"the value of the symbolic size {self.expr} is needed; make it a number"
             )
-        example = program.size_example(self.expr)
-        guards.decide(self.expr, "==", example)
-        return example
+        return size
 
     def __repr__(self) -> str:
         return str(self.expr if host.current.get() is None else self.concrete())
@@ -270,12 +268,21 @@ def replayed(program: host.Program, variable: str, label: str, roots: frozenset[
 
 def concrete(value: Any) -> Any:
     """`value`, with the traced numbers in it replaced by their values."""
-    return structure.map_leaves(lambda x, _: x.concrete() if isinstance(x, Traced) else x, value)
+
+    def leaf(x: Any, _: str) -> Any:
+        if type(x) is slice:
+            return slice(*concrete((x.start, x.stop, x.step)))
+        return x.concrete() if isinstance(x, Traced) else x
+
+    return structure.map_leaves(leaf, value)
 
 
 def exponent(number: Any) -> Any:
     """`number`, or its value if a power by it has special results."""
-    special = isinstance(number, Replayed) and number.__fusion_exponent__() is not None
+    if not isinstance(number, Replayed):
+        return number
+    negative = isinstance(number.example, int | np.integer) and apply(operator.lt, number, 0)
+    special = negative or apply(operator.contains, _SPECIAL_EXPONENTS, number)
     return number.concrete() if special else number
 
 
@@ -414,5 +421,3 @@ for _name in (*_ARITHMETIC, *_BITWISE, *_COMPARISONS, "neg", "pos", "abs", "inve
     setattr(Traced, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 for _name in ("floor", "ceil", "trunc"):
     setattr(Traced, f"__{_name}__", _operator(getattr(math, _name)))
-Traced.__divmod__ = lambda self, other: (self // other, self % other)  # type: ignore[attr-defined]
-Traced.__rdivmod__ = lambda self, other: (other // self, other % self)  # type: ignore[attr-defined]

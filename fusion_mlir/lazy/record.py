@@ -16,6 +16,7 @@ from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.lazy import numbers
 from fusion_mlir.lazy.tensor import Tensor, as_value
 from fusion_mlir.lazy.tracing import blame, proxies
+from fusion_mlir.lazy.tracing.arrays import Attempt
 from fusion_mlir.lazy.tracing.containers import opened
 from fusion_mlir.lazy.tracing.history import History
 from fusion_mlir.lazy.tracing.replay import holds_array, make_store
@@ -36,7 +37,7 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
         [n, structure.flatten(value, n, _is_input, examples)] for n, value in named.items()
     ]
     inputs = {name: build.placeholder(TensorSpec(x.shape, x.dtype)) for name, x in examples.items()}
-    trace = Trace.start(function, get_device(None), True, History(), False, frozen=True)
+    trace = Trace.start(function, Attempt(get_device(None)), History(), frozen=True)
     remaining = iter(inputs.items())
 
     def stand_in(leaf: Any, path: str) -> Any:

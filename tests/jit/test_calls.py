@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import gc
 import pickle
 import subprocess
 import sys
@@ -182,7 +181,7 @@ def test_errors_name_the_line_and_the_cause(function, error, words):
 
 def test_arrays_that_cannot_be_traced():
     for array in (np.array([object()]), np.array([1j]), np.ma.masked_array(X)):
-        with pytest.raises(TypeError, match="object|complex|MaskedArray") as caught:
+        with pytest.raises(TypeError, match=r"object|complex|MaskedArray") as caught:
             scale(array)
         assert isinstance(caught.value, fm.FusionError)
 
@@ -214,12 +213,10 @@ def test_traces_are_bounded_and_keep_no_argument():
     assert len(labelled._replays) == MOST_TRACES
     argument = weakref.ref(x)
     del x
-    gc.collect()
     assert argument() is None
 
 
-def test_pickling(monkeypatch):
-    monkeypatch.setitem(sys.modules, __name__, sys.modules[__name__])
+def test_pickling():
     for function in (scale, fm.jit(np.multiply)):
         assert_same(pickle.loads(pickle.dumps(function))(X, 3.0), 3 * X)
 

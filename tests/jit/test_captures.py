@@ -9,6 +9,7 @@ import itertools
 import random
 import sys
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -349,3 +350,37 @@ def test_what_cannot_be_followed_is_refused():
         with pytest.raises(fm.TraceError, match=r"test_captures\.py"):
             fm.jit(function)(X)
     assert (Layer.offset, order) == (0, [1, 2, 3])
+
+
+def test_contents_of_a_captured_array_join_the_key_when_needed():
+    keep, matrix = np.array([True, False]), np.diag([2.0, 4.0])
+    both = Both(lambda x: (x[keep], x * np.linalg.inv(matrix)[0, 0]))
+    both(X)
+    keep[1] = True
+    both(X)
+    matrix[0, 0] = 8
+    both(X)
+
+
+class Scaled(typing.NamedTuple):
+    x: np.ndarray
+    gain: float
+
+    def advanced(self):
+        return self._replace(x=self.x * (self.gain + GAIN))
+
+
+def test_named_tuples_with_methods(set_global):
+    both = Both(lambda state: (state.advanced().advanced(), Scaled(*state).advanced()))
+    for gain in (1.0, 2.0):
+        set_global("GAIN", gain)
+        both(Scaled(X, 3.0))
+
+
+def test_a_memoised_helper_is_called_once():
+    table, traces = functools.cache(lambda n: np.arange(float(n))), []
+    jitted = fm.jit(lambda x: traces.append(None) or x + table(len(x)))
+    assert_same(jitted(X), X + table(2))
+    table(2)[0] = 5
+    assert_same(jitted(X), X + table(2))
+    assert len(traces) == 1

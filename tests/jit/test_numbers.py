@@ -85,7 +85,7 @@ def test_errors_among_numbers_are_pythons():
         both(X, k)
     unused = fm.jit(lambda x, k: (math.log(k), x * k)[1])
     unused(X, 1.0)
-    with pytest.raises(ValueError, match="math domain|expected a positive"):
+    with pytest.raises(ValueError, match=r"math domain|expected a positive"):
         unused(X, -1.0)
 
 

@@ -24,7 +24,7 @@ def test_names_and_nesting():
     expected = function(x, [{"w": 2 * X}], 3.0, bias=X)
     np.testing.assert_equal(model(x, [{"w": 2 * X}], 3.0, bias=X), expected)
     np.testing.assert_equal(model(x, [{"w": 2 * X}], bias=X), expected)
-    with pytest.raises(fm.FusionError, match="k was recorded as the constant 3.0"):
+    with pytest.raises(fm.FusionError, match="k was recorded as the constant 3"):
         model(x, [{"w": X}], 4.0, bias=X)
     assert list(fm.record(lambda x: (x, [x + 1]), X).outputs) == ["out0", "out1.0"]
 

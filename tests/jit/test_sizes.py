@@ -42,7 +42,7 @@ def test_sizes_serve_as_numbers_and_in_shapes():
 
 
 def test_branches_and_loops_on_a_size():
-    both = Both(lambda x: ("long" if len(x) > 4 else "short", [n for n in range(x.shape[0])][-1]))
+    both = Both(lambda x: ("long" if len(x) > 4 else "short", sum(range(x.shape[0]))))
     for n in (2, 3, 5, 4, 8, 3):
         both(ramp(n))
 

@@ -1,5 +1,6 @@
 """MiniLM against ONNX Runtime. The models are downloaded by name."""
 
+import collections
 import subprocess
 import sys
 
@@ -53,5 +54,8 @@ def test_one_artifact_serves_every_batch_and_length(embed):
 
 def test_every_kernel_has_one_of_our_schedules(embed):
     kernels = fm.explain(symbolic_graph(embed)).kernels
-    assert "portable" not in {kernel.schedule for kernel in kernels}
-    assert len(kernels) < 80
+    schedules = collections.Counter(kernel.schedule for kernel in kernels)
+    assert "portable" not in schedules
+    assert schedules["attention"] == 6  # Each layer's two matmuls with the softmax between them.
+    assert schedules["contraction"] >= 6 * 4
+    assert schedules["row_reduction"] >= 6 * 2 + 1  # The layer norms.

@@ -19,6 +19,18 @@ from fusion_mlir.lazy.tracing.history import History
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.devices import Device
 
+_LARGEST_PINNED = 1 << 20  # In bytes; each call compares them all.
+
+
+@attrs.frozen
+class Attempt:
+    """How one try at a trace treats arrays. A try that fails gives way to a more specific one."""
+
+    device: Device
+    device_is_fixed: bool = True
+    symbolic: bool = False  # Whether axes that have varied become symbolic.
+    pinned: bool = False  # Whether captured ndarrays are constants, guarded by their contents.
+
 
 class Relocation(BaseException):
     """Restarts a trace on the device of a tensor that it met. No user's `except` catches it."""
@@ -66,13 +78,17 @@ class Arrays:
     """Under `jit` every array is an input of the graph, except for steady captured tensors."""
 
     program: Program
-    device: Device
-    device_is_fixed: bool
+    attempt: Attempt
     history: History
-    symbolic: bool
     owner: int = 0  # Tells apart the objects that one method is called on.
     slots: list[Slot] = attrs.Factory(list)
     sizes: dict[str, int] = attrs.Factory(dict)  # The example of each symbolic size.
+    has_tensors: bool = False
+    could_pin: bool = False
+
+    @property
+    def device(self) -> Device:
+        return self.attempt.device
 
     def stand_in(self, array: Any, variable: str, label: str, *, argument: bool) -> Tensor:
         kind = self.program.constant(type(array))
@@ -82,8 +98,11 @@ class Arrays:
             weight = None if argument else self._weight(array, variable, label)
             value = self._placeholder(array, variable, label) if weight is None else weight
         else:
-            value = self._placeholder(array, variable, label)
-        if array.ndim > 1 and value.data is None:
+            can_pin = not argument and array.nbytes <= _LARGEST_PINNED
+            self.could_pin |= can_pin and not self.attempt.pinned
+            make = self._pinned if can_pin and self.attempt.pinned else self._placeholder
+            value = make(array, variable, label)
+        if array.ndim > 1 and not isinstance(value.data, Buffer):
             self._guard_layout(array, variable, label)
         return self.add(array, variable, label, value)
 
@@ -108,10 +127,10 @@ class Arrays:
     def _check_device(self, tensor: Tensor, variable: str, label: str) -> None:
         device = tensor._cell.device
         if device is not self.device:
-            if self.device_is_fixed:
+            if self.attempt.device_is_fixed or self.has_tensors:
                 raise DeviceError(f"{label} is on {device}, but this call runs on {self.device}")
             raise Relocation(device)
-        self.device_is_fixed = True
+        self.has_tensors = True
 
     def _weight(self, tensor: Tensor, variable: str, label: str) -> Value | None:
         buffer = buffer_of(tensor)
@@ -124,6 +143,12 @@ class Arrays:
         )
         self.program.guard(unchanged, f"the captured tensor {label} changed")
         return stream.held(buffer)
+
+    def _pinned(self, array: Any, variable: str, label: str) -> Value:
+        contents = self.program.constant((array.dtype, array.shape, array.tobytes()))
+        same = f"({variable}.dtype, {variable}.shape, {variable}.tobytes()) == {contents}"
+        self.program.guard(same, f"the contents of {label} are needed, and changed")
+        return build.weight(np.array(array))
 
     def _placeholder(self, array: Any, variable: str, label: str) -> Value:
         program, shape = self.program, array.shape
@@ -139,7 +164,7 @@ class Arrays:
         program.guard(same_dtype, f"the dtype of {label} changed")
         varying = self.history.varying_axes(label, dtype, shape)
         reason = f"the shape of {label} changed"
-        if not (self.symbolic and any(varying)):
+        if not (self.attempt.symbolic and any(varying)):
             program.guard(f"{variable}.shape == {tuple(map(int, shape))}", reason)
             return build.placeholder(TensorSpec(shape, dtype))
         held = program.let(f"{variable}.shape", shape)

@@ -53,7 +53,7 @@ class Container(Watched):
             return len(self._keys())
         if name in _MUTATORS:
             return self._change(name, args, kwargs)
-        return getattr(self.snapshot(), name)(*map(opened, args), **kwargs)
+        return self.followed(getattr(self.snapshot(), name)(*map(opened, args), **kwargs))
 
     def snapshot(self) -> Any:
         """A real container of stand-ins."""
@@ -62,7 +62,8 @@ class Container(Watched):
             return set(keys)
         if isinstance(self.real, dict):
             return {key: self.item(key) for key in keys}
-        return (tuple if isinstance(self.real, tuple) else list)(map(self.item, keys))
+        plain = tuple if isinstance(self.real, tuple) else list
+        return getattr(self.real, "_make", plain)(map(self.item, keys))
 
     def item(self, key: Any) -> Any:
         if (store := self.trace.stores.get((id(self.real), (key,)))) is not None:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _FILLS = (np.zeros, np.ones, np.empty, np.full)
 _SEEDED = ("default_rng", "RandomState", "PCG64", "Philox", "SFC64", "MT19937", "Generator")
 _MUTABLE = (list, dict)
-_MEMOISED = type(functools.cache(print))
+MEMOISED = type(functools.cache(print))
 
 
 def apparent_type(value: Any, trace: Trace) -> type:
@@ -45,7 +45,7 @@ def apparent_type(value: Any, trace: Trace) -> type:
         if (slot := next(slots, None)) is not None:
             return type(slot.real)
         if not trace.has_tensor_arguments:
-            return np.ndarray if value.ndim else value.dtype.type
+            return value.dtype.type if value._scalar else np.ndarray
     return type(
         trace.release(value) if isinstance(value, numbers.Traced) else proxies.unwrapped(value)
     )
@@ -77,12 +77,16 @@ class Library(Watched):
                 return super().builtin_special(name, args, kwargs)
             if len(args) == 1 and not kwargs and provenance.is_pure(real):
                 return self._convert(args[0])
+        if name == "__getitem__":
+            args = numbers.concrete(args)
+        if real is np.isscalar:
+            return issubclass(apparent_type(args[0], trace), (np.generic, *np.ScalarType))
         function = real if name == "__call__" else getattr(real, name)
         if provenance.is_pure(real) or _is_seeded(real, args, kwargs):
             plain_args, plain_kwargs = _plain((args, kwargs))
             with self._refusing_lost_changes(args, plain_args):
                 return _call_pure(trace, function, plain_args, plain_kwargs)
-        if isinstance(real, _MEMOISED):
+        if isinstance(real, MEMOISED):
             args, kwargs = numbers.concrete(_plain((args, kwargs)))
             return trace.adopt(function(*args, **kwargs), self.label)
         is_foreign = isinstance(real, types.FunctionType) and provenance.is_third_party(real)

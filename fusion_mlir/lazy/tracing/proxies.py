@@ -97,7 +97,7 @@ def _proxy_class(kind: type) -> type[Proxy]:
     made = type(kind.__name__, (Proxy,), members)
     for pattern in (Sequence, Mapping):  # For `match`.
         if issubclass(kind, pattern):
-            pattern.register(made)  # type: ignore[attr-defined]
+            pattern.register(made)
     return made
 
 
@@ -125,7 +125,8 @@ class Watched:
         self.trace, self.real, self.variable, self.label = trace, real, variable, label
         self.reads: dict[Any, Any] = {}  # By the attribute's name, or by `(key,)` for an item.
         trace.watchers.append(self)
-        self.proxy: Any = object.__new__(_proxy_class(type(real)))
+        kind: Any = type(real)
+        self.proxy: Any = object.__new__(_proxy_class(kind))
         object.__setattr__(self.proxy, "_fusion_watched", self)
 
     def attribute(self, name: str) -> Any:
@@ -182,6 +183,8 @@ class Watched:
         if isinstance(member, functools.cached_property):
             value = self.real.__dict__[name] = self.trace.adopt(member.func, name)(self.proxy)
             return value
+        if isinstance(member, types.FunctionType):
+            return lambda *args, **kwargs: self.followed(member(self.real, *args, **kwargs))
         if hasattr(member, "__get__"):
             return getattr(self.real, name)
         return getattr(self.class_proxy, name)
@@ -288,6 +291,11 @@ class Watched:
         own.bound(initialise, "__init__")(*args, **kwargs)
         own.settle()
         return own.proxy
+
+    def followed(self, result: Any) -> Any:
+        """What an inherited method gave: `_replace` makes another instance of the user's class."""
+        is_users = type(result) is type(self.real) and not self.trace.is_library(self.real)
+        return self._own(result).proxy if is_users else result
 
     def _own(self, instance: Any) -> Made:
         return Made(self.trace, instance, None, self.label)

@@ -20,14 +20,13 @@ from fusion_mlir.lazy import host, numbers, stream
 from fusion_mlir.lazy.host import Program
 from fusion_mlir.lazy.tensor import Tensor
 from fusion_mlir.lazy.tracing import provenance, proxies
-from fusion_mlir.lazy.tracing.arrays import Arrays
+from fusion_mlir.lazy.tracing.arrays import Arrays, Attempt
 from fusion_mlir.lazy.tracing.containers import CONTAINERS, Container
 from fusion_mlir.lazy.tracing.history import History
-from fusion_mlir.lazy.tracing.library import Library
+from fusion_mlir.lazy.tracing.library import MEMOISED, Library
 from fusion_mlir.lazy.tracing.proxies import Store, Watched
 from fusion_mlir.lazy.tracing.scopes import Function, Scope
 from fusion_mlir.runtime import devices
-from fusion_mlir.runtime.devices import Device
 
 # These cannot change, and stand for themselves.
 CONSTANTS = (
@@ -78,15 +77,13 @@ class Trace:
     @staticmethod
     def start(
         function: Callable[..., Any],
-        device: Device,
-        device_is_fixed: bool,
+        attempt: Attempt,
         history: History,
-        symbolic: bool,
         *,
         frozen: bool = False,
     ) -> Trace:
         program = Program()
-        arrays = Arrays(program, device, device_is_fixed, history, symbolic)
+        arrays = Arrays(program, attempt, history)
         return Trace(program, arrays, provenance.package(inspect.unwrap(function)), frozen)
 
     def callable(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -178,7 +175,8 @@ class Trace:
             return value
         if isinstance(value, CONTAINERS):
             return Container(self, value, variable, label).proxy
-        is_library = self.is_library(value) and not isinstance(value, types.SimpleNamespace)
+        is_library = self.is_library(value) or type(value) is MEMOISED
+        is_library &= not isinstance(value, types.SimpleNamespace)
         return (Library if is_library else Watched)(self, value, variable, label).proxy
 
     def _is_library_function(self, function: types.FunctionType) -> bool:
@@ -236,8 +234,10 @@ class Trace:
 
     def finish_stores(self) -> list[Store]:
         """Every assignment to captured state that changes something."""
-        for holder in (*self.scopes.values(), *self.functions):
-            holder.note_stores()
+        for scope in self.scopes.values():
+            scope.note_stores()
+        for function in self.functions:
+            function.note_stores()
         stores = [store for store in self.stores.values() if store.value is not store.previous]
         for store in stores:
             if other := next((w for w in self.watchers if w.shows(store)), None):
@@ -259,6 +259,18 @@ class Trace:
         for reason, result, owner in self.impure_calls:
             if (result is not None and self.depends_on(result)) or id(owner) in read:
                 self.give_up_reuse(reason)
+
+    def close(self) -> None:
+        """Lets go of the caller's data, which cycles would otherwise keep until a collection."""
+        for watched in self.watchers:
+            watched.proxy = None
+            watched.reads.clear()
+        for held in (self.stores, self.scopes, self.known, self._read):
+            held.clear()
+        for listed in (self.functions, self.watchers, self.impure_calls, self.containers):
+            listed.clear()
+        self.arrays.slots.clear()
+        self.program.close()
 
     def guard_distinct(self) -> None:
         """Objects that were different stay so, where a store or an `is` could tell."""
