@@ -1,0 +1,1 @@
+"""Times fusion-mlir beside its peers. Run `python -m benchmarks --help`."""

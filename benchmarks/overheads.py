@@ -1,0 +1,127 @@
+"""What a call costs beside its work: dispatch, the first compile, memory, and how those grow."""
+
+import functools
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import contestants, models, timing
+from benchmarks.contestants import OURS
+from benchmarks.workloads import WORKLOADS, Workload, normal
+
+
+def _in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _empty_caches():
+    folder = tempfile.TemporaryDirectory()
+    os.environ.update(FUSION_MLIR_CACHE_DIR=folder.name, TORCHINDUCTOR_CACHE_DIR=folder.name)
+    return folder
+
+
+def _timed(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _chain(steps, size):
+    def formula(_, x):
+        for step in range(steps):
+            x = x * (0.5 + step / 4096) + 1
+        return x
+
+    return Workload("chain", "overheads", normal(size), formula, formula)
+
+
+def small_call():
+    workload = _chain(1, 1000)
+    arrays = workload.inputs(np.random.default_rng(0))
+    names = (OURS, "NumPy", "torch.compile", "jax.jit")
+    calls = {name: contestants.CONTESTANTS[name](workload, arrays) for name in names}
+    for name, call in calls.items():
+        timing.check(name, call(), [calls["NumPy"]()], workload.tolerance)
+    times = (f"{name} {seconds * 1e6:.1f} µs" for name, seconds in timing.race(calls).items())
+    return f"Warm call on 1,000 elements: {', '.join(times)}."
+
+
+def _first_call(subject, name):
+    with _empty_caches():
+        if subject in models.MODELS:
+            return _timed(models.MODELS[subject][0]()[name]())
+        workload = next(each for each in WORKLOADS if each.name == subject)
+        arrays = workload.inputs(np.random.default_rng(0))
+        return _timed(contestants.CONTESTANTS[name](workload, arrays))
+
+
+def first_calls():
+    lines = []
+    for subject in ("bias + GELU", "MiniLM 8x128"):
+        names = (OURS, "torch.compile", "jax.jit")
+        times = (f"{name} {_in_new_process(_first_call, subject, name):.1f} s" for name in names)
+        lines.append(f"First call with empty caches, {subject}: {', '.join(times)}.")
+    return "\n\n".join(lines)
+
+
+def _resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def _memory(number):
+    """The peak beyond an idle process that has compiled once, over the inputs and outputs."""
+    warm_up = _chain(1, 1 << 16)
+    contestants.ours(warm_up, warm_up.inputs(np.random.default_rng(0)))()
+    contestants.libraries.for_ours()
+    idle, workload = _resident(), WORKLOADS[number]
+    arrays = workload.inputs(np.random.default_rng(0))
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of making the inputs.
+    call = contestants.ours(workload, arrays)
+    for _ in range(3):
+        needed = sum(array.nbytes for array in (*arrays, *timing.arrays_of(call())))
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return (int(status["VmHWM"].split()[0]) * 1024 - idle) / needed
+
+
+def peak_memory():
+    shares = {
+        workload.name: _in_new_process(_memory, number)
+        for number, workload in enumerate(WORKLOADS)
+        if workload.group == "fusion"
+    }
+    worst = sorted(shares, key=shares.get)[-3:]
+    listed = ", ".join(f"{shares[name]:.2f} ({name})" for name in reversed(worst))
+    median = np.median(list(shares.values()))
+    return f"Peak memory over inputs and outputs: median {median:.2f}; highest {listed}."
+
+
+def _cold_and_warm(steps, size):
+    with _empty_caches():
+        rng, small = np.random.default_rng(0), _chain(1, 8)
+        contestants.ours(small, small.inputs(rng))()
+        workload = _chain(steps, size)
+        call = contestants.ours(workload, workload.inputs(rng))
+        return _timed(call), timing.race({OURS: call})[OURS]
+
+
+def growth():
+    measure, lines = functools.partial(_in_new_process, _cold_and_warm), []
+    for what, small, large in [
+        ("elements (10M to 100M)", (4, 10_000_000), (4, 100_000_000)),
+        ("operations (400 to 4,000, all constants distinct)", (200, 100_000), (2000, 100_000)),
+    ]:
+        cold, warm = (b / a for a, b in zip(measure(*small), measure(*large), strict=True))
+        lines.append(
+            f"Ten times the {what}: first call {cold:.1f} times, warm call {warm:.1f} times."
+        )
+    return "\n\n".join(lines)
+
+
+MEASUREMENTS = (small_call, first_calls, peak_memory, growth)

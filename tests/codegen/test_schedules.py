@@ -1,0 +1,247 @@
+"""Each CPU schedule against NumPy, at sizes around its vector and tile widths.
+
+Inputs are small whole numbers wherever that makes every order of summation exact, and they lie
+against unmapped pages, so that a read outside one ends the process.
+"""
+
+import ctypes
+import mmap
+
+import attrs
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import fusion_mlir as fm
+from fusion_mlir import targets
+from fusion_mlir.compiler.driver import build_program
+from fusion_mlir.runtime.devices import get_device
+from fusion_mlir.runtime.executables import Executable
+from fusion_mlir.targets import Options
+
+HOST = targets.host_cpu()
+# AVX-512's and NEON's widths and tiles, in instructions that this processor has.
+WIDE = attrs.evolve(HOST, vector_bytes=64, vector_registers=32)
+NARROW = attrs.evolve(HOST, vector_bytes=16, vector_registers=32)
+
+
+def fenced(array, *, at_end):
+    """A copy of `array` whose first or last byte is next to a page that cannot be read."""
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for start in (0, page + room):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = page + (room - array.nbytes if at_end else 0)
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def whole_numbers(shape, dtype, seed):
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
+
+
+def softmax(x, axis=-1):
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def maps(x, bias, other):
+    return x * bias + 1, x[::-1, ::-1] - x, x[:, ::2] * 2, x + other.T, other.T.astype(np.int8)
+
+
+def movements(x, y):
+    joined = np.concatenate([x, y * 2, x[:, ::-1]], axis=1)
+    return np.pad(x, ((1, 2), (3, 1)), constant_values=7), joined, np.roll(x, 1, axis=0) + y
+
+
+def reductions(x):
+    return x.sum(1), x.max(0), (x * x).sum(), x.argmin(1), x.argmax(0), x.argmax(), (x > 3).any(1)
+
+
+def dependent_reductions(x):
+    return softmax(x), softmax(x * 2, 0), x.var(), x - x.mean(1, keepdims=True), x.var(0)
+
+
+def scans(x):
+    return x.cumsum(1), x.cumsum(0), np.maximum.accumulate(x.reshape(-1))
+
+
+def contractions(x, y, z, bias):
+    distances = ((x[:, None, :] - z[None, :, :]) ** 2).sum(-1)
+    return np.maximum(x @ y + bias, 0), x @ z.T, (y.T * 2) @ x.T, x[:1] @ y, x @ y[:, :1], distances
+
+
+def attention(query, key, value, mask):
+    return softmax(query @ key.swapaxes(1, 2) * 0.125 + mask) @ value
+
+
+def indexing(x, y):
+    rows, columns = (np.abs(y[:, 0]).astype(int) % n for n in x.shape)
+    added, assigned = x * 2, x + 1
+    np.add.at(added, rows, y)
+    assigned[:, columns] = y[:, 0]
+    return x[rows], x[:, columns], x[rows].sum(0), added, assigned
+
+
+def updates(x):
+    grid = x * 2
+    grid[0] = 5
+    grid[-1] = grid[0] + grid[-1, ::-1]
+    before = grid + 0
+    grid[:, 0] = grid[:, -1]
+    return grid, before
+
+
+def windows(x):
+    padded = np.pad(x, 1, constant_values=-9)
+    cells = sliding_window_view(padded, (3, 3))
+    return cells.max((2, 3)), cells[::2, ::2].sum((2, 3))
+
+
+# For each function, its arguments' shapes by the names of their sizes, and the sizes to try.
+MATRICES = [
+    (67, 131),
+    (1, 1),
+    (3, 2),
+    (2, 33),
+    (16, 64),
+    (17, 7),
+    (1030, 3),
+    (5, 70_001),
+    (1031, 1029),
+]
+PROGRAMS = {
+    maps: (["mn", "n", "nm"], MATRICES),
+    movements: (["mn", "mn"], MATRICES),
+    reductions: (["mn"], MATRICES),
+    dependent_reductions: (["mn"], MATRICES),
+    scans: (["mn"], MATRICES),
+    indexing: (["mn", "mn"], MATRICES),
+    updates: (["mn"], [(300, 301), (2, 2), (1031, 129)]),
+    windows: (["mn"], MATRICES[:6]),
+    contractions: (
+        ["mk", "kn", "nk", "n"],
+        [(67, 1300, 83), (1, 1, 1), (6, 16, 16), (7, 3, 17), (5, 65, 4), (130, 257, 300)],
+    ),
+    attention: (
+        ["bmd", "bnd", "bne", "n"],
+        [(3, 37, 20, 45, 24), (1, 1, 1, 1, 1), (2, 6, 8, 530, 5)],
+    ),
+}
+
+
+def letters(function):
+    return dict.fromkeys("".join(PROGRAMS[function][0]))
+
+
+def arguments(function, sizes, dtype):
+    by_letter = dict(zip(letters(function), sizes, strict=True))
+    shapes = [[by_letter[letter] for letter in shape] for shape in PROGRAMS[function][0]]
+    return [whole_numbers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+
+def compiled(graph, target):
+    executable = Executable(build_program(graph, Options(target)), get_device("cpu"))
+    return executable.bind(graph.constants, ["an index is out of range"] * len(graph.operations))
+
+
+def check(function, bound, arrays):
+    inexact = function in (dependent_reductions, attention)
+    expected = function(*(array.astype(np.float64) if inexact else array for array in arrays))
+    expected = expected if isinstance(expected, tuple) else [expected]
+    for at_end in (False, True):
+        results = bound.arrays([fenced(array, at_end=at_end) for array in arrays], {})
+        for result, wanted in zip(results, expected, strict=True):
+            if inexact:
+                np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=1e-5)
+            else:
+                np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def thorough(*values, name):
+    return pytest.param(*values, id=name, marks=pytest.mark.thorough)
+
+
+each_program = pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
+
+
+@each_program
+@pytest.mark.parametrize("target", [pytest.param(HOST, id="host"), thorough(WIDE, name="wide")])
+def test_symbolic_sizes(function, target):
+    shapes, cases = PROGRAMS[function]
+    graph = fm.record(function, *(fm.TensorSpec(tuple(shape), "float32") for shape in shapes))
+    bound = compiled(graph, target)
+    for sizes in cases:
+        check(function, bound, arguments(function, sizes, np.float32))
+
+
+def static_cases():
+    others = [(WIDE, np.float32), (NARROW, np.float64), (HOST, np.float32), (HOST, np.float64)]
+    if targets.runs_here(targets.X86_64):
+        others += [(targets.X86_64, np.float32)]
+    if targets.runs_here(targets.AVX2):
+        others[2] = (targets.AVX2, np.float32)
+    for offset, (function, (_, [first, *rest])) in enumerate(PROGRAMS.items()):
+        yield pytest.param(function, first, HOST, np.float32, id=f"{function.__name__}-{first}")
+        for number, sizes in enumerate(rest, offset):
+            target, dtype = others[number % len(others)]
+            yield thorough(function, sizes, target, dtype, name=f"{function.__name__}-{sizes}")
+
+
+@pytest.mark.parametrize(("function", "sizes", "target", "dtype"), list(static_cases()))
+def test_static_sizes(function, sizes, target, dtype):
+    arrays = arguments(function, sizes, dtype)
+    check(function, compiled(fm.record(function, *arrays), target), arrays)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", [targets.AVX512, targets.NEON], ids=lambda target: target.name)
+def test_every_schedule_compiles_for_other_processors(target):
+    def everything(*arrays):
+        left = iter(arrays)
+        return [f(*(next(left) for _ in shapes)) for f, (shapes, _) in PROGRAMS.items()]
+
+    arrays = [a for f, (_, cases) in PROGRAMS.items() for a in arguments(f, cases[0], np.float32)]
+    graph = fm.record(everything, *arrays)
+    schedules = {kernel.schedule for kernel in fm.explain(graph, target=target.name).kernels}
+    assert {"map", "transpose", "row_reduction", "scan", "scatter", "attention"} <= schedules
+    assert build_program(graph, Options(target)).code
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.float16])
+def test_matmul_in_other_dtypes_with_packed_weights(dtype):
+    x, weight = whole_numbers((13, 70), dtype, 0), whole_numbers((45, 70), dtype, 1)
+    held = fm.asarray(weight)
+    results = fm.jit(lambda x: (x @ held.T, x[:1] @ held.T, x @ x.T))(x)
+    for result, wanted in zip(results, (x @ weight.T, x[:1] @ weight.T, x @ x.T), strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def test_long_sums_lose_no_precision():
+    x = np.full(10_000_000, 0.1, np.float32)
+
+    def sums(x):
+        columns = x.reshape(-1, 8)
+        return x.sum(), x.reshape(100, -1).sum(1), columns.sum(0), x.reshape(-1, 500).sum(0)
+
+    for result, wanted in zip(fm.jit(sums)(x), sums(x.astype(np.float64)), strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-6)
+
+
+def test_sums_overflow_and_extrema_find_the_first_nan_or_tie():
+    x = np.zeros((4, 100_003), np.float32)
+    x[0, [70_000, 99_999]] = np.nan
+    x[1, [5, 100_002]] = 3e38
+    x[2] = -np.inf
+    x[3, [33_000, 66_000]] = -1
+
+    def extrema(x):
+        return x.sum(1), x.max(1), x.argmax(1), x.argmin(1), x.argmax(), x.argmax(0), x.min(0)
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = extrema(x)
+    for result, wanted in zip(fm.jit(extrema)(x), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)

@@ -1,0 +1,144 @@
+"""Which kernels everyday code becomes, and that the largest cases still give NumPy's values."""
+
+import numpy as np
+import pytest
+
+import fusion_mlir as fm
+
+
+def spec(*shape):
+    return fm.TensorSpec(shape, "float32")
+
+
+def schedules(function, *specs, **options):
+    return [kernel.schedule for kernel in fm.explain(function, *specs, **options).kernels]
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def shared_value(x):
+    shared = np.exp(x)
+    return shared + 1, shared * 2
+
+
+def norm_with_statistics(x):
+    mean = x.mean(-1, keepdims=True)
+    scale = 1 / np.sqrt(((x - mean) ** 2).mean(-1, keepdims=True))
+    return (x - mean) * scale, mean, scale
+
+
+def attention(query, key, value):
+    hidden = np.tri(query.shape[-2], dtype=bool)
+    return softmax(np.where(hidden, query @ key.swapaxes(-1, -2) / 8, -np.inf)) @ value
+
+
+def attention_with_its_weights(query, key, value):
+    weights = softmax(query @ key.swapaxes(-1, -2))
+    return weights @ value, weights
+
+
+def stencils(x, steps):
+    for _ in range(steps):
+        x = (x[1:] + x[:-1]) * 0.5
+    return x
+
+
+MATRIX, HEADS = spec(512, 512), [spec(2, 4, 100, 32)] * 3
+CASES = {
+    "several outputs": (shared_value, [MATRIX], ["map"]),
+    "siblings": (lambda x: (x + 1, x.sum(1), x.max(1)), [MATRIX], ["row_reduction"]),
+    "views": (lambda x: np.pad(x[::2, 1:], 1).reshape(-1) * 2, [MATRIX], ["map"]),
+    "concat": (lambda x: np.concatenate([x * 2, x + 1]).sum(1), [MATRIX], ["row_reduction"]),
+    "random numbers": (lambda x: x * fm.random.normal(size=x.shape), [MATRIX], ["map"]),
+    "transposing": (lambda x: x + x.T, [MATRIX], ["transpose"]),
+    "prologue and epilogue": (lambda x: np.sqrt((x * x).sum(0)), [MATRIX], ["column_reduction"]),
+    "whole variance": (np.var, [MATRIX], ["whole_reduction"]),
+    "dependent rows": (norm_with_statistics, [spec("rows", "columns")], ["row_reduction"]),
+    "short rows": (softmax, [spec(4096, 3)], ["column_reduction"]),
+    "broadcast, then reduce": (
+        lambda x: np.sqrt(((x[:, None] - x[None]) ** 2).sum(-1)),
+        [spec(512, 16)],
+        ["contraction"],
+    ),
+    "matmul": (lambda x: np.tanh((x * 2) @ np.abs(x) + 1), [MATRIX], ["contraction"]),
+    "attention": (attention, HEADS, ["attention"]),
+    "symbolic attention": (
+        lambda x: softmax(x @ x.mT) @ x,
+        [spec("batch", "length", 32)],
+        ["attention"],
+    ),
+    # These must not fuse.
+    "scores that are needed": (
+        attention_with_its_weights,
+        HEADS,
+        ["contraction", "row_reduction", "contraction"],
+    ),
+    "other rows": (
+        lambda x: (x - x.max(0)).sum(1),
+        [MATRIX],
+        ["column_reduction", "row_reduction"],
+    ),
+    "two matmuls": (lambda x: np.tanh(x @ x) @ x, [MATRIX], ["contraction", "contraction"]),
+    "costly broadcast": (lambda x, y: x * np.exp(y), [spec(4096, 512), spec(512)], ["map", "map"]),
+    "after a scan": (lambda x: x.cumsum(1)[:, ::-1] + 1, [MATRIX], ["scan", "map"]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels(name):
+    function, specs, expected = CASES[name]
+    assert schedules(function, *specs) == expected
+
+
+def test_without_fusion_each_primitive_is_a_kernel():
+    assert schedules(lambda x: np.exp(x).T + x, MATRIX, fuse=False) == ["map", "transpose", "map"]
+
+
+def test_stencil_chains_are_not_recomputed_without_end():
+    report = fm.explain(lambda x: stencils(x, 40), spec(1 << 20))
+    assert 5 <= len(report.kernels) <= 40
+    x = np.random.default_rng(0).random(3000, np.float32)
+    np.testing.assert_array_equal(fm.jit(stencils)(x, 40), stencils(x, 40))
+
+
+def test_a_long_chain_repeats_one_kernel():
+    def chain(x):
+        for _ in range(1000):
+            x = x * 0.5 + 1
+        return x
+
+    kernels = fm.explain(chain, spec(100)).kernels
+    assert len(kernels) > 10
+    assert len({kernel.name for kernel in kernels}) <= 3
+
+
+def test_kernels_stay_within_the_limits_on_buffers_and_constants():
+    def weighted(arrays, gains):
+        return sum(array * gain for array, gain in zip(arrays, gains, strict=True))
+
+    rng = np.random.default_rng(0)
+    arrays, gains = list(rng.random((70, 9))), rng.random(70).tolist()
+    np.testing.assert_array_equal(fm.jit(weighted)(arrays, gains), weighted(arrays, gains))
+
+
+def test_work_on_weights_is_done_once():
+    weight = fm.asarray(np.ones((64, 64), np.float32))
+    report = fm.explain(lambda x: x @ np.tanh(weight).T + np.sqrt(weight[0]), spec(8, 64))
+    [kernel] = report.kernels
+    assert not {"tanh", "sqrt"} & set(kernel.operations)
+    assert {"tanh", "sqrt"} <= {name for each in report.preparation for name in each.operations}
+
+
+def test_convolutions_keep_their_layout_from_layer_to_layer():
+    weight = fm.asarray(np.ones((16, 16, 3, 3), np.float32))
+
+    def layers(x):
+        for _ in range(3):
+            x = fm.ops.max_pool2d(fm.ops.relu(fm.ops.conv2d(x, weight, padding=1)), 2, stride=2)
+        return x.mean((2, 3))
+
+    found = schedules(layers, spec(2, 16, 64, 64))
+    assert (found.count("contraction"), found.count("transpose")) == (3, 1)
