@@ -168,6 +168,7 @@ def _run(
             name: trace.read(f"kwargs[{program.literal(name)}]", value, name, argument=True)
             for name, value in kwargs.items()
         }
+        trace.passed.add(program.let(program.constant(function), function))  # If it is `self`.
         result = trace.callable(function)(*positional, **keywords)
         return Ending(trace, result, assumptions.guards)
 

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import gc
 import pickle
 import subprocess
 import sys
@@ -243,3 +244,64 @@ def test_a_second_process_compiles_nothing_and_sees_its_own_captures():
     )
     assert first.startswith("[1.5, 3.5] 1")
     assert second == "[4.5, 9.5] 0 False\n"
+
+
+class Simulation:
+    def __init__(self):
+        self.old, self.new, self.clock, self.log = X.copy(), X.copy(), {"steps": 0}, []
+
+    def step(self, k):
+        self.new[:] = self.old * k
+        self.old, self.new = self.new, self.old
+        self.clock["steps"] += 1
+
+    def logged_step(self, k):
+        self.step(k)
+        self.log.append(k)
+
+
+@pytest.mark.parametrize("method", [Simulation.step, Simulation.logged_step])
+def test_changes_to_self_are_writes_to_an_argument(method):
+    plain, passed, bound = Simulation(), Simulation(), Simulation()
+    on_passed, on_bound = fm.jit(method), fm.jit(method.__get__(bound))
+    for k in (2.0, 3.0, 4.0):
+        method(plain, k)
+        on_passed(passed, k)
+        on_bound(k)
+        assert_same([vars(passed), vars(bound)], [vars(plain)] * 2)
+
+
+def test_state_that_cannot_be_kept_is_refused():
+    for function in (lambda s: s.log.append(s.old * 2), lambda s: setattr(s, "new", s.old[::-1])):
+        with pytest.raises(fm.TraceError, match=r"traced array|a view"):
+            fm.jit(function)(Simulation())
+
+
+def test_results_outlive_their_function_and_memory_stays_flat():
+    kept = fm.jit(lambda x, k: x * k)(X, 2.0)
+    gc.collect()
+    scale(X, 1.0)
+    blocks, live = sys.getallocatedblocks(), fm.stats().live_bytes
+    for step in range(10_000):
+        scale(X, step / 3)
+    assert sys.getallocatedblocks() < blocks + 100
+    assert fm.stats().live_bytes <= live
+    assert_same(kept, 2 * X)
+
+
+@pytest.mark.thorough
+def test_long_chains():
+    def steps(x, count):
+        for _ in range(count):
+            x = x * 0.5 + 1
+        return x
+
+    def sums(x):
+        for _ in range(40):
+            x = x[1:] + x[:-1]
+        return x
+
+    for count in (100, 10_000):
+        Both(steps)(X, count)
+    Both(sums)(np.arange(100.0))
+    Both(sum)([X + n for n in range(300)])

@@ -118,3 +118,23 @@ def test_options():
     assert launches[1] > launches[0]
     with pytest.raises(fm.DeviceError):
         fm.jit(variance, device="abacus")(x)
+
+
+@pytest.mark.thorough
+def test_the_device_follows_the_tensors():
+    if "vulkan" not in fm.devices():
+        pytest.skip("there is no Vulkan device")
+    x = np.float32([1, 2])
+    weight = fm.asarray(x, device="vulkan")
+
+    def function(x):
+        return x * weight + np.ones(2, np.float32) + fm.zeros(2, "float32", device=weight.device)
+
+    assert_same(fm.jit(function)(x), x * x + 1)
+    assert fm.jit(function)(weight).device == "vulkan"
+    for jitted, argument in (
+        (fm.jit(function), fm.asarray(x)),
+        (fm.jit(function, device="cpu"), x),
+    ):
+        with pytest.raises(fm.DeviceError, match="weight is on vulkan"):
+            jitted(argument)

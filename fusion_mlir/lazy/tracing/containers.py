@@ -9,6 +9,7 @@ from typing import Any
 from fusion_mlir.errors import TraceError
 from fusion_mlir.graph import structure
 from fusion_mlir.lazy import numbers
+from fusion_mlir.lazy.tensor import Tensor
 from fusion_mlir.lazy.tracing import proxies
 from fusion_mlir.lazy.tracing.proxies import Watched
 
@@ -79,7 +80,7 @@ class Container(Watched):
                 self._has(key) if isinstance(self.real, dict) else self._keys()
                 raise
             expression = f"{self.variable}[{self.trace.program.literal(key)}]"
-            self.reads[key,] = self.trace.read(expression, value, label)
+            self.reads[key,] = self.trace.read(expression, value, label, through=self.variable)
         return self.reads[key,]
 
     def item_label(self, key: Any) -> str:
@@ -119,8 +120,12 @@ class Container(Watched):
     def _change(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._item_stores():
             raise TraceError(f"cannot both assign items of {self.label} and call its {name}")
-        release = self.trace.release
-        result = getattr(self.real, name)(*release(args), **release(kwargs))
+        args, kwargs = self.trace.release((args, kwargs))
+        if self.is_passed:
+            if any(type(leaf) is Tensor for leaf in structure.leaves((args, kwargs))):
+                raise TraceError(f"{self.label}.{name} cannot take a traced array; return that")
+            self.trace.give_up_reuse(f"{self.label}.{name} is called")
+        result = getattr(self.real, name)(*args, **kwargs)
         self._note(changed=True, read=result is not None and result is not self.real)
         return self.trace.adopt(result, self.label)
 

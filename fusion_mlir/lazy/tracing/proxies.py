@@ -129,6 +129,11 @@ class Watched:
         self.proxy: Any = object.__new__(_proxy_class(kind))
         object.__setattr__(self.proxy, "_fusion_watched", self)
 
+    @property
+    def is_passed(self) -> bool:
+        """Whether a change to it is a write to an argument, and so no mere side effect."""
+        return self.variable in self.trace.passed
+
     def attribute(self, name: str) -> Any:
         real = self.real
         if isinstance(real, type) and name == "__mro_entries__":
@@ -172,7 +177,8 @@ class Watched:
             absent = f"not hasattr({self.variable}, {program.constant(name)})"
             program.guard(absent, f"{label} exists now")
             raise
-        return self.trace.read(program.attribute(str(self.variable), name), value, label)
+        expression = program.attribute(str(self.variable), name)
+        return self.trace.read(expression, value, label, through=self.variable)
 
     def _own_attribute(self, name: str, member: Any) -> Any:
         """What an object made in this trace holds is a stand-in already; its class's is not."""

@@ -43,7 +43,7 @@ class Ending:
         self.variables: dict[str, None] = {}  # Those of the host program that `lines` use.
         self.lines: list[str] = []
         self._spelt: dict[int, tuple[str, Any]] = {}
-        self._slots = {id(slot.tensor): slot for slot in trace.arrays.slots}
+        self._stored = {id(slot.tensor._cell): slot.tensor for slot in trace.arrays.slots}
         self._stores = trace.finish_stores()
         returned = self._spell(result, fresh=True)
         written = trace.arrays.written()
@@ -108,6 +108,8 @@ class Ending:
         """An expression for `value`. Unless `fresh`, what the caller owns stays the same object."""
         if not fresh and (known := self._owned.get(id(value))) is not None:
             return self._use(known)
+        if not fresh and type(value) is Tensor:
+            self._refuse_lasting_alias(value)
         if id(value) not in self._spelt:
             self._spelt[id(value)] = "", value
             name = f"made{len(self._spelt)}"
@@ -116,6 +118,11 @@ class Ending:
         if not self._spelt[id(value)][0]:
             raise TraceError("the function returns a container that holds itself")
         return self._spelt[id(value)][0]
+
+    def _refuse_lasting_alias(self, tensor: Tensor) -> None:
+        """A stored array is a fresh one, which later writes to its base would not reach."""
+        if self._stored.setdefault(id(tensor._cell), tensor) is not tensor:
+            raise TraceError("the function stores a view of an array that lives on; store a copy")
 
     @functools.cached_property
     def _owned(self) -> dict[int, str]:
@@ -189,18 +196,23 @@ class Ending:
             self.lines.append(update if isinstance(now, dict) else f"{target}[:] = {items}")
 
     def _replay_stores(self) -> None:
-        """State that holds arrays, or that results depend on, is updated by every call."""
-        constant, trace = self.program.constant, self.trace
+        constant = self.program.constant
         # Replaying one store can make results depend on another.
-        while due := [
-            s for s in self._stores if holds_array(s.value) or trace.depends_on(s.previous)
-        ]:
+        while due := list(filter(self._is_state, self._stores)):
             for store in due:
                 self._stores.remove(store)
                 owner = str(store.owner.variable)
                 owner = self._use(owner) if owner in self.program.examples else owner
                 key, value = constant(store.key), self._spell(store.value, fresh=False)
                 self.lines.append(f"{constant(store.setter)}({owner}, {key}, {value})")
+
+    def _is_state(self, store: Store) -> bool:
+        """Every call makes such a store. What is left are side effects, such as counting calls."""
+        value = store.value
+        is_quantity = isinstance(value, numbers.Replayed) and type(value.example) is not int
+        if store.owner.is_passed or is_quantity or holds_array(value):
+            return True
+        return self.trace.depends_on(store.previous)
 
     def _needed_inputs(self) -> list[Slot]:
         """Those that the outputs read, and those that give a symbolic size its value."""

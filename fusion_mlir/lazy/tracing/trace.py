@@ -72,6 +72,8 @@ class Trace:
     # The lists and dicts among the arguments, each with the items that it came with.
     containers: list[tuple[Known, Any]] = attrs.Factory(list)
     has_tensor_arguments: bool = False
+    # The variables that hold an argument, `self`, or something reached through those.
+    passed: set[str] = attrs.Factory(set)
     _read: dict[str, Any] = attrs.Factory(dict)
 
     @staticmethod
@@ -93,10 +95,20 @@ class Trace:
         )
         return function if is_ours else self.adopt(function, getattr(function, "__name__", "f"))
 
-    def read(self, expression: str, value: Any, label: str, *, argument: bool = False) -> Any:
+    def read(
+        self,
+        expression: str,
+        value: Any,
+        label: str,
+        *,
+        argument: bool = False,
+        through: str | None = None,
+    ) -> Any:
         """The stand-in for `value`, which `expression` gives afresh at each call."""
         if expression not in self._read:
             variable = self.program.let(expression, value)
+            if argument or through in self.passed:
+                self.passed.add(variable)
             self._read[expression] = self._stand_in(value, variable, label, argument)
         return self._read[expression]
 
@@ -159,6 +171,7 @@ class Trace:
             self._guard_type(value, variable, label)
             return functools.partial(part("func"), *part("args"), **part("keywords"))
         if isinstance(value, types.MethodType) and proxies.is_users_method(value.__func__, self):
+            self.passed.add(self.program.let(f"{variable}.__self__", value.__self__))
             return types.MethodType(part("__func__"), part("__self__"))
         return self._proxy(value, variable, label)
 
@@ -202,6 +215,7 @@ class Trace:
                 value[key],
                 f"{label}[{key!r}]",
                 argument=argument,
+                through=variable,
             )
             for key in keys
         ]
