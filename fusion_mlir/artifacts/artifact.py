@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -163,10 +164,8 @@ class Artifact:
             except DeviceError as error:
                 refusals.append(f"\n  {target.name}: {error}")
                 continue
-            bound = executable.bind(held.weights, held.complaints)
-            if held.source is not None:
-                held.source.release()  # Those weights that were packed are not read again.
-            return bound
+            with held.source.reading_once() if held.source else contextlib.nullcontext():
+                return executable.bind(held.weights, held.complaints)
         name = held.source.name if held.source else "the artifact"
         if not refusals:
             listed = ", ".join(self.targets)

@@ -126,6 +126,13 @@ def create(
     return list(ir.Operation.create(name, list(results), operands, attributes).results)
 
 
+def opaque(type_: ir.Type, number: int) -> ir.Value:
+    """A constant whose value IREE cannot see."""
+    # Between two launches, a barrier would make IREE submit them separately.
+    with ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block):
+        return create("util.optimization_barrier", [type_], [arith.constant(type_, number)])[0]
+
+
 def dynamic_dims(value: ir.Value) -> list[ir.Value]:
     shaped = ir.RankedTensorType(value.type)
     axes = filter(shaped.is_dynamic_dim, range(shaped.rank))

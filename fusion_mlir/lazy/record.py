@@ -135,4 +135,7 @@ def _refuse_writes(trace: Trace) -> None:
 
 
 def _array(data: Any) -> Any:
-    return data if isinstance(data, np.ndarray) else np.array(data.numpy())
+    """Our own buffers never change, so only borrowed memory is copied."""
+    if isinstance(data, np.ndarray):
+        return data
+    return np.array(data.numpy(), copy=isinstance(data.memory, np.ndarray))

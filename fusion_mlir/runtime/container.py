@@ -16,6 +16,7 @@ import json
 import mmap
 import os
 import struct
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -37,6 +38,7 @@ Bytes: TypeAlias = bytes | memoryview
 _HEADER = struct.Struct("<8sQQ32s")
 _CHUNK = 8 << 20  # Each has its own checksum, so that several threads can verify a file.
 _WEIGHT = "weights."
+_RELEASE_PERIOD_S = 0.1
 
 _CODES = {
     dtype: "BOOL" if dtype == dtypes.BOOL else f"{kind}{8 * dtype.itemsize}"
@@ -125,7 +127,24 @@ class Container:
             if key.startswith(_WEIGHT)
         }
 
-    def release(self, start: int = 0, length: int | None = None) -> None:
+    @contextlib.contextmanager
+    def reading_once(self) -> Iterator[None]:
+        """Keeps releasing pages, so that weights and their packed forms are not both resident."""
+        done = threading.Event()
+
+        def keep_releasing() -> None:
+            while not done.wait(_RELEASE_PERIOD_S):
+                self._release()
+
+        if len(self._data) > _CHUNK:
+            threading.Thread(target=keep_releasing, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+            self._release()
+
+    def _release(self, start: int = 0, length: int | None = None) -> None:
         """Lets go of mapped pages. They are read again from the file if they are needed."""
         if isinstance(self._data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             excess = start % mmap.PAGESIZE
@@ -143,7 +162,7 @@ class Container:
 
         def checksum(start: int) -> str:
             digest = hashlib.sha256(memoryview(self._data)[start : start + chunk]).hexdigest()
-            self.release(start, chunk)
+            self._release(start, chunk)
             return digest
 
         starts: Sequence[int] = range(self._start, needed, chunk)
