@@ -7,7 +7,7 @@ import numpy as np
 
 ROUNDS = 5
 _SECONDS_PER_ROUND = 0.06
-# Thread pools spin for a while after a call; the next contestant should not have to share with them.
+# Thread pools spin for a while after a call; the next contestant waits that out.
 _PAUSE = 0.05
 
 

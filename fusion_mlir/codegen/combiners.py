@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.body import Body, Point
@@ -10,6 +11,9 @@ from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import dtypes
 from fusion_mlir.kernels.terms import Apply, Reduce
+
+# Merges a state with those of the other threads that share its row, by the given function.
+Exchange: TypeAlias = Callable[[State, Callable[[State, State], State]], State]
 
 _PRIMITIVE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
@@ -49,12 +53,14 @@ class Combiner:
     def _merge(self, first: State, second: State) -> State:
         return [combine(self._body, self._reduction.kind, first[0], second[0])]
 
-    def finish(self, state: State, *, across_lanes: bool) -> Lanes:
+    def finish(
+        self, state: State, *, across_lanes: bool, across_threads: Exchange | None = None
+    ) -> Lanes:
         state = self._settle(state)
         while across_lanes and (width := state[0].width) > 1:
             halves = range(width // 2), range(width // 2, width)
             state = self._merge(*([vectors.shuffle(x, x, half) for x in state] for half in halves))
-        return state[-1]
+        return (state if across_threads is None else across_threads(state, self._merge))[-1]
 
 
 class _CompensatedSum(Combiner):
@@ -138,5 +144,11 @@ class Combiners:
     def flush(self, state: State) -> State:
         return self._map(state, lambda combiner, part: combiner.flush(part))
 
-    def finish(self, state: State, *, across_lanes: bool) -> list[Lanes]:
-        return [each.finish(part, across_lanes=across_lanes) for each, part in self._parts(state)]
+    def finish(
+        self, state: State, *, across_lanes: bool, across_threads: Exchange | None = None
+    ) -> list[Lanes]:
+        results = [
+            each.finish(part, across_lanes=across_lanes, across_threads=across_threads)
+            for each, part in self._parts(state)
+        ]
+        return self._body.loops.made_here(results)

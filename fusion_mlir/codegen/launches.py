@@ -8,11 +8,12 @@ import attrs
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func
 
-from fusion_mlir.codegen import entry, lanes
+from fusion_mlir.codegen import entry, grid, lanes
 from fusion_mlir.codegen.body import Body
 from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.entry import create
 from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.gpu.memory import GpuMemory
 from fusion_mlir.codegen.subnormals import keeping_subnormals
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size, Symbol
@@ -20,7 +21,7 @@ from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Buffer
 from fusion_mlir.targets import Target
 
-_AS_WRITTEN = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+_AS_WRITTEN = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{}>"
 
 
 @attrs.frozen
@@ -31,10 +32,13 @@ class Launch:
     emit: Callable[[Body, Size], None]
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
+    threads: int = 0  # Of each group, on a GPU.
 
     @staticmethod
-    def of(kernel: Kernel, groups: Size, emit: Callable[[Body, Size], None]) -> Launch:
-        return Launch(groups, emit, kernel.reads, kernel.writes)
+    def of(
+        kernel: Kernel, groups: Size, emit: Callable[[Body, Size], None], threads: int = 0
+    ) -> Launch:
+        return Launch(groups, emit, kernel.reads, kernel.writes, threads)
 
 
 @attrs.frozen
@@ -46,6 +50,12 @@ class Executable:
     buffers: Sequence[Buffer]  # The operands. One that is also written is updated in place.
     offset: Sequence[Buffer]
     symbols: Sequence[Symbol]
+    target: Target
+
+    @property
+    def takes_zero(self) -> bool:
+        """Whether a last argument is the zero that keeps Vulkan's drivers from reassociating."""
+        return self.target.kind == "vulkan"
 
     def dispatch(self, frame: Frame) -> None:
         word = ir.IntegerType.get_signless(32)
@@ -53,12 +63,16 @@ class Executable:
         tensors = [value for value in operands if isinstance(value.type, ir.RankedTensorType)]
         operands += [arith.index_cast(word, frame.offsets[buffer]) for buffer in self.offset]
         operands += [frame.symbols[symbol.name] for symbol in self.symbols]
+        operands += [entry.opaque(word, 0)] if self.takes_zero else []
         written = self.launch.writes
         ties = [self.buffers.index(buffer) if buffer in self.buffers else -1 for buffer in written]
         results = create(
             "flow.dispatch",
             [frame.tensor_type(buffer) for buffer in written],
-            [entry.emit_size(self.launch.groups, frame.symbols)],
+            [
+                entry.emit_size(n, frame.symbols)
+                for n in grid.sides(self.launch.groups, self.target)
+            ],
             operands,
             [dim for tensor in tensors for dim in entry.dynamic_dims(tensor)],
             [dim for buffer in written for dim in frame.dynamic_dims(buffer)],
@@ -80,9 +94,10 @@ def define(
     offset: Collection[Buffer],
     symbols: Sequence[Symbol],
 ) -> Executable:
-    """Adds the executable. Of the buffers that it writes, those in `existing` keep their content."""
+    """Adds the executable. It writes in place to any buffer that is `existing`."""
     buffers = [b for b in dict.fromkeys((*launch.reads, *launch.writes)) if b in existing]
-    executable = Executable(name, launch, buffers, [b for b in buffers if b in offset], symbols)
+    moved = [buffer for buffer in buffers if buffer in offset]
+    executable = Executable(name, launch, buffers, moved, symbols, target)
     private = {"sym_name": ir.StringAttr.get(name), "sym_visibility": ir.StringAttr.get("private")}
     with ir.InsertionPoint.at_block_begin(module.body):
         holder = ir.Operation.create("stream.executable", attributes=private, regions=1)
@@ -98,10 +113,9 @@ def define(
 def _export(name: str) -> None:
     names = {"sym_name": ir.StringAttr.get(name), "function_ref": ir.FlatSymbolRefAttr.get(name)}
     export = ir.Operation.create("stream.executable.export", attributes=names, regions=1)
-    block = export.regions[0].blocks.append(ir.IndexType.get())
+    block = export.regions[0].blocks.append(ir.IndexType.get(), ir.IndexType.get())
     with ir.InsertionPoint(block):
-        one = entry.emit_size(1, {})
-        create("stream.return", [], [block.arguments[0], one, one])
+        create("stream.return", [], [*block.arguments, entry.emit_size(1, {})])
 
 
 def _function(executable: Executable, target: Target) -> None:
@@ -112,12 +126,18 @@ def _function(executable: Executable, target: Target) -> None:
         *(entry.bits_type(b.dtype) if b.space == "scalar" else binding for b in executable.buffers),
         *(ir.IntegerType.get_signless(32) for _ in executable.offset),
         *(index for _ in executable.symbols),
+        *[ir.IntegerType.get_signless(32)] * executable.takes_zero,
         *(binding for _ in fresh),
     ]
     function = func.FuncOp(executable.name, (types, []))
-    function.attributes["translation_info"] = ir.Attribute.parse(_AS_WRITTEN)
+    shape = f" workgroup_size = [{launch.threads}, 1, 1]" if launch.threads else ""
+    function.attributes["translation_info"] = ir.Attribute.parse(_AS_WRITTEN.format(shape))
     with ir.InsertionPoint(function.add_entry_block()):
-        body, given = Body(Arithmetic(target, portable=False)), iter(function.arguments)
+        taken = list(function.arguments)
+        zero = taken.pop(-1 - len(fresh)) if executable.takes_zero else None
+        body, given = Body(Arithmetic(target, portable=False, zero=zero)), iter(taken)
+        if launch.threads:
+            body.memory = GpuMemory(body.loops, body.indices, body.arithmetic)
         arguments = {buffer: next(given) for buffer in executable.buffers}
         offsets = {
             b: body.loops.name(arith.index_castui(index, next(given))) for b in executable.offset
@@ -136,9 +156,6 @@ def _function(executable: Executable, target: Target) -> None:
             span = [argument, *map(body.loops.index, (0, sizes.maximum(buffer.size, 1) + start))]
             [reference] = create("stream.binding.subspan", [type_], span)
             body.memory.bind(buffer, reference, start, written=buffer in launch.writes)
-        [group] = create(
-            "stream.dispatch.workgroup.id", [index], dimension=ir.IntegerAttr.get(index, 0)
-        )
         with keeping_subnormals(target):
-            launch.emit(body, 0 if launch.groups == 1 else body.loops.name(group, launch.groups))
+            grid.in_each_group(body, launch.groups, target, lambda group: launch.emit(body, group))
         func.ReturnOp([])

@@ -22,6 +22,7 @@ _Made = TypeVar("_Made", ir.Value, Lanes)
 @attrs.define
 class _Scope:
     point: ir.InsertionPoint  # The end of the block; while a child is open, just before that.
+    is_branch: bool = False
     made: dict[object, Any] = attrs.Factory(dict)
 
 
@@ -49,13 +50,24 @@ class Loops:
 
     def _depth(self, values: Iterable[ir.Value]) -> int:
         innermost = len(self._scopes) - 1
-        return max((self._depths.get(value, innermost) for value in values), default=0)
+        deepest = max((self._depths.get(value, innermost) for value in values), default=0)
+        return min(deepest, innermost)
 
     def hoisted(
-        self, operands: Iterable[ir.Value], emit: Callable[[], _Made], key: object = None
+        self,
+        operands: Iterable[ir.Value],
+        emit: Callable[[], _Made],
+        key: object = None,
+        *,
+        is_load: bool = False,
     ) -> _Made:
-        """Emits pure code in the outermost block that has `operands`; once, if it has a key."""
+        """Emits pure code in the outermost block that has `operands`; once, if it has a key.
+
+        A load never leaves a branch, which may be what keeps its address in range.
+        """
         depth = self._depth(operands)
+        if is_load:
+            depth = max([depth, *(n for n, scope in enumerate(self._scopes) if scope.is_branch)])
         scope = self._scopes[depth]
         if key is not None and key in scope.made:
             found: _Made = scope.made[key]
@@ -112,7 +124,7 @@ class Loops:
     def _inside(self, op: ir.OpView, block: ir.Block) -> Iterator[None]:
         parent = self._scopes[-1]
         end, parent.point = parent.point, ir.InsertionPoint(op)
-        self._scopes.append(_Scope(ir.InsertionPoint(block)))
+        self._scopes.append(_Scope(ir.InsertionPoint(block), isinstance(op, scf.IfOp)))
         try:
             with self._scopes[-1].point:
                 yield
@@ -121,9 +133,14 @@ class Loops:
             parent.point = end
 
     def _like(self, state: State, values: Iterable[ir.Value]) -> list[Lanes]:
-        made = [Lanes(value, x.dtype, x.width) for x, value in zip(state, values, strict=True)]
-        self._depths.update((x.value, len(self._scopes) - 1) for x in made)
-        return made
+        pairs = zip(state, values, strict=True)
+        return self.made_here([Lanes(value, x.dtype, x.width) for x, value in pairs])
+
+    def made_here(self, values: list[Lanes]) -> list[Lanes]:
+        """Lets what is computed from these values stay out of the loops that follow."""
+        for x in values:
+            self._depths.setdefault(x.value, len(self._scopes) - 1)
+        return values
 
     def fold(
         self,

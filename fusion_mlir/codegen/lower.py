@@ -8,8 +8,9 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.codegen import entry, launches
-from fusion_mlir.codegen.cpu import schedules
+from fusion_mlir.codegen.cpu import schedules as cpu_schedules
 from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.gpu import schedules as gpu_schedules
 from fusion_mlir.dialect import encoding
 from fusion_mlir.dialect.functions import Function, read_functions
 from fusion_mlir.graph.descriptions import Operation
@@ -46,6 +47,7 @@ def lower(module: ir.Module, options: Options) -> Lowered:
     entries = [function for function in functions.values() if function.public]
     # IREE's own code generation takes every buffer to be aligned.
     offsets = all(f.attributes["schedule"] != PORTABLE for f in functions.values() if not f.public)
+    offsets = offsets and options.target.kind == "cpu"
     with module.context, ir.Location.unknown():
         lowering = _Lowering(ir.Module.create(), functions, options)
         signatures = {f.name: lowering.entry_point(f, offsets=offsets) for f in entries}
@@ -140,6 +142,7 @@ class _Lowering:
         )
         kernels, reused = in_place.without_copy(kernels, spent)
         existing, steps = {*operands, *reused}, []
+        schedules = cpu_schedules if target.kind == "cpu" else gpu_schedules
         for number, launch in enumerate(schedules.launches(schedule, kernels, results, target)):
             name = f"{function.name}_{len(self._routines)}_{number}"
             executable = launches.define(

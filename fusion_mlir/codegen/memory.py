@@ -106,7 +106,9 @@ class Memory:
 
         if self._bindings[buffer].written:
             return emit()
-        return self._loops.hoisted([*place[1], *limits, *([mask] if mask else [])], emit)
+        return self._loops.hoisted(
+            [*place[1], *limits, *([mask] if mask else [])], emit, is_load=True
+        )
 
     def _gather(self, buffer: Buffer, address: Size, width: int, bounded: bool) -> Lanes:
         uniform, varying = self._indices.split(address)
@@ -123,7 +125,7 @@ class Memory:
 
         if self._bindings[buffer].written:
             return emit()
-        return self._loops.hoisted([*place[1], offsets.value], emit)
+        return self._loops.hoisted([*place[1], offsets.value], emit, is_load=True)
 
     def store(
         self, buffer: Buffer, address: Size, x: Lanes, width: int = 1, count: Size | None = None

@@ -1,4 +1,4 @@
-"""IREE's CPU runtime flushes subnormal numbers to zero; our kernels turn that off while they run."""
+"""IREE's CPU runtime flushes subnormals to zero; our kernels turn that off while they run."""
 
 from __future__ import annotations
 
@@ -21,6 +21,9 @@ def _call(name: str, arguments: Sequence[ir.Value], result: ir.Type | None = Non
 @contextlib.contextmanager
 def keeping_subnormals(target: Target) -> Iterator[None]:
     """Code emitted inside runs in IEEE's default mode, and the earlier mode returns after it."""
+    if target.kind != "cpu":
+        yield
+        return
     word, wide = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
     if target.architecture == "aarch64":
         saved = _call("llvm.aarch64.get.fpcr", [], wide)

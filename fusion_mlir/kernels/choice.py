@@ -48,7 +48,7 @@ def _access_cost(access: Load, variable: Symbol, width: int) -> float:
 
 
 def lane_variable(kernel: Kernel, target: Target) -> Symbol:
-    """The innermost reduced variable or the innermost kept one, whichever costs less per element."""
+    """The innermost reduced variable or the innermost kept one, whichever is cheaper."""
 
     def cost(variable: Symbol) -> float:
         width, length = native_width(kernel, variable, target), estimate(extent(variable))

@@ -58,7 +58,7 @@ class Contraction:
         return self.kernel.reductions[0]
 
     def side(self, variable: Symbol) -> list[Term]:
-        """The largest parts of the summand that vary with `variable`, the row or the column, alone."""
+        """The largest parts of the summand that vary with just the row, or just the column."""
         both = {self.row, self.column}
         summand = self.reduction.operands[0]
         mixed = [term for term in terms.walk([summand]) if both <= term.variables]
@@ -176,7 +176,7 @@ def pack(
 
 
 def is_padded(contraction: Contraction, term: Term) -> bool:
-    """Whether whole panels of `term` can be loaded, even where they reach beyond the last column."""
+    """Whether whole panels of `term` can be loaded, even beyond the last column."""
     load, width = _as_load(term), contraction.tile.columns
     if load is None or not _is_in_panels(contraction, term):
         return False

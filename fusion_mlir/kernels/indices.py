@@ -104,7 +104,7 @@ class Source:
 
 
 def sources(op: Operation, index: Index) -> list[Source]:
-    """Where a movement other than gather finds its element: in the first source that supplies it."""
+    """Where a movement other than gather finds its element; the first supplier wins."""
     found = []
     for source in _candidates(op, index):
         shape = op.inputs[source.operand].shape

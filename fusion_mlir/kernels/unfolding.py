@@ -24,8 +24,8 @@ def unfold(
     """The kernels of a fused function, in order: none if its results are empty.
 
     `nest` holds the function's attributes: the sizes of its `domain`, the axes of those that are
-    `reduced`, and for result `n` the axes along which it is laid out, as `layout<n>`. A
-    scatter, or a slice update that is `in_place`, first copies its base and then runs over `domain`.
+    `reduced`, and for result `n` the axes along which it is laid out, as `layout<n>`.
+    A scatter, or a slice update that is `in_place`, copies its base and then runs over `domain`.
     """
     if all(buffer.size == 0 for buffer in results):
         return []

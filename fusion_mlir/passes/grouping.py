@@ -1,7 +1,7 @@
 """Decides which operations share a kernel, in one sweep from the outputs back to the inputs.
 
 When an operation's turn comes its readers are placed, so it is known at which index of which
-kernel it is read. It then either joins those kernels, to be computed where it is read, or is stored.
+kernel it is read. It then either joins those kernels, to be computed there, or is stored.
 Kernels run in the order of their last operations, which rules out cycles.
 """
 

@@ -111,7 +111,7 @@ class Group:
         return None
 
     def take_reduction(self, op: Operation, index: Index) -> list[Symbol]:
-        """Makes room for a reduce or matmul that it has not refused; gives the reduced variables."""
+        """Makes room for a reduce or matmul, and gives the reduced variables."""
         self.collectives += 1
         if self.anchor is None and op.name == "reduce":
             self.adopt_rows(indices.layout(index, op.outputs[0].shape) or ())
@@ -147,7 +147,7 @@ class Group:
 
 
 class Resources:
-    """Counts each kernel's buffers and launch constants, so that none passes the target's limits."""
+    """Counts each kernel's buffers and launch constants, against the target's limits."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self._target = options.target

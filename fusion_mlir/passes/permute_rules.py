@@ -73,7 +73,7 @@ class Layouts:
         return self.carried(rewriter, result, (*axes, *range(len(axes), result.ndim)))
 
     def _sink_through_squeeze(self, rewriter: Rewriter, step: Step) -> Value | None:
-        """For a reshape that only drops trailing axes of size 1, as after a reduction of windows."""
+        """For a reshape that only drops trailing axes of size 1, as after pooling."""
         [x], shape = step.inputs, step.attributes["shape"]
         axes, rank = self._carried.get(x), len(shape)
         if axes is None or x.shape[:rank] != shape or sizes.product(x.shape[rank:]) != 1:

@@ -1,0 +1,94 @@
+"""Chooses a kernel's schedule on a GPU, where neighbouring threads take the place of lanes."""
+
+from __future__ import annotations
+
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import choice, nests
+from fusion_mlir.kernels.contractions import Contraction, as_contraction
+from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.kernel import Kernel, Store, slope
+from fusion_mlir.kernels.terms import Load, Scan, Sorted
+from fusion_mlir.targets import Target
+
+# Some drivers end a thread's loops after 65,535 iterations in all. No schedule runs more than this
+# many in one pass over its data.
+LONGEST_LOOP = 4096
+# A row of up to this many keys is sorted in the memory that a group shares.
+LONGEST_SORT = 1024
+
+# With fewer rows, a tile reuses too little to beat a reduction.
+_MIN_ROWS = 4
+_MAX_STAGED_TERMS = 4
+# Threads whose addresses are this far apart share no memory transaction.
+_FAR = 8
+
+
+def schedule_of(kernel: Kernel, target: Target) -> str:
+    """The name of a schedule, or `choice.PORTABLE` if none of them fits."""
+    length = count(kernel.reduced)
+    if (store := kernel.stores[0]).kind is not None:
+        fits = is_short(length) or store.kind == "assign" or has_atomic(store, target)
+        return "scatter" if fits else choice.PORTABLE
+    if any(isinstance(term, Sorted) for term in kernel.terms):
+        return "sort" if isinstance(length, int) and length <= LONGEST_SORT else choice.PORTABLE
+    for term in kernel.terms:
+        if isinstance(term, Scan):
+            return "scan" if is_regroupable(term) or is_short(length) else choice.PORTABLE
+    if as_tiled(kernel, target) is not None:
+        return "contraction"
+    kernel = nests.tidy(kernel)
+    if not kernel.reductions:
+        return "map" if choice.transposed_variable(kernel, target) is None else "transpose"
+    if not kernel.kept:
+        return "whole_reduction"
+    return "row_reduction" if runs_along_rows(kernel) else "column_reduction"
+
+
+def is_short(length: Size) -> bool:
+    """Whether one thread may loop over this many elements."""
+    return sizes.is_nonnegative(LONGEST_LOOP - length)
+
+
+def is_regroupable(scan: Scan) -> bool:
+    """Partial products of floats could overflow where the running product does not."""
+    return scan.kind != "prod" or scan.dtype not in dtypes.FLOATS
+
+
+def has_atomic(store: Store, target: Target) -> bool:
+    """Whether one instruction combines a scatter's update into memory."""
+    dtype = store.value.dtype
+    if dtype.itemsize not in ((4, 8) if target.kind == "cuda" else (4,)):
+        return False
+    if dtype in dtypes.FLOATS:
+        return store.kind == "sum" and target.kind == "cuda"
+    return store.kind in ("sum", "max", "min")
+
+
+def as_tiled(kernel: Kernel, target: Target) -> Contraction | None:
+    """The kernel as a contraction, if it is one that gains from tiles in shared memory."""
+    found = as_contraction(kernel, target)
+    if found is None or estimate(extent(found.row)) < _MIN_ROWS:
+        return None
+    staged = len(found.side(found.row)) + len(found.side(found.column))
+    return found if staged <= _MAX_STAGED_TERMS else None
+
+
+def spread(access: Load, variable: Symbol) -> int:
+    """How much memory traffic it causes, if neighbouring threads differ in `variable`."""
+    if variable not in access.variables:
+        return 0
+    stride = slope(access, variable)
+    return _FAR if stride is None else min(abs(estimate(stride)), _FAR)
+
+
+def runs_along_rows(kernel: Kernel) -> bool:
+    """Whether neighbouring threads should share a row, and not take neighbouring rows."""
+    if not kernel.kept:
+        return True
+    in_row = [each for each in kernel.accesses if not each.variables.isdisjoint(kernel.reduced)]
+
+    def traffic(variable: Symbol) -> int:
+        return sum(spread(each, variable) * estimate(each.buffer.size) for each in in_row)
+
+    return traffic(kernel.reduced[-1]) <= traffic(kernel.kept[-1])
