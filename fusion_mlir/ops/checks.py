@@ -25,6 +25,8 @@ def whole(number: Any, role: str, least: int | None = 0) -> int:
     if isinstance(number, bool) or not hasattr(number, "__index__"):
         raise DTypeError(f"{role} must be a whole number, not {reprlib.repr(number)}")
     checked = operator.index(number)
+    if checked.bit_length() > 64:
+        raise RangeError(f"{role} does not fit in 64 bits")
     if least is not None and checked < least:
         raise ArgumentError(f"{role} must be at least {least}, got {checked}")
     return checked
@@ -42,9 +44,10 @@ def size(number: Any, role: str, least: int | None = 0) -> Size:
 def real(number: Any, role: str) -> float:
     if isinstance(number, bool) or not isinstance(number, int | float | np.number):
         raise DTypeError(f"{role} must be a number, not {reprlib.repr(number)}")
-    if math.isnan(number):
+    checked = float(whole(number, role, None) if isinstance(number, int) else number)
+    if math.isnan(checked):
         raise ArgumentError(f"{role} cannot be NaN")
-    return float(number)
+    return checked
 
 
 def flag(value: Any, role: str) -> bool:

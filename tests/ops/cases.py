@@ -14,7 +14,6 @@ from fusion_mlir.graph import dtypes
 from fusion_mlir.ops.registry import ENTRIES
 from tests.ops import oracles
 
-
 _PLAIN = ("exp", "log", "log1p", "sqrt", "floor", "ceil", "trunc")
 _TRIGONOMETRY = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 

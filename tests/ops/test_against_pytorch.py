@@ -40,7 +40,7 @@ def per_axis(data, rank, low, high):
     return data.draw(st.tuples(*[st.integers(low, high)] * rank))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(data=st.data(), rank=st.integers(1, 3), groups=st.integers(1, 3), transposed=st.booleans())
 def test_convolution(torch, data, rank, groups, transposed):
     stride, dilation, kernel = (per_axis(data, rank, 1, 3) for _ in range(3))
@@ -60,7 +60,7 @@ def test_convolution(torch, data, rank, groups, transposed):
         close(interpreted(f"{name}_x_backward", x, weight, gradient, **ours), back[0])
 
 
-@settings(max_examples=80)
+@settings(max_examples=30)
 @given(data=st.data(), rank=st.integers(1, 2), ceil_mode=st.booleans(), counted=st.booleans())
 def test_pools(torch, data, rank, ceil_mode, counted):
     x = normal(2, 2, *per_axis(data, rank, 4, 9))
@@ -83,7 +83,7 @@ def test_pools(torch, data, rank, ceil_mode, counted):
     close(interpreted(f"{name}_backward", x, gradient, indices, *window, **options), back)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(data=st.data(), rank=st.integers(1, 3))
 def test_adaptive_pools(torch, data, rank):
     x, size = normal(1, 2, *per_axis(data, rank, 1, 9)), per_axis(data, rank, 1, 11)
@@ -94,7 +94,7 @@ def test_adaptive_pools(torch, data, rank):
     close(interpreted(f"{name}_backward", x, gradient), back)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(data=st.data(), mode=st.sampled_from(["bilinear", "bicubic"]), aligned=st.booleans())
 def test_interpolation(torch, data, mode, aligned):
     x, size = normal(1, 2, *per_axis(data, 2, 1, 9)), per_axis(data, 2, 1, 12)

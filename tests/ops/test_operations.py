@@ -76,11 +76,11 @@ def test_the_rest_compiled(start):
 
 @pytest.mark.thorough
 def test_other_dtypes_compiled():
-    chosen = [c for n, dtype in enumerate(dtypes.ALL) for c in sample(dtype, 2 * n, 29)]
+    chosen = [c for n, dtype in enumerate(dtypes.ALL) for c in sample(dtype, 3 * n, 41)]
     check_compiled(chosen, "fused")
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("mode", "start"), [("fused", 0), ("portable", 4)])
 def test_symbolic_sizes_compiled(mode, start):
-    check_compiled(sample(dtypes.FLOAT32, start, 9), mode, symbolic_from=5)
+    check_compiled(sample(dtypes.FLOAT32, start, 13), mode, symbolic_from=5)

@@ -19,6 +19,10 @@ from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.graph.values import Value
 from fusion_mlir.ops import checks
 
+# These wrap, so a scalar beyond the dtype has a meaning: Burn negates with `MulScalar` -1.
+_MODULAR = frozenset(
+    f"{name}Scalar" for name in ("Add", "Sub", "Mul", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
+)
 _AXES = frozenset(("axis", "axes", "dim", "dim1", "dim2"))
 
 
@@ -122,7 +126,11 @@ class _Replay:
             elif not field.optional or (isinstance(holder, dict) and field.name in holder):
                 arguments[field.name] = self._argument(field, wire.field(holder, field.name))
         if name.endswith(("Scalar", "Elem")) and name != "PowiScalar":
-            arguments["rhs"] = self._spread(arguments["rhs"], arguments["lhs"].spec)
+            number, spec = arguments["rhs"], arguments["lhs"].spec
+            if name in _MODULAR and spec.dtype in dtypes.INTEGERS and type(number) is int:
+                lowest = int(dtypes.lowest(spec.dtype))
+                number = (number - lowest) % (1 << 8 * spec.dtype.itemsize) + lowest
+            arguments["rhs"] = self._spread(number, spec)
         if examples := self._boundary.examples:
             with guards.assuming() as assumptions:
                 free_sizes.adapt(name, arguments, examples)

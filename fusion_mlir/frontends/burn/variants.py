@@ -20,7 +20,7 @@ from fusion_mlir.graph import build, dtypes
 from fusion_mlir.graph.dtypes import DType
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.graph.values import Value
-from fusion_mlir.ops import checks, random
+from fusion_mlir.ops import checks, layers, random
 
 _BASE = """Reshape SwapDims Permute Flip Expand Unfold Slice SliceAssign Select SelectAssign Gather
     Scatter GatherNd ScatterNd MaskWhere MaskFill Equal EqualElem NotEqual NotEqualElem Repeat
@@ -126,10 +126,18 @@ def _power(lhs: Value, rhs: Value) -> Value:
     return result
 
 
+def _product(lhs: Value, rhs: Value, dtype: DType) -> Value:
+    """Matmul may mix float dtypes, and then its result's decides."""
+    if {lhs.dtype, rhs.dtype} <= set(dtypes.FLOATS) and dtype in (lhs.dtype, rhs.dtype):
+        lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
+    return layers.matmul(lhs, rhs)
+
+
 _ADAPTERS: Mapping[str, Callable[..., Value]] = {
     "Random": _draw,
     "IntRandom": _draw,
     "Powf": _power,
+    "Matmul": _product,
 }
 
 

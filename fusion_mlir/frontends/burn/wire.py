@@ -234,6 +234,8 @@ def scalar(data: Any, null_as: float | None) -> bool | int | float:
         return null_as
     if tag not in _SCALAR_TAGS or not isinstance(number, int | float):
         raise FormatError(f"{shown(data)} is not a scalar")
+    if isinstance(number, int) and number.bit_length() > 64:
+        raise FormatError("the scalar does not fit in 64 bits")
     if tag in ("F16", "BF16") and type(number) is int and 0 <= number < 1 << 16:
         return dtypes.Literal(_DTYPES[tag], number).number  # The `half` crate writes the bits.
     return number
