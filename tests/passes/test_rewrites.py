@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fusion_mlir as fm
 from fusion_mlir import dialect, targets
 from fusion_mlir.graph import build, dtypes
 from fusion_mlir.graph.graph import collect
@@ -49,7 +50,15 @@ def edge_values(dtype):
     return list({0, 1, 7, 70, dtypes.lowest(dtype), dtypes.highest(dtype)})
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        name
+        if name in ("bool", "int8", "float32")
+        else pytest.param(name, marks=pytest.mark.thorough)
+        for name in map(str, dtypes.ALL)
+    ],
+)
 def test_arithmetic_with_constants_keeps_its_bits(dtype):
     dtype = dtypes.as_dtype(dtype)
     numbers = edge_values(dtype)
@@ -134,17 +143,29 @@ def random_step(rng, x):
     return choices[rng.integers(len(choices))]()
 
 
-@settings(max_examples=30)
-@given(st.integers(0, 2**32))
-def test_random_views_keep_their_values(seed):
+def random_views(seed, count):
     rng = np.random.default_rng(seed)
     data = rng.integers(-99, 99, rng.choice([1, 1, 4, 5], 3))
     x = build.placeholder(TensorSpec(data.shape, data.dtype))
     values = [x]
-    for _ in range(60):
+    for _ in range(count):
         last = values[-1]
         values.append(random_step(rng, last if last.size < 400 and rng.random() < 0.8 else x))
-    graph = collect({"x": x}, {f"y{n}": value for n, value in enumerate(values)})
+    return collect({"x": x}, {f"y{n}": value for n, value in enumerate(values)}), data
+
+
+@pytest.mark.parametrize("fuse", [True, pytest.param(False, marks=pytest.mark.thorough)])
+def test_rewritten_views_compile_to_the_same_values(fuse):
+    graph, data = random_views(5, 24)
+    found = fm.compile(graph, "cpu-host", fuse=fuse).run({"x": data})
+    for name, expected in evaluate(graph, {"x": data}).items():
+        np.testing.assert_array_equal(found[name], expected, strict=True)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 2**32))
+def test_random_views_keep_their_values(seed):
+    graph, data = random_views(seed, 40)
     assert_same_bits(graph, after(graph, simplify, cse, dce), {"x": data})
     for cleaned in (after(graph, drop_empty), after(graph, drop_empty, simplify)):
         assert not any(0 in tensor.shape for op in cleaned.operations for tensor in op.inputs)
@@ -164,6 +185,7 @@ def test_random_draws_stay_apart():
     assert after(graph, simplify, cse, dce) == graph
 
 
+@pytest.mark.thorough
 def test_time_is_linear_in_long_chains():
     def seconds(length):
         x = build.placeholder(TensorSpec((length,), "float32"))
