@@ -101,6 +101,8 @@ def _pow(x, y):
 
 
 def _cast(x, *, dtype):
+    if dtype == dtypes.BFLOAT16:  # As ml_dtypes does before 0.7, whichever is installed.
+        return x.astype(np.float32).astype(dtype)
     if not (_is_float(x) and dtype in dtypes.INTEGERS):
         return x.astype(dtype)
     limits = np.iinfo(dtype)

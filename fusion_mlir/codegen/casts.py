@@ -90,14 +90,9 @@ def cast(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
         return select(x, constant(1, dtype, x.width), 0)
     if dtype not in HALVES:
         return x.convert(dtype)
-    # The way is through float32, yet the number must be rounded only once.
-    if x.dtype == FLOAT64:
-        x = _round_to_odd(x.bits, x.bits.like((1 << 40) - 1)).view(FLOAT64)
-    elif dtype == BFLOAT16 and x.dtype in dtypes.INTEGERS and x.dtype.itemsize >= 4:
-        dropped = x.like(0)
-        for length in range(24, 8 * x.dtype.itemsize, 14):  # Leaves 11 to 24 bits.
-            dropped = select(abs(x).unsigned >= 1 << length, (1 << length - 10) - 1, dropped)
-        x = _round_to_odd(x, dropped)
+    # NumPy rounds a float64 to float16 once, but ml_dtypes reaches bfloat16 through float32.
+    if (x.dtype, dtype) == (FLOAT64, FLOAT16):
+        x = _round_to_odd(x)
     return round_to_half(machine, x.convert(FLOAT32), dtype)
 
 
@@ -135,9 +130,10 @@ def _encode_float16(x: Lanes) -> Lanes:
     return select(size < _SMALLEST_NORMAL, subnormal, normal & 0x7FFF) | ((x.bits >> 16) & 0x8000)
 
 
-def _round_to_odd(bits: Lanes, dropped: Lanes) -> Lanes:
-    """Clears the low bits `dropped`, and sets the next if any was set, so no false tie arises."""
-    return (bits | ((bits & dropped) + dropped)) & ~dropped
+def _round_to_odd(x: Lanes) -> Lanes:
+    """A float64 cut to float32's precision. The last bit notes any loss, so no false tie arises."""
+    bits, dropped = x.bits, (1 << 29) - 1
+    return ((bits | ((bits & dropped) + dropped)) & ~dropped).view(FLOAT64)
 
 
 def _saturate(x: Lanes, dtype: DType) -> Lanes:

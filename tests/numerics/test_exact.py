@@ -172,9 +172,13 @@ def test_results_with_equal_bits_stay_apart(variant):
     cases.add("before", lambda x: x + 7, x)
     cases.add("signed", lambda x: x * x, x)
     cases.add("unsigned", lambda x: (x * x).astype(dtypes.UINT32), x)
+    cases.add("zero", lambda x: x / 0, x)
+    cases.add("zero again", lambda x: elementwise("rem", x, 0), x)
     cases.add("after", lambda x: x - 1, x)
     results = variant.run(cases.graph, cases.inputs)
-    np.testing.assert_array_equal(list(results.values()), [x + 7, x * x, x * x, x - 1])
+    np.testing.assert_array_equal(
+        list(results.values()), [x + 7, x * x, x * x, 0 * x, 0 * x, x - 1]
+    )
 
 
 @each_variant

@@ -12,7 +12,7 @@ from iree.compiler.dialects import arith, linalg, tensor
 from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.elementwise import Arithmetic
-from fusion_mlir.codegen.entry import create
+from fusion_mlir.codegen.entry import create, opaque
 from fusion_mlir.codegen.frames import Frame
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.memory import Memory
@@ -95,11 +95,11 @@ class Region:
         self._frame, self._target = frame, target
         word = ir.IntegerType.get_signless(32)
         size = word if target.kind == "vulkan" else ir.IntegerType.get_signless(64)
-        self._zero = _opaque(word, 0)
+        self._zero = opaque(word, 0)
         # Were the sizes in plain sight, each one that the entry point also computes from them
         # would be passed in as one more launch constant.
-        self._symbols = {Symbol(name): _opaque(size, n) for name, n in frame.symbols.items()}
-        self._symbols |= {symbol: _opaque(word, n) for symbol, n in settings.items()}
+        self._symbols = {Symbol(name): opaque(size, n) for name, n in frame.symbols.items()}
+        self._symbols |= {symbol: opaque(word, n) for symbol, n in settings.items()}
 
     def operands(
         self, loads: Sequence[Load], nest: Sequence[Symbol], bindings: Mapping[Symbol, Size]
@@ -172,17 +172,19 @@ class Region:
             given = zip(block.arguments, operands if reduced else inputs, strict=False)
             elements = [body.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
             stored = [body.arithmetic.to_storage(x) for x in compute(body, elements)]
-            linalg.yield_(stored if reduced else self._distinct(stored))
+            linalg.yield_(stored if reduced or len(stored) == 1 else self._distinct(stored))
         for inner in reversed(list(block.operations)[:-1]):
             _erase_if_unused(inner)
         return [attrs.evolve(x, value=value) for x, value in zip(outputs, op.results, strict=True)]
 
     def _distinct(self, values: Sequence[ir.Value]) -> list[ir.Value]:
         """IREE mixes up the results of a region if it finds two equal, so it must not see that."""
-        zero, results = Lanes(self._zero, dtypes.INT32, 1), [values[0]]
-        for number, value in enumerate(values[1:], 1):
-            filler = arith.constant(value.type, 0.0 if isinstance(value.type, ir.FloatType) else 0)
-            results.append(arith.select(zero.equals(number).value, filler, value))
+        zero, results = Lanes(self._zero, dtypes.INT32, 1), []
+        for number, value in enumerate(values, 1):
+            # Each has a filler of its own, since a choice between equal constants would fold.
+            filler = float(number) if isinstance(value.type, ir.FloatType) else number
+            never = zero.equals(number).value
+            results.append(arith.select(never, arith.constant(value.type, filler), value))
         return results
 
     def _body(self, nest: Sequence[Symbol]) -> Body:
@@ -201,19 +203,6 @@ class Region:
 def point_with(known: Mapping[Load, Operand], elements: Sequence[Lanes]) -> Point:
     """A point at which the loads that became operands are their elements."""
     return Point(known=dict(zip(known, elements, strict=False)))
-
-
-def _opaque(type_: ir.Type, number: int | ir.Value) -> ir.Value:
-    """An integer that IREE knows nothing about, made before the first launch."""
-    if isinstance(number, int):
-        place = ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block)
-    elif isinstance(number, ir.OpResult):
-        place = ir.InsertionPoint.after(number.owner)
-    else:
-        place = ir.InsertionPoint.at_block_begin(number.owner)
-    with place:
-        convert = arith.constant if isinstance(number, int) else arith.index_cast
-        return create("util.optimization_barrier", [type_], [convert(type_, number)])[0]
 
 
 def _erase_if_unused(op: ir.Operation) -> None:
