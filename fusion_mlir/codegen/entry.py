@@ -126,11 +126,17 @@ def create(
     return list(ir.Operation.create(name, list(results), operands, attributes).results)
 
 
-def opaque(type_: ir.Type, number: int) -> ir.Value:
-    """A constant whose value IREE cannot see."""
-    # Between two launches, a barrier would make IREE submit them separately.
-    with ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block):
-        return create("util.optimization_barrier", [type_], [arith.constant(type_, number)])[0]
+def opaque(type_: ir.Type, number: int | ir.Value) -> ir.Value:
+    """An integer that IREE knows nothing about, made before the first launch."""
+    if isinstance(number, int):
+        place = ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block)
+    elif isinstance(number, ir.OpResult):
+        place = ir.InsertionPoint.after(number.owner)
+    else:
+        place = ir.InsertionPoint.at_block_begin(number.owner)
+    with place:
+        convert = arith.constant if isinstance(number, int) else arith.index_cast
+        return create("util.optimization_barrier", [type_], [convert(type_, number)])[0]
 
 
 def dynamic_dims(value: ir.Value) -> list[ir.Value]:

@@ -21,6 +21,7 @@ from fusion_mlir.graph.descriptions import Attributes
 from fusion_mlir.graph.dtypes import Literal
 from fusion_mlir.graph.graph import ancestry
 from fusion_mlir.graph.origins import Origin
+from fusion_mlir.graph.primitives import MATHS
 from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.graph.values import Step, Value
 from fusion_mlir.lazy.batches import RANDOM_DRAW, Batch
@@ -30,6 +31,7 @@ from fusion_mlir.runtime.device import Array, Device
 
 # A stream runs by itself after at least this many primitives, and at most twice as many.
 LENGTH = 512
+_LENGTHS = dict.fromkeys(MATHS, 8)  # These take that much longer to compile.
 # Or when it keeps many inputs alive, as `total += fm.asarray(chunk)` does in a loop.
 _MANY_INPUTS, _MANY_BYTES = 8, 1 << 29
 _MOST_UNCHECKED = 64
@@ -85,7 +87,7 @@ class _Stream:
                 elif step.serial > self._newest and step not in new:
                     new.add(step)
                     pending.append(step)
-        self._length += len(new)
+        self._length += sum(_LENGTHS.get(step.name, 1) for step in new)
         self._newest = last.serial
 
     def _keep_alive(self, leaf: Value) -> None:
