@@ -239,7 +239,7 @@ def _call(call: Call, entry: Function, args: Sequence[Any], kwargs: dict[str, An
         return call.fresh(result, row_major=row_major, scalar=memory is Memory.FRESH)
     if memory is Memory.VIEWS and isinstance(result, tuple):
         return tuple(_place(call, memory, x, [y], True) for x, y in zip(result, args, strict=True))
-    return _place(call, memory, result, args if memory is Memory.UNKNOWN else [first], row_major)
+    return _place(call, memory, result, [first, *args], row_major)
 
 
 def _record(entry: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -267,6 +267,8 @@ def _on_selection(entry: Function, args: Sequence[Any], kwargs: dict[str, Any]) 
     def record(*full: Any) -> Any:
         replaced = dict(zip(places, full, strict=True))
         result = entry.record(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
+        if isinstance(result, Placed) and result.memory is Memory.IN_PLACE:
+            raise refusal(f"{entry.name} in place on `x[mask]`", "assign its result")
         return result.value if isinstance(result, Placed) else result
 
     return selections.elementwise(record, [args[place] for place in places])
@@ -279,7 +281,7 @@ def _is_array(x: Any) -> bool:
 def _place(
     call: Call, memory: Memory, result: Any, operands: Sequence[Any], row_major: bool
 ) -> Any:
-    """A result that NumPy may keep in the memory of one of `operands`."""
+    """A result that NumPy may keep in the memory of an operand."""
     if isinstance(result, tuple | list):
         return type(result)(_place(call, memory, x, operands, row_major) for x in result)
     for operand in operands:

@@ -50,6 +50,7 @@ class Masked(ArrayMethods):
             indices = as_value(places, device)
             taken = build.take(self._values._value, indices, self._axis, checked=False)
             self._settled = Tensor._of(taken, device, contiguous=self._axis == 0)
+            self._settled._storage.may_share_with(self._values._storage)
         return self._settled
 
     @property
@@ -70,7 +71,9 @@ class Masked(ArrayMethods):
         # `x[mask][:, ...]` leaves the selected axis alone.
         if chosen and self._axis == 0 and isinstance(key, tuple) and _spares_first_axis(key):
             values = self._values[key]
-            return Masked(Selection(values._value, chosen.keep, 0), values._cell.device)
+            part = Masked(Selection(values._value, chosen.keep, 0), values._cell.device)
+            part._values._storage.may_share_with(self._values._storage)  # A view, in NumPy.
+            return part
         return self.__fusion_tensor__()[key]
 
 

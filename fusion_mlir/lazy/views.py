@@ -83,9 +83,9 @@ class Storage:
     def read(self) -> Value:
         if self._rivals is not None and self._rivals.writes != self._writes_seen:
             raise TraceError(
-                "this array was reshaped from or into another that has since been written, and "
+                "this array was made from or into another that has since been written, and "
                 "whether NumPy would show that write here depends on the layout in memory; "
-                "call .copy() before reshaping"
+                "call .copy() before reshaping or slicing it"
             )
         return self.cell.value
 

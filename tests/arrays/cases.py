@@ -87,6 +87,7 @@ x = m.T.reshape(-1, order="F"); x[1] = 9; y = f.flatten(); y[0] = 1; m, f
 x = (m.T + 1).reshape(-1); x[0] = 9; x
 x = np.asarray(m); x[0] = 1; y = np.array(f); y[0] = 1; z = n.astype("i4", copy=False); z[0] = 1; m, f, n
 a, rest = np.split(v, [3]); rest[:] = 0; np.flip(m)[0] = 1; np.atleast_2d(w)[0, 1] = 2; v, m, w
+np.einsum("ii->i", q)[1:] = 0; np.einsum("ij->ji", h)[0] = 1; np.ascontiguousarray(m)[0] = 1; np.ascontiguousarray(f.T)[0] = 1; q, h, m, f
 d = q.diagonal(); wide = np.broadcast_to(v, (2, 7)); q += 1; v[0] = 5; d, wide
 row = m[i[1]]; row[0] = 9; m[i[2]] += 1; m[i[0], k[0]] = 4; m, row
 v[i] = w; m[i, k] = v; c[:, i] = 0; f[[0, 0], 1:] += 1; n[:, [-1, 0]] = [7, 8]; v, m, c, f, n

@@ -125,7 +125,8 @@ def compiled(graph, data, **options):
 def assert_same(found, wanted, *, ulps=0, floor=0.0, label=""):
     """Equal in dtype, shape and value. With `ulps`, relative to the larger of value and `floor`."""
     wanted = np.asarray(wanted)
-    assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), label
+    kinds = (found.dtype, found.shape), (wanted.dtype, wanted.shape)
+    assert kinds[0] == kinds[1], f"{label}: {kinds}"
     if wanted.dtype.kind in "biu":
         np.testing.assert_array_equal(found, wanted, err_msg=label)
         return

@@ -131,6 +131,11 @@ def test_a_mask_is_read_only_outside_a_trace():
         fm.jit(lambda x: x[x > 0])(np.ones(3))
 
 
+def test_what_a_mask_leaves_out_does_not_spoil_a_gradient():
+    gradient = fm.grad(lambda x: np.sqrt(x[x > 0]).sum())(np.array([4.0, -1.0, 0.0]))
+    assert gradient.tolist() == [0.25, 0, 0]
+
+
 def test_an_ndarray_can_be_written_from_a_tensor():
     total = np.ones(3)
     total += fm.asarray([1.0, 2.0, 3.0])

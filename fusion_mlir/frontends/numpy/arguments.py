@@ -61,7 +61,7 @@ def is_data(x: Any) -> bool:
 
 def operand(x: Any) -> Any:
     """A value; or `x` itself if it is a Python number, which takes its dtype from the others."""
-    return x if weak_type(x) else array(x)
+    return x if isinstance(x, Value) or weak_type(x) else array(x)
 
 
 def array(x: Any, dtype: Any = None) -> Value:

@@ -15,7 +15,7 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.numpy import arguments, products, shapes, ufuncs
 from fusion_mlir.frontends.numpy.reductions import reduce
-from fusion_mlir.frontends.numpy.table import Memory, Order, implements
+from fusion_mlir.frontends.numpy.table import Memory, Order, Placed, implements
 from fusion_mlir.graph import build, dtypes, sizes
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.graph.values import Value, broadcast_shapes
@@ -81,7 +81,7 @@ def _without_repeats(x: Value, labels: list[str]) -> _Term:
     return _Term(x, tuple(labels))
 
 
-@implements("einsum", memory=Memory.UNKNOWN, order=Order.UNKNOWN)
+@implements("einsum", order=Order.UNKNOWN)
 def einsum(
     *operands: Any,
     out: Any = None,
@@ -89,17 +89,17 @@ def einsum(
     order: Any = "K",
     casting: Any = "safe",
     optimize: Any = False,
-) -> Value:
+) -> Value | Placed:
     subscripts, arrays = _spelt(operands)
     inputs, arrow, output = subscripts.partition("->")
     texts, values = inputs.split(","), [arguments.array(x) for x in arrays]
     if len(texts) != len(values):
         raise ArgumentError(f"{subscripts!r} names {len(texts)} operands, not {len(values)}")
     common = arguments.result_type(*values) if dtype is None else dtypes.as_dtype(dtype)
-    terms = []
+    carried, terms = common if len(values) == 1 else dtypes.accumulator(common), []
     for text, x in zip(texts, values, strict=True):
         arguments.check_cast(x.dtype, common, casting)
-        terms.append(_without_repeats(x.astype(dtypes.accumulator(common)), _labels(text, x.ndim)))
+        terms.append(_without_repeats(x.astype(carried), _labels(text, x.ndim)))
     extent: dict[str, Size] = {}
     for term in terms:
         for label, size in zip(term.labels, term.value.shape, strict=True):
@@ -112,7 +112,9 @@ def einsum(
     terms = [_Term(t.value.broadcast_to([extent[i] for i in t.labels]), t.labels) for t in terms]
     while len(terms) > 1:
         terms = _after_cheapest_product(terms, set(wanted), extent)
-    return terms[0].summed_down_to(set(wanted)).arranged(wanted).astype(common)
+    result = terms[0].summed_down_to(set(wanted)).arranged(wanted).astype(common)
+    # With one operand and nothing summed, NumPy gives a view.
+    return Placed(result, Memory.VIEW) if len(values) == 1 and wanted and out is None else result
 
 
 def _after_cheapest_product(

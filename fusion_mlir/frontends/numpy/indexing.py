@@ -108,7 +108,11 @@ def read(x: Value, key: Key) -> Value | Selection:
         return view
     merged = _merge(view, key)
     if key.mask is not None:
-        return Selection(merged.value, arguments.flattened(key.mask[0]), merged.axis)
+        chosen = Selection(merged.value, arguments.flattened(key.mask[0]), merged.axis)
+        if x.dtype not in dtypes.FLOATS:
+            return chosen
+        # What is left out becomes harmless, or `np.log(x[x > 0])` would have NaN for a gradient.
+        return attrs.evolve(chosen, values=build.select(chosen.mask, chosen.values, 1))
     places = _places(key)
     taken = build.take(merged.value, places.indices, merged.axis, checked=places.checked)
     return taken if places.keep is None else Selection(taken, places.keep, merged.axis)

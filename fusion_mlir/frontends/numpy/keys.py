@@ -163,6 +163,8 @@ def position(index: Size, length: Size, axis: int) -> Size:
 
 def bounds(item: slice, length: Size) -> tuple[Size, Size, int]:
     """The start, count and step of a slice."""
+    if item.start is None and item.stop is None and item.step is None:
+        return 0, length, 1
     step = 1 if item.step is None else arguments.integer(item.step)
     if step == 0:
         raise ArgumentError("slice step cannot be zero")

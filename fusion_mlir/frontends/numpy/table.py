@@ -21,7 +21,7 @@ class Memory(enum.Enum):
 
     FRESH = "a new array, or a scalar at rank 0"
     ARRAY = "a new array, even at rank 0"
-    VIEW = "a view of the first argument"
+    VIEW = "a view of an argument, if it is made of nothing but views"
     VIEWS = "a view of each argument"
     READ_ONLY = "a read-only view of the first argument"
     RESHAPED = "a view of the first argument if its strides allow, else a copy"
