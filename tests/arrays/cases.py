@@ -87,7 +87,7 @@ x = m.T.reshape(-1, order="F"); x[1] = 9; y = f.flatten(); y[0] = 1; m, f
 x = (m.T + 1).reshape(-1); x[0] = 9; x
 x = np.asarray(m); x[0] = 1; y = np.array(f); y[0] = 1; z = n.astype("i4", copy=False); z[0] = 1; m, f, n
 a, rest = np.split(v, [3]); rest[:] = 0; np.flip(m)[0] = 1; np.atleast_2d(w)[0, 1] = 2; v, m, w
-np.einsum("ii->i", q)[1:] = 0; np.einsum("ij->ji", h)[0] = 1; np.ascontiguousarray(m)[0] = 1; np.ascontiguousarray(f.T)[0] = 1; q, h, m, f
+np.einsum("ii->i", q)[1:] = 0; np.einsum("ij->ji", h)[0] = 1; np.ascontiguousarray(m)[0] = 1; q, h, m
 d = q.diagonal(); wide = np.broadcast_to(v, (2, 7)); q += 1; v[0] = 5; d, wide
 row = m[i[1]]; row[0] = 9; m[i[2]] += 1; m[i[0], k[0]] = 4; m, row
 v[i] = w; m[i, k] = v; c[:, i] = 0; f[[0, 0], 1:] += 1; n[:, [-1, 0]] = [7, 8]; v, m, c, f, n
@@ -151,6 +151,7 @@ np.cross(n[:, :3], n[0, 2:]), np.cross(n[:3], n[1:], axis=0), m[np.tril_indices_
 
 # Whether these reshapes copy depends on the sizes too.
 LAYOUTS = lines("""
+np.ascontiguousarray(f.T)[0] = 1; f
 x = m.T.reshape(-1); x[0] = 9; y = m[:, 1:].ravel(); y[0] = 8; z = v[::2].ravel(); z[0] = 7; m, x, y, v
 x = m[:, 0].reshape(2, 2); x[1] = 9; y = c[:, :, ::-1].reshape(-1, 5); y[0] = 8; m, c
 """)

@@ -18,7 +18,7 @@ ELEMENTWISE = {
     if isinstance(ufunc, np.ufunc) and ufunc.signature is None and ufunc is not np.isnat
 }
 INEXACT = ("arc", "sin", "cos", "tan", "exp", "log", "cbrt", "hypot", "power", "float_power")
-# NumPy's own answer depends on the processor: for the sign of a zero, or for a cast of infinity.
+# NumPy's own answer depends on the processor when zeros of both signs meet.
 EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin")
 
 
@@ -55,7 +55,7 @@ def case_for(name, dtype):
 
 
 def check(dtype, run):
-    data, groups = data_for(dtype), {0: [], 5: []}
+    data, groups = data_for(dtype), {(0, 0): [], (5, 0): [], (5, 1): []}
     for name in ELEMENTWISE:
         case = case_for(name, dtype)
         try:
@@ -65,9 +65,10 @@ def check(dtype, run):
                 harness.record([case], data)
         else:
             inexact = name.startswith(INEXACT) and not name.startswith("logical")
-            groups[5 if inexact else 0].append(case)  # Our 4 ulp, and NumPy's own.
-    for ulps, cases in groups.items():
-        harness.check(cases, run, data, ulps=ulps)
+            # Our 4 ulp, and NumPy's own. logaddexp adds two terms near 1 that may cancel.
+            groups[5 * inexact, int(name.startswith("logaddexp"))].append(case)
+    for (ulps, floor), cases in groups.items():
+        harness.check(cases, run, data, ulps=ulps, floor=floor)
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
