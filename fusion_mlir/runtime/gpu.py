@@ -13,7 +13,7 @@ from fusion_mlir import targets
 from fusion_mlir.errors import DeviceError
 from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.device import Array, Device, failure, iree
+from fusion_mlir.runtime.device import Array, Device, failure, iree, vm_instance
 from fusion_mlir.runtime.pool import Block, Lease, Pool
 
 _MOST_IN_FLIGHT = 64
@@ -45,6 +45,7 @@ class Gpu(Device):
             self._hal = forks.immortal(driver.create_device(found[number]))
         except (RuntimeError, ValueError) as error:
             raise failure(f"could not open {name}", error) from None
+        vm_instance()  # It registers the types without which a reference to a buffer is null.
         self.description = str(found[number]["name"])
         self._timeline = forks.immortal(self._hal.create_semaphore(0))
         self._time = 0
