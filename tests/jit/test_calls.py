@@ -73,7 +73,7 @@ def test_arrays_made_inside():
         out = np.zeros(len(x) + 1)
         out[1:] = x
         ramp = np.linspace(0, 1, 3)
-        ramp += out
+        ramp += np.maximum.reduce([out, ramp])
         return ramp @ np.linalg.inv(np.array([[2.0, 0, 0], [0, 4, 0], [0, 0, 1]])), np.asarray(x)
 
     Both(function)(X)

@@ -174,6 +174,8 @@ def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: An
         try:
             if is_recordable:
                 return dispatch.call_function(function, args, kwargs, trace.arrays.device)
+            if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
+                args = _with_lists_stacked(args, at=ufunc is not function and function == ufunc.at)
             return function(*args, **kwargs)
         except TraceError as error:
             everything = _evaluated(everything, error)
@@ -185,6 +187,16 @@ def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: An
     args, kwargs = everything
     result = numbers.apply(function, *args, **kwargs) if has_traced else function(*args, **kwargs)
     return _as_tensors(result, trace)
+
+
+def _with_lists_stacked(args: tuple[Any, ...], *, at: bool) -> tuple[Any, ...]:
+    """A ufunc does not look for tensors inside a list. The indices of `at` stay a tuple."""
+    return tuple(
+        dispatch.call_function(np.array, (x,), {})
+        if isinstance(x, list | tuple) and _has(Tensor, x) and not (at and position == 1)
+        else x
+        for position, x in enumerate(args)
+    )
 
 
 def _makes_array(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
