@@ -73,7 +73,10 @@ class _Sort:
             replaced: dict[Term, Term] = dict.fromkeys(results, values)
         else:
             parts, items, origin = _with_position(key, variable)
-            lookup = Lookup("?origin", sizes.maximum(extent(variable), 1), term=origin)
+            # The lanes beyond the end of a row hold padding, and are loaded too.
+            length = sizes.maximum(extent(variable), 1)
+            last = terms.Position(INT64, indices=(length - 1,))
+            lookup = Lookup("?origin", length, term=terms.apply("min", origin, last))
             values = Rewriter({variable: lookup.expr})(value)
             replaced = {
                 r: terms.cast(origin, r.dtype) if r.gives_indices else values for r in results
@@ -138,7 +141,7 @@ class _Sort:
 
 
 def _signed(key: Term, dtype: DType) -> Term:
-    """An unsigned key as a signed one in the same order, since not every CPU compares the former."""
+    """An unsigned key as a signed one in the same order, which every CPU can compare."""
     return terms.apply("xor", terms.cast(key, dtype), terms.constant(dtypes.lowest(dtype), dtype))
 
 

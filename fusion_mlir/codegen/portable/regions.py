@@ -172,7 +172,7 @@ class Region:
             given = zip(block.arguments, operands if reduced else inputs, strict=False)
             elements = [body.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
             stored = [body.arithmetic.to_storage(x) for x in compute(body, elements)]
-            linalg.yield_(stored if reduced or len(stored) == 1 else self._disguised(stored))
+            linalg.yield_(stored if reduced else self._disguised(stored))
         for inner in reversed(list(block.operations)[:-1]):
             _erase_if_unused(inner)
         return [attrs.evolve(x, value=value) for x, value in zip(outputs, op.results, strict=True)]
@@ -184,8 +184,10 @@ class Region:
         """
         zero, results = Lanes(self._zero, dtypes.INT32, 1), []
         for number, value in enumerate(values, 1):
-            filler = arith.constant(value.type, 0.0 if isinstance(value.type, ir.FloatType) else 0)
-            results.append(arith.select(zero.equals(number).value, filler, value))
+            # Each has a filler of its own, since a choice between equal constants would fold.
+            filler = float(number) if isinstance(value.type, ir.FloatType) else number
+            never = zero.equals(number).value
+            results.append(arith.select(never, arith.constant(value.type, filler), value))
         return results
 
     def _body(self, nest: Sequence[Symbol]) -> Body:

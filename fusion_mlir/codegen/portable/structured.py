@@ -40,8 +40,8 @@ def is_plain(found: Iterable[Term], nest: Sequence[Symbol]) -> bool:
     def plain(term: Term) -> bool:
         if isinstance(term, Load):
             return term.buffer.space == "scalar" or dense_axes(term, nest) is not None
-        return isinstance(term, Constant) or (
-            isinstance(term, Apply) and term.name not in _BRANCHING
+        return (
+            term.name not in _BRANCHING if isinstance(term, Apply) else isinstance(term, Constant)
         )
 
     return all(map(plain, found))
