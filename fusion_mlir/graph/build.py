@@ -73,6 +73,11 @@ def conform(x: Value, shape: Sequence[Size]) -> Value:
     return x.broadcast_to(shape)
 
 
+def _decided(x: Value) -> Value:
+    """Shape rules allow for empty tensors, whatever the trace; its example can rule those out."""
+    return x.broadcast_to(tuple(map(guards.decided, x.shape)))
+
+
 def _check_axis(x: Value, axis: int) -> None:
     if not 0 <= axis < x.ndim:
         raise AxisError(f"axis {axis} is out of range for shape {x.shape}")
@@ -123,11 +128,11 @@ def pad(
     if all(amount == 0 for amount in (*low, *high, *gaps)):
         return x
     filler = fill if isinstance(fill, Value) else constant(fill, x.dtype)
-    return record("pad", x, filler, low=tuple(low), high=tuple(high), interior=gaps)
+    return _decided(record("pad", x, filler, low=tuple(low), high=tuple(high), interior=gaps))
 
 
 def window(x: Value, axis: int, size: Size, step: int = 1, dilation: int = 1) -> Value:
-    return record("window", x, axis=axis, size=size, step=step, dilation=dilation)
+    return _decided(record("window", x, axis=axis, size=size, step=step, dilation=dilation))
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:

@@ -91,6 +91,19 @@ def decide(left: Size, relation: str, right: Size) -> bool | None:
     return verdict
 
 
+def decided(size: Size) -> Size:
+    """`size`, with each min and max that an example decides replaced under a guard."""
+
+    def atom(each: sizes.Atom) -> Size:
+        if isinstance(each, sizes.Symbol):
+            return each.expr
+        function = {"floordiv": sizes.floordiv, "min": smaller, "max": larger}[each.function]
+        return function(decided(each.left), decided(each.right))
+
+    terms = sizes.terms_of(size)
+    return sizes.total(scale * sizes.product(map(atom, atoms)) for atoms, scale in terms)
+
+
 def smaller(left: Size, right: Size) -> Size:
     """`sizes.minimum`, kept simple by a guard where there is an example."""
     verdict = decide(left, "<=", right)

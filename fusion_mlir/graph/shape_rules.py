@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
 from fusion_mlir.graph import sizes
-from fusion_mlir.graph.guards import larger, require
+from fusion_mlir.graph.guards import require
 from fusion_mlir.graph.sizes import Shape, Size
 
 
@@ -103,7 +103,7 @@ def update_slice(x: Shape, update: Shape, *, starts: Shape, steps: tuple[int, ..
 
 def dilated(size: Size, dilation: int) -> Size:
     """The span of `size` elements that stand `dilation` apart."""
-    return size if dilation == 1 else larger((size - 1) * dilation + 1, 0)
+    return size if dilation == 1 else sizes.maximum((size - 1) * dilation + 1, 0)
 
 
 def pad(x: Shape, fill: Shape, *, low: Shape, high: Shape, interior: tuple[int, ...]) -> Shape:
@@ -117,7 +117,7 @@ def pad(x: Shape, fill: Shape, *, low: Shape, high: Shape, interior: tuple[int, 
 
 
 def window_count(length: Size, size: Size, step: int, dilation: int) -> Size:
-    return larger((length - dilated(size, dilation)) // step + 1, 0)
+    return sizes.maximum((length - dilated(size, dilation)) // step + 1, 0)
 
 
 def window(x: Shape, *, axis: int, size: Size, step: int, dilation: int) -> Shape:

@@ -63,3 +63,16 @@ def test_windows_with_varying_sizes():
     jitted = fm.jit(function)
     for shape in ((2, 1, 8, 8), (3, 1, 9, 11), (4, 1, 12, 7)):
         np.testing.assert_array_equal(jitted(ramp(*shape)), np.asarray(function(ramp(*shape))))
+
+
+def test_windows_and_convolutions_on_sizes_that_vary():
+    weight = np.arange(8, dtype=np.float32).reshape(2, 2, 2)
+
+    def smoothed(x):
+        wide = fm.ops.conv_transpose1d(fm.ops.conv1d(x, weight), weight, stride=2)
+        return np.lib.stride_tricks.sliding_window_view(wide, 3, axis=2).sum(-1)
+
+    jitted = fm.jit(smoothed)
+    for length in (9, 12, 31, 3):
+        x = np.arange(2 * length, dtype=np.float32).reshape(1, 2, length)
+        np.testing.assert_array_equal(jitted(x), fm.jit(smoothed, fuse=False)(x))
