@@ -41,7 +41,7 @@ def weight(array: NDArray[Any]) -> Value:
     """An array as a constant of the graph. It is not copied, so it must not change afterwards."""
     spec = TensorSpec(array.shape, array.dtype)
     if array.size == 1:
-        return constant(array.reshape(())[()], spec.dtype).reshape(spec.shape)
+        return constant(array.flat[0], spec.dtype).reshape(spec.shape)
     return Value(spec, data=np.asarray(array, spec.dtype, order="C"))
 
 

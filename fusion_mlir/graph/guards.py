@@ -97,7 +97,7 @@ def decided(size: Size) -> Size:
     def atom(each: sizes.Atom) -> Size:
         if isinstance(each, sizes.Symbol):
             return each.expr
-        function = {"floordiv": sizes.floordiv, "min": smaller, "max": larger}[each.function]
+        function = (sizes.FUNCTIONS | {"min": smaller, "max": larger})[each.function]
         return function(decided(each.left), decided(each.right))
 
     terms = sizes.terms_of(size)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import keyword
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias, Union
 
 import attrs
@@ -302,7 +302,7 @@ def maximum(left: Size, right: Size) -> Size:
     return Call("max", *sorted((left, right), key=str)).expr
 
 
-FUNCTIONS = {"floordiv": floordiv, "min": minimum, "max": maximum}
+FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {"floordiv": floordiv, "min": minimum, "max": maximum}
 
 
 def is_less(left: Size, right: Size) -> bool:

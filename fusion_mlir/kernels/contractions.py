@@ -151,7 +151,7 @@ def pack(
     kernel, row, column = contraction.kernel, contraction.row, contraction.column
     maps, packed = [], dict[Term, Term]()
     for term in contraction.side(row):
-        sources = (each.buffer for each in terms.walk([term]) if isinstance(each, Load))
+        sources = [each.buffer for each in terms.walk([term]) if isinstance(each, Load)]
         if _needs_rows(contraction, term) and in_place not in sources:
             nest = _used(term, (*contraction.batch, row, *kernel.reduced))
             store, packed[term] = scratch("rows", term, nest)
