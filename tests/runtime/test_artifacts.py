@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import tomllib
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -91,10 +92,8 @@ def test_every_variant_is_picked_by_features(saved, monkeypatch):
     for variant in filter(targets.runs_here, targets.resolve("cpu")):
         monkeypatch.setattr(targets, "host_features", lambda v=variant: frozenset(v.features))
         model = fm.load(saved, "cpu")
-        program = model._contents.programs[
-            next(t for t in model._contents.programs if t.name == variant.name)
-        ]()
-        assert model._bound.executable.program.code == program.code
+        code = zlib.decompress(container.open_container(saved).section(f"{variant.name}.code"))
+        assert model._bound.executable.program.code == code
         assert_works(model)
     monkeypatch.setattr(targets, "host_features", lambda: present - {"popcnt", "neon"})
     with pytest.raises(fm.DeviceError, match=r"needs (popcnt|neon), and this processor has"):
@@ -110,6 +109,7 @@ def test_a_missing_target(tmp_path):
         fm.load(tmp_path / "gpu.fusion", "cpu")
 
 
+@pytest.mark.thorough
 def test_the_same_graph_builds_the_same_bytes(saved, tmp_path, monkeypatch):
     fm.load(saved).save(tmp_path / "again.fusion")
     assert (tmp_path / "again.fusion").read_bytes() == saved.read_bytes()

@@ -190,6 +190,7 @@ def test_index_errors_name_the_current_graph_and_spoil_only_dependants(device):
             buffer.numpy()
 
 
+@pytest.mark.thorough
 def test_more_index_checks_than_one_status_word_holds():
     def function(table, indices):
         total = table

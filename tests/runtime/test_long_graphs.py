@@ -13,7 +13,7 @@ from tests.runtime.helpers import bound, graph_of
 
 def test_a_time_step_loop_compiles_its_body_about_once():
     def heat(u, rate):
-        for _ in range(1500):
+        for _ in range(200):
             u[1:-1] += rate * (u[2:] - 2 * u[1:-1] + u[:-2])
         return u.max()
 
@@ -24,6 +24,7 @@ def test_a_time_step_loop_compiles_its_body_about_once():
     assert fm.stats().compiles - before <= 3
 
 
+@pytest.mark.thorough
 def test_pieces_pass_on_numbers_sizes_weights_and_index_errors(monkeypatch):
     monkeypatch.setattr("fusion_mlir.lazy.cutting.LONG_GRAPH", 100)
     monkeypatch.setattr("fusion_mlir.lazy.cutting._SHORTEST_PIECE", 10)

@@ -56,6 +56,7 @@ print("done")
     assert run_python(DOUBLE + source, **environment) == "done\n"
 
 
+@pytest.mark.thorough
 def test_a_gpu_after_fork_suggests_spawn():
     require("vulkan")
     bound(doubling(), "vulkan")

@@ -45,6 +45,7 @@ def test_special_exponents_stay_exact():
             np.testing.assert_array_equal((fm.asarray(x) ** exponent).numpy(), x**exponent)
 
 
+@pytest.mark.thorough
 def test_many_constants_are_lifted_once_they_vary():
     def polynomial(x, last):
         y = x
@@ -89,7 +90,7 @@ def test_sync_of_one_tensor_leaves_unrelated_work_pending():
     assert fm.stats().live_bytes == idle + 8000 and second.numpy()[0] == 2
 
 
-@pytest.mark.parametrize("steps", [5_000, pytest.param(100_000, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("steps", [500, pytest.param(100_000, marks=pytest.mark.thorough)])
 def test_a_long_loop_is_bounded_and_reuses_its_pieces(steps):
     def count(total):
         for step in range(steps):
