@@ -54,13 +54,16 @@ _VULKAN = """#hal.device.target<"vulkan", [
       max_thread_count_per_workgroup = 128, max_workgroup_memory_bytes = 16384,
       max_workgroup_counts = [65535, 65535, 65535]>>}>]> : !hal.device"""
 
+# The name to compile for, and the memory that a group may share on every device that runs it.
+_CUDA_VARIANTS = {"sm_80": ("sm_80", 99 << 10), "sm_90": ("sm_90a", 227 << 10)}
+
 _CUDA = """#hal.device.target<"cuda", [
   #hal.executable.target<"cuda", "cuda-nvptx-fb", {iree_codegen.target_info =
     #iree_gpu.target<arch = "ARCH", features = "+ptx80", wgp = <
       compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
       subgroup = shuffle|arithmetic, subgroup_size_choices = [32],
       max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024,
-      max_workgroup_memory_bytes = 49152,
+      max_workgroup_memory_bytes = SHARED,
       max_workgroup_counts = [2147483647, 65535, 65535]>>}>]> : !hal.device"""
 
 
@@ -120,7 +123,10 @@ def _placed(module: ir.Module, target: Target) -> ir.Operation:
     """The module, or for a GPU a copy that names its device: no flag can describe those."""
     if target.kind == "cpu":
         return module.operation
-    text = _VULKAN if target.kind == "vulkan" else _CUDA.replace("ARCH", target.architecture)
+    text = _VULKAN
+    if target.kind == "cuda":
+        architecture, shared_bytes = _CUDA_VARIANTS[target.architecture]
+        text = _CUDA.replace("ARCH", architecture).replace("SHARED", str(shared_bytes))
     with module.context:
         copy = module.operation.clone(ip=False)
         copy.attributes["hal.device.targets"] = ir.ArrayAttr.get([ir.Attribute.parse(text)])

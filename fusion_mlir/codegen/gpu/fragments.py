@@ -1,0 +1,128 @@
+"""Products of tiles in shared memory on CUDA's tensor cores, by `mma.sync` or by `wgmma`.
+
+A tile is a stack of lines of 64 16-bit floats. The eight 16-byte chunks of each line are permuted
+by its number, so that no two of eight neighbouring lines keep a chunk in the same banks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from fusion_mlir.codegen.body import Body
+from fusion_mlir.codegen.gpu import ptx
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import dtypes
+from fusion_mlir.graph.dtypes import FLOAT32, INT32, INT64, DType
+from fusion_mlir.graph.sizes import Size
+
+LINE, CHUNK = 64, 8  # In elements.
+LINE_BYTES = 2 * LINE
+# The permutation repeats after this many bytes, so tiles start at multiples of it.
+PERIOD = 8 * LINE_BYTES
+STEP = 16  # The depth of one instruction.
+WARPGROUP = 4 * ptx.WARP
+
+
+@attrs.frozen
+class Tile:
+    """Rows or columns of an operand, `LINE` deep, from the byte address `start` on.
+
+    If `along_depth`, each has a line. Else each layer has a line for every 64 of them.
+    """
+
+    start: Size
+    along_depth: bool
+
+    def line_and_chunk(self, place: Size, layer: Size) -> tuple[Size, Size]:
+        if self.along_depth:
+            return place, layer // CHUNK
+        return place // LINE * LINE + layer, place % LINE // CHUNK
+
+    def place_and_layer(self, line: Size, chunk: Size) -> tuple[Size, Size]:
+        if self.along_depth:
+            return line, chunk * CHUNK
+        return line // LINE * LINE + chunk * CHUNK, line % LINE
+
+    def address(self, body: Body, line: Size, chunk: Size) -> ir.Value:
+        sides = [body.loops.index(side) for side in (chunk, line % 8)]
+        moved = body.loops.hoisted(sides, lambda: arith.xori(*sides), ("xor", *sides))
+        place = self.start + line * LINE_BYTES + body.loops.name(moved, 8) * 16
+        return body.indices.integers(place, 1, INT32).value
+
+
+def type_name(dtype: DType) -> str:
+    return "f16" if dtype == dtypes.FLOAT16 else "bf16"
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + n}" for n in range(count)) + "}"
+
+
+def _sums(values: Sequence[ir.Value]) -> list[Lanes]:
+    return [Lanes(value, FLOAT32, 1) for value in values]
+
+
+def place_of_sum(number: int, lane: Size) -> tuple[Size, Size]:
+    """The row and column of a thread's sum, in a strip of 16 rows that its warp holds."""
+    return lane // 4 + number // 2 % 2 * 8, number // 4 * 8 + lane % 4 * 2 + number % 2
+
+
+def load_square(body: Body, tile: Tile, place: Size, layer: Size, lane: Size) -> list[ir.Value]:
+    """A warp's registers for 16 rows or columns by 16 layers."""
+    line, chunk = tile.line_and_chunk(place + lane // 8 % 2 * 8, layer + lane // 16 * 8)
+    turned = "" if tile.along_depth else ".trans"
+    return ptx.assembly(
+        f"ldmatrix.sync.aligned.m8n8.x4{turned}.shared.b16 {_registers(0, 4)}, [$4];",
+        [tile.address(body, line + lane % 8, chunk)],
+        results=[ir.IntegerType.get_signless(32)] * 4,
+    )
+
+
+def multiply_squares(
+    sums: State, left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: DType
+) -> State:
+    """Adds the product of two squares to the eight sums that a thread holds of it."""
+    kind, own = type_name(dtype), _registers(0, 4)
+    text = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+        f"{own}, {_registers(4, 4)}, {_registers(8, 2)}, {own};"
+    )
+    halves = (([*left, *right[n::2]], [x.value for x in sums[4 * n : 4 * n + 4]]) for n in (0, 1))
+    return _sums([x for given, old in halves for x in ptx.assembly(text, given, updated=old)])
+
+
+def _descriptor(body: Body, tile: Tile, place: Size, layer: int) -> ir.Value:
+    line, chunk = tile.line_and_chunk(place, layer)
+    between_blocks, between_periods, is_permuted = LINE * LINE_BYTES // 16, PERIOD // 16, 1
+    layout = between_blocks << 16 | between_periods << 32 | is_permuted << 62
+    start = (tile.start + line * LINE_BYTES) // 16 + chunk
+    return (body.indices.integers(start, 1, INT64) | layout).value
+
+
+def start_product(
+    body: Body, sums: State, left: Tile, top: Size, right: Tile, dtype: DType
+) -> State:
+    """A warpgroup starts to add 64 rows of `left`, times `right`, to its sums."""
+    kind, count = type_name(dtype), len(sums)
+    turned = ", ".join(str(int(not tile.along_depth)) for tile in (left, right))
+    text, operands = ["wgmma.fence.sync.aligned;"], []
+    for layer in range(0, LINE, STEP):
+        first = count + len(operands)
+        operands += [_descriptor(body, left, top, layer), _descriptor(body, right, 0, layer)]
+        text.append(
+            f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
+            f"{_registers(0, count)}, ${first}, ${first + 1}, 1, 1, 1, {turned};"
+        )
+    text.append("wgmma.commit_group.sync.aligned;")
+    return _sums(ptx.assembly(" ".join(text), operands, updated=[x.value for x in sums]))
+
+
+def await_products(sums: State, pending: int) -> State:
+    """Waits for all but the last `pending` products."""
+    text = f"wgmma.wait_group.sync.aligned {pending};"
+    return _sums(ptx.assembly(text, updated=[x.value for x in sums]))

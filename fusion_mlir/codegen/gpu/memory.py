@@ -1,0 +1,140 @@
+"""Loads and stores on a GPU: a vector is one access if it is aligned, else one for each lane."""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, memref, vector
+
+from fusion_mlir.codegen import lanes, vectors
+from fusion_mlir.codegen.gpu import ptx
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.codegen.memory import Memory
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels.terms import Buffer
+
+ACCESS_BYTES = 16
+
+
+def is_aligned_run(address: Size, width: int) -> bool:
+    """Whether the lanes of `address` are consecutive, from a multiple of their number."""
+    first = address - vectors.lane(width)
+    same_in_all = sizes.symbols_of(first).isdisjoint(sizes.symbols_of(vectors.lane(width)))
+    return same_in_all and sizes.exact_quotient(first, width) is not None
+
+
+class GpuMemory(Memory):
+    """No access moves out of its block, since a branch may be what keeps it in bounds."""
+
+    def allocate(self, name: str, dtype: DType, size: int) -> Buffer:
+        """Memory that the threads of a group share."""
+        buffer = Buffer(name, dtype, size, "stack")
+        space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+        type_ = ir.MemRefType.get([size], lanes.storage_type(dtype), memory_space=space)
+        reference = self._loops.hoisted(
+            (), lambda: memref.alloc(type_, [], [], alignment=ACCESS_BYTES)
+        )
+        self.bind(buffer, reference, 0, written=True)
+        return buffer
+
+    def byte_address(self, buffer: Buffer, address: Size) -> Size:
+        """Where an element is, for instructions that take a pointer."""
+        reference = self._bindings[buffer].reference
+        start = self._loops.hoisted(
+            (), lambda: memref.extract_aligned_pointer_as_index(reference), buffer
+        )
+        return self._loops.name(start) + address * buffer.dtype.itemsize
+
+    def _is_whole(self, address: Size, width: int, count: Size | None) -> bool:
+        regular = self._indices.split(address)[1] == vectors.lane(width)
+        return count is None and regular and is_aligned_run(address, width)
+
+    def _each_lane(self, address: Size, width: int) -> list[Size]:
+        uniform, varying = self._indices.split(address)
+        if (offsets := vectors.lane_offsets(varying, width)) is not None:
+            return [uniform + offset for offset in offsets]
+        # A stray address may be negative, which no named size is.
+        places = self._indices.integers(sizes.maximum(address, 0), width)
+        return [
+            self._indices.name(vectors.shuffle(places, places, [n]), None) for n in range(width)
+        ]
+
+    def load(
+        self,
+        buffer: Buffer,
+        address: Size,
+        width: int = 1,
+        count: Size | None = None,
+        *,
+        may_stray: bool = False,
+    ) -> Lanes:
+        uniform, varying = self._indices.split(address)
+        type_ = lanes.widened(lanes.storage_type(buffer.dtype), width)
+
+        def place(at: Size, length: int, bounded: bool) -> tuple[ir.Value, list[ir.Value]]:
+            if not bounded:
+                return self._place(buffer, at)
+            reference, [index] = self._place(buffer, at)
+            # As an unsigned number, a negative address is too large as well.
+            last = self._loops.index(sizes.maximum(buffer.size - length, 0))
+            return reference, [arith.minui(index, last)]
+
+        clampable = isinstance(buffer.size, int) and buffer.size > 0 and buffer.size % width == 0
+        if varying == 0:
+            value, width = memref.load(*place(uniform, 1, may_stray)), 1
+        elif self._is_whole(address, width, count) and (clampable or not may_stray):
+            alignment = _alignment(buffer, width)
+            value = vector.load(type_, *place(uniform, width, may_stray), alignment=alignment)
+        else:
+            bounded = may_stray or count is not None
+            places = [place(at, 1, bounded) for at in self._each_lane(address, width)]
+            value = vector.from_elements(type_, [memref.load(*each) for each in places])
+        return self._arithmetic.from_storage(value, buffer.dtype, width)
+
+    def store(
+        self, buffer: Buffer, address: Size, x: Lanes, width: int = 1, count: Size | None = None
+    ) -> None:
+        value = self._arithmetic.to_storage(lanes.splat(x, width))
+        if width == 1:
+            memref.store(value, *self._place(buffer, address))
+        elif self._is_whole(address, width, count):
+            place = self._place(buffer, address - vectors.lane(width))
+            vector.store(value, *place, alignment=_alignment(buffer, width))
+        else:
+            for lane, at in enumerate(self._each_lane(address, width)):
+
+                def store_lane(lane: int = lane, at: Size = at) -> None:
+                    memref.store(vector.extract(value, [], [lane]), *self._place(buffer, at))
+
+                self._loops.when_positive(1 if count is None else count - lane, store_lane)
+
+    def combine_atomically(self, buffer: Buffer, address: Size, kind: str, x: Lanes) -> None:
+        def exactly(name: str) -> State:
+            memref.atomic_rmw(arith.AtomicRMWKind[name], x.value, *self._place(buffer, address))
+            return ()
+
+        def quickly(_: State) -> State:
+            pointer = self._indices.integers(self.byte_address(buffer, address), 1, dtypes.INT64)
+            ptx.assembly("red.global.add.f32 [$0], $1;", [pointer.value, x.value])
+            return ()
+
+        if x.dtype not in dtypes.FLOATS:
+            exactly("addi" if kind == "sum" else kind + ("s" if x.dtype in dtypes.SIGNED else "u"))
+        elif x.dtype == dtypes.FLOAT64:
+            exactly("addf")
+        else:
+            # The instruction flushes subnormals, which changes no sum with a term of this size.
+            is_tiny = abs(x) < 2.0**-100
+            self._loops.branch(is_tiny.value, (), lambda _: exactly("addf"))
+            self._loops.branch((~is_tiny).value, (), quickly)
+
+
+def _alignment(buffer: Buffer, width: int) -> int:
+    return min(ACCESS_BYTES, width * buffer.dtype.itemsize)
+
+
+def gpu_memory(memory: Memory) -> GpuMemory:
+    assert isinstance(memory, GpuMemory)
+    return memory

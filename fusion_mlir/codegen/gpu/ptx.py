@@ -1,0 +1,56 @@
+"""Instructions that only CUDA has, as inline assembly."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm
+
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.graph.dtypes import UINT32, UINT64
+
+WARP = 32
+
+_CONSTRAINTS = {"i32": "r", "i64": "l", "f32": "f"}
+
+
+def assembly(
+    text: str,
+    operands: Sequence[ir.Value] = (),
+    *,
+    results: Sequence[ir.Type] = (),
+    updated: Sequence[ir.Value] = (),
+) -> list[ir.Value]:
+    """Gives `results`, then the new values of `updated`.
+
+    In `text`, `$0` and on number the results, then the updated registers, then the operands.
+    """
+    types = [*results, *(value.type for value in updated)]
+    constraints = [f"={_CONSTRAINTS[str(type_)]}" for type_ in types]
+    constraints += [_CONSTRAINTS[str(value.type)] for value in operands]
+    constraints += [*map(str, range(len(results), len(types))), "~{memory}"]
+    joined = [llvm.StructType.get_literal(types)] if len(types) > 1 else types
+    attributes = {
+        "asm_string": ir.StringAttr.get(text),
+        "constraints": ir.StringAttr.get(",".join(constraints)),
+        "has_side_effects": ir.UnitAttr.get(),
+    }
+    op = ir.Operation.create("llvm.inline_asm", joined, [*operands, *updated], attributes)
+    if len(types) < 2:
+        return list(op.results)
+    return [llvm.extractvalue(type_, op.result, [n]) for n, type_ in enumerate(types)]
+
+
+def shuffle(x: Lanes, mode: str, operand: Lanes, threads: int) -> Lanes:
+    """`x` from another of the `threads` of a warp, as `shfl.sync` picks it."""
+    if x.dtype.itemsize == 8:
+        bits = x.view(UINT64)
+        low, high = (
+            shuffle(half.convert(UINT32), mode, operand, threads).convert(UINT64)
+            for half in (bits, bits >> 32)
+        )
+        return (low | high << 32).view(x.dtype)
+    text = f"shfl.sync.{mode}.b32 $0, $1, $2, {WARP - 1}, {(1 << threads) - 1};"
+    [value] = assembly(text, [x.value, operand.value], results=[x.value.type])
+    return Lanes(value, x.dtype, 1)

@@ -1,0 +1,179 @@
+"""The reduction schedules: a team of threads for each row, or for each chunk of a long one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from fusion_mlir.codegen import lanes
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import Combiners
+from fusion_mlir.codegen.gpu import threads
+from fusion_mlir.codegen.gpu.maps import map_launch
+from fusion_mlir.codegen.gpu.threads import Member, Teams, clamped, power_of_two
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels import gpu_choice, nests, splitting
+from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.kernel import Kernel, Store
+from fusion_mlir.kernels.terms import Reduce
+from fusion_mlir.targets import Target
+
+# A thread keeps up to this many elements of a row in registers, from one pass to the next.
+_RESIDENT = 32
+# A thread takes this many elements of a chunk, and adds that many without compensation.
+_SHARE = 64
+# Roughly what fills a large GPU.
+ENOUGH_THREADS = 1 << 17
+_COLUMNS = 32
+
+
+def teams_for(kernel: Kernel, length: Size, share: int, target: Target, *, adjacent: bool) -> Teams:
+    """Teams whose members take about `share` elements each, of rows of this length."""
+    most, rows = threads.most_threads(target), count(kernel.kept)
+    room = most if adjacent else most // power_of_two(extent(kernel.kept[-1]), _COLUMNS)
+    size = power_of_two(sizes.ceildiv(length, share), room)
+    if not isinstance(length, int) and sizes.is_less(rows * room, ENOUGH_THREADS):
+        size = room
+    return Teams(size, power_of_two(rows, most // size), adjacent)
+
+
+def is_too_long(length: Size, teams: Teams, target: Target) -> bool:
+    return target.kind == "vulkan" and not gpu_choice.is_short(length // teams.size)
+
+
+def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
+    kernel = nests.tidy(kernel)
+    phases = splitting.separate_phases(kernel)
+    if not kernel.reductions:
+        return [map_launch(each, target) for each in phases]
+    adjacent = gpu_choice.runs_along_rows(kernel)
+    kernel, variable = nests.merge(kernel, kernel.reduced)
+    length = extent(variable)
+    teams = teams_for(kernel, length, 8, target, adjacent=adjacent)
+    busy, chunk = count(kernel.kept) * teams.size, teams.size * _SHARE
+    # Splitting dependent reductions costs a pass over memory for each, so it needs good reason.
+    idle = (
+        sizes.is_less(4 * busy, ENOUGH_THREADS)
+        if len(phases) > 1
+        else not sizes.is_less(ENOUGH_THREADS, busy)
+    )
+    is_long = not sizes.is_nonnegative(2 * chunk - length)
+    if not (may_split and is_long and (idle or is_too_long(length, teams, target))):
+        return [reduction_launch(kernel, length, target, adjacent=adjacent)]
+    if len(phases) > 1:
+        return [launch for each in phases for launch in reduction_launches(each, target)]
+    partial, ending = splitting.split_reduction(kernel, chunk)
+    return [
+        _launch(
+            partial, attrs.evolve(teams, count=threads.most_threads(target) // teams.size), target
+        ),
+        *reduction_launches(ending, target, may_split=isinstance(length, int)),
+    ]
+
+
+def reduction_launch(kernel: Kernel, length: Size, target: Target, *, adjacent: bool) -> Launch:
+    """One launch for a kernel with one reduced variable, whose rows are at most `length` long."""
+    share = 4 * max(2, _width(kernel, adjacent, target))
+    return _launch(kernel, teams_for(kernel, length, share, target, adjacent=adjacent), target)
+
+
+def _width(kernel: Kernel, adjacent: bool, target: Target) -> int:
+    roots = [root for store in kernel.stores for root in store.roots]
+    return threads.exact_width(roots, kernel.reduced[0], target) if adjacent else 1
+
+
+def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
+    rows, width = count(kernel.kept), _width(kernel, teams.adjacent, target)
+
+    def emit(body: Body, group: Size) -> None:
+        member = Member(body, teams, target)
+        number = group * teams.count + member.team
+        point = Point().within(kernel.kept, clamped(body, number, rows))
+        _Row(body, kernel, member, teams.size, width, point, rows - number).emit()
+
+    return Launch.of(kernel, sizes.ceildiv(rows, teams.count), emit, teams.threads)
+
+
+@attrs.define
+class _Row:
+    """A member's part in each pass over a row. The row is a spare one unless `margin` is positive."""
+
+    body: Body
+    kernel: Kernel
+    member: Member
+    team_size: int
+    width: int
+    point: Point
+    margin: Size
+
+    @property
+    def _vectors(self) -> Size:
+        return self.point.resolve(extent(self.kernel.reduced[0])) // self.width
+
+    def _items(self, first: Size, steps: int) -> list[tuple[Size, Point]]:
+        """The member's points in these steps, each with a margin that is positive if it is real."""
+        items = []
+        for step in range(steps):
+            place = (first + step) * self.team_size + self.member.rank
+            start = clamped(self.body, place, self._vectors) * self.width
+            point = self.point.along(self.kernel.reduced[0], start, self.width)
+            items.append((self._vectors - place, point))
+        return items
+
+    def emit(self) -> None:
+        kernel, phases = self.kernel, self.kernel.phases
+        wide = [store for store in kernel.stores if kernel.varies_within_row(store)]
+        steps = sizes.ceildiv(self._vectors, self.team_size)
+        resident = None
+        if isinstance(steps, int) and 0 < steps * self.width <= _RESIDENT:
+            resident = self._items(0, steps)
+        for phase in range(max(phases.values()) + 1):
+            reductions = [each for each in kernel.reductions if phases[each] == phase + 1]
+            stores = [store for store in wide if phases[store.value] == phase]
+            if reductions or stores:
+                results = self._pass(reductions, stores, steps, resident)
+                for point in (self.point, *(point for _, point in resident or ())):
+                    point.known.update(zip(reductions, results, strict=True))
+        narrow = [store for store in kernel.stores if store not in wide]
+        threads.store_if(self.body, [self.margin, 1 - self.member.rank], narrow, self.point)
+
+    def _pass(
+        self,
+        reductions: Sequence[Reduce],
+        stores: Sequence[Store],
+        steps: Size,
+        resident: Sequence[tuple[Size, Point]] | None,
+    ) -> State:
+        body = self.body
+        combiners = Combiners(
+            body, reductions, self.width, in_blocks=not sizes.is_less(steps, _SHARE + 1)
+        )
+        roots = [*(x for each in reductions for x in each.operands), *(s.value for s in stores)]
+
+        def take(items: Sequence[tuple[Size, Point]], state: State) -> State:
+            threads.load_ahead(body, roots, [point for _, point in items])
+            for margin, point in items:
+                stepped = combiners.step(state, point, only_active=False)
+                if not sizes.is_less(0, margin):
+                    real = body.indices.nonnegative(margin - 1, 1)
+                    pairs = zip(stepped, state, strict=True)
+                    stepped = [lanes.select(real, new, old) for new, old in pairs]
+                state = stepped
+                threads.store_if(body, [self.margin, margin], stores, point)
+            return combiners.flush(state)
+
+        if resident is not None:
+            state = take(resident, combiners.start)
+        else:
+            batch = 8 if self.width == 1 else 4
+            state = body.loops.fold(
+                0,
+                sizes.ceildiv(steps, batch),
+                combiners.start,
+                lambda number, state: take(self._items(number * batch, batch), state),
+            )
+        return combiners.finish(state, across_lanes=True, across_threads=self.member.reduce)

@@ -1,0 +1,96 @@
+"""The scan schedule: a team goes along each row, a strip at a time, and carries its total on."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import combine
+from fusion_mlir.codegen.gpu import ptx, reductions, threads
+from fusion_mlir.codegen.gpu.threads import Member, Teams, clamped, power_of_two
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels import gpu_choice, nests, splitting, unfolding
+from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.terms import Scan
+from fusion_mlir.targets import Target
+
+# The elements that a thread loads at once.
+_BATCH = 8
+_BATCHES_PER_CHUNK = 8
+
+
+def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
+    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel = nests.coalesce(kernel)
+    length, adjacent = extent(variable), gpu_choice.runs_along_rows(kernel)
+    teams = _teams(kernel, length, adjacent, target)
+    chunk = teams.size * _BATCH * _BATCHES_PER_CHUNK
+    idle = sizes.is_less(4 * count(kernel.kept) * teams.size, reductions.ENOUGH_THREADS)
+    is_long = not sizes.is_nonnegative(2 * chunk - length)
+    gains = is_long and (idle or reductions.is_too_long(length, teams, target))
+    if not (may_split and gains and gpu_choice.is_regroupable(_scan(kernel))):
+        return [_launch(kernel, teams, target)]
+    totals, running, chunks = splitting.split_scan(kernel, chunk)
+    spread = Teams(teams.size, threads.most_threads(target) // teams.size, adjacent)
+    return [
+        reductions.reduction_launch(totals, chunk, target, adjacent=adjacent),
+        *scan_launches(running, target, may_split=isinstance(length, int)),
+        _launch(chunks, spread, target),
+    ]
+
+
+def _scan(kernel: Kernel) -> Scan:
+    return next(term for term in kernel.terms if isinstance(term, Scan))
+
+
+def _teams(kernel: Kernel, length: Size, adjacent: bool, target: Target) -> Teams:
+    size = reductions.teams_for(kernel, length, _BATCH, target, adjacent=adjacent).size
+    size = min(size, ptx.WARP) if gpu_choice.is_regroupable(_scan(kernel)) else 1
+    room = threads.most_threads(target) // size
+    return Teams(size, power_of_two(count(kernel.kept), room), adjacent)
+
+
+def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
+    [variable], scan, rows = kernel.reduced, _scan(kernel), count(kernel.kept)
+    batch = power_of_two(sizes.ceildiv(extent(variable), teams.size), _BATCH)
+    batch = batch if isinstance(extent(variable), int) else _BATCH
+    # A member takes `run` consecutive elements of a strip. Where exchanges are cheap it takes one,
+    # so that neighbouring threads touch neighbouring addresses.
+    in_order = not gpu_choice.is_regroupable(scan)
+    run = 1 if in_order or (teams.adjacent and target.kind == "cuda") else batch
+
+    def emit(body: Body, group: Size) -> None:
+        member, join = Member(body, teams, target), functools.partial(combine, body, scan.kind)
+        number = group * teams.count + member.team
+        row = Point().within(kernel.kept, clamped(body, number, rows))
+        length = row.resolve(extent(variable))
+        neutral = body.evaluate(unfolding.neutral(scan.kind, scan.dtype), Point())
+        start = body.evaluate(scan.operands[1], row.at({}))
+
+        def step(counter: Size, state: State) -> State:
+            first = counter * batch * teams.size + member.rank * run
+            places = [first + n // run * run * teams.size + n % run for n in range(batch)]
+            # What lies beyond the end reaches no element before it.
+            points = [row.at({variable: clamped(body, place, length)}) for place in places]
+            threads.load_ahead(body, [scan.operands[0]], points)
+            [carry] = state
+            for strip in range(0, batch, run):
+                own = (body.evaluate(scan.operands[0], at) for at in points[strip : strip + run])
+                running = list(itertools.accumulate(own, join))
+                before, total = member.scan(running[-1], neutral, join)
+                before = join(carry, before)
+                for n, value in enumerate(running, strip):
+                    points[n].known[scan] = join(before, value)
+                    margins = rows - number, length - places[n]
+                    threads.store_if(body, margins, kernel.stores, points[n])
+                carry = join(carry, total)
+            return [carry]
+
+        body.loops.fold(0, sizes.ceildiv(length, batch * teams.size), [start], step)
+
+    return Launch.of(kernel, sizes.ceildiv(rows, teams.count), emit, teams.threads)

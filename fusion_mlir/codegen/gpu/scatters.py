@@ -1,0 +1,98 @@
+"""The scatter schedules: a thread takes the updates of a row in order, or just one, atomically."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import combine
+from fusion_mlir.codegen.gpu import threads
+from fusion_mlir.codegen.gpu.memory import gpu_memory
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.dtypes import INT32
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import gpu_choice, indices, nests, terms
+from fusion_mlir.kernels.indices import count
+from fusion_mlir.kernels.kernel import Kernel, Store
+from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.targets import Target
+
+# Up to this many updates in a row are quickest in order.
+_FEW = 16
+
+
+def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
+    kernel = nests.coalesce(kernel)
+    [store], updates = kernel.stores, count(kernel.reduced)
+    if not sizes.is_nonnegative(_FEW - updates):
+        if store.kind == "assign":
+            return _last_wins(kernel, target)
+        if gpu_choice.has_atomic(store, target):
+            return [_in_parallel(kernel, store, target)]
+
+    def in_order(body: Body, row: Point) -> None:
+        body.loops.each(0, updates, lambda n: _update(body, store, row.within(kernel.reduced, n)))
+
+    return [_launch(kernel, kernel.kept, in_order, target)]
+
+
+def _last_wins(kernel: Kernel, target: Target) -> list[Launch]:
+    """The updates of each place vote for the last among them, which then writes."""
+    [store] = kernel.stores
+    assert store.condition is not None
+    votes = Buffer("votes", INT32, store.target.buffer.size)
+    vote, winner = (terms.load(votes, store.target.address, may_stray=x) for x in (False, True))
+    own = terms.Position(INT32, indices=(indices.position(kernel.reduced),))
+    has_won = terms.apply("eq", winner, own, dtype=store.condition.dtype)
+    rounds = [
+        Store(vote, terms.constant(0, INT32), "assign", store.condition),
+        Store(vote, own, "max", store.condition),
+        Store(store.target, store.value, "assign", terms.apply("and", store.condition, has_won)),
+    ]
+    return [_in_parallel(kernel, each, target) for each in rounds]
+
+
+def _in_parallel(kernel: Kernel, store: Store, target: Target) -> Launch:
+    adjacent = gpu_choice.runs_along_rows(kernel)
+    nest = kernel.kept + kernel.reduced if adjacent else kernel.reduced + kernel.kept
+
+    def visit(body: Body, point: Point) -> None:
+        _update(body, store, point, atomic=True)
+
+    return _launch(Kernel(kernel.kept, kernel.reduced, (store,)), nest, visit, target)
+
+
+def _update(body: Body, store: Store, point: Point, *, atomic: bool = False) -> None:
+    kind, target = store.kind, store.target
+    assert store.condition is not None and kind is not None
+
+    def write(state: State) -> State:
+        value = body.evaluate(store.value, point)
+        if kind == "assign":
+            body.write(target, value, point)
+        elif atomic:
+            address = body.address(target, point)
+            gpu_memory(body.memory).combine_atomically(target.buffer, address, kind, value)
+        else:
+            body.write(target, combine(body, kind, body.evaluate(target, point), value), point)
+        return state
+
+    body.loops.branch(body.evaluate(store.condition, point).value, (), write)
+
+
+def _launch(
+    kernel: Kernel, nest: Sequence[Symbol], visit: Callable[[Body, Point], None], target: Target
+) -> Launch:
+    """A thread for each point of `nest`."""
+    size, points = threads.most_threads(target), count(nest)
+
+    def emit(body: Body, group: Size) -> None:
+        place = group * size + threads.thread_number(body, size)
+        body.loops.when_positive(
+            points - place,
+            lambda: visit(body, Point().within(nest, threads.clamped(body, place, points))),
+        )
+
+    return Launch.of(kernel, sizes.ceildiv(points, size), emit, size)

@@ -1,0 +1,64 @@
+"""Sends each kernel to the GPU schedule that was chosen for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion_mlir.codegen.gpu import contractions, tensor_cores
+from fusion_mlir.codegen.gpu.maps import map_launch
+from fusion_mlir.codegen.gpu.reductions import reduction_launches
+from fusion_mlir.codegen.gpu.scans import scan_launches
+from fusion_mlir.codegen.gpu.scatters import scatter_launches
+from fusion_mlir.codegen.gpu.sorts import sort_launch
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.graph import sizes
+from fusion_mlir.kernels import gpu_choice, nests, splitting
+from fusion_mlir.kernels.contractions import Contraction
+from fusion_mlir.kernels.indices import count
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.targets import Target
+
+# A tile adds no more terms than this one after another, which bounds its rounding errors.
+_DEEPEST = 16384
+# A sum is cut into chunks of this depth where its tiles alone would leave the device idle.
+_SHALLOW = 1024
+
+
+def launches(
+    schedule: str, kernels: Sequence[Kernel], results: Sequence[Buffer], target: Target
+) -> list[Launch]:
+    if not kernels:  # The results are empty, but IREE wants them to come from a launch.
+        return [Launch(1, lambda body, group: None, (), results, 1)]
+    return [launch for kernel in kernels for launch in _launches(kernel, target)]
+
+
+def _launches(kernel: Kernel, target: Target) -> list[Launch]:
+    match gpu_choice.schedule_of(kernel, target):
+        case "scatter":
+            return scatter_launches(kernel, target)
+        case "scan":
+            return scan_launches(kernel, target)
+        case "sort":
+            return [sort_launch(kernel, target)]
+    if (contraction := gpu_choice.as_tiled(kernel, target)) is not None:
+        return _contraction_launches(kernel, contraction, target)
+    return reduction_launches(kernel, target) if kernel.reduced else [map_launch(kernel, target)]
+
+
+def _contraction_launches(kernel: Kernel, whole: Contraction, target: Target) -> list[Launch]:
+    depth = count(kernel.reduced)
+    idle = sizes.is_less(4 * contractions.tile_count(whole, 64, 64), contractions.ENOUGH_TILES)
+    chunk = _SHALLOW if idle else _DEEPEST
+    if sizes.is_less(0, depth) and sizes.is_nonnegative(max(chunk, 2 * _SHALLOW) - depth):
+        return _tiled(whole, target)
+    partial, ending = splitting.split_reduction(nests.merge(kernel, kernel.reduced)[0], chunk)
+    if (chunked := gpu_choice.as_tiled(partial, target)) is None:
+        return reduction_launches(kernel, target)
+    return [*_tiled(chunked, target), *reduction_launches(ending, target)]
+
+
+def _tiled(contraction: Contraction, target: Target) -> list[Launch]:
+    if tensor_cores.suits(contraction, target):
+        return tensor_cores.tensor_core_launches(contraction, target)
+    return [contractions.contraction_launch(contraction, target)]

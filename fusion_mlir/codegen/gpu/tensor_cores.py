@@ -1,0 +1,212 @@
+"""The contraction schedule for float16 and bfloat16 on CUDA, whose sums are float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+from iree.compiler.dialects import vector
+
+from fusion_mlir.codegen import lanes
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.gpu import contractions, feeds, fragments, ptx, threads
+from fusion_mlir.codegen.gpu.feeds import Feed
+from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, LINE_BYTES, PERIOD, STEP, Tile
+from fusion_mlir.codegen.gpu.maps import map_launch
+from fusion_mlir.codegen.gpu.memory import gpu_memory
+from fusion_mlir.codegen.gpu.threads import Shared
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.dtypes import FLOAT32, DType
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels import nests, terms
+from fusion_mlir.kernels.contractions import Contraction
+from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.targets import Target
+
+_HEIGHT, _THREADS = 128, 256
+_PADDING = 8
+
+
+@attrs.frozen
+class _Plan:
+    """A tile's width; how many slabs shared memory holds, and how many of them are being copied."""
+
+    width: int
+    stages: int
+    ahead: int
+
+    @property
+    def stage_bytes(self) -> int:
+        return (_HEIGHT + self.width) * LINE_BYTES
+
+
+def _plan(contraction: Contraction, target: Target) -> _Plan:
+    """The first two leave room for a second group, whose sums hide the other's epilogue."""
+    columns = estimate(extent(contraction.column))
+    tiles = estimate(contractions.tile_count(contraction, _HEIGHT, 128))
+    if columns <= 64 or tiles < contractions.ENOUGH_TILES:
+        return _Plan(64, 4, 3)
+    is_deep = estimate(count(contraction.kernel.reduced)) >= 2048
+    if target.architecture == "sm_90" and is_deep and tiles >= 4 * contractions.ENOUGH_TILES:
+        return _Plan(256, 4, 2)
+    return _Plan(128, 3, 2)
+
+
+def suits(contraction: Contraction, target: Target) -> bool:
+    lengths = extent(contraction.column), count(contraction.kernel.reduced)
+    is_large = min(map(estimate, lengths)) >= STEP
+    return target.kind == "cuda" and is_large and feeds.half_factors(contraction) is not None
+
+
+def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launch]:
+    kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduced)
+    contraction = attrs.evolve(contraction, kernel=kernel)
+    factors = feeds.half_factors(contraction)
+    assert factors is not None
+    left_maps, left = feeds.feed_for(factors[0], contraction.batch, contraction.row, depth)
+    right_maps, right = feeds.feed_for(factors[1], contraction.batch, contraction.column, depth)
+    plan = _plan(contraction, target)
+
+    def emit(body: Body, group: Size) -> None:
+        thread = threads.thread_number(body, _THREADS)
+        point, top, first = contractions.locate_tile(contraction, _HEIGHT, plan.width, group)
+        kind = _Warpgroups if target.architecture == "sm_90" else _Warps
+        cores = kind(body, plan, factors[0].dtype, thread)
+        shared = Shared.of(body, FLOAT32, (plan.stages * plan.stage_bytes + PERIOD) // 4)
+        sums = _sums(cores, shared, point, (left, right), (top, first))
+        _finish(cores, shared, contraction, point, (top, first), sums)
+
+    epilogue = kernel.rewritten(replaced={contraction.reduction: terms.constant(0, FLOAT32)})
+    reads = [*dict.fromkeys([left.load.buffer, right.load.buffer, *epilogue.reads])]
+    groups = contractions.tile_count(contraction, _HEIGHT, plan.width)
+    maps = [map_launch(each, target) for each in (*left_maps, *right_maps)]
+    return [*maps, Launch(groups, emit, reads, kernel.writes, _THREADS)]
+
+
+@attrs.frozen
+class _Warps:
+    """`mma.sync`: each warp sums two strips of 16 rows, across half of the tile."""
+
+    body: Body
+    plan: _Plan
+    dtype: DType
+    thread: Size
+
+    def _strips(self) -> tuple[list[Size], Size, int]:
+        """The first row of each of the warp's strips, their first column, and their width."""
+        warp, width = self.thread // ptx.WARP, self.plan.width // 2
+        return [warp // 2 * 32, warp // 2 * 32 + STEP], warp % 2 * width, width
+
+    def places(self) -> list[tuple[Size, Size]]:
+        """The row and column in the tile of each of the thread's sums."""
+        tops, left, width = self._strips()
+        within = [fragments.place_of_sum(n, self.thread % ptx.WARP) for n in range(width // 2)]
+        return [(top + row, left + column) for top in tops for row, column in within]
+
+    def publish(self) -> None:
+        threads.barrier()
+
+    def start(self, sums: State, left: Tile, right: Tile) -> State:
+        return sums
+
+    def complete(self, sums: State, left: Tile, right: Tile) -> State:
+        (tops, first, width), lane = self._strips(), self.thread % ptx.WARP
+        for layer in range(0, LINE, STEP):
+            rows = [fragments.load_square(self.body, left, top, layer, lane) for top in tops]
+            starts = range(0, width, STEP)
+            columns = [
+                fragments.load_square(self.body, right, first + n, layer, lane) for n in starts
+            ]
+            squares = enumerate((a, b) for a in rows for b in columns)
+            sums = [
+                x
+                for n, pair in squares
+                for x in fragments.multiply_squares(sums[8 * n : 8 * n + 8], *pair, self.dtype)
+            ]
+        return sums
+
+    def drain(self, sums: State) -> State:
+        return sums
+
+
+class _Warpgroups(_Warps):
+    """`wgmma`: four warps together sum a strip each, across the tile, while they go on copying."""
+
+    def _strips(self) -> tuple[list[Size], Size, int]:
+        return [self.thread // ptx.WARP * STEP], 0, self.plan.width
+
+    def publish(self) -> None:
+        ptx.assembly("fence.proxy.async.shared::cta;")
+        threads.barrier()
+
+    def start(self, sums: State, left: Tile, right: Tile) -> State:
+        top = self.thread // fragments.WARPGROUP * LINE
+        return fragments.start_product(self.body, sums, left, top, right, self.dtype)
+
+    def complete(self, sums: State, left: Tile, right: Tile) -> State:
+        return fragments.await_products(sums, self.plan.stages - self.plan.ahead - 1)
+
+    def drain(self, sums: State) -> State:
+        return fragments.await_products(sums, 0)
+
+
+def _sums(
+    cores: _Warps, shared: Shared, point: Point, sides: Sequence[Feed], corner: Sequence[Size]
+) -> State:
+    body, plan = cores.body, cores.plan
+    base = sizes.ceildiv(gpu_memory(body.memory).byte_address(shared.buffer, 0), PERIOD) * PERIOD
+
+    def starts(slab: Size) -> tuple[Size, Size]:
+        first = base + slab % plan.stages * plan.stage_bytes
+        return first, first + _HEIGHT * LINE_BYTES
+
+    def copy(slab: Size) -> None:
+        parts = zip(sides, starts(slab), corner, (_HEIGHT, plan.width), strict=True)
+        for feed, start, first, length in parts:
+            feed.copy(body, point, start, (first, slab * LINE), length, cores.thread, _THREADS)
+        feeds.end_copies()
+
+    def step(slab: Size, sums: State) -> State:
+        tiles = [feed.tile(start) for feed, start in zip(sides, starts(slab), strict=True)]
+        feeds.await_copies(plan.ahead - 1)
+        cores.publish()
+        sums = cores.start(sums, *tiles)
+        copy(slab + plan.ahead)
+        return cores.complete(sums, *tiles)
+
+    body.loops.each(0, plan.ahead, copy)
+    slabs = sizes.ceildiv(point.resolve(extent(sides[0].depth)), LINE)
+    zeros = [body.constant(0, FLOAT32, 1)] * len(cores.places())
+    return cores.drain(body.loops.fold(0, slabs, zeros, step))
+
+
+def _finish(
+    cores: _Warps,
+    shared: Shared,
+    contraction: Contraction,
+    point: Point,
+    corner: tuple[Size, Size],
+    sums: State,
+) -> None:
+    """The sums go through shared memory, so that the epilogue runs on whole vectors of a row."""
+    body, width = cores.body, cores.plan.width
+    stride = width + _PADDING
+    feeds.await_copies(0)
+    threads.barrier()
+    for (row, column), x, y in zip(cores.places()[::2], sums[::2], sums[1::2], strict=True):
+        pair = vector.from_elements(lanes.register_type(FLOAT32, 2), [x.value, y.value])
+        shared.put(row * stride + column, Lanes(pair, FLOAT32, 2))
+    threads.barrier()
+
+    def finish(turn: Size) -> None:
+        first = (turn * _THREADS + cores.thread) * CHUNK
+        row, column = first // width, first % width
+        found = shared.get(row * stride + column, CHUNK)
+        contractions.finish_vector(
+            body, contraction, point, corner[0] + row, corner[1] + column, found
+        )
+
+    body.loops.each(0, _HEIGHT * width // (_THREADS * CHUNK), finish)

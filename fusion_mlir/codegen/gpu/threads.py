@@ -1,0 +1,228 @@
+"""The threads of a group: how they divide work, and how they pass values to each other."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+import attrs
+from iree.compiler.dialects import gpu
+
+from fusion_mlir.codegen import lanes, vectors
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.gpu import ptx
+from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, is_aligned_run
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import dtypes, sizes
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import terms
+from fusion_mlir.kernels.indices import estimate, extent
+from fusion_mlir.kernels.kernel import Store
+from fusion_mlir.kernels.terms import Buffer, Load, Term
+from fusion_mlir.targets import Target
+
+Merge: TypeAlias = Callable[[State, State], State]
+
+# How many partners a thread reads in one exchange through shared memory.
+_FAN_IN = 8
+
+
+def most_threads(target: Target) -> int:
+    """Vulkan promises no more than this, and CUDA gains nothing from more."""
+    return 256 if target.kind == "cuda" else 128
+
+
+def shared_bytes(target: Target) -> int:
+    """What a group may share on every device of the target's kind."""
+    return (48 if target.kind == "cuda" else 16) << 10
+
+
+def power_of_two(size: Size, most: int) -> int:
+    """The first power of two that reaches `size`, but no more than `most`."""
+    return min(most, 1 << (max(estimate(size), 1) - 1).bit_length())
+
+
+def access_width(roots: Iterable[Term], variable: Symbol, target: Target) -> int:
+    """How many elements along `variable` a thread takes at once: more than one if that aligns."""
+    everything = [term for term in terms.walk(roots) if variable in term.variables]
+    accesses = [term for term in everything if isinstance(term, Load)]
+    # IREE's SPIR-V is invalid where it takes a vector from a buffer of scalars.
+    if target.kind != "cuda" or not accesses:
+        return 1
+    width = ACCESS_BYTES // max(2, *(each.dtype.itemsize for each in accesses))
+    moved = {variable: Symbol("#vector").expr * width + vectors.lane(width)}
+    largest = max(estimate(each.buffer.size) for each in accesses)
+
+    def suits(access: Load) -> bool:
+        address = sizes.substitute(access.address, moved)
+        is_cached = 16 * estimate(access.buffer.size) <= largest
+        is_direct = all(variable not in lookup.term.variables for lookup in access.lookups)
+        return is_cached or (is_direct and is_aligned_run(address, width))
+
+    return width if all(map(suits, accesses)) else 1
+
+
+def exact_width(roots: Iterable[Term], variable: Symbol, target: Target) -> int:
+    """`access_width`, if that leaves nothing over."""
+    width = access_width(roots, variable, target)
+    return width if sizes.exact_quotient(extent(variable), width) is not None else 1
+
+
+def clamped(body: Body, position: Size, count: Size) -> Size:
+    """`position`, or if that is too far the last of `count`, which must be positive.
+
+    A spare thread repeats another's loads, so that no branch stands between loads.
+    """
+    if sizes.is_less(position, count):
+        return position
+    return body.loops.name(body.loops.index(sizes.minimum(position, count - 1)), count)
+
+
+def load_ahead(body: Body, roots: Iterable[Term], points: Sequence[Point]) -> None:
+    """Starts the loads of all points before any is used, so that their waits overlap."""
+    loads = [term for term in terms.walk(roots, points[0].known) if isinstance(term, Load)]
+    for load in loads:
+        for point in points:
+            body.evaluate(load, point)
+
+
+def store_if(body: Body, margins: Sequence[Size], stores: Sequence[Store], point: Point) -> None:
+    """Stores where all `margins` are positive. The values are computed in any case."""
+    values = [body.evaluate(store.value, point) for store in stores]
+
+    def write() -> None:
+        for store, value in zip(stores, values, strict=True):
+            body.write(store.target, value, point)
+
+    if stores:
+        body.loops.when_positive(functools.reduce(sizes.minimum, margins), write)
+
+
+def barrier() -> None:
+    gpu.barrier()
+
+
+def thread_number(body: Body, count: int) -> Size:
+    return 0 if count == 1 else body.loops.name(gpu.thread_id(gpu.Dimension.x), count)
+
+
+def carrier(dtype: DType) -> DType:
+    """The type, of 4 bytes or more, in which a value goes from thread to thread."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtypes.INT32
+
+
+def carried(x: Lanes, dtype: DType) -> Lanes:
+    """`x` as its carrier, or a carrier as the `dtype` that it stands for."""
+    return x.differs(0) if dtype == dtypes.BOOL else x.convert(dtype)
+
+
+@attrs.frozen
+class Shared:
+    """An array that the threads of a group share."""
+
+    body: Body
+    dtype: DType
+    buffer: Buffer
+
+    @staticmethod
+    def of(body: Body, dtype: DType, size: int) -> Shared:
+        return Shared(body, dtype, body.memory.allocate("shared", carrier(dtype), size))
+
+    def get(self, address: Size, width: int = 1) -> Lanes:
+        found = self.body.memory.load(self.buffer, address + vectors.lane(width), width)
+        return carried(found, self.dtype)
+
+    def put(self, address: Size, x: Lanes) -> None:
+        value = carried(x, self.buffer.dtype)
+        self.body.memory.store(self.buffer, address + vectors.lane(x.width), value, x.width)
+
+
+@attrs.frozen
+class Teams:
+    """A group as `count` teams of `size` threads, each team with a row of its own.
+
+    Neighbouring threads are in the same team if `adjacent`, and else in neighbouring teams.
+    """
+
+    size: int
+    count: int
+    adjacent: bool
+
+    @property
+    def threads(self) -> int:
+        return self.size * self.count
+
+    @property
+    def stride(self) -> int:
+        return 1 if self.adjacent else self.count
+
+
+class Member:
+    """One thread's view of its team. All threads of the group must make the same exchanges."""
+
+    def __init__(self, body: Body, teams: Teams, target: Target) -> None:
+        self._body, self._teams = body, teams
+        self._thread = thread_number(body, teams.threads)
+        self._warp = min(ptx.WARP, teams.threads) if target.kind == "cuda" else 1
+        self._slots: dict[tuple[DType, int], Shared] = {}
+        self.rank = self._thread // teams.stride % teams.size
+        self.team = self._thread // teams.size if teams.adjacent else self._thread % teams.count
+
+    def _publish(self, state: State) -> Callable[[Size], State]:
+        """Offers `state` to the group, and gives a way to read that of any thread."""
+        slots = []
+        for number, x in enumerate(state):
+            if (key := (carrier(x.dtype), number)) not in self._slots:
+                self._slots[key] = Shared.of(self._body, key[0], self._teams.threads)
+            slots.append(attrs.evolve(self._slots[key], dtype=x.dtype))
+        barrier()  # The last exchange may still be read.
+        for slot, x in zip(slots, state, strict=True):
+            slot.put(self._thread, x)
+        barrier()
+        return lambda thread: [slot.get(thread) for slot in slots]
+
+    def _shuffled(self, x: Lanes, mode: str, operand: Size) -> Lanes:
+        word = self._body.indices.integers(operand, 1, dtypes.INT32)
+        moved = ptx.shuffle(carried(x, carrier(x.dtype)), mode, word, self._warp)
+        return carried(moved, x.dtype)
+
+    def reduce(self, state: State, merge: Merge) -> State:
+        """Gives every member the merged state of all."""
+        step, end = self._teams.stride, self._teams.stride * self._teams.size
+        while step < min(end, self._warp):
+            state = merge(state, [self._shuffled(x, "bfly", step) for x in state])
+            step *= 2
+        while step < end:
+            fan, read = min(_FAN_IN, end // step), self._publish(state)
+            first = self._thread - self._thread // step % fan * step
+            state = functools.reduce(merge, (read(first + n * step) for n in range(fan)))
+            step *= fan
+        return state
+
+    def _from_rank(self, x: Lanes, rank: Size) -> Lanes:
+        teams = self._teams
+        thread = self._thread + (rank - self.rank) * teams.stride
+        if teams.stride * teams.size <= self._warp:
+            return self._shuffled(x, "idx", thread)
+        return self._publish([x])(thread)[0]
+
+    def scan(
+        self, x: Lanes, neutral: Lanes, join: Callable[[Lanes, Lanes], Lanes]
+    ) -> tuple[Lanes, Lanes]:
+        """The join of `x` over the members before this one, and over all members."""
+
+        def earlier(x: Lanes, distance: int) -> Lanes:
+            exists = self._body.indices.nonnegative(self.rank - distance, 1)
+            found = self._from_rank(x, sizes.maximum(self.rank - distance, 0))
+            return lanes.select(exists, found, neutral)
+
+        if (size := self._teams.size) == 1:
+            return neutral, x
+        for level in range(size.bit_length() - 1):
+            x = join(earlier(x, 1 << level), x)
+        return earlier(x, 1), self._from_rank(x, size - 1)
