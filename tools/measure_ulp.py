@@ -59,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("functions", nargs="*", default=MATHS)
     parser.add_argument("--variant", action="append", choices=present, help="default: all")
-    parser.add_argument("--batches", type=int, default=8, help=f"of {BATCH} samples each")
+    parser.add_argument("--batches", type=int, default=4, help=f"of {BATCH} samples each")
     parser.add_argument("--every", nargs=2, type=float, metavar=("LOW", "HIGH"))
     options = parser.parse_args()
     variants = [present[name] for name in options.variant or present]

@@ -21,7 +21,7 @@ Operand: TypeAlias = "Lanes | int | float"
 _Emitter: TypeAlias = Callable[[ir.Value, ir.Value], ir.Value]
 
 
-@attrs.frozen
+@attrs.frozen(order=False)
 class Lanes:
     """`width` numbers of one dtype in registers: a scalar at width 1, else a vector."""
 

@@ -50,7 +50,7 @@ class Machine:
         if self.is_vulkan or (self.target.kind == "cpu" and self.portable and self.has_fma):
             return self._hide(x)
         if self.target.kind == "cpu" and self.has_fma:
-            return _intrinsic("llvm.arithmetic.fence", x)
+            return x.map(lambda value: _intrinsic("llvm.arithmetic.fence", value))
         return x
 
     def pin(self, x: Lanes) -> Lanes:
@@ -66,7 +66,9 @@ class Machine:
 
     def sqrt(self, x: Lanes) -> Lanes:
         """The square root."""
-        return x.map(math.sqrt)
+        if self.target.kind == "cuda" and x.dtype == dtypes.FLOAT32 and not self.portable:
+            return x.map(_rounded_cuda_sqrt)  # `math.sqrt` would become the approximate one.
+        return self.pin(x.map(math.sqrt))  # Or the abs of the root of -0.0 would be dropped.
 
     def round(self, x: Lanes, mode: str = "round") -> Lanes:
         """Rounds to a whole number, as the primitive named `mode` does."""
@@ -88,8 +90,15 @@ class Machine:
         return times_sign(nearest, x)
 
 
-def _intrinsic(name: str, x: Lanes) -> Lanes:
-    return x.map(lambda value: llvm.call_intrinsic(value.type, name, [value], [], []))
+def _intrinsic(name: str, value: ir.Value) -> ir.Value:
+    return llvm.call_intrinsic(value.type, name, [value], [], [])
+
+
+def _rounded_cuda_sqrt(value: ir.Value) -> ir.Value:
+    if not isinstance(value.type, ir.VectorType):
+        return _intrinsic("llvm.nvvm.sqrt.rn.f", value)
+    elements = (vector.extract(value, [], [i]) for i in range(value.type.shape[0]))
+    return vector.from_elements(value.type, list(map(_rounded_cuda_sqrt, elements)))
 
 
 def _any_lane(condition: Lanes) -> ir.Value:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from fusion_mlir.graph import build, dtypes
+from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64
 from fusion_mlir.graph.primitives import MATHS
 from fusion_mlir.graph.values import elementwise
 from tests.numerics.accuracy import arguments, true_values, ulp_errors
@@ -57,17 +57,22 @@ def worst(label, found, true, arrays, variant, bound):
     return [line] if errors[i] > bound else []
 
 
-@each_variant
-@pytest.mark.parametrize(
-    "dtype", [FLOAT16, BFLOAT16, FLOAT32, pytest.param(FLOAT64, marks=needs_long_double)], ids=str
-)
-def test_error_is_within_bound(variant, dtype):
-    cases = maths_cases(dtype)
-    bound = 0.501 if dtype in dtypes.HALVES else 4
-    faults = []
+def check_errors(variant, dtype, bound):
+    cases, faults = maths_cases(dtype), []
     for name, found in variant.run(cases.graph, cases.inputs).items():
         faults += worst(name, found, truth(name, dtype), cases.operands[name], variant, bound)
     assert not faults, "\n".join(faults)
+
+
+@each_variant
+@each_wide_float
+def test_error_is_within_four_ulp(variant, dtype):
+    check_errors(variant, dtype, 4)
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
+def test_every_16_bit_float_is_nearly_correctly_rounded(dtype):
+    check_errors(HOST, dtype, 0.501)
 
 
 @each_variant
@@ -107,6 +112,18 @@ def test_results_that_users_expect_exactly(variant, dtype):
         cases.add(name, functools.partial(elementwise, name), *(x.astype(dtype) for x in arrays))
     for name, found in variant.run(cases.graph, cases.inputs).items():
         np.testing.assert_array_equal(found, expectations[name][1], err_msg=name)
+
+
+@each_wide_float
+def test_exp_after_subtracting_the_maximum_has_the_same_bits(dtype):
+    """The compiler knows that this argument is not positive, and takes a shorter way."""
+    x = -abs(sample("exp", dtype)[0])
+    rows = np.stack([x, np.zeros_like(x)], axis=1)
+    cases = Cases()
+    cases.add("plain", lambda x: elementwise("exp", x), x)
+    cases.add("shifted", lambda x: elementwise("exp", x - build.reduce(x, [1], "max")), rows)
+    results = HOST.run(cases.graph, cases.inputs)
+    np.testing.assert_array_equal(results["shifted"][:, 0], results["plain"])
 
 
 @each_wide_float

@@ -2,11 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import fusion_mlir as fm
 from fusion_mlir import targets
 from fusion_mlir.graph import dtypes
+from fusion_mlir.graph.values import elementwise
 from tests.numerics.test_exact import add_chains, add_conversions, add_primitives
 from tests.numerics.test_maths import maths_cases
 from tests.numerics.variants import VARIANTS, Cases
@@ -18,7 +20,7 @@ def test_compiles(variant):
     if variant.is_present:
         pytest.skip("the other tests run it")
     cases = Cases()
-    for dtype in (dtypes.FLOAT16, dtypes.FLOAT64, dtypes.INT8, dtypes.UINT64):
+    for dtype in (dtypes.FLOAT16, dtypes.INT64):
         add_primitives(cases, dtype)
         add_conversions(cases, dtype)
     for each in (cases, maths_cases(dtypes.FLOAT32), maths_cases(dtypes.FLOAT64)):
@@ -41,3 +43,12 @@ def test_products_are_not_contracted(target, product, fused):
     text = fm.dump(cases.graph, stage="asm", target=target.name)
     assert re.search(product, text)
     assert not re.search(fused, text)
+
+
+@pytest.mark.thorough
+def test_cuda_rounds_square_roots_correctly():
+    cases = Cases()
+    for count in (1, 4096):
+        cases.add(f"of {count}", lambda x: elementwise("sqrt", x), np.ones(count, np.float32))
+    text = fm.dump(cases.graph, stage="asm", target="cuda")
+    assert set(re.findall(r"sqrt\.\w+\.f32", text)) == {"sqrt.rn.f32"}

@@ -56,7 +56,7 @@ def _simple_power(machine: Machine, x: Lanes, exponent: float | None) -> Lanes |
         case -2:
             return 1 / x / x
         case 0.5 | -0.5:
-            root = select(x.equals(-math.inf), math.inf, abs(machine.pin(machine.sqrt(x))))
+            root = select(x.equals(-math.inf), math.inf, abs(machine.sqrt(x)))
             return root if exponent > 0 else 1 / root
     return None
 
