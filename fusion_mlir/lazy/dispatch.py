@@ -225,7 +225,7 @@ def _call(call: Call, entry: Function, args: Sequence[Any], kwargs: dict[str, An
     first = args[0] if args else named.get(entry.parameters[0]) if entry.parameters else None
     memory = entry.memory
     if isinstance(result, Placed):
-        result, memory = result.value, result.memory
+        memory, result = result.memory, result.value
     if memory is Memory.IN_PLACE:
         return _store(first, result, call)
     if named.get("order") in ("C", "F"):

@@ -16,9 +16,11 @@ from fusion_mlir.graph import dtypes
 from fusion_mlir.graph.dtypes import DType
 from fusion_mlir.graph.origins import Originating
 from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.graph.values import Value
 from fusion_mlir.lazy import dispatch, numbers, stream, subscripts, views
 from fusion_mlir.lazy.methods import ArrayMethods
+from fusion_mlir.runtime.cuda import DLPACK_CUDA, Cuda
 from fusion_mlir.runtime.devices import Device, get_device
 
 _VIEW = Function("ndarray.view", shapes.reinterpret, Memory.VIEW, Order.KEPT, False, ("a", "dtype"))
@@ -39,6 +41,7 @@ class Tensor(ArrayMethods):
 
     _storage: views.Storage
     _chain: views.Chain
+    _spec: TensorSpec
     _writeable: bool
 
     def __init__(self) -> None:
@@ -217,10 +220,21 @@ class Tensor(ArrayMethods):
     def __dlpack__(self, **options: Any) -> Any:
         """Shares the computed elements. Later writes to the tensor do not reach the consumer."""
         whole = self.__copy__() if self._chain else self
+        device = self._cell.device
+        if isinstance(device, Cuda) and options.get("dl_device") in (
+            None,
+            self.__dlpack_device__(),
+        ):
+            if options.get("copy"):
+                whole = Tensor._of(stream.upload(self._read(), device), device)
+            with Originating("sharing a tensor"):
+                return device.lend(stream.realise(whole._cell))
         whole._read()
         return stream.realise(whole._cell).contents().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        if isinstance(device := self._cell.device, Cuda):
+            return DLPACK_CUDA, device.number
         return np.empty(0).__dlpack_device__()
 
     def __copy__(self) -> Tensor:

@@ -95,14 +95,14 @@ def traced(data=DATA, sizes="static"):
 
 
 def tensors(inputs):
-    return {name: fm.Tensor._of(x, get_device("cpu"), scalar=False) for name, x in inputs.items()}
+    return {name: fm.Tensor._of(x, get_device(), scalar=False) for name, x in inputs.items()}
 
 
 def record(cases, data=DATA, sizes="static"):
     with traced(data, sizes) as (inputs, assumptions):
         outputs = {}
         for number, case in enumerate(cases):
-            with dispatch.Call(case, get_device("cpu")):
+            with dispatch.Call(case, get_device()):
                 for part, x in enumerate(run_case(case, tensors(inputs), Recording())):
                     outputs[f"{number}.{part}"] = array(x)
     return collect(inputs, outputs, assumed=assumptions.guards)
@@ -116,7 +116,7 @@ def interpreted(graph, data):
 
 
 def compiled(graph, data, **options):
-    bound = plan_for(graph, get_device("cpu"), **options).bind(graph.constants)
+    bound = plan_for(graph, get_device(), **options).bind(graph.constants)
     return dict(
         zip(graph.outputs, bound.arrays([data[name] for name in graph.inputs], {}), strict=True)
     )

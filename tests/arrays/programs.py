@@ -127,8 +127,7 @@ class Program:
         choice, y = self.random.choice, self.partner(x)
         wanted = np.dtype(choice(DTYPES))
         to_integer = wanted.kind in "iu" and self.values[x].dtype in dtypes.FLOATS
-        # bfloat16 rounds twice from the widest dtypes, which the contracts leave open.
-        source = f"abs(small({x}))" if to_integer or wanted == ml_dtypes.bfloat16 else x
+        source = f"abs(small({x}))" if to_integer else x
         return choice([
             *[f"{x} {choice('+-*')} {y}"] * 4,
             f"{x} {choice('+-*')} {choice(('2', '0.3', '1'))}",

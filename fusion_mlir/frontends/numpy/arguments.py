@@ -119,11 +119,9 @@ def cast(x: Any, dtype: DType) -> Value:
         return x.astype(dtype)
     if type(x) in _CONCRETE_TYPES:
         return constant(x, dtype)
-    if dtype == dtypes.BOOL or (x.python_type is float and dtype not in dtypes.FLOATS):
-        number: Value = x.__fusion_number__(_DEFAULT_DTYPES[x.python_type])
-        return number.astype(dtype)
-    number = x.__fusion_number__(dtype)
-    return number
+    converts = dtype == dtypes.BOOL or (x.python_type is float and dtype not in dtypes.FLOATS)
+    number: Value = x.__fusion_number__(_DEFAULT_DTYPES[x.python_type] if converts else dtype)
+    return number.astype(dtype)
 
 
 def kind_of(x: Any) -> Any:

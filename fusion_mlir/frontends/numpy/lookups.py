@@ -141,7 +141,8 @@ def fill_diagonal(a: Any, val: Any, wrap: Any = False) -> Value:
 
 @implements("diag_indices")
 def diag_indices(n: Any, ndim: Any = 2) -> tuple[Value, ...]:
-    return (build.iota(*arguments.shape(n)),) * arguments.integer(ndim)
+    [length] = arguments.shape(n)
+    return (build.iota(length),) * arguments.integer(ndim)
 
 
 @implements("diag_indices_from")

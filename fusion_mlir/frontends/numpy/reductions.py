@@ -33,7 +33,7 @@ _BOOL_KINDS: dict[np.ufunc, str] = {
     **dict.fromkeys((np.multiply, np.bitwise_and), "min"),
 }
 # Associative and commutative, so that they can be combined as a tree.
-REORDERABLE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot}
+REORDERABLE: set[np.ufunc] = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot}
 REORDERABLE |= {np.logaddexp, np.logaddexp2, np.logical_xor, np.fmax, np.fmin}
 # Other ufuncs are applied once for each element, in a graph that grows with their number.
 _MOST_UNROLLED = 256
@@ -110,7 +110,7 @@ def _neutral(ufunc: np.ufunc, dtype: DType) -> Value | None:
     if kind := kind_of(ufunc, dtype):
         return constant(dtypes.identity(kind, dtype), dtype)
     if ufunc in REORDERABLE:
-        return constant(np.array(ufunc.identity).astype(dtype)[()], dtype)
+        return build.weight(np.array(ufunc.identity).astype(dtype))
     return None
 
 

@@ -139,9 +139,8 @@ def reduce_selection(
     if chosen.axis not in axes:
         gone = 0 if options.get("keepdims") else sum(axis < chosen.axis for axis in axes)
         return Selection(function.record(x, **options), chosen.keep, chosen.axis - gone)
-    result: Value
     if function.name not in _EXTREMES or "initial" in options:
-        result = function.record(x, where=chosen.mask, **options)
+        result: Value = function.record(x, where=chosen.mask, **options)
         return result
     neutral = dtypes.identity(_EXTREMES[function.name], x.dtype)
     result = function.record(x, where=chosen.mask, initial=neutral, **options)
