@@ -98,7 +98,7 @@ class _Sort:
     def _each_vector(
         self, body: Body, row: Point, first: Size, stop: Size, visit: Callable[[Point, Size], None]
     ) -> None:
-        """Visits the vectors of a row from `first` to `stop`, which is at most its padded length."""
+        """Visits the vectors of a row from `first` to `stop`, at most its padded length."""
         width, whole = self.width, self.length // self.width
 
         def visit_whole(number: Size) -> None:

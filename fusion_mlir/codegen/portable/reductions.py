@@ -15,7 +15,7 @@ from fusion_mlir.codegen.portable.regions import is_static
 from fusion_mlir.codegen.portable.structured import Structured
 from fusion_mlir.codegen.portable.sweeps import LONGEST_LOOP, Sweep, storing
 from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import nests, splitting
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, scratch
@@ -69,13 +69,14 @@ def _factors(kernel: Kernel) -> Sequence[Term]:
 
 
 def _contraction(kernel: Kernel, factors: Sequence[Term]) -> list[Sweep | Structured]:
-    """Stores each factor that is not a dense operand, such as the windows of a convolution."""
+    """Stores each factor that is not a dense matrix, such as the windows of a convolution."""
     nest = kernel.kept + kernel.reduced
     found: list[Sweep | Structured] = []
     stored: dict[Term, Term] = {}
     for factor in factors:
-        if not (isinstance(factor, Load) and structured.is_plain([factor], nest)):
-            axes = tuple(variable for variable in nest if variable in factor.variables)
+        is_matrix = isinstance(factor, Load) and len(kernel.reduced) == 1
+        if not (is_matrix and structured.is_plain([factor], nest)):
+            axes = _matrix_layout(kernel, factor, factors)
             store, stored[factor] = scratch("factor", factor, axes)
             found += maps(Kernel(axes, (), (store,)))
     kernel = nests.coalesce(kernel.rewritten(replaced=stored))
@@ -84,6 +85,15 @@ def _contraction(kernel: Kernel, factors: Sequence[Term]) -> list[Sweep | Struct
     if (halves := _in_blocks(kernel, _SHORT_CONTRACTION // 2)) is not None:
         return [*found, Structured(halves[0]), *_looped(halves[1])]
     return [*found, *_looped(kernel)]
+
+
+def _matrix_layout(kernel: Kernel, factor: Term, factors: Sequence[Term]) -> tuple[Symbol, ...]:
+    """As in a plain matmul, which IREE does best: the columns come after the reduced variables."""
+    batch = [v for v in kernel.kept if all(v in each.variables for each in factors)]
+    own = [v for v in kernel.kept if v in factor.variables and v not in batch]
+    if kernel.kept[-1] in own:
+        return (*batch, *kernel.reduced, *own)
+    return (*batch, *own, *kernel.reduced)
 
 
 def _structured(kernel: Kernel) -> list[Sweep | Structured]:

@@ -72,7 +72,8 @@ class _Scatter:
         [initial], [store] = copy.stores, update.stores
         assert store.kind is not None and store.condition is not None
         axes, here = list(update.kept), indices.index_of(copy.kept)
-        place, own = terms.constant(0, INT64), 0
+        own: Size = 0
+        place = terms.constant(0, INT64)
         for lookup in store.target.lookups:
             axes.insert(_scattered_axis(copy, update, lookup), lookup)
             place, own = lookup.term, here[axes.index(lookup)]
