@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
-import importlib.util
 import json
 import shlex
 import zlib
@@ -159,16 +158,9 @@ def _rebuilt(source: Container, target: Target, graph: Callable[[], Graph]) -> P
         f"{source.name} was built by fusion-mlir {manifest['fusion_mlir']} with IREE "
         f"{manifest['iree']}, and this is {fusion_mlir.__version__} with IREE {iree_version()}"
     )
-    if not _has_compiler():
+    if not cache.has_compiler():
         flags = [f"--target={entry['name']}" for entry in manifest["targets"]]
         command = shlex.join(["fusion-mlir", "compile", source.name, *flags, "-o", source.name])
         raise FormatError(f"{cause}. Rebuild it where the compiler is installed:\n  {command}")
     [known] = targets.resolve(target.name)
     return cache.program_for(graph(), Options(known, manifest["fuse"], manifest["portable"]), cause)
-
-
-def _has_compiler() -> bool:
-    try:
-        return importlib.util.find_spec("iree.compiler") is not None
-    except ImportError:
-        return False

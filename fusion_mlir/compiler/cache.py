@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import json
 import os
 import time
@@ -16,7 +17,7 @@ from typing import Any
 
 import fusion_mlir
 from fusion_mlir import settings
-from fusion_mlir.errors import FusionError
+from fusion_mlir.errors import CompileError, FusionError
 from fusion_mlir.graph.disk import replacing
 from fusion_mlir.graph.dtypes import Literal
 from fusion_mlir.graph.graph import Graph
@@ -34,6 +35,8 @@ _ABANDONED_AFTER_S = 3600
 
 def program_for(graph: Graph, options: Options, reason: str = "") -> Program:
     """The compiled graph, from the disk if it is there."""
+    if not has_compiler():
+        raise CompileError("this needs the compiler: install iree-base-compiler, or use fm.load")
     key = _key(graph, options)
     path = settings.cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:40] + _SUFFIX)
     if (program := _read(path, key)) is not None:
@@ -52,6 +55,14 @@ def program_for(graph: Graph, options: Options, reason: str = "") -> Program:
     with contextlib.suppress(OSError):
         _write(path, key, program)
     return program
+
+
+def has_compiler() -> bool:
+    """An installation for running artifacts has none."""
+    try:
+        return importlib.util.find_spec("iree.compiler") is not None
+    except ImportError:
+        return False
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:

@@ -179,7 +179,7 @@ def test_another_iree_version_is_rebuilt_from_the_graph(saved, monkeypatch):
     monkeypatch.setattr(contents, "iree_version", lambda: "99.0")
     monkeypatch.setattr(contents, "_stored", None)
     assert_works(fm.load(saved))
-    monkeypatch.setattr(contents, "_has_compiler", lambda: False)
+    monkeypatch.setattr(contents.cache, "has_compiler", lambda: False)
     with pytest.raises(fm.FormatError, match=r"with IREE 99.0(.|\n)*fusion-mlir compile .* -o"):
         fm.load(saved)
     assert stored_graph(saved) == record_layer()
