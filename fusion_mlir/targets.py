@@ -47,6 +47,8 @@ NEON = Target("cpu-aarch64", "cpu", "aarch64", ("neon",), vector_registers=32)
 CUDA = Target("cuda-sm_80", "cuda", "sm_80")
 HOPPER = Target("cuda-sm_90", "cuda", "sm_90")
 VULKAN = Target("vulkan", "vulkan", "spirv", max_constant_words=32)
+# Indices have 32 bits on Vulkan: the most bytes in a buffer, and the most points in a loop.
+VULKAN_REACH = 1 << 31
 
 _CPU_VARIANTS = {"x86_64": (AVX512, AVX2, X86_64), "aarch64": (NEON,)}
 BY_NAME = {target.name: target for target in (X86_64, AVX2, AVX512, NEON, CUDA, HOPPER, VULKAN)}

@@ -25,6 +25,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only what the last run left: the thorough tests, and those that it skipped",
     )
+    parser.addoption(
+        "--device", default="", help="the default device, for tests/{ops,burn,arrays}"
+    )
 
 
 def pytest_configure(config):
@@ -36,6 +39,8 @@ def pytest_configure(config):
     os.environ["FUSION_MLIR_CACHE_DIR"] = folder
     for setting in ("FUSION_MLIR_DEVICE", "FUSION_MLIR_LOG"):
         os.environ.pop(setting, None)
+    if device := config.getoption("--device"):
+        os.environ["FUSION_MLIR_DEVICE"] = device
 
 
 def pytest_collection_modifyitems(config, items):

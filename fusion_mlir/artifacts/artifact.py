@@ -158,7 +158,7 @@ class Artifact:
             try:
                 default = preferred if preferred.startswith(target.kind) else target.kind
                 device = wanted or get_device(default)
-                _check_processor(target)
+                _check_processor(target, device.target)
                 executable = Executable(held.programs[target](), device)
                 executable.contexts[False]  # A GPU says here whether it can run the code.
             except DeviceError as error:
@@ -173,7 +173,9 @@ class Artifact:
         raise DeviceError(f"{name} has no code that runs here:{''.join(refusals)}")
 
 
-def _check_processor(target: Target) -> None:
+def _check_processor(target: Target, own: Target) -> None:
+    if target.architecture == known_targets.HOPPER.architecture != own.architecture:
+        raise DeviceError("needs a GPU of compute capability 9.0")
     if target.kind != "cpu" or known_targets.runs_here(target):
         return
     if target.architecture != (found := known_targets.host_architecture()):

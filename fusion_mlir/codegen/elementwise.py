@@ -116,6 +116,9 @@ class Arithmetic:
         """NaN if either is. Between zeros of both signs, it chooses as NumPy does on that CPU."""
         if self.machine.target.architecture == "aarch64":
             return x.map(arith.maximumf if name == "max" else arith.minimumf, y)
+        if self.machine.is_vulkan:  # A driver may make the choice an instruction that drops NaNs.
+            chosen = at_least(y, x) if name == "max" else at_most(y, x)
+            return select(x.is_nan() | y.is_nan(), -1, chosen.bits).view(x.dtype)
         if y.known is not None and not math.isnan(y.known):
             return select(x <= y if name == "max" else x >= y, y, x)
         # x86's own instruction passes on a NaN in y. For one in x, setting every bit gives a NaN.

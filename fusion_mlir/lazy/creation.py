@@ -13,6 +13,7 @@ from fusion_mlir.graph import dtypes
 from fusion_mlir.graph.origins import Originating
 from fusion_mlir.lazy import dispatch, stream
 from fusion_mlir.lazy.tensor import Tensor, as_tensor
+from fusion_mlir.runtime.cuda import DLPACK_CUDA, Cuda
 from fusion_mlir.runtime.devices import get_device
 
 
@@ -67,7 +68,7 @@ def arange(
 
 
 def from_dlpack(x: Any) -> Tensor:
-    """A Tensor on the CPU memory of another library's array, which is read when the work runs.
+    """A Tensor on the CPU or CUDA memory of another library's array, which is read when the work runs.
 
     Writes to the Tensor do not reach that memory.
     """
@@ -76,6 +77,9 @@ def from_dlpack(x: Any) -> Tensor:
     with Originating("fm.from_dlpack"):
         if not hasattr(x, "__dlpack__"):
             raise DTypeError(f"a {type(x).__name__} does not support DLPack")
+        kind, number = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
+        if kind == DLPACK_CUDA and isinstance(gpu := get_device(f"cuda:{number}"), Cuda):
+            return Tensor._of(stream.held(gpu.borrow(x)), gpu, scalar=False)
         try:
             array = x if isinstance(x, np.ndarray) else np.from_dlpack(x)
         except (BufferError, RuntimeError) as error:

@@ -13,7 +13,7 @@ from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_
 from fusion_mlir.graph.descriptions import Attributes, Operation, TensorDescription
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.origins import Origin
-from fusion_mlir.kernels import choice, indices
+from fusion_mlir.kernels import choice, gpu_choice, indices
 from fusion_mlir.passes.dce import without_dead_operations
 from fusion_mlir.passes.grouping import group_operations
 from fusion_mlir.passes.groups import Group
@@ -101,15 +101,17 @@ class _Kernels:
         return Operation(CALL, operands, results, attributes, operations[-1].origin)
 
     def _schedule(self, graph: Graph, nest: Mapping[str, Any]) -> str:
-        if self._options.portable or self._options.target.kind != "cpu":
+        if self._options.portable:
             return choice.PORTABLE
         kernels = kernels_of(Function("", graph, nest), {}).kernels
-        return choice.schedule_of(kernels[-1], self._options.target) if kernels else "map"
+        target = self._options.target
+        chooser = choice if target.kind == "cpu" else gpu_choice
+        return chooser.schedule_of(kernels[-1], target) if kernels else "map"
 
 
 def _nest(group: Group) -> dict[str, Any]:
     axes = {variable: axis for axis, variable in enumerate(group.variables)}
-    nest = {
+    nest: dict[str, Any] = {
         "domain": tuple(map(indices.extent, group.variables)),
         "reduced": tuple(axes[variable] for variable in group.reduced),
     }

@@ -26,14 +26,15 @@ def fuse_attention(module: ir.Module, options: Options) -> None:
     Any row reduction may stand in the middle, with whatever scale or mask was fused into it. The
     new kernel's function calls the three that it replaces.
     """
+    if options.target.kind != "cpu":
+        return
     functions = read_functions(module)
     joiner = _Joiner(functions, options)
     for function in list(functions.values()):
         if function.public and (graph := joiner.joined(function.graph)) is not None:
             write_function(module, attrs.evolve(function, graph=graph))
-    for function in joiner.made.values():
-        if function is not None:
-            write_function(module, function)
+    for function in filter(None, joiner.made.values()):
+        write_function(module, function)
 
 
 class _Joiner:

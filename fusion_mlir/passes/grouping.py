@@ -35,9 +35,7 @@ def group_operations(graph: Graph, options: Options) -> list[Group]:
 class _Sweep:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self._fuse = graph, options.fuse
-        self._updates_in_place = (
-            options.fuse and options.target.kind == "cpu" and not options.portable
-        )
+        self._updates_in_place = options.fuse and not options.portable
         self._costs = Costs(graph)
         self._resources = Resources(graph, options)
         self._results = {tensor.id for _, tensor in graph.results}

@@ -10,6 +10,7 @@ from fusion_mlir import settings
 from fusion_mlir.errors import DeviceError
 from fusion_mlir.runtime import forks, gpu
 from fusion_mlir.runtime.cpu import Cpu
+from fusion_mlir.runtime.cuda import Cuda
 from fusion_mlir.runtime.device import Device
 
 __all__ = ["Device", "devices", "get_device"]
@@ -37,8 +38,14 @@ def get_device(name: str | Device | None = None) -> Device:
     canonical = f"{kind}:{number}" if number else kind
     with _lock:
         if canonical not in _opened:
-            _opened[canonical] = Cpu() if kind == "cpu" else gpu.Gpu(kind, number)
+            _opened[canonical] = _open(kind, number)
         return _opened.setdefault(name, _opened[canonical])
+
+
+def _open(kind: str, number: int) -> Device:
+    if kind == "cpu":
+        return Cpu()
+    return Cuda(number) if kind == "cuda" else gpu.Gpu(kind, number)
 
 
 def devices() -> list[str]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from fusion_mlir.runtime.device import Array, Device, failure, iree, vm_instance
 from fusion_mlir.runtime.pool import Block, Lease, Pool
 
 _MOST_IN_FLIGHT = 64
+# Freeing and allocating stall a GPU, and its tensors are large.
+_MOST_IDLE_BYTES = 8 << 30
 
 
 class _GpuLease(Lease):
@@ -35,6 +39,17 @@ def discover(kind: str) -> tuple[Any, list[dict[str, Any]]]:
         raise DeviceError(f"no {kind} driver is usable here: {reason}") from None
 
 
+def _skip_library_teardown() -> None:
+    """Ends the process, with its own status, as soon as Python has finished and C has flushed.
+
+    NVIDIA's Vulkan driver would otherwise take itself apart under a thread of IREE's that is
+    always waiting in it, and crash.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 class Gpu(Device):
     def __init__(self, kind: str, number: int) -> None:
         driver, found = discover(kind)
@@ -51,8 +66,15 @@ class Gpu(Device):
         self._time = 0
         self._lock = forks.Lock()
         self._inherited = False
-        target = targets.CUDA if kind == "cuda" else targets.VULKAN
-        super().__init__(name, target, Pool(self._allocate, lambda _: _GpuLease))
+        super().__init__(name, self._find_target(), self._new_pool(self._allocate))
+        self.pool.limit = _MOST_IDLE_BYTES
+
+    def _find_target(self) -> targets.Target:
+        return targets.VULKAN
+
+    @staticmethod
+    def _new_pool(allocate: Callable[[int], Block]) -> Pool:
+        return Pool(allocate, lambda _: _GpuLease)
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -62,6 +84,8 @@ class Gpu(Device):
         super()._close()
         with contextlib.suppress(DeviceError):
             self.wait()
+            if self.target.kind == "vulkan" and "NVIDIA" in self.description:
+                _skip_library_teardown()
 
     @contextlib.contextmanager
     def _calling(self, doing: str) -> Iterator[None]:
@@ -92,6 +116,8 @@ class Gpu(Device):
             self._time = now + 1
 
     def _allocate(self, capacity: int) -> Block:
+        if self.target.kind == "vulkan" and capacity > targets.VULKAN_REACH:
+            raise DeviceError(f"{self} could not allocate {capacity:,} bytes: the limit is 2 GiB")
         runtime = iree()
         with self._calling(f"allocate {capacity:,} bytes"):
             buffer = self._hal.allocator.allocate_buffer(

@@ -36,8 +36,8 @@ def interpreted(name, *arguments, **options):
     return results[0] if len(results) == 1 else results
 
 
-def run_together(jobs, mode):
-    """The outputs of each `(graph, inputs)`, from one compile."""
+def joined(jobs):
+    """Several `(graph, inputs)` as one."""
     inputs, outputs, arrays = {}, {}, {}
     for number, (graph, given) in enumerate(jobs):
         own = {f"{number}_{name}": build.placeholder(spec) for name, spec in graph.inputs.items()}
@@ -45,7 +45,13 @@ def run_together(jobs, mode):
         inputs |= own
         arrays |= {f"{number}_{name}": given[name] for name in graph.inputs}
         outputs |= {f"{number}_{name}": values[tensor.id] for name, tensor in graph.results}
-    results = fm.compile(collect(inputs, outputs), **MODES[mode]).run(arrays)
+    return collect(inputs, outputs), arrays
+
+
+def run_together(jobs, mode):
+    """The outputs of each `(graph, inputs)`, from one compile."""
+    whole, arrays = joined(jobs)
+    results = fm.compile(whole, **MODES[mode]).run(arrays)
     return [
         {name: results[f"{number}_{name}"] for name in graph.outputs}
         for number, (graph, _) in enumerate(jobs)

@@ -186,7 +186,7 @@ def _apart(x: Lanes) -> list[Lanes]:
 
 @attrs.frozen
 class _Tile:
-    """One thread's part of a tile: runs of `width` rows and columns, between those of the others."""
+    """One thread's part of a tile: runs of `width` rows and columns, among the others' runs."""
 
     body: Body
     contraction: Contraction

@@ -37,7 +37,7 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
         width = threads.access_width(roots, variable, target)
         itemsize = max(store.value.dtype.itemsize for store in kernel.stores)
         if terms.cost(kernel.terms) <= _LONG_BODY:
-            repeats = max(1, min(4, _BYTES_IN_FLIGHT // (width * max(itemsize, 2))))
+            repeats = max(1, min(8, _BYTES_IN_FLIGHT // (width * max(itemsize, 2))))
     size, items = threads.most_threads(target), length // width
 
     def emit(body: Body, group: Size) -> None:

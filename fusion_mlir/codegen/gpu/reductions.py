@@ -19,7 +19,7 @@ from fusion_mlir.graph.sizes import Size
 from fusion_mlir.kernels import gpu_choice, nests, splitting
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
-from fusion_mlir.kernels.terms import Reduce
+from fusion_mlir.kernels.terms import Reduce, Term
 from fusion_mlir.targets import Target
 
 # A thread keeps up to this many elements of a row in registers, from one pass to the next.
@@ -36,7 +36,9 @@ def teams_for(kernel: Kernel, length: Size, share: int, target: Target, *, adjac
     most, rows = threads.most_threads(target), count(kernel.kept)
     room = most if adjacent else most // power_of_two(extent(kernel.kept[-1]), _COLUMNS)
     size = power_of_two(sizes.ceildiv(length, share), room)
-    if not isinstance(length, int) and sizes.is_less(rows * room, ENOUGH_THREADS):
+    if not adjacent and sizes.is_less(4 * ENOUGH_THREADS, rows) and gpu_choice.is_short(length):
+        size = 1
+    elif not isinstance(length, int) and sizes.is_less(rows * room, ENOUGH_THREADS):
         size = room
     return Teams(size, power_of_two(rows, most // size), adjacent)
 
@@ -55,9 +57,9 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     length = extent(variable)
     teams = teams_for(kernel, length, 8, target, adjacent=adjacent)
     busy, chunk = count(kernel.kept) * teams.size, teams.size * _SHARE
-    # Splitting dependent reductions costs a pass over memory for each, so it needs good reason.
+    # Splitting dependent reductions takes two launches for each, so it needs a proof of idleness.
     idle = (
-        sizes.is_less(4 * busy, ENOUGH_THREADS)
+        sizes.is_less(busy, ENOUGH_THREADS)
         if len(phases) > 1
         else not sizes.is_less(ENOUGH_THREADS, busy)
     )
@@ -82,17 +84,25 @@ def reduction_launch(kernel: Kernel, length: Size, target: Target, *, adjacent: 
 
 
 def _width(kernel: Kernel, adjacent: bool, target: Target) -> int:
-    roots = [root for store in kernel.stores for root in store.roots]
-    return threads.exact_width(roots, kernel.reduced[0], target) if adjacent else 1
+    return threads.exact_width(_roots(kernel), kernel.reduced[0], target) if adjacent else 1
+
+
+def _roots(kernel: Kernel) -> list[Term]:
+    return [root for store in kernel.stores for root in store.roots]
 
 
 def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
-    rows, width = count(kernel.kept), _width(kernel, teams.adjacent, target)
+    width, side_by_side = _width(kernel, teams.adjacent, target), 1
+    if not teams.adjacent and teams.size == 1 and isinstance(extent(kernel.reduced[0]), int):
+        side_by_side = threads.exact_width(_roots(kernel), kernel.kept[-1], target)
+    rows = count(kernel.kept) // side_by_side
 
     def emit(body: Body, group: Size) -> None:
         member = Member(body, teams, target)
         number = group * teams.count + member.team
-        point = Point().within(kernel.kept, clamped(body, number, rows))
+        point = Point().within(kernel.kept, clamped(body, number, rows) * side_by_side)
+        if side_by_side > 1:
+            point = point.along(kernel.kept[-1], point.bindings[kernel.kept[-1]], side_by_side)
         _Row(body, kernel, member, teams.size, width, point, rows - number).emit()
 
     return Launch.of(kernel, sizes.ceildiv(rows, teams.count), emit, teams.threads)
@@ -100,7 +110,10 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
 
 @attrs.define
 class _Row:
-    """A member's part in each pass over a row. The row is a spare one unless `margin` is positive."""
+    """A member's part in each pass over a row, which is a spare one unless `margin` is positive.
+
+    Its vectors run along the row, `width` long, or across the neighbouring rows of `point`.
+    """
 
     body: Body
     kernel: Kernel
@@ -114,6 +127,10 @@ class _Row:
     def _vectors(self) -> Size:
         return self.point.resolve(extent(self.kernel.reduced[0])) // self.width
 
+    @property
+    def _lanes(self) -> int:
+        return max(self.width, self.point.width)
+
     def _items(self, first: Size, steps: int) -> list[tuple[Size, Point]]:
         """The member's points in these steps, each with a margin that is positive if it is real."""
         items = []
@@ -121,6 +138,7 @@ class _Row:
             place = (first + step) * self.team_size + self.member.rank
             start = clamped(self.body, place, self._vectors) * self.width
             point = self.point.along(self.kernel.reduced[0], start, self.width)
+            point = attrs.evolve(point, width=self._lanes)
             items.append((self._vectors - place, point))
         return items
 
@@ -129,7 +147,7 @@ class _Row:
         wide = [store for store in kernel.stores if kernel.varies_within_row(store)]
         steps = sizes.ceildiv(self._vectors, self.team_size)
         resident = None
-        if isinstance(steps, int) and 0 < steps * self.width <= _RESIDENT:
+        if isinstance(steps, int) and 0 < steps * self._lanes <= _RESIDENT:
             resident = self._items(0, steps)
         for phase in range(max(phases.values()) + 1):
             reductions = [each for each in kernel.reductions if phases[each] == phase + 1]
@@ -150,7 +168,7 @@ class _Row:
     ) -> State:
         body = self.body
         combiners = Combiners(
-            body, reductions, self.width, in_blocks=not sizes.is_less(steps, _SHARE + 1)
+            body, reductions, self._lanes, in_blocks=not sizes.is_less(steps, _SHARE + 1)
         )
         roots = [*(x for each in reductions for x in each.operands), *(s.value for s in stores)]
 
@@ -176,4 +194,6 @@ class _Row:
                 combiners.start,
                 lambda number, state: take(self._items(number * batch, batch), state),
             )
-        return combiners.finish(state, across_lanes=True, across_threads=self.member.reduce)
+        return combiners.finish(
+            state, across_lanes=self.width > 1, across_threads=self.member.reduce
+        )

@@ -11,13 +11,14 @@ from fusion_mlir.codegen.gpu.scans import scan_launches
 from fusion_mlir.codegen.gpu.scatters import scatter_launches
 from fusion_mlir.codegen.gpu.sorts import sort_launch
 from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.errors import DeviceError
 from fusion_mlir.graph import sizes
 from fusion_mlir.kernels import gpu_choice, nests, splitting
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Buffer
-from fusion_mlir.targets import Target
+from fusion_mlir.targets import VULKAN_REACH, Target
 
 # A tile adds no more terms than this one after another, which bounds its rounding errors.
 _DEEPEST = 16384
@@ -30,7 +31,19 @@ def launches(
 ) -> list[Launch]:
     if not kernels:  # The results are empty, but IREE wants them to come from a launch.
         return [Launch(1, lambda body, group: None, (), results, 1)]
+    if target.kind == "vulkan":
+        for kernel in kernels:
+            _check_reach(kernel)
     return [launch for kernel in kernels for launch in _launches(kernel, target)]
+
+
+def _check_reach(kernel: Kernel) -> None:
+    needs = {"bytes": [b.size * b.dtype.itemsize for b in (*kernel.reads, *kernel.writes)]}
+    needs["elements"] = [count(kernel.kept), count(kernel.reduced)]
+    for unit, amounts in needs.items():
+        for amount in amounts:
+            if isinstance(amount, int) and amount >= VULKAN_REACH:
+                raise DeviceError(f"vulkan cannot index {amount:,} {unit}; split the tensor")
 
 
 def _launches(kernel: Kernel, target: Target) -> list[Launch]:

@@ -1,0 +1,224 @@
+"""Times CUDA and Vulkan against PyTorch and JAX on the same NVIDIA GPU, with data on the device.
+
+    python -m benchmarks.gpu [--only TEXT ...] [--with NAME ...]
+
+Every result is first checked against PyTorch's in higher precision.
+"""
+
+import argparse
+import dataclasses
+import functools
+import os
+import statistics
+import time
+
+import numpy as np
+import torch
+
+import fusion_mlir as fm
+from benchmarks import libraries, workloads
+from benchmarks.workloads import Workload
+
+CUDA, VULKAN = "CUDA", "Vulkan"
+PEERS = ("PyTorch", "torch.compile", "jax.jit")
+_ROUNDS, _SECONDS_PER_ROUND = 5, 0.02
+_MANY = 1 << 26
+
+
+def normal(*shapes, dtype=torch.float32, scale=1):
+    return lambda: [torch.randn(shape, dtype=dtype, device="cuda") * scale for shape in shapes]
+
+
+def integers(high, *shape, dtype=torch.int64):
+    return torch.randint(high, shape, dtype=dtype, device="cuda")
+
+
+def uniform(low, high):
+    return torch.empty(_MANY + 37, dtype=torch.float64, device="cuda").uniform_(low, high)
+
+
+# The fusion set at about 64M elements. Sizes that are ragged on the CPU are ragged here.
+_INPUTS = {
+    "bias + GELU": normal((12_001, 5531), 5531),
+    "Adam step": lambda: [*normal(*[_MANY + 1] * 3)(), normal(_MANY + 1)()[0] ** 2],
+    "Black-Scholes, float64": lambda: [uniform(5, 30), uniform(1, 100), uniform(1, 9)],
+    "softmax": normal((86_371, 777)),
+    "residual + layer norm": normal((87_000, 768), (87_000, 768), 768, 768),
+    "cross-entropy": lambda: [*normal((67_099, 1000))(), integers(1000, 67_099)],
+    "whole variance": normal(_MANY + 11),
+    "column mean and variance": normal((16_100, 4130)),
+    "transposed add": normal((8050, 8300), (8300, 8050)),
+    "5-point stencil": normal((8051, 8307)),
+    "cumsum": normal((8192, 8193)),
+    "pairwise distances": normal((8400, 16), (8003, 16)),
+    "embedding + sum": lambda: [*normal((500_000, 96))(), integers(500_000, 35_000, 20)],
+    "argmax": normal((60_400, 1111)),
+    "integer hash": lambda: [integers((1 << 31) - 1, _MANY + 1, dtype=torch.int32)],
+}
+_TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def _named(name):
+    return next(each for each in workloads.WORKLOADS if each.name.startswith(name))
+
+
+def _arithmetic(model, name, dtype, shapes, flops, scale=1):
+    return dataclasses.replace(
+        _named(model),
+        name=f"{name}, {str(dtype).removeprefix('torch.')}",
+        inputs=normal(*shapes, dtype=dtype, scale=scale),
+        flops=flops,
+        tolerance=_TOLERANCES[dtype],
+    )
+
+
+def _increment(_, x):
+    return x * 2 + 1
+
+
+WORKLOADS = [
+    *(
+        dataclasses.replace(each, inputs=_INPUTS[each.name])
+        for each in workloads.WORKLOADS
+        if each.group == "fusion"
+    ),
+    *(
+        _arithmetic(
+            "matmul 512", f"matmul {n}³ + bias + GELU", dtype, [(n, n), (n, n), n], 2 * n**3, 0.125
+        )
+        for dtype in (torch.float16, torch.bfloat16, torch.float32)
+        for n in (4096, 8192)
+    ),
+    _arithmetic(
+        "3x3",
+        "3x3 convolution 64x128x56x56 + ReLU",
+        torch.float16,
+        [(64, 128, 56, 56), (128, 128, 3, 3)],
+        2 * 64 * 56 * 56 * 128 * 128 * 9,
+    ),
+    _arithmetic(
+        "attention",
+        "attention 16x16x2048x64",
+        torch.float16,
+        [(256, 2048, 64)] * 3,
+        4 * 256 * 2048 * 2048 * 64,
+    ),
+    Workload("a small call", "overhead", normal(1024), _increment, _increment),
+]
+
+
+def _ours(device, workload, tensors):
+    function = fm.jit(functools.partial(workload.formula, libraries.for_ours()))
+    arguments = [fm.from_dlpack(x).to(device) for x in tensors]
+
+    def read(x):
+        return torch.from_dlpack(x.to("cuda"))
+
+    return functools.partial(function, *arguments), lambda result: fm.sync(*_parts(result)), read
+
+
+def _torch(workload, tensors, *, compiled):
+    def function(*given):
+        return workload.torch(torch, *given)
+
+    if compiled:
+        torch.compiler.reset()
+        function = torch.compile(function, dynamic=False)
+    return functools.partial(function, *tensors), lambda _: torch.cuda.synchronize(), lambda x: x
+
+
+def _jax(workload, tensors):
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    function = jax.jit(functools.partial(workload.formula, libraries.for_jax()))
+    arguments = [jax.numpy.from_dlpack(x) for x in tensors]
+    return functools.partial(function, *arguments), jax.block_until_ready, torch.from_dlpack
+
+
+# Each gives a call, a way to wait for its last result, and a way to make that a PyTorch tensor.
+CONTESTANTS = {
+    CUDA: functools.partial(_ours, "cuda"),
+    VULKAN: functools.partial(_ours, "vulkan"),
+    "PyTorch": functools.partial(_torch, compiled=False),
+    "torch.compile": functools.partial(_torch, compiled=True),
+    "jax.jit": _jax,
+}
+
+
+def _parts(result):
+    return result if isinstance(result, tuple | list) else [result]
+
+
+def _widened(x):
+    if not x.is_floating_point():
+        return x
+    return x.float() if x.element_size() < 4 else x.double()
+
+
+def _check(name, results, expected, tolerance):
+    for got, wanted in zip(results, expected, strict=True):
+        assert got.shape == wanted.shape, f"{name} gave shape {got.shape}, not {wanted.shape}"
+        error = (got.to(wanted.dtype) - wanted).abs().max()
+        assert error <= tolerance * wanted.abs().max(), f"{name} is off by {error}"
+
+
+def _seconds(call, wait, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = call()
+    wait(result)
+    return (time.perf_counter() - start) / calls
+
+
+def measure(workload, names):
+    """Seconds per call for each contestant: the median of rounds of many calls and one wait."""
+    tensors = workload.inputs()
+    expected = _parts(workload.torch(torch, *map(_widened, tensors)))
+    torch.cuda.synchronize()
+    timers = {}
+    for name in names:
+        call, wait, read = CONTESTANTS[name](workload, tensors)
+        _check(name, [read(part) for part in _parts(call())], expected, workload.tolerance)
+        _seconds(call, wait, 3)
+        calls = max(3, int(_SECONDS_PER_ROUND / _seconds(call, wait, 3)))
+        calls = 1000 if workload.group == "overhead" else calls
+        timers[name] = functools.partial(_seconds, call, wait, calls)
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in names}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="parts of workloads' names or groups"
+    )
+    parser.add_argument("--with", dest="others", nargs="+", choices=[VULKAN, *PEERS])
+    options = parser.parse_args()
+    names = [CUDA, *(options.others or [VULKAN, *PEERS])]
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    print(f"{torch.cuda.get_device_name()}, milliseconds per call\n")
+    print(f"| Work | {' | '.join(names)} | CUDA's speed over the best peer's |")
+    print("|---|" + "---:|" * (len(names) + 1))
+    fusion_set = []
+    for workload in WORKLOADS:
+        if any(part in f"{workload.group} {workload.name}" for part in options.only):
+            # Vulkan has no tensor cores here, and its buffers are too small for attention's scores.
+            chosen = [n for n in names if n != VULKAN or workload.group != "arithmetic"]
+            times = measure(workload, chosen)
+            speed = min((times[n] for n in PEERS if n in times), default=np.nan) / times[CUDA]
+            cells = [f"{times[n] * 1e3:.3f}" if n in times else "" for n in names]
+            print(f"| {workload.name} | {' | '.join(cells)} | {speed:.2f} |", flush=True)
+            if workload.group == "fusion":
+                fusion_set.append((speed, times[CUDA] / times.get(VULKAN, np.nan)))
+    if fusion_set:
+        over_peers, over_cuda = np.exp(np.log(fusion_set).mean(axis=0))
+        print(f"\nThe fusion set's geometric mean: CUDA {over_peers:.2f} of the best peer's speed,")
+        print(f"Vulkan {over_cuda:.2f} of CUDA's.")
+
+
+if __name__ == "__main__":
+    main()

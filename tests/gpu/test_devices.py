@@ -1,0 +1,86 @@
+"""The runtime on each GPU that is present."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fusion_mlir as fm
+from fusion_mlir.errors import DeviceError, DTypeError
+from tests.codegen.graphs import device_or_skip
+
+pytestmark = pytest.mark.thorough
+on_each = pytest.mark.parametrize("name", ["vulkan", "cuda"])
+
+
+@on_each
+def test_tensors_move_between_any_two_devices(name):
+    device_or_skip(name)
+    x = np.arange(1000, dtype=np.float32)
+    doubled = fm.asarray(x, device=name) * 2
+    for other in fm.devices():
+        moved = doubled.to(other)
+        assert moved.device == other
+        np.testing.assert_array_equal(moved.to(name).numpy(), x * 2)
+
+
+@on_each
+def test_warm_calls_allocate_nothing_and_run_in_order(name, monkeypatch):
+    device = device_or_skip(name)
+    step = fm.jit(lambda x: x + (x - x.max()).max() + 1)
+    x = fm.zeros(50_000, "float32", device=name)
+    for _ in range(4):
+        x = step(x)
+    monkeypatch.setattr(device.pool, "grow", None)
+    for _ in range(200):
+        x = step(x)
+    np.testing.assert_array_equal(x.numpy(), 204)
+
+
+@on_each
+def test_exhausted_memory_leaves_the_device_usable(name):
+    device_or_skip(name)
+    with pytest.raises(DeviceError, match="bytes"):
+        fm.sync(fm.ones((1 << 20, 1 << 19), "float32", device=name))
+    assert float(fm.ones(5, "float32", device=name).sum()) == 5
+
+
+@on_each
+def test_a_process_with_work_in_flight_exits_cleanly(name):
+    device_or_skip(name)
+    program = (
+        "import fusion_mlir as fm\n"
+        f"x, step = fm.ones(1 << 20, 'float32', device={name!r}), fm.jit(lambda x: x * 2)\n"
+        "kept = [step(x) for _ in range(50)]\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.fixture
+def torch():
+    device_or_skip("cuda")
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return module
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "uint8", "bool"])
+def test_dlpack_shares_memory_with_pytorch(torch, dtype):
+    theirs = (torch.arange(60, device="cuda").reshape(6, 10) % 3).to(getattr(torch, dtype))
+    ours = fm.from_dlpack(theirs)
+    assert (ours.device, ours.shape, ours.dtype.name) == ("cuda", (6, 10), dtype)
+    assert torch.from_dlpack(ours).data_ptr() == theirs.data_ptr()
+    assert torch.equal(torch.from_dlpack(ours.T), theirs.T)
+
+
+def test_memory_that_pytorch_holds_is_not_reused(torch):
+    x = fm.from_dlpack(torch.ones(100_001, device="cuda")[1:])
+    held = torch.from_dlpack(x + 1)
+    for number in range(5):
+        fm.sync(x + number + 5)
+    assert bool((held == 2).all())
+    with pytest.raises(DTypeError, match="cannot share"):
+        fm.from_dlpack(torch.ones(4, 5, device="cuda").T)

@@ -1,0 +1,63 @@
+"""Our schedules compile for CUDA without a GPU, and NVIDIA's assembler accepts the result."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from fusion_mlir import targets
+from fusion_mlir.codegen.iree import compile_module
+from fusion_mlir.compiler.driver import lowered
+from fusion_mlir.graph import build, dtypes
+from fusion_mlir.targets import Options
+from tests.codegen.graphs import graph_of
+from tests.codegen.test_portable import FAMILIES, family_graph
+from tests.ops.running import joined
+from tests.ops.test_operations import job, sample
+
+thorough = pytest.mark.thorough
+
+
+def ptx_of(graph, target, folder):
+    text = compile_module(lowered(graph, Options(target)).module, target, "asm").decode()
+    if shutil.which("ptxas"):
+        for number, part in enumerate(re.split(r"(?m)^(?=\.version )", text)[1:]):
+            (path := folder / f"{number}.ptx").write_text(part)
+            architecture = re.search(r"\.target (\w+)", part)[1]
+            command = ["ptxas", "-arch", architecture, path, "-o", path.with_suffix(".cubin")]
+            subprocess.run(command, check=True)
+    return text
+
+
+def test_an_aligned_map_moves_16_bytes_at_a_time(tmp_path):
+    specs = ((512, 1024), "float16"), ((1024,), "float16")
+    text = ptx_of(graph_of(lambda x, row: [x + row], *specs), targets.CUDA, tmp_path)
+    accesses = re.findall(r"\b(?:ld|st)\.global\S+", text)
+    assert accesses
+    assert all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("target", "instruction"), [(targets.CUDA, "mma.sync"), (targets.HOPPER, "wgmma.mma_async")]
+)
+def test_16_bit_products_use_the_tensor_cores(target, instruction, tmp_path):
+    def products(x, y):
+        return build.matmul(x, x) + 1, build.matmul(y, y.permute([1, 0]))
+
+    graph = graph_of(products, ((4096, 4096), "float16"), (("rows", 35), "bfloat16"))
+    used = set(re.findall(rf"{instruction}\S+\.f32\.(b?f16)", ptx_of(graph, target, tmp_path)))
+    assert used == {"f16", "bf16"}
+
+
+@thorough
+@pytest.mark.parametrize("shape", [(264, 256), ("rows", "columns")], ids=str)
+def test_every_schedule_compiles(shape, tmp_path):
+    assert ".entry" in ptx_of(family_graph(FAMILIES, shape, "float32"), targets.CUDA, tmp_path)
+
+
+@thorough
+def test_a_sample_of_operations_compiles(tmp_path):
+    graph, _ = joined([job(case) for case in sample(dtypes.FLOAT32, 1, 6)])
+    assert ".entry" in ptx_of(graph, targets.CUDA, tmp_path)

@@ -1,0 +1,232 @@
+"""Our GPU schedules against NumPy, on each GPU that is present. Lavapipe counts as one."""
+
+import numpy as np
+import pytest
+
+import fusion_mlir as fm
+from fusion_mlir import targets
+from fusion_mlir.graph import build, dtypes
+from fusion_mlir.graph.values import elementwise, record
+from tests.codegen.graphs import (
+    assert_exact,
+    awkward_numbers,
+    compiled,
+    device_or_skip,
+    graph_of,
+    whole_numbers,
+)
+from tests.codegen.test_portable import (
+    FAMILIES,
+    arguments,
+    contractions,
+    family_graph,
+    reductions,
+)
+
+thorough = pytest.mark.thorough
+
+
+@pytest.fixture(params=["vulkan", "cuda"])
+def device(request):
+    return device_or_skip(request.param)
+
+
+def check(device, function, *arrays, symbolic=False):
+    def spec(x):
+        return [f"n{n}" if symbolic else n for n in x.shape], x.dtype
+
+    graph = graph_of(function, *map(spec, arrays))
+    assert_exact(graph, compiled(graph, device), *arrays)
+
+
+def test_static_sizes(device):
+    graph = family_graph(FAMILIES, (37, 70), "float32")
+    assert_exact(graph, compiled(graph, device), *arguments((37, 70), "float32"))
+
+
+@thorough
+@pytest.mark.parametrize("family", FAMILIES)
+def test_symbolic_sizes(family, device):
+    graph = family_graph([family], ("rows", "columns"), "float32")
+    run = compiled(graph, device)
+    shapes = [(1, 1), (1, 70), (33, 1), (5, 300), (130, 67), (0, 7)]
+    if family is not reductions:  # The maximum of nothing is refused.
+        shapes += [(7, 0), (0, 0)]
+    if family is not contractions:
+        shapes += [(1, 70001), (70001, 2)]
+    for shape in shapes:
+        assert_exact(graph, run, *arguments(shape, "float32"))
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1, 9), "int32"),
+        ((9, 1), "int8"),
+        ((0, 4), "int32"),
+        ((6, 40), "int64"),
+        ((8, 24), "float16"),
+        ((5, 6), "bfloat16"),
+        ((20, 33), "float64"),
+        ((264, 256), "float32"),
+        ((67, 1031), "uint32"),
+    ],
+    ids=str,
+)
+def test_other_shapes_and_dtypes(shape, dtype, device):
+    graph = family_graph(FAMILIES, shape, dtypes.as_dtype(dtype))
+    assert_exact(graph, compiled(graph, device), *arguments(shape, dtype))
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
+def test_large_maps(dtype, device):
+    def maps(x, row, places):
+        shifted = build.pad(x, [1, 0], [0, 0], 2)
+        return x + row, (x < 2).permute([1, 0]), shifted, build.take(row, places, 0) * x
+
+    places = whole_numbers((301, 259), "int32", 2, 0, 259)
+    check(device, maps, whole_numbers((301, 259), dtype), whole_numbers(259, dtype, 1), places)
+
+
+@thorough
+def test_more_groups_than_a_side_of_the_grid_holds(device):
+    x = whole_numbers((66001, 513), "int8")
+    check(device, lambda x: [build.reduce(x, [1], "max")], x)
+
+
+@thorough
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_long_rows_and_columns(device, symbolic):
+    def long(x):
+        flat, turned = x.reshape([x.size]), x.reshape(x.shape[::-1])
+        centred = x - build.reduce(x, [1], "max")
+        sums = build.reduce(turned, [0], "sum"), build.reduce(flat, [0], "argmin")
+        scans = build.scan(flat, 0, "sum"), build.scan(turned, 0, "min")
+        return centred, *sums, *scans, build.matmul(x, turned)
+
+    check(device, long, whole_numbers((4, 150_001), "float32"), symbolic=symbolic)
+
+
+@thorough
+@pytest.mark.parametrize("length", [10_000_019, "n"])
+def test_long_sums_are_accurate(length, device):
+    graph = graph_of(lambda x: [build.reduce(x, [0], "sum")], ((length,), "float32"))
+    x = np.full(10_000_019, 0.1, np.float32)
+    [total] = compiled(graph, device)([x], {})
+    np.testing.assert_allclose(total, x.sum(dtype=np.float64), rtol=1e-6)
+
+
+def test_extrema_with_nans_and_ties(device):
+    def extrema(x):
+        kinds = ("max", "argmax", "argmin")
+        return [build.reduce(x + n, [1], kind) for n, kind in enumerate(kinds)] + [
+            build.reduce(x < 0, [0], "max")
+        ]
+
+    x = whole_numbers((6, 300), "float32")
+    x[1, [9, 240]], x[2], x[3], x[4, 0] = np.nan, -np.inf, np.inf, np.nan
+    check(device, extrema, x)
+
+
+def test_running_products_do_not_overflow_where_numpy_does_not(device):
+    x = np.stack([np.arange(600), np.tile([2.0**-100, 2.0**100, 2.0**100, 2.0**-100], 150)])
+    check(device, lambda x: [build.scan(x, 1, "prod")], x.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((70, 13), "float32"),
+        *(
+            pytest.param(*case, marks=thorough)
+            for case in [((3, 1000), "int64"), ((2, 1024), "uint8"), ((2, 1500), "float16")]
+        ),
+    ],
+    ids=str,
+)
+def test_sorts(shape, dtype, device):
+    def sorts(x):
+        return *build.sort(x, 1), *build.sort(x, 0, descending=True)
+
+    check(device, sorts, awkward_numbers(shape, dtype))
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["int32", "uint64", "float32", "int8"])
+def test_many_updates_of_few_places(dtype, device):
+    def scatters(bins, places, x):
+        return [build.put(bins, places, x, 0, kind) for kind in ("sum", "max", "min", "assign")]
+
+    places = whole_numbers(5000, "int32", 2, 0, 7)
+    check(
+        device, scatters, whole_numbers((9, 3), dtype), places, whole_numbers((5000, 3), dtype, 1)
+    )
+
+
+@thorough
+def test_updates_in_place_and_scalars(device):
+    def updated(x, y):
+        scale, shift = (record("scalar", name=d, dtype=np.dtype(d)) for d in ("float32", "int64"))
+        return [build.update_slice(x * scale, y + shift.astype(y.dtype), [5, 7])]
+
+    arrays = whole_numbers((300, 400), "float32"), whole_numbers((20, 30), "float32")
+    graph = graph_of(updated, *((x.shape, x.dtype) for x in arrays))
+    scalars = {"float32": 1.5, "int64": 1 << 33}
+    assert_exact(graph, compiled(graph, device), *arrays, scalars=scalars)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("sizes", [(200, 136, 264), (131, 77, 35), (1536, 24, 1408)], ids=str)
+def test_matmuls_in_every_layout(sizes, dtype, device):
+    def products(x, y, xt, yt, bias):
+        pairs = (x, y), (x, yt.permute([1, 0])), (xt.permute([1, 0]), y * 2)
+        return [elementwise("max", build.matmul(*pair) + bias, 0) for pair in pairs]
+
+    m, k, n = sizes
+    shapes = (m, k), (k, n), (k, m), (n, k), (n,)
+    check(device, products, *(whole_numbers(s, dtype, n, -2, 3) for n, s in enumerate(shapes)))
+
+
+@thorough
+@pytest.mark.parametrize("target", [targets.CUDA, None], ids=["sm_80", "own"])
+@pytest.mark.parametrize("sizes", [(200, 136, 264), (3000, 2056, 3080), (40, 5001, 24)], ids=str)
+def test_each_kind_of_tensor_core_that_the_device_has(sizes, target):
+    def products(x, y, xt, yt):
+        return build.matmul(x, y), build.matmul(xt.permute([1, 0]), yt.permute([1, 0]))
+
+    device, (m, k, n) = device_or_skip("cuda"), sizes
+    x, y = (whole_numbers(shape, "float16", shape[0], -1, 2) for shape in [(m, k), (k, n)])
+    arrays = [x, y, x.T.copy(), y.T.copy()]
+    graph = graph_of(products, *((array.shape, array.dtype) for array in arrays))
+    for result in compiled(graph, device, target)(arrays, {}):
+        np.testing.assert_array_equal(result, x.astype(np.float32) @ y.astype(np.float32))
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_batches_and_convolutions(dtype, symbolic, device):
+    def products(images, filters, x, y):
+        options = {"strides": [1, 2], "low": [1, 1], "high": [1, 0], "dilations": [1, 1]}
+        return build.conv(images, filters, **options), build.matmul(x, y)
+
+    shapes = (2, 64, 13, 17), (40, 64, 3, 3), (3, 70, 72), (3, 72, 48)
+    arrays = [whole_numbers(shape, dtype, n, -1, 2) for n, shape in enumerate(shapes)]
+    specs = [(list(x.shape), x.dtype) for x in arrays]
+    if symbolic:
+        specs[0][0][0], specs[2][0][1:], specs[3][0][1:] = "b", ("m", "k"), ("k", "n")
+    graph = graph_of(products, *specs)
+    assert_exact(graph, compiled(graph, device), *arrays)
+
+
+@pytest.mark.parametrize("target", ["cuda", "vulkan"])
+def test_explain_names_the_schedules_and_the_portable_path(target):
+    def function(x):
+        return x.sum(axis=0), np.sort(x * 2, axis=1)
+
+    report = str(fm.explain(function, fm.TensorSpec((64, 5000), "float32"), target=target))
+    assert "column" in report
+    assert "portable" in report
