@@ -181,6 +181,14 @@ class Loops:
             scf.yield_([x.value for x in state])
         return self._like(state, op.results)
 
+    def either(self, condition: ir.Value, *visits: Callable[[], object]) -> None:
+        """The first of the two `visits` if `condition` holds, else the second."""
+        op = scf.IfOp(condition, [], has_else=True)
+        for block, visit in zip((op.then_block, op.else_block), visits, strict=True):
+            with self._inside(op, block):
+                visit()
+                scf.yield_([])
+
     def if_positive(self, amount: Size, state: State, step: Callable[[State], State]) -> State:
         if sizes.is_less(0, amount):
             return step(state)

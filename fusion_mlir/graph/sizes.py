@@ -302,7 +302,11 @@ def maximum(left: Size, right: Size) -> Size:
     return Call("max", *sorted((left, right), key=str)).expr
 
 
-FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {"floordiv": floordiv, "min": minimum, "max": maximum}
+FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "floordiv": floordiv,
+    "min": minimum,
+    "max": maximum,
+}
 
 
 def is_less(left: Size, right: Size) -> bool:

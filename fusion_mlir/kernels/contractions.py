@@ -167,6 +167,8 @@ def pack(
             target = terms.load(buffer, indices.position(layout))
             place = indices.position([panel, lane])
             value = Rewriter({column: place}, may_stray=ragged)(term)
+            real = terms.inside([extent(column) - 1 - place] if ragged else [])
+            value = terms.apply("select", real, value, terms.constant(0, value.dtype))
             nest = [v for v in (*batch, *depth, panel, lane) if v.extent != 1]
             maps.append(Kernel(tuple(nest), (), (Store(target, value),)))
             packed[term] = Rewriter({panel: column.expr // width, lane: column.expr % width})(

@@ -77,7 +77,7 @@ class Inside(Term):
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Load(Term):
-    """The element at `indices[0]`. If that may be outside the buffer, any value will do there."""
+    """The element at `indices[0]`. It `may_stray` outside the buffer where a select drops it."""
 
     buffer: Buffer
     may_stray: bool = False

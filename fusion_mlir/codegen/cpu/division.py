@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import attrs
 
+from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import indices
+from fusion_mlir.kernels.cases import Case, common_cases
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, slope
 
@@ -33,6 +37,15 @@ def can_overlap(kernel: Kernel, variable: Symbol) -> bool:
     """Whether a vector may start anywhere along `variable`, and compute elements a second time."""
     regular = all(slope(access, variable) is not None for access in kernel.accesses)
     return regular and set(kernel.reads).isdisjoint(kernel.writes)
+
+
+def _suits(body: Body, case: Case, point: Point) -> Lanes:
+    tests = []
+    for margin in case.margins:
+        uniform, varying = body.indices.split(point.resolve(margin))
+        least = uniform + min(vectors.lane_offsets(varying, point.width) or [0])
+        tests.append(body.indices.nonnegative(least, 1))
+    return functools.reduce(functools.partial(body.apply, "and"), tests)
 
 
 def fold_tail(
@@ -109,6 +122,24 @@ class Division:
                 self._visit_piece(body, point, self.inner, piece, pieces, visit)
 
         body.loops.each(first, stop, visit_row)
+
+    def visit_by_cases(
+        self, body: Body, group: Size, kernel: Kernel, visit: Callable[[Kernel, Point], object]
+    ) -> None:
+        """Visits each vector with the simplest copy of the kernel that suits all its lanes."""
+
+        def visit_first(cases: Sequence[Case], point: Point) -> None:
+            if not cases or point.count is not None:
+                visit(kernel, point)
+                return
+            body.loops.either(
+                _suits(body, cases[0], point).value,
+                lambda: visit(cases[0].kernel, point.at({})),
+                lambda: visit_first(cases[1:], point),
+            )
+
+        cases = [] if self.inner is None else common_cases(kernel, self.inner)
+        self.visit(body, group, functools.partial(visit_first, cases))
 
     def _visit_piece(
         self,

@@ -30,17 +30,13 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
         division = Division(outer, inner, width, overlap=can_overlap(kernel, inner))
 
     def emit(body: Body, group: Size) -> None:
-        def visit(point: Point) -> None:
-            store_all(body, kernel, point)
+        def visit(case: Kernel, point: Point) -> None:
+            for store in case.stores:
+                body.store(store, point)
 
-        division.visit(body, group, visit)
+        division.visit_by_cases(body, group, kernel, visit)
 
     return Launch.of(kernel, division.groups, emit)
-
-
-def store_all(body: Body, kernel: Kernel, point: Point) -> None:
-    for store in kernel.stores:
-        body.store(store, point)
 
 
 def _without_short_rows(kernel: Kernel, target: Target) -> Kernel:

@@ -92,7 +92,10 @@ def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
         division = Division(kernel.kept, weight=weight)
 
     def emit(body: Body, group: Size) -> None:
-        division.visit(body, group, Row(body, kernel, lanes in kernel.reduced, target).emit)
+        def visit(case: Kernel, point: Point) -> None:
+            Row(body, case, lanes in kernel.reduced, target).emit(point)
+
+        division.visit_by_cases(body, group, kernel, visit)
 
     return Launch.of(kernel, division.groups, emit)
 
