@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import attrs
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref, scf, vector
@@ -18,6 +20,8 @@ from fusion_mlir.kernels.terms import Buffer
 
 # Lanes that lie within this many vectors of each other are loaded whole and then shuffled.
 SHUFFLE_REACH = 4
+# With fewer lanes than this in each of those stretches, a gather is as fast.
+_LANES_PER_RUN = 6
 
 
 @attrs.frozen
@@ -73,14 +77,29 @@ class Memory:
         if offsets == list(range(width)) and not may_stray:
             return self._run(buffer, uniform, width, count)
         bounded = may_stray or count is not None
-        if offsets is None or (span := max(offsets) - min(offsets) + 1) > SHUFFLE_REACH * width:
+        runs = [] if offsets is None else _runs(offsets, width)
+        if offsets is None or len(runs) > max(1, width // _LANES_PER_RUN):
             return self._gather(buffer, address, width, bounded)
-        first = min(offsets)
-        run = self._run(buffer, uniform + first, span, None, bounded=bounded)
-        picks = [offset - first for offset in offsets]
-        if picks == list(range(width)) or span == 1:
-            return run
-        return self._loops.hoisted([run.value], lambda: vectors.shuffle(run, run, picks))
+        loaded = None
+        for first, last in runs:
+            run = self._run(buffer, uniform + first, last - first + 1, None, bounded=bounded)
+            inside = [first <= offset <= last for offset in offsets]
+            picks = [
+                offset - first if taken else 0
+                for offset, taken in zip(offsets, inside, strict=True)
+            ]
+            if run.width == 1:
+                run = self._loops.hoisted([run.value], functools.partial(lanes.splat, run, width))
+            elif picks != list(range(run.width)):
+                run = self._shuffle(run, run, picks)
+            blend = [number + width * taken for number, taken in enumerate(inside)]
+            loaded = run if loaded is None else self._shuffle(loaded, run, blend)
+        assert loaded is not None
+        return loaded
+
+    def _shuffle(self, first: Lanes, second: Lanes, picks: list[int]) -> Lanes:
+        operands = first.value, second.value
+        return self._loops.hoisted(operands, lambda: vectors.shuffle(first, second, picks))
 
     def _run(
         self, buffer: Buffer, start: Size, width: int, count: Size | None, *, bounded: bool = False
@@ -152,6 +171,17 @@ class Memory:
         memref.prefetch(
             *self._place(buffer, self._indices.split(address)[0]), False, 2 + soon, True
         )
+
+
+def _runs(offsets: list[int], width: int) -> list[list[int]]:
+    """The first and last offset of each stretch that is worth loading whole."""
+    runs: list[list[int]] = []
+    for offset in sorted(offsets):
+        if runs and offset - runs[-1][0] < SHUFFLE_REACH * width and offset - runs[-1][1] <= width:
+            runs[-1][1] = offset
+        else:
+            runs.append([offset, offset])
+    return runs
 
 
 def _zeros(type_: ir.Type) -> ir.Value:

@@ -19,6 +19,7 @@ from fusion_mlir.kernels.terms import Apply, Buffer, Load, Reduce, Rewriter, Ter
 from fusion_mlir.targets import Target
 
 MIN_COLUMNS = 4
+_FEW_ROWS = 9
 # A right side of up to this many bytes stays in the cache however it is laid out.
 _CACHED_BYTES = 32 << 10
 
@@ -89,8 +90,17 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     kernel, column = nests.merge(kernel, columns)
     kernel, row = nests.merge(kernel, rows) if rows else (kernel, Symbol("#row", 1))
     found = Contraction(nests.tidy(kernel, reduced_only=True), batch, row, column, tile)
-    # With a single row nothing is reused, and a reduction is better, unless panels are ready.
-    return found if rows or all(_is_in_panels(found, part) for part in found.side(column)) else None
+    if has_panels(found):
+        return found
+    # With a few rows, packing would cost more than it saves: a reduction reads the columns directly.
+    few = target.kind == "cpu" and sizes.is_less(extent(row), _FEW_ROWS)
+    along_depth = all(_runs_along_depth(found, part) for part in found.side(column))
+    return None if not rows or (few and along_depth) else found
+
+
+def _runs_along_depth(contraction: Contraction, term: Term) -> bool:
+    load = _as_load(term)
+    return load is not None and slope(load, contraction.kernel.reduced[-1]) == 1
 
 
 def _as_load(term: Term) -> Load | None:
@@ -115,26 +125,31 @@ def _is_in_panels(contraction: Contraction, term: Term) -> bool:
     return _panel_stride(contraction, term) == contraction.tile.columns
 
 
-def _needs_panels(contraction: Contraction, term: Term) -> bool:
+def has_panels(contraction: Contraction) -> bool:
+    return all(_is_in_panels(contraction, part) for part in contraction.side(contraction.column))
+
+
+def _is_scattered(contraction: Contraction, term: Term) -> bool:
+    """Whether the rows of each panel of `term` lie far apart in a matrix that no cache holds."""
+    matrix = indices.count([*contraction.kernel.reduced, contraction.column]) * term.dtype.itemsize
+    return estimate(matrix) > _CACHED_BYTES and not _is_in_panels(contraction, term)
+
+
+def _needs_panels(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
     if _panel_stride(contraction, term) is None:
         return True
-    if _is_in_panels(contraction, term):
-        return False
-    matrix = indices.count([*contraction.kernel.reduced, contraction.column]) * term.dtype.itemsize
-    return (
-        estimate(matrix) > _CACHED_BYTES
-        and estimate(extent(contraction.row)) > contraction.tile.rows
-    )
+    reused = estimate(extent(contraction.row)) > 2 * contraction.tile.rows
+    return reused and not in_chunks and _is_scattered(contraction, term)
 
 
-def _needs_rows(contraction: Contraction, term: Term) -> bool:
+def _needs_rows(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
     if not isinstance(term, Load) or term.may_stray:
         return True
     stride = slope(term, contraction.kernel.reduced[-1])
     if stride is None:
         return True
     matrix = estimate(term.buffer.size) * term.dtype.itemsize
-    return abs(estimate(stride)) > 16 and matrix > _CACHED_BYTES
+    return abs(estimate(stride)) > 16 and matrix > _CACHED_BYTES and not in_chunks
 
 
 def _used(term: Term, variables: Sequence[Symbol]) -> list[Symbol]:
@@ -142,17 +157,18 @@ def _used(term: Term, variables: Sequence[Symbol]) -> list[Symbol]:
 
 
 def pack(
-    contraction: Contraction, in_place: Buffer | None = None
+    contraction: Contraction, *, in_place: Buffer | None = None, in_chunks: bool = False
 ) -> tuple[list[Kernel], Contraction]:
     """Maps that compute and lay out whatever the inner loop could not load directly.
 
-    Rows that come from `in_place` are left as they are.
+    Rows that come from `in_place` are left as they are. If the sum will be taken `in_chunks`, each
+    of those is cached however it is laid out.
     """
     kernel, row, column = contraction.kernel, contraction.row, contraction.column
     maps, packed = [], dict[Term, Term]()
     for term in contraction.side(row):
         sources = [each.buffer for each in terms.walk([term]) if isinstance(each, Load)]
-        if _needs_rows(contraction, term) and in_place not in sources:
+        if _needs_rows(contraction, term, in_chunks) and in_place not in sources:
             nest = _used(term, (*contraction.batch, row, *kernel.reduced))
             store, packed[term] = scratch("rows", term, nest)
             maps.append(Kernel(tuple(nest), (), (store,)))
@@ -160,7 +176,7 @@ def pack(
     panel, lane = Symbol("#panel", sizes.ceildiv(extent(column), width)), Symbol("#lane", width)
     ragged = sizes.exact_quotient(extent(column), width) is None
     for term in contraction.side(column):
-        if _needs_panels(contraction, term):
+        if _needs_panels(contraction, term, in_chunks):
             batch, depth = _used(term, contraction.batch), _used(term, kernel.reduced)
             layout = (*batch, panel, *depth, lane)
             buffer = Buffer("panels", term.dtype, indices.count(layout))

@@ -54,7 +54,8 @@ def maps(x, bias, other):
 
 def movements(x, y):
     joined = np.concatenate([x, y * 2, x[:, ::-1]], axis=1)
-    return np.pad(x, ((1, 2), (3, 1)), constant_values=7), joined, np.roll(x, 1, axis=0) + y
+    stacked = np.stack([x, y, x + y], axis=-1) * x[0, 0]
+    return np.pad(x, ((1, 2), (3, 1)), constant_values=7), joined, stacked, np.roll(x, 1, 0) + y
 
 
 def reductions(x):
@@ -121,10 +122,19 @@ PROGRAMS = {
     scans: (["mn"], MATRICES),
     indexing: (["mn", "mn"], MATRICES),
     updates: (["mn"], [(300, 301), (2, 2), (1031, 129)]),
-    windows: (["mn"], MATRICES[:6]),
+    windows: (["mn"], MATRICES),
     contractions: (
         ["mk", "kn", "nk", "n"],
-        [(67, 1300, 83), (1, 1, 1), (6, 16, 16), (7, 3, 17), (5, 65, 4), (130, 257, 300)],
+        [
+            (67, 1300, 83),
+            (1, 1, 1),
+            (6, 16, 16),
+            (7, 3, 17),
+            (5, 65, 4),
+            (130, 257, 300),
+            (4, 1500, 1030),
+            (41, 5003, 39),
+        ],
     ),
     attention: (
         ["bmd", "bnd", "bne", "n"],

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+import math
+
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.cpu.division import Division, can_overlap, fitted_width
 from fusion_mlir.codegen.cpu.transposes import transposing_map
 from fusion_mlir.codegen.launches import Launch
-from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.kernels import choice, nests, terms
-from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.targets import Target
 
 # Two registers' worth of lanes hide latency, but a longer body fills the processor as it is.
 _LONG_BODY = 150
+_LONGEST_PERIOD = 8
 
 
 def map_launch(kernel: Kernel, target: Target) -> Launch:
     kernel = nests.tidy(kernel)
     if (across := choice.transposed_variable(kernel, target)) is not None:
         return transposing_map(kernel, across, target)
-    kernel = _without_short_rows(kernel, target)
+    kernel, period = _without_short_rows(kernel, target)
     division = Division(())
     if kernel.kept:
         *outer, inner = kernel.kept
         registers = 1 if terms.cost(kernel.terms) > _LONG_BODY else 2
         width = fitted_width(choice.native_width(kernel, inner, target), registers, extent(inner))
+        if period < _LONGEST_PERIOD and width % period and 8 * width < estimate(extent(inner)):
+            # With whole rows in each vector, every load is a fixed pattern of lanes.
+            width = math.lcm(max(width // 2, 1), period)
         division = Division(outer, inner, width, overlap=can_overlap(kernel, inner))
 
     def emit(body: Body, group: Size) -> None:
@@ -39,13 +44,15 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
     return Launch.of(kernel, division.groups, emit)
 
 
-def _without_short_rows(kernel: Kernel, target: Target) -> Kernel:
-    """Lets vectors run on across rows that would fill at most half of one."""
+def _without_short_rows(kernel: Kernel, target: Target) -> tuple[Kernel, int]:
+    """Lets vectors run on across rows that would not fill one; also gives the length of those."""
+    period = 1
     while len(kernel.kept) > 1:
-        inner = kernel.kept[-1]
-        if not sizes.is_nonnegative(
-            choice.native_width(kernel, inner, target) // 2 - extent(inner)
+        length = extent(kernel.kept[-1])
+        if not isinstance(length, int) or length >= choice.native_width(
+            kernel, kernel.kept[-1], target
         ):
             break
+        period = length
         kernel, _ = nests.merge(kernel, kernel.kept[-2:])
-    return kernel
+    return kernel, period

@@ -89,7 +89,7 @@ def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
             kernel.kept[:-1], lanes, width, weight, can_overlap(kernel, lanes) and not parks
         )
     else:
-        division = Division(kernel.kept, weight=weight)
+        division = Division(_for_reuse(kernel), weight=weight)
 
     def emit(body: Body, group: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
@@ -98,6 +98,14 @@ def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
         division.visit_by_cases(body, group, kernel, visit)
 
     return Launch.of(kernel, division.groups, emit)
+
+
+def _for_reuse(kernel: Kernel) -> list[Symbol]:
+    """The kept variables, with any short one innermost along which the largest operand repeats."""
+    largest = max(kernel.accesses, key=lambda access: estimate(access.buffer.size))
+    return sorted(
+        kernel.kept, key=lambda v: v not in largest.variables and sizes.is_less(extent(v), _STREAMS)
+    )
 
 
 def longest(length: Size, kernel: Kernel) -> Size:
