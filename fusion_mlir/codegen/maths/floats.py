@@ -104,8 +104,7 @@ def decompose(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes]:
         return m, select(x > 0, e, select(x.equals(0), -math.inf, x.like(math.nan)))
 
     # Adding 1 to the exponent field makes infinity and NaN negative: one comparison finds all.
-    stepped = x.bits + (1 << width)
-    condition = (stepped < 2 << width) | (x.bits < 0)
+    condition = x.bits + (1 << width) < 2 << width
     m, e = rarely(machine, condition, irregular, _decompose_normal(machine, x))
     return m, e
 
