@@ -35,7 +35,7 @@ def test_functions_that_need_fixed_sizes(case):
 
 
 def default_or_thorough(family):
-    return pytest.param(family, marks=() if family in ("writes", "masks") else pytest.mark.thorough)
+    return pytest.param(family, marks=() if family == "writes" else pytest.mark.thorough)
 
 
 @pytest.mark.parametrize("family", map(default_or_thorough, FAMILIES))

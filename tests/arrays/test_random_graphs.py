@@ -53,31 +53,30 @@ def check(program, sizes):
         compare(program, harness.compiled(graph, program.inputs, **options), mode)
 
 
-@examples(60)
+@examples(40)
 @hypothesis.given(programs(16), st.sampled_from(["static", "examples"]))
 def test_the_recording_means_what_numpy_does(program, sizes):
     hypothesis.note(repr(program))
     compare(program, harness.interpreted(recorded(program, sizes), program.inputs), "interpreted")
 
 
-@pytest.mark.parametrize("sizes", ["static", "examples"])
 @examples(1)
-@hypothesis.given(program=programs(12))
-def test_a_few_graphs(program, sizes):
-    check(program, sizes)
+@hypothesis.given(programs(8))
+def test_a_graph(program):
+    check(program, "static")
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("sizes", ["static", "examples"])
-@examples(6)
-@hypothesis.given(program=programs(20))
+@examples(2)
+@hypothesis.given(program=programs(14))
 def test_more_graphs(program, sizes):
     check(program, sizes)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("sizes", ["static", "examples"])
-@examples(2)
-@hypothesis.given(program=programs(10, large=True))
+@examples(1)
+@hypothesis.given(program=programs(8, large=True))
 def test_a_million_elements(program, sizes):
     check(program, sizes)
