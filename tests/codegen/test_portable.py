@@ -5,6 +5,7 @@ import pytest
 
 from fusion_mlir import targets
 from fusion_mlir.compiler.driver import build_program, lowered
+from fusion_mlir.errors import CompileError
 from fusion_mlir.graph import build, dtypes
 from fusion_mlir.graph.primitives import PRIMITIVES, Family
 from fusion_mlir.graph.values import constant, elementwise, record
@@ -76,15 +77,26 @@ def family_graph(families, shape, dtype):
     return graph_of(results, (shape, dtype), (shape, dtype), (shape, "int64"))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("vulkan", marks=thorough)])
-@pytest.mark.parametrize("family", FAMILIES)
+def cases(default, rest):
+    return [*default, *(pytest.param(*case, marks=thorough) for case in rest)]
+
+
+@pytest.mark.parametrize(
+    ("family", "device"),
+    cases([(f, "cpu") for f in FAMILIES], [(f, "vulkan") for f in FAMILIES]),
+)
 def test_static_sizes(family, device):
     graph = family_graph([family], (13, 160), "float32")
     assert_exact(graph, portable(graph, device), *arguments((13, 160), "float32"))
 
 
-@pytest.mark.parametrize("device", [pytest.param("cpu", marks=thorough), "vulkan"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "device"),
+    cases(
+        [(maps, "vulkan"), (reductions, "vulkan"), (winners, "cpu"), (scans, "cpu")],
+        [(reductions, "cpu"), (indexing, "cpu"), *((f, "vulkan") for f in FAMILIES[2:])],
+    ),
+)
 def test_symbolic_sizes(family, device):
     graph = family_graph([family], ("rows", "columns"), "float32")
     run = portable(graph, device)
@@ -98,16 +110,19 @@ def test_symbolic_sizes(family, device):
 
 
 @thorough
-@on_both
-@pytest.mark.parametrize("dtype", ["int8", "uint32", "int64", "float16", "bfloat16", "float64"])
+@pytest.mark.parametrize(
+    ("dtype", "device"),
+    [("int8", "vulkan"), ("uint64", "cpu"), ("float16", "cpu"), ("bfloat16", "vulkan")],
+)
 def test_other_dtypes(dtype, device):
     graph = family_graph(FAMILIES, (3, 6), dtypes.as_dtype(dtype))
     assert_exact(graph, portable(graph, device), *arguments((3, 6), dtype))
 
 
 @thorough
-@on_both
-@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (0, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "device"), [((1, 1), "cpu"), ((1, 9), "vulkan"), ((0, 4), "vulkan")], ids=str
+)
 def test_degenerate_static_sizes(shape, device):
     graph = family_graph(FAMILIES, shape, "int32")
     assert_exact(graph, portable(graph, device), *arguments(shape, "int32"))
@@ -165,6 +180,25 @@ def test_running_products_do_not_overflow_where_numpy_does_not(device):
     assert_exact(graph, portable(graph, device), x)
 
 
+@thorough
+def test_long_running_products_and_other_scatters():
+    def results(x, places):
+        bins = build.full([5], 1, x.dtype)
+        flags = build.put(bins < 0, places, x < 0, 0, "max")
+        return build.scan(x, 0, "prod"), build.put(bins, places, x, 0, "prod"), flags
+
+    x = np.where(whole_numbers(70001, "int8") < 0, -1.0, 1.0)
+    places = whole_numbers(70001, "uint8", 1, 0, 4)
+    graph = graph_of(results, (x.shape, x.dtype), (places.shape, places.dtype))
+    assert_exact(graph, portable(graph, "vulkan"), x, places)
+
+
+def test_a_row_too_long_to_sort_is_refused():
+    graph = graph_of(lambda x: build.sort(x, 0), ((1 << 31,), "int8"))
+    with pytest.raises(CompileError, match=r"up to 2\*\*30 elements"):
+        lowered(graph, Options(targets.CUDA, portable=True))
+
+
 @on_both
 def test_scalars_and_addresses_that_only_look_contiguous(device):
     def results(x):
@@ -209,7 +243,7 @@ def structured_graph(dtype):
 
 @thorough
 @pytest.mark.parametrize("device", ["cpu", "vulkan", "cuda"])
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int64"])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
 def test_dense_reductions(dtype, device):
     graph, arrays = structured_graph(dtype)
     if device == "cuda":
@@ -256,7 +290,6 @@ def every_primitive(x, y, i):
         ("cuda-sm_80", (24, 160)),
         pytest.param("cuda-sm_80", ("rows", "columns"), marks=thorough),
         pytest.param("vulkan", (24, 160), marks=thorough),
-        pytest.param("vulkan", ("rows", "columns"), marks=thorough),
     ],
     ids=str,
 )

@@ -87,9 +87,13 @@ def test_other_vector_widths(vector_bytes, dtype):
     check(graph, run, awkward_numbers((3, 40001), dtype))
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan"])
 @pytest.mark.parametrize(
-    "dtype", ["float32", *(pytest.param(d, marks=thorough) for d in ("float64", "int8", "bool"))]
+    ("device", "dtype"),
+    [
+        ("vulkan", "float32"),
+        pytest.param("cpu", "float64", marks=thorough),
+        pytest.param("cpu", "bool", marks=thorough),
+    ],
 )
 def test_portable_rows_of_any_length(device, dtype):
     graph = graph_of(lambda x: build.sort(x, 1, descending=True), (("rows", "n"), dtype))

@@ -11,6 +11,7 @@ from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.portable.sweeps import Sweep, element, storing
 from fusion_mlir.codegen.searches import bisect
+from fusion_mlir.errors import CompileError
 from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import INT32
 from fusion_mlir.graph.sizes import Size, Symbol
@@ -20,7 +21,7 @@ from fusion_mlir.kernels.kernel import Kernel, scratch
 from fusion_mlir.kernels.keys import sort_key
 from fusion_mlir.kernels.terms import Load, Sorted, Term
 
-# Positions within a row are int32, so this many merges sort a row of any length.
+# Positions within a row are int32, and the sum of two must fit.
 _MOST_MERGES = 30
 _RUN, _STEPS = Symbol("#run"), Symbol("#steps")
 
@@ -53,6 +54,11 @@ def bits_of(length: Size) -> int:
 def in_order(key: Term, kept: Sequence[Symbol], variable: Symbol) -> tuple[list[Sweep], Load, Load]:
     """Launches that sort along `variable`, and loads of the keys and of where each came from."""
     nest, length = (*kept, variable), extent(variable)
+    if sizes.is_less(1 << _MOST_MERGES, length):
+        raise CompileError(
+            f"a portable sort or scatter takes up to 2**{_MOST_MERGES} elements along its axis, "
+            f"not {length}"
+        )
     key = terms.cast(key, dtypes.UINT32) if key.dtype.itemsize < 4 else key
     first = key, terms.Position(INT32, indices=(variable.expr,))
     stores, (keys, origins) = zip(*(scratch("sorted", term, nest) for term in first), strict=True)
