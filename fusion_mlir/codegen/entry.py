@@ -279,7 +279,7 @@ class _Binder:
             dims = [length]
         buffer = self.buffer(place, length, spec.dtype.itemsize)
         encoding = ir.TypeAttr.get(type_)
-        groups = [buffer], dims, self.wait, []
+        groups: list[list[ir.Value]] = [[buffer], dims, self.wait, []]
         return create("hal.tensor.import", [type_], *groups, target_encoding=encoding)[0]
 
     def align(self, place: ir.Value, spec: TensorSpec) -> tuple[ir.Value, ir.Value]:

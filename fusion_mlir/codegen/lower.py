@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 from iree.compiler import ir
 
-from fusion_mlir.codegen import entry, launches
+from fusion_mlir.codegen import entry, launches, portable
 from fusion_mlir.codegen.cpu import schedules as cpu_schedules
 from fusion_mlir.codegen.frames import Frame
 from fusion_mlir.codegen.gpu import schedules as gpu_schedules
@@ -133,8 +133,6 @@ class _Lowering:
         unfolded = kernels_of(function, self._functions, scalars)
         operands, results, kernels = unfolded.operands, unfolded.results, unfolded.kernels
         if schedule == PORTABLE:
-            from fusion_mlir.codegen import portable
-
             return _Routine(operands, results, portable.steps(kernels, results, target))
         offset, spent = (
             {b for b, k in zip(operands, kinds, strict=True) if k == kind}

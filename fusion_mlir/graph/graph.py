@@ -187,7 +187,7 @@ def _name_weights(
 def replay(
     graph: Graph, inputs: Sequence[Value], sizes_: Mapping[Symbol, Size] = MappingProxyType({})
 ) -> dict[int, Value]:
-    """Records the graph again on `inputs`, with symbols replaced; gives each tensor's value by id."""
+    """Records the graph again on `inputs`, with symbols replaced; gives the values by id."""
     values = {tensor.id: value for (_, tensor), value in zip(graph.parameters, inputs, strict=True)}
     for name, tensor in graph.weights:
         values[tensor.id] = Value(tensor.spec, data=graph.constants.get(name, name))

@@ -90,9 +90,8 @@ class Primitive:
 
     def _check_attributes(self, attributes: Mapping[str, Any]) -> None:
         if attributes.keys() != self.attributes.keys():
-            raise ArgumentError(
-                f"{self.name} takes the attributes {sorted(self.attributes)}, not {sorted(attributes)}"
-            )
+            wanted, given = sorted(self.attributes), sorted(attributes)
+            raise ArgumentError(f"{self.name} takes the attributes {wanted}, not {given}")
         for name, kind in self.attributes.items():
             if not _is_of_kind(attributes[name], kind):
                 wanted = kind.value if isinstance(kind, Kind) else " or ".join(kind)

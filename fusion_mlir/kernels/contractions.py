@@ -92,7 +92,7 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     found = Contraction(nests.tidy(kernel, reduced_only=True), batch, row, column, tile)
     if has_panels(found):
         return found
-    # With a few rows, packing would cost more than it saves: a reduction reads the columns directly.
+    # With a few rows, packing costs more than it saves: a reduction reads the columns directly.
     few = target.kind == "cpu" and sizes.is_less(extent(row), _FEW_ROWS)
     along_depth = all(_runs_along_depth(found, part) for part in found.side(column))
     return None if not rows or (few and along_depth) else found

@@ -10,6 +10,7 @@ from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.reductions import reduction_launches
 from fusion_mlir.codegen.cpu.scans import scan_launches
 from fusion_mlir.codegen.cpu.scatters import scatter_launch
+from fusion_mlir.codegen.cpu.sorts import sort_launches
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.kernels import choice
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
@@ -38,8 +39,6 @@ def _launches(kernel: Kernel, target: Target) -> list[Launch]:
         case "scan":
             return scan_launches(kernel, target)
         case "sort":
-            from fusion_mlir.codegen.cpu.sorts import sort_launches
-
             return sort_launches(kernel, target)
     if kernel.reduced:
         return reduction_launches(kernel, target)
