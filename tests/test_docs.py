@@ -1,0 +1,69 @@
+"""The manual's code runs, and its links lead somewhere.
+
+A page's `python` blocks run as one program, and its `sh` blocks after that, in a folder that has
+the examples. A block that starts with a comment naming a file is saved as that file, and one that
+follows `<!-- not run: REASON -->` is left out.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(<!-- not run: .+ -->\n)?^```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
+
+
+def blocks(page, language):
+    found = BLOCK.findall(page.read_text(encoding="utf-8"))
+    return [code for left_out, kind, code in found if kind == language and not left_out]
+
+
+def run(command, folder):
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+        "FUSION_MLIR_CACHE_DIR": str(folder / "cache"),
+    }
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def with_code():
+    for page in PAGES:
+        if blocks(page, "python") or blocks(page, "sh"):
+            marks = () if page.name == "README.md" else pytest.mark.thorough
+            yield pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(with_code()))
+def test_the_code_runs(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    program = []
+    for code in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", code):
+            (tmp_path / named[1]).write_text(code, encoding="utf-8")
+        else:
+            program.append(code)
+    (tmp_path / "page.py").write_text("\n".join(program), encoding="utf-8")
+    run([sys.executable, "page.py"], tmp_path)
+    run(["sh", "-ec", "".join(blocks(page, "sh"))], tmp_path)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
