@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fusion_mlir import settings
 from fusion_mlir import targets as known_targets
-from fusion_mlir.artifacts import contents
+from fusion_mlir.artifacts import contents, pages, progress
 from fusion_mlir.artifacts.contents import Contents
 from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, RangeError
 from fusion_mlir.graph import dtypes, structure
 from fusion_mlir.graph.disk import PathLike, replacing
-from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.runtime import container, forks
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.executables import Bound, Executable
 from fusion_mlir.targets import Target
+
+if TYPE_CHECKING:
+    from fusion_mlir.graph.graph import Graph
 
 
 class Artifact:
@@ -102,9 +103,11 @@ class Artifact:
 
     def save(self, path: PathLike) -> None:
         """Writes the one file that `fm.load` needs. The same graph gives the same bytes."""
-        parts = contents.encode(self._contents)
-        with replacing(path) as file:
-            file.writelines(parts)
+        held = self._contents
+        with progress.task(f"building {path}"), pages.reading_once(held.weights.values()):
+            parts = contents.encode(held)
+            with replacing(path) as file:
+                file.writelines(parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         wanted = None if self._wanted is None else str(self._wanted)
@@ -164,7 +167,8 @@ class Artifact:
             except DeviceError as error:
                 refusals.append(f"\n  {target.name}: {error}")
                 continue
-            with held.source.reading_once() if held.source else contextlib.nullcontext():
+            # Weights and their packed forms are then not both resident.
+            with pages.reading_once(held.weights.values()):
                 return executable.bind(held.weights, held.complaints)
         name = held.source.name if held.source else "the artifact"
         if not refusals:
@@ -230,6 +234,8 @@ def compile(
         fuse: If false, each primitive is a kernel.
         portable: Uses only the `linalg` lowering.
     """
+    from fusion_mlir.graph.graph import Graph
+
     if not isinstance(graph, Graph):
         raise ArgumentError(
             f"compile takes a Graph, from fm.record or fm.load_graph, not {type(graph).__name__}"
@@ -245,8 +251,9 @@ def compile(
     variants = list(dict.fromkeys(target for group in groups for target in group))
     held = contents.from_graph(graph, variants, fuse=fuse, portable=portable)
     # The variants of "cpu" that this processor would not pick wait until the artifact is saved.
-    for group in groups:
-        held.programs[next(filter(known_targets.runs_here, group), group[0])]()
+    with progress.task(f"{len(graph.operations):,} operations"):
+        for group in groups:
+            held.programs[next(filter(known_targets.runs_here, group), group[0])]()
     return Artifact(held, device)
 
 

@@ -1,22 +1,26 @@
-"""What an artifact holds, and how that maps to a manifest and sections."""
+"""What an artifact holds, and how that maps to a manifest and sections.
+
+What only compiling needs is imported where it is used, so that a process starts sooner.
+"""
 
 from __future__ import annotations
 
 import concurrent.futures
 import functools
 import json
+import re
 import shlex
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
 import fusion_mlir
 from fusion_mlir import settings, targets
-from fusion_mlir.compiler import cache, checks
+from fusion_mlir.artifacts import progress
 from fusion_mlir.errors import ArgumentError, FormatError
 from fusion_mlir.graph import structure
-from fusion_mlir.graph.graph import Graph
 from fusion_mlir.runtime import container
 from fusion_mlir.runtime.buffers import host_array
 from fusion_mlir.runtime.container import Bytes, Container
@@ -24,6 +28,9 @@ from fusion_mlir.runtime.device import Array, iree_version
 from fusion_mlir.runtime.programs import Program, describe_specs, read_specs
 from fusion_mlir.runtime.signatures import CONVENTION, NamedSpecs
 from fusion_mlir.targets import Options, Target
+
+if TYPE_CHECKING:
+    from fusion_mlir.graph.graph import Graph
 
 
 @attrs.frozen(eq=False)
@@ -43,6 +50,8 @@ class Contents:
 
 
 def from_graph(graph: Graph, variants: Sequence[Target], *, fuse: bool, portable: bool) -> Contents:
+    from fusion_mlir.compiler import checks
+
     if missing := [name for name, _ in graph.weights if name not in graph.constants]:
         raise ArgumentError(f"the graph has no data for its weight {missing[0]!r}")
     weights = {name: host_array(graph.constants[name]) for name, _ in graph.weights}
@@ -57,22 +66,39 @@ def from_graph(graph: Graph, variants: Sequence[Target], *, fuse: bool, portable
         weights=weights,
         graph=lambda: whole,
         programs={
-            target: _compiled(lambda: whole, Options(target, fuse, portable), "fm.compile")
+            target: functools.cache(
+                functools.partial(_compiled, whole, Options(target, fuse, portable), "fm.compile")
+            )
             for target in variants
         },
     )
 
 
-def _compiled(graph: Callable[[], Graph], options: Options, reason: str) -> Callable[[], Program]:
-    return functools.cache(lambda: cache.program_for(graph(), options, reason))
+def _compiled(graph: Graph, options: Options, reason: str) -> Program:
+    from fusion_mlir.compiler import cache
+
+    with progress.task(f"compiling for {options.target.name}"):
+        return cache.program_for(graph, options, reason)
+
+
+def _without_folders(graph: Graph) -> Graph:
+    """Where the source lay must not change the file's bytes, or be shipped with it."""
+    short = {
+        origin: attrs.evolve(origin, file=re.split(r"[/\\]", origin.file)[-1])
+        for origin in {op.origin for op in graph.operations}
+    }
+    operations = (attrs.evolve(op, origin=short[op.origin]) for op in graph.operations)
+    return attrs.evolve(graph, operations=tuple(operations))
 
 
 def encode(contents: Contents) -> list[Bytes]:
+    from fusion_mlir.compiler import checks
     from fusion_mlir.graph.file import to_document
 
     with concurrent.futures.ThreadPoolExecutor(settings.threads()) as threads:
         programs = list(threads.map(lambda get: get(), contents.programs.values()))
-    sections = {"graph": _deflated(to_document(contents.graph(), weights=False))}
+    graph = _without_folders(contents.graph())
+    sections = {"graph": _deflated(to_document(graph, weights=False))}
     for target, program in zip(contents.programs, programs, strict=True):
         sections[f"{target.name}.calls"] = _deflated(program.describe())
         sections[f"{target.name}.code"] = zlib.compress(program.code)
@@ -89,7 +115,7 @@ def encode(contents: Contents) -> list[Bytes]:
         "fuse": contents.fuse,
         "portable": contents.portable,
         "structure": contents.structure,
-        "index_errors": list(contents.complaints),
+        "index_errors": checks.complaints(graph),
     }
     return container.encode(manifest, sections, contents.weights)
 
@@ -153,14 +179,15 @@ def _stored(source: Container, target: Target) -> Program:
 
 def _rebuilt(source: Container, target: Target, graph: Callable[[], Graph]) -> Program:
     """Code from another release cannot be run, so it is made again from the graph."""
+    from fusion_mlir.compiler import cache
+
     manifest = source.manifest
     cause = (
         f"{source.name} was built by fusion-mlir {manifest['fusion_mlir']} with IREE "
         f"{manifest['iree']}, and this is {fusion_mlir.__version__} with IREE {iree_version()}"
     )
     if not cache.has_compiler():
-        flags = [f"--target={entry['name']}" for entry in manifest["targets"]]
-        command = shlex.join(["fusion-mlir", "compile", source.name, *flags, "-o", source.name])
+        command = shlex.join(["fusion-mlir", "compile", source.name, "-o", source.name])
         raise FormatError(f"{cause}. Rebuild it where the compiler is installed:\n  {command}")
     [known] = targets.resolve(target.name)
-    return cache.program_for(graph(), Options(known, manifest["fuse"], manifest["portable"]), cause)
+    return _compiled(graph(), Options(known, manifest["fuse"], manifest["portable"]), cause)

@@ -8,6 +8,7 @@ import json
 
 import fusion_mlir as fm
 from fusion_mlir import loading
+from fusion_mlir.artifacts import progress
 from fusion_mlir.cli import terminal
 from fusion_mlir.cli.sources import graph_of, one_target, read_source
 from fusion_mlir.errors import ArgumentError
@@ -20,13 +21,15 @@ from fusion_mlir.inspection.subjects import options_for
 
 def dump(arguments: argparse.Namespace) -> None:
     """Print a graph at one stage of compiling."""
-    text = fm.dump(
-        graph_of(arguments, need_weights=False),
-        stage=arguments.stage,
-        target=one_target(arguments),
-        fuse=arguments.fuse,
-        portable=arguments.portable,
-    )
+    graph = graph_of(arguments, need_weights=False)
+    with progress.task(f"compiling to the stage {arguments.stage}"):
+        text = fm.dump(
+            graph,
+            stage=arguments.stage,
+            target=one_target(arguments),
+            fuse=arguments.fuse,
+            portable=arguments.portable,
+        )
     _emit(text, arguments.output, is_ir=arguments.stage != "asm")
 
 

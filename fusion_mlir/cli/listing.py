@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 
 import fusion_mlir as fm
@@ -19,12 +20,16 @@ def info(arguments: argparse.Namespace) -> None:
     """Check an artifact and describe it, without running any of its code."""
     path = arguments.artifact
     manifest = container.read_manifest(path)
+    if arguments.json:
+        terminal.show(json.dumps(manifest, indent=2))
+        return
     with container.understanding(path):
         sections = {name: format_bytes(size) for name, (_, size) in manifest["sections"].items()}
         flags = ["--no-fuse"] * (not manifest["fuse"]) + ["--portable"] * manifest["portable"]
         versions = f"fusion-mlir {manifest['fusion_mlir']} and IREE {manifest['iree']}"
         rows = [
             ("file", f"{path} ({format_bytes(os.path.getsize(path))})"),
+            ("format", f"version {manifest['format_version']}"),
             ("built by", ", ".join([versions, *flags])),
         ]
         for side in ("input", "output"):
@@ -32,8 +37,12 @@ def info(arguments: argparse.Namespace) -> None:
         weights = container.open_container(path).weights().values()
         held = format_bytes(sum(array.nbytes for array in weights))
         rows.append(("weights", f"{counted(len(weights), 'tensor')}, {held}"))
-        for name in (target["name"] for target in manifest["targets"]):
-            rows.append(("target", f"{name} ({sections[f'{name}.code']})"))
+        for target in manifest["targets"]:
+            name, features = target["name"], " ".join(target["features"])
+            needs = f", needs {features}" if features else ""
+            rows.append(("target", f"{name} ({sections[f'{name}.code']}){needs}"))
+        sums = counted(len(manifest["payload"]["sha256"]), "SHA-256 checksum")
+        rows.append(("checked", f"{sums}, intact"))
     terminal.show(terminal.table(rows))
 
 

@@ -92,7 +92,9 @@ def build_parser() -> argparse.ArgumentParser:
         add_compiler_flags(runner)
         add_graph_flags(runner, "GRAPH|ARTIFACT")
 
-    command("info", listing.info, "model.fusion").add_argument("artifact", metavar="ARTIFACT")
+    info = command("info", listing.info, "model.fusion")
+    info.add_argument("artifact", metavar="ARTIFACT")
+    info.add_argument("--json", action="store_true", help="print the whole manifest")
     cache = command("cache", listing.cache, "--clear")
     cache.add_argument("--clear", action="store_true", help="delete every compiled plan")
     command("devices", listing.devices, "")
@@ -116,6 +118,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("iree.compiler"):
+            raise
+        terminal.complain("this needs the compiler: install iree-base-compiler")
+        return 1
     except (FusionError, OSError, MemoryError) as error:
         terminal.complain(str(error) or "out of memory")
         return 1

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import fusion_mlir as fm
-from fusion_mlir.artifacts import Artifact
+from fusion_mlir.artifacts import Artifact, progress
 from fusion_mlir.cli import inputs, terminal
 from fusion_mlir.cli.sources import graph_of, has_graph_flags, listed, one_target
 from fusion_mlir.errors import ArgumentError
@@ -21,26 +21,39 @@ from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.inspection.report import format_bytes
 from fusion_mlir.runtime import random
-from fusion_mlir.runtime.container import is_artifact
+from fusion_mlir.runtime.container import is_artifact, read_manifest, understanding
 from fusion_mlir.runtime.devices import get_device
 
 
 def compile_(arguments: argparse.Namespace) -> None:
     """Compile a graph ahead of time.
 
-    Name several targets to get one artifact for all. An artifact as GRAPH is built again.
+    Name several targets to get one artifact for all. An artifact as GRAPH is built again, for
+    its own targets and with its own options unless --target is given.
     """
     graph, output = graph_of(arguments), arguments.output
-    options = {"fuse": arguments.fuse, "portable": arguments.portable}
     if arguments.emit == "vmfb":
         from fusion_mlir.compiler.standalone import build_vmfb
 
-        code = build_vmfb(graph, one_target(arguments), **options)
+        target = one_target(arguments)
+        with progress.task(f"compiling for {target}"):
+            code = build_vmfb(graph, target, fuse=arguments.fuse, portable=arguments.portable)
         with replacing(output) as file:
             file.write(code)
     else:
-        fm.compile(graph, targets=listed(arguments.targets) or None, **options).save(output)
+        with progress.task(arguments.graph):
+            fm.compile(graph, **_build_options(arguments)).save(output)
     terminal.note(f"wrote {output} ({format_bytes(os.path.getsize(output))})")
+
+
+def _build_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    targets, fuse, portable = listed(arguments.targets), arguments.fuse, arguments.portable
+    if not targets and is_artifact(arguments.graph):
+        built = read_manifest(arguments.graph)
+        with understanding(arguments.graph):
+            targets = [target["name"] for target in built["targets"]]
+            fuse, portable = fuse and built["fuse"], portable or built["portable"]
+    return {"targets": targets or None, "fuse": fuse, "portable": portable}
 
 
 def run(arguments: argparse.Namespace) -> None:

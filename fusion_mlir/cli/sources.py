@@ -174,7 +174,8 @@ def _imported(path: str) -> Any:
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    # Cached bytecode would hide an edit made within a second of the last run.
+    exec(loader.source_to_code(loader.get_data(path), path), vars(module))
     return module
 
 

@@ -16,7 +16,6 @@ import json
 import mmap
 import os
 import struct
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -38,7 +37,6 @@ Bytes: TypeAlias = bytes | memoryview
 _HEADER = struct.Struct("<8sQQ32s")
 _CHUNK = 8 << 20  # Each has its own checksum, so that several threads can verify a file.
 _WEIGHT = "weights."
-_RELEASE_PERIOD_S = 0.1
 
 _CODES = {
     dtype: "BOOL" if dtype == dtypes.BOOL else f"{kind}{8 * dtype.itemsize}"
@@ -88,6 +86,28 @@ def _safetensors(weights: Mapping[str, Array]) -> list[Bytes]:
     return [len(text).to_bytes(8, "little"), text, *parts]
 
 
+def tensors_in(file: memoryview) -> dict[str, Array]:
+    """Views of the tensors of a safetensors file."""
+    length = int.from_bytes(file[:8], "little")
+    data = file[8 + length :]
+    return {
+        key: np.frombuffer(data[slice(*entry["data_offsets"])], _DTYPES[entry["dtype"]]).reshape(
+            entry["shape"]
+        )
+        for key, entry in json.loads(bytes(file[8 : 8 + length])).items()
+        if key != "__metadata__"
+    }
+
+
+def release(data: bytes | mmap.mmap, start: int = 0, length: int | None = None) -> None:
+    """Lets go of mapped pages. They are read again from the file if they are needed."""
+    if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        excess = start % mmap.PAGESIZE
+        span = len(data) if length is None else length + excess
+        with contextlib.suppress(OSError):
+            data.madvise(mmap.MADV_DONTNEED, start - excess, span)
+
+
 def _checksums(parts: Iterable[Bytes]) -> Iterator[str]:
     digest, room = hashlib.sha256(), _CHUNK
     for part in (memoryview(each) for each in parts):
@@ -116,41 +136,8 @@ class Container:
 
     def weights(self) -> dict[str, Array]:
         """Read-only views of the file."""
-        section = self.section("weights")
-        length = int.from_bytes(section[:8], "little")
-        data = section[8 + length :]
-        return {
-            key.removeprefix(_WEIGHT): np.frombuffer(
-                data[slice(*entry["data_offsets"])], _DTYPES[entry["dtype"]]
-            ).reshape(entry["shape"])
-            for key, entry in json.loads(bytes(section[8 : 8 + length])).items()
-            if key.startswith(_WEIGHT)
-        }
-
-    @contextlib.contextmanager
-    def reading_once(self) -> Iterator[None]:
-        """Keeps releasing pages, so that weights and their packed forms are not both resident."""
-        done = threading.Event()
-
-        def keep_releasing() -> None:
-            while not done.wait(_RELEASE_PERIOD_S):
-                self._release()
-
-        if len(self._data) > _CHUNK:
-            threading.Thread(target=keep_releasing, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-            self._release()
-
-    def _release(self, start: int = 0, length: int | None = None) -> None:
-        """Lets go of mapped pages. They are read again from the file if they are needed."""
-        if isinstance(self._data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            excess = start % mmap.PAGESIZE
-            span = len(self._data) if length is None else length + excess
-            with contextlib.suppress(OSError):
-                self._data.madvise(mmap.MADV_DONTNEED, start - excess, span)
+        tensors = tensors_in(self.section("weights"))
+        return {k.removeprefix(_WEIGHT): v for k, v in tensors.items() if k.startswith(_WEIGHT)}
 
     def verify(self) -> None:
         payload = self.manifest["payload"]
@@ -162,7 +149,7 @@ class Container:
 
         def checksum(start: int) -> str:
             digest = hashlib.sha256(memoryview(self._data)[start : start + chunk]).hexdigest()
-            self._release(start, chunk)
+            release(self._data, start, chunk)
             return digest
 
         starts: Sequence[int] = range(self._start, needed, chunk)

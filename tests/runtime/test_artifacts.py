@@ -15,6 +15,7 @@ import safetensors.numpy
 import fusion_mlir as fm
 from fusion_mlir import targets
 from fusion_mlir.artifacts import contents, stored_graph
+from fusion_mlir.compiler import cache
 from fusion_mlir.compiler.standalone import build_vmfb
 from fusion_mlir.runtime import container
 from tests.runtime.helpers import require, run_python
@@ -179,7 +180,7 @@ def test_another_iree_version_is_rebuilt_from_the_graph(saved, monkeypatch):
     monkeypatch.setattr(contents, "iree_version", lambda: "99.0")
     monkeypatch.setattr(contents, "_stored", None)
     assert_works(fm.load(saved))
-    monkeypatch.setattr(contents.cache, "has_compiler", lambda: False)
+    monkeypatch.setattr(cache, "has_compiler", lambda: False)
     with pytest.raises(fm.FormatError, match=r"with IREE 99.0(.|\n)*fusion-mlir compile .* -o"):
         fm.load(saved)
     assert stored_graph(saved) == record_layer()
