@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fusion_mlir.graph import sizes
 from fusion_mlir.graph.build import RANDOM_KEY
 from fusion_mlir.graph.graph import Graph
-from fusion_mlir.lazy.cutting import Piece
+from fusion_mlir.lazy.pieces import Patch, Piece
 from fusion_mlir.runtime import arguments, random
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.executables import Bound, Executable
+
+# An executable remembers only so many sets of sizes, and each piece may bring its own.
+_PIECES_PER_EXECUTABLE = 1000
 
 
 class Chain:
@@ -29,14 +35,21 @@ class Chain:
         self.pieces, self.results, self.device = pieces, results, device
         graphs = {id(piece.graph): piece.graph for piece in pieces}
         executables = {key: executable_for(each) for key, each in graphs.items()}
-        self._executables = [executables[id(piece.graph)] for piece in pieces]
+        self._executables = []
+        uses = collections.Counter[int]()
+        for key in (id(piece.graph) for piece in pieces):
+            uses[key] += 1
+            if uses[key] % _PIECES_PER_EXECUTABLE == 0:
+                executables[key] = copy.copy(executables[key])
+                executables[key].layouts = {}
+            self._executables.append(executables[key])
         self.parameters = tuple(graph.inputs.items())
         self.input_ids = [tensor.id for _, tensor in graph.parameters]
         self.guards = graph.guards
         settled = arguments.settled_symbols(self.parameters)
         self.free_symbols = {symbol.name for symbol in graph.symbols} - settled
         self.random_keys = [name for name in graph.scalars if name.startswith(RANDOM_KEY)]
-        last_readers = {id_: n for n, piece in enumerate(pieces) for id_ in piece.inputs}
+        last_readers = {id_: n for n, piece in enumerate(pieces) for id_ in piece.reads}
         self.last_uses: list[list[int]] = [[] for _ in pieces]
         for id_ in last_readers.keys() - set(results):
             self.last_uses[last_readers[id_]].append(id_)
@@ -80,9 +93,13 @@ class BoundChain:
         for piece, link, dying in zip(chain.pieces, self._links, chain.last_uses, strict=True):
             own = {name: scalars[outer] for name, outer in piece.scalars.items()}
             numbers = {**symbols, **piece.lifted, **own}
-            live.update(
-                zip(piece.outputs, link([live[n] for n in piece.inputs], numbers), strict=True)
-            )
+            for name, size in piece.lifted.items() if symbols else ():
+                numbers[name] = size if isinstance(size, int) else sizes.evaluate(size, symbols)
+            made = link([live[n] for n in piece.inputs], numbers)
+            if (patch := piece.patch) is not None:
+                is_spent = patch.base in dying and patch.base not in chain.input_ids
+                made[-1] = _patched(live[patch.base], made[-1], patch, symbols, reuse=is_spent)
+            live.update(zip(piece.outputs, made, strict=True))
             for id_ in dying:
                 del live[id_]
         return [live[id_] for id_ in chain.results]
@@ -92,3 +109,19 @@ class BoundChain:
         for result in results:
             result.check()
         return [result.contents() for result in results]
+
+
+def _patched(
+    base: Buffer, part: Buffer, patch: Patch, symbols: Mapping[str, int], *, reuse: bool
+) -> Buffer:
+    """`base` with `part` copied into it, on the host. A kernel would copy all of `base` too."""
+    result = base if reuse else Buffer.copy_of(base.contents(), base.device)
+    result.pending = base.pending or part.pending
+    key = []
+    for start, step, count in zip(patch.starts, patch.steps, part.shape, strict=True):
+        first = sizes.evaluate(start, symbols)
+        stop = first + step * count
+        key.append(slice(first, None if stop < 0 else stop, step))
+    if 0 not in part.shape:
+        result.contents()[tuple(key)] = part.contents()
+    return result

@@ -49,7 +49,7 @@ class Split:
 
 def split(operations: Sequence[R], maker: Callable[[Any], R | None]) -> Split:
     """`maker` gives the operation that makes an operand."""
-    kept = {id(_special_exponent(op, maker)) for op in operations if op.name == "pow"}
+    kept = special_exponents(operations, maker)
     forms: list[Any] = []
     sites, numbers = [], []
     for position, op in enumerate(operations):
@@ -80,6 +80,11 @@ def _partial_axes(op: Recorded) -> list[int]:
         for axis, (whole, count, start) in enumerate(axes)
         if count not in (0, whole) and isinstance(start, int) and start >= 0
     ]
+
+
+def special_exponents(operations: Sequence[R], maker: Callable[[Any], R | None]) -> set[int]:
+    """The `id` of each constant that must stay one."""
+    return {id(_special_exponent(op, maker)) for op in operations if op.name == "pow"}
 
 
 def _special_exponent(power: R, maker: Callable[[Any], R | None]) -> R | None:

@@ -52,7 +52,7 @@ def plan_for(
     def executable_for(whole: Graph) -> Executable:
         return _executable(whole, device, Options(device.target, fuse, portable), reason)
 
-    cuts = cutting.cut(graph)
+    cuts = cutting.cut(graph, patching=device.is_host)
     shared = executable_for(graph) if cuts is None else Chain(graph, *cuts, device, executable_for)
     return Plan(shared, checks.complaints(graph))
 

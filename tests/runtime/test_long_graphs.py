@@ -59,9 +59,19 @@ def test_pieces_pass_on_numbers_sizes_weights_and_index_errors(monkeypatch):
 
 
 def test_a_graph_that_does_not_repeat_stays_whole():
+    def jumble(x):
+        for name in np.random.default_rng(0).choice(["neg", "abs", "floor", "ceil"], 3500):
+            x = record(str(name), x)
+        return [x]
+
+    assert cut(graph_of(jumble, ((8,), "float32"))) is None
+
+
+def test_steps_that_differ_in_size_share_a_graph():
     def shrinking(x):
         for size in range(1000, 0, -1):
             x = build.narrow(x, 0, 1, size) + build.narrow(x, 0, 0, size)
         return [x]
 
-    assert cut(graph_of(shrinking, ((1001,), "float32"))) is None
+    pieces, _ = cut(graph_of(shrinking, ((1001,), "float32")))
+    assert len({id(piece.graph) for piece in pieces}) <= 2
