@@ -68,7 +68,7 @@ def arange(
 
 
 def from_dlpack(x: Any) -> Tensor:
-    """A Tensor on the CPU or CUDA memory of another library's array, which is read when the work runs.
+    """A Tensor on the CPU or CUDA memory of another library's array, read when the work runs.
 
     Writes to the Tensor do not reach that memory.
     """

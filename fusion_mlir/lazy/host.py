@@ -41,6 +41,7 @@ class Program:
         self.symbols: dict[str, str] = {}  # The variable that holds each symbolic size.
         self.scalars: dict[tuple[str, DType], Value] = {}
         self.needed: set[str] = set()  # The variables that a guard or the graph depends on.
+        self.fixed: set[str] = set()  # Those whose very value was needed.
         self._namespace: dict[str, Any] = {"floordiv": sizes.floordiv}
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}

@@ -19,6 +19,7 @@ from fusion_mlir.lazy.tracing import blame
 from fusion_mlir.lazy.tracing.arrays import Attempt, Relocation
 from fusion_mlir.lazy.tracing.history import History
 from fusion_mlir.lazy.tracing.replay import Ending, holds_array, make_store
+from fusion_mlir.lazy.tracing.sequences import ItemsNeeded
 from fusion_mlir.lazy.tracing.trace import Trace, Transformed, active, tracing
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.devices import Device, get_device
@@ -126,14 +127,19 @@ class Jitted(Transformed):
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending:
         """Tries the most general trace first, then ones that fix sizes and captured contents."""
         device = self._choices.device
-        attempt = Attempt(get_device(device), device is not None, symbolic=True)
+        attempt = Attempt(get_device(device), device is not None, symbolic=True, open_integers=True)
         while True:
             trace = Trace.start(self.__wrapped__, attempt, self._history.copy())
             try:
                 return _run(trace, self.__wrapped__, args, kwargs)
             except Relocation as relocation:
                 attempt = attrs.evolve(attempt, device=relocation.device, device_is_fixed=True)
+            except ItemsNeeded:
+                attempt = attrs.evolve(attempt, open_integers=False)
             except Exception as error:
+                if trace.arrays.has_open_integers:
+                    attempt = attrs.evolve(attempt, open_integers=False)
+                    continue
                 if trace.arrays.sizes:
                     attempt = attrs.evolve(attempt, symbolic=False)
                     continue

@@ -133,6 +133,7 @@ class Replayed(Traced):
         if self.program is host.current.get() and not self.pinned:
             self.pinned = True
             self.program.needed |= self.roots
+            self.program.fixed |= self.roots
             reason = f"the value of {self.label} is needed at {origins.caller('').place}"
             self.program.guard_equal(self.variable, self.example, reason)
         return self.example
@@ -279,6 +280,9 @@ def concrete(value: Any) -> Any:
 
 def exponent(number: Any) -> Any:
     """`number`, or its value if a power by it has special results."""
+    if isinstance(number, TracedSize) and (held := number.on_host()) is not None:
+        special = exponent(held)
+        return number if special is held else special
     if not isinstance(number, Replayed):
         return number
     negative = isinstance(number.example, int | np.integer) and apply(operator.lt, number, 0)

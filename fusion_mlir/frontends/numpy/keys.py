@@ -98,6 +98,8 @@ def _add_advanced(parsed: Key, item: Any, shape: Shape) -> None:
 def _item(item: Any) -> Any:
     if item is None or item is ... or type(item) in (int, slice):
         return item
+    if hasattr(type(item), "__fusion_indices__"):
+        return item.__fusion_indices__()
     if (selection := selection_of(item)) and selection.values.dtype in dtypes.INTEGERS:
         return selection
     if arguments.weak_type(item) is int or issubclass(type(item), np.integer):

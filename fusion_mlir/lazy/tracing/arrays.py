@@ -8,18 +8,21 @@ import attrs
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, TraceError
-from fusion_mlir.graph import build, sizes
+from fusion_mlir.graph import build, dtypes, sizes
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.graph.specs import TensorSpec
 from fusion_mlir.graph.values import Value
 from fusion_mlir.lazy import stream
 from fusion_mlir.lazy.host import Program
+from fusion_mlir.lazy.numbers import TracedSize
 from fusion_mlir.lazy.tensor import Tensor
 from fusion_mlir.lazy.tracing.history import History
+from fusion_mlir.lazy.tracing.sequences import OpenList
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.devices import Device
 
 _LARGEST_PINNED = 1 << 20  # In bytes; each call compares them all.
+_LARGEST_OPEN = 1 << 31  # A larger integer is no size, and its products could overflow.
 
 
 @attrs.frozen
@@ -29,6 +32,8 @@ class Attempt:
     device: Device
     device_is_fixed: bool = True
     symbolic: bool = False  # Whether axes that have varied become symbolic.
+    # Whether integers and lists of them that have varied do too.
+    open_integers: bool = False
     pinned: bool = False  # Whether captured ndarrays are constants, guarded by their contents.
 
 
@@ -66,6 +71,14 @@ def _is_contiguous(array: Any) -> bool:
     return bool(array.flags.c_contiguous)
 
 
+def _supported_dtype(array: Any, label: str) -> dtypes.DType:
+    try:
+        return TensorSpec((), array.dtype).dtype
+    except DTypeError as error:
+        split = "; keep the real and imaginary parts in two arrays" * (array.dtype.kind == "c")
+        raise TraceError(f"{label}: {error}{split}") from None
+
+
 def overlap(first: Any, second: Any) -> bool:
     """Whether a write to one array could show in the other."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
@@ -83,6 +96,9 @@ class Arrays:
     owner: int = 0  # Tells apart the objects that one method is called on.
     slots: list[Slot] = attrs.Factory(list)
     sizes: dict[str, int] = attrs.Factory(dict)  # The example of each symbolic size.
+    integers: dict[str, str] = attrs.Factory(dict)  # The label of each, by its variable.
+    free_symbols: list[str] = attrs.Factory(list)  # Those that are integers, not axes.
+    has_open_integers: bool = False
     has_tensors: bool = False
     could_pin: bool = False
 
@@ -152,10 +168,7 @@ class Arrays:
 
     def _placeholder(self, array: Any, variable: str, label: str) -> Value:
         program, shape = self.program, array.shape
-        try:
-            dtype = TensorSpec((), array.dtype).dtype
-        except DTypeError as error:
-            raise DTypeError(f"{label}: {error}") from None
+        dtype = _supported_dtype(array, label)
         if isinstance(array, Tensor):
             device = program.constant(self.device)
             program.guard(f"{variable}._cell.device is {device}", f"{label} changed device")
@@ -180,6 +193,36 @@ class Arrays:
         self.sizes[name] = example
         self.program.symbols[name] = self.program.let(expression, example)
         return sizes.symbol(name)
+
+    def open_integer(self, value: int, variable: str, label: str) -> TracedSize | None:
+        """A symbolic size for an integer that has varied as a size or a position."""
+        self.integers[variable] = label
+        is_open = self.attempt.open_integers and self.history.integer_varies(label, value)
+        if not (is_open and 1 < value < _LARGEST_OPEN):
+            return None
+        self.has_open_integers = True
+        self.program.guard(f"1 < {variable} < {_LARGEST_OPEN}", f"{label} is needed, and changed")
+        self.free_symbols.append(name := f"n{len(self.sizes)}")
+        self.sizes[name], self.program.symbols[name] = value, variable
+        return TracedSize(sizes.symbol(name))
+
+    def open_list(self, items: list[Any], variable: str, label: str) -> OpenList | None:
+        """An array in place of a list of integers whose length has varied."""
+        if {*map(type, items)} != {int} or max(map(abs, items)) >= _LARGEST_OPEN:
+            return None
+        [varies] = self.history.varying_axes(label, dtypes.INT64, (len(items),))
+        if not (varies and self.attempt.open_integers):
+            return None
+        self.has_open_integers = True
+        condition = f"type({variable}) is list and {{*map(type, {variable})}} == {{int}}"
+        self.program.guard(condition, f"{label} holds other items")
+        array = np.array(items, np.int64)
+        held = self.program.let(f"{self.program.constant(np.array)}({variable})", array)
+        return OpenList(self.stand_in(array, held, label, argument=True))
+
+    def note_fixed_integers(self) -> None:
+        for variable in self.program.fixed & self.integers.keys():
+            self.history.note_fixed(self.integers[variable], self.program.examples[variable])
 
     def written(self) -> list[Slot]:
         """The arrays that were written, after guarding that nothing else sees their memory."""

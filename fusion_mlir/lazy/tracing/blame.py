@@ -19,7 +19,8 @@ def blaming(function: Callable[..., Any]) -> Iterator[None]:
     refusals: list[TraceError] = []
     token = errors.refusals.set(refusals)
     try:
-        yield
+        with _unmasking():
+            yield
         # The undecorated function would not have met it, so the handler took a wrong path.
         for refusal in refusals:
             if refusal.__traceback__ and _is_users(refusal.__traceback__):
@@ -39,6 +40,17 @@ def blaming(function: Callable[..., Any]) -> Iterator[None]:
     finally:
         errors.refusals.reset(token)
         refusals.clear()
+
+
+@contextlib.contextmanager
+def _unmasking() -> Iterator[None]:
+    """NumPy words a refusal as its own error when an element of a plain array is assigned."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(refusal := error.__cause__, TraceError):
+            raise refusal.with_traceback(error.__traceback__) from None
+        raise
 
 
 def without_our_frames(error: BaseException) -> BaseException:

@@ -18,13 +18,15 @@ class History:
 
     shapes: dict[tuple[str, DType, int], tuple[int | None, ...]] = attrs.Factory(dict)
     weights: dict[tuple[str, int], tuple[int, int]] = attrs.Factory(dict)
+    # The value of each integer that a trace had to fix, or None once it has had two.
+    integers: dict[str, int | None] = attrs.Factory(dict)
     is_volatile: bool = False  # Whether some trace could not be reused.
 
     def copy(self) -> History:
         """A copy for one trace to update, which is kept only if that trace succeeds."""
-        if len(self.shapes) + len(self.weights) > _MOST_ENTRIES:
+        if len(self.shapes) + len(self.weights) + len(self.integers) > _MOST_ENTRIES:
             return History()
-        return History(dict(self.shapes), dict(self.weights), self.is_volatile)
+        return History(dict(self.shapes), dict(self.weights), dict(self.integers), self.is_volatile)
 
     def varying_axes(self, label: str, dtype: DType, shape: tuple[int, ...]) -> list[bool]:
         """Notes a shape, and says which axes to leave symbolic. Sizes 0 and 1 never are."""
@@ -32,6 +34,13 @@ class History:
         pairs = zip(self.shapes.get(key, shape), shape, strict=True)
         seen = self.shapes[key] = tuple(new if old == new else None for old, new in pairs)
         return [old is None and new > 1 for old, new in zip(seen, shape, strict=True)]
+
+    def note_fixed(self, label: str, value: int) -> None:
+        self.integers[label] = value if self.integers.get(label, value) == value else None
+
+    def integer_varies(self, label: str, value: int) -> bool:
+        """Whether an integer has served as a size or a position, with another value."""
+        return self.integers.get(label, value) != value
 
     def is_steady(self, label: str, owner: int, version: int) -> bool:
         """Notes which value a captured tensor has, and says whether to treat it as a weight."""

@@ -25,6 +25,7 @@ from fusion_mlir.lazy.tensor import Tensor
 from fusion_mlir.lazy.tracing import provenance, proxies
 from fusion_mlir.lazy.tracing.containers import opened, same_items
 from fusion_mlir.lazy.tracing.proxies import Watched
+from fusion_mlir.lazy.tracing.sequences import Indices, OpenList, OpenRange
 
 if TYPE_CHECKING:
     from fusion_mlir.lazy.tracing.trace import Trace
@@ -38,7 +39,7 @@ MEMOISED = type(functools.cache(print))
 
 def apparent_type(value: Any, trace: Trace) -> type:
     """The type that `value` would have in the undecorated function."""
-    if isinstance(value, numbers.TracedNumber):
+    if isinstance(value, numbers.TracedNumber | Indices):
         return value.python_type
     if type(value) is Tensor:
         slots = (slot for slot in trace.arrays.slots if slot.tensor is value)
@@ -75,6 +76,10 @@ class Library(Watched):
         if isinstance(real, type):
             if name != "__call__":
                 return super().builtin_special(name, args, kwargs)
+            if real is range:
+                return _range(*args, **kwargs)
+            if real is np.ndarray:
+                return _blank_array(trace, *_plain(args), **_plain(kwargs))
             if len(args) == 1 and not kwargs and provenance.is_pure(real):
                 return self._convert(args[0])
         if name == "__getitem__":
@@ -134,6 +139,19 @@ class Library(Watched):
             raise TraceError(f"{self.label} changes a container of traced values in place")
 
 
+def _range(*ends: Any) -> Any:
+    is_open = len(ends) < 3 and any(isinstance(end, numbers.TracedSize) for end in ends)
+    whole = all(type(end) is int or isinstance(end, numbers.TracedSize) for end in ends)
+    return OpenRange(*ends) if is_open and whole else range(*ends)
+
+
+def _blank_array(trace: Trace, shape: Any, dtype: Any = float, *rest: Any, **options: Any) -> Any:
+    """`np.ndarray(shape)`, which older programs write for `np.empty`."""
+    if rest or options.keys() - {"order"}:
+        raise TraceError("np.ndarray over a buffer is not supported; slice or reshape an array")
+    return _call_pure(trace, np.empty, (shape, dtype), options)
+
+
 def _is_random_module(thing: Any) -> bool:
     return isinstance(thing, types.ModuleType) and provenance.is_random(thing)
 
@@ -168,6 +186,8 @@ def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: An
         if made_by_library and provenance.package(function) in ("attr", "copy", "dataclasses"):
             return proxies.Made(trace, result, None, type(result).__name__).proxy
         return result
+    if function in (np.array, np.asarray) and [*map(type, args)] == [OpenList] and not kwargs:
+        return args[0].items_as_array.copy()
     has_tensor, has_traced = _has(Tensor | Masked, everything), _has(numbers.Traced, everything)
     is_recordable = function in FUNCTIONS
     if has_tensor:

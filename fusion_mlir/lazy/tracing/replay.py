@@ -23,6 +23,7 @@ from fusion_mlir.lazy.tracing import proxies
 from fusion_mlir.lazy.tracing.arrays import Slot, buffer_of
 from fusion_mlir.lazy.tracing.containers import Container, same_items
 from fusion_mlir.lazy.tracing.proxies import Made, Store
+from fusion_mlir.lazy.tracing.sequences import Indices
 from fusion_mlir.lazy.tracing.trace import CONSTANTS, Trace, tracing
 
 
@@ -54,6 +55,7 @@ class Ending:
         self._replay_stores()
         self.lines.append(f"return {returned}")
         trace.guard_distinct()
+        trace.arrays.note_fixed_integers()
         trace.review_impure_calls()
         assumed = list(assumed)
         for guard in assumed:
@@ -90,6 +92,8 @@ class Ending:
             for (variable, _), name in program.scalar_names().items()
             if name in self.graph.scalars
         ]
+        free = self.trace.arrays.free_symbols
+        scalars += [f"{name!r}: {self._use(program.symbols[name])}" for name in free]
         arguments = f"[{', '.join(inputs)}], {{{', '.join(scalars)}}}"
         if not self._as_buffers:
             return [f"out = {program.constant(bound.arrays)}({arguments})"]
@@ -162,6 +166,8 @@ class Ending:
             return f"{constant(type(value))}._make([{listed(value)}])"
         if type(value) in (tuple, list):
             return f"({listed(value)})" if type(value) is tuple else f"[{listed(value)}]"
+        if isinstance(value, Indices):
+            return constant(value.real())
         if isinstance(value, (*CONSTANTS, type)):
             return constant(value)
         raise TraceError(

@@ -10,12 +10,16 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fusion_mlir.errors import TraceError
+from fusion_mlir.lazy.numbers import HostScalar
 from fusion_mlir.lazy.tensor import Tensor
 from fusion_mlir.lazy.tracing import provenance, proxies
 from fusion_mlir.lazy.tracing.containers import Container
 from fusion_mlir.lazy.tracing.library import apparent_type
 from fusion_mlir.lazy.tracing.proxies import Watched
+from fusion_mlir.lazy.tracing.sequences import Indices
 
 if TYPE_CHECKING:
     from fusion_mlir.lazy.tracing.trace import Trace
@@ -160,6 +164,22 @@ def _super(*args: Any) -> Any:
     return super(after, *args[1:]) if watched is None else _Super(watched, after)
 
 
+def _extreme(builtin: Any, beats: Any, /, *args: Any, **options: Any) -> Any:
+    """`max` or `min`. Among scalars of one dtype, which of them wins need not be known."""
+    if options or not args:
+        return builtin(*args, **options)
+    items = list(args[0] if len(args) == 1 else args)
+    tensors = [item for item in items if type(item) is Tensor and item._scalar]
+    others = [item for item in items if issubclass(type(item), np.generic | HostScalar)]
+    scalars = [*tensors, *others]
+    if not tensors or len(scalars) < len(items) or len({item.dtype for item in scalars}) > 1:
+        return builtin(items)
+    best, *rest = items
+    for item in rest:
+        best = np.where(beats(item, best), item, best)[()]
+    return best
+
+
 def _watching_builtins(trace: Trace) -> dict[str, Any]:
     """The built-ins that would see through a stand-in, or fix a number without need."""
 
@@ -172,6 +192,8 @@ def _watching_builtins(trace: Trace) -> dict[str, Any]:
         return issubclass(proxies.unwrapped(kind), proxies.unwrapped(kinds))
 
     def length(value: Any) -> Any:
+        if issubclass(type(value), Indices):
+            return value.length()
         return value.shape[0] if type(value) is Tensor and value.ndim else len(value)
 
     def show(*args: Any, **kwargs: Any) -> None:
@@ -189,11 +211,13 @@ def _watching_builtins(trace: Trace) -> dict[str, Any]:
         "isinstance": is_instance,
         "issubclass": is_subclass,
         "len": length,
+        "max": functools.partial(_extreme, max, operator.gt),
+        "min": functools.partial(_extreme, min, operator.lt),
         "print": show,
         "super": _super,
         "__import__": load,
         **{
             kind.__name__: trace.adopt(kind, kind.__name__)
-            for kind in (float, int, type, open, input)
+            for kind in (float, int, type, range, open, input)
         },
     }

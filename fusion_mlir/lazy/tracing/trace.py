@@ -133,6 +133,9 @@ class Trace:
             raise TraceError(f"{label} is left over from another trace")
         if _is_run_time_number(value) and not self.frozen:
             self._guard_type(value, variable, label)
+            size = self.arrays.open_integer(value, variable, label) if type(value) is int else None
+            if size is not None:
+                return size
             return numbers.replayed(self.program, variable, label, frozenset([variable]))
         if isinstance(value, CONSTANTS):
             self.program.guard_equal(variable, value, f"{label} changed")
@@ -159,7 +162,8 @@ class Trace:
                 return self.arrays.frozen(value, variable, label)
             return self.arrays.stand_in(value, variable, label, argument=argument)
         if argument and type(value) in (list, dict):
-            return self._copy(value, variable, label, argument)
+            opened = self.arrays.open_list(value, variable, label) if type(value) is list else None
+            return self._copy(value, variable, label, argument) if opened is None else opened
 
         def part(name: str) -> Any:
             return self.read(f"{variable}.{name}", getattr(value, name), label)
@@ -339,5 +343,5 @@ def _is_inert_class(value: Any, trace: Trace) -> bool:
         return False
     if issubclass(value, BaseException | enum.Enum):
         return True
-    converts = value in (int, float, type) or issubclass(value, np.generic)
+    converts = value in (int, float, type, range, np.ndarray) or issubclass(value, np.generic)
     return trace.is_library(value) and provenance.is_pure(value) and not converts
