@@ -23,6 +23,9 @@ from fusion_mlir.runtime.container import is_artifact
 
 _MLIR_START = re.compile(r'(\s++|//[^\n]*+)*+(module\b|func\.func\b|"builtin\.|"func\.|[#!]\w+ *=)')
 
+# An ONNX model starts with its field 1, the version of the format, as a small number.
+_ONNX_START = re.compile(rb"\x08[\x01-\x3f]")
+
 
 def load_graph(
     source: PathLike | Sequence[Any] | Mapping[str, Any],
@@ -35,7 +38,7 @@ def load_graph(
     int_dtype: Any = None,
     null_as: float | None = None,
 ) -> Graph:
-    """Reads a saved graph, `dialect` or `fused` text, a Burn recording, or an artifact's graph.
+    """Reads a saved graph, an ONNX model, a Burn recording, MLIR text, or an artifact's graph.
 
     `source` is a path, or Burn records as Python data. The format is told from the content.
 
@@ -98,6 +101,9 @@ def decode_graph(data: bytes, path: str, boundary: Boundary, burn: Mapping[str, 
     """One case per format; each gives a Graph."""
     if data.startswith(np.lib.format.MAGIC_PREFIX):  # It would pass for MessagePack.
         raise FormatError(f"{path}: this is an array, not a graph")
+    if _ONNX_START.match(data):
+        refuse_burn_options(burn, path)
+        return _from_onnx(data, path, boundary)
     if documents.is_document(data):
         return _from_document(documents.decode(data, path), path, boundary, burn)
     if _MLIR_START.match(text := _as_text(data, path)):
@@ -106,7 +112,11 @@ def decode_graph(data: bytes, path: str, boundary: Boundary, burn: Mapping[str, 
         return edited(_from_mlir(text, path), boundary, spare_constants=True)
     if not text.strip() and not data.strip(b"\xef\xbb\xbf\xff\xfe \t\r\n"):
         raise FormatError(f"{path}: the file is empty")
-    raise FormatError(f"{path}: not a saved graph, fusion MLIR text or a Burn recording")
+    if text.startswith("version https://git-lfs"):
+        raise FormatError(f"{path}: this only points to a file in Git LFS; run `git lfs pull`")
+    raise FormatError(
+        f"{path}: not a saved graph, an ONNX model, fusion MLIR text or a Burn recording"
+    )
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -142,10 +152,27 @@ def _from_document(document: Any, path: str, boundary: Boundary, burn: Mapping[s
             return edited(file.from_document(document, path), boundary)
     from fusion_mlir.frontends.burn import load
 
+    options = {**_options(boundary), **burn}
+    return load(document, path=path, **{k: v for k, v in options.items() if v is not None})
+
+
+def _from_onnx(data: bytes, path: str, boundary: Boundary) -> Graph:
+    try:
+        from fusion_mlir.frontends.onnx import load
+    except ModuleNotFoundError as error:
+        if error.name != "onnx":
+            raise
+        raise FormatError(
+            f"{path}: reading an ONNX model needs the onnx package: pip install 'fusion-mlir[onnx]'"
+        ) from None
+    return load(data, path, **_options(boundary))
+
+
+def _options(boundary: Boundary) -> dict[str, Any]:
+    """The boundary as a front end takes it, with a file of constants read."""
     if isinstance(boundary.constants, str | os.PathLike):
         boundary = attrs.evolve(boundary, constants=read_arrays(boundary.constants))
-    options = {**attrs.asdict(boundary, recurse=False), **burn}
-    return load(document, path=path, **{k: v for k, v in options.items() if v is not None})
+    return attrs.asdict(boundary, recurse=False)
 
 
 def _from_mlir(text: str, path: str) -> Graph:

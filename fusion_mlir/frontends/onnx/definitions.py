@@ -1,0 +1,141 @@
+"""What a node means: an entry of the table, or a function of the model's or of the standard's."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import onnx
+from onnx.defs import OpSchema
+
+from fusion_mlir.errors import FormatError
+from fusion_mlir.frontends.onnx import table, tensors
+from fusion_mlir.graph.values import Value
+
+Opsets: TypeAlias = Mapping[str, int]
+Attributes: TypeAlias = Mapping[str, onnx.AttributeProto]
+Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(holder: onnx.ModelProto | onnx.FunctionProto) -> Opsets:
+    return {_domain(entry.domain): entry.version for entry in holder.opset_import}
+
+
+def functions_of(model: onnx.ModelProto) -> Functions:
+    return {(each.domain, each.name, each.overload): each for each in model.functions}
+
+
+def local_function(node: onnx.NodeProto, functions: Functions) -> onnx.FunctionProto | None:
+    return functions.get((node.domain, node.op_type, node.overload))
+
+
+@functools.lru_cache(1024)
+def _schema(name: str, domain: str, opset: int) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(name, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def schema_of(node: onnx.NodeProto, opsets: Opsets) -> OpSchema | str:
+    """The definition of a supported node; for any other, how to list it."""
+    name, domain = node.op_type, _domain(node.domain)
+    if domain:
+        return f"{domain}.{name}"
+    opset = opsets.get("", 0)
+    schema, first = _schema(name, "", opset), _schema(name, "", table.FIRST_OPSET)
+    if schema is None:
+        return f"{name} (not in opset {opset})"
+    has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+    if table.find(name, opset) is None and not has_body:
+        return name
+    if schema.since_version < (first.since_version if first else 0):
+        return f"{name} (before opset {table.FIRST_OPSET})"
+    if name in table.OPERATORS and schema.since_version > table.LAST_OPSET:
+        return f"{name} (after opset {table.LAST_OPSET})"
+    return schema
+
+
+def unsupported(
+    nodes: Iterable[onnx.NodeProto], opsets: Opsets, functions: Functions
+) -> collections.Counter[str]:
+    """The nodes that have no meaning here, with those in their subgraphs and functions."""
+    found: collections.Counter[str] = collections.Counter()
+    pending, seen = [(node, opsets) for node in nodes], set()
+    while pending:
+        node, imported = pending.pop()
+        pending += [(inner, imported) for each in node.attribute for inner in each.g.node]
+        if (function := local_function(node, functions)) is None:
+            if isinstance(schema := schema_of(node, imported), str):
+                found[schema] += 1
+        elif id(function) not in seen:
+            seen.add(id(function))
+            pending += [(inner, {**imported, **opsets_of(function)}) for inner in function.node]
+    return found
+
+
+def check(node: onnx.NodeProto, attributes: Attributes, schema: OpSchema) -> None:
+    for role, count, least, most in (
+        ("inputs", len(node.input), schema.min_input, schema.max_input),
+        ("outputs", len(node.output), schema.min_output, schema.max_output),
+    ):
+        if not least <= count <= most:
+            raise FormatError(f"it cannot have {count} {role}")
+    for position, name in enumerate(node.input):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)] if not name else None
+        # Resize needed these in opset 11, where exporters left them out all the same.
+        if formal and formal.option.name != "Optional" and formal.name not in ("roi", "scales"):
+            raise FormatError(f"its input `{formal.name}` is missing")
+    declared = schema.attributes
+    for name, attribute in attributes.items():
+        if name not in declared:
+            raise FormatError(f"it has no attribute {name!r:.60} in this opset")
+        if attribute.type != int(declared[name].type):
+            raise FormatError(f"`{name}` must be of type {declared[name].type.name.lower()}")
+    for name, each in declared.items():
+        if each.required and name not in attributes:
+            raise FormatError(f"its attribute `{name}` is missing")
+
+
+@functools.lru_cache(1024)
+def defaults(schema: OpSchema) -> Attributes:
+    found = {name: each.default_value for name, each in schema.attributes.items()}
+    return {name: default for name, default in found.items() if default.type}
+
+
+def body(
+    node: onnx.NodeProto, attributes: Attributes, inputs: Sequence[Any], schema: Any, opset: int
+) -> onnx.FunctionProto:
+    """The standard's own definition of an operator in terms of others."""
+
+    def nearest(versions: Sequence[int]) -> int:
+        return max((each for each in versions if each <= opset), default=min(versions))
+
+    if schema.has_context_dependent_function:
+        call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        for name, attribute in attributes.items():
+            call.attribute.add().CopyFrom(attribute)
+            call.attribute[-1].name = name
+        data = schema.get_context_dependent_function_with_opset_version(
+            nearest(schema.context_dependent_function_opset_versions),
+            call.SerializeToString(),
+            [_type_of(x).SerializeToString() for x in inputs],
+        )
+    else:
+        data = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
+    if not data:
+        raise FormatError("the standard does not define it for these inputs and attributes")
+    return onnx.FunctionProto.FromString(data)
+
+
+def _type_of(x: Any) -> onnx.TypeProto:
+    if not isinstance(x, Value):
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in x.shape]
+    return onnx.helper.make_tensor_type_proto(tensors.CODES[x.dtype], shape)

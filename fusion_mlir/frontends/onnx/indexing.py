@@ -1,0 +1,138 @@
+"""Reads and writes at indices. A negative index counts from the end."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fusion_mlir.errors import ShapeError
+from fusion_mlir.frontends.numpy import arithmetic
+from fusion_mlir.frontends.numpy.indexing import Places, wrapped
+from fusion_mlir.frontends.onnx import known
+from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
+from fusion_mlir.graph import build, dtypes, guards, sizes
+from fusion_mlir.graph.shape_rules import replace
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.values import Value
+from fusion_mlir.ops import checks
+from fusion_mlir.ops.common import along, widened
+
+_REDUCTIONS = {"none": "assign", "add": "sum", "mul": "prod", "min": "min", "max": "max"}
+
+
+def _places(indices: Value, size: Size) -> Places:
+    """Constant indices are checked once, here."""
+    array = known.contents(checks.indices(indices))
+    return wrapped(indices if array is None or array.dtype == object else array, size)
+
+
+@operator("Gather")
+def gather(x: Value, indices: Value, *, axis: int) -> Value:
+    axis = checks.axis(x, axis)
+    array, size = known.contents(checks.indices(indices)), x.shape[axis]
+    if array is not None and array.size and (array.size == 1 or _is_a_run(array)):
+        [first] = array.ravel()[:1].tolist()
+        start = first + size if guards.decide(first, "<=", -1) else first
+        run = build.narrow(x, axis, start, array.size)
+        return run.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    places = _places(indices, size)
+    return build.take(x, places.indices, axis, checked=places.checked)
+
+
+def _is_a_run(array: known.Array) -> bool:
+    return array.dtype != object and array.min() >= 0 and bool((np.diff(array.ravel()) == 1).all())
+
+
+def _corner(x: Value, indices: Value, axis: int) -> Value:
+    """The indices may cover only a part of the other axes."""
+    checks.rank(indices, x.ndim, "indices")
+    return build.slice_(x, (0,) * x.ndim, replace(indices.shape, axis, x.shape[axis]))
+
+
+@operator("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+    axis = checks.axis(x, axis)
+    places = _places(indices, x.shape[axis])
+    return build.gather(_corner(x, indices, axis), places.indices, axis, checked=places.checked)
+
+
+def _scattered(x: Value, places: Places, updates: Value, axis: int, reduction: str) -> Value:
+    def combined(into: Value, values: Value, kind: str) -> Value:
+        return build.scatter(into, places.indices, values, axis, kind, checked=places.checked)
+
+    checks.same_dtype(x, updates)
+    kind = meaning("reduction", reduction, _REDUCTIONS | {"mean": "sum"})
+    if x.dtype == dtypes.BOOL:
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+    if reduction != "mean":
+        return combined(widened(x), widened(updates), kind).astype(x.dtype)
+    one_of("the dtype of a mean", x.dtype, *dtypes.NUMBERS)
+    if x.dtype in dtypes.FLOATS:
+        wide, divide = dtypes.FLOAT64, Value.__truediv__
+    else:
+        wide = dtypes.UINT64 if x.dtype in dtypes.UNSIGNED else dtypes.INT64
+        divide = arithmetic.floor_divide  # type: ignore[assignment]
+    counts = combined(build.full(x.shape, 1, wide), build.full(updates.shape, 1, wide), kind)
+    return divide(combined(x.astype(wide), updates.astype(wide), kind), counts).astype(x.dtype)
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
+    axis = checks.axis(x, axis)
+    places = _places(indices, x.shape[axis])
+    corner = _scattered(_corner(x, indices, axis), places, updates, axis, reduction)
+    return corner if corner.shape == x.shape else build.update_slice(x, corner, (0,) * x.ndim)
+
+
+def _rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value, sizes.Shape]:
+    """`x` as `[batch, rows, rest]`, the row for each place of the result, and its shape."""
+    depth = indices.shape[-1] if checks.indices(indices).ndim else None
+    if not isinstance(depth, int) or not 0 <= batch_dims <= min(x.ndim - depth, indices.ndim - 1):
+        raise ShapeError(f"indices of shape {indices.shape} do not fit {x.shape}")
+    end = batch_dims + depth
+    indices = build.conform(indices, x.shape[:batch_dims] + indices.shape[batch_dims:])
+    shape = (*indices.shape[:-1], 1)
+    rows, valid = build.full(shape, 0, dtypes.INT64), build.full(shape, True, dtypes.BOOL)
+    for position, size in enumerate(x.shape[batch_dims:end]):
+        index = wrapped(_coordinate(indices, position), size).indices.astype(dtypes.INT64)
+        rows, valid = rows * size + index, valid & (index >= 0) & (index < size)
+    batch, rest = sizes.product(x.shape[:batch_dims]), sizes.product(x.shape[end:])
+    count = sizes.product(indices.shape[batch_dims:-1])
+    # One bad coordinate could otherwise land in another row.
+    rows = build.select(valid, rows, -1).reshape((batch, count, 1))
+    merged = x.reshape((batch, sizes.product(x.shape[batch_dims:end]), rest))
+    return merged, rows.broadcast_to((batch, count, rest)), indices.shape[:-1] + x.shape[end:]
+
+
+def _coordinate(indices: Value, position: int) -> Value:
+    """Exporters join the coordinates just before they are taken apart."""
+    last = indices.ndim - 1
+    while (step := indices.step) and step.name == "concat" and step.attributes["axis"] == last:
+        first, second = step.inputs
+        if not isinstance(count := first.shape[last], int):
+            break
+        indices, position = (first, position) if position < count else (second, position - count)
+    return build.narrow(indices, last, position, 1)
+
+
+@operator("GatherND")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    merged, rows, shape = _rows(x, indices, batch_dims)
+    return build.gather(merged, rows, 1).reshape(shape)
+
+
+@operator("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    merged, rows, shape = _rows(x, indices, 0)
+    updates = checks.shaped(updates, shape, "updates").reshape(rows.shape)
+    return _scattered(merged, Places(rows, checked=True), updates, 1, reduction).reshape(x.shape)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
+    one_of("batch_axis", batch_axis, 1 - one_of("time_axis", time_axis, 0, 1))
+    ends = along(checks.shaped(lengths, (x.shape[batch_axis],), "the lengths"), batch_axis, x.ndim)
+    times = along(build.iota(x.shape[time_axis], ends.dtype), time_axis, x.ndim)
+    sources = build.select(times < ends, ends - 1 - times, times)
+    return build.gather(x, sources.broadcast_to(x.shape), time_axis)

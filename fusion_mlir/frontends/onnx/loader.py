@@ -1,0 +1,172 @@
+"""From a model's bytes, and the options that shape its boundary, to a Graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
+from fusion_mlir.frontends import documents
+from fusion_mlir.frontends.onnx import definitions, tensors
+from fusion_mlir.frontends.onnx.scopes import Model, Scope
+from fusion_mlir.graph import build, editing, guards, sizes
+from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.graph.graph import Graph, collect
+from fusion_mlir.graph.sizes import Shape, Size, Symbol
+from fusion_mlir.graph.specs import MAX_RANK, TensorSpec, as_shape
+from fusion_mlir.graph.values import Value
+
+
+def load(
+    data: bytes,
+    path: str,
+    *,
+    names: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+) -> Graph:
+    """The graph of the model in `data`, which was read from `path`. See `fm.load_graph`."""
+    names = names or {}
+    own_names = {new: old for old, new in names.items()}
+
+    def own(name: str) -> str:
+        return own_names.get(name, name)
+
+    try:
+        with documents.paused_collector():
+            proto = _parsed(data)
+            file = Path(path) if os.path.isfile(path) else None
+            model = Model(path, file, definitions.functions_of(proto))
+            given = _boundary(
+                proto.graph,
+                model,
+                {own(name): array for name, array in (constants or {}).items()},
+                {own(name): as_shape(shape) for name, shape in (shapes or {}).items()},
+            )
+            graph = _recorded(
+                proto, model, given, None if outputs is None else [*map(own, outputs)]
+            )
+    except RecursionError:
+        raise FormatError(f"{path}: its functions or subgraphs are nested too deeply") from None
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from None
+    # A constant or an output that was left out may have been renamed too.
+    present = {**graph.inputs, **graph.outputs, **graph.constants}
+    editing.check_known("names", names, [*present, *given, *(x.name for x in proto.graph.output)])
+    return editing.renamed(graph, {old: new for old, new in names.items() if old in present})
+
+
+def _parsed(data: bytes) -> onnx.ModelProto:
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise FormatError("the ONNX model is truncated or damaged") from None
+    if not model.graph.output or not model.opset_import:
+        raise FormatError("the ONNX model is incomplete: it has no outputs, or no opset")
+    if any(not isinstance(x.name, str) for x in (*model.graph.input, *model.graph.output)):
+        raise FormatError("the ONNX model is damaged: a name is not UTF-8")
+    if model.graph.sparse_initializer:
+        raise FormatError("sparse initializers are not supported")
+    if (opset := definitions.opsets_of(model).get("", 0)) > onnx.defs.onnx_opset_version():
+        raise FormatError(f"opset {opset} is newer than the installed onnx package; upgrade that")
+    return model
+
+
+def _boundary(
+    graph: onnx.GraphProto, model: Model, constants: Mapping[str, Any], shapes: Mapping[str, Shape]
+) -> dict[str, Value]:
+    """A value for each input, and for each initializer that `constants` replaces."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    declared = {x.name: _declared(x) for x in graph.input if x.name not in stored}
+    editing.check_known("shapes", shapes, declared)
+    editing.check_known("constants", constants, [*declared, *stored])
+    values: dict[str, Value] = {}
+    for name, data in constants.items():
+        dtype = declared[name][1] if name in declared else tensors.dtype_of(stored[name].data_type)
+        values[name] = build.weight(_snapshot(name, data, dtype))
+        model.weights[values[name]] = name
+        shape = declared[name][0] if name in declared else tuple(stored[name].dims)
+        if shape is not None and not _fits(values[name].shape, shape):
+            raise ShapeError(f"constants: {name!r} must be {shape}, not {values[name].shape}")
+    chosen = {**shapes, **{name: x.shape for name, x in values.items() if name in declared}}
+    # A named size that is chosen for one input changes in the others too.
+    renamed: dict[Symbol, Size] = {}
+    for name, shape in chosen.items():
+        if (old := declared[name][0]) is not None and len(old) != len(shape):
+            raise ShapeError(f"shapes: {name!r} is {old}; {shape} has another rank")
+        for size, new in zip(old or (), shape, strict=False):
+            if symbol := sizes.as_symbol(size):
+                renamed.setdefault(symbol, new)
+    for name, (old, dtype) in declared.items():
+        if name not in values:
+            if name not in chosen and old is None:
+                raise FormatError(f"the input {name!r} has no rank; give it with shapes= (--shape)")
+            shape = chosen.get(name, tuple(sizes.substitute(size, renamed) for size in old or ()))
+            values[name] = build.placeholder(TensorSpec(shape, dtype))
+            model.inputs[values[name]] = name
+    return values
+
+
+def _declared(entry: onnx.ValueInfoProto) -> tuple[Shape | None, DType]:
+    if not entry.type.HasField("tensor_type"):
+        raise FormatError(f"the input {entry.name!r} is not a tensor")
+    tensor = entry.type.tensor_type
+    shape: list[Size] = []
+    for axis, size in enumerate(tensor.shape.dim):
+        if axis >= MAX_RANK or not isinstance(size.dim_param, str):
+            raise FormatError(f"the shape of the input {entry.name!r} is damaged")
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            shape.append(size.dim_value)
+        else:  # Sizes without a name have nothing to do with each other.
+            is_named = size.dim_param not in ("", "?", "None", "-1")
+            shape.append(sizes.symbol(size.dim_param if is_named else f"{entry.name}_{axis}"))
+    return tuple(shape) if tensor.HasField("shape") else None, tensors.dtype_of(tensor.elem_type)
+
+
+def _fits(shape: Shape, declared: Shape) -> bool:
+    pairs = zip(shape, declared, strict=True)
+    return len(shape) == len(declared) and all(a == b or not isinstance(b, int) for a, b in pairs)
+
+
+def _snapshot(name: str, data: Any, dtype: DType) -> Any:
+    """A copy, as the graph must not change with the caller's array. Lists take the dtype."""
+    if hasattr(data, "dtype") and (found := np.asarray(data).dtype).name != dtype.name:
+        raise DTypeError(f"constants: {name!r} must be {dtype}, not {found}")
+    try:
+        return np.array(data, dtype)
+    except (TypeError, ValueError, OverflowError):
+        raise DTypeError(f"constants: {name!r} is not an array of {dtype}") from None
+
+
+def _recorded(
+    proto: onnx.ModelProto, model: Model, given: dict[str, Value], outputs: list[str] | None
+) -> Graph:
+    opsets = definitions.opsets_of(proto)
+    scope = Scope(model, proto.graph, given, opsets)
+    for name in outputs or ():
+        if name not in scope:
+            raise ArgumentError(f"outputs: the model has no tensor {name!r}")
+    wanted = [entry.name for entry in proto.graph.output] if outputs is None else outputs
+    try:
+        with guards.assuming() as assumptions:
+            results = dict(zip(wanted, scope.results(wanted), strict=True))
+    except FormatError:
+        # Only now, since an operator does no harm in a branch that is not taken.
+        nodes = proto.graph.node if outputs is None else scope.nodes_for(wanted)
+        if missing := definitions.unsupported(nodes, opsets, model.functions):
+            listed = (f"{name} x{n}" if n > 1 else f"{name}" for name, n in missing.items())
+            raise FormatError(f"unsupported operators: {', '.join(sorted(listed))}") from None
+        raise
+    for name, result in results.items():
+        if not isinstance(result, Value):
+            raise FormatError(f"the output {name!r} is not a tensor")
+    inputs = {name: x for x, name in model.inputs.items()}
+    weights = {x: name for x, name in model.weights.items() if isinstance(name, str)}
+    return collect(inputs, results, weight_names=weights, assumed=assumptions.guards)

@@ -1,0 +1,112 @@
+"""Reductions, scans and selections of the largest."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from fusion_mlir.frontends.numpy.reductions import squeezed
+from fusion_mlir.frontends.onnx import known
+from fusion_mlir.frontends.onnx.known import Listed
+from fusion_mlir.frontends.onnx.shapes import axes_of
+from fusion_mlir.frontends.onnx.table import operator
+from fusion_mlir.graph import build, dtypes, guards
+from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ops import checks, reductions
+from fusion_mlir.ops.common import pad_axis, reverse_axis, widened
+
+Reduction = Callable[[Value, Sequence[int]], Value]
+
+
+def reduced(kind: str, x: Value, axes: Sequence[int]) -> Value:
+    """Reducing nothing gives the identity, of extrema too."""
+    if any(x.shape[axis] == 0 for axis in axes):
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        return build.full(shape, dtypes.identity(kind, x.dtype), x.dtype)
+    return build.reduce(x, axes, kind) if axes else x
+
+
+def _inexact(x: Value) -> Value:
+    return widened(x) if x.dtype in dtypes.FLOATS else x.astype(dtypes.FLOAT64)
+
+
+def norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    """The `p`-norm, in a dtype wide enough for it, given how to sum."""
+    wide = _inexact(x)
+    if checks.whole(p, "p", 1) == 1:
+        return total(abs(wide))
+    if p == 2:
+        return elementwise("sqrt", total(wide * wide))
+    return elementwise("pow", total(elementwise("pow", abs(wide), p)), 1 / p)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    x = _inexact(x)
+    peak = reduced("max", x, axes)
+    shift = build.select(abs(peak) < math.inf, peak, 0)
+    return elementwise("log", reduced("sum", elementwise("exp", x - shift), axes)) + shift
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    **{kind.title(): functools.partial(reduced, kind) for kind in ("sum", "prod", "min", "max")},
+    "Mean": lambda x, axes: reductions.mean(x, axes) if axes else x,
+    "SumSquare": lambda x, axes: reduced("sum", widened(x) * widened(x), axes),
+    "L1": lambda x, axes: reduced("sum", abs(x), axes),
+    "L2": lambda x, axes: norm(x, 2, lambda terms: reduced("sum", terms, axes)),
+    "LogSum": lambda x, axes: elementwise("log", reduced("sum", _inexact(x), axes)),
+    "LogSumExp": _log_sum_exp,
+}
+
+
+def _reduce(
+    reduction: Reduction,
+    x: Value,
+    axes: Listed | None = None,
+    *,
+    keepdims: bool,
+    noop_with_empty_axes: bool = False,
+) -> Value:
+    chosen = () if axes is None or getattr(axes, "size", None) == 0 else axes_of(x, axes)
+    if not chosen and not noop_with_empty_axes:
+        chosen = tuple(range(x.ndim))
+    return squeezed(reduction(x, chosen), chosen, keepdims).astype(x.dtype)
+
+
+for _name, _reduction in _REDUCTIONS.items():
+    operator(f"Reduce{_name}")(functools.partial(_reduce, _reduction))
+
+
+def _position(
+    kind: str, x: Value, *, axis: int, keepdims: bool, select_last_index: bool = False
+) -> Value:
+    axis = checks.axis(x, axis)
+    if select_last_index:
+        found = (x.shape[axis] - 1) - build.reduce(reverse_axis(x, axis), [axis], kind)
+    else:
+        found = build.reduce(x, [axis], kind)
+    return squeezed(found, (axis,), keepdims)
+
+
+def _scan(kind: str, x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> Value:
+    along = checks.axis(x, known.number(axis, "the axis"))
+    x = reverse_axis(x, along) if reverse else x
+    if exclusive:
+        shifted = pad_axis(x, along, 1, 0, dtypes.identity(kind, x.dtype))
+        x = build.narrow(shifted, along, 0, x.shape[along])
+    totals = build.scan(x, along, kind)
+    return reverse_axis(totals, along) if reverse else totals
+
+
+operator("ArgMax")(functools.partial(_position, "argmax"))
+operator("ArgMin")(functools.partial(_position, "argmin"))
+operator("CumSum")(functools.partial(_scan, "sum"))
+operator("CumProd")(functools.partial(_scan, "prod"))
+
+
+@operator("TopK")
+def top_k(x: Value, k: Value, *, axis: int, largest: bool, sorted: bool) -> tuple[Value, ...]:
+    """The result is always sorted, which is one of the orders that `sorted=0` allows."""
+    axis, count = checks.axis(x, axis), known.size(k, "K")
+    guards.require(count, "<=", x.shape[axis], f"cannot take {count} of {x.shape[axis]} elements")
+    return tuple(build.narrow(y, axis, 0, count) for y in build.sort(x, axis, descending=largest))

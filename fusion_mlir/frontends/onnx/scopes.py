@@ -1,0 +1,206 @@
+"""Records the nodes of a graph, a subgraph or a function, as far as their results are needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import onnx
+from onnx import AttributeProto
+from onnx.defs import OpSchema
+
+from fusion_mlir.errors import FormatError
+from fusion_mlir.frontends.onnx import definitions, known, table, tensors
+from fusion_mlir.frontends.onnx.definitions import Attributes, Functions, Opsets
+from fusion_mlir.graph import build, sizes
+from fusion_mlir.graph.graph import ancestry
+from fusion_mlir.graph.origins import Origin, Originating
+from fusion_mlir.graph.values import Value
+
+# Functions and loops let a small file ask for any number of nodes.
+_MOST_NODES = 200_000
+
+
+@attrs.frozen
+class Model:
+    """What all the scopes of a model share."""
+
+    name: str
+    file: Path | None
+    functions: Functions
+    inputs: dict[Value, str] = attrs.Factory(dict)
+    weights: dict[Value, str] = attrs.Factory(dict)
+    recorded: Iterator[int] = attrs.Factory(itertools.count)
+
+
+class Scope:
+    def __init__(
+        self,
+        model: Model,
+        body: onnx.GraphProto | onnx.FunctionProto,
+        given: dict[str, Any],
+        opsets: Opsets,
+        outer: Scope | None = None,
+        attributes: Attributes | None = None,
+    ) -> None:
+        self._model, self._opsets, self._outer = model, opsets, outer
+        # The caller's attributes, which the nodes of a function refer to.
+        self._attributes = attributes or {}
+        self._values = dict(given)
+        self._nodes = list(body.node)
+        self._started: set[int] = set()
+        self._stored = {t.name: t for t in getattr(body, "initializer", ())}
+        self._makers: dict[str, int] = {}
+        for position, node in enumerate(self._nodes):
+            for name in filter(None, node.output):
+                if name in self:
+                    raise FormatError(f"two tensors are named {name!r:.80}")
+                self._makers[name] = position
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values or name in self._stored or name in self._makers
+
+    def nodes_for(self, names: Iterable[str]) -> list[onnx.NodeProto]:
+        return [self._nodes[position] for position in self._needed(names, done=())]
+
+    def results(self, names: Sequence[str]) -> list[Any]:
+        for position in self._needed(names, self._started):
+            if position not in self._started:
+                self._run(position)
+        return [self._read(name) for name in names]
+
+    def _needed(self, names: Iterable[str], done: Iterable[int]) -> list[int]:
+        needed: set[int] = set()
+        pending = list(names)
+        while pending:
+            position = self._makers.get(pending.pop())
+            if position is not None and position not in needed and position not in done:
+                needed.add(position)
+                pending += self._nodes[position].input
+        return sorted(needed)
+
+    def _read(self, name: str) -> Any:
+        if name in self._values or not name:
+            return self._values.get(name)
+        if name in self._stored:
+            weight = build.weight(tensors.array_of(self._stored[name], self._model.file))
+            self._model.weights[weight] = name
+            return self._values.setdefault(name, weight)
+        if name in self._makers:
+            if self._makers[name] in self._started:
+                raise FormatError(f"the tensor {name!r:.80} depends on itself")
+            return self.results([name])[0]
+        if self._outer is None:
+            raise FormatError(f"nothing gives the tensor {name!r:.80}")
+        return self._outer._read(name)
+
+    def _run(self, position: int) -> None:
+        self._started.add(position)
+        node = self._nodes[position]
+        if next(self._model.recorded) > _MOST_NODES:
+            raise FormatError(f"the model expands to more than {_MOST_NODES} nodes")
+        inputs = [self._read(name) for name in node.input]
+        label = repr(node.name) if node.name else position
+        try:
+            results = self._record(node, inputs, f"{self._model.name}, node {label}")
+            if any(node.output[len(results) :]):
+                raise FormatError(f"only {len(results)} of its outputs are supported")
+        # Beyond what the schema says, a damaged node can be wrong in any way.
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            cause = str(error).partition("\n")[0] + self._advice(error)
+            raise FormatError(f"node {label!s:.120} ({node.op_type:.60}): {cause}") from None
+        self._values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
+
+    def _advice(self, error: Exception) -> str:
+        if not isinstance(error, known.NotKnownError):
+            return ""
+        steps, leaves = ancestry([error.value])
+        if inputs := [repr(name) for x, name in self._model.inputs.items() if x in leaves]:
+            return f", but depends on {', '.join(inputs)}; give that with constants= (--constant)"
+        symbols = sizes.symbols_of(error.value.size).union(*(s.attributes.symbols for s in steps))
+        if symbols:
+            listed = ", ".join(sorted(map(str, symbols)))
+            return f", but depends on the size {listed}; fix that with shapes= (--shape)"
+        return "; fold the model's constants first"
+
+    def _record(self, node: onnx.NodeProto, inputs: list[Any], place: str) -> Sequence[Any]:
+        given = {
+            each.name: self._attributes[each.ref_attr_name] if each.ref_attr_name else each
+            for each in node.attribute
+            if not each.ref_attr_name or each.ref_attr_name in self._attributes
+        }
+        if (function := definitions.local_function(node, self._model.functions)) is not None:
+            defaults = {each.name: each for each in function.attribute_proto}
+            return self._call(function, node, inputs, defaults | given)
+        if isinstance(schema := definitions.schema_of(node, self._opsets), str):
+            raise FormatError(f"the operator {schema} is not supported")
+        definitions.check(node, given, schema)
+        # The nodes of a subgraph answer for themselves.
+        has_subgraph = any(each.type == AttributeProto.GRAPH for each in given.values())
+        with contextlib.nullcontext() if has_subgraph else Originating(Origin(node.op_type, place)):
+            attributes = {**definitions.defaults(schema), **given}
+            if (operator := table.find(node.op_type, self._opsets[""])) is None:
+                function = definitions.body(node, given, inputs, schema, self._opsets[""])
+                return self._call(function, node, inputs, attributes)
+            options = dict(self._options(operator, attributes, schema))
+            if "outputs" in operator.parameters:
+                options["outputs"] = len(node.output)
+            results = operator.record(*inputs, **options)
+            # Scales and counts that are worked out from shapes become literals.
+            return [
+                known.folded(x) if isinstance(x, Value) and x.size == 1 else x
+                for x in (results if isinstance(results, tuple) else [results])
+            ]
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: list[Any],
+        attributes: Attributes,
+    ) -> list[Any]:
+        if len(inputs) > len(function.input):
+            raise FormatError(f"it cannot have {len(inputs)} inputs")
+        given = dict(itertools.zip_longest(function.input, inputs))
+        opsets = {**self._opsets, **definitions.opsets_of(function)}
+        scope = Scope(self._model, function, given, opsets, attributes=attributes)
+        pairs = zip(function.output, node.output, strict=False)
+        return scope.results([formal if actual else "" for formal, actual in pairs])
+
+    def _options(
+        self, operator: table.Operator, attributes: Attributes, schema: OpSchema
+    ) -> Iterator[tuple[str, Any]]:
+        for name, attribute in attributes.items():
+            value = self._decoded(attribute)
+            if name not in operator.parameters:
+                default = definitions.defaults(schema).get(name)
+                if default is None or value != self._decoded(default):
+                    raise FormatError(f"the attribute {name}={value!r:.60} is not supported")
+            elif operator.takes_flag(name):
+                yield name, table.meaning(name, value, {0: False, 1: True})
+            else:
+                yield name, value
+
+    def _decoded(self, attribute: AttributeProto) -> Any:
+        match attribute.type:
+            case AttributeProto.STRING:
+                return attribute.s.decode()
+            case AttributeProto.STRINGS:
+                return [each.decode() for each in attribute.strings]
+            case AttributeProto.TENSOR:
+                return tensors.array_of(attribute.t, self._model.file)
+            case AttributeProto.GRAPH:
+                return functools.partial(self._subgraph, attribute.g)
+        return onnx.helper.get_attribute_value(attribute)
+
+    def _subgraph(self, graph: onnx.GraphProto, *inputs: Any) -> list[Any]:
+        if len(inputs) != len(graph.input):
+            raise FormatError(f"its subgraph takes {len(graph.input)} inputs, not {len(inputs)}")
+        given = {entry.name: x for entry, x in zip(graph.input, inputs, strict=True)}
+        scope = Scope(self._model, graph, given, self._opsets, self, self._attributes)
+        return scope.results([entry.name for entry in graph.output])

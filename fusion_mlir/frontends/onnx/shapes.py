@@ -1,0 +1,215 @@
+"""Operators that read shapes, or rearrange elements in a way that shapes decide."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, joining, padding, shapes
+from fusion_mlir.frontends.onnx import known, symbolic
+from fusion_mlir.frontends.onnx.known import Listed
+from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
+from fusion_mlir.graph import build, dtypes, guards, sizes
+from fusion_mlir.graph.sizes import Size
+from fusion_mlir.graph.specs import as_shape
+from fusion_mlir.graph.values import Value, broadcast_shapes, constant
+from fusion_mlir.ops import checks, movement
+
+# Exporters write "to the end" as the largest integer of 32 or 64 bits, or one near it.
+_ENDLESS = (1 << 31) - 2
+
+
+def axes_of(x: Value, axes: Listed | None) -> tuple[int, ...]:
+    """Distinct axes of `x`; all of them by default."""
+    return arguments.axes(None if axes is None else known.integers(axes, "axes"), x.ndim)
+
+
+@operator("Identity")
+def identity(x: Any) -> Any:
+    return x
+
+
+@operator("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    parts = [build.full((1,), size, dtypes.INT64) for size in x.shape[start:end]]
+    return build.concat(parts, 0) if parts else build.full((0,), 0, dtypes.INT64)
+
+
+@operator("Size")
+def size_of(x: Value) -> Value:
+    return constant(x.size, dtypes.INT64)
+
+
+@operator("Reshape")
+def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
+    wanted = known.sizes(shape, "the shape")
+    if not allowzero:
+        if 0 in wanted[x.ndim :]:
+            raise ShapeError(f"{wanted} copies an axis that {x.shape} does not have")
+        wanted = [x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted)]
+    if wanted.count(-1) == 1:
+        rest = sizes.exact_quotient(x.size, -sizes.product(wanted))
+        wanted[wanted.index(-1)] = -1 if rest is None else rest
+    return movement.reshape(x, wanted)
+
+
+@operator("Flatten")
+def flatten(x: Value, *, axis: int) -> Value:
+    if abs(axis) > x.ndim:
+        raise AxisError(f"axis {axis} is out of range for shape {x.shape}")
+    return x.reshape((sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(x: Value, axes: Listed | None = None) -> Value:
+    if axes is None:
+        chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
+        for size in x.shape:
+            if not isinstance(size, int):  # At 1, the result would have another rank.
+                guards.require(2, "<=", size, f"{size} must not be 1")
+    else:
+        chosen = list(axes_of(x, axes))
+        for axis in chosen:
+            guards.require(x.shape[axis], "==", 1, f"axis {axis} of {x.shape} is not of size 1")
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in chosen])
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Value, axes: Listed) -> Value:
+    return shapes.expand_dims(x, known.integers(axes, "axes"))
+
+
+@operator("Transpose")
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return shapes.transpose(x, perm)
+
+
+@operator("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    return x.broadcast_to(broadcast_shapes(x.shape, as_shape(known.sizes(shape, "the shape"))))
+
+
+@operator("Tile")
+def tile(x: Value, repeats: Value) -> Value:
+    return joining.tile(x, known.sizes(checks.shaped(repeats, (x.ndim,), "repeats"), "repeats"))
+
+
+@operator("Concat")
+def concat(*parts: Value, axis: int) -> Value:
+    axis = checks.axis(parts[0], axis)
+    filled = [x for x in parts if x.ndim != parts[0].ndim or x.shape[axis] != 0]
+    return movement.cat(filled or parts, axis)
+
+
+def pieces(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
+    complaint = f"the parts {list(lengths)} do not add up to {x.shape[axis]}"
+    guards.require(sizes.total(lengths), "==", x.shape[axis], complaint)
+    starts = itertools.accumulate(lengths, initial=0)
+    return [build.narrow(x, axis, *piece) for piece in zip(starts, lengths, strict=False)]
+
+
+@operator("Split")
+def split(
+    x: Value, split: Listed | None = None, *, axis: int, outputs: int, num_outputs: int = 0
+) -> tuple[Value, ...]:
+    axis = checks.axis(x, axis)
+    if split is not None:
+        lengths = known.sizes(split, "the split")
+    elif num_outputs:
+        each = sizes.ceildiv(x.shape[axis], one_of("num_outputs", num_outputs, outputs))
+        lengths = [*[each] * (outputs - 1), x.shape[axis] - each * (outputs - 1)]
+    else:
+        lengths = [x.shape[axis] // outputs] * outputs
+    if len(lengths) != outputs:
+        raise ArgumentError(f"{len(lengths)} parts do not make {outputs} outputs")
+    return tuple(pieces(x, axis, lengths))
+
+
+def _place(bound: Size, size: Size, low: Size, high: Size) -> Size:
+    """A bound of a slice, counted from the start and kept in `[low, high]`."""
+    if isinstance(bound, int) and not isinstance(size, int) and abs(bound) >= _ENDLESS:
+        return high if bound > 0 else low
+    from_end = symbolic.holds(bound, "<=", -1)
+    if not from_end:
+        guards.require(0, "<=", bound, f"the bound {bound} must keep its sign")
+    place = bound + size if from_end else bound
+    if not isinstance(bound, int):
+        # `positions[:length]` must be known to have that length, or nothing lines up with it.
+        for lesser, greater in ((low, place), (place, high)):
+            if guards.decide(lesser, "<=", greater) is False:
+                return low if lesser is low else high
+            guards.require(lesser, "<=", greater, f"{bound} lies outside an axis of {size}")
+        return place
+    return symbolic.smaller(symbolic.larger(place, low), high)
+
+
+@operator("Slice")
+def slice_(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    firsts, lasts = known.sizes(starts, "starts"), known.sizes(ends, "ends")
+    strides = [1] * len(firsts) if steps is None else known.integers(steps, "steps")
+    chosen = axes_of(x, range(len(firsts)) if axes is None else axes)
+    if not len(chosen) == len(firsts) == len(lasts) == len(strides) or 0 in strides:
+        raise ArgumentError("each axis needs a start, an end, and a step that is not 0")
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        size = x.shape[axis]
+        if step > 0:
+            first = _place(start, size, 0, size)
+            span = _place(end, size, 0, size) - first
+        else:
+            first = _place(start, size, 0, size - 1)
+            span = first - _place(end, size, -1, size - 1)
+        count = sizes.ceildiv(symbolic.larger(span, 0), abs(step))
+        x = build.narrow(x, axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step)
+    return x
+
+
+def cropped(x: Value, axis: int, low: Size, high: Size) -> tuple[Value, tuple[Size, Size]]:
+    """`x` without what negative margins take off, and the margins that are left to add."""
+    before, after = symbolic.larger(low, 0), symbolic.larger(high, 0)
+    kept = x.shape[axis] - (before - low) - (after - high)
+    return build.narrow(x, axis, before - low, kept), (before, after)
+
+
+@operator("Pad")
+def pad(
+    x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str
+) -> Value:
+    one_of("mode", mode, "constant", "reflect", "edge", "wrap")
+    chosen = axes_of(x, axes)
+    margins = known.sizes(checks.shaped(pads, (2 * len(chosen),), "pads"), "pads")
+    widths: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
+    for axis, low, high in zip(chosen, margins, margins[len(chosen) :], strict=False):
+        x, widths[axis] = cropped(x, axis, low, high)
+    value = 0 if fill is None or fill.size == 0 else known.scalar(fill, "constant_value")
+    return padding.pad(x, widths, mode, constant_values=value) if widths else x
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str) -> Value:
+    checks.rank(x, 4, "the input")
+    (batch, channels, height, width), block = x.shape, checks.whole(blocksize, "blocksize", 1)
+    depth = channels // (block * block)
+    parts, order = meaning(
+        "mode",
+        mode,
+        {
+            "DCR": ((block, block, depth), (0, 3, 4, 1, 5, 2)),
+            "CRD": ((depth, block, block), (0, 1, 4, 2, 5, 3)),
+        },
+    )
+    moved = x.reshape((batch, *parts, height, width)).permute(order)
+    return moved.reshape((batch, depth, height * block, width * block))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    checks.rank(x, 4, "the input")
+    (batch, channels, height, width), block = x.shape, checks.whole(blocksize, "blocksize", 1)
+    order = meaning("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = x.reshape((batch, channels, height // block, block, width // block, block))
+    shape = (batch, channels * block * block, height // block, width // block)
+    return blocks.permute(order).reshape(shape)

@@ -1,0 +1,63 @@
+"""The table from ONNX's operators to their recordings.
+
+A recording takes a node's inputs by position and its attributes by name, with the schema's
+defaults filled in. An attribute that became an input in a later opset is one parameter for both.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from fusion_mlir.errors import ArgumentError
+
+Recording = TypeVar("Recording", bound=Callable[..., Any])
+T = TypeVar("T")
+
+# The recordings follow the definitions in these opsets. A later one could mean something else.
+FIRST_OPSET, LAST_OPSET = 11, 29
+
+
+@attrs.frozen
+class Operator:
+    record: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter]
+
+    def takes_flag(self, attribute: str) -> bool:
+        return self.parameters[attribute].annotation in ("bool", bool)
+
+
+# Each operator's recordings, by the first opset that they serve.
+OPERATORS: dict[str, dict[int, Operator]] = {}
+
+
+def operator(*names: str, since: int = 0) -> Callable[[Recording], Recording]:
+    """Enters a recording. One with a parameter `outputs` is told how many the node has."""
+
+    def enter(record: Recording) -> Recording:
+        for name in names:
+            entry = Operator(record, inspect.signature(record).parameters)
+            OPERATORS.setdefault(name, {})[since] = entry
+        return record
+
+    return enter
+
+
+def find(name: str, opset: int) -> Operator | None:
+    versions = OPERATORS.get(name, {})
+    return next((versions[v] for v in sorted(versions, reverse=True) if v <= opset), None)
+
+
+def meaning(attribute: str, value: Any, meanings: Mapping[Any, T]) -> T:
+    """What an attribute's value stands for. Any other value is refused."""
+    if value not in meanings:
+        listed = ", ".join(map(str, meanings))
+        raise ArgumentError(f"{attribute}={value!r:.60} is not supported; it may be {listed}")
+    return meanings[value]
+
+
+def one_of(attribute: str, value: T, *allowed: T) -> T:
+    return meaning(attribute, value, {each: each for each in allowed})
