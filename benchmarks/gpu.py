@@ -1,13 +1,15 @@
 """Times CUDA and Vulkan against PyTorch and JAX on the same NVIDIA GPU, with data on the device.
 
-    python -m benchmarks.gpu [--only TEXT ...] [--with NAME ...]
+    python -m benchmarks.gpu [--only TEXT ...] [--with NAME ...] [--jobs N]
 
 Every result is first checked against PyTorch's in higher precision.
 """
 
 import argparse
+import concurrent.futures
 import dataclasses
 import functools
+import multiprocessing
 import os
 import statistics
 import time
@@ -16,8 +18,9 @@ import numpy as np
 import torch
 
 import fusion_mlir as fm
-from benchmarks import libraries, workloads
+from benchmarks import gpu_minilm, libraries, models, workloads
 from benchmarks.workloads import Workload
+from examples import minilm
 
 CUDA, VULKAN = "CUDA", "Vulkan"
 PEERS = ("PyTorch", "torch.compile", "jax.jit")
@@ -76,6 +79,26 @@ def _increment(_, x):
     return x * 2 + 1
 
 
+def _minilm_inputs():
+    weights = gpu_minilm.random_weights(gpu_minilm.CONFIG, np.float16)
+    arrays = *gpu_minilm.random_tokens(gpu_minilm.CONFIG, 64, 128), *weights.values()
+    return [torch.from_numpy(array).cuda() for array in arrays]
+
+
+def _jax_minilm(library, ids, mask, *weights):
+    import jax
+
+    named = dict(zip(_MINILM_NAMES, weights, strict=True))
+    return minilm.encoder(gpu_minilm.CONFIG, named, jax.numpy, library.erf)(ids, mask)
+
+
+def _torch_minilm(_, ids, mask, *weights):
+    named = dict(zip(_MINILM_NAMES, weights, strict=True))
+    return models._torch_minilm(gpu_minilm.CONFIG, named, ids, mask)
+
+
+_MINILM_NAMES = list(gpu_minilm.weight_shapes(gpu_minilm.CONFIG))
+
 WORKLOADS = [
     *(
         dataclasses.replace(each, inputs=_INPUTS[each.name])
@@ -103,13 +126,25 @@ WORKLOADS = [
         [(256, 2048, 64)] * 3,
         4 * 256 * 2048 * 2048 * 64,
     ),
+    Workload(
+        "MiniLM 64x128, float16",
+        "model",
+        _minilm_inputs,
+        _jax_minilm,
+        _torch_minilm,
+        tolerance=1e-2,
+    ),
     Workload("a small call", "overhead", normal(1024), _increment, _increment),
 ]
 
 
 def _ours(device, workload, tensors):
-    function = fm.jit(functools.partial(workload.formula, libraries.for_ours()))
-    arguments = [fm.from_dlpack(x).to(device) for x in tensors]
+    library, arguments = libraries.for_ours(), [fm.from_dlpack(x).to(device) for x in tensors]
+    if workload.group == "model":
+        weights = dict(zip(_MINILM_NAMES, arguments[2:], strict=True))
+        function, arguments = fm.jit(minilm.encoder(gpu_minilm.CONFIG, weights)), arguments[:2]
+    else:
+        function = fm.jit(functools.partial(workload.formula, library))
 
     def read(x):
         return torch.from_dlpack(x.to("cuda"))
@@ -131,7 +166,8 @@ def _jax(workload, tensors):
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_default_matmul_precision", "highest")
+    is_single = tensors[-1].dtype == torch.float32  # JAX would multiply these as TF32.
+    jax.config.update("jax_default_matmul_precision", "highest" if is_single else None)
     function = jax.jit(functools.partial(workload.formula, libraries.for_jax()))
     arguments = [jax.numpy.from_dlpack(x) for x in tensors]
     return functools.partial(function, *arguments), jax.block_until_ready, torch.from_dlpack
@@ -172,21 +208,37 @@ def _seconds(call, wait, calls):
     return (time.perf_counter() - start) / calls
 
 
-def measure(workload, names):
-    """Seconds per call for each contestant: the median of rounds of many calls and one wait."""
+def _prepared(workload, names):
+    """For each contestant, once its result is checked, a call and a way to wait for it."""
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
     tensors = workload.inputs()
     expected = _parts(workload.torch(torch, *map(_widened, tensors)))
     torch.cuda.synchronize()
-    timers = {}
-    for name in names:
+    # Vulkan has no tensor cores here.
+    for name in (n for n in names if n != VULKAN or workload.group in ("fusion", "overhead")):
         call, wait, read = CONTESTANTS[name](workload, tensors)
         _check(name, [read(part) for part in _parts(call())], expected, workload.tolerance)
+        yield name, call, wait
+
+
+def measure(workload, names):
+    """Seconds per call for each contestant: the median of rounds of many calls and one wait."""
+    timers = {}
+    for name, call, wait in _prepared(workload, names):
         _seconds(call, wait, 3)
         calls = max(3, int(_SECONDS_PER_ROUND / _seconds(call, wait, 3)))
         calls = 1000 if workload.group == "overhead" else calls
         timers[name] = functools.partial(_seconds, call, wait, calls)
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in names}
+    return {name: statistics.median(each[name] for each in rounds) for name in timers}
+
+
+def _fill_caches(number, names):
+    """Compiles into the disk caches. JAX is left out: it would tune its kernels on a busy GPU."""
+    for _ in _prepared(WORKLOADS[number], [name for name in names if name != "jax.jit"]):
+        pass
 
 
 def main():
@@ -195,25 +247,27 @@ def main():
         "--only", nargs="+", default=[""], help="parts of workloads' names or groups"
     )
     parser.add_argument("--with", dest="others", nargs="+", choices=[VULKAN, *PEERS])
+    parser.add_argument("--jobs", type=int, default=0, help="processes that compile beforehand")
     options = parser.parse_args()
     names = [CUDA, *(options.others or [VULKAN, *PEERS])]
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
+    chosen = [w for w in WORKLOADS if any(part in f"{w.group} {w.name}" for part in options.only)]
+    if options.jobs:
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(options.jobs, context) as pool:
+            for workload in reversed(chosen):
+                pool.submit(_fill_caches, WORKLOADS.index(workload), names)
     print(f"{torch.cuda.get_device_name()}, milliseconds per call\n")
     print(f"| Work | {' | '.join(names)} | CUDA's speed over the best peer's |")
     print("|---|" + "---:|" * (len(names) + 1))
     fusion_set = []
-    for workload in WORKLOADS:
-        if any(part in f"{workload.group} {workload.name}" for part in options.only):
-            # Vulkan has no tensor cores here, and its buffers are too small for attention's scores.
-            chosen = [n for n in names if n != VULKAN or workload.group != "arithmetic"]
-            times = measure(workload, chosen)
-            speed = min((times[n] for n in PEERS if n in times), default=np.nan) / times[CUDA]
-            cells = [f"{times[n] * 1e3:.3f}" if n in times else "" for n in names]
-            print(f"| {workload.name} | {' | '.join(cells)} | {speed:.2f} |", flush=True)
-            if workload.group == "fusion":
-                fusion_set.append((speed, times[CUDA] / times.get(VULKAN, np.nan)))
+    for workload in chosen:
+        times = measure(workload, names)
+        speed = min((times[n] for n in PEERS if n in times), default=np.nan) / times[CUDA]
+        cells = [f"{times[n] * 1e3:.3f}" if n in times else "" for n in names]
+        print(f"| {workload.name} | {' | '.join(cells)} | {speed:.2f} |", flush=True)
+        if workload.group == "fusion":
+            fusion_set.append((speed, times[CUDA] / times.get(VULKAN, np.nan)))
     if fusion_set:
         over_peers, over_cuda = np.exp(np.log(fusion_set).mean(axis=0))
         print(f"\nThe fusion set's geometric mean: CUDA {over_peers:.2f} of the best peer's speed,")

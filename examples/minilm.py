@@ -34,6 +34,8 @@ def encoder(config, weights, np=np, erf=None):
     """
     erf = erf or fm.ops.erf
     heads, epsilon = config["num_attention_heads"], config["layer_norm_eps"]
+    dtype = weights["embeddings.LayerNorm.weight"].dtype
+    huge = 1e30 if dtype.itemsize > 2 else 1e4
 
     def linear(x, name):
         return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
@@ -68,12 +70,12 @@ def encoder(config, weights, np=np, erf=None):
         return layer_norm(x + linear(hidden, f"{name}.output.dense"), f"{name}.output.LayerNorm")
 
     def encode(ids, mask):
-        real = mask.astype(np.float32)
+        real = mask.astype(dtype)
         x = weights["embeddings.word_embeddings.weight"][ids]
         x = x + weights["embeddings.token_type_embeddings.weight"][0]
         x = x + weights["embeddings.position_embeddings.weight"][: ids.shape[1]]
         x = layer_norm(x, "embeddings.LayerNorm")
-        padding = (real[:, None, None, :] - 1) * 1e30
+        padding = (real[:, None, None, :] - 1) * huge
         for number in range(config["num_hidden_layers"]):
             x = layer(x, padding, f"encoder.layer.{number}")
         mean = (x * real[:, :, None]).sum(axis=1) / real.sum(axis=1, keepdims=True)

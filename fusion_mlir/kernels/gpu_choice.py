@@ -5,10 +5,12 @@ from __future__ import annotations
 from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, nests
+from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store, slope
-from fusion_mlir.kernels.terms import Load, Scan, Sorted
+from fusion_mlir.kernels.streaming import Stream, as_stream
+from fusion_mlir.kernels.terms import Apply, Load, Scan, Sorted, Term
 from fusion_mlir.targets import Target
 
 # Some drivers end a thread's loops after 65,535 iterations in all. No schedule runs more than this
@@ -22,6 +24,13 @@ _MIN_ROWS = 4
 _MAX_STAGED_TERMS = 4
 # Threads whose addresses are this far apart share no memory transaction.
 _FAR = 8
+# Attention keeps a query and its result in registers: those of one thread, or of four.
+_THREAD_HEAD_BYTES = 640
+_LONGEST_TENSOR_HEAD = 128
+# One group goes through all keys of its rows. Many keys for few rows would leave the device idle.
+_MIN_QUERIES = 16
+_FEW_KEYS = 512
+_ROWS_PER_KEY = 8
 
 
 def schedule_of(kernel: Kernel, target: Target) -> str:
@@ -72,6 +81,31 @@ def as_tiled(kernel: Kernel, target: Target) -> Contraction | None:
         return None
     staged = len(found.side(found.row)) + len(found.side(found.column))
     return found if staged <= _MAX_STAGED_TERMS else None
+
+
+def as_streamed(attention: Attention, target: Target) -> Stream | None:
+    """The attention as one launch, if that is possible and gains over three."""
+    if (stream := as_stream(attention)) is None:
+        return None
+    scoring = stream.scoring
+    queries, keys = estimate(extent(scoring.row)), estimate(extent(scoring.column))
+    rows = queries * estimate(count(scoring.batch))
+    is_busy = queries >= _MIN_QUERIES and keys <= max(_FEW_KEYS, rows // _ROWS_PER_KEY)
+    is_small = sum(stream.head_sizes) * stream.dtype.itemsize <= _THREAD_HEAD_BYTES
+    return stream if is_busy and (is_small or half_operands(stream, target)) else None
+
+
+def half_operands(stream: Stream, target: Target) -> list[Term]:
+    """The 16-bit queries, keys and values, if CUDA's tensor cores can take them."""
+    wide = stream.query, stream.key, stream.value
+    halves = [x.operands[0] for x in wide if isinstance(x, Apply) and x.name == "cast"]
+    if target.kind != "cuda" or len(halves) < len(wide) or stream.dtype != dtypes.FLOAT32:
+        return []
+    # The weights are rounded to this type too, which a wider result would show.
+    dtype, results = halves[0].dtype, {buffer.dtype for buffer in stream.mixing.kernel.writes}
+    is_rounded = stream.weights_dtype == dtype or results == {dtype}
+    fits = dtype in dtypes.HALVES and max(stream.head_sizes) <= _LONGEST_TENSOR_HEAD
+    return halves if fits and is_rounded and all(x.dtype == dtype for x in halves) else []
 
 
 def spread(access: Load, variable: Symbol) -> int:

@@ -13,6 +13,7 @@ from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_
 from fusion_mlir.graph.descriptions import Attributes, Operation, TensorDescription
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
+from fusion_mlir.kernels.gpu_choice import as_streamed
 from fusion_mlir.passes.outlining import kernels_of, operands_of, outlined
 from fusion_mlir.targets import Options
 
@@ -26,8 +27,6 @@ def fuse_attention(module: ir.Module, options: Options) -> None:
     Any row reduction may stand in the middle, with whatever scale or mask was fused into it. The
     new kernel's function calls the three that it replaces.
     """
-    if options.target.kind != "cpu":
-        return
     functions = read_functions(module)
     joiner = _Joiner(functions, options)
     for function in list(functions.values()):
@@ -100,4 +99,6 @@ class _Joiner:
             and 2 * (buffers + len(unfolded.symbols)) <= target.max_constant_words
         )
         found = fits and len(unfolded.kernels) == 3 and as_attention(unfolded.kernels, target)
+        if found and target.kind != "cpu" and as_streamed(found, target) is None:
+            return None
         return function if found else None

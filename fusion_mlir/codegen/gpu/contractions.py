@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.gpu import threads
@@ -170,7 +169,7 @@ class _Stage:
 
     def put(self, number: Size, fetched: Sequence[Lanes]) -> None:
         for (layer, place), x in zip(self._items, fetched, strict=True):
-            for lane, part in enumerate(_apart(x) if self._along_depth else [x]):
+            for lane, part in enumerate(threads.apart(x) if self._along_depth else [x]):
                 self._shared.put(self._address(number, layer + lane, place), part)
 
     def get(self, number: Size, layer: Size, place: Size, width: int) -> Lanes:
@@ -178,10 +177,6 @@ class _Stage:
 
     def __len__(self) -> int:
         return len(self._items)
-
-
-def _apart(x: Lanes) -> list[Lanes]:
-    return [x] if x.width == 1 else [vectors.shuffle(x, x, [lane]) for lane in range(x.width)]
 
 
 @attrs.frozen
@@ -256,7 +251,9 @@ class _Tile:
             if stage.variable == self.contraction.row:
                 runs = map(self._row, range(0, self.down.share, self.width))
                 read = [
-                    x for run in runs for x in _apart(stage.get(number, layer, run, self.width))
+                    x
+                    for run in runs
+                    for x in threads.apart(stage.get(number, layer, run, self.width))
                 ]
             else:
                 read = [stage.get(number, layer, run, self.width) for run in self._columns]

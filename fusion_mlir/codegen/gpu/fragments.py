@@ -10,13 +10,15 @@ from collections.abc import Sequence
 
 import attrs
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, vector
 
 from fusion_mlir.codegen.body import Body
 from fusion_mlir.codegen.gpu import ptx
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.gpu.memory import gpu_memory
+from fusion_mlir.codegen.gpu.threads import Shared
+from fusion_mlir.codegen.lanes import Lanes, register_type
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import dtypes
+from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import FLOAT32, INT32, INT64, DType
 from fusion_mlir.graph.sizes import Size
 
@@ -105,24 +107,60 @@ def _descriptor(body: Body, tile: Tile, place: Size, layer: int) -> ir.Value:
 
 
 def start_product(
-    body: Body, sums: State, left: Tile, top: Size, right: Tile, dtype: DType
+    body: Body,
+    sums: State | int,
+    left: Tile | Sequence[ir.Value],
+    top: Size,
+    right: Tile,
+    dtype: DType,
+    depth: int = LINE,
 ) -> State:
-    """A warpgroup starts to add 64 rows of `left`, times `right`, to its sums."""
-    kind, count = type_name(dtype), len(sums)
-    turned = ", ".join(str(int(not tile.along_depth)) for tile in (left, right))
-    text, operands = ["wgmma.fence.sync.aligned;"], []
-    for layer in range(0, LINE, STEP):
+    """A warpgroup starts to add 64 rows of `left`, times `right`, to its sums.
+
+    Given only their number, the sums start at zero. `left` may be in registers, square by square.
+    """
+    fresh, old = (sums, []) if isinstance(sums, int) else (0, [x.value for x in sums])
+    kind, count = type_name(dtype), fresh + len(old)
+    tiles = [side for side in (left, right) if isinstance(side, Tile)]
+    turned = ", ".join(str(int(not tile.along_depth)) for tile in tiles)
+    text, operands = ["wgmma.fence.sync.aligned;"], list[ir.Value]()
+    for step, layer in enumerate(range(0, depth, STEP)):
         first = count + len(operands)
-        operands += [_descriptor(body, left, top, layer), _descriptor(body, right, 0, layer)]
+        if isinstance(left, Tile):
+            operands, rows = [*operands, _descriptor(body, left, top, layer)], f"${first}"
+        else:
+            operands, rows = [*operands, *left[4 * step : 4 * step + 4]], _registers(first, 4)
         text.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
-            f"{_registers(0, count)}, ${first}, ${first + 1}, 1, 1, 1, {turned};"
+            f"{_registers(0, count)}, {rows}, ${count + len(operands)}, "
+            f"{int(step > 0 or not fresh)}, 1, 1, {turned};"
         )
+        operands.append(_descriptor(body, right, 0, layer))
     text.append("wgmma.commit_group.sync.aligned;")
-    return _sums(ptx.assembly(" ".join(text), operands, updated=[x.value for x in sums]))
+    results = [ir.F32Type.get()] * fresh
+    return _sums(ptx.assembly(" ".join(text), operands, results=results, updated=old))
 
 
 def await_products(sums: State, pending: int) -> State:
     """Waits for all but the last `pending` products."""
     text = f"wgmma.wait_group.sync.aligned {pending};"
     return _sums(ptx.assembly(text, updated=[x.value for x in sums]))
+
+
+def as_factor(sums: State, dtype: DType) -> list[ir.Value]:
+    """A strip of sums, rounded to `dtype`, as the registers of a left factor's squares."""
+    text, word = f"cvt.rn.{type_name(dtype)}x2.f32 $0, $2, $1;", ir.IntegerType.get_signless(32)
+    pairs = ([x.value, y.value] for x, y in zip(sums[::2], sums[1::2], strict=True))
+    return [ptx.assembly(text, pair, results=[word], is_pure=True)[0] for pair in pairs]
+
+
+def paired(x: Lanes, y: Lanes) -> Lanes:
+    """Two neighbouring sums as a vector."""
+    return Lanes(vector.from_elements(register_type(FLOAT32, 2), [x.value, y.value]), FLOAT32, 2)
+
+
+def tile_space(body: Body, size: int) -> tuple[Shared, Size]:
+    """Shared memory with room for `size` bytes of tiles, and the address at which those start."""
+    shared = Shared.of(body, FLOAT32, (size + PERIOD) // 4)
+    start = gpu_memory(body.memory).byte_address(shared.buffer, 0)
+    return shared, sizes.ceildiv(start, PERIOD) * PERIOD

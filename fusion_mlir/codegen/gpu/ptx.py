@@ -21,6 +21,7 @@ def assembly(
     *,
     results: Sequence[ir.Type] = (),
     updated: Sequence[ir.Value] = (),
+    is_pure: bool = False,
 ) -> list[ir.Value]:
     """Gives `results`, then the new values of `updated`.
 
@@ -29,17 +30,24 @@ def assembly(
     types = [*results, *(value.type for value in updated)]
     constraints = [f"={_CONSTRAINTS[str(type_)]}" for type_ in types]
     constraints += [_CONSTRAINTS[str(value.type)] for value in operands]
-    constraints += [*map(str, range(len(results), len(types))), "~{memory}"]
+    constraints += [*map(str, range(len(results), len(types))), *["~{memory}"] * (not is_pure)]
     joined = [llvm.StructType.get_literal(types)] if len(types) > 1 else types
     attributes = {
         "asm_string": ir.StringAttr.get(text),
         "constraints": ir.StringAttr.get(",".join(constraints)),
-        "has_side_effects": ir.UnitAttr.get(),
+        **({} if is_pure else {"has_side_effects": ir.UnitAttr.get()}),
     }
     op = ir.Operation.create("llvm.inline_asm", joined, [*operands, *updated], attributes)
     if len(types) < 2:
         return list(op.results)
     return [llvm.extractvalue(type_, op.result, [n]) for n, type_ in enumerate(types)]
+
+
+def instruction(text: str, *operands: Lanes) -> Lanes:
+    """Arithmetic on scalars, whose result is of the first operand's type."""
+    values = [x.value for x in operands]
+    [value] = assembly(text, values, results=[values[0].type], is_pure=True)
+    return Lanes(value, operands[0].dtype, 1)
 
 
 def shuffle(x: Lanes, mode: str, operand: Lanes, threads: int) -> Lanes:

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion_mlir.codegen.gpu import contractions, tensor_cores
+from fusion_mlir.codegen.gpu.attention import attention_launch
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.reductions import reduction_launches
 from fusion_mlir.codegen.gpu.scans import scan_launches
 from fusion_mlir.codegen.gpu.scatters import scatter_launches
 from fusion_mlir.codegen.gpu.sorts import sort_launch
+from fusion_mlir.codegen.gpu.tensor_attention import tensor_attention_launches
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.errors import DeviceError
 from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size
 from fusion_mlir.kernels import gpu_choice, nests, splitting
+from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count
 from fusion_mlir.kernels.kernel import Kernel
@@ -31,15 +35,23 @@ def launches(
 ) -> list[Launch]:
     if not kernels:  # The results are empty, but IREE wants them to come from a launch.
         return [Launch(1, lambda body, group: None, (), results, 1)]
-    if target.kind == "vulkan":
-        for kernel in kernels:
-            _check_reach(kernel)
+    attention = as_attention(kernels, target) if schedule == ATTENTION else None
+    if attention is not None and (stream := gpu_choice.as_streamed(attention, target)):
+        if halves := gpu_choice.half_operands(stream, target):
+            return tensor_attention_launches(stream, halves, target)
+        launch = attention_launch(stream, target)
+        _check_reach([*launch.reads, *launch.writes], [], target)
+        return [launch]
+    for kernel in kernels:
+        loops = count(kernel.kept), count(kernel.reduced)
+        _check_reach([*kernel.reads, *kernel.writes], loops, target)
     return [launch for kernel in kernels for launch in _launches(kernel, target)]
 
 
-def _check_reach(kernel: Kernel) -> None:
-    needs = {"bytes": [b.size * b.dtype.itemsize for b in (*kernel.reads, *kernel.writes)]}
-    needs["elements"] = [count(kernel.kept), count(kernel.reduced)]
+def _check_reach(buffers: Sequence[Buffer], loops: Sequence[Size], target: Target) -> None:
+    if target.kind != "vulkan":
+        return
+    needs = {"bytes": [b.size * b.dtype.itemsize for b in buffers], "elements": loops}
     for unit, amounts in needs.items():
         for amount in amounts:
             if isinstance(amount, int) and amount >= VULKAN_REACH:

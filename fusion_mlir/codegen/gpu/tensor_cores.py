@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import attrs
-from iree.compiler.dialects import vector
 
-from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.gpu import contractions, feeds, fragments, ptx, threads
 from fusion_mlir.codegen.gpu.feeds import Feed
-from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, LINE_BYTES, PERIOD, STEP, Tile
+from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, LINE_BYTES, STEP, Tile
 from fusion_mlir.codegen.gpu.maps import map_launch
-from fusion_mlir.codegen.gpu.memory import gpu_memory
 from fusion_mlir.codegen.gpu.threads import Shared
-from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
@@ -75,8 +71,8 @@ def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launc
         point, top, first = contractions.locate_tile(contraction, _HEIGHT, plan.width, group)
         kind = _Warpgroups if target.architecture == "sm_90" else _Warps
         cores = kind(body, plan, factors[0].dtype, thread)
-        shared = Shared.of(body, FLOAT32, (plan.stages * plan.stage_bytes + PERIOD) // 4)
-        sums = _sums(cores, shared, point, (left, right), (top, first))
+        shared, base = fragments.tile_space(body, plan.stages * plan.stage_bytes)
+        sums = _sums(cores, base, point, (left, right), (top, first))
         _finish(cores, shared, contraction, point, (top, first), sums)
 
     epilogue = kernel.rewritten(replaced={contraction.reduction: terms.constant(0, FLOAT32)})
@@ -154,10 +150,9 @@ class _Warpgroups(_Warps):
 
 
 def _sums(
-    cores: _Warps, shared: Shared, point: Point, sides: Sequence[Feed], corner: Sequence[Size]
+    cores: _Warps, base: Size, point: Point, sides: Sequence[Feed], corner: Sequence[Size]
 ) -> State:
     body, plan = cores.body, cores.plan
-    base = sizes.ceildiv(gpu_memory(body.memory).byte_address(shared.buffer, 0), PERIOD) * PERIOD
 
     def starts(slab: Size) -> tuple[Size, Size]:
         first = base + slab % plan.stages * plan.stage_bytes
@@ -197,8 +192,7 @@ def _finish(
     feeds.await_copies(0)
     threads.barrier()
     for (row, column), x, y in zip(cores.places()[::2], sums[::2], sums[1::2], strict=True):
-        pair = vector.from_elements(lanes.register_type(FLOAT32, 2), [x.value, y.value])
-        shared.put(row * stride + column, Lanes(pair, FLOAT32, 2))
+        shared.put(row * stride + column, fragments.paired(x, y))
     threads.barrier()
 
     def finish(turn: Size) -> None:

@@ -24,6 +24,7 @@ from fusion_mlir.kernels.kernel import Store
 from fusion_mlir.kernels.terms import Buffer, Load, Term
 from fusion_mlir.targets import Target
 
+Join: TypeAlias = Callable[[Lanes, Lanes], Lanes]
 Merge: TypeAlias = Callable[[State, State], State]
 
 # How many partners a thread reads in one exchange through shared memory.
@@ -99,6 +100,10 @@ def store_if(body: Body, margins: Sequence[Size], stores: Sequence[Store], point
 
     if stores:
         body.loops.when_positive(functools.reduce(sizes.minimum, margins), write)
+
+
+def apart(x: Lanes) -> list[Lanes]:
+    return [x] if x.width == 1 else [vectors.shuffle(x, x, [lane]) for lane in range(x.width)]
 
 
 def barrier() -> None:
@@ -211,9 +216,7 @@ class Member:
             return self._shuffled(x, "idx", thread)
         return self._publish([x])(thread)[0]
 
-    def scan(
-        self, x: Lanes, neutral: Lanes, join: Callable[[Lanes, Lanes], Lanes]
-    ) -> tuple[Lanes, Lanes]:
+    def scan(self, x: Lanes, neutral: Lanes, join: Join) -> tuple[Lanes, Lanes]:
         """The join of `x` over the members before this one, and over all members."""
 
         def earlier(x: Lanes, distance: int) -> Lanes:
