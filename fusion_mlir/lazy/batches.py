@@ -30,6 +30,10 @@ _MOST_EAGER_STARTS = 6
 _PATIENCE = 3
 
 
+class UnknownValue(TraceError):
+    """The contents of an array were asked for in the middle of a trace."""
+
+
 class _Known(NamedTuple):
     history: list[list[int]]  # The numbers for which the structure was compiled.
     lifting: Lifting
@@ -127,7 +131,7 @@ class Batch:
 
 
 def _not_known_yet() -> TraceError:
-    return TraceError(
+    return UnknownValue(
         "this value depends on an argument of a traced function, so it cannot be read here; "
         "return it from the function, or choose between values with np.where"
     )

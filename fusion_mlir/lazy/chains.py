@@ -53,6 +53,11 @@ class Chain:
         self.last_uses: list[list[int]] = [[] for _ in pieces]
         for id_ in last_readers.keys() - set(results):
             self.last_uses[last_readers[id_]].append(id_)
+        self.in_place: set[int] = set()  # The results of patches that take over their base.
+        for piece, dying in zip(pieces, self.last_uses, strict=True):
+            last_patches = {patch.base: patch.result for patch in piece.patches}
+            spent = last_patches.keys() & set(dying) - set(self.input_ids)
+            self.in_place.update(last_patches[base] for base in spent)
 
     def bind(self, weights: Mapping[str, Any], complaints: Sequence[str]) -> BoundChain:
         known: dict[Any, Bound] = {}
@@ -96,10 +101,12 @@ class BoundChain:
             for name, size in piece.lifted.items() if symbols else ():
                 numbers[name] = size if isinstance(size, int) else sizes.evaluate(size, symbols)
             made = link([live[n] for n in piece.inputs], numbers)
-            if (patch := piece.patch) is not None:
-                is_spent = patch.base in dying and patch.base not in chain.input_ids
-                made[-1] = _patched(live[patch.base], made[-1], patch, symbols, reuse=is_spent)
             live.update(zip(piece.outputs, made, strict=True))
+            for patch in piece.patches:
+                reuse = patch.result in chain.in_place
+                live[patch.result] = _patched(
+                    live[patch.base], live[patch.part], patch, symbols, reuse=reuse
+                )
             for id_ in dying:
                 del live[id_]
         return [live[id_] for id_ in chain.results]

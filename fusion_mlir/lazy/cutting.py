@@ -2,6 +2,7 @@
 
 A loop whose steps are alike is cut into long pieces, which keep their fusion. One whose steps
 differ, such as a loop over the rows of a triangle, is cut into statements with symbolic sizes.
+A huge graph in which not even statements repeat is cut into single operations.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from fusion_mlir.graph.descriptions import Operation
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.origins import Origin
-from fusion_mlir.graph.primitives import PRIMITIVES, Family
-from fusion_mlir.lazy import sharing
+from fusion_mlir.graph.primitives import MATHS, PRIMITIVES, Family
+from fusion_mlir.lazy import histories, sharing
 from fusion_mlir.lazy.pieces import Piece, is_free, last_uses, take_apart, typical_bytes
 
 # In operations. A cut ends fusion and costs a call, so shorter graphs and pieces are left whole.
@@ -28,10 +30,12 @@ _ENDING_KERNELS = {
     *_WRITES, *(name for name, each in PRIMITIVES.items() if each.family is Family.COLLECTIVE)
 }  # fmt: skip
 # The effort of a compile, in units of what one more operation adds: a few milliseconds.
-_EFFORT_PER_GRAPH, _EFFORT_PER_KERNEL = 100, 40
+_EFFORT_PER_GRAPH, _EFFORT_PER_KERNEL, _EFFORT_PER_FUNCTION = 100, 40, 4
 # Statements run slower than long pieces, so they must save most of an effort that is large.
-TOLERABLE_EFFORT = 3000
+_MODEST_EFFORT, _FAIR_EFFORT, _GREAT_EFFORT = 3000, 6000, 12_000
 _LEAST_SAVING = 2
+_DENSE_EXTENT = 8
+_LARGE_BYTES, _SMALL_SHARE = 1 << 20, 32
 _LONGEST_STATEMENT = 32  # Uses of one primitive on one line; any more suggest a loop.
 _MOST_KERNELS_IN_A_STATEMENT = 2
 
@@ -46,19 +50,39 @@ def cut(graph: Graph, *, patching: bool = False) -> Cut | None:
 
     `patching` says that whatever runs them can write a part of a tensor in place.
     """
-    best = None
+    best, effort = None, _effort([graph])
+    if effort <= _MODEST_EFFORT and len(graph.operations) < LONG_GRAPH:
+        return None
+    graph = histories.written_stepwise(graph)
     if len(graph.operations) >= LONG_GRAPH and len(places := _periods(graph)) > 1:
-        pieces, results = take_apart(graph, places)
+        pieces, results = take_apart(graph, places, lambda op: patching and _is_small_write(op))
         pieces = sharing.across_numbers(pieces)
         if 2 * sum(len(each.operations) for each in _distinct(pieces)) < len(graph.operations):
-            best = Cut(pieces, results)
-    effort = _effort([graph] if best is None else _distinct(best.pieces))
-    if effort > TOLERABLE_EFFORT:
-        pieces, results = take_apart(graph, _statements(graph), patching=patching)
-        pieces = sharing.across_sizes(pieces)
-        if _LEAST_SAVING * _effort(_distinct(pieces)) < effort:
-            best = Cut(pieces, results)
+            best, effort = Cut(pieces, results), _effort(_distinct(pieces))
+    patience = _MODEST_EFFORT if best is None else _FAIR_EFFORT
+    if any(map(_is_dense_product, graph.operations)):
+        patience = _GREAT_EFFORT
+    for find_places, tolerated in ((_statements, patience), (_operations, _GREAT_EFFORT)):
+        if effort > tolerated:
+            pieces, results = take_apart(graph, find_places(graph), lambda _: patching)
+            pieces = sharing.across_sizes(pieces)
+            if _LEAST_SAVING * (less := _effort(_distinct(pieces))) < effort:
+                best, effort = Cut(pieces, results), less
     return best
+
+
+def _is_small_write(update: Operation) -> bool:
+    """Such as `frames[t] = u`, where a kernel would copy all the other frames once a piece."""
+    base, part = map(typical_bytes, update.inputs)
+    return base >= max(_LARGE_BYTES, _SMALL_SHARE * part)
+
+
+def _is_dense_product(op: Operation) -> bool:
+    """Networks are made of these, and fixed sizes and fusion repay them a longer compile."""
+    if op.name != "matmul":
+        return op.name == "conv"
+    extents = (*op.outputs[0].shape[-2:], op.inputs[0].shape[-1])
+    return not any(isinstance(size, int) and size < _DENSE_EXTENT for size in extents)
 
 
 def _distinct(pieces: Sequence[Piece]) -> list[Graph]:
@@ -75,7 +99,12 @@ def _effort(graphs: Iterable[Graph]) -> int:
             if op.name in _ENDING_KERNELS
         }
         total += _EFFORT_PER_GRAPH + len(graph.operations) + _EFFORT_PER_KERNEL * len(kernels)
+        total += _EFFORT_PER_FUNCTION * sum(op.name in MATHS for op in graph.operations)
     return total
+
+
+def _operations(graph: Graph) -> list[int]:
+    return [position + 1 for position, op in enumerate(graph.operations) if not is_free(op)][:-1]
 
 
 def _statements(graph: Graph) -> list[int]:

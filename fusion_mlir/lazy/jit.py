@@ -15,6 +15,7 @@ from fusion_mlir.errors import DTypeError, FusionError, TraceError
 from fusion_mlir.graph import guards
 from fusion_mlir.lazy.host import Miss
 from fusion_mlir.lazy.plans import plan_for
+from fusion_mlir.lazy.stream import EndlessTrace
 from fusion_mlir.lazy.tracing import blame
 from fusion_mlir.lazy.tracing.arrays import Attempt, Relocation
 from fusion_mlir.lazy.tracing.history import History
@@ -134,6 +135,8 @@ class Jitted(Transformed):
                 return _run(trace, self.__wrapped__, args, kwargs)
             except Relocation as relocation:
                 attempt = attrs.evolve(attempt, device=relocation.device, device_is_fixed=True)
+            except EndlessTrace as error:
+                raise blame.without_our_frames(error) from None
             except ItemsNeeded:
                 attempt = attrs.evolve(attempt, open_integers=False)
             except Exception as error:

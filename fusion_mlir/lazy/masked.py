@@ -72,14 +72,22 @@ class Masked(ArrayMethods):
         if chosen and self._axis == 0 and isinstance(key, tuple) and _spares_first_axis(key):
             values = self._values[key]
             part = Masked(Selection(values._value, chosen.keep, 0), values._cell.device)
-            part._values._storage.may_share_with(self._values._storage)  # A view, in NumPy.
+            if all(map(_is_plain, key)):  # A view, in NumPy.
+                part._values._storage.may_share_with(self._values._storage)
             return part
         return self.__fusion_tensor__()[key]
 
 
+def _is_plain(item: Any) -> bool:
+    return item is None or type(item) in (int, slice)
+
+
 def _spares_first_axis(key: tuple[Any, ...]) -> bool:
-    basic = all(item is None or type(item) in (int, slice) for item in key)
-    return basic and key[:1] == (slice(None),)
+    if not key or type(key[0]) is not slice or key[0] != slice(None):
+        return False
+    if len(key) == 2 and type(key[1]) in (list, np.ndarray, Tensor):
+        return type(key[1]) is not Tensor or key[1].dtype != bool
+    return all(map(_is_plain, key))
 
 
 def _settle_for(name: str) -> None:

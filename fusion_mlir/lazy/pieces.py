@@ -20,9 +20,11 @@ _SMALL_PART = 4  # A slice is small if its base is this many times as large.
 
 
 class Patch(NamedTuple):
-    """A piece's last output is only a part of a tensor, whose rest is that of `base`."""
+    """A slice update that follows a piece's kernels, which give only its `part`."""
 
     base: int
+    part: int
+    result: int
     starts: Shape
     steps: tuple[int, ...]
 
@@ -37,11 +39,11 @@ class Piece(NamedTuple):
     lifted: Mapping[str, Size]
     outputs: list[int]
     checks: int  # How many of its operations check their indices.
-    patch: Patch | None = None
+    patches: Sequence[Patch] = ()
 
     @property
     def reads(self) -> list[int]:
-        return self.inputs if self.patch is None else [*self.inputs, self.patch.base]
+        return [*self.inputs, *(id_ for patch in self.patches for id_ in (patch.base, patch.part))]
 
 
 def is_free(op: Operation) -> bool:
@@ -67,11 +69,11 @@ def last_uses(graph: Graph) -> dict[int, int]:
 
 
 def take_apart(
-    graph: Graph, places: Sequence[int], *, patching: bool = False
+    graph: Graph, places: Sequence[int], is_patch: Callable[[Operation], bool]
 ) -> tuple[list[Piece], list[int]]:
     """The pieces that begin at `places`, and the id under which each result is given.
 
-    With `patching`, a piece that ends in a slice update gives only the update.
+    `is_patch` says which slice updates are better made outside the kernels.
     """
     makers = {tensor.id: op for op in graph.operations for tensor in op.outputs}
     samples = _samples(graph, places, makers)
@@ -94,26 +96,50 @@ def take_apart(
     order = {id(op): position for position, op in enumerate(graph.operations)}
     weights = {tensor.id: name for name, tensor in graph.weights}
 
-    def is_patch(op: Operation, start: int) -> bool:
-        if op.name != "update_slice" or (base := op.inputs[0].id) in weights:
-            return False
-        return base not in makers or (
-            order[id(makers[base])] < start and not is_repeated(makers[base])
-        )
+    def patchable(own: Sequence[Operation], wanted: Iterable[TensorDescription]) -> list[Operation]:
+        """The slice updates of earlier pieces' tensors, whose results no kernel here reads."""
+        read = {tensor.id for tensor in wanted}
+        candidates = []
+        for op in reversed(_with_operands(own, wanted, makers, is_repeated, order)):
+            is_candidate = (
+                op.name == "update_slice" and op.outputs[0].id not in read and is_patch(op)
+            )
+            if is_candidate:
+                candidates.append(op)
+            read.update(tensor.id for tensor in op.inputs[int(is_candidate) :])
+        computed = {tensor.id for op in own for tensor in op.outputs}
+        writes = []
+        for op in reversed(candidates):
+            base = op.inputs[0].id
+            if (
+                base not in computed
+                and base not in weights
+                and not (base in makers and is_repeated(makers[base]))
+            ):
+                writes.append(op)
+                computed.remove(op.outputs[0].id)
+        return writes
 
     pieces = []
     for start, end in reversed(list(itertools.pairwise([0, *places, len(graph.operations)]))):
         own = [op for op in graph.operations[start:end] if not is_repeated(op)]
+        writes = (
+            patchable(own, copies.values()) if any(op.name == "update_slice" for op in own) else []
+        )
+        own = [op for op in own if not any(op is write for write in writes)]
         outputs = {t.id: t for op in own for t in op.outputs if t.id in stored} | copies
-        patch = None
-        if patching and own and not copies and is_patch(own[-1], start):
-            write = own.pop()
-            base, outputs[write.outputs[0].id] = write.inputs
-            patch = Patch(base.id, write.attributes["starts"], write.attributes["steps"])
-        operations = _with_operands(own, outputs.values(), makers, is_repeated)
-        operations.sort(key=lambda op: order[id(op)])
+        patches = []
+        for write in writes:
+            (base, part), given = write.inputs, write.attributes
+            patches.append(
+                Patch(
+                    base.id, next(spare_ids), write.outputs[0].id, given["starts"], given["steps"]
+                )
+            )
+            outputs[patches[-1].part] = part
         if outputs:
-            pieces.append(_extract(graph, operations, outputs, weights)._replace(patch=patch))
+            operations = _with_operands(own, outputs.values(), makers, is_repeated, order)
+            pieces.append(_extract(graph, operations, outputs, weights)._replace(patches=patches))
             stored.update(pieces[-1].reads)
         copies = {}
     return pieces[::-1], results
@@ -139,6 +165,7 @@ def _with_operands(
     wanted: Iterable[TensorDescription],
     makers: Mapping[int, Operation],
     is_repeated: Callable[[Operation], bool],
+    order: Mapping[int, int],
 ) -> list[Operation]:
     found = {id(op): op for op in own}
     pending = [*wanted, *(tensor for op in own for tensor in op.inputs)]
@@ -147,7 +174,7 @@ def _with_operands(
         if op is not None and id(op) not in found and is_repeated(op):
             found[id(op)] = op
             pending += op.inputs
-    return list(found.values())
+    return sorted(found.values(), key=lambda op: order[id(op)])
 
 
 def _extract(

@@ -9,13 +9,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import itertools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from fusion_mlir.errors import FusionError
+from fusion_mlir.errors import FusionError, TraceError
 from fusion_mlir.graph import build, dtypes
 from fusion_mlir.graph.descriptions import Attributes
 from fusion_mlir.graph.dtypes import Literal
@@ -38,9 +39,19 @@ _MOST_UNCHECKED = 64
 
 _KEY = TensorSpec((), dtypes.UINT64)
 
-_tracing = contextvars.ContextVar("tracing", default=False)
+# A trace is unrolled, and beyond this many results it takes minutes and gigabytes.
+LONGEST_TRACE = 500_000
+
+# Counts the results of the trace in progress.
+_tracing: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar(
+    "tracing", default=None
+)
 # Held while values are walked or marked as computed, never while compiling or running.
 _values_lock = forks.Lock()
+
+
+class EndlessTrace(TraceError):
+    """A refusal that no other way of tracing would avoid."""
 
 
 class Cell:
@@ -54,7 +65,13 @@ class Cell:
 
     def assign(self, value: Value) -> None:
         self.value = value
-        if value.step is not None and not _tracing.get():
+        if (results := _tracing.get()) is not None:
+            if next(results) > LONGEST_TRACE:
+                raise EndlessTrace(
+                    f"the function unrolls into more than {LONGEST_TRACE:,} array operations; "
+                    "jit the body of its outer loop, and call that in the loop"
+                )
+        elif value.step is not None:
             _stream(self.device).add(self)
 
 
@@ -238,7 +255,7 @@ def sync(cells: Iterable[Cell] | None = None) -> None:
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
     """Inside, cells belong to a trace and no stream runs them."""
-    token = _tracing.set(True)
+    token = _tracing.set(itertools.count())
     try:
         yield
     finally:
@@ -246,7 +263,7 @@ def tracing() -> Iterator[None]:
 
 
 def is_tracing() -> bool:
-    return _tracing.get()
+    return _tracing.get() is not None
 
 
 def random_key() -> Value:

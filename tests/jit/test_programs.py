@@ -92,5 +92,88 @@ def test_a_complex_argument_is_refused_with_the_way_out():
         fm.jit(lambda z: z * 2)(X * 1j)
 
 
+def test_a_loop_too_long_to_unroll_is_refused(monkeypatch):
+    monkeypatch.setattr("fusion_mlir.lazy.stream.LONGEST_TRACE", 100)
+
+    def forever(x):
+        while True:
+            x = x + 1
+
+    with pytest.raises(fm.TraceError, match=r"(?s)jit the body.*test_programs"):
+        fm.jit(forever)(X)
+
+
 def test_sorting_booleans_along_an_outer_axis():
     Both(lambda x: np.sort(x > 5, 0))(np.arange(504).reshape(6, 21, 4))
+
+
+@pytest.mark.thorough
+def test_what_a_loop_records_is_written_step_by_step():
+    def simulate(u):
+        frames, totals, edges = np.zeros((400, len(u)), u.dtype), [u[0]], []
+        for step in range(400):
+            u = (u * 3 + step) % 101
+            frames[step] = u
+            totals.append(u.sum())
+            edges.append(u[:2])
+        return frames, np.array(totals), np.stack(edges[::-1], axis=1), edges[7]
+
+    u = np.arange(512)
+    pieces, _ = cut(fm.record(simulate, u), patching=True)
+    assert max(len(piece.inputs) for piece in pieces) < 8
+    assert sum(len(piece.patches) for piece in pieces) > 350
+    with compiling_at_most(4):
+        Both(simulate)(u)
+
+
+@pytest.mark.thorough
+def test_a_huge_graph_without_a_period_runs_operation_by_operation(monkeypatch):
+    for limit in ("_MODEST_EFFORT", "_FAIR_EFFORT", "_GREAT_EFFORT"):
+        monkeypatch.setattr(f"fusion_mlir.lazy.cutting.{limit}", 1000)
+
+    def jumble(x):
+        for choice in np.random.default_rng(0).integers(3, size=800).tolist():
+            x = x * 3 if choice == 0 else x + choice if choice == 1 else -x
+        return x
+
+    with compiling_at_most(3):
+        Both(jumble)(np.arange(5))
+
+
+def test_columns_of_masked_rows_and_a_mask_made_of_literals():
+    def bounce(cells, wall):
+        cells[wall] = cells[wall][:, [2, 0, 1]]
+        cells[np.arange(4) % 2 == 0] = cells[:2] * 2
+
+    Both(bounce)(np.arange(12.0).reshape(4, 3), np.array([True, False, True, True]))
+
+
+def test_functions_that_numpy_does_not_hand_to_a_tensor():
+    def function(x):
+        steps = np.piecewise(x, [x < 1, x > 2], [-1, lambda part: part * 2, 7])
+        return np.r_[0, x, [x[0], 5]], np.r_[x[0], 0.5], np.c_[x, np.outer(x, x)], steps
+
+    Both(function)(np.arange(4, dtype=np.float32))
+
+
+def test_scipys_normalised_exponentials():
+    special = pytest.importorskip("scipy.special")
+
+    def function(x):
+        totals = special.logsumexp(x, axis=1), special.logsumexp(x[0])
+        return special.softmax(x, axis=1), special.log_softmax(x, 1), *totals
+
+    x = np.array([[0, -50, -60], [700, 700, 1], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1]])
+    with np.errstate(all="ignore"):
+        expected = function(x)
+    for found, wanted in zip(fm.jit(function)(x), expected, strict=True):
+        assert type(found) is type(wanted)
+        np.testing.assert_allclose(found, wanted, rtol=1e-14, strict=True)
+
+
+def test_a_library_that_needs_values_is_named_with_the_users_line():
+    image = pytest.importorskip("scipy.ndimage")
+    with pytest.raises(fm.TraceError, match=r"(?s)scipy's laplace .*outside.*test_programs"):
+        fm.jit(lambda x: image.laplace(x))(X)
+    with pytest.raises(fm.TraceError, match=r"(?s)np\.nditer.*test_programs"):
+        fm.jit(lambda x: list(np.nditer(x)))(X)

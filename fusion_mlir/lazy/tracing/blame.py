@@ -28,14 +28,13 @@ def blaming(function: Callable[..., Any]) -> Iterator[None]:
     except FusionError as error:
         frames = [entry for entry in _entries(error) if _is_users(entry)]
         code = getattr(inspect.unwrap(function), "__code__", None)
-        if "\n  in " not in str(error) and "\n  at " not in str(error):
-            if frames:
-                file, line = frames[-1].tb_frame.f_code.co_filename, frames[-1].tb_lineno
+        if frames:
+            # The place that the error names may be inside a library.
+            file, line = frames[-1].tb_frame.f_code.co_filename, frames[-1].tb_lineno
+            if f"{file}:" not in str(error):
                 error.args = (f"{error}\n  at {file}:{line}",)
-            elif code is not None:
-                error.args = (
-                    f"{error}\n  in the call of {code.co_filename}:{code.co_firstlineno}",
-                )
+        elif code is not None and "\n  in " not in str(error) and "\n  at " not in str(error):
+            error.args = (f"{error}\n  in the call of {code.co_filename}:{code.co_firstlineno}",)
         raise
     finally:
         errors.refusals.reset(token)

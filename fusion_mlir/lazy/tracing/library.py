@@ -20,9 +20,10 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy import FUNCTIONS
 from fusion_mlir.graph import build, dtypes, origins, structure
 from fusion_mlir.lazy import dispatch, numbers
+from fusion_mlir.lazy.batches import UnknownValue
 from fusion_mlir.lazy.masked import Masked
 from fusion_mlir.lazy.tensor import Tensor
-from fusion_mlir.lazy.tracing import provenance, proxies
+from fusion_mlir.lazy.tracing import equivalents, provenance, proxies
 from fusion_mlir.lazy.tracing.containers import opened, same_items
 from fusion_mlir.lazy.tracing.proxies import Watched
 from fusion_mlir.lazy.tracing.sequences import Indices, OpenList, OpenRange
@@ -78,6 +79,8 @@ class Library(Watched):
                 return super().builtin_special(name, args, kwargs)
             if real is range:
                 return _range(*args, **kwargs)
+            if real is np.nditer:
+                raise TraceError("np.nditer is not supported; loop over np.ndindex(a.shape)")
             if real is np.ndarray:
                 return _blank_array(trace, *_plain(args), **_plain(kwargs))
             if len(args) == 1 and not kwargs and provenance.is_pure(real):
@@ -196,7 +199,8 @@ def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: An
                 return dispatch.call_function(function, args, kwargs, trace.arrays.device)
             if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
                 args = _with_lists_stacked(args, at=ufunc is not function and function == ufunc.at)
-            return function(*args, **kwargs)
+                return function(*args, **kwargs)
+            return _call_unlisted(function, args, kwargs)
         except TraceError as error:
             everything = _evaluated(everything, error)
     elif is_recordable and (function in _FILLS or (has_traced and _makes_array(function, args))):
@@ -207,6 +211,21 @@ def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: An
     args, kwargs = everything
     result = numbers.apply(function, *args, **kwargs) if has_traced else function(*args, **kwargs)
     return _as_tensors(result, trace)
+
+
+def _call_unlisted(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Some of these work on tensors as they are; others turn them into ndarrays first."""
+    if (result := equivalents.call(function, args, kwargs)) is not NotImplemented:
+        return result
+    try:
+        return function(*args, **kwargs)
+    except UnknownValue:
+        name = getattr(function, "__qualname__", type(function).__name__)
+        raise TraceError(
+            f"{provenance.package(function)}'s {name} needs the values of an array that depends "
+            "on an argument; call it outside the jitted function, or write it with NumPy's "
+            "array functions"
+        ) from None
 
 
 def _with_lists_stacked(args: tuple[Any, ...], *, at: bool) -> tuple[Any, ...]:

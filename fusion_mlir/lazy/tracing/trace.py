@@ -343,5 +343,7 @@ def _is_inert_class(value: Any, trace: Trace) -> bool:
         return False
     if issubclass(value, BaseException | enum.Enum):
         return True
-    converts = value in (int, float, type, range, np.ndarray) or issubclass(value, np.generic)
+    converts = value in (int, float, type, range, np.ndarray, np.nditer) or issubclass(
+        value, np.generic
+    )
     return trace.is_library(value) and provenance.is_pure(value) and not converts
