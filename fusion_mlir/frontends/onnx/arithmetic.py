@@ -70,7 +70,7 @@ def _size_remainder(x: Value, y: Value) -> Value | None:
     if x.size != 1 or y.size != 1 or known.contents(x) is None or known.contents(y) is None:
         return None
     dividend, divisor = known.size(x, "A"), known.size(y, "B")
-    if not symbolic.holds(1, "<=", divisor):
+    if not symbolic.is_assured(1, divisor):
         return None
     return build.full(max(x.shape, y.shape), dividend % divisor, x.dtype)
 

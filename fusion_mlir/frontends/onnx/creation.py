@@ -31,8 +31,13 @@ def constant(
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
 ) -> Value:
-    forms = [(value, None), (value_int, "i8"), (value_ints, "i8")]
-    forms += [(value_float, "f4"), (value_floats, "f4")]
+    forms = (
+        (value, None),
+        (value_int, "i8"),
+        (value_ints, "i8"),
+        (value_float, "f4"),
+        (value_floats, "f4"),
+    )
     given = [np.asarray(data, dtype) for data, dtype in forms if data is not None]
     if len(given) != 1:
         raise ArgumentError(f"it needs one value, not {len(given)}")
@@ -72,7 +77,7 @@ def range_(start: Value, limit: Value, delta: Value) -> Value:
 @operator("EyeLike")
 def eye_like(x: Value, *, k: int, dtype: int | None = None) -> Value:
     checks.rank(x, 2, "the input")
-    return creation.eye(*x.shape, k=k, dtype=x.dtype if dtype is None else dtype_of(dtype))
+    return creation.eye(x.shape[0], x.shape[1], k, x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("Trilu")

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx
-from onnx.defs import OpSchema
 
 from fusion_mlir.errors import FormatError
 from fusion_mlir.frontends.onnx import table, tensors
 from fusion_mlir.graph.values import Value
 
+# An `onnx.defs.OpSchema`, whose stubs lack much of it.
+Schema: TypeAlias = Any
 Opsets: TypeAlias = Mapping[str, int]
 Attributes: TypeAlias = Mapping[str, onnx.AttributeProto]
 Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
@@ -36,14 +37,14 @@ def local_function(node: onnx.NodeProto, functions: Functions) -> onnx.FunctionP
 
 
 @functools.lru_cache(1024)
-def _schema(name: str, domain: str, opset: int) -> OpSchema | None:
+def _schema(name: str, domain: str, opset: int) -> Schema | None:
     try:
         return onnx.defs.get_schema(name, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
 
 
-def schema_of(node: onnx.NodeProto, opsets: Opsets) -> OpSchema | str:
+def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Schema | str:
     """The definition of a supported node; for any other, how to list it."""
     name, domain = node.op_type, _domain(node.domain)
     if domain:
@@ -52,7 +53,7 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> OpSchema | str:
     schema, first = _schema(name, "", opset), _schema(name, "", table.FIRST_OPSET)
     if schema is None:
         return f"{name} (not in opset {opset})"
-    has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+    has_body = schema.has_function or schema.has_context_dependent_function
     if table.find(name, opset) is None and not has_body:
         return name
     if schema.since_version < (first.since_version if first else 0):
@@ -80,7 +81,7 @@ def unsupported(
     return found
 
 
-def check(node: onnx.NodeProto, attributes: Attributes, schema: OpSchema) -> None:
+def check(node: onnx.NodeProto, attributes: Attributes, schema: Schema) -> None:
     for role, count, least, most in (
         ("inputs", len(node.input), schema.min_input, schema.max_input),
         ("outputs", len(node.output), schema.min_output, schema.max_output),
@@ -104,13 +105,13 @@ def check(node: onnx.NodeProto, attributes: Attributes, schema: OpSchema) -> Non
 
 
 @functools.lru_cache(1024)
-def defaults(schema: OpSchema) -> Attributes:
+def defaults(schema: Schema) -> Attributes:
     found = {name: each.default_value for name, each in schema.attributes.items()}
     return {name: default for name, default in found.items() if default.type}
 
 
 def body(
-    node: onnx.NodeProto, attributes: Attributes, inputs: Sequence[Any], schema: Any, opset: int
+    node: onnx.NodeProto, attributes: Attributes, inputs: Sequence[Any], schema: Schema, opset: int
 ) -> onnx.FunctionProto:
     """The standard's own definition of an operator in terms of others."""
 
@@ -131,7 +132,8 @@ def body(
         data = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
     if not data:
         raise FormatError("the standard does not define it for these inputs and attributes")
-    return onnx.FunctionProto.FromString(data)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
+    return function
 
 
 def _type_of(x: Any) -> onnx.TypeProto:

@@ -75,7 +75,7 @@ def _scattered(x: Value, places: Places, updates: Value, axis: int, reduction: s
     return divide(combined(x.astype(wide), updates.astype(wide), kind), counts).astype(x.dtype)
 
 
-@operator("ScatterElements", "Scatter")
+@operator("ScatterElements")
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:

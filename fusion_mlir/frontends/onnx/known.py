@@ -7,8 +7,9 @@ An array with a symbolic size in it holds Python objects.
 from __future__ import annotations
 
 import functools
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,7 +31,7 @@ Listed: TypeAlias = Value | Sequence[int]
 _MOST_ELEMENTS = 1 << 14
 _contents: weakref.WeakKeyDictionary[Value, Array | None] = weakref.WeakKeyDictionary()
 
-_UFUNCS: dict[str, Callable[..., Any]] = {
+_UFUNCS: dict[str, np.ufunc] = {
     "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "not": np.invert,
     "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint,
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "rem": np.fmod,
@@ -70,13 +71,13 @@ def contents(x: Value) -> Array | None:
 def _result(step: Step) -> Array | None:
     operands = [array for x in step.inputs if (array := _contents[x]) is not None]
     if len(operands) < len(step.inputs):
-        return None
+        return _foregone(step)
     try:
         with np.errstate(all="ignore"):
             result = np.asarray(_evaluate(step, operands))
     except (UnknownError, OverflowError):
         return None
-    if result.dtype == object and is_symbolic(result):
+    if result.dtype == object and _is_symbolic(result):
         return result
     try:
         return result.astype(step.results[0].dtype)
@@ -84,7 +85,18 @@ def _result(step: Step) -> Array | None:
         return None
 
 
-def is_symbolic(array: Array) -> bool:
+def _foregone(step: Step) -> Array | None:
+    """A result that an unknown operand cannot change, as in the sign tests of a floor division."""
+    first, *others = (_contents[x] for x in step.inputs)
+    if step.name == "select" and first is not None and first.all() == first.any():
+        return others[0 if first.all() else 1]
+    if step.name in ("and", "or") and step.results[0].dtype == dtypes.BOOL:
+        given = (x for x in (first, *others) if x is not None)
+        return next((x for x in given if (x == (step.name == "or")).all()), None)
+    return None
+
+
+def _is_symbolic(array: Array) -> bool:
     return array.dtype == object and any(isinstance(x, Expr | Ratio) for x in array.flat)
 
 
@@ -99,7 +111,7 @@ def _evaluate(step: Step, operands: list[Array]) -> Any:
         case "size", []:
             return np.array(options["value"], object)
         case "iota", []:
-            return np.arange(spec.size)
+            return np.arange(shape[0])
         case "reshape", [x]:
             return x.reshape(shape)
         case "permute", [x]:
@@ -122,10 +134,10 @@ def _evaluate(step: Step, operands: list[Array]) -> Any:
         case "reduce", [x] if options["kind"] in _COMBINING and x.size:
             rows = np.moveaxis(x, options["axes"], range(len(options["axes"])))
             wide = dtypes.accumulator(spec.dtype)
-            rows = rows.reshape(-1, spec.size).astype(object if x.dtype == object else wide)
+            rows = rows.reshape(-1, math.prod(shape)).astype(object if x.dtype == object else wide)
             name = _COMBINING[options["kind"]]
             if x.dtype != object:  # Along contiguous rows, NumPy's sum is pairwise.
-                return _UFUNCS[name].reduce(rows.T.copy(), 1).reshape(shape)  # type: ignore[attr-defined]
+                return _UFUNCS[name].reduce(rows.T.copy(), 1).reshape(shape)
             combine = functools.partial(_elementwise, name, wide, wide)
             return functools.reduce(combine, rows).reshape(shape)
         case name, _ if PRIMITIVES[name].family is Family.ELEMENTWISE:
@@ -146,7 +158,7 @@ def _elementwise(name: str, source: DType, result: DType, *operands: Array) -> A
         if source in dtypes.FLOATS and result in dtypes.INTEGERS:  # NumPy does not saturate.
             wide = x.astype(np.float64)
             if not (
-                (wide > int(dtypes.lowest(result)) - 1) & (wide < dtypes.highest(result))
+                (wide > int(dtypes.lowest(result)) - 1) & (wide < int(dtypes.highest(result)))
             ).all():
                 raise UnknownError
         return x.astype(result)
@@ -210,3 +222,10 @@ def number(x: Value, role: str) -> Any:
 
 def size(x: Value, role: str) -> Size:
     return sizes(scalar(x, role), role)[0]
+
+
+def fixed(length: Size, role: str) -> int:
+    """A size that the structure of the recording depends on."""
+    if not isinstance(length, int):
+        raise NotKnownError(role, constant(length, dtypes.INT64))
+    return length

@@ -7,14 +7,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from fusion_mlir.frontends.numpy import einsum, products
-from fusion_mlir.frontends.onnx import known, shapes
-from fusion_mlir.frontends.onnx.reductions import norm
+from fusion_mlir.frontends.onnx import known
+from fusion_mlir.frontends.onnx.reductions import norm, reduced
 from fusion_mlir.frontends.onnx.table import one_of, operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
 from fusion_mlir.graph import build, dtypes, sizes
 from fusion_mlir.graph.values import Value, elementwise
 from fusion_mlir.ops import activations, checks, layers, random
 from fusion_mlir.ops.common import along, pad_axis, repeat_each, widened
+from fusion_mlir.ops.movement import swap_dims
 from fusion_mlir.ops.reductions import mean
 
 operator("MatMul")(products.matmul)
@@ -39,11 +40,10 @@ def gemm(
             x = x.astype(dtypes.FLOAT64)
         return x if factor == 1 else x * factor
 
-    checks.rank(a, 2, "A")
     checks.rank(b, 2, "B")
     checks.same_dtype(a, b, c)
-    product = build.matmul(a.permute((1, 0)) if transA else a, b.permute((1, 0)) if transB else b)
-    product = scaled(widened(product), alpha)
+    a = swap_dims(a, -1, -2) if transA and a.ndim > 1 else a
+    product = scaled(widened(layers.linear(a, b.permute((1, 0)) if transB else b)), alpha)
     if c is not None and beta != 0:
         addend = scaled(widened(c), beta).broadcast_to(product.shape)
         wide = product.dtype if product.dtype == addend.dtype else dtypes.FLOAT64
@@ -79,8 +79,18 @@ def gelu(x: Value, *, approximate: str) -> Value:
     if one_of("approximate", approximate, "none", "tanh") == "none":
         return activations.gelu(x)
     wide = widened(x)
-    inner = (wide + wide * wide * wide * 0.044715) * math.sqrt(2 / math.pi)
-    return (wide * 0.5 * (1 + elementwise("tanh", inner))).astype(x.dtype)
+    # `(1 + tanh(t)) / 2` is `sigmoid(2 * t)`, which does not cancel in the negative tail.
+    inner = (wide + wide * wide * wide * 0.044715) * math.sqrt(8 / math.pi)
+    return (wide * activations.sigmoid(inner)).astype(x.dtype)
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    """Unlike Burn's, it must keep the digits of a result near 0, so the peak is summed apart."""
+    shifted = widened(x) - reduced("max", widened(x), [axis])
+    is_peak = shifted.equals(0)
+    ties = reduced("sum", is_peak.astype(shifted.dtype), [axis]) - 1
+    rest = reduced("sum", build.select(is_peak, 0, elementwise("exp", shifted)), [axis])
+    return (shifted - elementwise("log1p", ties + rest)).astype(x.dtype)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
@@ -100,7 +110,7 @@ def _from_axis_on(function: Callable[[Value, int], Value], x: Value, *, axis: in
 
 _ROW_FUNCTIONS: dict[str, Callable[[Value, int], Value]] = {
     "Softmax": activations.softmax,
-    "LogSoftmax": activations.log_softmax,
+    "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 for _name, _function in _ROW_FUNCTIONS.items():
@@ -175,7 +185,7 @@ def scaled_by_group(
 
 @operator("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
-    channels = known.number(shapes.shape_of(x, start=1, end=2), "the number of channels")
+    channels = known.fixed(x.shape[checks.axis(x, 1)], "the number of channels")
     return group_normalization(x, scale, bias, num_groups=channels, epsilon=epsilon)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from fusion_mlir.frontends import documents
@@ -43,7 +43,7 @@ def load(
         with documents.paused_collector():
             proto = _parsed(data)
             file = Path(path) if os.path.isfile(path) else None
-            model = Model(path, file, definitions.functions_of(proto))
+            model = Model(file, definitions.functions_of(proto))
             given = _boundary(
                 proto.graph,
                 model,
@@ -65,7 +65,7 @@ def load(
 
 def _parsed(data: bytes) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:
         raise FormatError("the ONNX model is truncated or damaged") from None
     if not model.graph.output or not model.opset_import:

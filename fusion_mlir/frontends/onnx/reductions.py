@@ -6,6 +6,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from fusion_mlir.frontends.numpy import ufuncs
 from fusion_mlir.frontends.numpy.reductions import squeezed
 from fusion_mlir.frontends.onnx import known
 from fusion_mlir.frontends.onnx.known import Listed
@@ -102,6 +105,17 @@ operator("ArgMax")(functools.partial(_position, "argmax"))
 operator("ArgMin")(functools.partial(_position, "argmin"))
 operator("CumSum")(functools.partial(_scan, "sum"))
 operator("CumProd")(functools.partial(_scan, "prod"))
+
+
+@operator("LogCumSumExp")
+def log_cum_sum_exp(x: Value, *, axis: int) -> Value:
+    """A scan by doubling. One shift for the whole row would lose its early, small terms."""
+    axis, totals = checks.axis(x, axis), widened(x)
+    length = known.fixed(x.shape[axis], "the length of the axis")
+    for level in range(max(length - 1, 0).bit_length()):
+        earlier = build.narrow(pad_axis(totals, axis, 1 << level, 0, -math.inf), axis, 0, length)
+        totals = ufuncs.apply(np.logaddexp, earlier, totals)
+    return totals.astype(x.dtype)
 
 
 @operator("TopK")

@@ -82,7 +82,7 @@ def _by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[
     if choose is None:
         pairs = zip(axes, known.sizes(sizes, "sizes"), strict=True)
         return [_Stretch(axis, x.shape[axis], n, n, x.shape[axis]) for axis, n in pairs]
-    olds = [known.number(constant(x.shape[axis], INT64), "the aspect ratio") for axis in axes]
+    olds = [known.fixed(x.shape[axis], "the aspect ratio") for axis in axes]
     scale = choose(map(Fraction, known.integers(sizes, "sizes"), olds))
     return [
         _Stretch(axis, old, int(scale * old + Fraction(1, 2)), *scale.as_integer_ratio())
@@ -98,6 +98,13 @@ def _cubic(a: float, distance: Value) -> Value:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (distance - 1) * (distance - 2) * (distance - 2)
     return build.select(distance <= 1, near, build.select(distance < 2, far, 0))
+
+
+def _filter(mode: str, cubic_coeff_a: float) -> tuple[Callable[[Value], Value], int] | None:
+    """The weight at a distance, and how far that reaches. The nearest cell needs none."""
+    if one_of("mode", mode, "nearest", "linear", "cubic") == "cubic":
+        return functools.partial(_cubic, cubic_coeff_a), 2
+    return (_linear, 1) if mode == "linear" else None
 
 
 def _taps(
@@ -140,8 +147,7 @@ def resize(
     transform = one_of(
         "coordinate_transformation_mode", coordinate_transformation_mode, *_TRANSFORMS
     )
-    filters = {"linear": (_linear, 1), "cubic": (functools.partial(_cubic, cubic_coeff_a), 2)}
-    blend = meaning("mode", mode, {"nearest": None, **filters})
+    blend = _filter(mode, cubic_coeff_a)
     rounded = meaning("nearest_mode", nearest_mode, _ROUNDINGS)
     chosen = axes_of(x, axes)
     match [None if y is None or y.size == 0 else y for y in (scales, sizes)]:
@@ -205,10 +211,7 @@ def grid_sample(
     x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: bool
 ) -> Value:
     """Unlike Burn's, it has any rank and a cubic mode, and rounds halves to even."""
-    blends = {"linear": (_linear, 1), "cubic": (functools.partial(_cubic, -0.75), 2)}
-    blend = meaning(
-        "mode", mode, {"nearest": None, **blends} | {f"bi{k}": blends[k] for k in blends}
-    )
+    blend = _filter(mode.removeprefix("bi"), -0.75)
     one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
     if blend is not None:
         one_of(f"the dtype for {mode} sampling", x.dtype, *dtypes.FLOATS)

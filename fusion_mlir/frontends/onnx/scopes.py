@@ -12,12 +12,11 @@ from typing import Any
 import attrs
 import onnx
 from onnx import AttributeProto
-from onnx.defs import OpSchema
 
 from fusion_mlir.errors import FormatError
 from fusion_mlir.frontends.onnx import definitions, known, table, tensors
-from fusion_mlir.frontends.onnx.definitions import Attributes, Functions, Opsets
-from fusion_mlir.graph import build, sizes
+from fusion_mlir.frontends.onnx.definitions import Attributes, Functions, Opsets, Schema
+from fusion_mlir.graph import build, dtypes, sizes
 from fusion_mlir.graph.graph import ancestry
 from fusion_mlir.graph.origins import Origin, Originating
 from fusion_mlir.graph.values import Value
@@ -30,12 +29,16 @@ _MOST_NODES = 200_000
 class Model:
     """What all the scopes of a model share."""
 
-    name: str
     file: Path | None
     functions: Functions
     inputs: dict[Value, str] = attrs.Factory(dict)
     weights: dict[Value, str] = attrs.Factory(dict)
     recorded: Iterator[int] = attrs.Factory(itertools.count)
+
+
+def _is_one_number(x: Any) -> bool:
+    """A truth value is left alone, since deciding it may take a guard that nothing needs."""
+    return isinstance(x, Value) and x.size == 1 and x.dtype != dtypes.BOOL
 
 
 class Scope:
@@ -107,13 +110,13 @@ class Scope:
         inputs = [self._read(name) for name in node.input]
         label = repr(node.name) if node.name else position
         try:
-            results = self._record(node, inputs, f"{self._model.name}, node {label}")
+            results = self._record(node, inputs, f"node {label}")
             if any(node.output[len(results) :]):
                 raise FormatError(f"only {len(results)} of its outputs are supported")
         # Beyond what the schema says, a damaged node can be wrong in any way.
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             cause = str(error).partition("\n")[0] + self._advice(error)
-            raise FormatError(f"node {label!s:.120} ({node.op_type:.60}): {cause}") from None
+            raise FormatError(f"node {label!s:.120} ({node.op_type!s:.60}): {cause}") from None
         self._values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
 
     def _advice(self, error: Exception) -> str:
@@ -153,7 +156,7 @@ class Scope:
             results = operator.record(*inputs, **options)
             # Scales and counts that are worked out from shapes become literals.
             return [
-                known.folded(x) if isinstance(x, Value) and x.size == 1 else x
+                known.folded(x) if _is_one_number(x) else x
                 for x in (results if isinstance(results, tuple) else [results])
             ]
 
@@ -173,7 +176,7 @@ class Scope:
         return scope.results([formal if actual else "" for formal, actual in pairs])
 
     def _options(
-        self, operator: table.Operator, attributes: Attributes, schema: OpSchema
+        self, operator: table.Operator, attributes: Attributes, schema: Schema
     ) -> Iterator[tuple[str, Any]]:
         for name, attribute in attributes.items():
             value = self._decoded(attribute)

@@ -16,7 +16,7 @@ MOST_PIECES = 4096
 
 
 def unrolled(size: Size) -> int:
-    length: int = known.number(constant(size, dtypes.INT64), "the length of the sequence")
+    length = known.fixed(size, "the length of the sequence")
     if length > MOST_PIECES:
         raise BoundsError(f"a sequence of {length} is longer than the limit of {MOST_PIECES}")
     return length

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -131,7 +132,7 @@ def _place(bound: Size, size: Size, low: Size, high: Size) -> Size:
     """A bound of a slice, counted from the start and kept in `[low, high]`."""
     if isinstance(bound, int) and not isinstance(size, int) and abs(bound) >= _ENDLESS:
         return high if bound > 0 else low
-    from_end = symbolic.holds(bound, "<=", -1)
+    from_end = symbolic.is_assured(bound, -1)
     if not from_end:
         guards.require(0, "<=", bound, f"the bound {bound} must keep its sign")
     place = bound + size if from_end else bound
@@ -167,11 +168,10 @@ def slice_(
     return x
 
 
-def cropped(x: Value, axis: int, low: Size, high: Size) -> tuple[Value, tuple[Size, Size]]:
-    """`x` without what negative margins take off, and the margins that are left to add."""
-    before, after = symbolic.larger(low, 0), symbolic.larger(high, 0)
-    kept = x.shape[axis] - (before - low) - (after - high)
-    return build.narrow(x, axis, before - low, kept), (before, after)
+def cropped(x: Value, axis: int, low: Size, high: Size) -> Value:
+    """`x` without what margins take off where they are negative."""
+    before, after = symbolic.larger(-low, 0), symbolic.larger(-high, 0)
+    return build.narrow(x, axis, before, x.shape[axis] - before - after)
 
 
 @operator("Pad")
@@ -181,11 +181,18 @@ def pad(
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
     chosen = axes_of(x, axes)
     margins = known.sizes(checks.shaped(pads, (2 * len(chosen),), "pads"), "pads")
-    widths: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
-    for axis, low, high in zip(chosen, margins, margins[len(chosen) :], strict=False):
-        x, widths[axis] = cropped(x, axis, low, high)
     value = 0 if fill is None or fill.size == 0 else known.scalar(fill, "constant_value")
-    return padding.pad(x, widths, mode, constant_values=value) if widths else x
+    cuts = list(zip(chosen, margins, margins[len(chosen) :], strict=False))
+    widths = {axis: [symbolic.larger(margin, 0) for margin in pair] for axis, *pair in cuts}
+
+    def crop(y: Value) -> Value:
+        return functools.reduce(lambda y, cut: cropped(y, *cut), cuts, y)
+
+    if not cuts:
+        return x
+    if mode == "constant":  # One end may cut into what the other adds.
+        return crop(padding.pad(x, widths, constant_values=value))
+    return padding.pad(crop(x), widths, mode)
 
 
 @operator("DepthToSpace")

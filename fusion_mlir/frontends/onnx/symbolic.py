@@ -27,41 +27,55 @@ class Ratio:
     below: Size = 1
 
 
-def holds(left: Size, relation: str, right: Size) -> bool | None:
-    """Whether a relation holds. If only empty inputs could change that, a guard rules them out."""
-    if (verdict := guards.Guard(left, relation, right).verdict()) is not None:
-        return verdict
-    raised = {symbol: symbol.expr + 1 for symbol in sizes.symbols_of(left - right)}
-    verdict = guards.Guard(sizes.substitute(left - right, raised), relation, 0).verdict()
-    if verdict is not None:
-        for symbol in sorted(raised, key=str):
-            guards.require(1, "<=", symbol.expr, f"{symbol} must not be 0")
-    return verdict
+def is_assured(lesser: Size, greater: Size) -> bool:
+    """Whether `lesser <= greater`. If only empty inputs could break that, it becomes a guard."""
+    raised = {symbol: symbol.expr + 1 for symbol in sizes.symbols_of(greater - lesser)}
+    if not (
+        sizes.is_nonnegative(greater - lesser)
+        or sizes.is_nonnegative(sizes.substitute(greater - lesser, raised))
+    ):
+        return False
+    guards.require(lesser, "<=", greater, f"{lesser} is above {greater}")
+    return True
+
+
+def _ordered(x: Size, y: Size) -> tuple[Size, Size] | None:
+    if sizes.is_nonnegative(x - y):
+        return y, x
+    return (x, y) if is_assured(x, y) else (y, x) if is_assured(y, x) else None
 
 
 def smaller(x: Size, y: Size) -> Size:
-    return x if holds(x, "<=", y) else y if holds(y, "<=", x) else sizes.minimum(x, y)
+    return pair[0] if (pair := _ordered(x, y)) else sizes.minimum(x, y)
 
 
 def larger(x: Size, y: Size) -> Size:
-    return y if holds(x, "<=", y) else x if holds(y, "<=", x) else sizes.maximum(x, y)
+    return pair[1] if (pair := _ordered(x, y)) else sizes.maximum(x, y)
 
 
-def _decided(left: Size, relation: str, right: Size) -> bool:
-    if (verdict := holds(left, relation, right)) is None:
+def _at_most(x: Size, y: Size) -> bool:
+    if is_assured(x, y):
+        return True
+    if is_assured(y + 1, x):
+        return False
+    raise UnknownError
+
+
+def _equal(x: Size, y: Size) -> bool:
+    if x != y and not (is_assured(x + 1, y) or is_assured(y + 1, x)):
         raise UnknownError
-    return verdict
+    return x == y
 
 
 def _sign(x: Size) -> int:
-    return 1 if holds(0, "<=", x) or not _decided(x, "<=", 0) else -1
+    return 1 if is_assured(0, x) or not _at_most(x, 0) else -1
 
 
 def _quotient(x: Size, y: Size) -> Size:
     """Division toward zero."""
     if (exact := sizes.exact_quotient(x, y)) is not None:
         return exact
-    if holds(0, "<=", x) is None and isinstance(y, int) and y > 0:
+    if isinstance(y, int) and y > 0 and not is_assured(0, x):
         return sizes.maximum(x, 0) // y - sizes.maximum(-x, 0) // y
     return sizes.floordiv(x * _sign(x), y * _sign(y)) * (_sign(x) * _sign(y))
 
@@ -83,10 +97,10 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "min": smaller,
     "max": larger,
-    "eq": lambda x, y: _decided(x, "==", y),
-    "ne": lambda x, y: not _decided(x, "==", y),
-    "le": lambda x, y: _decided(x, "<=", y),
-    "lt": lambda x, y: not _decided(y, "<=", x),
+    "eq": _equal,
+    "ne": lambda x, y: not _equal(x, y),
+    "le": _at_most,
+    "lt": lambda x, y: not _at_most(y, x),
 }
 _ROUNDINGS: dict[str, Callable[[Size, Size], Size]] = {
     "floor": sizes.floordiv,
@@ -95,24 +109,23 @@ _ROUNDINGS: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-def exact_ratio(x: Any) -> Ratio:
+def _exact_ratio(x: Any) -> Ratio:
     """`x` as a ratio that a float holds exactly."""
     if isinstance(x, int | Expr):
         return Ratio(x)
-    if not isinstance(x, Ratio):
-        if not (float(x) * _FINEST).is_integer():
-            raise UnknownError
-        x = Ratio(*float(x).as_integer_ratio())
-    if not isinstance(x.below, int) or _FINEST % x.below:
-        raise UnknownError
-    return x
+    if isinstance(x, Ratio):
+        if isinstance(x.below, int) and _FINEST % x.below == 0:
+            return x
+    elif (float(x) * _FINEST).is_integer():
+        return Ratio(*float(x).as_integer_ratio())
+    raise UnknownError
 
 
 def _on_ratios(name: str, *operands: Any) -> Any:
     if name in _ROUNDINGS:
-        x = operands[0] if isinstance(operands[0], Ratio) else exact_ratio(operands[0])
+        x = operands[0] if isinstance(operands[0], Ratio) else _exact_ratio(operands[0])
         return Ratio(_ROUNDINGS[name](x.above, x.below))
-    match name, [exact_ratio(x) for x in operands]:
+    match name, [_exact_ratio(x) for x in operands]:
         case "neg" | "abs", [x]:
             return Ratio(_ON_SIZES[name](x.above), x.below)
         case "mul", [x, y]:
@@ -127,7 +140,7 @@ def _on_ratios(name: str, *operands: Any) -> Any:
 
 def _cast(x: Any, dtype: DType) -> Any:
     if dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
-        return x if isinstance(x, Ratio) else exact_ratio(x)
+        return x if isinstance(x, Ratio) else _exact_ratio(x)
     if dtype in (dtypes.INT32, dtypes.INT64):
         return x if isinstance(x, int | Expr) else _on_ratios("trunc", x).above
     if dtype == dtypes.BOOL:

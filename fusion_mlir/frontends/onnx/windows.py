@@ -157,8 +157,8 @@ def conv_transpose(
         groups=group,
     )
     for axis, done in zip(axes, shared, strict=True):
-        y, margins = cropped(y, axis.number, done - axis.low, done - axis.high)
-        y = pad_axis(y, axis.number, *margins)
+        low, high = done - axis.low, done - axis.high
+        y = cropped(pad_axis(y, axis.number, 0, symbolic.larger(high, 0)), axis.number, low, high)
     return _biased(y, bias)
 
 

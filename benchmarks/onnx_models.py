@@ -1,0 +1,169 @@
+"""Published ONNX models against ONNX Runtime, on equal threads: `python -m benchmarks.onnx_models`.
+
+Each model is compiled once, with symbolic batch and length, and run at two sets of sizes.
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import attrs
+import numpy as np
+import platformdirs
+
+import fusion_mlir as fm
+from benchmarks import timing
+from fusion_mlir import settings
+
+TOLERANCE = 1e-3
+EXPORTS = Path(platformdirs.user_cache_dir("fusion-mlir-benchmarks"))
+
+
+def images(batch):
+    shape = (batch, 3, 224, 224)
+    return {"pixel_values": np.random.default_rng(0).standard_normal(shape, np.float32)}
+
+
+def tokens(batch, length):
+    mask = np.ones((batch, length), np.int64)
+    mask[1:, length * 3 // 4 :] = 0
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def sentences(batch, length):
+    return tokens(batch, length) | {"token_type_ids": np.zeros((batch, length), np.int64)}
+
+
+def export(module, feeds, path, exporter):
+    """Writes the first result of `module`, with the batch and the length of tokens symbolic."""
+    import torch
+
+    class FirstResult(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.module = module
+
+        def forward(self, *inputs):
+            if len(inputs) == 1:
+                result = self.module(*inputs)
+            else:
+                result = self.module(**dict(zip(feeds, inputs, strict=True)))
+            return result if isinstance(result, torch.Tensor) else result[0]
+
+    axes = {
+        name: {0: "batch"} | ({1: "length"} if x.ndim == 2 else {}) for name, x in feeds.items()
+    }
+    if exporter == "dynamo":
+        options = {"dynamic_shapes": (tuple(axes.values()),), "verbose": False}
+    else:
+        options = {"dynamic_axes": axes, "dynamo": False, "opset_version": 17}
+    path.parent.parent.mkdir(parents=True, exist_ok=True)
+    # The folder appears only when it is complete, with the weights' own file if there is one.
+    partial = Path(tempfile.mkdtemp(dir=path.parent.parent))
+    inputs = tuple(map(torch.from_numpy, feeds.values()))
+    options |= {"input_names": list(feeds), "output_names": ["output"]}
+    torch.onnx.export(FirstResult().eval(), inputs, partial / path.name, **options)
+    partial.rename(path.parent)
+
+
+def _resnet(name):
+    import timm
+
+    return timm.create_model(f"hf-hub:{name}", pretrained=True)
+
+
+def _vit(name):
+    import transformers
+
+    return transformers.AutoModelForImageClassification.from_pretrained(name)
+
+
+def _gpt(name):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False)
+
+
+@attrs.frozen
+class Model:
+    repository: str
+    feeds: Callable
+    sizes: tuple
+    # Makes the PyTorch module, unless the repository holds an ONNX file.
+    module: Callable | None = None
+
+    def path(self, exporter):
+        if self.module is None:
+            import huggingface_hub
+
+            return Path(huggingface_hub.hf_hub_download(self.repository, "onnx/model.onnx"))
+        path = EXPORTS / f"{self.repository.partition('/')[2]}-{exporter}" / "model.onnx"
+        if not path.exists():
+            print(f"exporting {path}", file=sys.stderr)
+            export(self.module(self.repository), self.feeds(*self.sizes[-1]), path, exporter)
+        return path
+
+
+MODELS = {
+    "minilm": Model("Xenova/all-MiniLM-L6-v2", sentences, ((1, 32), (8, 128))),
+    "resnet18": Model("timm/resnet18.a1_in1k", images, ((1,), (8,)), _resnet),
+    "vit": Model("google/vit-base-patch16-224", images, ((1,), (4,)), _vit),
+    "distilgpt2": Model("distilbert/distilgpt2", tokens, ((1, 32), (4, 128)), _gpt),
+}
+
+
+def measure(model, exporter):
+    """For each set of sizes: our seconds, ONNX Runtime's, and the largest difference."""
+    import onnxruntime
+
+    path = model.path(exporter)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = settings.threads()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    start = time.perf_counter()
+    artifact = fm.compile(fm.load_graph(path), targets=["cpu-host"])
+    print(f"compiled {model.repository} in {time.perf_counter() - start:.1f} s", file=sys.stderr)
+    for sizes in model.sizes:
+        feeds = model.feeds(*sizes)
+        ours = functools.partial(artifact.run, feeds)
+        theirs = functools.partial(session.run, None, feeds)
+        pairs = zip(ours().values(), theirs(), strict=True)
+        error = np.max([np.abs(got - wanted).max() for got, wanted in pairs])
+        if not error <= TOLERANCE:
+            raise AssertionError(f"{model.repository} is off by {error} at {sizes}")
+        yield sizes, *timing.race({"ours": ours, "theirs": theirs}).values(), error
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.onnx_models", description=__doc__)
+    parser.add_argument("model", nargs="?", choices=MODELS, help="all of them by default")
+    parser.add_argument("--exporter", choices=("dynamo", "torchscript"), default="dynamo")
+    arguments = parser.parse_args()
+    rows, ratios = [], []
+    for model in [MODELS[arguments.model]] if arguments.model else MODELS.values():
+        for sizes, ours, theirs, error in measure(model, arguments.exporter):
+            ratios.append(theirs / ours)
+            cells = [model.repository, " x ".join(map(str, sizes))]
+            cells += [
+                f"{ours * 1e3:.1f}",
+                f"{theirs * 1e3:.1f}",
+                f"{ratios[-1]:.2f}",
+                f"{error:.0e}",
+            ]
+            rows.append(f"| {' | '.join(cells)} |")
+    print("| Model | Batch, length | fusion-mlir, ms | ONNX Runtime, ms | Speed-up | Difference |")
+    print("|---|---|--:|--:|--:|--:|", *rows, sep="\n")
+    mean = statistics.geometric_mean(ratios)
+    print(
+        f"\nGeometric mean {mean:.2f}, lowest {min(ratios):.2f}, on {settings.threads()} threads."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Small ONNX models from text, and a way to run many graphs with one compile."""
+
+import numpy as np
+import onnx
+import onnx.parser
+
+import fusion_mlir as fm
+from fusion_mlir.graph import build, sizes
+from fusion_mlir.graph.graph import collect, replay
+
+
+def model(text, opset=18):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    return onnx.parser.parse_model(header + text)
+
+
+def load(proto, **options):
+    """`fm.load_graph`, of a model that has no file."""
+    return fm.load_graph(proto.SerializeToString(), **options)
+
+
+def run_together(jobs):
+    """The outputs of each `(graph, feeds)`, in order. Symbolic sizes stay symbolic."""
+    inputs, feeds, outputs = {}, {}, {}
+    for number, (graph, given) in enumerate(jobs):
+        own = {symbol: sizes.symbol(f"{symbol.name}@{number}") for symbol in graph.symbols}
+        values = []
+        for name, spec in graph.inputs.items():
+            shape = [sizes.substitute(size, own) for size in spec.shape]
+            values.append(build.placeholder(fm.TensorSpec(shape, spec.dtype)))
+            inputs[f"{number}.{name}"] = values[-1]
+            feeds[f"{number}.{name}"] = np.asarray(given[name])
+        replayed = replay(graph, values, own)
+        outputs |= {f"{number}.{name}": replayed[tensor.id] for name, tensor in graph.results}
+    results = fm.compile(collect(inputs, outputs), targets=["cpu-host"]).run(feeds)
+    return [[results[f"{n}.{name}"] for name in graph.outputs] for n, (graph, _) in enumerate(jobs)]
