@@ -28,8 +28,8 @@ The dtypes are bool, the integers, float16, bfloat16 (from ml_dtypes), float32 a
 
 ```python
 u = fm.zeros((64, 64))
-inner = u[1:-1, 1:-1]      # a view: it sees later writes to u, and u sees its writes
-inner += u[:-2, 1:-1]      # every read sees the values from before the write
+inner = u[1:-1, 1:-1]  # a view: it sees later writes to u, and u sees its writes
+inner += u[:-2, 1:-1]  # every read sees the values from before the write
 u[u < 0] = 0
 np.add.at(u, (rows, columns), 1.0)
 ```

@@ -21,6 +21,13 @@ def test_a_position_in_a_cache_settles():
     both(cache, X, -3)
 
 
+def test_a_count_of_steps_stays_out_of_the_graph():
+    both = Both(lambda x, steps: [x * 2.0 for _ in range(steps)][-1])
+    with compiling_at_most(1):
+        for steps in (2, 3, 4, 5):
+            both(X, steps)
+
+
 def test_a_growing_list_of_tokens_settles():
     def embed(tokens, words, places):
         assert isinstance(tokens, list)

@@ -64,7 +64,11 @@ class Ending:
         self.inputs = self._needed_inputs()
         inputs = {f"in{n}": slot.initial for n, slot in enumerate(self.inputs)}
         outputs = {f"out{n}": value for n, value in enumerate(self.outputs)}
-        self.graph = collect(inputs, outputs, assumed=assumed)
+        graph = collect(inputs, outputs)
+        # An integer that only counted a loop's steps must not tell equal graphs apart.
+        used = set(graph.symbols)
+        relevant = (g for g in assumed if sizes.symbols_of(g.left, g.right) <= used)
+        self.graph = attrs.evolve(graph, assumed=tuple(relevant))
 
     def replay(self, plan: Plan | None) -> Replay:
         """There is no plan where the function made no array."""
