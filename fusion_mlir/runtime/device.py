@@ -84,6 +84,10 @@ class Device(abc.ABC):
     def place_list(self, places: Sequence[Any]) -> Any:
         """Places as one argument of an entry point."""
 
+    def entry_point(self, function: Any, code: bytes) -> Any:
+        """What `launch` takes for a function of the module with this code."""
+        return function
+
     @abc.abstractmethod
     def launch(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> None:
         """Calls an entry point. Work on one device happens in the order of these calls."""

@@ -81,7 +81,7 @@ class Executable:
         self.program, self.device = program, device
         self._module = iree().VmModule.copy_buffer(vm_instance(), program.code)
         self.contexts = _Contexts(self._module, device)
-        self.function = self._module.lookup_function(program.main.name)
+        self.function = self._entry_point(program.main)
         self.layouts: dict[tuple[Any, ...], _Layout] = {}
         self.nowhere = device.pool.lease(0)  # The place of empty tensors and of unused scratch.
 
@@ -96,6 +96,10 @@ class Executable:
             (spec.dtype, (spec.dtype.itemsize if program.main.offsets else ALIGNMENT) - 1)
             for _, spec in program.parameters
         ]
+
+    def _entry_point(self, signature: Signature) -> Any:
+        function = self._module.lookup_function(signature.name)
+        return self.device.entry_point(function, self.program.code)
 
     def bind(self, weights: Mapping[str, Array | Buffer], complaints: Sequence[str] = ()) -> Bound:
         """Runs the work on constants. `complaints` has a message for each index check."""
@@ -129,7 +133,7 @@ class Executable:
         leases = [result.shelf.lease(result.nbytes) for result in layout.results]
         scratch = self.nowhere if layout.scratch is None else layout.scratch.lease(0)
         words = [*layout.symbols, *(lease.block.place for lease in (*leases, scratch))]
-        function = self._module.lookup_function(signature.name)
+        function = self._entry_point(signature)
         device.launch(self.contexts[layout.parallel], function, places, words)
         made = zip(signature.results, leases, strict=True)
         return {name: Buffer(spec, device, lease) for (name, spec), lease in made}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,17 @@ from fusion_mlir.runtime.pool import Block, Lease, Pool
 _MOST_IN_FLIGHT = 64
 # Freeing and allocating stall a GPU, and its tensors are large.
 _MOST_IDLE_BYTES = 8 << 30
+_IREE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 
 
 class _GpuLease(Lease):
     def __init__(self, _place: object) -> None:
         """The shelf fills it in."""
+
+
+class _EntryPoint(NamedTuple):
+    function: Any
+    submits_once: bool
 
 
 @functools.cache
@@ -51,6 +58,10 @@ def _skip_library_teardown() -> None:
 
 
 class Gpu(Device):
+    # Whether submissions that wait for nothing still run one after another.
+    _keeps_order = False
+    _copies_in_order = False
+
     def __init__(self, kind: str, number: int) -> None:
         driver, found = discover(kind)
         name = f"{kind}:{number}" if number else kind
@@ -64,6 +75,11 @@ class Gpu(Device):
         self.description = str(found[number]["name"])
         self._timeline = forks.immortal(self._hal.create_semaphore(0))
         self._time = 0
+        self._fence_at, self._no_fence = iree().HalFence.create_at, iree().HalFence(0)
+        self._new_list = iree().VmVariantList
+        self._last_waiter = 0  # The time of the latest submission that may be held back.
+        self._staged: collections.deque[tuple[int, Lease]] = collections.deque()
+        self._staging = self._new_pool(self._allocate_staging)
         self._lock = forks.Lock()
         self._inherited = False
         super().__init__(name, self._find_target(), self._new_pool(self._allocate))
@@ -87,33 +103,40 @@ class Gpu(Device):
             if self.target.kind == "vulkan" and "NVIDIA" in self.description:
                 _skip_library_teardown()
 
-    @contextlib.contextmanager
-    def _calling(self, doing: str) -> Iterator[None]:
+    def _enter(self) -> None:
         if self._inherited:
             raise DeviceError(
                 f"{self} was opened before this process was forked; "
                 "start workers with multiprocessing's 'spawn' method"
             )
         self.calls.append(None)
+        if self.closing:
+            self.park_if_daemon()
+
+    @contextlib.contextmanager
+    def _calling(self, doing: str) -> Iterator[None]:
+        self._enter()
         try:
-            if self.closing:
-                self.park_if_daemon()
             yield
-        except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+        except _IREE_ERRORS as error:
             raise failure(f"{self} could not {doing}", error) from None
         finally:
             self.calls.pop()
 
-    @contextlib.contextmanager
-    def _next_in_order(self, doing: str) -> Iterator[tuple[Any, Any]]:
-        """The fences that one piece of work waits for and signals."""
-        fence_at = iree().HalFence.create_at
-        with self._calling(doing), self._lock:
-            now = self._time
-            if now % _MOST_IN_FLIGHT == 0 and now:
-                self._timeline.wait(now - _MOST_IN_FLIGHT)
-            yield fence_at(self._timeline, now), fence_at(self._timeline, now + 1)
-            self._time = now + 1
+    def _next_fences(self, submits_once: bool) -> tuple[Any, Any]:
+        """What the next piece of work waits for, and what it signals. The lock must be held."""
+        now, timeline = self._time, self._timeline
+        if now % _MOST_IN_FLIGHT == 0 and now:
+            timeline.wait(now - _MOST_IN_FLIGHT)
+        signal = self._fence_at(timeline, now + 1)
+        # A wait costs IREE more than a small kernel takes, and only a waiter can be overtaken.
+        if self._keeps_order and submits_once:
+            if self._last_waiter and timeline.query() >= self._last_waiter:
+                self._last_waiter = 0
+            if not self._last_waiter:
+                return self._no_fence, signal
+        self._last_waiter = now + 1
+        return self._fence_at(timeline, now), signal
 
     def _allocate(self, capacity: int) -> Block:
         if self.target.kind == "vulkan" and capacity > targets.VULKAN_REACH:
@@ -135,57 +158,94 @@ class Gpu(Device):
             listed.push_ref(place)
         return listed
 
-    def _invoke(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> Any:
-        arguments, results = iree().VmVariantList(len(words) + 1), iree().VmVariantList(1)
+    def entry_point(self, function: Any, code: bytes) -> _EntryPoint:
+        # A module orders several submissions by fences of its own, which it has to import.
+        return _EntryPoint(function, b"hal.fence.create" not in code)
+
+    def _arguments(self, weights: Any, words: Sequence[Any], fences: Sequence[Any]) -> Any:
+        arguments = self._new_list(len(words) + 3)
         arguments.push_list(weights)
-        for word in words:
-            (arguments.push_int if isinstance(word, int) else arguments.push_ref)(word)
-        context.invoke(function, arguments, results)
-        return results
+        for word in (*words, *fences):
+            if isinstance(word, int):
+                arguments.push_int(word)
+            else:
+                arguments.push_ref(word)
+        return arguments
 
     def launch(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> None:
-        with self._next_in_order("run the kernels") as fences:
-            self._invoke(context, function, weights, [*words, *fences])
+        """Every warm call comes this way, so it does without `_calling`."""
+        self._enter()
+        try:
+            with self._lock:
+                arguments = self._arguments(
+                    weights, words, self._next_fences(function.submits_once)
+                )
+                context.invoke(function.function, arguments, self._new_list(0))
+                self._time += 1
+        except _IREE_ERRORS as error:
+            raise failure(f"{self} could not run the kernels", error) from None
+        finally:
+            self.calls.pop()
 
     def query(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> int:
         with self._calling("size its scratch memory"):
-            fences = [iree().HalFence(0)] * 2
-            return int(self._invoke(context, function, weights, [*words, *fences]).get_variant(0))
+            results = self._new_list(1)
+            context.invoke(function, self._arguments(weights, words, [self._no_fence] * 2), results)
+            return int(results.get_variant(0))
 
-    def _staging(self, nbytes: int) -> Any:
+    def _allocate_staging(self, capacity: int) -> Block:
+        """Host memory that the device can reach: IREE's buffer, and its bytes as an array."""
         runtime = iree()
-        with self._calling(f"allocate {nbytes:,} bytes on the host"):
-            return self._hal.allocator.allocate_buffer(
+        with self._calling(f"allocate {capacity:,} bytes on the host"):
+            buffer = self._hal.allocator.allocate_buffer(
                 runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE,
                 runtime.BufferUsage.TRANSFER | runtime.BufferUsage.MAPPING_SCOPED,
-                nbytes,
+                capacity,
             )
+            mapped = buffer.map().asarray([capacity], np.dtype(np.uint8))
+        # IREE's view is read-only.
+        writable = (ctypes.c_uint8 * capacity).from_address(mapped.ctypes.data)
+        return Block(buffer, (np.frombuffer(writable, np.uint8), mapped))
 
-    def _copy(self, source: Any, target: Any, nbytes: int) -> None:
-        with self._next_in_order("copy a tensor") as (wait, signal):
+    def _stage(self, nbytes: int) -> tuple[Lease, Array]:
+        self._release_staged()
+        lease = self._staging.shelf(nbytes).lease(0)  # No tensor, so it does not count as live.
+        owner: Any = lease.block.owner
+        return lease, owner[0][:nbytes]
+
+    def _release_staged(self) -> None:
+        with self._calling("copy a tensor"), self._lock:
+            while self._staged and self._staged[0][0] <= self._timeline.query():
+                self._staged.popleft()
+
+    def _copy(self, source: Any, target: Any, nbytes: int, staged: Lease | None = None) -> None:
+        """Keeps `staged` from being reused until the copy is done."""
+        with self._calling("copy a tensor"), self._lock:
             commands = iree().HalCommandBuffer(self._hal)
             commands.copy(source, target, length=nbytes, end=True)
-            self._hal.queue_execute(commands, wait, signal)
+            self._hal.queue_execute(commands, *self._next_fences(self._copies_in_order))
+            self._time += 1
+            if staged is not None:
+                self._staged.append((self._time, staged))
 
     def write(self, lease: Lease, array: Array, spec: TensorSpec) -> None:
-        if not lease.nbytes:
-            return
-        flat = np.ascontiguousarray(array, spec.dtype).reshape(-1).view(np.uint8)
-        with self._calling("stage a tensor"):
-            staging = self._hal.allocator.allocate_host_staging_buffer_copy(self._hal, flat)
-        self._copy(staging, lease.block.owner, lease.nbytes)
+        if lease.nbytes:
+            staged, room = self._stage(lease.nbytes)
+            room.view(spec.dtype).reshape(array.shape)[...] = array
+            self._copy(staged.block.place, lease.block.owner, lease.nbytes, staged)
 
     def read(self, lease: Lease, spec: TensorSpec) -> Array:
         shape: Any = spec.shape
         result: Array = np.empty(shape, spec.dtype)
         if lease.nbytes:
-            staging = self._staging(lease.nbytes)
-            self._copy(lease.block.owner, staging, lease.nbytes)
+            staged, room = self._stage(lease.nbytes)
+            self._copy(lease.block.owner, staged.block.place, lease.nbytes, staged)
             self.wait()
-            mapped = staging.map().asarray([lease.nbytes], np.dtype(np.uint8))
-            result.reshape(-1).view(np.uint8)[:] = mapped
+            result.reshape(-1).view(np.uint8)[:] = room
         return result
 
     def wait(self) -> None:
         with self._calling("finish its work"):
             self._timeline.wait(self._time)
+        if self._staged:
+            self._release_staged()
