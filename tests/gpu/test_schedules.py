@@ -5,8 +5,10 @@ import pytest
 
 import fusion_mlir as fm
 from fusion_mlir import targets
+from fusion_mlir.compiler.driver import build_program
 from fusion_mlir.graph import build, dtypes
 from fusion_mlir.graph.values import elementwise, record
+from fusion_mlir.targets import Options
 from tests.codegen.graphs import (
     assert_exact,
     awkward_numbers,
@@ -116,6 +118,27 @@ def test_long_sums_are_accurate(length, device):
     x = np.full(10_000_019, 0.1, np.float32)
     [total] = compiled(graph, device)([x], {})
     np.testing.assert_allclose(total, x.sum(dtype=np.float64), rtol=1e-6)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_long_variances_read_their_data_once(dtype, device):
+    def moments(x):
+        return x.mean(axis=0), x.var(axis=0), x[:, 0].var(), x[:, 1].std()
+
+    x = np.random.default_rng(0).normal(1000, 1, (70_001, 9)).astype(dtype)
+    x[0, 1], x[:, 2], x[5, 3], x[-1, 4] = 1e6, 3, np.nan, np.inf
+    x[:, 5], x[::2, 6] = np.finfo(dtype).max / 2, -(np.finfo(dtype).max ** 0.75)
+    graph = fm.record(moments, x)
+    results = compiled(graph, device)([x], {})
+    with np.errstate(all="ignore"):
+        # NumPy adds a column in order, and a row in pairs.
+        rows = np.ascontiguousarray(x.T)
+        expected = rows.mean(axis=1), rows.var(axis=1), rows[0].var(), rows[1].std()
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=16 * np.finfo(dtype).eps)
+    variance = fm.record(lambda x: x.var(), x)
+    assert build_program(variance, Options(device.target)).launches == 2
 
 
 def test_extrema_with_nans_and_ties(device):

@@ -16,7 +16,7 @@ from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size
-from fusion_mlir.kernels import gpu_choice, nests, splitting
+from fusion_mlir.kernels import deviations, gpu_choice, nests, splitting
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import Reduce, Term
@@ -66,9 +66,12 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     is_long = not sizes.is_nonnegative(2 * chunk - length)
     if not (may_split and is_long and (idle or is_too_long(length, teams, target))):
         return [reduction_launch(kernel, length, target, adjacent=adjacent)]
-    if len(phases) > 1:
+    if len(phases) == 1:
+        partial, ending = splitting.split_reduction(kernel, chunk)
+    elif (found := deviations.split_variance(kernel, teams.size * _RESIDENT)) is not None:
+        partial, ending = found
+    else:
         return [launch for each in phases for launch in reduction_launches(each, target)]
-    partial, ending = splitting.split_reduction(kernel, chunk)
     return [
         _launch(
             partial, attrs.evolve(teams, count=threads.most_threads(target) // teams.size), target
@@ -146,9 +149,13 @@ class _Row:
         kernel, phases = self.kernel, self.kernel.phases
         wide = [store for store in kernel.stores if kernel.varies_within_row(store)]
         steps = sizes.ceildiv(self._vectors, self.team_size)
-        resident = None
-        if isinstance(steps, int) and 0 < steps * self._lanes <= _RESIDENT:
-            resident = self._items(0, steps)
+        resident, most = None, steps if isinstance(steps, int) else _RESIDENT // self._lanes
+        # The last chunk of a split row is shorter than the others.
+        fits = sizes.is_less(0, self._vectors) and sizes.is_nonnegative(
+            most * self.team_size - self._vectors
+        )
+        if fits and most * self._lanes <= _RESIDENT:
+            resident = self._items(0, most)
         for phase in range(max(phases.values()) + 1):
             reductions = [each for each in kernel.reductions if phases[each] == phase + 1]
             stores = [store for store in wide if phases[store.value] == phase]
