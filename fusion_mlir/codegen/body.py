@@ -111,7 +111,8 @@ class Body:
 
     def _look_up(self, lookup: Lookup, point: Point) -> None:
         if lookup not in point.bindings:
-            found = self.evaluate(lookup.term, point)
+            # Unpinned, an index made from a bool becomes a cast that IREE cannot put in SPIR-V.
+            found = self.arithmetic.machine.pin(self.evaluate(lookup.term, point))
             point.bindings[lookup] = self.indices.name(found, lookup.extent)
 
     def _emit(self, term: Term, point: Point) -> Lanes:

@@ -21,7 +21,7 @@ from fusion_mlir.codegen.lanes import (
     times_sign,
     widened,
 )
-from fusion_mlir.codegen.machine import Machine
+from fusion_mlir.codegen.machine import Machine, cuda_bfloat16
 from fusion_mlir.graph import dtypes
 from fusion_mlir.graph.dtypes import (
     BFLOAT16,
@@ -98,6 +98,8 @@ def cast(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
 
 def round_to_half(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
     """A float32 rounded to the nearest float16 or bfloat16, ties to even."""
+    if dtype == BFLOAT16 and machine.target.kind == "cuda" and not machine.portable:
+        return cuda_bfloat16(x).view(dtype)
     if dtype == BFLOAT16:
         bits = x.bits
         nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x1_0000

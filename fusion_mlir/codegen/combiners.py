@@ -91,7 +91,7 @@ class _Winner(Combiner):
 
     def _beats(self, new: Lanes, old: Lanes) -> Lanes:
         no_better = new <= old if self._reduction.kind == "argmax" else new >= old
-        return ~no_better & old.equals(old) if new.dtype in dtypes.FLOATS else ~no_better
+        return ~no_better & ~old.is_nan() if new.dtype in dtypes.FLOATS else ~no_better
 
     def step(self, state: State, point: Point) -> State:
         new = [self._body.vector(operand, point) for operand in self._reduction.operands]

@@ -9,6 +9,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, math, scf, vector
 
+from fusion_mlir.codegen.gpu import ptx
 from fusion_mlir.codegen.lanes import Lanes, Operand, register_type, select, splat, times_sign
 from fusion_mlir.graph import dtypes
 from fusion_mlir.targets import Target
@@ -99,6 +100,20 @@ def _rounded_cuda_sqrt(value: ir.Value) -> ir.Value:
         return _intrinsic("llvm.nvvm.sqrt.rn.f", value)
     elements = (vector.extract(value, [], [i]) for i in range(value.type.shape[0]))
     return vector.from_elements(value.type, list(map(_rounded_cuda_sqrt, elements)))
+
+
+def cuda_bfloat16(x: Lanes) -> Lanes:
+    """A float32 rounded to bfloat16 by one instruction, which fills the lower half with zero."""
+
+    def rounded(value: ir.Value) -> ir.Value:
+        text = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        [word] = ptx.assembly(text, [value], results=[register_type(dtypes.INT32, 1)], is_pure=True)
+        return arith.bitcast(value.type, word)
+
+    if x.width == 1:
+        return x.map(rounded)
+    elements = [rounded(vector.extract(x.value, [], [i])) for i in range(x.width)]
+    return Lanes(vector.from_elements(x.value.type, elements), x.dtype, x.width)
 
 
 def _any_lane(condition: Lanes) -> ir.Value:

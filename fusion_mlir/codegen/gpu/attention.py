@@ -26,7 +26,7 @@ from fusion_mlir.kernels.terms import EXP_NONPOSITIVE, Term
 from fusion_mlir.targets import Target
 
 # The keys that are weighed under one peak, and those that are shared at once.
-_STEP, _SLAB = 8, 32
+_STEP, _SLAB = 4, 32
 
 
 def group_count(stream: Stream, height: int) -> Size:

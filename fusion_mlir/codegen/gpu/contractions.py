@@ -27,6 +27,8 @@ ENOUGH_TILES = 128
 # Tiles are visited in bands of this many rows, so that those in flight share their operands.
 _BAND = 8
 _PADDING = 4
+# Up to this depth, storing the result takes a good part of the time.
+_SHALLOW = 128
 
 
 @attrs.frozen
@@ -99,6 +101,9 @@ def contraction_launch(contraction: Contraction, target: Target) -> Launch:
         slab //= 2
     size = down.threads * across.threads
     width = ACCESS_BYTES // max(itemsizes) if target.kind == "cuda" else 1
+    # Vectors of a ragged row are stored one lane at a time, and then should not lie side by side.
+    is_ragged = sizes.exact_quotient(extent(contraction.column), width) is None
+    run = 1 if is_ragged and estimate(extent(depth)) <= _SHALLOW else width
 
     def emit(body: Body, group: Size) -> None:
         thread = threads.thread_number(body, size)
@@ -110,7 +115,7 @@ def contraction_launch(contraction: Contraction, target: Target) -> Launch:
         ]
         for stage in stages:
             stage.divide(thread, size, target)
-        tile = _Tile(body, contraction, stages, down, across, width, thread, point)
+        tile = _Tile(body, contraction, stages, down, across, width, run, thread, point)
         tile.finish(tile.sums(slab), top, left)
 
     return Launch.of(kernel, tile_count(contraction, down.length, across.length), emit, size)
@@ -181,24 +186,32 @@ class _Stage:
 
 @attrs.frozen
 class _Tile:
-    """One thread's part of a tile: runs of `width` rows and columns, among the others' runs."""
+    """One thread's part of a tile: runs of `height` rows and `width` columns, among the others'."""
 
     body: Body
     contraction: Contraction
     stages: Sequence[_Stage]
     down: _Side
     across: _Side
+    height: int
     width: int
     thread: Size
     point: Point
 
+    @property
+    def _pair(self) -> int:
+        """Threads take rows in pairs: shared memory serves neighbours that read alike at once."""
+        return min(2, self.down.threads)
+
     def _row(self, number: Size) -> Size:
-        run = number // self.width * self.down.threads + self.thread // self.across.threads
-        return run * self.width + number % self.width
+        pair, thread = self._pair, self.thread
+        own = thread // (pair * self.across.threads) * pair + thread % pair
+        run = number // self.height * self.down.threads + own
+        return run * self.height + number % self.height
 
     @property
     def _columns(self) -> list[Size]:
-        own = self.thread % self.across.threads * self.width
+        own = self.thread // self._pair % self.across.threads * self.width
         return [own + n for n in range(0, self.across.length, self.across.threads * self.width)]
 
     def sums(self, slab: int) -> State:
@@ -249,12 +262,9 @@ class _Tile:
         columns: list[dict[Term, Lanes]] = [{} for _ in self._columns]
         for stage in self.stages:
             if stage.variable == self.contraction.row:
-                runs = map(self._row, range(0, self.down.share, self.width))
-                read = [
-                    x
-                    for run in runs
-                    for x in threads.apart(stage.get(number, layer, run, self.width))
-                ]
+                runs = map(self._row, range(0, self.down.share, self.height))
+                wide = (stage.get(number, layer, run, self.height) for run in runs)
+                read = [x for each in wide for x in threads.apart(each)]
             else:
                 read = [stage.get(number, layer, run, self.width) for run in self._columns]
             side = rows if stage.variable == self.contraction.row else columns
