@@ -44,8 +44,8 @@ X86_64 = Target("cpu-x86_64", "cpu", "x86_64", _V2, has_fma=False)
 AVX2 = Target("cpu-avx2", "cpu", "x86_64", _V3, vector_bytes=32)
 AVX512 = Target("cpu-avx512", "cpu", "x86_64", _V4, vector_bytes=64, vector_registers=32)
 NEON = Target("cpu-aarch64", "cpu", "aarch64", ("neon",), vector_registers=32)
-CUDA = Target("cuda-sm_80", "cuda", "sm_80")
-HOPPER = Target("cuda-sm_90", "cuda", "sm_90")
+CUDA = Target("cuda-sm_80", "cuda", "sm_80", max_bindings=16)
+HOPPER = Target("cuda-sm_90", "cuda", "sm_90", max_bindings=16)
 VULKAN = Target("vulkan", "vulkan", "spirv", max_constant_words=32)
 # Indices have 32 bits on Vulkan: the most bytes in a buffer, and the most points in a loop.
 VULKAN_REACH = 1 << 31

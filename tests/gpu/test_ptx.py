@@ -11,6 +11,7 @@ from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.compiler.driver import lowered
 from fusion_mlir.graph import build, dtypes
 from fusion_mlir.targets import Options
+from tests.burn.test_vectors import FILES, vectors
 from tests.codegen.graphs import graph_of
 from tests.codegen.test_portable import FAMILIES, family_graph
 from tests.ops.running import joined
@@ -21,6 +22,8 @@ thorough = pytest.mark.thorough
 
 def ptx_of(graph, target, folder):
     text = compile_module(lowered(graph, Options(target)).module, target, "asm").decode()
+    for parameters in re.findall(r"\.entry \w+\(([^)]*)\)", text):
+        assert parameters.count(".ptr") <= 16, "IREE's CUDA driver would refuse to load it"
     if shutil.which("ptxas"):
         for number, part in enumerate(re.split(r"(?m)^(?=\.version )", text)[1:]):
             (path := folder / f"{number}.ptx").write_text(part)
@@ -36,6 +39,12 @@ def test_an_aligned_map_moves_16_bytes_at_a_time(tmp_path):
     accesses = re.findall(r"\b(?:ld|st)\.global\S+", text)
     assert accesses
     assert all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
+
+
+def test_many_inputs_are_spread_over_kernels(tmp_path):
+    graph = graph_of(lambda *inputs: [sum(inputs[1:], inputs[0])], *[((9,), "float32")] * 20)
+    text = ptx_of(graph, targets.CUDA, tmp_path)
+    assert text.count(".ptr") == 20 + 3
 
 
 @thorough
@@ -58,6 +67,15 @@ def test_every_schedule_compiles(shape, tmp_path):
 
 
 @thorough
-def test_a_sample_of_operations_compiles(tmp_path):
-    graph, _ = joined([job(case) for case in sample(dtypes.FLOAT32, 1, 6)])
+@pytest.mark.parametrize("start", range(4))
+def test_the_operations_compile(start, tmp_path):
+    graph, _ = joined([job(case) for case in sample(dtypes.FLOAT32, start, 4)])
+    assert ".entry" in ptx_of(graph, targets.CUDA, tmp_path)
+
+
+@thorough
+@pytest.mark.skipif(not FILES, reason="Burn's test vectors are not beside the checkout")
+@pytest.mark.parametrize("part", range(2))
+def test_burns_vectors_compile(part, tmp_path):
+    graph, _ = joined([each for each, _ in vectors()[part::2]])
     assert ".entry" in ptx_of(graph, targets.CUDA, tmp_path)
