@@ -76,9 +76,6 @@ class Arithmetic:
         """The primitive `name` of operands of one width. `dtype` is the result's."""
         if name in _BOOL and operands[0].dtype == BOOL:
             return _BOOL[name](*operands)
-        if name in ("eq", "ne", "le") and operands[0].dtype in FLOATS and operands[1].known is None:
-            # NVIDIA's Vulkan driver takes every number to equal itself.
-            operands = [operands[0], self.machine.pin(operands[1])]
         if name in _EXACT:
             return _EXACT[name](*operands)
         if name == "cast":

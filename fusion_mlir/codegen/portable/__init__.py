@@ -22,11 +22,11 @@ def steps(
     kernels: Sequence[Kernel], results: Sequence[Buffer], target: Target
 ) -> list[Callable[[Frame], None]]:
     """For each launch of a fused function, what emits it at the current insertion point."""
-    launches = _launches(kernels) if kernels else [placeholders(results)]
+    launches = _launches(kernels, target) if kernels else [placeholders(results)]
     return [functools.partial(launch.dispatch, target=target) for launch in launches]
 
 
-def _launches(kernels: Sequence[Kernel]) -> Sequence[Sweep | Structured]:
+def _launches(kernels: Sequence[Kernel], target: Target) -> Sequence[Sweep | Structured]:
     if len(kernels) == 2:
         return scatters.launches(*kernels)
     [kernel] = kernels
@@ -34,4 +34,4 @@ def _launches(kernels: Sequence[Kernel]) -> Sequence[Sweep | Structured]:
         return sorts.launches(kernel)
     if any(isinstance(term, Scan) for term in kernel.terms):
         return scans.launches(kernel)
-    return reductions.launches(kernel)
+    return reductions.launches(kernel, target)

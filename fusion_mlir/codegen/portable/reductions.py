@@ -20,6 +20,7 @@ from fusion_mlir.kernels import nests, splitting
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, scratch
 from fusion_mlir.kernels.terms import Apply, Load, Term
+from fusion_mlir.targets import Target
 
 # How many floats are added in a row: in any sum, at the most in a short one, and in a contraction.
 _BLOCK, _SHORT_SUM, _SHORT_CONTRACTION = 32, 128, 4096
@@ -29,14 +30,16 @@ _CHUNK = 256
 _MANY_ROWS = 1024
 
 
-def launches(kernel: Kernel) -> list[Sweep | Structured]:
+def launches(kernel: Kernel, target: Target) -> list[Sweep | Structured]:
+    # IREE's own loops keep their totals in memory, and NVIDIA's Vulkan driver loses those updates.
+    reduce = _looped if target.kind == "vulkan" else _reduction
     found: list[Sweep | Structured] = []
     for phase in splitting.separate_phases(kernel):
         reducing = tuple(store for store in phase.stores if phase.phases[store.value])
         if mapped := tuple(store for store in phase.stores if store not in reducing):
             found += maps(attrs.evolve(phase, stores=mapped))
         if reducing:
-            found += _reduction(nests.tidy(attrs.evolve(phase, stores=reducing)))
+            found += reduce(nests.tidy(attrs.evolve(phase, stores=reducing)))
     return found
 
 

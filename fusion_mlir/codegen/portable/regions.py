@@ -14,6 +14,7 @@ from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.entry import create, opaque
 from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.gpu.strict_floats import make_strict
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.memory import Memory
 from fusion_mlir.graph import dtypes, sizes
@@ -173,6 +174,7 @@ class Region:
             elements = [body.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
             stored = [body.arithmetic.to_storage(x) for x in compute(body, elements)]
             linalg.yield_(stored if reduced else self._disguised(stored))
+            make_strict(block, body.arithmetic.machine)
         for inner in reversed(list(block.operations)[:-1]):
             _erase_if_unused(inner)
         return [attrs.evolve(x, value=value) for x, value in zip(outputs, op.results, strict=True)]

@@ -1,0 +1,102 @@
+"""Rewrites emitted float arithmetic so that Vulkan's drivers cannot take their liberties with it.
+
+NVIDIA's assumes that there is no NaN and no negative zero wherever that simplifies an expression,
+divides by a constant through its reciprocal, and approximates float32 quotients and roots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import arith, math
+
+from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.machine import Machine
+from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64, INT32
+
+_FLOATS = {"f32": FLOAT32, "f64": FLOAT64}
+
+
+def make_strict(block: ir.Block, machine: Machine) -> None:
+    """Changes nothing on other targets."""
+    if not machine.is_vulkan or machine.zero is None:
+        return
+    zero = Lanes(machine.zero, INT32, 1)
+    for op in [op for op in _operations(block) if op.name in _RULES]:
+        operands = [Lanes(x, _FLOATS[str(x.type)], 1) for x in op.operands]
+        with ir.InsertionPoint(op):
+            replacement = _RULES[op.name](op, zero, *operands)
+        if replacement is not None:
+            op.result.replace_all_uses_with(replacement.value)
+            op.erase()
+
+
+def _operations(block: ir.Block) -> Iterator[ir.Operation]:
+    for view in block.operations:
+        yield view.operation
+        for region in view.operation.regions:
+            for inner in region.blocks:
+                yield from _operations(inner)
+
+
+def _hidden(x: Lanes, zero: Lanes) -> Lanes:
+    """By an addition, since a second exclusive or would undo that of `Machine.pin`."""
+    bits = x.bits
+    return (bits + zero.convert(bits.dtype)).view(x.dtype)
+
+
+def _widened(x: Lanes, zero: Lanes) -> Lanes:
+    """A float64 quotient or root of float32 operands rounds to the exact float32 one."""
+    return _hidden(x.convert(FLOAT64), zero)
+
+
+def _is_nan(x: Lanes) -> Lanes:
+    bits = x.bits
+    infinity = np.array(np.inf, x.dtype).view(bits.dtype)
+    return bits & int(np.iinfo(bits.dtype).max) > int(infinity)
+
+
+def _compare(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
+    """A choice between the very operands of its condition would become a minimum or maximum."""
+    if op.attributes["predicate"].value == arith.CmpFPredicate.UNO:
+        return _is_nan(x) if x.value == y.value else _is_nan(x) | _is_nan(y)
+    side = int(x.known is None)
+    op.operands[side] = _hidden((x, y)[side], zero).value
+    return None
+
+
+def _shows_zero(x: Lanes) -> bool:
+    """Whether it is zero, or a choice of which one side is."""
+    owner, sides = x.value.owner, [x.value]
+    if not isinstance(owner, ir.Block) and owner.name == "arith.select":
+        sides = list(owner.operands)[1:]
+    return any(Lanes(side, x.dtype, 1).known == 0 for side in sides)
+
+
+def _add_or_multiply(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> None:
+    """`x + 0`, `x * 0` and `x - x` would be folded."""
+    if _shows_zero(x):
+        op.operands[0] = _hidden(x, zero).value
+    if _shows_zero(y) or (op.name == "arith.subf" and x.value == y.value):
+        op.operands[1] = _hidden(y, zero).value
+
+
+def _divide(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes:
+    dividend = _widened(x, zero) if _shows_zero(x) else x.convert(FLOAT64)
+    return (dividend / _widened(y, zero)).convert(x.dtype)
+
+
+def _root(op: ir.Operation, zero: Lanes, x: Lanes) -> Lanes:
+    return _widened(x, zero).map(math.sqrt).convert(x.dtype)
+
+
+_RULES: dict[str, Callable[..., Lanes | None]] = {
+    "arith.cmpf": _compare,
+    "arith.addf": _add_or_multiply,
+    "arith.subf": _add_or_multiply,
+    "arith.mulf": _add_or_multiply,
+    "arith.divf": _divide,
+    "math.sqrt": _root,
+}

@@ -1,0 +1,51 @@
+"""What a Vulkan driver is free to get wrong, and we keep it from."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fusion_mlir as fm
+from fusion_mlir.graph import dtypes
+from tests.arrays import harness, test_ufuncs
+from tests.codegen.graphs import device_or_skip
+
+TEMPTATIONS = [
+    "x + 0.0, x * 0.0, x - x, x / x, 0.0 / x, x / 3, x / y, np.sqrt(x)",
+    "x == x, x != x, x <= x, ~(x < y), np.isnan(x)",
+    "np.where(x < 1, 1, x), np.where(x > y, y, x), x * (y > 1)",
+]
+
+
+def run_on(name, **options):
+    device_or_skip(name)
+
+    def run(graph, data):
+        return fm.compile(graph, name, **options).run({key: data[key] for key in graph.inputs})
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["vulkan", "cuda"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.thorough)])
+def test_special_values_quotients_and_roots_are_numpys(dtype, name):
+    numbers = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1.5, 2.5, -7.3, 0.1, 65519.996], dtype)
+    x, y = np.repeat(numbers, len(numbers)), np.tile(numbers, len(numbers))
+    harness.check(TEMPTATIONS, run_on(name), {"x": x, "y": y})
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [dtypes.BFLOAT16, dtypes.FLOAT32], ids=str)
+def test_every_ufunc_on_vulkan_away_from_subnormals(dtype, monkeypatch):
+    """Its float32 registers may flush them, so `tests/arrays` asks too much of it in these dtypes."""
+    numbers, info = test_ufuncs.awkward(dtype), ml_dtypes.finfo(dtype)
+    extreme = np.isin(abs(numbers), [info.smallest_subnormal, info.tiny, info.max])
+    monkeypatch.setattr(test_ufuncs, "awkward", lambda _: numbers[~extreme])
+    same = harness.assert_same
+
+    def same_unless_subnormal(found, wanted, **tolerance):
+        if wanted.dtype in dtypes.FLOATS:
+            found = np.where((wanted != 0) & (abs(wanted) < info.tiny), wanted, found)
+        same(found, wanted, **tolerance)
+
+    monkeypatch.setattr(harness, "assert_same", same_unless_subnormal)
+    test_ufuncs.check(dtype, run_on("vulkan"))
