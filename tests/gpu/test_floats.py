@@ -1,6 +1,5 @@
 """What a Vulkan driver is free to get wrong, and we keep it from."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -34,12 +33,15 @@ def test_special_values_quotients_and_roots_are_numpys(dtype, name):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("dtype", [dtypes.BFLOAT16, dtypes.FLOAT32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [dtypes.INT16, dtypes.UINT16, dtypes.BFLOAT16, dtypes.FLOAT32], ids=str
+)
 def test_every_ufunc_on_vulkan_away_from_subnormals(dtype, monkeypatch):
-    """Its float32 registers may flush them, so `tests/arrays` asks too much of it in these dtypes."""
-    numbers, info = test_ufuncs.awkward(dtype), ml_dtypes.finfo(dtype)
-    extreme = np.isin(abs(numbers), [info.smallest_subnormal, info.tiny, info.max])
-    monkeypatch.setattr(test_ufuncs, "awkward", lambda _: numbers[~extreme])
+    """Its float32 registers may flush them, which `tests/arrays` does not allow for."""
+    numbers, info = test_ufuncs.awkward(dtype), np.finfo(np.float32)
+    if dtype in dtypes.FLOATS:
+        moderate = ~np.isfinite(numbers) | (numbers == 0) | (abs(np.frexp(numbers)[1]) < 100)
+        monkeypatch.setattr(test_ufuncs, "awkward", lambda _: numbers[moderate])
     same = harness.assert_same
 
     def same_unless_subnormal(found, wanted, **tolerance):

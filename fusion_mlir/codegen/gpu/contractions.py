@@ -9,13 +9,14 @@ import attrs
 
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiner
-from fusion_mlir.codegen.gpu import threads
+from fusion_mlir.codegen.gpu import ptx, threads
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES
 from fusion_mlir.codegen.gpu.threads import Shared, clamped, power_of_two
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
+from fusion_mlir.graph.dtypes import FLOATS
 from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import gpu_choice, nests, terms
 from fusion_mlir.kernels.contractions import Contraction
@@ -250,7 +251,11 @@ class _Tile:
                 sums = add_layer(number, layer, sums)
             return [*sums, *ahead]
 
-        state = body.loops.fold(0, length // slab, [*zeros, *fetch(0)], add_slab)
+        first = fetch(0)
+        if body.arithmetic.machine.target.kind == "cuda":
+            # Where every round's values are loads, LLVM moves them into the round that uses them.
+            first = [ptx.opaque(x) if x.dtype in FLOATS else x for x in first]
+        state = body.loops.fold(0, length // slab, [*zeros, *first], add_slab)
         if length % slab == 0:
             return state[: len(zeros)]
         put(length // slab, state[len(zeros) :])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, memref, vector
+from iree.compiler.dialects import arith, llvm, memref, vector
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.gpu import ptx
@@ -46,6 +46,18 @@ class GpuMemory(Memory):
             (), lambda: memref.extract_aligned_pointer_as_index(reference), buffer
         )
         return self._loops.name(start) + address * buffer.dtype.itemsize
+
+    def load_shared(self, buffer: Buffer, address: Size, width: int) -> Lanes:
+        """An aligned vector on CUDA. Only in bytes does a constant offset join the instruction."""
+        place = self.byte_address(buffer, address)
+        offset = dict(sizes.terms_of(place)).get((), 0)
+        pointer = ir.Type.parse("!llvm.ptr<3>")
+        base = llvm.inttoptr(pointer, self._indices.integers(place - offset, 1, dtypes.INT32).value)
+        byte = ir.IntegerType.get_signless(8)
+        moved = llvm.getelementptr(pointer, base, [], [offset], byte, llvm.GEPNoWrapFlags.none)
+        type_ = lanes.register_type(buffer.dtype, width)
+        value = llvm.load(type_, moved, alignment=_alignment(buffer, width))
+        return Lanes(value, buffer.dtype, width)
 
     def _is_whole(self, address: Size, width: int, count: Size | None) -> bool:
         regular = self._indices.split(address)[1] == vectors.lane(width)

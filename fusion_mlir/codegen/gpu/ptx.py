@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
 
-from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.graph.dtypes import UINT32, UINT64
+from fusion_mlir.codegen.lanes import Lanes, register_type, splat
+from fusion_mlir.graph.dtypes import INT32, UINT32, UINT64
 
 WARP = 32
 
@@ -48,6 +48,14 @@ def instruction(text: str, *operands: Lanes) -> Lanes:
     values = [x.value for x in operands]
     [value] = assembly(text, values, results=[values[0].type], is_pure=True)
     return Lanes(value, operands[0].dtype, 1)
+
+
+def opaque(x: Lanes) -> Lanes:
+    """A float with its origin hidden from LLVM. It costs no instruction."""
+    bits = x.bits
+    [zero] = assembly("mov.b32 $0, 0;", results=[register_type(INT32, 1)], is_pure=True)
+    hidden = splat(Lanes(zero, INT32, 1).convert(bits.dtype), x.width)
+    return (bits | hidden).view(x.dtype)
 
 
 def shuffle(x: Lanes, mode: str, operand: Lanes, threads: int) -> Lanes:

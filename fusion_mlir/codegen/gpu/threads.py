@@ -12,7 +12,7 @@ from iree.compiler.dialects import gpu
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.gpu import ptx
-from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, is_aligned_run
+from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, gpu_memory, is_aligned_run
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import dtypes, sizes
@@ -139,7 +139,11 @@ class Shared:
         return Shared(body, dtype, body.memory.allocate("shared", carrier(dtype), size))
 
     def get(self, address: Size, width: int = 1) -> Lanes:
-        found = self.body.memory.load(self.buffer, address + vectors.lane(width), width)
+        memory, run = gpu_memory(self.body.memory), address + vectors.lane(width)
+        if width > 1 and is_aligned_run(run, width):
+            found = memory.load_shared(self.buffer, address, width)
+        else:
+            found = memory.load(self.buffer, run, width)
         return carried(found, self.dtype)
 
     def put(self, address: Size, x: Lanes) -> None:
