@@ -60,6 +60,12 @@ def test_16_bit_products_use_the_tensor_cores(target, instruction, tmp_path):
     assert used == {"f16", "bf16"}
 
 
+def test_sums_pass_a_barrier_on_their_way_through_shared_memory(tmp_path):
+    graph = graph_of(lambda x: [build.matmul(x, x)], ((256, 256), "float16"))
+    text = ptx_of(graph, targets.CUDA, tmp_path)
+    assert "bar.sync" in text[text.rindex("st.shared") : text.index("ld.shared")]
+
+
 @thorough
 @pytest.mark.parametrize("shape", [(264, 256), ("rows", "columns")], ids=str)
 def test_every_schedule_compiles(shape, tmp_path):

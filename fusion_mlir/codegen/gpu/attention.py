@@ -104,10 +104,10 @@ class _Query:
             return functools.reduce(Lanes.__add__, threads.apart(self._dot(query, parts)))
 
         def take_slab(counter: Size, state: State) -> State:
-            threads.barrier()  # The last slab may still be read.
+            threads.barrier(body)  # The last slab may still be read.
             self._share(keys, stream.key, stream.depth, depth, counter * slab)
             self._share(values, stream.value, mixing.column, features, counter * slab)
-            threads.barrier()
+            threads.barrier(body)
 
             def take_step(step: Size, state: State) -> State:
                 own = [step * _STEP + n for n in range(_STEP)]

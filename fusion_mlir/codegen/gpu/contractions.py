@@ -82,6 +82,8 @@ def _sides(contraction: Contraction, target: Target) -> tuple[_Side, _Side]:
         down = _Side(down.threads, 8)
     if is_large and estimate(columns) > across.length and target.kind == "cuda":
         across = _Side(across.threads, 8)
+        if down.length == 128 and estimate(count(contraction.kernel.reduced)) > _SHALLOW:
+            down = _Side(8, 16)  # Fewer loads from shared memory for each product.
     return down, across
 
 
@@ -228,7 +230,7 @@ class _Tile:
             left = iter(fetched)
             for stage in self.stages:
                 stage.put(number, list(itertools.islice(left, len(stage))))
-            threads.barrier()
+            threads.barrier(body)
 
         def add_layer(number: Size, layer: Size, sums: State) -> State:
             at = attrs.evolve(self.point.at({depth: number * slab + layer}), width=self.width)

@@ -87,7 +87,7 @@ def _transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
             read = [body.evaluate(load, at(fast, column)) for column in slow]
             for column, value in zip(slow, read, strict=True):
                 shared.put(column * (_TILE + 1) + fast, value)
-        threads.barrier()
+        threads.barrier(body)
         for row, point in zip(slow, points, strict=True):
             for load, shared in zip(loads, tiles, strict=True):
                 point.known[load] = shared.get(fast * (_TILE + 1) + row)

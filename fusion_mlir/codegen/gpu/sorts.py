@@ -57,7 +57,7 @@ def sort_launch(kernel: Kernel, target: Target) -> Launch:
 
         loops.each(0, held // size, fill)
         _sort_runs(keys, origins, padded, thread, size, held // (2 * size))
-        threads.barrier()
+        threads.barrier(body)
         loops.each(0, held // size, drain)
 
     return Launch.of(kernel, sizes.ceildiv(rows, held // padded), emit, size)
@@ -75,7 +75,7 @@ def _sort_runs(
         # A merge starts by pairing mirrored slots, so that all runs can ascend.
         is_first = body.indices.nonnegative(-number, 1)
         flip = lanes.select(is_first, distance + distance - 1, distance)
-        threads.barrier()
+        threads.barrier(body)
         for turn in range(turns):
             pair = body.indices.integers(turn * size + thread, 1, INT32)
             low = pair + (pair & -distance)

@@ -70,7 +70,7 @@ class _Warps:
         return -(-features // STEP) * STEP
 
     def publish(self) -> None:
-        threads.barrier()
+        threads.barrier(self.body)
 
     def _add(self, sums: State, left: Sequence[ir.Value], right: Tile, layer: int) -> State:
         lane, added = self.thread % ptx.WARP, list[Lanes]()
@@ -104,7 +104,7 @@ class _Warpgroups(_Warps):
 
     def publish(self) -> None:
         ptx.assembly("fence.proxy.async.shared::cta;")
-        threads.barrier()
+        threads.barrier(self.body)
 
     def start_scores(self, queries: Sequence[Tile], keys: Sequence[Tile], depth: int) -> State:
         sums: State = []

@@ -103,7 +103,7 @@ class _Warps:
         return [(top + row, left + column) for top in tops for row, column in within]
 
     def publish(self) -> None:
-        threads.barrier()
+        threads.barrier(self.body)
 
     def start(self, sums: State, left: Tile, right: Tile) -> State:
         return sums
@@ -136,7 +136,7 @@ class _Warpgroups(_Warps):
 
     def publish(self) -> None:
         ptx.assembly("fence.proxy.async.shared::cta;")
-        threads.barrier()
+        threads.barrier(self.body)
 
     def start(self, sums: State, left: Tile, right: Tile) -> State:
         top = self.thread // fragments.WARPGROUP * LINE
@@ -190,10 +190,10 @@ def _finish(
     body, width = cores.body, cores.plan.width
     stride = width + _PADDING
     feeds.await_copies(0)
-    threads.barrier()
+    threads.barrier(body)
     for (row, column), x, y in zip(cores.places()[::2], sums[::2], sums[1::2], strict=True):
         shared.put(row * stride + column, fragments.paired(x, y))
-    threads.barrier()
+    threads.barrier(body)
 
     def finish(turn: Size) -> None:
         first = (turn * _THREADS + cores.thread) * CHUNK

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
-from iree.compiler.dialects import gpu
+from iree.compiler.dialects import gpu, llvm
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.body import Body, Point
@@ -106,8 +106,12 @@ def apart(x: Lanes) -> list[Lanes]:
     return [x] if x.width == 1 else [vectors.shuffle(x, x, [lane]) for lane in range(x.width)]
 
 
-def barrier() -> None:
-    gpu.barrier()
+def barrier(body: Body) -> None:
+    if body.arithmetic.machine.is_vulkan:
+        gpu.barrier()
+    else:  # IREE drops a `gpu.barrier` that only guards accesses through pointers.
+        number = body.constant(0, dtypes.INT32, 1).value
+        llvm.call_intrinsic(None, "llvm.nvvm.barrier.cta.sync.aligned.all", [number], [], [])
 
 
 def thread_number(body: Body, count: int) -> Size:
@@ -189,10 +193,10 @@ class Member:
             if (key := (carrier(x.dtype), number)) not in self._slots:
                 self._slots[key] = Shared.of(self._body, key[0], self._teams.threads)
             slots.append(attrs.evolve(self._slots[key], dtype=x.dtype))
-        barrier()  # The last exchange may still be read.
+        barrier(self._body)  # The last exchange may still be read.
         for slot, x in zip(slots, state, strict=True):
             slot.put(self._thread, x)
-        barrier()
+        barrier(self._body)
         return lambda thread: [slot.get(thread) for slot in slots]
 
     def _shuffled(self, x: Lanes, mode: str, operand: Size) -> Lanes:
