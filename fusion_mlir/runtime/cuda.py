@@ -50,7 +50,7 @@ def _first_address(capsule: Any) -> int:
 
 
 class Cuda(Gpu):
-    _keeps_order = _copies_in_order = True  # IREE issues them to one stream.
+    _copies_in_order = True  # IREE issues everything to one stream.
 
     def __init__(self, number: int) -> None:
         self.number = number

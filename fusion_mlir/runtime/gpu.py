@@ -58,8 +58,8 @@ def _skip_library_teardown() -> None:
 
 
 class Gpu(Device):
-    # Whether submissions that wait for nothing still run one after another.
-    _keeps_order = False
+    # Kernels that wait for nothing still run in order: they share one queue, and each submission
+    # ends in a barrier. Vulkan may put copies on another queue.
     _copies_in_order = False
 
     def __init__(self, kind: str, number: int) -> None:
@@ -130,7 +130,7 @@ class Gpu(Device):
             timeline.wait(now - _MOST_IN_FLIGHT)
         signal = self._fence_at(timeline, now + 1)
         # A wait costs IREE more than a small kernel takes, and only a waiter can be overtaken.
-        if self._keeps_order and submits_once:
+        if submits_once:
             if self._last_waiter and timeline.query() >= self._last_waiter:
                 self._last_waiter = 0
             if not self._last_waiter:
