@@ -82,7 +82,7 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
 
 def reduction_launch(kernel: Kernel, length: Size, target: Target, *, adjacent: bool) -> Launch:
     """One launch for a kernel with one reduced variable, whose rows are at most `length` long."""
-    share = 4 * max(2, _width(kernel, adjacent, target))
+    share = 4 * max(4, _width(kernel, adjacent, target))
     return _launch(kernel, teams_for(kernel, length, share, target, adjacent=adjacent), target)
 
 
