@@ -83,6 +83,9 @@ class Arithmetic:
         if name == "bitcast":
             return casts.bitcast(self.machine, operands[0], dtype)
         if dtype not in FLOATS:
+            if name == "pow" and operands[1].known is None:
+                # NVIDIA's Vulkan driver skips the loop for an int16 that it knows is not negative.
+                operands = [operands[0], self.machine.pin(operands[1])]
             return _INTEGER[name](*operands)
         if name in ("max", "min"):
             return self._extremum(name, *operands)

@@ -42,9 +42,9 @@ def _operations(block: ir.Block) -> Iterator[ir.Operation]:
 
 
 def _hidden(x: Lanes, zero: Lanes) -> Lanes:
-    """By an addition, since a second exclusive or would undo that of `Machine.pin`."""
+    """A second exclusive or would undo that of `Machine.pin`, and NVIDIA miscompiles a sum here."""
     bits = x.bits
-    return (bits + zero.convert(bits.dtype)).view(x.dtype)
+    return (bits | zero.convert(bits.dtype)).view(x.dtype)
 
 
 def _widened(x: Lanes, zero: Lanes) -> Lanes:
