@@ -216,6 +216,7 @@ def _prepared(workload, names):
     tensors = workload.inputs()
     expected = _parts(workload.torch(torch, *map(_widened, tensors)))
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # The others allocate from the same memory.
     # Vulkan has no tensor cores here.
     for name in (n for n in names if n != VULKAN or workload.group in ("fusion", "overhead")):
         call, wait, read = CONTESTANTS[name](workload, tensors)
@@ -264,7 +265,7 @@ def main():
     for workload in chosen:
         times = measure(workload, names)
         speed = min((times[n] for n in PEERS if n in times), default=np.nan) / times[CUDA]
-        cells = [f"{times[n] * 1e3:.3f}" if n in times else "" for n in names]
+        cells = [f"{times[n] * 1e3:#.3g}" if n in times else "" for n in names]
         print(f"| {workload.name} | {' | '.join(cells)} | {speed:.2f} |", flush=True)
         if workload.group == "fusion":
             fusion_set.append((speed, times[CUDA] / times.get(VULKAN, np.nan)))
