@@ -57,7 +57,7 @@ def split_variance(kernel: Kernel, length: int) -> tuple[Kernel, Kernel] | None:
     first = [total, *(each for each in kernel.reductions if each not in (total, squares))]
     stores = tuple(scratch("first", each, kernel.kept)[0] for each in first)
     partial, ending = splitting.split_reduction(attrs.evolve(kernel, stores=stores), length)
-    ended = {each: store.value for each, store in zip(first, ending.stores, strict=True)}
+    ended = dict[Term, Term](zip(first, (store.value for store in ending.stores), strict=True))
     [within] = partial.reduced
     count = terms.cast(terms.Position(dtypes.INT64, indices=(extent(within),)), squares.dtype)
     moments, loads = _moments(partial.stores[0].value.operands[0], partial.kept, count)

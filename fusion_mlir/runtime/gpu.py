@@ -204,7 +204,7 @@ class Gpu(Device):
             )
             mapped = buffer.map().asarray([capacity], np.dtype(np.uint8))
         # IREE's view is read-only.
-        writable = (ctypes.c_uint8 * capacity).from_address(mapped.ctypes.data)
+        writable: Any = (ctypes.c_uint8 * capacity).from_address(mapped.ctypes.data)
         return Block(buffer, (np.frombuffer(writable, np.uint8), mapped))
 
     def _stage(self, nbytes: int) -> tuple[Lease, Array]:
