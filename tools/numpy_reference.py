@@ -27,11 +27,15 @@ The dtypes are bool, the integers, float16, bfloat16 (from ml_dtypes), float32 a
 ## Views and writes
 
 ```python
+import numpy as np
+
+import fusion_mlir as fm
+
 u = fm.zeros((64, 64))
 inner = u[1:-1, 1:-1]  # a view: it sees later writes to u, and u sees its writes
 inner += u[:-2, 1:-1]  # every read sees the values from before the write
 u[u < 0] = 0
-np.add.at(u, (rows, columns), 1.0)
+np.add.at(u, ([0, 0, 5], [1, 1, 2]), 1.0)
 ```
 
 Whatever is a view in NumPy is one here. Negative indices wrap, and of repeated indices in an
