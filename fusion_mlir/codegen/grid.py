@@ -1,4 +1,4 @@
-"""How a launch's groups are laid out on IREE's grid, whose sides Vulkan limits."""
+"""How a launch's groups are laid out on IREE's grid."""
 
 from __future__ import annotations
 
@@ -12,12 +12,17 @@ from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.targets import Target
 
-_LONGEST_SIDE = (1 << 16) - 1
+_LONGEST_SIDE = (1 << 16) - 1  # On Vulkan.
+# IREE's CPU workers claim this many places at a time. With a group at only the first of them, no
+# worker is left with several groups to do while the others wait.
+_CLAIM = 8
 
 
 def sides(groups: Size, target: Target) -> tuple[Size, Size]:
     """The width and height of a grid with a place for each group. On a GPU it is never empty."""
-    places = groups if target.kind == "cpu" else sizes.maximum(groups, 1)
+    if target.kind == "cpu":
+        return 1 if groups == 1 else groups * _CLAIM, 1
+    places = sizes.maximum(groups, 1)
     if target.kind != "vulkan":
         return places, 1
     height = sizes.ceildiv(places, _LONGEST_SIDE)
@@ -37,5 +42,9 @@ def in_each_group(body: Body, groups: Size, target: Target, emit: Callable[[Size
     place = coordinate(0, width) + (0 if height == 1 else coordinate(1, height) * width)
     if (width, height) == (groups, 1):
         emit(place)
+    elif target.kind == "cpu":
+        loops.when_positive(
+            1 - place % _CLAIM, lambda: emit(loops.name(loops.index(place // _CLAIM), groups))
+        )
     else:
         loops.when_positive(groups - place, lambda: emit(loops.name(loops.index(place), groups)))

@@ -157,7 +157,11 @@ def _function(executable: Executable, target: Target) -> None:
             span = [argument, *map(body.loops.index, (0, sizes.maximum(buffer.size, 1) + start))]
             [reference] = create("stream.binding.subspan", [type_], span)
             body.memory.bind(buffer, reference, start, written=buffer in launch.writes)
-        with keeping_subnormals(target):
-            grid.in_each_group(body, launch.groups, target, lambda group: launch.emit(body, group))
+
+        def emit(group: Size) -> None:
+            with keeping_subnormals(target):
+                launch.emit(body, group)
+
+        grid.in_each_group(body, launch.groups, target, emit)
         func.ReturnOp([])
         make_strict(function.entry_block, body.arithmetic.machine)

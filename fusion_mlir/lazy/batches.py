@@ -135,8 +135,3 @@ def _not_known_yet() -> TraceError:
         "this value depends on an argument of a traced function, so it cannot be read here; "
         "return it from the function, or choose between values with np.where"
     )
-
-
-def forget_batches() -> None:
-    with _lock:
-        _known.clear()
