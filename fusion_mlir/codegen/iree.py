@@ -111,6 +111,8 @@ def _cpu_flags(target: Target) -> list[str]:
         f"--iree-llvmcpu-target-cpu={_PROCESSORS.get(target.name, 'generic')}",
         f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES}",
         "--iree-llvmcpu-debug-symbols=false",
+        # LLVM would put each register's chain of a wide vector after the other's, not beside it.
+        "--enable-misched=false",
         # Loading these libraries is a good part of a small compile, and no kernel calls them.
         "--iree-llvmcpu-enable-ukernels=none",
         "--iree-llvmcpu-link-ukernel-bitcode=false",

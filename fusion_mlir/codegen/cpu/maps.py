@@ -6,6 +6,7 @@ import math
 
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.cpu.division import Division, can_overlap, fitted_width
+from fusion_mlir.codegen.cpu.prefetches import next_rows
 from fusion_mlir.codegen.cpu.transposes import transposing_map
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.graph.sizes import Size
@@ -14,8 +15,6 @@ from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.targets import Target
 
-# Two registers' worth of lanes hide latency, but a longer body fills the processor as it is.
-_LONG_BODY = 150
 _LONGEST_PERIOD = 8
 
 
@@ -27,7 +26,7 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
     division = Division(())
     if kernel.kept:
         *outer, inner = kernel.kept
-        registers = 1 if terms.cost(kernel.terms) > _LONG_BODY else 2
+        registers = _registers(terms.cost(kernel.terms))
         width = fitted_width(choice.native_width(kernel, inner, target), registers, extent(inner))
         if period < _LONGEST_PERIOD and width % period and 8 * width < estimate(extent(inner)):
             # With whole rows in each vector, every load is a fixed pattern of lanes.
@@ -36,12 +35,20 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
 
     def emit(body: Body, group: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
+            if division.outer and division.inner is not None:
+                rows = division.outer[-1]
+                next_rows(case, division.inner, rows, only_gathered=True).emit(body, point)
             for store in case.stores:
                 body.store(store, point)
 
         division.visit_by_cases(body, group, kernel, visit)
 
     return Launch.of(kernel, division.groups, emit)
+
+
+def _registers(cost: int) -> int:
+    """Several registers' worth of lanes hide the latency of a chain; a long one must stay small."""
+    return 2 if cost < 12 else 4 if cost < 300 else 2 if cost < 600 else 1
 
 
 def _without_short_rows(kernel: Kernel, target: Target) -> tuple[Kernel, int]:

@@ -10,11 +10,12 @@ from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiners, rounds
 from fusion_mlir.codegen.cpu.division import GRAIN, Division, can_overlap, fitted_width, fold_tail
 from fusion_mlir.codegen.cpu.maps import map_launch
+from fusion_mlir.codegen.cpu.prefetches import Ahead, next_rows
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size, Symbol
-from fusion_mlir.kernels import choice, nests, splitting, terms
+from fusion_mlir.kernels import choice, deviations, nests, splitting, terms
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import Reduce, Term
@@ -39,9 +40,12 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     length = _chunk_length(kernel, lanes) if may_split else None
     if length is None:
         return [reduction_launch(kernel, lanes, target)]
-    if len(phases := splitting.separate_phases(kernel)) > 1:
+    if len(phases := splitting.separate_phases(kernel)) == 1:
+        partial, ending = splitting.split_reduction(kernel, length)
+    elif (found := deviations.split_variance(kernel, length)) is not None:
+        partial, ending = found
+    else:
         return [launch for each in phases for launch in reduction_launches(each, target)]
-    partial, ending = splitting.split_reduction(kernel, length)
     lanes = lanes if lanes in kernel.kept else partial.reduced[-1]
     again = isinstance(count(ending.reduced), int)
     return [
@@ -74,8 +78,8 @@ def _chunk_length(kernel: Kernel, lanes: Symbol) -> int | None:
 
 
 def _registers(terms_: Sequence[Term], reductions: int, target: Target) -> int:
-    """Independent accumulators hide the latency of a short body."""
-    crowded = terms.cost(terms_) > 15 or reductions * 12 > target.vector_registers + 8
+    """Independent lanes hide latency, as long as their accumulators stay in registers."""
+    crowded = terms.cost(terms_) > 100 or reductions * 12 > target.vector_registers + 8
     return 2 if crowded else 4
 
 
@@ -93,11 +97,19 @@ def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
 
     def emit(body: Body, group: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
-            Row(body, case, lanes in kernel.reduced, target).emit(point)
+            Row(body, case, lanes in kernel.reduced, target, _ahead(case, lanes, division)).emit(point)
 
         division.visit_by_cases(body, group, kernel, visit)
 
     return Launch.of(kernel, division.groups, emit)
+
+
+def _ahead(kernel: Kernel, lanes: Symbol, division: Division) -> Ahead:
+    """While a row is passed over again, nothing else would keep the memory busy."""
+    if not division.outer:
+        return Ahead()
+    pauses = lanes in kernel.reduced and len(splitting.separate_phases(kernel)) > 1
+    return next_rows(kernel, lanes, division.outer[-1], only_gathered=not pauses)
 
 
 def _for_reuse(kernel: Kernel) -> list[Symbol]:
@@ -134,16 +146,26 @@ class Row:
     kernel: Kernel
     lanes_within: bool
     target: Target
+    ahead: Ahead = attrs.Factory(Ahead)
 
     def emit(self, point: Point) -> None:
-        for each in self._passes():
-            point.known.update(zip(each.reductions, self._run(each, point), strict=True))
+        passes = self._passes()
+        dearest = max(passes, key=lambda each: terms.cost(self._computed(each)))
+        for each in passes:
+            results = self._run(each, point, self.ahead if each is dearest else Ahead())
+            point.known.update(zip(each.reductions, results, strict=True))
         for store in self.kernel.stores:
             if not self.kernel.varies_within_row(store):
                 self.body.store(store, point)
 
     def _needed(self, passes: Sequence[_Pass]) -> list[Term]:
         return terms.walk((r for each in passes for r in each.roots), set(self.kernel.reductions))
+
+    def _computed(self, each: _Pass) -> list[Term]:
+        """The terms that a pass evaluates at every step."""
+        given = {*self.kernel.reductions, *(parked.value for parked in each.recalled)}
+        found = terms.walk(each.roots, given)
+        return [term for term in found if not term.variables.isdisjoint(self.kernel.reduced)]
 
     def _passes(self) -> list[_Pass]:
         kernel, phases = self.kernel, self.kernel.phases
@@ -181,7 +203,7 @@ class Row:
         recalling = [attrs.evolve(each, recalled=[parked]) for each in passes[number + 1 :]]
         return [*passes[:number], parking, *recalling]
 
-    def _run(self, each: _Pass, point: Point) -> State:
+    def _run(self, each: _Pass, point: Point, ahead: Ahead) -> State:
         body, loops, kernel = self.body, self.body.loops, self.kernel
         *outer, inner = kernel.reduced
         length, width, stride = point.resolve(extent(inner)), point.width, 1
@@ -198,6 +220,7 @@ class Row:
         combiners = Combiners(body, each.reductions, width, in_blocks=in_blocks)
 
         def step(at: Point, state: State) -> State:
+            ahead.emit(body, at)
             for parked in each.recalled:
                 at.known[parked.value] = body.evaluate(parked.target, at)
             state = combiners.step(state, at, only_active=self.lanes_within)
