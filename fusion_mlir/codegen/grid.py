@@ -13,15 +13,23 @@ from fusion_mlir.graph.sizes import Size
 from fusion_mlir.targets import Target
 
 _LONGEST_SIDE = (1 << 16) - 1  # On Vulkan.
-# IREE's CPU workers claim this many places at a time. With a group at only the first of them, no
-# worker is left with several groups to do while the others wait.
+# IREE's CPU workers claim this many places at a time. Neighbouring groups read memory best in one
+# claim, but the last groups get a claim each, so that all workers finish together.
 _CLAIM = 8
+_FEWEST_SINGLES = 64
+
+
+def _side_by_side(groups: Size) -> Size:
+    """How many of a CPU's groups have no spare places between them."""
+    singles = sizes.maximum(groups // 4, _FEWEST_SINGLES)
+    return sizes.maximum(groups - singles, 0) // _CLAIM * _CLAIM
 
 
 def sides(groups: Size, target: Target) -> tuple[Size, Size]:
     """The width and height of a grid with a place for each group. On a GPU it is never empty."""
     if target.kind == "cpu":
-        return 1 if groups == 1 else groups * _CLAIM, 1
+        first = _side_by_side(groups)
+        return 1 if groups == 1 else first + (groups - first) * _CLAIM, 1
     places = sizes.maximum(groups, 1)
     if target.kind != "vulkan":
         return places, 1
@@ -43,8 +51,10 @@ def in_each_group(body: Body, groups: Size, target: Target, emit: Callable[[Size
     if (width, height) == (groups, 1):
         emit(place)
     elif target.kind == "cpu":
+        beyond = loops.name(loops.index(sizes.maximum(place - _side_by_side(groups), 0)))
+        group = place - beyond + beyond // _CLAIM
         loops.when_positive(
-            1 - place % _CLAIM, lambda: emit(loops.name(loops.index(place // _CLAIM), groups))
+            1 - beyond % _CLAIM, lambda: emit(loops.name(loops.index(group), groups))
         )
     else:
         loops.when_positive(groups - place, lambda: emit(loops.name(loops.index(place), groups)))

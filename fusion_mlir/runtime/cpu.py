@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +52,25 @@ def _lease_maker(capacity: int) -> Callable[[int], Lease]:
 
 # The array of a shape and dtype over a lease.
 view: Callable[[Any, Any, Lease], Array] = np.ndarray  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def waking_gently() -> Iterator[None]:
+    """Keeps this thread from preempting the worker that wakes it.
+
+    IREE would then spin until that worker runs again, which takes a time slice: milliseconds.
+    """
+    is_batch = False
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                is_batch = True
+    try:
+        yield
+    finally:
+        if sys.platform == "linux" and is_batch:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 class Cpu(Device):

@@ -265,7 +265,11 @@ class Bound:
         words.append(scratch.block.place)
         if leases:
             context = executable.contexts[layout.parallel]
-            device.launch(context, executable.function, self._places, words)
+            if layout.parallel:
+                with cpu.waking_gently():
+                    device.launch(context, executable.function, self._places, words)
+            else:
+                device.launch(context, executable.function, self._places, words)
             counters.launches += executable.program.launches
         return layout, leases
 
