@@ -159,7 +159,7 @@ def _function(executable: Executable, target: Target) -> None:
             body.memory.bind(buffer, reference, start, written=buffer in launch.writes)
 
         def emit(group: Size) -> None:
-            with keeping_subnormals(target):
+            with keeping_subnormals(body.loops, target):
                 launch.emit(body, group)
 
         grid.in_each_group(body, launch.groups, target, emit)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm
 
+from fusion_mlir.codegen.loops import Loops
 from fusion_mlir.targets import Target
 
 # Every exception masked, rounding to nearest, and nothing flushed.
@@ -19,7 +20,7 @@ def _call(name: str, arguments: Sequence[ir.Value], result: ir.Type | None = Non
 
 
 @contextlib.contextmanager
-def keeping_subnormals(target: Target) -> Iterator[None]:
+def keeping_subnormals(loops: Loops, target: Target) -> Iterator[None]:
     """Code emitted inside runs in IEEE's default mode, and the earlier mode returns after it."""
     if target.kind != "cpu":
         yield
@@ -31,8 +32,12 @@ def keeping_subnormals(target: Target) -> Iterator[None]:
         yield
         _call("llvm.aarch64.set.fpcr", [saved])
         return
-    pointer, one = ir.Type.parse("!llvm.ptr"), arith.constant(word, 1)
-    saved, wanted = (llvm.alloca(pointer, one, ir.TypeAttr.get(word)) for _ in range(2))
+
+    def slot() -> ir.Value:
+        pointer, one = ir.Type.parse("!llvm.ptr"), arith.constant(word, 1)
+        return llvm.alloca(pointer, one, ir.TypeAttr.get(word))
+
+    saved, wanted = loops.hoisted((), slot), loops.hoisted((), slot)
     _call("llvm.x86.sse.stmxcsr", [saved])
     llvm.store(arith.constant(word, _DEFAULT_MXCSR), wanted)
     _call("llvm.x86.sse.ldmxcsr", [wanted])

@@ -20,6 +20,8 @@ from fusion_mlir.targets import Target
 
 MIN_COLUMNS = 4
 _FEW_ROWS = 9
+_FEW_STRIPS = 6
+_WIDE = 256
 # A right side of up to this many bytes stays in the cache however it is laid out.
 _CACHED_BYTES = 32 << 10
 
@@ -95,22 +97,25 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     # With a few rows, packing costs more than it saves: a reduction reads the columns directly.
     few = target.kind == "cpu" and sizes.is_less(extent(row), _FEW_ROWS)
     along_depth = all(_runs_along_depth(found, part) for part in found.side(column))
-    return None if not rows or (few and along_depth) else found
+    if rows:
+        return None if few and along_depth else found
+    is_direct = all(_panel_stride(found, part) is not None for part in found.side(column))
+    return found if few and is_direct and is_streamed(found) else None
 
 
 def _runs_along_depth(contraction: Contraction, term: Term) -> bool:
-    load = _as_load(term)
+    load = as_load(term)
     return load is not None and slope(load, contraction.kernel.reduced[-1]) == 1
 
 
-def _as_load(term: Term) -> Load | None:
+def as_load(term: Term) -> Load | None:
     inner = term.operands[0] if isinstance(term, Apply) and term.name == "cast" else term
     return inner if isinstance(inner, Load) and not inner.may_stray else None
 
 
 def _panel_stride(contraction: Contraction, term: Term) -> Size | None:
     """The distance between the rows of a panel, if `term` loads each row as one vector."""
-    if (load := _as_load(term)) is None or any(
+    if (load := as_load(term)) is None or any(
         contraction.column in lookup.term.variables for lookup in load.lookups
     ):
         return None
@@ -129,6 +134,16 @@ def has_panels(contraction: Contraction) -> bool:
     return all(_is_in_panels(contraction, part) for part in contraction.side(contraction.column))
 
 
+def _has_few_strips(contraction: Contraction) -> bool:
+    return estimate(extent(contraction.row)) <= _FEW_STRIPS * contraction.tile.rows
+
+
+def is_streamed(contraction: Contraction) -> bool:
+    """Whether few rows meet a wide matrix that was not packed, so that reading it is the work."""
+    wide = estimate(extent(contraction.column)) > _WIDE
+    return wide and _has_few_strips(contraction) and not has_panels(contraction)
+
+
 def _is_scattered(contraction: Contraction, term: Term) -> bool:
     """Whether the rows of each panel of `term` lie far apart in a matrix that no cache holds."""
     matrix = indices.count([*contraction.kernel.reduced, contraction.column]) * term.dtype.itemsize
@@ -138,8 +153,7 @@ def _is_scattered(contraction: Contraction, term: Term) -> bool:
 def _needs_panels(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
     if _panel_stride(contraction, term) is None:
         return True
-    reused = estimate(extent(contraction.row)) > 2 * contraction.tile.rows
-    return reused and not in_chunks and _is_scattered(contraction, term)
+    return not (_has_few_strips(contraction) or in_chunks) and _is_scattered(contraction, term)
 
 
 def _needs_rows(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
@@ -195,7 +209,7 @@ def pack(
 
 def is_padded(contraction: Contraction, term: Term) -> bool:
     """Whether whole panels of `term` can be loaded, even beyond the last column."""
-    load, width = _as_load(term), contraction.tile.columns
+    load, width = as_load(term), contraction.tile.columns
     if load is None or not _is_in_panels(contraction, term):
         return False
     whole = Symbol("#whole", sizes.ceildiv(extent(contraction.column), width) * width)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import attrs
 
 from fusion_mlir.codegen.body import Body, Point
-from fusion_mlir.codegen.cpu.contractions import Strip, each_strip, even_share
+from fusion_mlir.codegen.cpu.blocks import Block
+from fusion_mlir.codegen.cpu.contractions import each_strip
+from fusion_mlir.codegen.cpu.division import even_share
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.reductions import Row
 from fusion_mlir.codegen.launches import Launch
@@ -49,12 +51,14 @@ def _launch(attention: Attention, target: Target) -> Launch:
     scratch = [Buffer("strip", buffer.dtype, groups * slot) for buffer in unstored]
 
     def emit(body: Body, group: Size) -> None:
-        stages = [_strip(body, each, target) for each in (scoring, mixing)]
+        stages = [_block(body, each, target) for each in (scoring, mixing)]
 
-        def multiply(strip: Strip, number: Size, top: Size, height: int) -> None:
-            point = Point().within(strip.contraction.batch, number)
-            blocks = sizes.ceildiv(extent(strip.contraction.column), strip.width)
-            body.loops.each(0, blocks, lambda n: strip.emit(point, top, height, n * strip.width))
+        def multiply(block: Block, number: Size, top: Size, height: int) -> None:
+            point = Point().within(block.contraction.batch, number)
+            blocks = sizes.ceildiv(extent(block.contraction.column), block.width)
+            body.loops.each(
+                0, blocks, lambda n: block.emit_strip(point, top, height, n * block.width)
+            )
 
         def visit_item(item: Size) -> None:
             number, part = item // extent(down), item % extent(down)
@@ -63,9 +67,9 @@ def _launch(attention: Attention, target: Target) -> Launch:
                 first = number * rows + top
                 for buffer, place in zip(unstored, scratch, strict=True):
                     body.memory.alias(buffer, place, group * slot - first * length)
+                real = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
                 multiply(stages[0], number, top, height)
                 row = Row(body, weighting, True, target)
-                real = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
                 body.loops.each(
                     0, real, lambda n: row.emit(Point().within(weighting.kept, first + n))
                 )
@@ -82,8 +86,7 @@ def _launch(attention: Attention, target: Target) -> Launch:
     return Launch(groups, emit, list(reads), [*mixing.kernel.writes, *scratch])
 
 
-def _strip(body: Body, contraction: Contraction, target: Target) -> Strip:
-    panels = sizes.ceildiv(extent(contraction.column), contraction.tile.columns)
-    return Strip.of(
-        body, contraction, even_share(panels, _MAX_PANELS) * contraction.tile.columns, target
-    )
+def _block(body: Body, contraction: Contraction, target: Target) -> Block:
+    tile = contraction.tile
+    panels = even_share(sizes.ceildiv(extent(contraction.column), tile.columns), _MAX_PANELS)
+    return Block.of(body, contraction, tile.rows, panels * tile.columns, target)

@@ -33,6 +33,11 @@ def fitted_width(native: int, most: int, length: Size) -> int:
     return width
 
 
+def even_share(total: Size, most: int) -> int:
+    """At most `most`, and no more than it takes to divide `total` into as few parts."""
+    return -(-total // -(-total // most)) if isinstance(total, int) else most
+
+
 def can_overlap(kernel: Kernel, variable: Symbol) -> bool:
     """Whether a vector may start anywhere along `variable`, and compute elements a second time."""
     regular = all(slope(access, variable) is not None for access in kernel.accesses)

@@ -35,9 +35,8 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
 
     def emit(body: Body, group: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
-            if division.outer and division.inner is not None:
-                rows = division.outer[-1]
-                next_rows(case, division.inner, rows, only_gathered=True).emit(body, point)
+            if division.inner is not None:
+                next_rows(case, division.inner, division.outer).emit(body, point)
             for store in case.stores:
                 body.store(store, point)
 

@@ -14,11 +14,12 @@ from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, slope
 from fusion_mlir.kernels.terms import Load, Lookup, Reduce
 
-LINE_BYTES = 64
+_LINE_BYTES = 64
 _CACHED_BYTES = 256 << 10
 # How far ahead to ask, and the longest row that is still in the cache when its turn comes.
 _LEAD_BYTES = 2 << 10
-_LONGEST_ROW = 64 << 10
+_LONGEST_ROW = 128 << 10
+_STREAM_LEAD_BYTES = 512
 
 
 def is_large(load: Load) -> bool:
@@ -27,7 +28,7 @@ def is_large(load: Load) -> bool:
 
 def request(body: Body, load: Load, address: Size, width: int) -> None:
     """Asks for `width` elements of the load's buffer, from `address` on."""
-    for offset in range(0, width, LINE_BYTES // load.dtype.itemsize):
+    for offset in range(0, width, _LINE_BYTES // load.dtype.itemsize):
         body.memory.prefetch(load.buffer, address + offset)
 
 
@@ -42,30 +43,45 @@ class Ahead:
     def emit(self, body: Body, point: Point) -> None:
         if not self.loads or self.variable is None or point.count is not None:
             return
-        # Indices are really loaded for that place, so it has to exist.
-        last = point.resolve(extent(self.variable)) - 1
-        place = sizes.minimum(point.bindings[self.variable] + self.distance, last)
+        place = point.bindings[self.variable] + self.distance
+        if any(load.lookups for load in self.loads):
+            # Indices are really loaded for that place, so it has to exist.
+            place = sizes.minimum(place, point.resolve(extent(self.variable)) - 1)
         bindings = {v: size for v, size in point.bindings.items() if not isinstance(v, Lookup)}
         later = Point({**bindings, self.variable: place}, {}, point.width)
         for load in self.loads:
             request(body, load, body.address(load, later), point.width)
 
 
-def next_rows(kernel: Kernel, lanes: Symbol, rows: Symbol, *, only_gathered: bool) -> Ahead:
-    """For the large buffers that are contiguous along `lanes`, and move on with `rows`."""
+def _streams(kernel: Kernel, lanes: Symbol) -> list[Load]:
+    """One access to each large buffer that is passed over about once, contiguously along `lanes`."""
+
+    def suits(load: Load) -> bool:
+        is_reread = estimate(kernel.points) > 2 * estimate(load.buffer.size) and not load.lookups
+        return slope(load, lanes) == 1 and is_large(load) and not is_reread
+
+    return list({load.buffer: load for load in filter(suits, kernel.accesses)}.values())
+
+
+def next_rows(kernel: Kernel, lanes: Symbol, outer: Sequence[Symbol]) -> Ahead:
+    """For rows that are the points of `outer`, and short enough to wait in the cache."""
+    if not outer:
+        return Ahead()
+    rows = outer[-1]
     # Where a later row may be shorter, its indices may not exist.
     are_alike = all(rows not in sizes.symbols_of(extent(v)) for v in kernel.kept + kernel.reduced)
 
-    def suits(load: Load) -> bool:
-        if rows not in load.variables or slope(load, lanes) != 1 or not is_large(load):
-            return False
-        if not load.lookups:
-            return not only_gathered
-        return are_alike and not any(isinstance(term, Reduce) for term in terms.walk([load]))
+    def is_foreseen(load: Load) -> bool:
+        is_late = any(isinstance(term, Reduce) for term in terms.walk([load]))
+        return rows in load.variables and (not load.lookups or (are_alike and not is_late))
 
-    if not (loads := list(filter(suits, kernel.accesses))):
+    if not (loads := list(filter(is_foreseen, _streams(kernel, lanes)))):
         return Ahead()
     row_bytes = estimate(count(list({lanes, *kernel.reduced}))) * loads[0].dtype.itemsize
-    if row_bytes > _LONGEST_ROW:
-        return Ahead()
-    return Ahead(loads, rows, -(-_LEAD_BYTES // row_bytes))
+    return Ahead() if row_bytes > _LONGEST_ROW else Ahead(loads, rows, -(-_LEAD_BYTES // row_bytes))
+
+
+def along_streams(kernel: Kernel, lanes: Symbol) -> Ahead:
+    """For long rows that are read side by side."""
+    loads = [load for load in _streams(kernel, lanes) if not load.lookups]
+    return Ahead(loads, lanes, _STREAM_LEAD_BYTES // loads[0].dtype.itemsize) if loads else Ahead()

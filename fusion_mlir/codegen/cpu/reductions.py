@@ -10,7 +10,7 @@ from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiners, rounds
 from fusion_mlir.codegen.cpu.division import GRAIN, Division, can_overlap, fitted_width, fold_tail
 from fusion_mlir.codegen.cpu.maps import map_launch
-from fusion_mlir.codegen.cpu.prefetches import Ahead, next_rows
+from fusion_mlir.codegen.cpu.prefetches import Ahead, along_streams, next_rows
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
@@ -69,7 +69,8 @@ def _chunk_length(kernel: Kernel, lanes: Symbol) -> int | None:
         if sizes.is_nonnegative(4 * _STREAMS - count(kernel.reduced)):
             return None
         narrow = sizes.is_nonnegative(4 * _STREAMS - extent(lanes))
-        if narrow and not sizes.is_less(count(kernel.kept[:-1]), _ENOUGH_GROUPS):
+        is_cached = narrow or sizes.is_less(count([*kernel.reduced, lanes]), 2 * GRAIN)
+        if is_cached and not sizes.is_less(count(kernel.kept[:-1]), _ENOUGH_GROUPS):
             return None
         length = max(1, (GRAIN // estimate(extent(lanes)) if narrow else _STREAMS) // inner)
     if length == 1 and len(kernel.reduced) == 1:
@@ -97,7 +98,9 @@ def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
 
     def emit(body: Body, group: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
-            Row(body, case, lanes in kernel.reduced, target, _ahead(case, lanes, division)).emit(point)
+            Row(body, case, lanes in kernel.reduced, target, _ahead(case, lanes, division)).emit(
+                point
+            )
 
         division.visit_by_cases(body, group, kernel, visit)
 
@@ -105,11 +108,11 @@ def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
 
 
 def _ahead(kernel: Kernel, lanes: Symbol, division: Division) -> Ahead:
-    """While a row is passed over again, nothing else would keep the memory busy."""
-    if not division.outer:
-        return Ahead()
-    pauses = lanes in kernel.reduced and len(splitting.separate_phases(kernel)) > 1
-    return next_rows(kernel, lanes, division.outer[-1], only_gathered=not pauses)
+    """The next rows. Further passes over long columns leave the memory idle too."""
+    ahead = next_rows(kernel, lanes, division.outer)
+    if not ahead.loads and lanes in kernel.kept and len(splitting.separate_phases(kernel)) > 1:
+        return along_streams(kernel, lanes)
+    return ahead
 
 
 def _for_reuse(kernel: Kernel) -> list[Symbol]:

@@ -1,0 +1,233 @@
+"""One block of a contraction: tiles summed in registers, and the epilogue of their totals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from fusion_mlir.codegen import vectors
+from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.combiners import Combiner
+from fusion_mlir.codegen.cpu import prefetches
+from fusion_mlir.codegen.cpu.division import even_share, fitted_width
+from fusion_mlir.codegen.cpu.reductions import longest
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.graph import sizes
+from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.kernels import choice, contractions
+from fusion_mlir.kernels.contractions import Contraction
+from fusion_mlir.kernels.indices import count, estimate, extent, position
+from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.targets import Target
+
+# Calls its argument with the first row and the height of each strip.
+Strips: TypeAlias = Callable[[Callable[[Size, int], None]], None]
+
+# The sums in registers are added to the totals after this depth, which bounds rounding errors.
+_SLAB = 512
+# A right side that is read where it lies is read this many long rows at a time.
+_STREAMS = 8
+
+
+@attrs.frozen
+class Block:
+    """Sums up to `height` rows of up to `width` columns into `totals`, then runs the epilogue."""
+
+    body: Body
+    contraction: Contraction
+    height: int
+    width: int
+    totals: Buffer
+    target: Target
+
+    @staticmethod
+    def of(body: Body, contraction: Contraction, height: int, width: int, target: Target) -> Block:
+        if isinstance(rows := extent(contraction.row), int):
+            height = min(height, rows)
+        totals = body.memory.allocate("totals", contraction.reduction.dtype, height * width)
+        return Block(body, contraction, height, width, totals, target)
+
+    def emit_strip(self, point: Point, top: Size, height: int, left: Size) -> None:
+        rows = extent(self.contraction.row)
+        real = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
+        self.emit(point, top, real, left, lambda visit: visit(top, height))
+
+    def emit(self, point: Point, top: Size, real: Size, left: Size, strips: Strips) -> None:
+        """The block has `real` rows. If their number is symbolic, a strip may reach beyond them."""
+        loops, contraction = self.body.loops, self.contraction
+        columns = extent(contraction.column)
+        length = (
+            self.width if columns % self.width == 0 else sizes.minimum(self.width, columns - left)
+        )
+        corner = _Corner(self, point, top, real, left, length, strips)
+        outermost, *inner = contraction.kernel.reduced
+        depth = point.resolve(extent(outermost))
+        most = longest(extent(outermost), contraction.kernel)
+        slab = _STREAMS if contractions.is_streamed(contraction) else _SLAB
+        slab = max(1, slab // estimate(count(inner)))
+        if sizes.is_nonnegative(2 * slab - most):
+            corner.sum_slab(0, depth, is_all=True)
+        else:
+            slab = even_share(most, slab)
+            self._clear(real)
+
+            def sum_slab(number: Size) -> None:
+                stop = (number + 1) * slab
+                stop = stop if depth % slab == 0 else sizes.minimum(stop, depth)
+                corner.sum_slab(number * slab, stop, is_all=False)
+
+            loops.each(0, sizes.ceildiv(depth, slab), sum_slab)
+        loops.each(
+            0,
+            real,
+            lambda n: self._finish_row(point.at({contraction.row: top + n}), n, left, length),
+        )
+
+    def _clear(self, rows: Size) -> None:
+        body, tile = self.body, self.contraction.tile
+        step = tile.columns
+        zeros = body.constant(0, self.totals.dtype, step)
+
+        def clear(number: Size) -> None:
+            body.memory.store(self.totals, number * step + vectors.lane(step), zeros, step)
+
+        if not isinstance(extent(self.contraction.row), int):
+            rows = sizes.minimum(rows + tile.rows, self.height)
+        body.loops.each(0, rows * (self.width // step), clear)
+
+    def _finish_row(self, point: Point, row: Size, left: Size, length: Size) -> None:
+        body, contraction = self.body, self.contraction
+        kernel, column = contraction.kernel, contraction.column
+        native = choice.native_width(kernel, column, self.target)
+        width = min(fitted_width(native, 2, extent(column)), contraction.tile.columns)
+
+        def finish(first: Size, active: Size | None) -> None:
+            at = point.along(column, left + first, width, active)
+            address = row * self.width + at.bindings[column] - left
+            at.known[contraction.reduction] = body.memory.load(self.totals, address, width)
+            for store in kernel.stores:
+                body.store(store, at)
+
+        body.loops.each(0, length // width, lambda number: finish(number * width, None))
+        if extent(column) % width != 0:
+            rest = length % width
+            body.loops.when_positive(rest, lambda: finish(length // width * width, rest))
+
+
+@attrs.frozen
+class _Corner:
+    """A block at its place in the result."""
+
+    block: Block
+    point: Point
+    top: Size
+    real: Size
+    left: Size
+    length: Size
+    strips: Strips
+
+    def sum_slab(self, start: Size, stop: Size, *, is_all: bool) -> None:
+        """Over part of the outermost reduced variable. Each panel meets every strip in turn."""
+        body, contraction, totals = self.block.body, self.block.contraction, self.block.totals
+        step, length = contraction.tile.columns, self.length
+
+        def sum_panel(number: Size, active: Size | None = None) -> None:
+            at = self.point.along(contraction.column, self.left + number * step, step, active)
+
+            def sum_strip(top: Size, height: int) -> None:
+                look_ahead = self._look_ahead(number, top, start, stop, is_all)
+                sums = self._sum_tile(at, top, height, start, stop, look_ahead)
+                for row, total in enumerate(sums):
+                    address = (top - self.top + row) * self.block.width + number * step
+                    address += vectors.lane(step)
+                    if not is_all:
+                        total += body.memory.load(totals, address, step)
+                    body.memory.store(totals, address, total, step)
+
+            self.strips(sum_strip)
+
+        right = contraction.side(contraction.column)
+        padded = all(contractions.is_padded(contraction, term) for term in right)
+        body.loops.each(0, sizes.ceildiv(length, step) if padded else length // step, sum_panel)
+        if not padded and extent(contraction.column) % step != 0:
+            rest = length % step
+            body.loops.when_positive(rest, lambda: sum_panel(length // step, rest))
+
+    def _look_ahead(
+        self, panel: Size, top: Size, start: Size, stop: Size, is_all: bool
+    ) -> Callable[[Point], None]:
+        """What a step asks for, so that the strips together fetch the part that comes next."""
+        body, contraction = self.block.body, self.block.contraction
+        tile, (outermost, *inner) = contraction.tile, contraction.kernel.reduced
+        found = map(contractions.as_load, contraction.side(contraction.column))
+        loads = [each for each in found if each and not each.lookups and prefetches.is_large(each)]
+        if self.block.height <= tile.rows:  # Nothing is read twice, so the memory is never idle.
+            return lambda at: None
+        if contractions.is_streamed(contraction):
+
+            def request_below(at: Point) -> None:
+                below = at.at({outermost: at.bindings[outermost] + stop - start})
+                for load in loads:
+                    prefetches.request(body, load, body.address(load, below), tile.columns)
+
+            return request_below
+        if not contractions.has_panels(contraction):
+            return lambda at: None
+
+        def named(size: Size) -> Size:
+            return size if isinstance(size, int) else body.loops.name(body.loops.index(size))
+
+        panels = named(sizes.ceildiv(self.length, tile.columns))
+        wraps = 0 if is_all else named((panel + 1) // panels)
+        column = self.left + named(panel + 1 - wraps * panels) * tile.columns
+        first = {contraction.column: column, outermost: start + wraps * (stop - start)}
+        following = self.point.at(first | dict.fromkeys(inner, 0))
+        pace = named(sizes.ceildiv(tile.columns, sizes.ceildiv(self.real, tile.rows)))
+        before = ((top - self.top) // tile.rows * (stop - start) - start) * count(inner)
+
+        def request_next(at: Point) -> None:
+            steps = before + at.resolve(position(contraction.kernel.reduced))
+            for load in loads:
+                body.memory.prefetch(
+                    load.buffer, body.address(load, following) + steps * pace, soon=False
+                )
+
+        return request_next
+
+    def _sum_tile(
+        self,
+        point: Point,
+        top: Size,
+        height: int,
+        start: Size,
+        stop: Size,
+        look_ahead: Callable[[Point], None],
+    ) -> State:
+        """Each row's sum, in registers."""
+        body, contraction = self.block.body, self.block.contraction
+        combiner = Combiner(body, contraction.reduction, point.width)
+        right, total = contraction.side(contraction.column), extent(contraction.row)
+        rows = [top + number for number in range(height)]
+        if not isinstance(total, int):
+            rows = [sizes.minimum(row, total - 1) for row in rows]
+
+        def step(at: Point, sums: State) -> State:
+            look_ahead(at)
+            for term in right:
+                body.evaluate(term, at)
+            pairs = zip(rows, sums, strict=True)
+            return [combiner.step([each], at.at({contraction.row: row}))[0] for row, each in pairs]
+
+        def sum_over(nest: Sequence[Symbol], at: Point, sums: State, *span: Size) -> State:
+            if not nest:
+                return step(at, sums)
+            first, *rest = nest
+            low, high = span or (0, extent(first))
+            return body.loops.fold(
+                low, high, sums, lambda n, s: sum_over(rest, at.at({first: n}), s)
+            )
+
+        zeros = [*combiner.start()] * len(rows)
+        return sum_over(contraction.kernel.reduced, point, zeros, start, stop)
