@@ -103,6 +103,23 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     return found if few and is_direct and is_streamed(found) else None
 
 
+def oriented(contraction: Contraction, target: Target) -> Contraction:
+    """With rows and columns exchanged, if that packs a few rows in place of a large right side."""
+    row, column = contraction.row, contraction.column
+    is_low = sizes.is_less(MIN_COLUMNS, extent(row)) and sizes.is_less(extent(row), _WIDE // 2)
+    is_large = (
+        min(estimate(extent(column)), estimate(indices.count(contraction.kernel.reduced))) > _WIDE
+    )
+    if (
+        is_low
+        and is_large
+        and all(_runs_along_depth(contraction, t) for t in contraction.side(column))
+    ):
+        tile = register_tile(target, contraction.reduction.dtype, extent(row))
+        return attrs.evolve(contraction, row=column, column=row, tile=tile)
+    return contraction
+
+
 def _runs_along_depth(contraction: Contraction, term: Term) -> bool:
     load = as_load(term)
     return load is not None and slope(load, contraction.kernel.reduced[-1]) == 1
@@ -135,7 +152,8 @@ def has_panels(contraction: Contraction) -> bool:
 
 
 def _has_few_strips(contraction: Contraction) -> bool:
-    return estimate(extent(contraction.row)) <= _FEW_STRIPS * contraction.tile.rows
+    rows = extent(contraction.row)
+    return isinstance(rows, int) and rows <= _FEW_STRIPS * contraction.tile.rows
 
 
 def is_streamed(contraction: Contraction) -> bool:

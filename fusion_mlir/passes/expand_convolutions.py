@@ -17,6 +17,8 @@ from fusion_mlir.passes.permute_rules import Layouts, permuted
 from fusion_mlir.passes.rewriting import Rewriter, apply_rules, made_by
 from fusion_mlir.targets import Options
 
+_SHORT_ROW = 32
+
 
 def expand_convolutions(module: ir.Module, options: Options) -> None:
     """Rewrites each convolution as views of its input and a matmul, or if depthwise a sum.
@@ -41,15 +43,28 @@ def _expand(layouts: Layouts, rewriter: Rewriter, step: Step) -> Value:
     given, spatial = step.attributes, x.ndim - 2
     to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
     first = permuted(rewriter, x, to_first) if given["channels_last"] else x
-    if weight.shape[1] == 1 and given["groups"] > 1:
-        result = _depthwise(rewriter, _windows(rewriter, first, step, 2), weight)
+    is_depthwise = weight.shape[1] == 1 and given["groups"] > 1
+    if is_depthwise and not _suits_channels_last(first):
+        result = _depthwise(rewriter, _windows(rewriter, first, step, 2), weight, 1)
     elif _is_pointwise(step) and not made_by(first, "permute"):
         result = _pointwise(rewriter, first, weight)
     else:
         windows = _windows(rewriter, permuted(rewriter, first, to_last), step, 1)
-        result = _dense(rewriter, windows, weight, given["groups"], spatial)
+        if is_depthwise:
+            taps = range(x.ndim, x.ndim + spatial)
+            windows = permuted(rewriter, windows, (*range(spatial + 1), *taps, spatial + 1))
+            result = _depthwise(rewriter, windows, weight, windows.ndim - 1)
+        else:
+            result = _dense(rewriter, windows, weight, given["groups"], spatial)
         result = layouts.carried(rewriter, result, to_first)
     return permuted(rewriter, result, to_last) if given["channels_last"] else result
+
+
+def _suits_channels_last(x: Value) -> bool:
+    """Whether they are stored last already, or would fill vectors that the rows would not."""
+    if (permute := made_by(x, "permute")) and permute.attributes["axes"][1] == x.ndim - 1:
+        return True
+    return sizes.is_less(x.shape[-1], _SHORT_ROW) and sizes.is_less(_SHORT_ROW, x.shape[1] + 1)
 
 
 def _is_pointwise(step: Step) -> bool:
@@ -118,19 +133,25 @@ def _dense(rewriter: Rewriter, windows: Value, weight: Value, groups: int, spati
     return rewriter.reshape(product, (*pixels, weight.shape[0]))
 
 
-def _depthwise(rewriter: Rewriter, windows: Value, weight: Value) -> Value:
-    """From `[batch, channels, space..., kernel...]` to `[batch, out, space...]`."""
-    spatial, dtype = weight.ndim - 2, weight.dtype
-    batch, channels, *rest = windows.shape
-    filters = rewriter.reshape(weight, (1, weight.shape[0], *[1] * spatial, *weight.shape[2:]))
-    shape = (batch, weight.shape[0], *rest)
-    if weight.shape[0] != channels:
-        windows = rewriter.reshape(windows, (batch, channels, 1, *rest))
-        windows = rewriter.broadcast(windows, (batch, channels, shape[1] // channels, *rest))
+def _depthwise(rewriter: Rewriter, windows: Value, weight: Value, axis: int) -> Value:
+    """Sums `[batch, space..., kernel...]` over the kernel; the channels are second, or last."""
+    outputs, _, *kernel = weight.shape
+    dtype, is_last = weight.dtype, axis > 1
+    before, channels, after = windows.shape[:axis], windows.shape[axis], windows.shape[axis + 1 :]
+    if outputs != channels:
+        windows = rewriter.reshape(windows, (*before, channels, 1, *after))
+        windows = rewriter.broadcast(windows, (*before, channels, outputs // channels, *after))
+    shape, ones = (*before, outputs, *after), [1] * len(kernel)
+    if is_last:
+        filters = permuted(rewriter, weight, (*range(1, weight.ndim), 0))
+        filters = rewriter.reshape(filters, (1, *ones, *kernel, outputs))
+    else:
+        filters = rewriter.reshape(weight, (1, outputs, *ones, *kernel))
     factors = [rewriter.reshape(windows, shape), rewriter.broadcast(filters, shape)]
     if (wide := dtypes.accumulator(dtype)) != dtype:
         factors = [rewriter.make("cast", factor, dtype=wide) for factor in factors]
-    taps = tuple(range(2 + spatial, len(shape)))
+    end = len(shape) - is_last
+    taps = tuple(range(end - len(kernel), end))
     total = rewriter.make("reduce", rewriter.make("mul", *factors), axes=taps, kind="sum")
-    total = rewriter.reshape(total, shape[: 2 + spatial])
+    total = rewriter.reshape(total, (*shape[: taps[0]], *shape[end:]))
     return total if wide == dtype else rewriter.make("cast", total, dtype=dtype)

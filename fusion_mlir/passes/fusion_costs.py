@@ -80,11 +80,13 @@ class Costs:
         return None
 
     def reason_to_reorder(self, view: Operation, reads: Sequence[Read]) -> str | None:
-        """A matmul that reads windows across a permute would pack a copy of every window."""
+        """Across a permute a matmul would pack every window, and a reduction gather each read."""
         if view.name == "permute" and view.attributes["axes"][-1] != len(view.inputs[0].shape) - 1:
             size = estimate(view.outputs[0].spec.size)
             if any(_feeds_matmul(read) and _distinct_places(read) > size for read in reads):
                 return "a matmul reads overlapping windows of it, so it is stored in that order"
+            if any(_is_reread_in_order(read, size) for read in reads):
+                return "a reduction reads each element many times, so it is stored in that order"
         return None
 
     def _joins_rows(self, tensor: TensorDescription, read: Read) -> bool:
@@ -106,6 +108,13 @@ def _distinct_places(read: Read) -> int:
 def _feeds_matmul(read: Read) -> bool:
     group, index = read
     return group.anchor == "matmul" and not set(group.reduced).isdisjoint(_variables(index))
+
+
+def _is_reread_in_order(read: Read, size: int) -> bool:
+    """Whether a reduction's vectors run along the last axis, and pass over it again and again."""
+    group, index = read
+    is_along = group.anchor == "reduce" and group.kept and index[-1] == group.kept[-1].expr
+    return bool(is_along) and estimate(indices.count(group.variables)) >= 2 * size
 
 
 def _evaluations(read: Read) -> int:

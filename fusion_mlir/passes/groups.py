@@ -32,6 +32,12 @@ def reduced_count(op: Operation) -> Size:
     )
 
 
+def _is_by_columns(reduce: Operation) -> bool:
+    """Whether the last axis is kept, so that vectors do best to run along it."""
+    shape = reduce.inputs[0].shape
+    return shape[-1] != 1 and len(shape) - 1 not in reduce.attributes["axes"]
+
+
 @attrs.define(eq=False)
 class Group:
     """A loop nest over `variables`. `anchor` names the collective that it is built around."""
@@ -104,6 +110,13 @@ class Group:
         if self.anchor not in ((None, "reduce") if op.name == "reduce" else (None,)):
             return f"the kernel that reads this {op.name} is already built around a {self.anchor}"
         if op.name == "reduce":
+            if (
+                order
+                and self._rest(order) == []
+                and order[-1] != self.kept[-1]
+                and _is_by_columns(op)
+            ):
+                return "the reduction's result is read transposed"
             fits = order is not None and self.can_reduce(order, reduced_count(op))
             return None if fits else "the kernel that reads this reduction has other rows"
         if order is None or self._rest(order) != [] or list(order[-1:]) != self.kept[-1:]:

@@ -134,6 +134,9 @@ PROGRAMS = {
             (130, 257, 300),
             (4, 1500, 1030),
             (41, 5003, 39),
+            (17, 1100, 1301),
+            (300, 20, 1100),
+            (1, 2050, 4100),
         ],
     ),
     attention: (
@@ -228,6 +231,43 @@ def test_matmul_in_other_dtypes_with_packed_weights(dtype):
     results = fm.jit(lambda x: (x @ held.T, x[:1] @ held.T, x @ x.T))(x)
     for result, wanted in zip(results, (x @ weight.T, x[:1] @ weight.T, x @ x.T), strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("rows", [49, 101, "rows"])
+def test_few_rows_meet_large_packed_weights(rows):
+    weight = whole_numbers((1100, 301), np.float32, 1)
+    held = fm.asarray(weight)
+    bound = compiled(
+        fm.record(lambda x: x @ held + 1, fm.TensorSpec((rows, 1100), "float32")), HOST
+    )
+    for count in (1, 7, 96, 97, 200) if rows == "rows" else [rows]:
+        x = whole_numbers((count, 1100), np.float32, 0)
+        [result] = bound.arrays([fenced(x, at_end=True)], {})
+        np.testing.assert_array_equal(result, x @ weight + 1, strict=True)
+
+
+@pytest.mark.parametrize(("shape", "stride"), [((2, 35, 9, 7), 1), ((1, 6, 11, 40), 2)])
+def test_depthwise_convolutions_in_either_layout(shape, stride):
+    channels = shape[1]
+    x = whole_numbers(shape, np.float32, 0)
+    mixing = whole_numbers((channels, channels, 3, 3), np.float32, 1)
+    filters = whole_numbers((2 * channels, 1, 3, 5), np.float32, 2)
+
+    def ours(x, mixing, filters):
+        inputs = x, fm.ops.conv2d(x, mixing, padding=1)
+        return [
+            fm.ops.conv2d(y, filters, stride=stride, padding=2, groups=channels) for y in inputs
+        ]
+
+    def cells(x, padding, kernel):
+        padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+        return sliding_window_view(padded, kernel, axis=(2, 3))
+
+    mixed = np.einsum("nchwij,ocij->nohw", cells(x, 1, (3, 3)), mixing)
+    for result, y in zip(fm.jit(ours)(x, mixing, filters), (x, mixed), strict=True):
+        patches = cells(y.repeat(2, axis=1), 2, (3, 5))[:, :, ::stride, ::stride]
+        np.testing.assert_array_equal(result, np.einsum("nchwij,cij->nchw", patches, filters[:, 0]))
 
 
 def test_long_sums_lose_no_precision():

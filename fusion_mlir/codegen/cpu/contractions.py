@@ -35,6 +35,7 @@ _CHUNK_DEPTH = 256
 
 
 def contraction_launches(contraction: Contraction, target: Target) -> list[Launch]:
+    contraction = contractions.oriented(contraction, target)
     length = _chunk_length(contraction)
     maps, packed = contractions.pack(contraction, in_chunks=length is not None)
     launches = [map_launch(each, target) for each in maps]
@@ -94,7 +95,7 @@ def _group_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[int, 
 
 
 def _launch(contraction: Contraction, target: Target) -> Launch:
-    """A group is one block, whose rows stay cached, or a block for each strip: then its panels do."""
+    """A group is one block, whose rows stay cached; or a block a strip, and its panels do."""
     tile, is_one_block = contraction.tile, _is_bound_by_panels(contraction)
     rows, columns = extent(contraction.row), extent(contraction.column)
     strips, panels = _group_shape(contraction, is_one_block=is_one_block)

@@ -54,7 +54,7 @@ class Ahead:
 
 
 def _streams(kernel: Kernel, lanes: Symbol) -> list[Load]:
-    """One access to each large buffer that is passed over about once, contiguously along `lanes`."""
+    """An access to each large buffer that is read about once, contiguously along `lanes`."""
 
     def suits(load: Load) -> bool:
         is_reread = estimate(kernel.points) > 2 * estimate(load.buffer.size) and not load.lookups
