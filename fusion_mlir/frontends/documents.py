@@ -105,7 +105,7 @@ def _unpack(data: bytes, path: str) -> list[Any]:
     unpacker = msgpack.Unpacker(
         max_buffer_size=len(data), strict_map_key=False, object_pairs_hook=_map_or_pairs
     )
-    values = []
+    values: list[Any] = []
     try:
         unpacker.feed(data)
         while not values or unpacker.tell() < len(data):

@@ -94,9 +94,9 @@ class Primitive:
             raise ArgumentError(f"{self.name} takes the attributes {wanted}, not {given}")
         for name, kind in self.attributes.items():
             if not _is_of_kind(attributes[name], kind):
-                wanted = kind.value if isinstance(kind, Kind) else " or ".join(kind)
+                allowed = kind.value if isinstance(kind, Kind) else " or ".join(kind)
                 raise ArgumentError(
-                    f"{self.name}: {name} must be {wanted}, not {attributes[name]!r}"
+                    f"{self.name}: {name} must be {allowed}, not {attributes[name]!r}"
                 )
 
 

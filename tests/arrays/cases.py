@@ -19,7 +19,7 @@ divmod(n, 4), divmod(7.5, m), n % -3, m // 0.25, n << 2, 1 << k, ~b, +n, abs(n)
 np.multiply.outer(v, w), np.subtract.outer(n, 1), np.equal.outer(i, k)
 """),
     "elements": lines("""
-np.where(b, m, 0), np.where(b, f, 2.5), np.where(n, 1, 0), np.where(b, n, 0.5), np.where(u, u, -1)
+np.where(b, m, 0), np.where(b, f, 2.5), np.where(n, 1, 0), np.where(b, n, 0.5), np.where(u, u, 255)
 np.select([m > 1, m > 0], [f, n], -1), np.choose(k, [v, w, 1, 2.5]), np.choose(i, [v, w], mode="wrap")
 np.clip(m, -0.5, 0.5), f.clip(0), f.clip(max=m), np.clip(u, -5, 300), np.clip(n, 1, 2.5)
 np.round(m * 9), m.round(2), f.round(1), np.around(n * 7, -1), round(s[()]), np.fix(m * 3)
