@@ -9,12 +9,15 @@ import attrs
 from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, nests
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
-from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Buffer
 from fusion_mlir.targets import Target
 
 ATTENTION = "attention"
+# Each strip reads both right sides whole. That beats storing the scores if those sides are
+# no deeper than this together, or else small enough to stay in the cache.
+_SHALLOW, _CACHED_BYTES = 512, 1 << 20
 
 
 @attrs.frozen
@@ -32,6 +35,12 @@ class Attention:
     @property
     def weights(self) -> Buffer:
         return self.weighting.writes[0]
+
+    @property
+    def saves_traffic(self) -> bool:
+        depth = estimate(count(self.scoring.kernel.reduced) + extent(self.mixing.column))
+        sides = depth * estimate(extent(self.scoring.column)) * self.scores.dtype.itemsize
+        return depth <= _SHALLOW or sides <= _CACHED_BYTES
 
 
 def _goes_by_rows(

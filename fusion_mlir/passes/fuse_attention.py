@@ -25,7 +25,8 @@ def fuse_attention(module: ir.Module, options: Options) -> None:
     """Runs matmul, softmax and matmul a few rows at a time, so that no scores are stored.
 
     Any row reduction may stand in the middle, with whatever scale or mask was fused into it. The
-    new kernel's function calls the three that it replaces.
+    new kernel's function calls the three that it replaces. Deep matmuls with large right sides,
+    such as two layers around a norm, stay apart.
     """
     functions = read_functions(module)
     joiner = _Joiner(functions, options)
@@ -99,6 +100,7 @@ class _Joiner:
             and 2 * (buffers + len(unfolded.symbols)) <= target.max_constant_words
         )
         found = fits and len(unfolded.kernels) == 3 and as_attention(unfolded.kernels, target)
-        if found and target.kind != "cpu" and as_streamed(found, target) is None:
+        if not found:
             return None
-        return function if found else None
+        pays = found.saves_traffic if target.kind == "cpu" else as_streamed(found, target)
+        return function if pays else None

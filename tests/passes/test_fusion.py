@@ -76,6 +76,11 @@ CASES = {
         HEADS,
         ["contraction", "row_reduction", "contraction"],
     ),
+    "large layers around a reduction": (
+        lambda x, w, v: softmax(x @ w) @ v,
+        [spec("rows", 3072), spec(3072, 768), spec(768, 5000)],
+        ["contraction", "row_reduction", "contraction"],
+    ),
     "other rows": (
         lambda x: (x - x.max(0)).sum(1),
         [MATRIX],

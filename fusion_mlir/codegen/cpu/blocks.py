@@ -211,7 +211,8 @@ class _Corner:
         right, total = contraction.side(contraction.column), extent(contraction.row)
         rows = [top + number for number in range(height)]
         if not isinstance(total, int):
-            rows = [sizes.minimum(row, total - 1) for row in rows]
+            last = sizes.maximum(total - 1, 0)  # A row known not to be negative divides cheaply.
+            rows = [sizes.minimum(row, last) for row in rows]
 
         def step(at: Point, sums: State) -> State:
             look_ahead(at)

@@ -91,7 +91,9 @@ class Scope:
         if name in self._values or not name:
             return self._values.get(name)
         if name in self._stored:
-            weight = build.weight(tensors.array_of(self._stored[name], self._model.file))
+            array = tensors.array_of(self._stored[name], self._model.file)
+            with Originating(Origin("initializer", f"tensor {name!r}")):
+                weight = build.weight(array)
             self._model.weights[weight] = name
             return self._values.setdefault(name, weight)
         if name in self._makers:
