@@ -51,6 +51,11 @@ def _within(variable: Symbol, chunk: Symbol, length: Size) -> Symbol:
     return Symbol(f"{variable.name}w", length)
 
 
+def longest(length: Size, kernel: Kernel) -> Size:
+    """The length of the first row: only the last chunk of a split row is shorter."""
+    return sizes.substitute(length, dict.fromkeys(kernel.kept, 0))
+
+
 def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tuple[Kernel, Kernel]:
     """Partial results for chunks of the outermost reduced variable, and a kernel that ends them.
 

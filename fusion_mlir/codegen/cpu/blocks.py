@@ -12,13 +12,13 @@ from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.cpu import prefetches
 from fusion_mlir.codegen.cpu.division import even_share, fitted_width
-from fusion_mlir.codegen.cpu.reductions import longest
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, contractions
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, estimate, extent, position
+from fusion_mlir.kernels.splitting import longest
 from fusion_mlir.kernels.terms import Buffer
 from fusion_mlir.targets import Target
 

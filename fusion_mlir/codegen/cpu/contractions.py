@@ -11,13 +11,14 @@ from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.cpu.blocks import Block
 from fusion_mlir.codegen.cpu.division import even_share
 from fusion_mlir.codegen.cpu.maps import map_launch
-from fusion_mlir.codegen.cpu.reductions import longest, reduction_launches
+from fusion_mlir.codegen.cpu.reductions import reduction_launches
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import contractions, splitting
 from fusion_mlir.kernels.contractions import Contraction, is_streamed
 from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.splitting import longest
 from fusion_mlir.targets import Target
 
 # The multiply-adds of one group: about a tenth of a millisecond.

@@ -18,6 +18,7 @@ from fusion_mlir.graph.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, deviations, nests, splitting, terms
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
+from fusion_mlir.kernels.splitting import longest
 from fusion_mlir.kernels.terms import Reduce, Term
 from fusion_mlir.targets import Target
 
@@ -121,11 +122,6 @@ def _for_reuse(kernel: Kernel) -> list[Symbol]:
     return sorted(
         kernel.kept, key=lambda v: v not in largest.variables and sizes.is_less(extent(v), _STREAMS)
     )
-
-
-def longest(length: Size, kernel: Kernel) -> Size:
-    """The length of the first row: only the last chunk of a split row is shorter."""
-    return sizes.substitute(length, dict.fromkeys(kernel.kept, 0))
 
 
 @attrs.frozen

@@ -91,6 +91,8 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
                 carry = join(carry, total)
             return [carry]
 
-        body.loops.fold(0, sizes.ceildiv(length, batch * teams.size), [start], step)
+        # Teams exchange values in step, so one with a short row takes as many steps as the others.
+        longest = splitting.longest(extent(variable), kernel)
+        body.loops.fold(0, sizes.ceildiv(longest, batch * teams.size), [start], step)
 
     return Launch.of(kernel, sizes.ceildiv(rows, teams.count), emit, teams.threads)
