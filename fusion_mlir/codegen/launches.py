@@ -14,7 +14,7 @@ from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.entry import create
 from fusion_mlir.codegen.frames import Frame
 from fusion_mlir.codegen.gpu.memory import GpuMemory
-from fusion_mlir.codegen.gpu.strict_floats import make_strict
+from fusion_mlir.codegen.gpu.strictness import make_strict
 from fusion_mlir.codegen.subnormals import keeping_subnormals
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size, Symbol

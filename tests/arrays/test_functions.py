@@ -38,7 +38,7 @@ def default_or_thorough(family):
     return pytest.param(family, marks=() if family == "writes" else pytest.mark.thorough)
 
 
-@pytest.mark.parametrize("family", map(default_or_thorough, FAMILIES))
+@pytest.mark.parametrize("family", [*map(default_or_thorough, FAMILIES)])
 def test_compiled(family):
     harness.check(FAMILIES[family], harness.compiled, **tolerance(family))
 

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion_mlir as fm
+from fusion_mlir.settings import default_device
 from tools import numpy_reference
 
 
@@ -29,9 +30,9 @@ def test_a_tensor_is_a_snapshot_and_so_is_what_was_read():
 def test_asarray_takes_any_layout_and_nested_data():
     source = np.arange(12, dtype=">i4").reshape(3, 4).T[::2]
     t = fm.asarray(source)
-    assert (t.shape, t.dtype, t.device, len(t)) == ((2, 3), np.int32, "cpu", 2)
+    assert (t.shape, t.dtype, t.device, len(t)) == ((2, 3), np.int32, default_device(), 2)
     assert t.tolist() == [row.tolist() for row in t] == source.tolist()
-    assert fm.asarray(t) is t and t.to("cpu") is t
+    assert fm.asarray(t) is t and t.to(t.device) is t
     assert fm.asarray([[1, 2.5]], "float32").dtype == np.float32
     assert fm.asarray([t[0], [7, 8, 9]]).tolist() == [[0, 4, 8], [7, 8, 9]]
 
@@ -52,7 +53,7 @@ def test_creation():
 
 def test_conversions_copies_and_pickles():
     t, s = fm.asarray(np.array([1.5, 2], "f4")), fm.asarray(3)
-    assert repr(t) == "Tensor([1.5, 2. ], dtype=float32, device='cpu')"
+    assert repr(t) == f"Tensor([1.5, 2. ], dtype=float32, device='{default_device()}')"
     assert (str(t), f"{s:03d}", float(s), "abcd"[s], bool(s)) == (
         "[1.5 2. ]",
         "003",

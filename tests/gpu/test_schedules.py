@@ -141,6 +141,17 @@ def test_long_variances_read_their_data_once(dtype, device):
     assert build_program(variance, Options(device.target)).launches == 2
 
 
+@pytest.mark.parametrize("portable", [False, True])
+def test_positions_are_compared_with_constants(device, portable):
+    def compared(x):
+        places = np.arange(x.shape[0])
+        return places < 3, places >= 2, np.less(4, places), places.astype(np.uint64) <= 1
+
+    graph = fm.record(compared, fm.TensorSpec(("n",), "float32"))
+    x = np.zeros(7, np.float32)
+    np.testing.assert_array_equal(fm.compile(graph, device.name, portable=portable)(x), compared(x))
+
+
 def test_extrema_with_nans_and_ties(device):
     def extrema(x):
         kinds = ("max", "argmax", "argmin")

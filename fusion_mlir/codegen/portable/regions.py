@@ -14,7 +14,7 @@ from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.entry import create, opaque
 from fusion_mlir.codegen.frames import Frame
-from fusion_mlir.codegen.gpu.strict_floats import make_strict
+from fusion_mlir.codegen.gpu.strictness import make_strict
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.memory import Memory
 from fusion_mlir.graph import dtypes, sizes

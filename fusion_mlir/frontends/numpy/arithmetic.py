@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from fusion_mlir.frontends.numpy.table import UFUNCS
 from fusion_mlir.graph import build, dtypes
@@ -118,7 +119,8 @@ def _nextafter(x: Value, y: Value) -> Value:
     moved = select((x < y).equals(x > 0), bits + 1, bits - 1).bitcast(x.dtype)
     tiny = constant(ml_dtypes.finfo(x.dtype).smallest_subnormal, x.dtype)
     result = select(x.equals(0), copysign(tiny, y), moved)
-    tie = x if x.dtype == dtypes.FLOAT16 else y  # NumPy's own loop differs from C in zero's sign.
+    # Up to 2.4, NumPy's float16 loop differs from C in the sign of zero.
+    tie = x if x.dtype == dtypes.FLOAT16 and np.lib.NumpyVersion(np.__version__) < "2.5.0" else y
     return select(isnan(x) | isnan(y), x + y, select(x.equals(y), tie, result))
 
 

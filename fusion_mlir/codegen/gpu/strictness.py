@@ -1,7 +1,8 @@
-"""Rewrites emitted float arithmetic so that Vulkan's drivers cannot take their liberties with it.
+"""Rewrites emitted arithmetic so that Vulkan's drivers cannot take their liberties with it.
 
 NVIDIA's assumes that there is no NaN and no negative zero wherever that simplifies an expression,
 divides by a constant through its reciprocal, and approximates float32 quotients and roots.
+Mesa 22.3 gets the order of a widened 32-bit integer and a 64-bit constant wrong.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ from iree.compiler.dialects import arith, math
 
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.machine import Machine
-from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64, INT32
+from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
-_FLOATS = {"f32": FLOAT32, "f64": FLOAT64}
+_DTYPES = {"f32": FLOAT32, "f64": FLOAT64, "i64": INT64}
 
 
 def make_strict(block: ir.Block, machine: Machine) -> None:
@@ -25,7 +26,9 @@ def make_strict(block: ir.Block, machine: Machine) -> None:
         return
     zero = Lanes(machine.zero, INT32, 1)
     for op in [op for op in _operations(block) if op.name in _RULES]:
-        operands = [Lanes(x, _FLOATS[str(x.type)], 1) for x in op.operands]
+        if (dtype := _DTYPES.get(str(op.operands[0].type))) is None:
+            continue
+        operands = [Lanes(x, dtype, 1) for x in op.operands]
         with ir.InsertionPoint(op):
             replacement = _RULES[op.name](op, zero, *operands)
         if replacement is not None:
@@ -67,6 +70,12 @@ def _compare(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
     return None
 
 
+def _compare_integers(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> None:
+    """Either side may turn out to be the constant, and hiding the other one serves as well."""
+    if op.attributes["predicate"].value not in (arith.CmpIPredicate.eq, arith.CmpIPredicate.ne):
+        op.operands[1] = (y | zero.convert(INT64)).value
+
+
 def _shows_zero(x: Lanes) -> bool:
     """Whether it is zero, or a choice of which one side is."""
     owner, sides = x.value.owner, [x.value]
@@ -94,6 +103,7 @@ def _root(op: ir.Operation, zero: Lanes, x: Lanes) -> Lanes:
 
 _RULES: dict[str, Callable[..., Lanes | None]] = {
     "arith.cmpf": _compare,
+    "arith.cmpi": _compare_integers,
     "arith.addf": _add_or_multiply,
     "arith.subf": _add_or_multiply,
     "arith.mulf": _add_or_multiply,
