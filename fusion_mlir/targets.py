@@ -23,6 +23,7 @@ class Target:
     vector_bytes: int = 16
     vector_registers: int = 16
     has_fma: bool = True
+    has_float64: bool = True
     max_bindings: int = 32
     max_constant_words: int = 64
     standalone: bool = False  # For IREE's own tools and C API, in place of our runtime.

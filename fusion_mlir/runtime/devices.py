@@ -12,6 +12,7 @@ from fusion_mlir.runtime import forks, gpu
 from fusion_mlir.runtime.cpu import Cpu
 from fusion_mlir.runtime.cuda import Cuda
 from fusion_mlir.runtime.device import Device
+from fusion_mlir.runtime.vulkan import Vulkan
 
 __all__ = ["Device", "devices", "get_device"]
 
@@ -45,7 +46,7 @@ def get_device(name: str | Device | None = None) -> Device:
 def _open(kind: str, number: int) -> Device:
     if kind == "cpu":
         return Cpu()
-    return Cuda(number) if kind == "cuda" else gpu.Gpu(kind, number)
+    return Cuda(number) if kind == "cuda" else Vulkan(number)
 
 
 def devices() -> list[str]:

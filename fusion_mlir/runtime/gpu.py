@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
 import ctypes
@@ -85,8 +86,9 @@ class Gpu(Device):
         super().__init__(name, self._find_target(), self._new_pool(self._allocate))
         self.pool.limit = _MOST_IDLE_BYTES
 
+    @abc.abstractmethod
     def _find_target(self) -> targets.Target:
-        return targets.VULKAN
+        """What to compile for, as the device itself says."""
 
     @staticmethod
     def _new_pool(allocate: Callable[[int], Block]) -> Pool:
@@ -139,8 +141,6 @@ class Gpu(Device):
         return self._fence_at(timeline, now), signal
 
     def _allocate(self, capacity: int) -> Block:
-        if self.target.kind == "vulkan" and capacity > targets.VULKAN_REACH:
-            raise DeviceError(f"{self} could not allocate {capacity:,} bytes: the limit is 2 GiB")
         runtime = iree()
         with self._calling(f"allocate {capacity:,} bytes"):
             buffer = self._hal.allocator.allocate_buffer(

@@ -8,6 +8,7 @@ import pytest
 
 import fusion_mlir as fm
 from fusion_mlir.errors import DeviceError, DTypeError
+from fusion_mlir.runtime import devices, vulkan
 from tests.codegen.graphs import device_or_skip
 
 pytestmark = pytest.mark.thorough
@@ -56,6 +57,36 @@ def test_a_process_with_work_in_flight_exits_cleanly(name):
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.fixture
+def modest_vulkan(monkeypatch):
+    """The real device, believed to have the abilities of a phone's."""
+    name = device_or_skip("vulkan").description
+    modest = vulkan.Abilities(frozenset({"float64", "int8"}), most_bindings=8, most_bytes=1 << 20)
+    monkeypatch.setattr(vulkan, "abilities_by_name", lambda: {name: modest})
+    monkeypatch.setattr(devices, "_opened", {})
+    return devices.get_device("vulkan")
+
+
+def test_vulkan_reports_its_abilities():
+    device = device_or_skip("vulkan")
+    assert any(device.abilities is each for each in vulkan.abilities_by_name().values())
+    assert device.abilities.most_bytes >= 1 << 27 and device.abilities.most_bindings >= 4
+    if "llvmpipe" in device.description:
+        assert device.abilities == vulkan.Abilities()
+
+
+def test_code_keeps_within_what_a_vulkan_device_can_do(modest_vulkan):
+    x = np.arange(1, 9, dtype=np.float32)
+    for dtype in ("float64", "int8"):
+        with pytest.raises(DeviceError, match=f"lacks {dtype}"):
+            fm.jit(lambda x: x + 1, device="vulkan")(x.astype(dtype))
+    with pytest.raises(DeviceError, match="its limit is 1,048,576"):
+        fm.sync(fm.ones(1 << 19, "float32", device="vulkan"))
+    assert modest_vulkan.target.max_bindings == 8
+    root_of_mean = fm.jit(lambda arrays: np.sqrt(sum(arrays) / 20), device="vulkan")
+    np.testing.assert_allclose(root_of_mean([x.copy() for _ in range(20)]), np.sqrt(x), rtol=1e-6)
 
 
 @pytest.fixture

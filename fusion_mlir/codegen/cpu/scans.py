@@ -54,7 +54,7 @@ def _is_float_product(scan: Scan) -> bool:
 def _launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
     [variable], scan = kernel.reduced, _scan(kernel)
     native = choice.native_width(kernel, lanes, target)
-    weight = reductions.longest(extent(variable), kernel)
+    weight = splitting.longest(extent(variable), kernel)
     if lanes == variable:
         width = 1 if _is_float_product(scan) else fitted_width(min(native, 16), 1, extent(lanes))
         division = Division(kernel.kept, weight=weight)

@@ -25,12 +25,13 @@ def make_strict(block: ir.Block, machine: Machine) -> None:
     if not machine.is_vulkan or machine.zero is None:
         return
     zero = Lanes(machine.zero, INT32, 1)
-    for op in [op for op in _operations(block) if op.name in _RULES]:
+    rules = _RULES | _THROUGH_FLOAT64 if machine.target.has_float64 else _RULES
+    for op in [op for op in _operations(block) if op.name in rules]:
         if (dtype := _DTYPES.get(str(op.operands[0].type))) is None:
             continue
         operands = [Lanes(x, dtype, 1) for x in op.operands]
         with ir.InsertionPoint(op):
-            replacement = _RULES[op.name](op, zero, *operands)
+            replacement = rules[op.name](op, zero, *operands)
         if replacement is not None:
             op.result.replace_all_uses_with(replacement.value)
             op.erase()
@@ -107,6 +108,8 @@ _RULES: dict[str, Callable[..., Lanes | None]] = {
     "arith.addf": _add_or_multiply,
     "arith.subf": _add_or_multiply,
     "arith.mulf": _add_or_multiply,
+}
+_THROUGH_FLOAT64: dict[str, Callable[..., Lanes | None]] = {
     "arith.divf": _divide,
     "math.sqrt": _root,
 }

@@ -1,0 +1,121 @@
+"""What only Vulkan devices have: limits and optional dtypes, which IREE does not report."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+import struct
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from fusion_mlir import targets
+from fusion_mlir.errors import DeviceError
+from fusion_mlir.runtime.gpu import Gpu
+from fusion_mlir.runtime.pool import Block
+from fusion_mlir.targets import Target
+
+_LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
+_VERSION_1_1 = 1 << 22 | 1 << 12
+# The tags of Vulkan's structures.
+_APPLICATION, _INSTANCE, _FEATURES, _NARROW_FEATURES = 0, 1, 1000059000, 1000082000
+_PROPERTIES_BYTES, _FEATURES_BYTES = 824, 240
+# Of VkPhysicalDeviceProperties: the type, the name, and two of the limits.
+_PROPERTIES = struct.Struct("16x I 256s 48x I 44x I")
+_PROCESSOR = 4
+
+# A SPIR-V module starts with five words, and then lists the capabilities that it needs.
+_MODULE = re.compile(rb"\x03\x02\x23\x07.{16}((?:\x11\x00\x02\x00.{4})+)", re.DOTALL)
+_CAPABILITIES = {9: "float16", 10: "float64", 11: "int64", 22: "int16", 39: "int8"}
+
+
+@attrs.frozen
+class Abilities:
+    """The defaults are what an artifact's code may use."""
+
+    lacking: frozenset[str] = frozenset()
+    most_bindings: int = targets.VULKAN.max_bindings
+    most_bytes: int = targets.VULKAN_REACH
+
+
+def _structure(layout: str, *fields: int) -> ctypes.Array[ctypes.c_char]:
+    return ctypes.create_string_buffer(struct.pack(layout, *fields))
+
+
+def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, Abilities]:
+    properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
+    loader.vkGetPhysicalDeviceProperties(device, properties)
+    kind, name, most_bytes, most_bindings = _PROPERTIES.unpack_from(properties)
+    narrow = _structure("I P 8x", _NARROW_FEATURES, 0)
+    features = _structure(f"I P {_FEATURES_BYTES}x", _FEATURES, ctypes.addressof(narrow))
+    loader.vkGetPhysicalDeviceFeatures2(device, features)
+    present = struct.unpack_from("16x 2I", narrow) + struct.unpack_from("172x 3I", features)
+    optional = zip(("float16", "int8", "float64", "int64", "int16"), present, strict=True)
+    return name.partition(b"\0")[0].decode(errors="replace"), Abilities(
+        frozenset(dtype for dtype, is_present in optional if not is_present),
+        min(most_bindings, targets.VULKAN.max_bindings),
+        # Lavapipe states the least range that Vulkan allows, and reads any.
+        targets.VULKAN_REACH if kind == _PROCESSOR else min(most_bytes, targets.VULKAN_REACH),
+    )
+
+
+@functools.cache
+def abilities_by_name() -> Mapping[str, Abilities]:
+    try:
+        loader = ctypes.CDLL(_LOADERS.get(sys.platform, "libvulkan.so.1"))
+    except OSError as error:
+        raise DeviceError(f"no vulkan driver is usable here: {error}") from None
+    application = _structure("I 40x I", _APPLICATION, _VERSION_1_1)
+    request = _structure("I 20x P 32x", _INSTANCE, ctypes.addressof(application))
+    instance, count = ctypes.c_void_p(), ctypes.c_uint32()
+    if status := loader.vkCreateInstance(request, None, ctypes.byref(instance)):
+        raise DeviceError(f"no vulkan driver is usable here: error {status}")
+    try:
+        loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), None)
+        found = (ctypes.c_void_p * count.value)()
+        loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), found)
+        return dict(_describe(loader, ctypes.c_void_p(each)) for each in found[: count.value])
+    finally:
+        loader.vkDestroyInstance(instance, None)
+
+
+def _dtypes_in(code: bytes) -> set[str]:
+    listed = b"".join(_MODULE.findall(code))
+    return {_CAPABILITIES[n] for _, n in struct.iter_unpack("<II", listed) if n in _CAPABILITIES}
+
+
+class Vulkan(Gpu):
+    def __init__(self, number: int) -> None:
+        super().__init__("vulkan", number)
+
+    @functools.cached_property
+    def abilities(self) -> Abilities:
+        """IREE's description of a device starts with its name."""
+        known = abilities_by_name()
+        name = max(filter(self.description.startswith, known), key=len, default="")
+        return known.get(name, Abilities())
+
+    def _find_target(self) -> Target:
+        return attrs.evolve(
+            targets.VULKAN,
+            max_bindings=self.abilities.most_bindings,
+            has_float64=self.abilities.lacking.isdisjoint({"float64", "int64"}),
+        )
+
+    def _allocate(self, capacity: int) -> Block:
+        if capacity > (limit := self.abilities.most_bytes):
+            raise DeviceError(
+                f"{self} could not allocate {capacity:,} bytes: its limit is {limit:,}"
+            )
+        return super()._allocate(capacity)
+
+    def entry_point(self, function: Any, code: bytes) -> Any:
+        """A driver need not check that a kernel suits it."""
+        if lacking := sorted(self.abilities.lacking & _dtypes_in(code)):
+            raise DeviceError(
+                f"{self} ({self.description}) lacks {' and '.join(lacking)}, which this code uses"
+            )
+        return super().entry_point(function, code)
