@@ -83,10 +83,13 @@ def _compiled(graph: Graph, options: Options, reason: str) -> Program:
 
 def _without_folders(graph: Graph) -> Graph:
     """Where the source lay must not change the file's bytes, or be shipped with it."""
-    short = {
-        origin: attrs.evolve(origin, file=re.split(r"[/\\]", origin.file)[-1])
-        for origin in {op.origin for op in graph.operations}
-    }
+
+    def shortened(place: str) -> str:
+        is_quoted_name = place.endswith(("'", '"'))  # Of an ONNX node, and may have slashes.
+        return place if is_quoted_name else re.split(r"[/\\]", place)[-1]
+
+    origins = {op.origin for op in graph.operations}
+    short = {origin: attrs.evolve(origin, file=shortened(origin.file)) for origin in origins}
     operations = (attrs.evolve(op, origin=short[op.origin]) for op in graph.operations)
     return attrs.evolve(graph, operations=tuple(operations))
 

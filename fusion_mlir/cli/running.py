@@ -103,7 +103,8 @@ def inputs_for(model: Artifact, arguments: argparse.Namespace, *, made_up: bool)
         needed = ", ".join(f"{name} ({spec})" for name, spec in missing.items())
         raise ArgumentError(f"missing input {needed}; give --input NAME=FILE.npy, or --random")
     chosen = "".join(f", {name} = {size}" for name, size in symbols.items())
-    terminal.note(f"using random values for {', '.join(missing)}{chosen}")
+    advice = "; --size NAME=N changes a size" if symbols and not arguments.size else ""
+    terminal.note(f"using random values for {', '.join(missing)}{chosen}{advice}")
     return given | inputs.random_inputs(
         missing, symbols, arguments.seed, lambda drawn: model.run(given | drawn)
     )

@@ -6,6 +6,7 @@ from onnx.reference import ReferenceEvaluator
 
 import fusion_mlir as fm
 from tests.onnx.models import load, model, run_together
+from tests.reference import evaluate
 
 # Every body may use these.
 PRELUDE = """
@@ -57,6 +58,11 @@ CHAINS = {
         """f = Cast<to = 1>(column_list)  h = Constant<value_float = 0.5>()  g = Mul(f, h)
         c = Ceil(g)  k = Cast<to = 7>(c)  y = Slice(x, first, k, second)""",
         "n, floordiv(m + 1, 2)",
+    ),
+    "second chunk as TorchScript writes it": (
+        """more = Add(column_list, one)  half = Div(more, two)  both = Mul(half, two)
+        y = Slice(x, half, both, second)""",
+        "n, -floordiv(m + 1, 2) + m",
     ),
     "floor division as TorchScript writes it": (
         """q = Div(columns, two)  a = Less(columns, zero)  b = Less(two, zero)  signs = Xor(a, b)
@@ -147,6 +153,28 @@ def test_what_depends_on_a_symbol_asks_for_its_value(body):
         load(chain(body))
     [wanted] = ReferenceEvaluator(chain(body)).run(None, {"x": np.ones((10, 3), np.float32)})
     assert load(chain(body), shapes={"x": (10, 3)}).outputs["y"].shape == wanted.shape
+
+
+@pytest.mark.parametrize(
+    ("options", "scale", "length", "wanted"),
+    [
+        ('coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"', 0.2, 30, 5),
+        ('mode = "linear"', 1.2, 4, 1),
+    ],
+)
+def test_resizing_steps_as_in_pytorch(options, scale, length, wanted):
+    text = f"""g (float[{length}] x) => (float[] y) {{
+        s = Constant<value_floats = [{scale}]>()  y = Resize<{options}>(x, , s) }}"""
+    x = np.arange(length, dtype=np.float32)
+    np.testing.assert_array_equal(evaluate(load(model(text)), {"x": x})["y"], x[::wanted])
+
+
+def test_an_artifact_keeps_the_names_of_nodes(tmp_path):
+    proto = model("g (float[3] x, int64[1] i) => (float[] y) { y = Gather(x, i) }")
+    proto.graph.node[0].name = "/words/Gather"
+    fm.compile(load(proto), targets=["cpu-host"]).save(tmp_path / "words.fusion")
+    with pytest.raises(IndexError, match="node '/words/Gather'"):
+        fm.load(tmp_path / "words.fusion")(np.ones(3, np.float32), np.array([3]))
 
 
 def test_a_cache_may_be_empty():

@@ -16,7 +16,7 @@ from fusion_mlir.frontends.onnx.shapes import axes_of
 from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
 from fusion_mlir.graph import build, dtypes, guards
 from fusion_mlir.graph import sizes as algebra
-from fusion_mlir.graph.dtypes import FLOAT64, INT64
+from fusion_mlir.graph.dtypes import FLOAT64, INT64, DType
 from fusion_mlir.graph.sizes import Size
 from fusion_mlir.graph.values import Value, constant, elementwise
 from fusion_mlir.ops import checks
@@ -42,6 +42,11 @@ class _Stretch:
     above: Size
     below: Size
     region: Sequence[float] = (0.0, 1.0)
+    precision: DType = FLOAT64
+
+    def _unscaled(self, places: Value) -> Value:
+        """Rounded as the scale was, or 1 over a float32 0.2 would fall short of 5."""
+        return (places * self.below / self.above).astype(self.precision).astype(FLOAT64)
 
     def positions(self, transform: str) -> Value:
         """Where each element of the result lies in the input. Dividing last keeps ties exact."""
@@ -49,14 +54,14 @@ class _Stretch:
         intervals = symbolic.larger(self.count - 1, 1)
         several = constant(self.count, INT64) > 1
         if transform == "asymmetric":
-            return steps * self.below / self.above
+            return self._unscaled(steps)
         if transform == "align_corners":
             return steps * last / intervals
         if transform == "tf_crop_and_resize":
             start, end = self.region
             offsets = build.select(several, steps * (end - start) / intervals, (end - start) / 2)
             return (offsets + start) * last
-        centres = (steps + 0.5) * self.below / self.above - 0.5
+        centres = self._unscaled(steps + 0.5) - 0.5
         if transform == "half_pixel_symmetric":
             covered = constant(self.count, FLOAT64) * self.below / self.above
             return centres + (self.size - covered) / 2
@@ -71,7 +76,8 @@ def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_Stretch]:
         # The product is rounded as a float32, which makes 10 times 0.7 come to 7.
         product = constant(x.shape[axis], scales.dtype) * scale
         count = known.size(product.astype(INT64), "the size at this scale")
-        stretches.append(_Stretch(axis, x.shape[axis], count, *scale.as_integer_ratio()))
+        above, below = scale.as_integer_ratio()
+        stretches.append(_Stretch(axis, x.shape[axis], count, above, below, precision=scales.dtype))
     return stretches
 
 
@@ -167,6 +173,8 @@ def resize(
         ]
     if blend is not None:
         one_of(f"the dtype for {mode} resizing", x.dtype, *dtypes.FLOATS)
+    if not crops and all(each.count == each.size for each in stretches):
+        return x  # Whatever the scale, as in ONNX Runtime and PyTorch.
     repeats = blend is None and (
         (transform, nearest_mode) == ("asymmetric", "floor")
         or (transform in _CENTRED and nearest_mode.startswith("round"))

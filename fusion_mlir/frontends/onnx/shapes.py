@@ -139,7 +139,7 @@ def _place(bound: Size, size: Size, low: Size, high: Size) -> Size:
     if not isinstance(bound, int):
         # `positions[:length]` must be known to have that length, or nothing lines up with it.
         for lesser, greater in ((low, place), (place, high)):
-            if guards.decide(lesser, "<=", greater) is False:
+            if sizes.is_nonnegative(lesser - greater):  # As at the end of the last of `chunk`.
                 return low if lesser is low else high
             guards.require(lesser, "<=", greater, f"{bound} lies outside an axis of {size}")
         return place
