@@ -152,6 +152,16 @@ def test_positions_are_compared_with_constants(device, portable):
     np.testing.assert_array_equal(fm.compile(graph, device.name, portable=portable)(x), compared(x))
 
 
+def test_constant_places_mix_with_computed_ones(device):
+    def pivoted(x):
+        pivot, y = np.argmax(x), x.copy()
+        y[[0, pivot]] = x[[pivot, 0]]
+        return y
+
+    x = np.float32([1, 2, 3, 4, 9, 5])
+    np.testing.assert_array_equal(fm.jit(pivoted, device=device.name)(x), [9, 2, 3, 4, 1, 5])
+
+
 def test_extrema_with_nans_and_ties(device):
     def extrema(x):
         kinds = ("max", "argmax", "argmin")

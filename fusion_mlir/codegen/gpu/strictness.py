@@ -72,9 +72,10 @@ def _compare(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
 
 
 def _compare_integers(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> None:
-    """Either side may turn out to be the constant, and hiding the other one serves as well."""
+    """Both sides, since either may turn out constant, and a hidden constant is a widened one."""
     if op.attributes["predicate"].value not in (arith.CmpIPredicate.eq, arith.CmpIPredicate.ne):
-        op.operands[1] = (y | zero.convert(INT64)).value
+        for side, operand in enumerate((x, y)):
+            op.operands[side] = (operand | zero.convert(INT64)).value
 
 
 def _shows_zero(x: Lanes) -> bool:
