@@ -28,7 +28,7 @@ Strips: TypeAlias = Callable[[Callable[[Size, int], None]], None]
 # The sums in registers are added to the totals after this depth, which bounds rounding errors.
 _SLAB = 512
 # A right side that is read where it lies is read this many long rows at a time.
-_STREAMS = 8
+_STREAMS = 6
 
 
 @attrs.frozen

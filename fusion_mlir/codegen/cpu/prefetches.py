@@ -50,7 +50,10 @@ class Ahead:
         bindings = {v: size for v, size in point.bindings.items() if not isinstance(v, Lookup)}
         later = Point({**bindings, self.variable: place}, {}, point.width)
         for load in self.loads:
-            request(body, load, body.address(load, later), point.width)
+            address = body.address(load, later)
+            request(body, load, address, point.width)
+            if load.lookups:  # No later request covers the line in which a gathered row ends.
+                body.memory.prefetch(load.buffer, address + point.width - 1)
 
 
 def _streams(kernel: Kernel, lanes: Symbol) -> list[Load]:
