@@ -31,6 +31,7 @@ def controls(op):
 
 @pytest.mark.parametrize("target", [targets.VULKAN, targets.HOPPER], ids=lambda t: t.name)
 @pytest.mark.parametrize("shape", [("rows", "columns"), (3, 20011), (20011, 3)], ids=str)
+@pytest.mark.thorough
 def test_no_exchange_depends_on_the_thread(shape, target):
     module = lowered(family_graph(FAMILIES, shape, "float32"), Options(target)).module
     found = []
