@@ -1,6 +1,7 @@
 """What a call costs beside its work: dispatch, the first compile, memory, and how those grow."""
 
 import functools
+import json
 import multiprocessing
 import os
 import resource
@@ -124,4 +125,23 @@ def growth():
     return "\n\n".join(lines)
 
 
-MEASUREMENTS = (small_call, first_calls, peak_memory, growth)
+def _loading(count):
+    import fusion_mlir as fm
+
+    def tensor(number, status):
+        return {"id": {"value": number}, "shape": {"dims": [2]}, "status": status, "dtype": "F32"}
+
+    def addition(n):
+        fields = {"lhs": tensor(n, "ReadWrite"), "rhs": n % 9, "out": tensor(n + 1, "NotInit")}
+        return {"NumericFloat": ["F32", {"AddScalar": fields}]}
+
+    data = json.dumps([*map(addition, range(count))]).encode()
+    return _timed(lambda: fm.load_graph(data))
+
+
+def loading():
+    few, many = (_in_new_process(_loading, count) for count in (10_000, 100_000))
+    return f"Loading a Burn recording: 10,000 operations {few:.1f} s, 100,000 {many:.1f} s."
+
+
+MEASUREMENTS = (small_call, first_calls, peak_memory, growth, loading)

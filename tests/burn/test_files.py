@@ -4,7 +4,6 @@ import json
 import math
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import msgpack
@@ -17,6 +16,7 @@ import fusion_mlir as fm
 from fusion_mlir.frontends import documents
 from fusion_mlir.frontends.burn import load, wire
 from tests.burn.records import T, ids, op, run, scaled_sums, value
+from tests.effort import calls_in
 from tests.ops import oracles
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "burn"
@@ -168,16 +168,14 @@ def test_mutated_files_raise_only_our_errors(data, edits):
 
 @pytest.mark.thorough
 def test_loading_grows_linearly():
-    def seconds(count):
+    def work(count):
         records = [
             op("NumericFloat.AddScalar", lhs=T(n, (2,)).consumed, rhs=n % 9, out=T(n + 1, (2,)))
             for n in range(count)
         ]
-        data, start = json.dumps(records).encode(), time.process_time()
-        assert list(fm.load_graph(data).outputs) == [f"t{count}"]
-        return time.process_time() - start
+        return calls_in(fm.load_graph, json.dumps(records).encode())
 
-    assert seconds(100_000) < 20 * seconds(10_000)
+    assert work(10_000) < 11 * work(1000)
 
 
 def test_the_example_is_current(tmp_path):

@@ -1,7 +1,6 @@
-"""The clean-up passes keep every bit of every result, and take linear time."""
+"""The clean-up passes keep every bit of every result, and do linear work."""
 
 import itertools
-import time
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from fusion_mlir.passes.cse import cse
 from fusion_mlir.passes.dce import dce
 from fusion_mlir.passes.drop_empty import drop_empty
 from fusion_mlir.passes.simplify import simplify
+from tests.effort import calls_in
 from tests.reference import evaluate
 
 OPTIONS = targets.Options(targets.AVX2)
@@ -186,8 +186,8 @@ def test_random_draws_stay_apart():
 
 
 @pytest.mark.thorough
-def test_time_is_linear_in_long_chains():
-    def seconds(length):
+def test_work_is_linear_in_long_chains():
+    def work(length):
         x = build.placeholder(TensorSpec((length,), "float32"))
         joined = written = x
         for n in range(length):
@@ -195,8 +195,6 @@ def test_time_is_linear_in_long_chains():
             written = build.update_slice(written, element, [n])
             joined = build.concat([joined, element], 0)
         graph = collect({"x": x}, {"y": written})
-        start = time.process_time()
-        after(graph, simplify, cse, dce)
-        return time.process_time() - start
+        return calls_in(after, graph, simplify, cse, dce)
 
-    assert seconds(600) < 10 * seconds(150)
+    assert work(600) < 6 * work(150)
