@@ -58,10 +58,10 @@ def forward(x, weights):
     return x
 """
 _BUILD_LARGE = """
-held = list(weights())
+held = list(map({holder}, weights()))
 graph = fm.record(lambda x: forward(x, held), fm.TensorSpec(("rows", width), "float32"))
 fm.compile(graph, "cpu").save(path)
-np.save(path + ".npy", forward(x, held))
+np.save(path + ".npy", forward(x, weights()))
 """
 _LOAD_LARGE = """
 expected = np.load(path + ".npy")
@@ -122,7 +122,8 @@ def measure_large(folder, gigabytes):
     weights = layers * layer_bytes
     print(f"{weights / 1e9:.2f} GB of weights in {layers} layers:")
     for name, source in (
-        ("build, with the caller's own arrays", _BUILD_LARGE),
+        ("build from Tensors", _BUILD_LARGE.format(holder="fm.asarray")),
+        ("build from ndarrays, which are copied", _BUILD_LARGE.format(holder="np.asarray")),
         ("load and run", _LOAD_LARGE),
     ):
         seconds, peak = in_new_process(_LARGE + source, folder / "large", layers, LAYER_WIDTH)

@@ -135,7 +135,4 @@ def _refuse_writes(trace: Trace) -> None:
 
 
 def _array(data: Any) -> Any:
-    """Our own buffers never change, so only borrowed memory is copied."""
-    if isinstance(data, np.ndarray):
-        return data
-    return np.array(data.numpy(), copy=isinstance(data.memory, np.ndarray))
+    return data if isinstance(data, np.ndarray) else data.snapshot()

@@ -91,6 +91,10 @@ class Buffer:
             array.flags.writeable = False
         return array
 
+    def snapshot(self) -> Array:
+        """Contents that stay as they are. Only borrowed memory has to be copied for that."""
+        return np.array(self.numpy(), copy=isinstance(self.memory, np.ndarray))
+
     def __repr__(self) -> str:
         return f"Buffer({self.spec}, {self.device})"
 

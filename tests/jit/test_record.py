@@ -138,3 +138,15 @@ def test_the_device_follows_the_tensors():
     ):
         with pytest.raises(fm.DeviceError, match="weight is on vulkan"):
             jitted(argument)
+
+
+def test_a_captured_tensor_is_shared_and_its_later_changes_are_not():
+    weight = fm.asarray(np.ones((300, 300), np.float32))
+    graph = fm.record(lambda x: x + weight, fm.TensorSpec((), "float32"))
+    [constant] = graph.constants.values()
+    assert np.shares_memory(constant, np.asarray(weight, copy=False))
+    for step in range(3):
+        weight += 1
+        weight[step] = 7
+        fm.sync(weight)
+    np.testing.assert_array_equal(constant, 1)

@@ -138,7 +138,8 @@ class Arrays:
 
     def frozen(self, array: Any, variable: str, label: str) -> Tensor:
         """The array as a constant, which is what `record` makes of all that it captures."""
-        return self.add(array, variable, label, build.weight(np.array(array)))
+        kept = buffer_of(array).snapshot() if isinstance(array, Tensor) else np.array(array)
+        return self.add(array, variable, label, build.weight(kept))
 
     def _check_device(self, tensor: Tensor, variable: str, label: str) -> None:
         device = tensor._cell.device
