@@ -48,6 +48,10 @@ class Loops:
         self.bind(symbol, value)
         return symbol.expr
 
+    def named(self, size: Size) -> Size:
+        """`size`, which is not negative, as one symbol, so that what uses it stays simple."""
+        return size if isinstance(size, int) else self.name(self.index(size))
+
     def _depth(self, values: Iterable[ir.Value]) -> int:
         innermost = len(self._scopes) - 1
         deepest = max((self._depths.get(value, innermost) for value in values), default=0)

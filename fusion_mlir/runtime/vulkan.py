@@ -114,7 +114,9 @@ class Vulkan(Gpu):
 
     def entry_point(self, function: Any, code: bytes) -> Any:
         """A driver need not check that a kernel suits it."""
-        if lacking := sorted(self.abilities.lacking & _dtypes_in(code)):
+        if self.abilities.lacking and (
+            lacking := sorted(self.abilities.lacking & _dtypes_in(code))
+        ):
             raise DeviceError(
                 f"{self} ({self.description}) lacks {' and '.join(lacking)}, which this code uses"
             )

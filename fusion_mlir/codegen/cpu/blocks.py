@@ -176,9 +176,7 @@ class _Corner:
         if not contractions.has_panels(contraction):
             return lambda at: None
 
-        def named(size: Size) -> Size:
-            return size if isinstance(size, int) else body.loops.name(body.loops.index(size))
-
+        named = body.loops.named
         panels = named(sizes.ceildiv(self.length, tile.columns))
         wraps = 0 if is_all else named((panel + 1) // panels)
         column = self.left + named(panel + 1 - wraps * panels) * tile.columns

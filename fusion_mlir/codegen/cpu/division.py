@@ -107,9 +107,7 @@ class Division:
         return sizes.ceildiv(indices.count(self.outer), self._rows_per_group) * self._pieces
 
     def visit(self, body: Body, group: Size, visit: Callable[[Point], object]) -> None:
-        def named(size: Size) -> Size:
-            return size if isinstance(size, int) else body.loops.name(body.loops.index(size))
-
+        named = body.loops.named
         rows, pieces, share = (
             indices.count(self.outer),
             named(self._pieces),

@@ -232,9 +232,7 @@ class _LongRows:
         spans = sizes.ceildiv(self._length, span)
 
         def emit(body: Body, group: Size) -> None:
-            def named(size: Size) -> Size:
-                return size if isinstance(size, int) else body.loops.name(body.loops.index(size))
-
+            named = body.loops.named
             width = self._sort.width
             row, first = named(group // spans), named(group % spans * span // width) * width
             stop = named(sizes.minimum(first + span, self._length) // width) * width

@@ -74,8 +74,7 @@ def _compare(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
 def _compare_integers(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> None:
     """Both sides, since either may turn out constant, and a hidden constant is a widened one."""
     if op.attributes["predicate"].value not in (arith.CmpIPredicate.eq, arith.CmpIPredicate.ne):
-        for side, operand in enumerate((x, y)):
-            op.operands[side] = (operand | zero.convert(INT64)).value
+        op.operands[0], op.operands[1] = _hidden(x, zero).value, _hidden(y, zero).value
 
 
 def _shows_zero(x: Lanes) -> bool:
