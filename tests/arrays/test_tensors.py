@@ -32,9 +32,16 @@ def test_asarray_takes_any_layout_and_nested_data():
     t = fm.asarray(source)
     assert (t.shape, t.dtype, t.device, len(t)) == ((2, 3), np.int32, default_device(), 2)
     assert t.tolist() == [row.tolist() for row in t] == source.tolist()
-    assert fm.asarray(t) is t and t.to(t.device) is t
+    assert fm.asarray(t) is t and t.to(default_device()) is t
     assert fm.asarray([[1, 2.5]], "float32").dtype == np.float32
     assert fm.asarray([t[0], [7, 8, 9]]).tolist() == [[0, 4, 8], [7, 8, 9]]
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) >= "2.5.0", reason="NumPy changed this")
+def test_where_wraps_a_number_that_is_out_of_range():
+    u = np.uint8([0, 3, 0])
+    t = fm.asarray(u)
+    assert_array_equal(np.where(t, t, -1).numpy(), np.where(u, u, -1), strict=True)
 
 
 def test_creation():

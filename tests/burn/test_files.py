@@ -168,14 +168,18 @@ def test_mutated_files_raise_only_our_errors(data, edits):
 
 @pytest.mark.thorough
 def test_loading_grows_linearly():
-    def work(count):
+    def check(data, count):
+        assert list(fm.load_graph(data).outputs) == [f"t{count}"]
+
+    def chain(count):
         records = [
             op("NumericFloat.AddScalar", lhs=T(n, (2,)).consumed, rhs=n % 9, out=T(n + 1, (2,)))
             for n in range(count)
         ]
-        return calls_in(fm.load_graph, json.dumps(records).encode())
+        return json.dumps(records).encode(), count
 
-    assert work(10_000) < 11 * work(1000)
+    assert calls_in(check, *chain(10_000)) < 11 * calls_in(check, *chain(1000))
+    check(*chain(100_000))
 
 
 def test_the_example_is_current(tmp_path):
