@@ -7,7 +7,6 @@ import collections
 import contextlib
 import ctypes
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -45,17 +44,6 @@ def discover(kind: str) -> tuple[Any, list[dict[str, Any]]]:
     except (RuntimeError, ValueError) as error:
         reason = str(error).rpartition("; ")[2].partition("\n")[0][:200]
         raise DeviceError(f"no {kind} driver is usable here: {reason}") from None
-
-
-def _skip_library_teardown() -> None:
-    """Ends the process, with its own status, as soon as Python has finished and C has flushed.
-
-    NVIDIA's Vulkan driver would otherwise take itself apart under a thread of IREE's that is
-    always waiting in it, and crash.
-    """
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
-        libc.on_exit(libc["_exit"], None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 class Gpu(Device):
@@ -102,8 +90,6 @@ class Gpu(Device):
         super()._close()
         with contextlib.suppress(DeviceError):
             self.wait()
-            if self.target.kind == "vulkan" and "NVIDIA" in self.description:
-                _skip_library_teardown()
 
     def _enter(self) -> None:
         if self._inherited:

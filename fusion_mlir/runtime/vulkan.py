@@ -1,4 +1,4 @@
-"""What only Vulkan devices have: limits and optional dtypes, which IREE does not report."""
+"""What only Vulkan devices have: limits and optional dtypes, and a driver that may fail at exit."""
 
 from __future__ import annotations
 
@@ -87,6 +87,17 @@ def _dtypes_in(code: bytes) -> set[str]:
     return {_CAPABILITIES[n] for _, n in struct.iter_unpack("<II", listed) if n in _CAPABILITIES}
 
 
+def _skip_library_teardown() -> None:
+    """Ends the process, with its own status, as soon as Python has finished and C has flushed.
+
+    NVIDIA's Vulkan driver would otherwise take itself apart under a thread of IREE's that is
+    always waiting in it, and crash.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 class Vulkan(Gpu):
     def __init__(self, number: int) -> None:
         super().__init__("vulkan", number)
@@ -104,6 +115,11 @@ class Vulkan(Gpu):
             max_bindings=self.abilities.most_bindings,
             has_float64=self.abilities.lacking.isdisjoint({"float64", "int64"}),
         )
+
+    def _close(self) -> None:
+        super()._close()
+        if "NVIDIA" in self.description and not self._inherited:
+            _skip_library_teardown()
 
     def _allocate(self, capacity: int) -> Block:
         if capacity > (limit := self.abilities.most_bytes):
