@@ -77,6 +77,17 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     [reduction] = kernel.reductions
     if reduction.kind != "sum" or any(map(kernel.varies_within_row, kernel.stores)):
         return None
+    found = _by_sides(kernel, target)
+    if found is None or extent(found.row) == 1:
+        # After a reshape, one variable may run through the rows and the columns or the batch.
+        refined = nests.refine(kernel)
+        if refined.kept != kernel.kept:
+            return _by_sides(refined, target) or found
+    return found
+
+
+def _by_sides(kernel: Kernel, target: Target) -> Contraction | None:
+    [reduction] = kernel.reductions
     leaves = [t for t in terms.walk(reduction.operands) if t.indices and t.variables]
     right = [leaf for leaf in leaves if kernel.kept[-1] in leaf.variables]
     left = [leaf for leaf in leaves if leaf not in right]

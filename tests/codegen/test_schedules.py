@@ -96,6 +96,12 @@ def updates(x):
     return grid, before
 
 
+def reshaped_products(x, w):
+    shapes = (-1,), (len(x), -1), (-1, w.shape[-1])
+    products = [((x + n) @ w).reshape(shape) for n, shape in enumerate(shapes)]
+    return tuple(y + np.arange(y.shape[-1], dtype=y.dtype) for y in products)
+
+
 def windows(x):
     padded = np.pad(x, 1, constant_values=-9)
     cells = sliding_window_view(padded, (3, 3))
@@ -139,6 +145,7 @@ PROGRAMS = {
             (1, 2050, 4100),
         ],
     ),
+    reshaped_products: (["bmk", "bkn"], [(3, 37, 20, 45), (1, 1, 1, 1), (2, 3, 70, 300)]),
     attention: (
         ["bmd", "bnd", "bne", "n"],
         [(3, 37, 20, 45, 24), (1, 1, 1, 1, 1), (2, 6, 8, 530, 5)],
