@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.gpu import threads
@@ -22,6 +24,8 @@ _SMALL = 1 << 16
 _BYTES_IN_FLIGHT = 32
 _LONG_BODY = 150
 _TILE = 32
+# Rows of an odd length keep the threads that write a column in different banks.
+_STRIDE = _TILE + 1
 
 
 def map_launch(kernel: Kernel, target: Target) -> Launch:
@@ -63,38 +67,51 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
     return Launch.of(kernel, sizes.ceildiv(length, size * repeats * width), emit, size)
 
 
+class _Vector(NamedTuple):
+    """A thread's elements of a tile. They are spare ones unless all margins are positive."""
+
+    point: Point
+    slot: Size
+    margins: Sequence[Size]
+
+
 def _transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
     inner, size = kernel.kept[-1], threads.most_threads(target) // 2
     loads = _fitting(choice.transposed_loads(kernel, across), target)
-    down = Symbol("#down", sizes.ceildiv(extent(across), _TILE))
-    along = Symbol("#along", sizes.ceildiv(extent(inner), _TILE))
-    nest = [*(variable for variable in kernel.kept[:-1] if variable != across), down, along]
+    others = [access for access in kernel.accesses if access not in loads]
+    read_width = threads.exact_width(loads, across, target)
+    write_width = threads.exact_width(others, inner, target)
+    steps = {v: Symbol(f"{v.name}t", sizes.ceildiv(extent(v), _TILE)) for v in (across, inner)}
+    nest = [*(variable for variable in kernel.kept if variable not in steps), *steps.values()]
 
     def emit(body: Body, group: Size) -> None:
         thread, tile = threads.thread_number(body, size), Point().within(nest, group)
-        top, left = (tile.resolve(side.expr) * _TILE for side in (down, along))
-        fast = thread % _TILE
-        slow = [thread // _TILE + first for first in range(0, _TILE, size // _TILE)]
 
-        def at(row: Size, column: Size) -> Point:
-            places = {across: top + row, inner: left + column}
-            return tile.at({v: clamped(body, place, extent(v)) for v, place in places.items()})
+        def vector(start: Size, slow: Symbol, fast: Symbol, width: int) -> _Vector:
+            within = {slow: start // _TILE, fast: start % _TILE}
+            at = {v: tile.resolve(steps[v].expr) * _TILE + n for v, n in within.items()}
+            first = clamped(body, at[fast] // width, extent(fast) // width) * width
+            point = tile.at({slow: clamped(body, at[slow], extent(slow))}).along(fast, first, width)
+            slot = within[across] * _STRIDE + within[inner]
+            return _Vector(point, slot, [extent(v) - place for v, place in at.items()])
 
-        points = [at(row, fast) for row in slow]
-        # Rows of an odd length keep the threads that read a column in different banks.
-        tiles = [Shared.of(body, load.dtype, _TILE * (_TILE + 1)) for load in loads]
-        for load, shared in zip(loads, tiles, strict=True):
-            read = [body.evaluate(load, at(fast, column)) for column in slow]
-            for column, value in zip(slow, read, strict=True):
-                shared.put(column * (_TILE + 1) + fast, value)
+        def vectors(slow: Symbol, fast: Symbol, width: int) -> list[_Vector]:
+            firsts = range(0, _TILE * _TILE, size * width)
+            return [vector(first + thread * width, slow, fast, width) for first in firsts]
+
+        read, written = vectors(inner, across, read_width), vectors(across, inner, write_width)
+        tiles = {load: Shared.of(body, load.dtype, _TILE * _STRIDE) for load in loads}
+        threads.load_ahead(body, loads, [each.point for each in read])
+        for (load, shared), each in itertools.product(tiles.items(), read):
+            for lane, x in enumerate(threads.apart(body.vector(load, each.point))):
+                shared.put(each.slot + lane * _STRIDE, x)
         threads.barrier(body)
-        for row, point in zip(slow, points, strict=True):
-            for load, shared in zip(loads, tiles, strict=True):
-                point.known[load] = shared.get(fast * (_TILE + 1) + row)
-        threads.load_ahead(body, [store.value for store in kernel.stores], points)
-        for row, point in zip(slow, points, strict=True):
-            margins = extent(across) - top - row, extent(inner) - left - fast
-            threads.store_if(body, margins, kernel.stores, point)
+        for (load, shared), each in itertools.product(tiles.items(), written):
+            each.point.known[load] = shared.get(each.slot, write_width)
+        values = [store.value for store in kernel.stores]
+        threads.load_ahead(body, values, [each.point for each in written])
+        for each in written:
+            threads.store_if(body, each.margins, kernel.stores, each.point)
 
     return Launch.of(kernel, count(nest), emit, size)
 
@@ -102,4 +119,4 @@ def _transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
 def _fitting(loads: Sequence[Load], target: Target) -> Sequence[Load]:
     """As many of `loads` as there is room to turn."""
     itemsize = max(threads.carrier(load.dtype).itemsize for load in loads)
-    return loads[: threads.shared_bytes(target) // (_TILE * (_TILE + 1) * itemsize)]
+    return loads[: threads.shared_bytes(target) // (_TILE * _STRIDE * itemsize)]

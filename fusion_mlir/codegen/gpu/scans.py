@@ -7,8 +7,9 @@ import itertools
 
 from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import combine
-from fusion_mlir.codegen.gpu import ptx, reductions, threads
+from fusion_mlir.codegen.gpu import reductions, threads
 from fusion_mlir.codegen.gpu.threads import Member, Teams, clamped, power_of_two
+from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
@@ -22,6 +23,7 @@ from fusion_mlir.targets import Target
 # The elements that a thread loads at once.
 _BATCH = 8
 _BATCHES_PER_CHUNK = 8
+_LARGEST_TEAM = 128
 
 
 def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
@@ -50,7 +52,7 @@ def _scan(kernel: Kernel) -> Scan:
 
 def _teams(kernel: Kernel, length: Size, adjacent: bool, target: Target) -> Teams:
     size = reductions.teams_for(kernel, length, _BATCH, target, adjacent=adjacent).size
-    size = min(size, ptx.WARP) if gpu_choice.is_regroupable(_scan(kernel)) else 1
+    size = min(size, _LARGEST_TEAM) if gpu_choice.is_regroupable(_scan(kernel)) else 1
     room = threads.most_threads(target) // size
     return Teams(size, power_of_two(count(kernel.kept), room), adjacent)
 
@@ -59,10 +61,10 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
     [variable], scan, rows = kernel.reduced, _scan(kernel), count(kernel.kept)
     batch = power_of_two(sizes.ceildiv(extent(variable), teams.size), _BATCH)
     batch = batch if isinstance(extent(variable), int) else _BATCH
-    # A member takes `run` consecutive elements of a strip. Where exchanges are cheap it takes one,
-    # so that neighbouring threads touch neighbouring addresses.
-    in_order = not gpu_choice.is_regroupable(scan)
-    run = 1 if in_order or (teams.adjacent and target.kind == "cuda") else batch
+    # A member joins `run` consecutive elements by itself.
+    run = batch if gpu_choice.is_regroupable(scan) else 1
+    # Neighbouring threads should touch neighbouring addresses, so runs pass through shared memory.
+    is_redealt = teams.adjacent and min(teams.size, run) > 1
 
     def emit(body: Body, group: Size) -> None:
         member, join = Member(body, teams, target), functools.partial(combine, body, scan.kind)
@@ -73,22 +75,26 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
         start = body.evaluate(scan.operands[1], row.at({}))
 
         def step(counter: Size, state: State) -> State:
-            first = counter * batch * teams.size + member.rank * run
-            places = [first + n // run * run * teams.size + n % run for n in range(batch)]
+            first, rank = counter * batch * teams.size, member.rank
+            places = [
+                first + (n * teams.size + rank if is_redealt else rank * batch + n)
+                for n in range(batch)
+            ]
             # What lies beyond the end reaches no element before it.
             points = [row.at({variable: clamped(body, place, length)}) for place in places]
             threads.load_ahead(body, [scan.operands[0]], points)
-            [carry] = state
-            for strip in range(0, batch, run):
-                own = (body.evaluate(scan.operands[0], at) for at in points[strip : strip + run])
-                running = list(itertools.accumulate(own, join))
+            own: State = [body.evaluate(scan.operands[0], point) for point in points]
+            own = member.redealt(own, into_runs=True) if is_redealt else own
+            [carry], joined = state, list[Lanes]()
+            for begin in range(0, batch, run):
+                running = list(itertools.accumulate(own[begin : begin + run], join))
                 before, total = member.scan(running[-1], neutral, join)
-                before = join(carry, before)
-                for n, value in enumerate(running, strip):
-                    points[n].known[scan] = join(before, value)
-                    margins = rows - number, length - places[n]
-                    threads.store_if(body, margins, kernel.stores, points[n])
-                carry = join(carry, total)
+                before, carry = join(carry, before), join(carry, total)
+                joined += [join(before, x) for x in running]
+            results = member.redealt(joined, into_runs=False) if is_redealt else joined
+            for place, point, result in zip(places, points, results, strict=True):
+                point.known[scan] = result
+                threads.store_if(body, [rows - number, length - place], kernel.stores, point)
             return [carry]
 
         # Teams exchange values in step, so one with a short row takes as many steps as the others.

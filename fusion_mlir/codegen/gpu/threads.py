@@ -142,8 +142,8 @@ class Shared:
     def of(body: Body, dtype: DType, size: int) -> Shared:
         return Shared(body, dtype, body.memory.allocate("shared", carrier(dtype), size))
 
-    def get(self, address: Size, width: int = 1) -> Lanes:
-        memory, run = gpu_memory(self.body.memory), address + vectors.lane(width)
+    def get(self, address: Size, width: int = 1, step: int = 1) -> Lanes:
+        memory, run = gpu_memory(self.body.memory), address + vectors.lane(width) * step
         if width > 1 and is_aligned_run(run, width):
             found = memory.load_shared(self.buffer, address, width)
         else:
@@ -183,6 +183,7 @@ class Member:
         self._thread = thread_number(body, teams.threads)
         self._warp = min(ptx.WARP, teams.threads) if target.kind == "cuda" else 1
         self._slots: dict[tuple[DType, int], Shared] = {}
+        self._runs: Shared | None = None
         self.rank = self._thread // teams.stride % teams.size
         self.team = self._thread // teams.size if teams.adjacent else self._thread % teams.count
 
@@ -216,6 +217,29 @@ class Member:
             state = functools.reduce(merge, (read(first + n * step) for n in range(fan)))
             step *= fan
         return state
+
+    def redealt(self, values: State, *, into_runs: bool) -> State:
+        """The team's elements, from one for each member in turn to a run for each, or back.
+
+        The two directions must alternate. A member then writes only where it last read, which
+        needs no barrier.
+        """
+        teams, run, dtype = self._teams, len(values), values[0].dtype
+        if self._runs is None:
+            self._runs = Shared.of(self._body, dtype, teams.threads * (run + 1))
+        # The gap after each run keeps the members in different banks.
+        in_turn, in_runs = (
+            [self.team * teams.size * (run + 1) + place + place // run for place in places]
+            for places in (
+                [n * teams.size + self.rank for n in range(run)],
+                [self.rank * run + n for n in range(run)],
+            )
+        )
+        old, new = (in_turn, in_runs) if into_runs else (in_runs, in_turn)
+        for slot, x in zip(old, values, strict=True):
+            self._runs.put(slot, x)
+        barrier(self._body)
+        return [self._runs.get(slot) for slot in new]
 
     def _from_rank(self, x: Lanes, rank: Size) -> Lanes:
         teams = self._teams
