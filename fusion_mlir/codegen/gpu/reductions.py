@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -16,16 +17,17 @@ from fusion_mlir.codegen.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Size
-from fusion_mlir.kernels import deviations, gpu_choice, nests, splitting
-from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels import deviations, gpu_choice, nests, splitting, terms
+from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
-from fusion_mlir.kernels.terms import Reduce, Term
+from fusion_mlir.kernels.terms import Load, Reduce, Term
 from fusion_mlir.targets import Target
 
 # A thread keeps up to this many elements of a row in registers, from one pass to the next.
 _RESIDENT = 32
-# A thread takes this many elements of a chunk, and adds that many without compensation.
+# A thread takes up to this many elements of a chunk, and adds that many without compensation.
 _SHARE = 64
+_LEAST_SHARE = 4
 # Roughly what fills a large GPU.
 ENOUGH_THREADS = 1 << 17
 _COLUMNS = 32
@@ -56,14 +58,14 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     kernel, variable = nests.merge(kernel, kernel.reduced)
     length = extent(variable)
     teams = teams_for(kernel, length, 8, target, adjacent=adjacent)
-    busy, chunk = count(kernel.kept) * teams.size, teams.size * _SHARE
+    busy, chunk = count(kernel.kept) * teams.size, teams.size * _chunk_share(kernel, teams)
     # Splitting dependent reductions takes two launches for each, so it needs a proof of idleness.
     idle = (
         sizes.is_less(busy, ENOUGH_THREADS)
         if len(phases) > 1
         else not sizes.is_less(ENOUGH_THREADS, busy)
     )
-    is_long = not sizes.is_nonnegative(2 * chunk - length)
+    is_long = not sizes.is_nonnegative(2 * _SHARE * teams.size - length)
     if not (may_split and is_long and (idle or is_too_long(length, teams, target))):
         return [reduction_launch(kernel, length, target, adjacent=adjacent)]
     if len(phases) == 1:
@@ -80,10 +82,29 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     ]
 
 
+def _chunk_share(kernel: Kernel, teams: Teams) -> int:
+    """A thread's part of a chunk. With little work, more threads wait for memory side by side."""
+    if not isinstance(points := kernel.points, int):
+        return _SHARE
+    # With less, the launch that ends the chunks would have the longer loop.
+    balanced = math.isqrt(estimate(count(kernel.reduced))) // teams.size
+    return power_of_two(max(points // ENOUGH_THREADS, balanced, _LEAST_SHARE), _SHARE)
+
+
 def reduction_launch(kernel: Kernel, length: Size, target: Target, *, adjacent: bool) -> Launch:
     """One launch for a kernel with one reduced variable, whose rows are at most `length` long."""
     share = 4 * max(4, _width(kernel, adjacent, target))
+    if adjacent and _suits_small_teams(kernel, target):
+        share = _RESIDENT
     return _launch(kernel, teams_for(kernel, length, share, target, adjacent=adjacent), target)
+
+
+def _suits_small_teams(kernel: Kernel, target: Target) -> bool:
+    """Those exchange less, but need many rows, and more registers than Vulkan keeps well."""
+    loads = [x for x in terms.walk(store.value for store in kernel.stores) if isinstance(x, Load)]
+    loaded = sum(x.dtype.itemsize for x in loads if not x.variables.isdisjoint(kernel.reduced))
+    is_busy = estimate(kernel.points) >= _RESIDENT * ENOUGH_THREADS
+    return is_busy and loaded <= 4 and (target.kind == "cuda" or max(kernel.phases.values()) == 1)
 
 
 def _width(kernel: Kernel, adjacent: bool, target: Target) -> int:
