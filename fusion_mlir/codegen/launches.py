@@ -34,6 +34,7 @@ class Launch:
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
     threads: int = 0  # Of each group, on a GPU.
+    neighbours: int = 0  # On CUDA, the groups whose registers must fit a multiprocessor together.
 
     @staticmethod
     def of(
@@ -133,6 +134,8 @@ def _function(executable: Executable, target: Target) -> None:
     function = func.FuncOp(executable.name, (types, []))
     shape = f" workgroup_size = [{launch.threads}, 1, 1]" if launch.threads else ""
     function.attributes["translation_info"] = ir.Attribute.parse(_AS_WRITTEN.format(shape))
+    if launch.neighbours:
+        function.attributes["nvvm.minctasm"] = ir.Attribute.parse(f"{launch.neighbours} : i32")
     with ir.InsertionPoint(function.add_entry_block()):
         taken = list(function.arguments)
         zero = taken.pop(-1 - len(fresh)) if executable.takes_zero else None

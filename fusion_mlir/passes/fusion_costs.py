@@ -16,6 +16,7 @@ from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.kernels.terms import arithmetic_cost
 from fusion_mlir.passes.groups import Read, reduced_count
+from fusion_mlir.targets import Options
 
 _LOAD = 1
 _STORE_AND_RELOAD_PER_BYTE = 3
@@ -24,10 +25,20 @@ _LAUNCH = 100_000
 _SCALAR_PENALTY = 8
 # The most code that copies of one expression may add, which keeps stencil chains from exploding.
 _MAX_COPIED = 64
+# A GPU computes this much for each element while it waits for memory.
+_HIDDEN_ON_GPUS = 8
+# A GPU's tiles are about square, so a matmul this large each way fills them either way round.
+_SQUARE = 64
 
 
 class Costs:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._has_gpu_schedules = options.target.kind != "cpu" and not options.portable
+        self._zeros = {
+            op.outputs[0].id
+            for op in graph.operations
+            if op.name == "constant" and op.attributes["value"].bits == 0
+        }
         # The cost of computing an element from stored tensors, if nothing is shared.
         self._cone = {t.id: _LOAD for _, t in (*graph.parameters, *graph.weights)}
         # The reduce or matmul of which a tensor is a function, element by element.
@@ -66,6 +77,8 @@ class Costs:
         if len(reads) > 1 and len(reads) * max(cone, 1) > _MAX_COPIED:
             return f"its result is read in {len(reads)} places, too many to compute it in each"
         if any(_feeds_matmul(read) for read in reads):
+            if len(reads) == 1 and self._is_masked_copy(op):
+                return None
             if (
                 len(reads) > 1
                 or _distinct_places(reads[0]) > size
@@ -75,6 +88,10 @@ class Costs:
             return None
         evaluations = sum(map(_evaluations, reads))
         storing = size * tensor.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
+        is_hidden = self._has_gpu_schedules and cone <= _HIDDEN_ON_GPUS
+        # An epilogue is stored without a launch of its own.
+        if is_hidden and tensor.id not in self._epilogue_of:
+            return None
         if (evaluations - size) * cone > storing:
             return f"each element of its result is read about {round(evaluations / size)} times"
         return None
@@ -88,6 +105,20 @@ class Costs:
             if any(_is_reread_in_order(read, size) for read in reads):
                 return "a reduction reads each element many times, so it is stored in that order"
         return None
+
+    def may_transpose(self, op: Operation) -> bool:
+        """Whether a matmul is as fast with its operands exchanged, which transposes its result.
+
+        One whose left operand follows from another may be the end of an attention, and stays.
+        """
+        if not self._has_gpu_schedules or op.name != "matmul":
+            return False
+        is_square = min(map(estimate, op.outputs[0].shape[-2:])) >= _SQUARE
+        return is_square and op.inputs[0].id not in self._epilogue_of
+
+    def _is_masked_copy(self, op: Operation) -> bool:
+        """A GPU pads with zeros as it brings a matmul's operand to shared memory."""
+        return self._has_gpu_schedules and op.name == "pad" and op.inputs[1].id in self._zeros
 
     def _joins_rows(self, tensor: TensorDescription, read: Read) -> bool:
         group, index = read

@@ -36,7 +36,7 @@ class _Sweep:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self._fuse = graph, options.fuse
         self._updates_in_place = options.fuse and not options.portable
-        self._costs = Costs(graph)
+        self._costs = Costs(graph, options)
         self._resources = Resources(graph, options)
         self._results = {tensor.id for _, tensor in graph.results}
         self._groups: list[Group] = []
@@ -112,8 +112,12 @@ class _Sweep:
             return self._costs.reason_to_store(op, list(reads))
         if len(reads) != 1:
             return f"the {op.name} is read in {len(reads)} places, and is not computed twice"
-        [(group, index)] = reads
-        return group.reason_to_refuse(op, index)
+        [read] = reads
+        return self._reason_to_refuse(op, read)
+
+    def _reason_to_refuse(self, op: Operation, read: Read) -> str | None:
+        group, index = read
+        return group.reason_to_refuse(op, index, may_transpose=self._costs.may_transpose(op))
 
     def _host(self, op: Operation, reads: dict[Read, int]) -> Read | None:
         """The first kernel that reads the result, if that can store it for the others."""
@@ -124,7 +128,7 @@ class _Sweep:
         if more or reads[read] >= MAX_DEPTH or not self._resources.admits(first, op, stored=True):
             return None
         if PRIMITIVES[op.name].family is Family.COLLECTIVE:
-            return read if first.reason_to_refuse(op, read[1]) is None else None
+            return read if self._reason_to_refuse(op, read) is None else None
         [tensor] = op.outputs
         order = indices.layout(read[1], tensor.shape)
         if order is None:

@@ -104,7 +104,7 @@ class Group:
         if self.anchor is None and (rest := self._rest(order)):
             self.anchor, self.reduced = "reduce", rest
 
-    def reason_to_refuse(self, op: Operation, index: Index) -> str | None:
+    def reason_to_refuse(self, op: Operation, index: Index, *, may_transpose: bool) -> str | None:
         """Why a reduce or matmul, which is read at `index`, cannot be computed in this kernel."""
         order = indices.layout(index, op.outputs[0].shape)
         if self.anchor not in ((None, "reduce") if op.name == "reduce" else (None,)):
@@ -119,9 +119,11 @@ class Group:
                 return "the reduction's result is read transposed"
             fits = order is not None and self.can_reduce(order, reduced_count(op))
             return None if fits else "the kernel that reads this reduction has other rows"
-        if order is None or self._rest(order) != [] or list(order[-1:]) != self.kept[-1:]:
-            return "the matmul's result is read repeatedly, in part or transposed"
-        return None
+        if order is not None and self._rest(order) == []:
+            is_by_rows = not sizes.symbols_of(index[-2]).isdisjoint(self.kept[-1:])
+            if list(order[-1:]) == self.kept[-1:] or (may_transpose and is_by_rows):
+                return None
+        return "the matmul's result is read repeatedly, in part or transposed"
 
     def take_reduction(self, op: Operation, index: Index) -> list[Symbol]:
         """Makes room for a reduce or matmul, and gives the reduced variables."""

@@ -41,6 +41,18 @@ def test_an_aligned_map_moves_16_bytes_at_a_time(tmp_path):
     assert all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
 
 
+def test_an_aligned_transpose_moves_16_bytes_at_a_time(tmp_path):
+    graph = graph_of(lambda x: [x.permute([1, 0])], ((520, 1000), "float16"))
+    accesses = re.findall(r"\b(?:ld|st)\.global\S+", ptx_of(graph, targets.CUDA, tmp_path))
+    assert len(accesses) == 2
+    assert all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
+
+
+def test_two_groups_of_a_matmul_fit_a_multiprocessor(tmp_path):
+    graph = graph_of(lambda x: [build.matmul(x, x)], ((1536, 1536), "float16"))
+    assert ".minnctapersm 2" in ptx_of(graph, targets.HOPPER, tmp_path)
+
+
 def test_many_inputs_are_spread_over_kernels(tmp_path):
     graph = graph_of(lambda *inputs: [sum(inputs[1:], inputs[0])], *[((9,), "float32")] * 20)
     text = ptx_of(graph, targets.CUDA, tmp_path)

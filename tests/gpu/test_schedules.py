@@ -93,6 +93,37 @@ def test_large_maps(dtype, device):
 
 
 @thorough
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "int64"])
+@pytest.mark.parametrize("shape", [(2, 72, 104), (2, 72, 99), (2, 37, 104)], ids=str)
+def test_transposes_with_and_without_whole_vectors(shape, dtype, device):
+    def turned(x, y):
+        swapped = x.permute([0, 2, 1])
+        padded = build.pad(x, [0, 0, 8], [0, 0, 8], 1).permute([0, 2, 1])
+        return swapped, elementwise("max", swapped, y), padded
+
+    y = whole_numbers((shape[0], shape[2], shape[1]), dtype, 1, 0, 2)
+    check(device, turned, whole_numbers(shape, dtype, 0, 0, 3), y)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["int8", "float32", "int64"])
+def test_scans_of_every_team_size(dtype, device):
+    def scans(*rows):
+        return [build.scan(x, 1, kind) for x in rows for kind in ("sum", "max")]
+
+    lengths = 9, 33, 130, 1023, 2500
+    check(device, scans, *(whole_numbers((21, n), dtype, n) for n in lengths))
+
+
+@thorough
+def test_many_rows_with_small_teams(device):
+    def rows(x):
+        return x - build.reduce(x, [1], "max"), build.reduce(x * 2, [1], "argmin")
+
+    check(device, rows, whole_numbers((5500, 777), "float32", 0, -900, 900))
+
+
+@thorough
 def test_more_groups_than_a_side_of_the_grid_holds(device):
     x = whole_numbers((66001, 513), "int8")
     check(device, lambda x: [build.reduce(x, [1], "max")], x)
@@ -262,6 +293,35 @@ def test_batches_and_convolutions(dtype, symbolic, device):
     specs = [(list(x.shape), x.dtype) for x in arrays]
     if symbolic:
         specs[0][0][0], specs[2][0][1:], specs[3][0][1:] = "b", ("m", "k"), ("k", "n")
+    graph = graph_of(products, *specs)
+    assert_exact(graph, compiled(graph, device), *arrays)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("side", "symbolic"),
+    [(12, False), (7, False), (7, True)],
+    ids=["aligned", "ragged", "symbolic"],
+)
+def test_products_that_are_stored_in_another_order(side, symbolic, dtype, device):
+    def products(images, filters, x, y):
+        options = {"strides": [1, 1], "low": [1, 1], "high": [1, 1], "dilations": [1, 1]}
+        turned = build.matmul(x, y).permute([0, 2, 1])
+        merged = build.matmul(x + 1, y).reshape([x.shape[0] * x.shape[1], y.shape[2]])
+        flat = build.matmul(x, y + 1).reshape([merged.size])
+        return (
+            build.conv(images, filters, **options) + images,
+            turned + 1,
+            merged.permute([1, 0]),
+            flat + (build.iota(flat.size, dtypes.INT32) & 3).astype(flat.dtype),
+        )
+
+    shapes = (3, 72, side, side), (72, 72, 3, 3), (2, 10 * side, 40), (2, 40, 67)
+    arrays = [whole_numbers(shape, dtype, n, -1, 2) for n, shape in enumerate(shapes)]
+    specs = [(list(x.shape), x.dtype) for x in arrays]
+    if symbolic:
+        specs[0][0][0], specs[0][0][2:], specs[2][0][1] = "b", ("h", "w"), "m"
     graph = graph_of(products, *specs)
     assert_exact(graph, compiled(graph, device), *arrays)
 

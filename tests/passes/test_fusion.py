@@ -98,6 +98,52 @@ def test_kernels(name):
     assert schedules(function, *specs) == expected
 
 
+BATCHES = [spec(4, 300, 200), spec(4, 200, 100)]
+IMAGES, FILTERS = spec(8, 64, 28, 28), spec(64, 64, 3, 3)
+
+
+@pytest.mark.parametrize("target", ["cpu-host", "cuda"])
+@pytest.mark.parametrize("shape", [(-1,), (4, -1), (-1, 100)], ids=str)
+@pytest.mark.parametrize("rows", [300, "rows"])
+def test_a_reshaped_matmul_is_still_a_contraction(shape, rows, target):
+    def function(x, w):
+        product = (x @ w).reshape(shape)
+        return product + np.arange(product.shape[-1], dtype=np.float32)
+
+    assert schedules(function, spec(4, rows, 200), BATCHES[1], target=target) == ["contraction"]
+
+
+def layers(x, w):
+    return np.maximum(fm.ops.conv2d(np.maximum(fm.ops.conv2d(x, w, padding=1), 0), w, padding=1), 0)
+
+
+GPU_CASES = {
+    "transposed matmul": (lambda x, w: (x @ w).mT + 1, BATCHES, ["contraction"]),
+    "merged and transposed": (lambda x, w: (x @ w).reshape(-1, 100).T, BATCHES, ["contraction"]),
+    "padding and layout": (layers, [IMAGES, FILTERS], ["transpose", "contraction", "contraction"]),
+    "cheap broadcast": (lambda x, y: x * (y + 1), [spec(4096, 512), spec(512)], ["map"]),
+    # These must not fuse.
+    "costly broadcast": CASES["costly broadcast"],
+    "few rows, transposed": (
+        lambda x, w: (x @ w).T,
+        [spec(8, 512), MATRIX],
+        ["contraction", "transpose"],
+    ),
+    "transposed attention": (
+        lambda *heads: attention(*heads).mT,
+        [spec(8, 4, 128, 64)] * 3,
+        ["attention", "transpose"],
+    ),
+}
+
+
+@pytest.mark.parametrize("target", ["cuda", "vulkan"])
+@pytest.mark.parametrize("name", GPU_CASES)
+def test_kernels_on_a_gpu(name, target):
+    function, specs, expected = GPU_CASES[name]
+    assert schedules(function, *specs, target=target) == expected
+
+
 def test_without_fusion_each_primitive_is_a_kernel():
     assert schedules(lambda x: np.exp(x).T + x, MATRIX, fuse=False) == ["map", "transpose", "map"]
 

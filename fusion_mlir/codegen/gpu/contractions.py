@@ -293,16 +293,24 @@ class _Tile:
 
 
 def finish_vector(
-    body: Body, contraction: Contraction, point: Point, row: Size, column: Size, sums: Lanes
+    body: Body,
+    contraction: Contraction,
+    point: Point,
+    row: Size,
+    column: Size,
+    sums: Lanes,
+    *,
+    down: bool = False,
 ) -> None:
-    """Runs the epilogue on consecutive sums of a row, as far as they are within the result."""
-    rows, columns = extent(contraction.row), extent(contraction.column)
-    is_whole = sizes.exact_quotient(columns, sums.width) is not None
+    """Runs the epilogue on consecutive sums of a row, or `down` a column, within the result."""
+    place = {contraction.row: row, contraction.column: column}
+    left = {variable: extent(variable) - first for variable, first in place.items()}
+    fast = contraction.row if down else contraction.column
+    is_whole = sizes.exact_quotient(extent(fast), sums.width) is not None
 
     def finish() -> None:
-        active = None if is_whole else columns - column
-        at = point.at({contraction.row: row}).along(contraction.column, column, sums.width, active)
+        at = point.at(place).along(fast, place[fast], sums.width, None if is_whole else left[fast])
         at.known[contraction.reduction] = sums
         threads.store_if(body, [1], contraction.kernel.stores, at)
 
-    body.loops.when_positive(sizes.minimum(rows - row, columns - column), finish)
+    body.loops.when_positive(sizes.minimum(*left.values()), finish)

@@ -11,6 +11,7 @@ from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.gpu import ptx
 from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, Tile
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, gpu_memory, is_aligned_run
+from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import INT32, INT64
 from fusion_mlir.graph.sizes import Size, Symbol
@@ -64,7 +65,7 @@ class Feed:
             line, chunk = first + thread // per_line, thread % per_line
             place, layer = tile.place_and_layer(line, chunk)
             at = point.at({self.variable: corner[0] + place, self.depth: corner[1] + layer})
-            real = body.evaluate(terms.inside(map(at.resolve, margins)), Point())
+            real = _all_nonnegative(body, [at.resolve(margin) for margin in margins])
             source = memory.byte_address(self.load.buffer, at.resolve(self.load.address))
             # Bytes that are not read become zeros.
             read = lanes.select(real, body.constant(ACCESS_BYTES, INT32, 1), 0)
@@ -76,6 +77,15 @@ class Feed:
                     read.value,
                 ],
             )
+
+
+def _all_nonnegative(body: Body, margins: Sequence[Size]) -> Lanes:
+    """In 32 bits where that is safe: a convolution's many margins would hold up the products."""
+    holds = body.constant(True, dtypes.BOOL, 1)
+    for margin in margins:
+        if not sizes.is_nonnegative(margin):
+            holds &= body.indices.integers(margin, 1) >= 0
+    return holds
 
 
 def end_copies() -> None:
@@ -107,6 +117,16 @@ def feed_for(
     return [Kernel(nest, (), (store,))], Feed(load, (), variable, depth, True)
 
 
+def _by_chunks(index: Size, variable: Symbol) -> Size:
+    return sizes.substitute(index, {variable: Symbol("#chunk").expr * CHUNK + vectors.lane(CHUNK)})
+
+
+def is_in_chunks(access: Load, variable: Symbol) -> bool:
+    """Whether `variable` takes the access through whole, aligned chunks."""
+    is_whole = sizes.exact_quotient(extent(variable), CHUNK) is not None
+    return is_whole and is_aligned_run(_by_chunks(access.address, variable), CHUNK)
+
+
 def _direct(factor: Term, variable: Symbol, depth: Symbol, along_depth: bool) -> Feed | None:
     match factor:
         case Load(may_stray=False):
@@ -120,12 +140,10 @@ def _direct(factor: Term, variable: Symbol, depth: Symbol, along_depth: bool) ->
         case _:
             return None
     fast = depth if along_depth else variable
-    moved = {fast: Symbol("#chunk").expr * CHUNK + vectors.lane(CHUNK)}
     lane = sizes.symbols_of(vectors.lane(CHUNK))
     is_copyable = (
         not any(term.lookups for term in terms.walk([factor]))
-        and sizes.exact_quotient(extent(fast), CHUNK) is not None
-        and is_aligned_run(sizes.substitute(load.address, moved), CHUNK)
-        and lane.isdisjoint(sizes.symbols_of(*(sizes.substitute(m, moved) for m in margins)))
+        and is_in_chunks(load, fast)
+        and lane.isdisjoint(sizes.symbols_of(*(_by_chunks(margin, fast) for margin in margins)))
     )
     return Feed(load, margins, variable, depth, along_depth) if is_copyable else None

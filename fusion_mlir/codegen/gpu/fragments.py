@@ -103,7 +103,8 @@ def _descriptor(body: Body, tile: Tile, place: Size, layer: int) -> ir.Value:
     between_blocks, between_periods, is_permuted = LINE * LINE_BYTES // 16, PERIOD // 16, 1
     layout = between_blocks << 16 | between_periods << 32 | is_permuted << 62
     start = (tile.start + line * LINE_BYTES) // 16 + chunk
-    return (body.indices.integers(start, 1, INT64) | layout).value
+    # Widened last, the upper half is a constant.
+    return (body.indices.integers(start, 1, dtypes.UINT32).convert(INT64) | layout).value
 
 
 def start_product(

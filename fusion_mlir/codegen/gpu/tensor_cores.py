@@ -35,6 +35,11 @@ class _Plan:
     ahead: int
 
     @property
+    def neighbours(self) -> int:
+        """How many groups share a multiprocessor."""
+        return 2 if self.width <= 128 else 1
+
+    @property
     def stage_bytes(self) -> int:
         return (_HEIGHT + self.width) * LINE_BYTES
 
@@ -79,7 +84,7 @@ def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launc
     reads = [*dict.fromkeys([left.load.buffer, right.load.buffer, *epilogue.reads])]
     groups = contractions.tile_count(contraction, _HEIGHT, plan.width)
     maps = [map_launch(each, target) for each in (*left_maps, *right_maps)]
-    return [*maps, Launch(groups, emit, reads, kernel.writes, _THREADS)]
+    return [*maps, Launch(groups, emit, reads, kernel.writes, _THREADS, plan.neighbours)]
 
 
 @attrs.frozen
@@ -186,7 +191,7 @@ def _finish(
     corner: tuple[Size, Size],
     sums: State,
 ) -> None:
-    """The sums go through shared memory, so that the epilogue runs on whole vectors of a row."""
+    """The sums go through shared memory, so that the epilogue runs on whole vectors."""
     body, width = cores.body, cores.plan.width
     stride = width + _PADDING
     feeds.await_copies(0)
@@ -195,12 +200,21 @@ def _finish(
         shared.put(row * stride + column, fragments.paired(x, y))
     threads.barrier(body)
 
+    # Unaligned vectors are stored lane by lane, and then neighbours should be in the same row.
+    is_along_row = _stores_whole_chunks(contraction)
+    per_row = width // CHUNK if is_along_row else width
+
     def finish(turn: Size) -> None:
-        first = (turn * _THREADS + cores.thread) * CHUNK
-        row, column = first // width, first % width
-        found = shared.get(row * stride + column, CHUNK)
-        contractions.finish_vector(
-            body, contraction, point, corner[0] + row, corner[1] + column, found
-        )
+        number = turn * _THREADS + cores.thread
+        row, column = number // per_row, number % per_row
+        row, column = (row, column * CHUNK) if is_along_row else (row * CHUNK, column)
+        found = shared.get(row * stride + column, CHUNK, 1 if is_along_row else stride)
+        place = corner[0] + row, corner[1] + column
+        contractions.finish_vector(body, contraction, point, *place, found, down=not is_along_row)
 
     body.loops.each(0, _HEIGHT * width // (_THREADS * CHUNK), finish)
+
+
+def _stores_whole_chunks(contraction: Contraction) -> bool:
+    targets = [store.target for store in contraction.kernel.stores]
+    return all(feeds.is_in_chunks(target, contraction.column) for target in targets)
