@@ -20,6 +20,14 @@ ELEMENTWISE = {
 INEXACT = ("arc", "sin", "cos", "tan", "exp", "log", "cbrt", "hypot", "power", "float_power")
 # NumPy's own answer depends on the processor when zeros of both signs meet.
 EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin")
+# What the maths functions compute in float32, and may find subnormal there.
+IN_FLOAT32 = (dtypes.INT16, dtypes.UINT16, dtypes.BFLOAT16, dtypes.FLOAT32)
+
+
+def flushes_subnormals():
+    """Whether the default device takes a freedom that only Vulkan gives."""
+    tiny = fm.asarray(np.finfo(np.float32).tiny)
+    return tiny.device.startswith("vulkan") and float(tiny * 0.5) == 0
 
 
 def awkward(dtype):
@@ -85,6 +93,8 @@ def test_the_recording_means_what_numpy_does(dtype):
     ids=str,
 )
 def test_compiled(dtype):
+    if dtype in IN_FLOAT32 and flushes_subnormals():
+        pytest.skip("this Vulkan driver flushes subnormals; tests/gpu has the cases without them")
     check(dtype, harness.compiled)
 
 

@@ -33,9 +33,7 @@ def test_special_values_quotients_and_roots_are_numpys(dtype, name):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "dtype", [dtypes.INT16, dtypes.UINT16, dtypes.BFLOAT16, dtypes.FLOAT32], ids=str
-)
+@pytest.mark.parametrize("dtype", test_ufuncs.IN_FLOAT32, ids=str)
 def test_every_ufunc_on_vulkan_away_from_subnormals(dtype, monkeypatch):
     """Its float32 registers may flush them, which `tests/arrays` does not allow for."""
     numbers, info = test_ufuncs.awkward(dtype), np.finfo(np.float32)
