@@ -183,6 +183,17 @@ def test_positions_are_compared_with_constants(device, portable):
     np.testing.assert_array_equal(fm.compile(graph, device.name, portable=portable)(x), compared(x))
 
 
+def test_64_bit_integers_are_ordered_by_both_halves(device):
+    def compared(x):
+        pairs = (x[:, None], x), (x.astype(np.uint64)[:, None], x.astype(np.uint64))
+        return [result for a, b in pairs for result in (a < b, a <= b, np.maximum(a, b))]
+
+    halves = np.int64([0, 1, 2**31 - 1, 2**31, 2**32 - 1])
+    x = (halves[:, None] << 32 | halves).ravel()
+    for result, wanted in zip(fm.jit(compared, device=device.name)(x), compared(x), strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
 def test_constant_places_mix_with_computed_ones(device):
     def pivoted(x):
         pivot, y = np.argmax(x), x.copy()

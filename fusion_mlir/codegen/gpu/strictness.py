@@ -15,7 +15,7 @@ from iree.compiler.dialects import arith, math
 
 from fusion_mlir.codegen.lanes import Lanes
 from fusion_mlir.codegen.machine import Machine
-from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from fusion_mlir.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32
 
 _DTYPES = {"f32": FLOAT32, "f64": FLOAT64, "i64": INT64}
 
@@ -71,10 +71,16 @@ def _compare(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
     return None
 
 
-def _compare_integers(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> None:
-    """Both sides, since either may turn out constant, and a hidden constant is a widened one."""
-    if op.attributes["predicate"].value not in (arith.CmpIPredicate.eq, arith.CmpIPredicate.ne):
-        op.operands[0], op.operands[1] = _hidden(x, zero).value, _hidden(y, zero).value
+def _compare_integers(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
+    """By halves. Hiding the sides would do for Mesa, but NVIDIA's compiler can fail on that."""
+    predicate = arith.CmpIPredicate(op.attributes["predicate"].value)
+    if predicate in (arith.CmpIPredicate.eq, arith.CmpIPredicate.ne):
+        return None
+    high = [(side.unsigned >> 32).convert(UINT32) for side in (x, y)]
+    low = [side.convert(UINT32) for side in (x, y)]
+    by_high = arith.cmpi(predicate, *(half.value for half in high))
+    by_low = arith.cmpi(arith.CmpIPredicate["u" + predicate.name[1:]], *(h.value for h in low))
+    return Lanes(arith.select(high[0].equals(high[1]).value, by_low, by_high), BOOL, 1)
 
 
 def _shows_zero(x: Lanes) -> bool:
