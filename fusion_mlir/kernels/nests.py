@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from fusion_mlir.graph import sizes
 from fusion_mlir.graph.sizes import Call, Expr, Size, Symbol
@@ -63,18 +63,35 @@ def _expressions(kernel: Kernel) -> list[Size]:
     return list(dict.fromkeys(index for term in kernel.terms for index in term.indices))
 
 
-def refine(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
-    """Splits each variable that an address divides by a factor of its extent."""
-    candidates = kernel.reduced if reduced_only else kernel.kept + kernel.reduced
-    for division in _divisions(_expressions(kernel)):
+def _next_split(
+    expressions: Sequence[Size], candidates: Collection[Symbol]
+) -> tuple[list[Symbol], list[Symbol]] | None:
+    """A variable that is divided by a factor of its extent, and two to take its place."""
+    for division in _divisions(expressions):
         variable = sizes.as_symbol(division.left)
         if variable is None or variable not in candidates:
             continue
         count = sizes.exact_quotient(extent(variable), division.right)
         if count is not None and count != 1:
-            parts = Symbol(f"{variable.name}o", count), Symbol(f"{variable.name}i", division.right)
-            return refine(_renest(kernel, [variable], parts), reduced_only=reduced_only)
-    return kernel
+            name = variable.name
+            return [variable], [Symbol(f"{name}o", count), Symbol(f"{name}i", division.right)]
+    return None
+
+
+def refine(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
+    """Splits each variable that an address divides by a factor of its extent."""
+    candidates = kernel.reduced if reduced_only else kernel.kept + kernel.reduced
+    split = _next_split(_expressions(kernel), candidates)
+    return refine(_renest(kernel, *split), reduced_only=reduced_only) if split else kernel
+
+
+def are_separable(parts: Sequence[Size], variables: Sequence[Symbol]) -> bool:
+    """Whether no two `parts` share one of `variables`, once those are split as by `refine`."""
+    if split := _next_split(parts, variables):
+        values = _correspondence(*split)
+        parts = [sizes.substitute(part, values) for part in parts]
+        return are_separable(parts, _swapped(variables, *split))
+    return all(sum(v in sizes.symbols_of(part) for part in parts) <= 1 for v in variables)
 
 
 def coalesce(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:

@@ -29,6 +29,7 @@ _MAX_COPIED = 64
 _HIDDEN_ON_GPUS = 8
 # A GPU's tiles are about square, so a matmul this large each way fills them either way round.
 _SQUARE = 64
+_COPIED_TOGETHER = 8
 
 
 class Costs:
@@ -43,6 +44,8 @@ class Costs:
         self._cone = {t.id: _LOAD for _, t in (*graph.parameters, *graph.weights)}
         # The reduce or matmul of which a tensor is a function, element by element.
         self._epilogue_of: dict[int, Operation] = {}
+        # The tensors behind which a load does not simply follow their own order.
+        self._rearranged: set[int] = set()
         for op in graph.operations:
             self._visit(op)
 
@@ -54,6 +57,8 @@ class Costs:
             # A single number is computed once, outside every loop.
             self._cone[tensor.id] = min(cone, _LOAD if tensor.spec.size == 1 else _LAUNCH)
         [tensor, *_] = op.outputs
+        if not collective and (_rearranges(op) or any(t.id in self._rearranged for t in op.inputs)):
+            self._rearranged.add(tensor.id)
         if op.name in ("reduce", "matmul"):
             self._epilogue_of[tensor.id] = op
         elif not collective:
@@ -88,11 +93,7 @@ class Costs:
             return None
         evaluations = sum(map(_evaluations, reads))
         storing = size * tensor.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
-        is_hidden = self._has_gpu_schedules and cone <= _HIDDEN_ON_GPUS
-        # An epilogue is stored without a launch of its own.
-        if is_hidden and tensor.id not in self._epilogue_of:
-            return None
-        if (evaluations - size) * cone > storing:
+        if (evaluations - size) * cone > storing and not self._is_hidden(tensor):
             return f"each element of its result is read about {round(evaluations / size)} times"
         return None
 
@@ -116,9 +117,18 @@ class Costs:
         is_square = min(map(estimate, op.outputs[0].shape[-2:])) >= _SQUARE
         return is_square and op.inputs[0].id not in self._epilogue_of
 
+    def _is_hidden(self, tensor: TensorDescription) -> bool:
+        """Whether a GPU computes it as fast as it would load it, and so saves a launch."""
+        is_plain = tensor.id not in self._rearranged and tensor.id not in self._epilogue_of
+        return self._has_gpu_schedules and is_plain and self._cone[tensor.id] <= _HIDDEN_ON_GPUS
+
     def _is_masked_copy(self, op: Operation) -> bool:
-        """A GPU pads with zeros as it brings a matmul's operand to shared memory."""
-        return self._has_gpu_schedules and op.name == "pad" and op.inputs[1].id in self._zeros
+        """A GPU pads with zeros as it copies a matmul's operand, but only by whole vectors."""
+        if not self._has_gpu_schedules or op.name != "pad" or op.inputs[1].id not in self._zeros:
+            return False
+        length = op.inputs[0].shape[-1]
+        is_whole = sizes.exact_quotient(length, _COPIED_TOGETHER) is not None
+        return is_whole and op.outputs[0].shape[-1] == length
 
     def _joins_rows(self, tensor: TensorDescription, read: Read) -> bool:
         group, index = read
@@ -126,6 +136,11 @@ class Costs:
         if length is not None:
             order = indices.layout(index, tensor.shape)
         return length is not None and order is not None and group.can_reduce(order, length)
+
+
+def _rearranges(op: Operation) -> bool:
+    is_repeated = op.name == "broadcast" and op.inputs[0].spec.size != 1
+    return is_repeated or op.name in ("permute", "window", "gather")
 
 
 def _variables(index: indices.Index) -> list[sizes.Symbol]:

@@ -12,7 +12,7 @@ from fusion_mlir.graph.descriptions import Operation, TensorDescription
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.primitives import VIEWS
 from fusion_mlir.graph.sizes import Size, Symbol
-from fusion_mlir.kernels import indices
+from fusion_mlir.kernels import indices, nests
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.targets import Options
 
@@ -119,11 +119,15 @@ class Group:
                 return "the reduction's result is read transposed"
             fits = order is not None and self.can_reduce(order, reduced_count(op))
             return None if fits else "the kernel that reads this reduction has other rows"
-        if order is not None and self._rest(order) == []:
-            is_by_rows = not sizes.symbols_of(index[-2]).isdisjoint(self.kept[-1:])
-            if list(order[-1:]) == self.kept[-1:] or (may_transpose and is_by_rows):
-                return None
-        return "the matmul's result is read repeatedly, in part or transposed"
+        is_by_rows = may_transpose and not sizes.symbols_of(index[-2]).isdisjoint(self.kept[-1:])
+        if order is None or self._rest(order) != []:
+            return "the matmul's result is read repeatedly or in part"
+        if list(order[-1:]) != self.kept[-1:] and not is_by_rows:
+            return "the matmul's result is read transposed"
+        batch = indices.flatten(index[:-2], op.outputs[0].shape[:-2])
+        if not nests.are_separable([batch, *index[-2:]], self.kept):
+            return "a reshape cuts across the matmul's rows"
+        return None
 
     def take_reduction(self, op: Operation, index: Index) -> list[Symbol]:
         """Makes room for a reduce or matmul, and gives the reduced variables."""

@@ -88,6 +88,11 @@ CASES = {
     ),
     "two matmuls": (lambda x: np.tanh(x @ x) @ x, [MATRIX], ["contraction", "contraction"]),
     "costly broadcast": (lambda x, y: x * np.exp(y), [spec(4096, 512), spec(512)], ["map", "map"]),
+    "a reshape across a matmul's rows": (
+        lambda x, w: (x @ w).reshape(-1, 96) + 1,
+        [spec(768, 512), MATRIX],
+        ["contraction", "map"],
+    ),
     "after a scan": (lambda x: x.cumsum(1)[:, ::-1] + 1, [MATRIX], ["scan", "map"]),
 }
 
@@ -124,6 +129,26 @@ GPU_CASES = {
     "cheap broadcast": (lambda x, y: x * (y + 1), [spec(4096, 512), spec(512)], ["map"]),
     # These must not fuse.
     "costly broadcast": CASES["costly broadcast"],
+    "a reshape across the rows, transposed": (
+        lambda x, w: (x @ w).reshape(-1, 96).T,
+        [spec(768, 512), MATRIX],
+        ["contraction", "transpose"],
+    ),
+    "padding within a vector": (
+        lambda x, w: fm.ops.conv1d(x, w, padding=124, stride=8),
+        [spec(32, 1, 16000), spec(64, 1, 256)],
+        ["map", "contraction"],
+    ),
+    "a cheap outer sum": (
+        lambda x, b, c: ((x[:, None, None] - (b[:, None] + c)) ** 2).sum(-1),
+        [MATRIX, MATRIX, spec(3, 512)],
+        ["map", "contraction"],
+    ),
+    "a cheap transpose": (
+        lambda x, y: (x * (y.T + 1)).sum(-1),
+        [spec(64, 512, 512), MATRIX],
+        ["transpose", "row_reduction"],
+    ),
     "few rows, transposed": (
         lambda x, w: (x @ w).T,
         [spec(8, 512), MATRIX],
