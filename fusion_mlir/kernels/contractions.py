@@ -78,7 +78,7 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     if reduction.kind != "sum" or any(map(kernel.varies_within_row, kernel.stores)):
         return None
     found = _by_sides(kernel, target)
-    if found is None or extent(found.row) == 1:
+    if found is None or estimate(extent(found.row)) < _FEW_ROWS:
         # After a reshape, one variable may run through the rows and the columns or the batch.
         refined = nests.refine(kernel)
         if refined.kept != kernel.kept:

@@ -125,6 +125,11 @@ def layers(x, w):
 GPU_CASES = {
     "transposed matmul": (lambda x, w: (x @ w).mT + 1, BATCHES, ["contraction"]),
     "merged and transposed": (lambda x, w: (x @ w).reshape(-1, 100).T, BATCHES, ["contraction"]),
+    "split and transposed": (
+        lambda x, w: (x @ w).reshape(12, 4, 48, 3).transpose(3, 2, 0, 1) + 1,
+        [spec(96, 256), spec(256, 72)],
+        ["contraction"],
+    ),
     "padding and layout": (layers, [IMAGES, FILTERS], ["transpose", "contraction", "contraction"]),
     "cheap broadcast": (lambda x, y: x * (y + 1), [spec(4096, 512), spec(512)], ["map"]),
     # These must not fuse.
