@@ -50,8 +50,6 @@ def _first_address(capsule: Any) -> int:
 
 
 class Cuda(Gpu):
-    _copies_in_order = True  # IREE issues everything to one stream.
-
     def __init__(self, number: int) -> None:
         self.number = number
         super().__init__("cuda", number)

@@ -47,10 +47,6 @@ def discover(kind: str) -> tuple[Any, list[dict[str, Any]]]:
 
 
 class Gpu(Device):
-    # Kernels that wait for nothing still run in order: they share one queue, and each submission
-    # ends in a barrier. Vulkan may put copies on another queue.
-    _copies_in_order = False
-
     def __init__(self, kind: str, number: int) -> None:
         driver, found = discover(kind)
         name = f"{kind}:{number}" if number else kind
@@ -66,7 +62,6 @@ class Gpu(Device):
         self._time = 0
         self._fence_at, self._no_fence = iree().HalFence.create_at, iree().HalFence(0)
         self._new_list = iree().VmVariantList
-        self._last_waiter = 0  # The time of the latest submission that may be held back.
         self._staged: collections.deque[tuple[int, Lease]] = collections.deque()
         self._staging = self._new_pool(self._allocate_staging)
         self._lock = forks.Lock()
@@ -116,15 +111,18 @@ class Gpu(Device):
         now, timeline = self._time, self._timeline
         if now % _MOST_IN_FLIGHT == 0 and now:
             timeline.wait(now - _MOST_IN_FLIGHT)
-        signal = self._fence_at(timeline, now + 1)
-        # A wait costs IREE more than a small kernel takes, and only a waiter can be overtaken.
-        if submits_once:
-            if self._last_waiter and timeline.query() >= self._last_waiter:
-                self._last_waiter = 0
-            if not self._last_waiter:
-                return self._no_fence, signal
-        self._last_waiter = now + 1
-        return self._fence_at(timeline, now), signal
+        wait = (
+            self._no_fence if self._stays_in_order(submits_once) else self._fence_at(timeline, now)
+        )
+        return wait, self._fence_at(timeline, now + 1)
+
+    def _stays_in_order(self, submits_once: bool) -> bool:
+        """Whether the next work needs no fence to run after the rest.
+
+        On CUDA it always does, though there is one stream: two of IREE's threads hand work to
+        that, and now and then one overtakes the other.
+        """
+        return False
 
     def _allocate(self, capacity: int) -> Block:
         runtime = iree()
@@ -209,7 +207,8 @@ class Gpu(Device):
         with self._calling("copy a tensor"), self._lock:
             commands = iree().HalCommandBuffer(self._hal)
             commands.copy(source, target, length=nbytes, end=True)
-            self._hal.queue_execute(commands, *self._next_fences(self._copies_in_order))
+            # Vulkan may put a copy on another queue than the kernels.
+            self._hal.queue_execute(commands, *self._next_fences(False))
             self._time += 1
             if staged is not None:
                 self._staged.append((self._time, staged))

@@ -100,6 +100,7 @@ def _skip_library_teardown() -> None:
 
 class Vulkan(Gpu):
     def __init__(self, number: int) -> None:
+        self._last_waiter = 0  # The time of the latest submission that may be held back.
         super().__init__("vulkan", number)
 
     @functools.cached_property
@@ -115,6 +116,18 @@ class Vulkan(Gpu):
             max_bindings=self.abilities.most_bindings,
             has_float64=self.abilities.lacking.isdisjoint({"float64", "int64"}),
         )
+
+    def _stays_in_order(self, submits_once: bool) -> bool:
+        """Kernels that wait for nothing are submitted by the caller, and each ends in a barrier.
+
+        A wait costs IREE more than a small kernel takes, and only a waiter can be overtaken.
+        """
+        if submits_once and self._last_waiter and self._timeline.query() >= self._last_waiter:
+            self._last_waiter = 0
+        if submits_once and not self._last_waiter:
+            return True
+        self._last_waiter = self._time + 1
+        return False
 
     def _close(self) -> None:
         super()._close()

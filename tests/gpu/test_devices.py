@@ -40,6 +40,32 @@ def test_warm_calls_allocate_nothing_and_run_in_order(name, monkeypatch):
 
 
 @on_each
+def test_a_long_burst_of_small_calls_stays_in_order(name):
+    device_or_skip(name)
+    step, x, wanted = fm.jit(lambda x: x * 3 + 1), fm.zeros(1024, "uint32", device=name), 0
+    for number in range(5000):
+        x, wanted = step(x), (wanted * 3 + 1) % 2**32
+        if number % 999 == 0:
+            np.testing.assert_array_equal(x.numpy(), wanted)
+    np.testing.assert_array_equal(x.numpy(), wanted)
+
+
+def test_all_work_on_cuda_waits_for_the_work_before(monkeypatch):
+    """Without that it is reordered too rarely for a test to see."""
+    device, waits = device_or_skip("cuda"), []
+    next_fences = device._next_fences
+
+    def watched(submits_once):
+        fences = next_fences(submits_once)
+        waits.append(fences[0].timepoint_count)
+        return fences
+
+    monkeypatch.setattr(device, "_next_fences", watched)
+    assert (fm.asarray(np.ones(5), device="cuda") + 1).numpy().sum() == 10
+    assert waits == [1, 1, 1]
+
+
+@on_each
 def test_exhausted_memory_leaves_the_device_usable(name):
     device_or_skip(name)
     with pytest.raises(DeviceError, match="bytes"):
