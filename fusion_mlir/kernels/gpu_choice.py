@@ -18,6 +18,8 @@ from fusion_mlir.targets import Target
 LONGEST_LOOP = 4096
 # A row of up to this many keys is sorted in the memory that a group shares.
 LONGEST_SORT = 1024
+# The 16-bit elements that one copy brings to the tensor cores' tiles.
+CHUNK = 8
 
 # With fewer rows, a tile reuses too little to beat a reduction.
 _MIN_ROWS = 4

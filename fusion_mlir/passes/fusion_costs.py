@@ -12,7 +12,7 @@ from fusion_mlir.graph.descriptions import Operation, TensorDescription
 from fusion_mlir.graph.graph import Graph
 from fusion_mlir.graph.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.graph.sizes import Size
-from fusion_mlir.kernels import indices
+from fusion_mlir.kernels import gpu_choice, indices
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.kernels.terms import arithmetic_cost
 from fusion_mlir.passes.groups import Read, reduced_count
@@ -29,7 +29,6 @@ _MAX_COPIED = 64
 _HIDDEN_ON_GPUS = 8
 # A GPU's tiles are about square, so a matmul this large each way fills them either way round.
 _SQUARE = 64
-_COPIED_TOGETHER = 8
 
 
 class Costs:
@@ -127,7 +126,7 @@ class Costs:
         if not self._has_gpu_schedules or op.name != "pad" or op.inputs[1].id not in self._zeros:
             return False
         length = op.inputs[0].shape[-1]
-        is_whole = sizes.exact_quotient(length, _COPIED_TOGETHER) is not None
+        is_whole = sizes.exact_quotient(length, gpu_choice.CHUNK) is not None
         return is_whole and op.outputs[0].shape[-1] == length
 
     def _joins_rows(self, tensor: TensorDescription, read: Read) -> bool:

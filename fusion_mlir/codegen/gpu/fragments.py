@@ -21,8 +21,9 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.graph import dtypes, sizes
 from fusion_mlir.graph.dtypes import FLOAT32, INT32, INT64, DType
 from fusion_mlir.graph.sizes import Size
+from fusion_mlir.kernels import gpu_choice
 
-LINE, CHUNK = 64, 8  # In elements.
+LINE, CHUNK = 64, gpu_choice.CHUNK  # In elements.
 LINE_BYTES = 2 * LINE
 # The permutation repeats after this many bytes, so tiles start at multiples of it.
 PERIOD = 8 * LINE_BYTES

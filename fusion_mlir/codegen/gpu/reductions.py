@@ -58,7 +58,7 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     kernel, variable = nests.merge(kernel, kernel.reduced)
     length = extent(variable)
     teams = teams_for(kernel, length, 8, target, adjacent=adjacent)
-    busy, chunk = count(kernel.kept) * teams.size, teams.size * _chunk_share(kernel, teams)
+    busy = count(kernel.kept) * teams.size
     # Splitting dependent reductions takes two launches for each, so it needs a proof of idleness.
     idle = (
         sizes.is_less(busy, ENOUGH_THREADS)
@@ -69,6 +69,7 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     if not (may_split and is_long and (idle or is_too_long(length, teams, target))):
         return [reduction_launch(kernel, length, target, adjacent=adjacent)]
     if len(phases) == 1:
+        chunk = teams.size * _chunk_share(kernel, teams)
         partial, ending = splitting.split_reduction(kernel, chunk)
     elif (found := deviations.split_variance(kernel, teams.size * _RESIDENT)) is not None:
         partial, ending = found

@@ -75,11 +75,8 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
         start = body.evaluate(scan.operands[1], row.at({}))
 
         def step(counter: Size, state: State) -> State:
-            first, rank = counter * batch * teams.size, member.rank
-            places = [
-                first + (n * teams.size + rank if is_redealt else rank * batch + n)
-                for n in range(batch)
-            ]
+            first = counter * batch * teams.size
+            places = [first + place for place in member.places(batch, in_runs=not is_redealt)]
             # What lies beyond the end reaches no element before it.
             points = [row.at({variable: clamped(body, place, length)}) for place in places]
             threads.load_ahead(body, [scan.operands[0]], points)

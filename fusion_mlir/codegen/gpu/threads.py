@@ -218,6 +218,11 @@ class Member:
             step *= fan
         return state
 
+    def places(self, count: int, *, in_runs: bool) -> list[Size]:
+        """Its `count` of the team's elements: a run of them, or one for each member in turn."""
+        size, rank = self._teams.size, self.rank
+        return [rank * count + n if in_runs else n * size + rank for n in range(count)]
+
     def redealt(self, values: State, *, into_runs: bool) -> State:
         """The team's elements, from one for each member in turn to a run for each, or back.
 
@@ -227,15 +232,12 @@ class Member:
         teams, run, dtype = self._teams, len(values), values[0].dtype
         if self._runs is None:
             self._runs = Shared.of(self._body, dtype, teams.threads * (run + 1))
+        first = self.team * teams.size * (run + 1)
         # The gap after each run keeps the members in different banks.
-        in_turn, in_runs = (
-            [self.team * teams.size * (run + 1) + place + place // run for place in places]
-            for places in (
-                [n * teams.size + self.rank for n in range(run)],
-                [self.rank * run + n for n in range(run)],
-            )
+        old, new = (
+            [first + place + place // run for place in self.places(run, in_runs=in_runs)]
+            for in_runs in (not into_runs, into_runs)
         )
-        old, new = (in_turn, in_runs) if into_runs else (in_runs, in_turn)
         for slot, x in zip(old, values, strict=True):
             self._runs.put(slot, x)
         barrier(self._body)
