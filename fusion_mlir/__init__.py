@@ -41,26 +41,26 @@ __all__ = [
 ]
 
 # Each name is imported at its first use, so that a program pays only for what it needs.
-_MODULES = {"ops": "ops", "random": "lazy.random"}
+_MODULES = {"ops": "ops", "random": "api.random"}
 _HOMES = {
-    "Graph": "graph.graph",
-    "TensorSpec": "graph.specs",
-    "load_graph": "loading",
+    "Graph": "ir.graph",
+    "TensorSpec": "ir.specs",
+    "load_graph": "api.loading",
     "dump": "inspection.stages",
     "explain": "inspection.report",
-    "Tensor": "lazy.tensor",
-    "asarray": "lazy.creation",
-    "zeros": "lazy.creation",
-    "ones": "lazy.creation",
-    "empty": "lazy.creation",
-    "full": "lazy.creation",
-    "arange": "lazy.creation",
-    "from_dlpack": "lazy.creation",
-    "sync": "lazy.creation",
-    "jit": "lazy.jit",
-    "record": "lazy.record",
-    "grad": "lazy.grad",
-    "value_and_grad": "lazy.grad",
+    "Tensor": "tensor.tensor",
+    "asarray": "tensor.creation",
+    "zeros": "tensor.creation",
+    "ones": "tensor.creation",
+    "empty": "tensor.creation",
+    "full": "tensor.creation",
+    "arange": "tensor.creation",
+    "from_dlpack": "tensor.creation",
+    "sync": "tensor.creation",
+    "jit": "api.jit",
+    "record": "api.record",
+    "grad": "api.grad",
+    "value_and_grad": "api.grad",
     "compile": "artifacts",
     "Artifact": "artifacts",
     "load": "artifacts",
@@ -70,13 +70,19 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from fusion_mlir import ops
+    from fusion_mlir.api import random
+    from fusion_mlir.api.grad import grad, value_and_grad
+    from fusion_mlir.api.jit import jit
+    from fusion_mlir.api.loading import load_graph
+    from fusion_mlir.api.record import record
     from fusion_mlir.artifacts import Artifact, compile, load
-    from fusion_mlir.graph.graph import Graph
-    from fusion_mlir.graph.specs import TensorSpec
     from fusion_mlir.inspection.report import explain
     from fusion_mlir.inspection.stages import dump
-    from fusion_mlir.lazy import random
-    from fusion_mlir.lazy.creation import (
+    from fusion_mlir.ir.graph import Graph
+    from fusion_mlir.ir.specs import TensorSpec
+    from fusion_mlir.runtime.devices import devices
+    from fusion_mlir.runtime.stats import stats
+    from fusion_mlir.tensor.creation import (
         arange,
         asarray,
         empty,
@@ -86,13 +92,7 @@ if TYPE_CHECKING:
         sync,
         zeros,
     )
-    from fusion_mlir.lazy.grad import grad, value_and_grad
-    from fusion_mlir.lazy.jit import jit
-    from fusion_mlir.lazy.record import record
-    from fusion_mlir.lazy.tensor import Tensor
-    from fusion_mlir.loading import load_graph
-    from fusion_mlir.runtime.devices import devices
-    from fusion_mlir.runtime.stats import stats
+    from fusion_mlir.tensor.tensor import Tensor
 
 else:
 

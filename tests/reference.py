@@ -12,9 +12,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from fusion_mlir.errors import BoundsError, ShapeError
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.build import RANDOM_KEY
-from fusion_mlir.graph.graph import Graph
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.build import RANDOM_KEY
+from fusion_mlir.ir.graph import Graph
 
 _keys = np.random.default_rng(0)
 

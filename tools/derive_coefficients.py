@@ -181,7 +181,7 @@ def render() -> str:
         "it would cause in exact arithmetic, in units of 2**-24 or 2**-53.",
         '"""',
         "",
-        "from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64",
+        "from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64",
     ]
 
     def table(name: str, summary: str, rows: dict[str, tuple[list[str], str]]) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fusion_mlir.dialect.encoding import ELEMENT_TYPES
-from fusion_mlir.graph import dtypes, shape_rules
-from fusion_mlir.graph.primitives import PRIMITIVES, Family, Kind, Primitive, TypeVariable
+from fusion_mlir.ir import dtypes, shape_rules
+from fusion_mlir.ir.primitives import PRIMITIVES, Family, Kind, Primitive, TypeVariable
 from fusion_mlir.passes import pipeline, simplify
 
 ROOT = Path(__file__).parent.parent

@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64, DType
-from fusion_mlir.graph.primitives import MATHS
-from fusion_mlir.graph.values import elementwise
+from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64, DType
+from fusion_mlir.ir.primitives import MATHS
+from fusion_mlir.ir.values import elementwise
 from tests.numerics.accuracy import arguments, true_values, ulp_errors
 from tests.numerics.variants import VARIANTS, Cases, Variant, any_subnormal
 

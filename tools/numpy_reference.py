@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fusion_mlir.frontends.numpy import FUNCTIONS, UFUNCS
-from fusion_mlir.lazy.tensor import Tensor
+from fusion_mlir.tensor.tensor import Tensor
 
 PAGE = Path(__file__).parent.parent / "docs" / "numpy.md"
 

@@ -15,9 +15,9 @@ from fusion_mlir import targets as known_targets
 from fusion_mlir.artifacts import contents, pages, progress
 from fusion_mlir.artifacts.contents import Contents
 from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, RangeError
-from fusion_mlir.graph import dtypes, structure
-from fusion_mlir.graph.disk import PathLike, replacing
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.files import PathLike, replacing
+from fusion_mlir.ir import dtypes, pytree
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import container, forks
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.devices import get_device
@@ -25,7 +25,7 @@ from fusion_mlir.runtime.executables import Bound, Executable
 from fusion_mlir.targets import Target
 
 if TYPE_CHECKING:
-    from fusion_mlir.graph.graph import Graph
+    from fusion_mlir.ir.graph import Graph
 
 
 class Artifact:
@@ -78,13 +78,11 @@ class Artifact:
         """
         held = self._contents
         if kwargs or not self._is_flat or len(args) != len(held.inputs):
-            given = structure.bind(held.structure, args, kwargs)
+            given = pytree.bind(held.structure, args, kwargs)
             args = tuple(given[name] for name, _ in held.inputs)
         results = self._run(args, {}, keep_tensors=True)
         results = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in results]
-        return structure.rebuild(
-            held.structure, dict(zip(self._output_names, results, strict=True))
-        )
+        return pytree.rebuild(held.structure, dict(zip(self._output_names, results, strict=True)))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs it on inputs by name, and gives ndarrays by name."""
@@ -125,7 +123,7 @@ class Artifact:
     ) -> list[Any]:
         bound = self._bound or self._ready()
         # No Tensor can exist before its module is imported, and importing it takes time.
-        tensors = sys.modules.get("fusion_mlir.lazy.tensor")
+        tensors = sys.modules.get("fusion_mlir.tensor.tensor")
         inputs: list[Any] = []
         any_tensor = False
         for value, (name, spec) in zip(values, self._contents.inputs, strict=True):
@@ -138,7 +136,7 @@ class Artifact:
                 inputs.append(_as_array(value, name, spec))
         if tensors is None or not (any_tensor and keep_tensors):
             return bound.arrays(inputs, scalars)
-        from fusion_mlir.lazy import stream
+        from fusion_mlir.tensor import stream
 
         return [tensors.Tensor._of(stream.held(b), b.device) for b in bound(inputs, scalars)]
 
@@ -169,7 +167,7 @@ class Artifact:
                 continue
             # Weights and their packed forms are then not both resident.
             with pages.reading_once(held.weights.values()):
-                return executable.bind(held.weights, held.complaints)
+                return executable.bind(held.weights, held.error_messages)
         name = held.source.name if held.source else "the artifact"
         if not refusals:
             listed = ", ".join(self.targets)
@@ -190,7 +188,7 @@ def _check_processor(target: Target, own: Target) -> None:
 
 
 def _buffer_of(tensor: Any) -> Any:
-    from fusion_mlir.lazy import stream
+    from fusion_mlir.tensor import stream
 
     return stream.realise(stream.Cell(tensor._value, tensor._cell.device))
 
@@ -234,7 +232,7 @@ def compile(
         fuse: If false, each primitive is a kernel.
         portable: Uses only the `linalg` lowering.
     """
-    from fusion_mlir.graph.graph import Graph
+    from fusion_mlir.ir.graph import Graph
 
     if not isinstance(graph, Graph):
         raise ArgumentError(

@@ -20,7 +20,7 @@ import fusion_mlir
 from fusion_mlir import settings, targets
 from fusion_mlir.artifacts import progress
 from fusion_mlir.errors import ArgumentError, FormatError
-from fusion_mlir.graph import structure
+from fusion_mlir.ir import pytree
 from fusion_mlir.runtime import container
 from fusion_mlir.runtime.buffers import host_array
 from fusion_mlir.runtime.container import Bytes, Container
@@ -30,7 +30,7 @@ from fusion_mlir.runtime.signatures import CONVENTION, NamedSpecs
 from fusion_mlir.targets import Options, Target
 
 if TYPE_CHECKING:
-    from fusion_mlir.graph.graph import Graph
+    from fusion_mlir.ir.graph import Graph
 
 
 @attrs.frozen(eq=False)
@@ -39,8 +39,8 @@ class Contents:
 
     inputs: NamedSpecs
     outputs: NamedSpecs
-    structure: structure.Structure
-    complaints: Sequence[str]
+    structure: pytree.Structure
+    error_messages: Sequence[str]
     fuse: bool
     portable: bool
     weights: Mapping[str, Array]
@@ -59,8 +59,8 @@ def from_graph(graph: Graph, variants: Sequence[Target], *, fuse: bool, portable
     return Contents(
         inputs=tuple(graph.inputs.items()),
         outputs=tuple(graph.outputs.items()),
-        structure=graph.structure or structure.plain(list(graph.inputs), list(graph.outputs)),
-        complaints=checks.complaints(graph),
+        structure=graph.structure or pytree.plain(list(graph.inputs), list(graph.outputs)),
+        error_messages=checks.error_messages(graph),
         fuse=fuse,
         portable=portable,
         weights=weights,
@@ -88,15 +88,17 @@ def _without_folders(graph: Graph) -> Graph:
         is_quoted_name = place.endswith(("'", '"'))  # Of an ONNX node, and may have slashes.
         return place if is_quoted_name else re.split(r"[/\\]", place)[-1]
 
-    origins = {op.origin for op in graph.operations}
-    short = {origin: attrs.evolve(origin, file=shortened(origin.file)) for origin in origins}
-    operations = (attrs.evolve(op, origin=short[op.origin]) for op in graph.operations)
+    origins = {op.location for op in graph.operations}
+    short = {
+        location: attrs.evolve(location, file=shortened(location.file)) for location in origins
+    }
+    operations = (attrs.evolve(op, location=short[op.location]) for op in graph.operations)
     return attrs.evolve(graph, operations=tuple(operations))
 
 
 def encode(contents: Contents) -> list[Bytes]:
     from fusion_mlir.compiler import checks
-    from fusion_mlir.graph.file import to_document
+    from fusion_mlir.ir.graph_file import to_document
 
     with concurrent.futures.ThreadPoolExecutor(settings.threads()) as threads:
         programs = list(threads.map(lambda get: get(), contents.programs.values()))
@@ -118,7 +120,7 @@ def encode(contents: Contents) -> list[Bytes]:
         "fuse": contents.fuse,
         "portable": contents.portable,
         "structure": contents.structure,
-        "index_errors": checks.complaints(graph),
+        "index_errors": checks.error_messages(graph),
     }
     return container.encode(manifest, sections, contents.weights)
 
@@ -139,7 +141,7 @@ def decode(source: Container) -> Contents:
 
     @functools.cache
     def graph() -> Graph:
-        from fusion_mlir.graph.file import from_document
+        from fusion_mlir.ir.graph_file import from_document
 
         with container.understanding(source.name):
             document = json.loads(_inflated(source, "graph"))
@@ -149,7 +151,7 @@ def decode(source: Container) -> Contents:
         source.verify()
         weights = source.weights()
         inputs, outputs = read_specs(manifest["inputs"]), read_specs(manifest["outputs"])
-        structure.check(manifest["structure"], list(dict(inputs)), list(dict(outputs)))
+        pytree.check(manifest["structure"], list(dict(inputs)), list(dict(outputs)))
         variants = [
             Target(entry["name"], entry["kind"], entry["architecture"], tuple(entry["features"]))
             for entry in manifest["targets"]
@@ -159,7 +161,7 @@ def decode(source: Container) -> Contents:
             inputs=inputs,
             outputs=outputs,
             structure=manifest["structure"],
-            complaints=list(manifest["index_errors"]),
+            error_messages=list(manifest["index_errors"]),
             fuse=bool(manifest["fuse"]),
             portable=bool(manifest["portable"]),
             weights=weights,

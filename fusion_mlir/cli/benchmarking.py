@@ -16,10 +16,10 @@ import fusion_mlir as fm
 from fusion_mlir.artifacts import Artifact
 from fusion_mlir.cli import inputs, terminal
 from fusion_mlir.cli.running import inputs_for, model_of
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.descriptions import Attributes
-from fusion_mlir.graph.graph import Graph
 from fusion_mlir.inspection.report import KernelReport, counted
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.descriptions import Attributes
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.container import is_artifact, read_manifest
 from fusion_mlir.runtime.devices import Device, get_device
@@ -91,7 +91,7 @@ def _time_kernels(
 def _time_alone(
     body: Graph, symbols: Mapping[str, int], device: Device, options: Mapping[str, Any]
 ) -> float:
-    from fusion_mlir.lazy.plans import plan_for  # Every other command starts sooner without it.
+    from fusion_mlir.compiler.plans import plan_for  # Every other command starts sooner without it.
 
     # The whole graph checks its indices in kernels of their own.
     operations = (

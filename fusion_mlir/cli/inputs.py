@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir import loading
+from fusion_mlir.api import loading
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.editing import check_known
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.editing import check_known
+from fusion_mlir.ir.specs import TensorSpec
 
 DEFAULT_SIZE = 32
 

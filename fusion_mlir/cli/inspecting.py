@@ -7,16 +7,16 @@ import inspect
 import json
 
 import fusion_mlir as fm
-from fusion_mlir import loading
+from fusion_mlir.api import loading
 from fusion_mlir.artifacts import progress
 from fusion_mlir.cli import terminal
 from fusion_mlir.cli.sources import graph_of, one_target, read_source
 from fusion_mlir.errors import ArgumentError
+from fusion_mlir.files import replacing
 from fusion_mlir.frontends.documents import decode_text
-from fusion_mlir.graph.disk import replacing
-from fusion_mlir.graph.editing import check_known
 from fusion_mlir.inspection.picture import save_picture
 from fusion_mlir.inspection.subjects import options_for
+from fusion_mlir.ir.editing import check_known
 
 
 def dump(arguments: argparse.Namespace) -> None:

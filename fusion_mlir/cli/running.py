@@ -15,11 +15,11 @@ from fusion_mlir.artifacts import Artifact, progress
 from fusion_mlir.cli import inputs, terminal
 from fusion_mlir.cli.sources import graph_of, has_graph_flags, listed, one_target
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.disk import replacing
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.files import replacing
 from fusion_mlir.inspection.report import format_bytes
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import random
 from fusion_mlir.runtime.container import is_artifact, read_manifest, understanding
 from fusion_mlir.runtime.devices import get_device

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import fusion_mlir as fm
-from fusion_mlir import loading
+from fusion_mlir.api import loading
 from fusion_mlir.cli.inputs import assignments, read_array, read_shape
 from fusion_mlir.errors import ArgumentError, FusionError, TraceError
-from fusion_mlir.graph.disk import reading
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.files import reading
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.specs import TensorSpec
 
 _FUNCTION = re.compile(r"(.+\.py):([\w.]+)")
 
@@ -92,7 +92,7 @@ def has_graph_flags(arguments: argparse.Namespace) -> bool:
 
 
 def graph_of(arguments: argparse.Namespace, *, need_weights: bool = True) -> Graph:
-    boundary = loading.Boundary(
+    boundary = loading.LoadOptions(
         names=assignments("--name", listed(arguments.names)) or None,
         outputs=listed(arguments.outputs) or None,
         constants=_constants(arguments.constants),

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusion_mlir.cli import terminal
 from fusion_mlir.cli.running import compiled, inputs_for, model_of
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 from fusion_mlir.runtime import random
 
 # Sums may be ordered otherwise, and the narrowest float on the way decides how much that shows.

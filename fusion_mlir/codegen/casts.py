@@ -11,7 +11,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from fusion_mlir.codegen.lanes import (
-    Lanes,
+    VectorValue,
     at_least,
     at_most,
     constant,
@@ -22,8 +22,8 @@ from fusion_mlir.codegen.lanes import (
     widened,
 )
 from fusion_mlir.codegen.machine import Machine, cuda_bfloat16
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import (
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import (
     BFLOAT16,
     BOOL,
     FLOAT16,
@@ -42,21 +42,21 @@ _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL = 2.0**-14  # Of float16.
 
 
-def from_storage(machine: Machine, value: ir.Value, dtype: DType, width: int) -> Lanes:
+def from_storage(machine: Machine, value: ir.Value, dtype: DType, width: int) -> VectorValue:
     """What a load gave, in register form."""
     if dtype == BOOL:
-        return Lanes(value, dtypes.UINT8, width).differs(0)
+        return VectorValue(value, dtypes.UINT8, width).differs(0)
     if dtype == BFLOAT16:
-        return (Lanes(value, dtypes.UINT16, width).convert(INT32) << 16).view(dtype)
+        return (VectorValue(value, dtypes.UINT16, width).convert(INT32) << 16).view(dtype)
     if dtype != FLOAT16:
-        return Lanes(value, dtype, width)
+        return VectorValue(value, dtype, width)
     if machine.converts_float16:
-        return Lanes(arith.extf(register_type(dtype, width), value), dtype, width)
-    bits = Lanes(arith.bitcast(register_type(INT16, width), value), INT16, width)
+        return VectorValue(arith.extf(register_type(dtype, width), value), dtype, width)
+    bits = VectorValue(arith.bitcast(register_type(INT16, width), value), INT16, width)
     return _decode_float16(bits.convert(INT32))
 
 
-def to_storage(machine: Machine, x: Lanes) -> ir.Value:
+def to_storage(machine: Machine, x: VectorValue) -> ir.Value:
     """`x` in the form in which it is stored."""
     if x.dtype == BOOL:
         return x.convert(dtypes.UINT8).value
@@ -70,7 +70,7 @@ def to_storage(machine: Machine, x: Lanes) -> ir.Value:
     return arith.bitcast(stored, _encode_float16(x).convert(INT16).value)
 
 
-def bitcast(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
+def bitcast(machine: Machine, x: VectorValue, dtype: DType) -> VectorValue:
     """The stored bits of `x`, read as `dtype`."""
     value, wanted = to_storage(machine, x), widened(storage_type(dtype), x.width)
     if value.type != wanted:
@@ -78,7 +78,7 @@ def bitcast(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
     return from_storage(machine, value, dtype, x.width)
 
 
-def cast(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
+def cast(machine: Machine, x: VectorValue, dtype: DType) -> VectorValue:
     """NumPy's `astype`, except that a float saturates as an integer, and NaN gives 0."""
     if x.dtype == dtype:
         return x
@@ -96,7 +96,7 @@ def cast(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
     return round_to_half(machine, x.convert(FLOAT32), dtype)
 
 
-def round_to_half(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
+def round_to_half(machine: Machine, x: VectorValue, dtype: DType) -> VectorValue:
     """A float32 rounded to the nearest float16 or bfloat16, ties to even."""
     if dtype == BFLOAT16 and machine.target.kind == "cuda" and not machine.portable:
         return cuda_bfloat16(x).view(dtype)
@@ -114,7 +114,7 @@ def round_to_half(machine: Machine, x: Lanes, dtype: DType) -> Lanes:
     return times_sign(select(nearest >= 2.0**16, np.inf, nearest), x).view(dtype)
 
 
-def _decode_float16(half: Lanes) -> Lanes:
+def _decode_float16(half: VectorValue) -> VectorValue:
     """The float16 whose bits, sign-extended, are `half`."""
     size = half & 0x7FFF
     shifted = size << _DROPPED_BITS
@@ -123,7 +123,7 @@ def _decode_float16(half: Lanes) -> Lanes:
     return times_sign(value, half).view(FLOAT16)
 
 
-def _encode_float16(x: Lanes) -> Lanes:
+def _encode_float16(x: VectorValue) -> VectorValue:
     """The bits of a value that a float16 holds exactly."""
     size = abs(x.view(FLOAT32))
     bits = size.bits
@@ -132,13 +132,13 @@ def _encode_float16(x: Lanes) -> Lanes:
     return select(size < _SMALLEST_NORMAL, subnormal, normal & 0x7FFF) | ((x.bits >> 16) & 0x8000)
 
 
-def _round_to_odd(x: Lanes) -> Lanes:
+def _round_to_odd(x: VectorValue) -> VectorValue:
     """A float64 cut to float32's precision. The last bit notes any loss, so no false tie arises."""
     bits, dropped = x.bits, (1 << 29) - 1
     return ((bits | ((bits & dropped) + dropped)) & ~dropped).view(FLOAT64)
 
 
-def _saturate(x: Lanes, dtype: DType) -> Lanes:
+def _saturate(x: VectorValue, dtype: DType) -> VectorValue:
     x = x.view(dtypes.accumulator(x.dtype))
     low, high = int(dtypes.lowest(dtype)), int(dtypes.highest(dtype))
     # For unsigned types the one comparison turns NaN into 0 too.

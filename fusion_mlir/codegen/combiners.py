@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from fusion_mlir.codegen import lanes, vectors
-from fusion_mlir.codegen.body import Body, Point
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 from fusion_mlir.kernels.terms import Apply, Reduce
 
 # Merges a state with those of the other threads that share its row, by the given function.
@@ -18,14 +18,14 @@ Exchange: TypeAlias = Callable[[State, Callable[[State, State], State]], State]
 _PRIMITIVE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
-def combine(body: Body, kind: str, old: Lanes, new: Lanes) -> Lanes:
+def combine(body: KernelEmitter, kind: str, old: VectorValue, new: VectorValue) -> VectorValue:
     return body.apply(_PRIMITIVE[kind], new, old)
 
 
 class Combiner:
     """A reduction whose state is its result so far."""
 
-    def __init__(self, body: Body, reduction: Reduce, width: int) -> None:
+    def __init__(self, body: KernelEmitter, reduction: Reduce, width: int) -> None:
         self._body, self._reduction, self._width = body, reduction, width
         self._operand = reduction.operands[0]
 
@@ -55,7 +55,7 @@ class Combiner:
 
     def finish(
         self, state: State, *, across_lanes: bool, across_threads: Exchange | None = None
-    ) -> Lanes:
+    ) -> VectorValue:
         state = self._settle(state)
         while across_lanes and (width := state[0].width) > 1:
             halves = range(width // 2), range(width // 2, width)
@@ -89,7 +89,7 @@ class _Winner(Combiner):
     def start(self) -> State:
         return [*super().start(), self._body.constant(0, self._reduction.dtype, self._width)]
 
-    def _beats(self, new: Lanes, old: Lanes) -> Lanes:
+    def _beats(self, new: VectorValue, old: VectorValue) -> VectorValue:
         no_better = new <= old if self._reduction.kind == "argmax" else new >= old
         return ~no_better & ~old.is_nan() if new.dtype in dtypes.FLOATS else ~no_better
 
@@ -102,7 +102,7 @@ class _Winner(Combiner):
         return _either(self._beats(second[0], first[0]) | tied_and_earlier, second, first)
 
 
-def _either(condition: Lanes, first: State, second: State) -> State:
+def _either(condition: VectorValue, first: State, second: State) -> State:
     return [lanes.select(condition, x, y) for x, y in zip(first, second, strict=True)]
 
 
@@ -114,7 +114,7 @@ class Combiners:
     """Several reductions that run side by side, with their states joined into one."""
 
     def __init__(
-        self, body: Body, reductions: Sequence[Reduce], width: int, *, in_blocks: bool
+        self, body: KernelEmitter, reductions: Sequence[Reduce], width: int, *, in_blocks: bool
     ) -> None:
         def kind(reduction: Reduce) -> type[Combiner]:
             if reduction.kind.startswith("arg"):
@@ -146,7 +146,7 @@ class Combiners:
 
     def finish(
         self, state: State, *, across_lanes: bool, across_threads: Exchange | None = None
-    ) -> list[Lanes]:
+    ) -> list[VectorValue]:
         results = [
             each.finish(part, across_lanes=across_lanes, across_threads=across_threads)
             for each, part in self._parts(state)

@@ -10,35 +10,35 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from fusion_mlir.codegen import casts, integers, maths
-from fusion_mlir.codegen.lanes import Lanes, at_least, at_most, select
+from fusion_mlir.codegen.lanes import VectorValue, at_least, at_most, select
 from fusion_mlir.codegen.machine import Machine
-from fusion_mlir.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
+from fusion_mlir.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
 from fusion_mlir.targets import Target
 
 # One instruction each, whose result needs no rounding in any dtype.
-_EXACT: dict[str, Callable[..., Lanes]] = {
+_EXACT: dict[str, Callable[..., VectorValue]] = {
     "neg": operator.neg,
     "abs": abs,
     "not": operator.invert,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
-    "eq": Lanes.equals,
-    "ne": Lanes.differs,
+    "eq": VectorValue.equals,
+    "ne": VectorValue.differs,
     "lt": operator.lt,
     "le": operator.le,
     "select": select,
 }
 
 # SPIR-V has no order on bools.
-_BOOL: dict[str, Callable[..., Lanes]] = {
+_BOOL: dict[str, Callable[..., VectorValue]] = {
     "max": operator.or_,
     "min": operator.and_,
     "lt": lambda x, y: ~x & y,
     "le": lambda x, y: ~x | y,
 }
 
-_INTEGER: dict[str, Callable[..., Lanes]] = {
+_INTEGER: dict[str, Callable[..., VectorValue]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -51,9 +51,9 @@ _INTEGER: dict[str, Callable[..., Lanes]] = {
     "min": at_most,
 }
 
-# Unlike the operators of Lanes, these never disturb each other. A division needs the fence too,
+# Unlike VectorValue's operators, these never disturb each other. A division needs the fence too,
 # since one by a power of two becomes a product.
-_FLOAT: dict[str, Callable[..., Lanes]] = {
+_FLOAT: dict[str, Callable[..., VectorValue]] = {
     "add": lambda machine, x, y: machine.pin(x + y),
     "sub": lambda machine, x, y: machine.pin(x - y),
     "mul": lambda machine, x, y: machine.fence(x * y),
@@ -72,7 +72,7 @@ class Arithmetic:
     def __init__(self, target: Target, portable: bool, zero: ir.Value | None = None) -> None:
         self.machine = Machine(target, portable, zero)
 
-    def apply(self, name: str, operands: Sequence[Lanes], dtype: DType) -> Lanes:
+    def apply(self, name: str, operands: Sequence[VectorValue], dtype: DType) -> VectorValue:
         """The primitive `name` of operands of one width. `dtype` is the result's."""
         if name in _BOOL and operands[0].dtype == BOOL:
             return _BOOL[name](*operands)
@@ -98,7 +98,7 @@ class Arithmetic:
             return _FLOAT[name](self.machine, *operands)
         return self.machine.fence(maths.FUNCTIONS[name](self.machine, *operands))
 
-    def multiply_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    def multiply_add(self, a: VectorValue, b: VectorValue, c: VectorValue) -> VectorValue:
         """`a * b + c` for sums and contractions: fused where the target can."""
         if c.dtype not in FLOATS:
             return a * b + c
@@ -107,15 +107,15 @@ class Arithmetic:
             return casts.round_to_half(self.machine, result.view(FLOAT32), c.dtype)
         return result
 
-    def from_storage(self, value: ir.Value, dtype: DType, width: int) -> Lanes:
-        """Loaded elements of `lanes.storage_type(dtype)` as Lanes."""
+    def from_storage(self, value: ir.Value, dtype: DType, width: int) -> VectorValue:
+        """Loaded elements of `lanes.storage_type(dtype)` as a VectorValue."""
         return casts.from_storage(self.machine, value, dtype, width)
 
-    def to_storage(self, x: Lanes) -> ir.Value:
+    def to_storage(self, x: VectorValue) -> ir.Value:
         """`x` as elements of `lanes.storage_type(x.dtype)`, ready to store."""
         return casts.to_storage(self.machine, x)
 
-    def _extremum(self, name: str, x: Lanes, y: Lanes) -> Lanes:
+    def _extremum(self, name: str, x: VectorValue, y: VectorValue) -> VectorValue:
         """NaN if either is. Between zeros of both signs, it chooses as NumPy does on that CPU."""
         if self.machine.target.architecture == "aarch64":
             return x.map(arith.maximumf if name == "max" else arith.minimumf, y)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 
-from fusion_mlir.codegen import entry
-from fusion_mlir.codegen.body import Body
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.codegen.emitter import KernelEmitter
+from fusion_mlir.codegen.host import entry
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.targets import Target
 
 _LONGEST_SIDE = (1 << 16) - 1  # On Vulkan.
@@ -37,7 +37,9 @@ def sides(groups: Size, target: Target) -> tuple[Size, Size]:
     return sizes.ceildiv(places, height), height
 
 
-def in_each_group(body: Body, groups: Size, target: Target, emit: Callable[[Size], None]) -> None:
+def in_each_group(
+    body: KernelEmitter, groups: Size, target: Target, emit: Callable[[Size], None]
+) -> None:
     """Emits the code of a group, given its number. Spare places of the grid do nothing."""
     loops, index = body.loops, ir.IndexType.get()
     width, height = sides(groups, target)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fusion_mlir.codegen.lanes import Lanes, at_most, select
+from fusion_mlir.codegen.lanes import VectorValue, at_most, select
 from fusion_mlir.codegen.machine import while_any
-from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64, SIGNED
+from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64, SIGNED
 
 
-def divide(x: Lanes, y: Lanes) -> Lanes:
+def divide(x: VectorValue, y: VectorValue) -> VectorValue:
     """Rounds toward zero. `x / 0` is 0 and `MIN / -1` wraps."""
     quotient = _quotient(x, _safe_divisor(y))
     if x.dtype in SIGNED:
@@ -15,20 +15,20 @@ def divide(x: Lanes, y: Lanes) -> Lanes:
     return select(y.equals(0), 0, quotient)
 
 
-def remainder(x: Lanes, y: Lanes) -> Lanes:
+def remainder(x: VectorValue, y: VectorValue) -> VectorValue:
     """Has the sign of `x`. `x % 0` is 0."""
     divisor = _safe_divisor(y)
     return x - _quotient(x, divisor) * divisor
 
 
-def _safe_divisor(y: Lanes) -> Lanes:
+def _safe_divisor(y: VectorValue) -> VectorValue:
     """`y`, with 1 for the divisors that can trap."""
     if (known := y.known) is not None:
         return y.like(1) if known in (0, -1) else y
     return select((y + 1).unsigned <= 1 if y.dtype in SIGNED else y.equals(0), 1, y)
 
 
-def _quotient(x: Lanes, y: Lanes) -> Lanes:
+def _quotient(x: VectorValue, y: VectorValue) -> VectorValue:
     if x.width == 1 or x.dtype.itemsize == 8 or y.known is not None:
         return x / y
     # CPUs divide vectors only of floats. With bits to spare, the truncated quotient is exact.
@@ -36,12 +36,12 @@ def _quotient(x: Lanes, y: Lanes) -> Lanes:
     return (x.convert(wide) / y.convert(wide)).convert(x.dtype)
 
 
-def shift_left(x: Lanes, count: Lanes) -> Lanes:
+def shift_left(x: VectorValue, count: VectorValue) -> VectorValue:
     """0 for a count that is negative or not below the width."""
     return select(count.unsigned < 8 * x.dtype.itemsize, x << count, 0)
 
 
-def shift_right(x: Lanes, count: Lanes) -> Lanes:
+def shift_right(x: VectorValue, count: VectorValue) -> VectorValue:
     """A count that is negative or not below the width shifts every bit out."""
     bits = 8 * x.dtype.itemsize
     if x.dtype in SIGNED:
@@ -49,7 +49,7 @@ def shift_right(x: Lanes, count: Lanes) -> Lanes:
     return select(count < bits, x >> count, 0)
 
 
-def power(x: Lanes, y: Lanes) -> Lanes:
+def power(x: VectorValue, y: VectorValue) -> VectorValue:
     """By repeated squaring, which wraps. A negative power rounds toward zero."""
     if (known := y.known) is not None and known >= 0:
         result = x.like(1)
@@ -57,7 +57,7 @@ def power(x: Lanes, y: Lanes) -> Lanes:
             result = result * result * x if digit == "1" else result * result
         return result
 
-    def step(result: Lanes, square: Lanes, rest: Lanes) -> list[Lanes]:
+    def step(result: VectorValue, square: VectorValue, rest: VectorValue) -> list[VectorValue]:
         return [select((rest & 1).differs(0), result * square, result), square * square, rest >> 1]
 
     # Only 1 and -1 survive a negative power, and for them only its parity matters.

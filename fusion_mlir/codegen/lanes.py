@@ -14,36 +14,36 @@ import attrs
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import BOOL, FLOATS, HALVES, SIGNED, DType, Literal, Number
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import BOOL, FLOATS, HALVES, SIGNED, DType, Literal, Number
 
-Operand: TypeAlias = "Lanes | int | float"
+Operand: TypeAlias = "VectorValue | int | float"
 _Emitter: TypeAlias = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 @attrs.frozen(order=False)
-class Lanes:
+class VectorValue:
     """`width` numbers of one dtype in registers: a scalar at width 1, else a vector."""
 
     value: ir.Value
     dtype: DType
     width: int
 
-    def like(self, other: Operand) -> Lanes:
-        """A Python number as a constant of this dtype and width; `Lanes` pass through."""
-        return other if isinstance(other, Lanes) else constant(other, self.dtype, self.width)
+    def like(self, other: Operand) -> VectorValue:
+        """A Python number as a constant of this dtype and width; `VectorValue` pass through."""
+        return other if isinstance(other, VectorValue) else constant(other, self.dtype, self.width)
 
-    def view(self, dtype: DType) -> Lanes:
+    def view(self, dtype: DType) -> VectorValue:
         """The same register read as another dtype of its size."""
         wanted = register_type(dtype, self.width)
         value = self.value if self.value.type == wanted else arith.bitcast(wanted, self.value)
-        return Lanes(value, dtype, self.width)
+        return VectorValue(value, dtype, self.width)
 
-    def convert(self, dtype: DType) -> Lanes:
+    def convert(self, dtype: DType) -> VectorValue:
         """The nearest value in `dtype`. Integers wrap; a float made an integer must fit."""
         wanted = register_type(dtype, self.width)
         if self.value.type == wanted:
-            return Lanes(self.value, dtype, self.width)
+            return VectorValue(self.value, dtype, self.width)
         widens = _register_bits(dtype) > _register_bits(self.dtype)
         if self.dtype in FLOATS and dtype in FLOATS:
             emit = arith.extf if widens else arith.truncf
@@ -55,20 +55,20 @@ class Lanes:
             emit = arith.extsi if self.dtype in SIGNED else arith.extui
         else:
             emit = arith.trunci
-        return Lanes(emit(wanted, self.value), dtype, self.width)
+        return VectorValue(emit(wanted, self.value), dtype, self.width)
 
-    def map(self, emit: Callable[..., ir.Value], *others: Operand) -> Lanes:
+    def map(self, emit: Callable[..., ir.Value], *others: Operand) -> VectorValue:
         """Emits an op whose operands and result all have this type."""
         value = emit(self.value, *(self.like(other).value for other in others))
-        return Lanes(value, self.dtype, self.width)
+        return VectorValue(value, self.dtype, self.width)
 
     @property
-    def bits(self) -> Lanes:
+    def bits(self) -> VectorValue:
         """The register as a signed integer."""
         return self.view(dtypes.signed_like(dtypes.accumulator(self.dtype)))
 
     @property
-    def unsigned(self) -> Lanes:
+    def unsigned(self) -> VectorValue:
         """The register as an unsigned integer."""
         return self.view(dtypes.unsigned_like(dtypes.accumulator(self.dtype)))
 
@@ -91,86 +91,86 @@ class Lanes:
     def _pick(self, floating: _Emitter, signed: _Emitter, unsigned: _Emitter) -> _Emitter:
         return floating if self.dtype in FLOATS else signed if self.dtype in SIGNED else unsigned
 
-    def __add__(self, other: Operand) -> Lanes:
+    def __add__(self, other: Operand) -> VectorValue:
         return self.map(self._pick(arith.addf, arith.addi, arith.addi), other)
 
-    def __sub__(self, other: Operand) -> Lanes:
+    def __sub__(self, other: Operand) -> VectorValue:
         return self.map(self._pick(arith.subf, arith.subi, arith.subi), other)
 
-    def __mul__(self, other: Operand) -> Lanes:
+    def __mul__(self, other: Operand) -> VectorValue:
         return self.map(self._pick(arith.mulf, arith.muli, arith.muli), other)
 
-    def __truediv__(self, other: Operand) -> Lanes:
+    def __truediv__(self, other: Operand) -> VectorValue:
         return self.map(self._pick(arith.divf, arith.divsi, arith.divui), other)
 
-    def __radd__(self, other: float) -> Lanes:
+    def __radd__(self, other: float) -> VectorValue:
         return self + other
 
-    def __rsub__(self, other: float) -> Lanes:
+    def __rsub__(self, other: float) -> VectorValue:
         return self.like(other) - self
 
-    def __rmul__(self, other: float) -> Lanes:
+    def __rmul__(self, other: float) -> VectorValue:
         return self * other
 
-    def __rtruediv__(self, other: float) -> Lanes:
+    def __rtruediv__(self, other: float) -> VectorValue:
         return self.like(other) / self
 
-    def __neg__(self) -> Lanes:
+    def __neg__(self) -> VectorValue:
         return self.map(arith.negf) if self.dtype in FLOATS else 0 - self
 
-    def __abs__(self) -> Lanes:
+    def __abs__(self) -> VectorValue:
         if self.dtype in FLOATS:
             return self.map(math.absf)
         return self.map(arith.maxsi, -self) if self.dtype in SIGNED else self
 
-    def __and__(self, other: Operand) -> Lanes:
+    def __and__(self, other: Operand) -> VectorValue:
         return self.map(arith.andi, other)
 
-    def __or__(self, other: Operand) -> Lanes:
+    def __or__(self, other: Operand) -> VectorValue:
         return self.map(arith.ori, other)
 
-    def __xor__(self, other: Operand) -> Lanes:
+    def __xor__(self, other: Operand) -> VectorValue:
         return self.map(arith.xori, other)
 
-    def __invert__(self) -> Lanes:
+    def __invert__(self) -> VectorValue:
         return self ^ (-1 if self.dtype in SIGNED else int(dtypes.highest(self.dtype)))
 
-    def __lshift__(self, count: Operand) -> Lanes:
+    def __lshift__(self, count: Operand) -> VectorValue:
         return self.map(arith.shli, count)
 
-    def __rshift__(self, count: Operand) -> Lanes:
+    def __rshift__(self, count: Operand) -> VectorValue:
         return self.map(arith.shrsi if self.dtype in SIGNED else arith.shrui, count)
 
-    def _compare(self, other: Operand, floating: str, integral: str) -> Lanes:
+    def _compare(self, other: Operand, floating: str, integral: str) -> VectorValue:
         right = self.like(other).value
         if self.dtype in FLOATS:
             value = arith.cmpf(arith.CmpFPredicate[floating], self.value, right)
         else:
             prefix = "" if integral in ("eq", "ne") else "s" if self.dtype in SIGNED else "u"
             value = arith.cmpi(arith.CmpIPredicate[prefix + integral], self.value, right)
-        return Lanes(value, BOOL, self.width)
+        return VectorValue(value, BOOL, self.width)
 
-    def __lt__(self, other: Operand) -> Lanes:
+    def __lt__(self, other: Operand) -> VectorValue:
         return self._compare(other, "OLT", "lt")
 
-    def __le__(self, other: Operand) -> Lanes:
+    def __le__(self, other: Operand) -> VectorValue:
         return self._compare(other, "OLE", "le")
 
-    def __gt__(self, other: Operand) -> Lanes:
+    def __gt__(self, other: Operand) -> VectorValue:
         return self._compare(other, "OGT", "gt")
 
-    def __ge__(self, other: Operand) -> Lanes:
+    def __ge__(self, other: Operand) -> VectorValue:
         return self._compare(other, "OGE", "ge")
 
-    def equals(self, other: Operand) -> Lanes:
+    def equals(self, other: Operand) -> VectorValue:
         """`==`, lane by lane."""
         return self._compare(other, "OEQ", "eq")
 
-    def differs(self, other: Operand) -> Lanes:
+    def differs(self, other: Operand) -> VectorValue:
         """`!=`, lane by lane."""
         return self._compare(other, "UNE", "ne")
 
-    def is_nan(self) -> Lanes:
+    def is_nan(self) -> VectorValue:
         """Whether each lane is a NaN."""
         return self._compare(self, "UNO", "ne")
 
@@ -187,7 +187,7 @@ def storage_type(dtype: DType) -> ir.Type:
 
 
 def register_type(dtype: DType, width: int) -> ir.Type:
-    """The type of `Lanes.value`. A 16-bit float is held as the float32 of equal value."""
+    """The type of `VectorValue.value`. A 16-bit float is held as the float32 of equal value."""
     if dtype == BOOL:
         return widened(ir.IntegerType.get_signless(1), width)
     return widened(storage_type(dtypes.accumulator(dtype)), width)
@@ -202,7 +202,7 @@ def _register_bits(dtype: DType) -> int:
     return 1 if dtype == BOOL else 32 if dtype in HALVES else 8 * dtype.itemsize
 
 
-def constant(number: Number | Literal, dtype: DType, width: int) -> Lanes:
+def constant(number: Number | Literal, dtype: DType, width: int) -> VectorValue:
     """`number`, rounded to `dtype`, in every lane."""
     exact = (number if isinstance(number, Literal) else Literal.of(number, dtype)).number
     element = register_type(dtype, 1)
@@ -217,44 +217,44 @@ def constant(number: Number | Literal, dtype: DType, width: int) -> Lanes:
     result = widened(element, width)
     if width > 1:
         attribute = ir.DenseElementsAttr.get_splat(result, attribute)
-    return Lanes(arith.ConstantOp(result, attribute).result, dtype, width)
+    return VectorValue(arith.ConstantOp(result, attribute).result, dtype, width)
 
 
-def splat(x: Lanes, width: int) -> Lanes:
+def splat(x: VectorValue, width: int) -> VectorValue:
     """A scalar in every one of `width` lanes. What has that width already passes through."""
     if x.width == width:
         return x
     if (number := x.known) is not None:
         return constant(number, x.dtype, width)
-    return Lanes(vector.broadcast(register_type(x.dtype, width), x.value), x.dtype, width)
+    return VectorValue(vector.broadcast(register_type(x.dtype, width), x.value), x.dtype, width)
 
 
-def select(condition: Lanes, x: Operand, y: Operand) -> Lanes:
+def select(condition: VectorValue, x: Operand, y: Operand) -> VectorValue:
     """`x` where `condition` holds, else `y`. One of the two may be a Python number."""
-    model = x if isinstance(x, Lanes) else y
-    assert isinstance(model, Lanes)
+    model = x if isinstance(x, VectorValue) else y
+    assert isinstance(model, VectorValue)
     value = arith.select(condition.value, model.like(x).value, model.like(y).value)
-    return Lanes(value, model.dtype, model.width)
+    return VectorValue(value, model.dtype, model.width)
 
 
-def at_least(x: Lanes, bound: Operand) -> Lanes:
+def at_least(x: VectorValue, bound: Operand) -> VectorValue:
     """`x`, raised to `bound`; a NaN stays. One instruction on x86."""
     bound = x.like(bound)
     return select(bound > x, bound, x)
 
 
-def at_most(x: Lanes, bound: Operand) -> Lanes:
+def at_most(x: VectorValue, bound: Operand) -> VectorValue:
     """`x`, lowered to `bound`; a NaN stays. One instruction on x86."""
     bound = x.like(bound)
     return select(bound < x, bound, x)
 
 
-def sign_bit(x: Lanes) -> Lanes:
+def sign_bit(x: VectorValue) -> VectorValue:
     """The bits of a float with all but the sign cleared."""
     bits = x.bits
     return bits & int(dtypes.lowest(bits.dtype))
 
 
-def times_sign(x: Lanes, sign: Lanes) -> Lanes:
+def times_sign(x: VectorValue, sign: VectorValue) -> VectorValue:
     """`x`, negated where the float `sign` has its sign bit set."""
     return (x.bits ^ sign_bit(sign)).view(x.dtype)

@@ -11,12 +11,12 @@ import attrs
 from iree.compiler import ir
 from iree.compiler.dialects import arith, scf
 
-from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Atom, Monomial, Size, Symbol
+from fusion_mlir.codegen.lanes import VectorValue
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Atom, Monomial, Size, Symbol
 
-State: TypeAlias = Sequence[Lanes]
-_Made = TypeVar("_Made", ir.Value, Lanes)
+State: TypeAlias = Sequence[VectorValue]
+_Made = TypeVar("_Made", ir.Value, VectorValue)
 
 
 @attrs.define
@@ -78,7 +78,7 @@ class Loops:
             return found
         with scope.point:
             made = emit()
-        self._depths.setdefault(made.value if isinstance(made, Lanes) else made, depth)
+        self._depths.setdefault(made.value if isinstance(made, VectorValue) else made, depth)
         if key is not None:
             scope.made[key] = made
         return made
@@ -136,11 +136,11 @@ class Loops:
             self._scopes.pop()
             parent.point = end
 
-    def _like(self, state: State, values: Iterable[ir.Value]) -> list[Lanes]:
+    def _like(self, state: State, values: Iterable[ir.Value]) -> list[VectorValue]:
         pairs = zip(state, values, strict=True)
-        return self.made_here([Lanes(value, x.dtype, x.width) for x, value in pairs])
+        return self.made_here([VectorValue(value, x.dtype, x.width) for x, value in pairs])
 
-    def made_here(self, values: list[Lanes]) -> list[Lanes]:
+    def made_here(self, values: list[VectorValue]) -> list[VectorValue]:
         """Lets what is computed from these values stay out of the loops that follow."""
         for x in values:
             self._depths.setdefault(x.value, len(self._scopes) - 1)

@@ -7,18 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 from iree.compiler import ir
 
-from fusion_mlir.codegen import entry, launches, portable
+from fusion_mlir.codegen import portable
 from fusion_mlir.codegen.cpu import schedules as cpu_schedules
-from fusion_mlir.codegen.frames import Frame
 from fusion_mlir.codegen.gpu import schedules as gpu_schedules
+from fusion_mlir.codegen.host import entry, launches
+from fusion_mlir.codegen.host.frames import Frame
 from fusion_mlir.dialect import encoding
 from fusion_mlir.dialect.functions import Function, read_functions
-from fusion_mlir.graph.descriptions import Operation
-from fusion_mlir.graph.graph import Graph
+from fusion_mlir.ir.descriptions import Operation
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.kernels import in_place
 from fusion_mlir.kernels.choice import PORTABLE
-from fusion_mlir.kernels.terms import Buffer
-from fusion_mlir.passes.outlining import kernels_of, symbols_of
+from fusion_mlir.kernels.terms import MemRef
+from fusion_mlir.passes.fusion.outlining import kernels_of, symbols_of
 from fusion_mlir.runtime.signatures import Signature
 from fusion_mlir.targets import Options
 
@@ -34,11 +35,11 @@ class Lowered:
 class _Routine:
     """A fused function, lowered: each step makes one launch."""
 
-    operands: Sequence[Buffer]
-    results: Sequence[Buffer]
+    operands: Sequence[MemRef]
+    results: Sequence[MemRef]
     steps: Sequence[Callable[[Frame], None]]
     # The operand that a result starts from, and whose memory it takes over.
-    reused: Mapping[Buffer, Buffer] = attrs.Factory(dict)
+    reused: Mapping[MemRef, MemRef] = attrs.Factory(dict)
 
 
 def lower(module: ir.Module, options: Options) -> Lowered:
@@ -98,7 +99,7 @@ class _Lowering:
             elif op.name == "reshape":
                 values[op.outputs[0].id] = values[op.inputs[0].id]
             else:
-                with encoding.location(op.origin):
+                with encoding.location(op.location):
                     spent = {t.id: "spent" for t in op.inputs if last_uses.get(t.id) is op}
                     routine = self._routine(
                         op, tuple(kinds.get(t.id) or spent.get(t.id, "") for t in op.inputs)

@@ -10,8 +10,8 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, math, scf, vector
 
 from fusion_mlir.codegen.gpu import ptx
-from fusion_mlir.codegen.lanes import Lanes, Operand, register_type, select, splat, times_sign
-from fusion_mlir.graph import dtypes
+from fusion_mlir.codegen.lanes import Operand, VectorValue, register_type, select, splat, times_sign
+from fusion_mlir.ir import dtypes
 from fusion_mlir.targets import Target
 
 _ROUNDINGS = {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": math.roundeven}
@@ -42,11 +42,11 @@ class Machine:
             return "f16c" in self.target.features
         return not self.is_vulkan
 
-    def fma(self, a: Lanes, b: Operand, c: Operand) -> Lanes:
+    def fma(self, a: VectorValue, b: Operand, c: Operand) -> VectorValue:
         """`a * b + c`, fused where the target can."""
         return a.map(math.fma, b, c) if self.target.has_fma else a * b + c
 
-    def fence(self, x: Lanes) -> Lanes:
+    def fence(self, x: VectorValue) -> VectorValue:
         """`x`, kept from being contracted into the sum that uses it."""
         if self.is_vulkan or (self.target.kind == "cpu" and self.portable and self.has_fma):
             return self._hide(x)
@@ -54,24 +54,24 @@ class Machine:
             return x.map(lambda value: _intrinsic("llvm.arithmetic.fence", value))
         return x
 
-    def pin(self, x: Lanes) -> Lanes:
+    def pin(self, x: VectorValue) -> VectorValue:
         """`x`, kept from algebra such as `(a + b) - b = a`, which only Vulkan's drivers do."""
         return self._hide(x) if self.is_vulkan else x
 
-    def _hide(self, x: Lanes) -> Lanes:
+    def _hide(self, x: VectorValue) -> VectorValue:
         if self.zero is None:
             return x
         bits = x.bits
-        zero = Lanes(self.zero, dtypes.INT32, 1).convert(bits.dtype)
+        zero = VectorValue(self.zero, dtypes.INT32, 1).convert(bits.dtype)
         return (bits ^ splat(zero, x.width)).view(x.dtype)
 
-    def sqrt(self, x: Lanes) -> Lanes:
+    def sqrt(self, x: VectorValue) -> VectorValue:
         """The square root."""
         if self.target.kind == "cuda" and x.dtype == dtypes.FLOAT32 and not self.portable:
             return x.map(_rounded_cuda_sqrt)  # `math.sqrt` would become the approximate one.
         return self.pin(x.map(math.sqrt))  # Or the abs of the root of -0.0 would be dropped.
 
-    def round(self, x: Lanes, mode: str = "round") -> Lanes:
+    def round(self, x: VectorValue, mode: str = "round") -> VectorValue:
         """Rounds to a whole number, as the primitive named `mode` does."""
         # For CUDA, IREE spells rounding to even at greater length than the code below.
         if self.target.kind == "cpu" or (self.target.kind == "cuda" and mode != "round"):
@@ -102,7 +102,7 @@ def _rounded_cuda_sqrt(value: ir.Value) -> ir.Value:
     return vector.from_elements(value.type, list(map(_rounded_cuda_sqrt, elements)))
 
 
-def cuda_bfloat16(x: Lanes) -> Lanes:
+def cuda_bfloat16(x: VectorValue) -> VectorValue:
     """A float32 rounded to bfloat16 by one instruction, which fills the lower half with zero."""
 
     def rounded(value: ir.Value) -> ir.Value:
@@ -113,10 +113,10 @@ def cuda_bfloat16(x: Lanes) -> Lanes:
     if x.width == 1:
         return x.map(rounded)
     elements = [rounded(vector.extract(x.value, [], [i])) for i in range(x.width)]
-    return Lanes(vector.from_elements(x.value.type, elements), x.dtype, x.width)
+    return VectorValue(vector.from_elements(x.value.type, elements), x.dtype, x.width)
 
 
-def _any_lane(condition: Lanes) -> ir.Value:
+def _any_lane(condition: VectorValue) -> ir.Value:
     if condition.width == 1:
         return condition.value
     bit = register_type(dtypes.BOOL, 1)
@@ -124,13 +124,15 @@ def _any_lane(condition: Lanes) -> ir.Value:
     return result
 
 
-def _retyped(values: Sequence[ir.Value], models: Sequence[Lanes]) -> list[Lanes]:
-    return [Lanes(value, x.dtype, x.width) for value, x in zip(values, models, strict=True)]
+def _retyped(values: Sequence[ir.Value], models: Sequence[VectorValue]) -> list[VectorValue]:
+    return [VectorValue(value, x.dtype, x.width) for value, x in zip(values, models, strict=True)]
 
 
 def if_any(
-    condition: Lanes, then: Callable[[], Sequence[Lanes]], otherwise: Sequence[Lanes]
-) -> list[Lanes]:
+    condition: VectorValue,
+    then: Callable[[], Sequence[VectorValue]],
+    otherwise: Sequence[VectorValue],
+) -> list[VectorValue]:
     """`then()` in the lanes where `condition` holds. It is run only if there is such a lane."""
     branch = scf.IfOp(_any_lane(condition), [x.value.type for x in otherwise], has_else=True)
     with ir.InsertionPoint(branch.then_block):
@@ -142,8 +144,10 @@ def if_any(
 
 
 def while_any(
-    condition: Callable[..., Lanes], step: Callable[..., Sequence[Lanes]], state: Sequence[Lanes]
-) -> list[Lanes]:
+    condition: Callable[..., VectorValue],
+    step: Callable[..., Sequence[VectorValue]],
+    state: Sequence[VectorValue],
+) -> list[VectorValue]:
     """Repeats `state = step(*state)` in all lanes while `condition(*state)` holds in any."""
     types = [x.value.type for x in state]
     loop = scf.WhileOp(types, [x.value for x in state])

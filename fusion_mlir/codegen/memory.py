@@ -10,13 +10,13 @@ from iree.compiler.dialects import arith, memref, scf, vector
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.elementwise import Arithmetic
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import Loops
 from fusion_mlir.codegen.vectors import LaneIndices
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.dtypes import BOOL, DType
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import BOOL, DType
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.kernels.terms import MemRef
 
 # Lanes that lie within this many vectors of each other are loaded whole and then shuffled.
 SHUFFLE_REACH = 4
@@ -36,47 +36,47 @@ class Memory:
 
     def __init__(self, loops: Loops, indices: LaneIndices, arithmetic: Arithmetic) -> None:
         self._loops, self._indices, self._arithmetic = loops, indices, arithmetic
-        self._bindings: dict[Buffer, _Binding] = {}
+        self._bindings: dict[MemRef, _Binding] = {}
 
-    def bind(self, buffer: Buffer, reference: ir.Value, offset: Size, *, written: bool) -> None:
+    def bind(self, buffer: MemRef, reference: ir.Value, offset: Size, *, written: bool) -> None:
         self._bindings[buffer] = _Binding(reference, offset, written)
 
-    def allocate(self, name: str, dtype: DType, size: int) -> Buffer:
+    def allocate(self, name: str, dtype: DType, size: int) -> MemRef:
         """Memory on the stack of the group."""
-        buffer = Buffer(name, dtype, size, "stack")
+        buffer = MemRef(name, dtype, size, "stack")
         type_ = ir.MemRefType.get([size], lanes.storage_type(dtype))
         reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], [], alignment=64))
         self.bind(buffer, reference, 0, written=True)
         return buffer
 
-    def alias(self, buffer: Buffer, other: Buffer, offset: Size) -> None:
+    def alias(self, buffer: MemRef, other: MemRef, offset: Size) -> None:
         """Keeps the part of `buffer` that is used from here on in `other`, moved by `offset`."""
         binding = self._bindings[other]
         self.bind(buffer, binding.reference, binding.offset + offset, written=True)
 
-    def _place(self, buffer: Buffer, address: Size) -> tuple[ir.Value, list[ir.Value]]:
+    def _place(self, buffer: MemRef, address: Size) -> tuple[ir.Value, list[ir.Value]]:
         binding = self._bindings[buffer]
         return binding.reference, [self._loops.index(address + binding.offset)]
 
     def load(
         self,
-        buffer: Buffer,
+        buffer: MemRef,
         address: Size,
         width: int = 1,
         count: Size | None = None,
         *,
-        may_stray: bool = False,
-    ) -> Lanes:
+        maybe_out_of_bounds: bool = False,
+    ) -> VectorValue:
         """The result has width 1 if all lanes read the same element."""
         uniform, varying = self._indices.split(address)
         if varying == 0:
-            if may_stray:
+            if maybe_out_of_bounds:
                 uniform = sizes.maximum(sizes.minimum(uniform, buffer.size - 1), 0)
             return self._run(buffer, uniform, 1, None)
         offsets = vectors.lane_offsets(varying, width)
-        if offsets == list(range(width)) and not may_stray:
+        if offsets == list(range(width)) and not maybe_out_of_bounds:
             return self._run(buffer, uniform, width, count)
-        bounded = may_stray or count is not None
+        bounded = maybe_out_of_bounds or count is not None
         runs = [] if offsets is None else _runs(offsets, width)
         if offsets is None or len(runs) > max(1, width // _LANES_PER_RUN):
             return self._gather(buffer, address, width, bounded)
@@ -97,22 +97,22 @@ class Memory:
         assert loaded is not None
         return loaded
 
-    def _shuffle(self, first: Lanes, second: Lanes, picks: list[int]) -> Lanes:
+    def _shuffle(self, first: VectorValue, second: VectorValue, picks: list[int]) -> VectorValue:
         operands = first.value, second.value
         return self._loops.hoisted(operands, lambda: vectors.shuffle(first, second, picks))
 
     def _run(
-        self, buffer: Buffer, start: Size, width: int, count: Size | None, *, bounded: bool = False
-    ) -> Lanes:
+        self, buffer: MemRef, start: Size, width: int, count: Size | None, *, bounded: bool = False
+    ) -> VectorValue:
         """`width` consecutive elements; with `bounded`, those outside the buffer are left out."""
         if bounded and width == 1:
-            return self.load(buffer, start, may_stray=True)
+            return self.load(buffer, start, maybe_out_of_bounds=True)
         place = self._place(buffer, start)
         type_ = lanes.widened(lanes.storage_type(buffer.dtype), width)
         mask = None if count is None else self._indices.first(count, width).value
         limits = [self._loops.index(size) for size in (start, buffer.size)] if bounded else []
 
-        def emit() -> Lanes:
+        def emit() -> VectorValue:
             if width == 1:
                 value = memref.load(*place)
             elif bounded:
@@ -129,7 +129,7 @@ class Memory:
             [*place[1], *limits, *([mask] if mask else [])], emit, is_load=True
         )
 
-    def _gather(self, buffer: Buffer, address: Size, width: int, bounded: bool) -> Lanes:
+    def _gather(self, buffer: MemRef, address: Size, width: int, bounded: bool) -> VectorValue:
         uniform, varying = self._indices.split(address)
         if bounded:
             uniform, varying = 0, sizes.maximum(sizes.minimum(address, buffer.size - 1), 0)
@@ -137,7 +137,7 @@ class Memory:
         offsets = self._indices.integers(varying, width)
         type_ = lanes.widened(lanes.storage_type(buffer.dtype), width)
 
-        def emit() -> Lanes:
+        def emit() -> VectorValue:
             everywhere = lanes.constant(True, BOOL, width).value
             value = vector.gather(type_, *place, offsets.value, everywhere, _zeros(type_))
             return self._arithmetic.from_storage(value, buffer.dtype, width)
@@ -147,7 +147,12 @@ class Memory:
         return self._loops.hoisted([*place[1], offsets.value], emit, is_load=True)
 
     def store(
-        self, buffer: Buffer, address: Size, x: Lanes, width: int = 1, count: Size | None = None
+        self,
+        buffer: MemRef,
+        address: Size,
+        x: VectorValue,
+        width: int = 1,
+        count: Size | None = None,
     ) -> None:
         """The lanes' addresses are distinct."""
         uniform, varying = self._indices.split(address)
@@ -166,7 +171,7 @@ class Memory:
         else:
             vector.scatter(None, *place, self._indices.integers(varying, width).value, mask, value)
 
-    def prefetch(self, buffer: Buffer, address: Size, *, soon: bool = True) -> None:
+    def prefetch(self, buffer: MemRef, address: Size, *, soon: bool = True) -> None:
         """Asks for the first lane's cache line, which may lie outside the buffer."""
         memref.prefetch(
             *self._place(buffer, self._indices.split(address)[0]), False, 2 + soon, True
@@ -208,7 +213,7 @@ def _load_within(
         scf.yield_([vector.load(type_, *place)])
     with ir.InsertionPoint(branch.else_block):
         before, within = (
-            Lanes(
+            VectorValue(
                 vector.create_mask(mask_type, [arith.minsi(arith.maxsi(n, zero), length)]),
                 BOOL,
                 width,

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.body import Body
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir.sizes import Size
 
 
 def bisect(
-    body: Body, low: Lanes, high: Lanes, steps: Size, is_before: Callable[[Lanes], Lanes]
-) -> Lanes:
+    body: KernelEmitter,
+    low: VectorValue,
+    high: VectorValue,
+    steps: Size,
+    is_before: Callable[[VectorValue], VectorValue],
+) -> VectorValue:
     """The first place from `low` to `high` that is not before the one sought.
 
     `steps` is at least the bit length of `high - low`. `is_before` may be asked about `high` too.

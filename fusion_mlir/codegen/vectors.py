@@ -10,11 +10,11 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import Loops
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.dtypes import BOOL, INT32, INT64, DType
-from fusion_mlir.graph.sizes import Atom, Call, Expr, Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import BOOL, INT32, INT64, DType
+from fusion_mlir.ir.sizes import Atom, Call, Expr, Size, Symbol
 
 _LANE = "%lane"
 
@@ -31,17 +31,19 @@ def lane_offsets(size: Size, width: int) -> list[int] | None:
     return [sizes.evaluate(size, {_LANE: number}) for number in range(width)]
 
 
-def shuffle(first: Lanes, second: Lanes, picks: Sequence[int]) -> Lanes:
+def shuffle(first: VectorValue, second: VectorValue, picks: Sequence[int]) -> VectorValue:
     """Lanes of `first` and `second`, which are numbered as if joined."""
     if len(picks) == 1:
         source, place = (
             (first, picks[0]) if picks[0] < first.width else (second, picks[0] - first.width)
         )
-        return Lanes(vector.extract(source.value, [], [place]), first.dtype, 1)
-    return Lanes(vector.shuffle(first.value, second.value, list(picks)), first.dtype, len(picks))
+        return VectorValue(vector.extract(source.value, [], [place]), first.dtype, 1)
+    return VectorValue(
+        vector.shuffle(first.value, second.value, list(picks)), first.dtype, len(picks)
+    )
 
 
-def transposed(rows: Sequence[Lanes]) -> list[Lanes]:
+def transposed(rows: Sequence[VectorValue]) -> list[VectorValue]:
     """Transposes a square of vectors, by shuffles that mostly stay within 16 bytes."""
     width = len(rows)
     piece = min(width, max(2, 16 // max(rows[0].dtype.itemsize, 4)))
@@ -85,9 +87,9 @@ class LaneIndices:
 
     def __init__(self, loops: Loops) -> None:
         self._loops = loops
-        self._vectors: dict[Symbol, Lanes] = {}
+        self._vectors: dict[Symbol, VectorValue] = {}
 
-    def name(self, indices: Lanes, extent: Size | None) -> Size:
+    def name(self, indices: VectorValue, extent: Size | None) -> Size:
         """Indices that come from data, as a size to compute with."""
         if indices.width > 1:
             symbol = self._loops.fresh(extent)
@@ -105,10 +107,10 @@ class LaneIndices:
         varying = sizes.from_terms(t for t in sizes.terms_of(size) if any(map(self._varies, t[0])))
         return size - varying, varying
 
-    def _map(self, emit: Callable[..., Lanes], *operands: Lanes) -> Lanes:
+    def _map(self, emit: Callable[..., VectorValue], *operands: VectorValue) -> VectorValue:
         return self._loops.hoisted([x.value for x in operands], lambda: emit(*operands))
 
-    def integers(self, size: Size, width: int, dtype: DType | None = None) -> Lanes:
+    def integers(self, size: Size, width: int, dtype: DType | None = None) -> VectorValue:
         """`size` in each lane; as int32 if that is safe, unless `dtype` is given."""
         if dtype is None:
             dtype = INT32 if _fits_32_bits(size) else INT64
@@ -121,34 +123,36 @@ class LaneIndices:
             parts = [self._product(*term, width, dtype) for term in sizes.terms_of(varying)]
         if uniform != 0:
             parts.append(self._uniform(uniform, width, dtype))
-        return functools.reduce(functools.partial(self._map, Lanes.__add__), parts)
+        return functools.reduce(functools.partial(self._map, VectorValue.__add__), parts)
 
-    def _uniform(self, size: Size, width: int, dtype: DType) -> Lanes:
+    def _uniform(self, size: Size, width: int, dtype: DType) -> VectorValue:
         index = self._loops.index(size)
 
-        def emit() -> Lanes:
-            scalar = Lanes(arith.index_cast(lanes.register_type(dtype, 1), index), dtype, 1)
+        def emit() -> VectorValue:
+            scalar = VectorValue(arith.index_cast(lanes.register_type(dtype, 1), index), dtype, 1)
             return lanes.splat(scalar, width)
 
         return self._loops.hoisted([index], emit, (index, dtype, width))
 
-    def _table(self, numbers: Sequence[int], dtype: DType) -> Lanes:
+    def _table(self, numbers: Sequence[int], dtype: DType) -> VectorValue:
         type_ = lanes.register_type(dtype, len(numbers))
 
-        def emit() -> Lanes:
+        def emit() -> VectorValue:
             attribute = ir.DenseElementsAttr.get(np.array(numbers).astype(dtype), type=type_)
-            return Lanes(arith.ConstantOp(type_, attribute).result, dtype, len(numbers))
+            return VectorValue(arith.ConstantOp(type_, attribute).result, dtype, len(numbers))
 
         return self._loops.hoisted((), emit, (tuple(numbers), dtype))
 
-    def _product(self, monomial: Sequence[Atom], scale: int, width: int, dtype: DType) -> Lanes:
+    def _product(
+        self, monomial: Sequence[Atom], scale: int, width: int, dtype: DType
+    ) -> VectorValue:
         uniform = scale * sizes.product(a.expr for a in monomial if not self._varies(a))
         factors = [self._atom(atom, width, dtype) for atom in monomial if self._varies(atom)]
         if uniform != 1:
             factors.append(self._uniform(uniform, width, dtype))
-        return functools.reduce(functools.partial(self._map, Lanes.__mul__), factors)
+        return functools.reduce(functools.partial(self._map, VectorValue.__mul__), factors)
 
-    def _atom(self, atom: Atom, width: int, dtype: DType) -> Lanes:
+    def _atom(self, atom: Atom, width: int, dtype: DType) -> VectorValue:
         if isinstance(atom, Symbol):
             if atom in self._vectors:
                 return self._map(lambda x: x.convert(dtype), self._vectors[atom])
@@ -159,18 +163,18 @@ class LaneIndices:
         emit = {"min": arith.minsi, "max": arith.maxsi, "floordiv": divide}[atom.function]
         return self._map(lambda left, right: left.map(emit, right), *sides)
 
-    def nonnegative(self, size: Size, width: int) -> Lanes:
+    def nonnegative(self, size: Size, width: int) -> VectorValue:
         """Whether `size >= 0`: one bool if all lanes agree, else one for each."""
         uniform, varying = self.split(size)
         if varying == 0:
-            return Lanes(self._loops.compare("sge", uniform, 0), BOOL, 1)
+            return VectorValue(self._loops.compare("sge", uniform, 0), BOOL, 1)
         if _fits_32_bits(varying):
             # Clamping changes no answer, and lets the lanes compare in 32 bits.
             bound = sizes.minimum(sizes.maximum(-uniform, -(1 << 30)), 1 << 30)
             sides = self.integers(varying, width, INT32), self._uniform(bound, width, INT32)
-            return self._map(Lanes.__ge__, *sides)
+            return self._map(VectorValue.__ge__, *sides)
         return self._map(lambda x: x >= 0, self.integers(size, width))
 
-    def first(self, count: Size, width: int) -> Lanes:
+    def first(self, count: Size, width: int) -> VectorValue:
         """True in the first `count` lanes."""
         return self.nonnegative(count - 1 - lane(width), width)

@@ -18,9 +18,9 @@ from typing import Any
 import fusion_mlir
 from fusion_mlir import settings
 from fusion_mlir.errors import CompileError, FusionError
-from fusion_mlir.graph.disk import replacing
-from fusion_mlir.graph.dtypes import Literal
-from fusion_mlir.graph.graph import Graph
+from fusion_mlir.files import replacing
+from fusion_mlir.ir.dtypes import Literal
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime.device import iree_version
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.stats import counters

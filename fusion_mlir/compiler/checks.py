@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 import attrs
 
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.descriptions import Operation, TensorDescription
-from fusion_mlir.graph.graph import Graph, collect
-from fusion_mlir.graph.origins import Originating
-from fusion_mlir.graph.sizes import Size, is_less
-from fusion_mlir.graph.values import Step, Value, constant
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.descriptions import Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph, collect
+from fusion_mlir.ir.locations import AtLocation
+from fusion_mlir.ir.sizes import Size, is_less
+from fusion_mlir.ir.values import Step, Value, constant
 from fusion_mlir.runtime.buffers import STATUS_BITS
 
 
@@ -21,14 +21,14 @@ def checked_operations(graph: Graph) -> list[Operation]:
     return [op for op in graph.operations if op.attributes.get("checked")]
 
 
-def complaint(op: Operation | Step) -> str:
+def error_message(op: Operation | Step) -> str:
     size = op.inputs[0].shape[op.attributes["axis"]]
-    return f"an index is out of range for an axis of size {size}\n  in {op.origin}"
+    return f"an index is out of range for an axis of size {size}\n  in {op.location}"
 
 
-def complaints(graph: Graph) -> list[str]:
+def error_messages(graph: Graph) -> list[str]:
     """The message for each checked operation, which names this graph's source lines."""
-    return [complaint(op) for op in checked_operations(graph)]
+    return [error_message(op) for op in checked_operations(graph)]
 
 
 def dependencies(graph: Graph) -> tuple[tuple[int, int], ...]:
@@ -54,7 +54,7 @@ def with_status(graph: Graph) -> Graph:
     while any(name.startswith(prefix) for name in graph.outputs):
         prefix += "_"
     for number, op in enumerate(checked):
-        with Originating(op.origin):
+        with AtLocation(op.location):
             source = _before_repetition(op.inputs[1], makers)
             indices = sources.setdefault(source, Value(source.spec))
             bad = _any_outside(indices, op.inputs[0].shape[op.attributes["axis"]])

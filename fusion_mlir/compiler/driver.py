@@ -10,7 +10,7 @@ from fusion_mlir.codegen.lower import Lowered, lower
 from fusion_mlir.compiler import checks
 from fusion_mlir.compiler.symbols import merge_symbols
 from fusion_mlir.compiler.work import estimate_work
-from fusion_mlir.graph.graph import Graph
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.passes.pipeline import optimise
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.targets import Options

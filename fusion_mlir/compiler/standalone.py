@@ -5,10 +5,10 @@ from __future__ import annotations
 import attrs
 
 from fusion_mlir import targets
+from fusion_mlir.codegen.host.standalone import define_standalone
 from fusion_mlir.codegen.iree import compile_module
-from fusion_mlir.codegen.standalone import define_standalone
 from fusion_mlir.compiler.driver import lowered
-from fusion_mlir.graph.graph import Graph
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime.buffers import host_array
 from fusion_mlir.targets import Options
 

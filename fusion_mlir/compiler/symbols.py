@@ -6,12 +6,12 @@ import functools
 
 import attrs
 
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.descriptions import TensorDescription
-from fusion_mlir.graph.graph import Graph, Named
-from fusion_mlir.graph.guards import Guard
-from fusion_mlir.graph.sizes import Size, Symbol
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.descriptions import TensorDescription
+from fusion_mlir.ir.graph import Graph, Named
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.ir.specs import TensorSpec
 
 
 def merge_symbols(graph: Graph) -> Graph:

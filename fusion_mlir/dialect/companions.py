@@ -13,9 +13,9 @@ import numpy as np
 from iree.compiler import ir
 
 from fusion_mlir.dialect import encoding
-from fusion_mlir.graph import dtypes, structure
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import dtypes, pytree
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.specs import TensorSpec
 
 LARGEST_WEIGHT = 64
 
@@ -24,7 +24,7 @@ _STRUCTURE, _DATA = "fusion.structure", "fusion.data"
 
 def attach(module: ir.Module, graph: Graph) -> None:
     attributes = module.operation.attributes
-    plain = structure.plain(list(graph.inputs), list(graph.outputs))
+    plain = pytree.plain(list(graph.inputs), list(graph.outputs))
     with module.context, ir.Location.unknown():
         if graph.structure not in (None, plain):
             attributes[_STRUCTURE] = ir.StringAttr.get(ascii(graph.structure))
@@ -74,8 +74,8 @@ def _array(attributes: ir.OpAttributeMap, name: str, spec: TensorSpec) -> Any:
 def _structure(attributes: ir.OpAttributeMap, graph: Graph) -> Any:
     try:
         found = ast.literal_eval(attributes[_STRUCTURE].value)
-        structure.check(found, list(graph.inputs), list(graph.outputs))
+        pytree.check(found, list(graph.inputs), list(graph.outputs))
     except (KeyError, AttributeError, ValueError, TypeError, SyntaxError, RecursionError):
         return None
-    returned = structure.leaves(structure.rebuild(found, {name: name for name in graph.outputs}))
+    returned = pytree.leaves(pytree.rebuild(found, {name: name for name in graph.outputs}))
     return found if set(graph.outputs) <= {n for n in returned if isinstance(n, str)} else None

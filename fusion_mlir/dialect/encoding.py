@@ -10,12 +10,12 @@ import numpy as np
 from iree.compiler import ir
 
 from fusion_mlir.errors import FormatError
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import DType, Literal
-from fusion_mlir.graph.origins import Origin
-from fusion_mlir.graph.size_text import parse_size
-from fusion_mlir.graph.sizes import Expr
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import DType, Literal
+from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.size_text import parse_size
+from fusion_mlir.ir.sizes import Expr
+from fusion_mlir.ir.specs import TensorSpec
 
 NAMESPACE = "fusion"
 PARSED_TEXT = "<text>"  # The file of an operation that was parsed without a location.
@@ -122,19 +122,19 @@ def _read_literal(dense: ir.DenseElementsAttr) -> Literal:
     return Literal.of(element.value, dtype)
 
 
-def location(origin: Origin) -> ir.Location:
+def location(location: Location) -> ir.Location:
     """`"np.exp"("model.py":12:0)`: the user's operation, at the user's line."""
-    file = origin.file.encode(errors="backslashreplace").decode()
-    place = ir.Location.file(file, origin.line, 0) if file else None
-    return ir.Location.name(origin.operation, place)
+    file = location.file.encode(errors="backslashreplace").decode()
+    place = ir.Location.file(file, location.line, 0) if file else None
+    return ir.Location.name(location.operation, place)
 
 
-def read_origin(found: ir.Location) -> Origin:
+def read_origin(found: ir.Location) -> Location:
     """The operation is empty where the location names none, as in hand-written text."""
     operation = ""
     if isinstance(found, ir.NameLoc):
         operation, found = found.name_str, found.child_loc
     if isinstance(found, ir.FileLineColLoc):
         file = PARSED_TEXT if found.filename == "-" else found.filename
-        return Origin(operation, file, found.start_line)
-    return Origin(operation)
+        return Location(operation, file, found.start_line)
+    return Location(operation)

@@ -11,12 +11,12 @@ from iree.compiler import ir
 
 from fusion_mlir.dialect import encoding
 from fusion_mlir.errors import FormatError, FusionError
-from fusion_mlir.graph.descriptions import Attributes, Operation, TensorDescription
-from fusion_mlir.graph.graph import Graph, Named
-from fusion_mlir.graph.guards import Guard
-from fusion_mlir.graph.origins import Origin
-from fusion_mlir.graph.primitives import PRIMITIVES
-from fusion_mlir.graph.sizes import Expr
+from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph, Named
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.primitives import PRIMITIVES
+from fusion_mlir.ir.sizes import Expr
 
 CALL = "call"
 
@@ -101,7 +101,7 @@ class _Writer:
                 [self._type(tensor.spec) for tensor in op.outputs],
                 [values[tensor.id] for tensor in op.inputs],
                 self._attributes(op.name, op.attributes) if op.attributes else None,
-                loc=self._location(op.origin),
+                loc=self._location(op.location),
                 ip=end,
             ).results
             for position, tensor in enumerate(op.outputs):
@@ -149,7 +149,7 @@ def _header(function: Function, signature: ir.FunctionType) -> dict[str, ir.Attr
 class _Reader:
     def __init__(self) -> None:
         self._spec = functools.cache(encoding.read_spec)
-        self._origin = functools.cache(encoding.read_origin)
+        self._location = functools.cache(encoding.read_origin)
         self._attribute = functools.cache(encoding.read_attribute)
         self._tensors: dict[ir.Value, TensorDescription] = {}
 
@@ -177,7 +177,7 @@ class _Reader:
                 error if isinstance(error, FusionError) else "an attribute is of an unknown kind"
             )
             place = encoding.read_origin(current.location).place
-            raise FormatError(f"{cause}\n  in {Origin(current.name, place)}") from None
+            raise FormatError(f"{cause}\n  in {Location(current.name, place)}") from None
 
     def _define(self, values: Sequence[ir.Value]) -> tuple[TensorDescription, ...]:
         defined = []
@@ -197,13 +197,13 @@ class _Reader:
             raise FormatError("this is not an operation of the fusion dialect")
         if len(op.regions):
             raise FormatError("an operation has no regions")
-        origin = self._origin(op.location)
-        if not origin.operation:
-            origin = Origin(name, origin.file, origin.line)
+        location = self._location(op.location)
+        if not location.operation:
+            location = Location(name, location.file, location.line)
         attributes = _NO_ATTRIBUTES
         if len(found := op.attributes):
             attributes = Attributes(self._attributes(found))
-        return Operation(name, self._operands(op), self._define(op.results), attributes, origin)
+        return Operation(name, self._operands(op), self._define(op.results), attributes, location)
 
     def _attributes(self, found: ir.OpAttributeMap, skipped: Sequence[str] = ()) -> dict[str, Any]:
         return {

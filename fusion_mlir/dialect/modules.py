@@ -10,10 +10,10 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import CALL, Function, write_function
-from fusion_mlir.dialect.verifier import complaint, verified_functions
+from fusion_mlir.dialect.verifier import diagnostic_text, verified_functions
 from fusion_mlir.errors import FormatError
-from fusion_mlir.graph.descriptions import Operation, TensorDescription
-from fusion_mlir.graph.graph import Graph
+from fusion_mlir.ir.descriptions import Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph
 
 MAX_NESTING = 64
 MAX_OPERATIONS = 2_000_000
@@ -51,7 +51,7 @@ def parse(text: str) -> ir.Module:
     try:
         module = ir.Module.parse(text, new_context())
     except ir.MLIRError as error:
-        raise FormatError(complaint(error)) from None
+        raise FormatError(diagnostic_text(error)) from None
     verified_functions(module)
     return module
 

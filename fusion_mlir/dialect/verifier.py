@@ -7,7 +7,7 @@ from iree.compiler import ir
 from fusion_mlir.dialect import encoding
 from fusion_mlir.dialect.functions import CALL, Function, read_functions
 from fusion_mlir.errors import FormatError
-from fusion_mlir.graph.checks import check_names, check_operations
+from fusion_mlir.ir.verifier import check_names, check_operations
 
 
 def verify(module: ir.Module) -> None:
@@ -19,7 +19,7 @@ def verified_functions(module: ir.Module) -> dict[str, Function]:
     try:
         module.operation.verify()
     except ir.MLIRError as error:
-        raise FormatError(complaint(error)) from None
+        raise FormatError(diagnostic_text(error)) from None
     functions = read_functions(module)
     for function in functions.values():
         check_operations(op for op in function.graph.operations if op.name != CALL)
@@ -28,7 +28,7 @@ def verified_functions(module: ir.Module) -> dict[str, Function]:
     return functions
 
 
-def complaint(error: ir.MLIRError) -> str:
+def diagnostic_text(error: ir.MLIRError) -> str:
     """MLIR's first diagnostic as one line, without the IR that it attaches."""
     for diagnostic in error.error_diagnostics:
         found = ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.descriptions import Operation
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.primitives import PRIMITIVES, VIEWS, Family
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.descriptions import Operation
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.sizes import Size
 
 
 def bytes_moved(kernel: Graph) -> Size:

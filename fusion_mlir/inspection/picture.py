@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.graph.disk import FileError, PathLike, replacing
+from fusion_mlir.files import FileError, PathLike, replacing
 from fusion_mlir.inspection.report import Report, format_bytes, format_places
 
 FORMATS = ("svg", "dot", "png", "pdf")

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fusion_mlir.graph.descriptions import Operation
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.primitives import VIEWS
-from fusion_mlir.graph.sizes import Size
 from fusion_mlir.inspection import costs
 from fusion_mlir.inspection.subjects import graph_and_settings, options_for
+from fusion_mlir.ir.descriptions import Operation
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.primitives import VIEWS
+from fusion_mlir.ir.sizes import Size
 
 if TYPE_CHECKING:
     from fusion_mlir.dialect.functions import Function
@@ -147,7 +147,7 @@ def _kernel(call: Operation, functions: Mapping[str, Function]) -> KernelReport:
     function = functions[call.attributes["callee"]]
     body = inlined(function, functions)
     # Equal kernels share one body, so each call lists the lines that it stands for.
-    places = call.attributes.get("lines") or [op.origin.place for op in body.operations]
+    places = call.attributes.get("lines") or [op.location.place for op in body.operations]
     return KernelReport(
         name=function.name,
         schedule=function.attributes["schedule"],

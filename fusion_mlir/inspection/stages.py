@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.graph.graph import Graph
 from fusion_mlir.inspection.subjects import graph_and_settings, options_for
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.targets import Options
 
 STAGES = {

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusion_mlir import targets
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.graph.graph import Graph
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.targets import Options
 
 
@@ -26,7 +26,7 @@ def graph_and_settings(
             f"expected a Graph or a function, not {type(subject).__name__}; "
             "fm.load_graph reads a file"
         )
-    from fusion_mlir.lazy.record import record
+    from fusion_mlir.api.record import record
 
     return record(subject, *args, **kwargs), list(settings.values())
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, nests
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 ATTENTION = "attention"
@@ -29,22 +29,22 @@ class Attention:
     mixing: Contraction
 
     @property
-    def scores(self) -> Buffer:
+    def scores(self) -> MemRef:
         return self.scoring.kernel.writes[0]
 
     @property
-    def weights(self) -> Buffer:
+    def weights(self) -> MemRef:
         return self.weighting.writes[0]
 
     @property
     def saves_traffic(self) -> bool:
-        depth = estimate(count(self.scoring.kernel.reduced) + extent(self.mixing.column))
+        depth = estimate(count(self.scoring.kernel.reduction_axes) + extent(self.mixing.column))
         sides = depth * estimate(extent(self.scoring.column)) * self.scores.dtype.itemsize
         return depth <= _SHALLOW or sides <= _CACHED_BYTES
 
 
 def _goes_by_rows(
-    kernel: Kernel, buffer: Buffer, rows: Sequence[Symbol], within: Sequence[Symbol], length: Size
+    kernel: Kernel, buffer: MemRef, rows: Sequence[Symbol], within: Sequence[Symbol], length: Size
 ) -> bool:
     """Whether the kernel touches `buffer` only at its own point, in rows of this length."""
     addresses = {access.address for access in kernel.accesses if access.buffer is buffer}
@@ -57,16 +57,18 @@ def as_attention(kernels: Sequence[Kernel], target: Target) -> Attention | None:
     scoring, mixing = as_contraction(first, target), as_contraction(third, target)
     if scoring is None or mixing is None or len(first.stores) != 1 or len(second.stores) != 1:
         return None
-    weighting = nests.tidy(second, reduced_only=True)
+    weighting = nests.canonicalize_loops(second, reduced_only=True)
     found = Attention(scoring, weighting, mixing)
     length = extent(scoring.column)
-    rows = [*scoring.batch, scoring.row], weighting.kept, [*mixing.batch, mixing.row]
+    rows = [*scoring.batch, scoring.row], weighting.parallel_axes, [*mixing.batch, mixing.row]
     fits = (
         bool(weighting.reductions)
         and extent(scoring.row) == extent(mixing.row)
         and _goes_by_rows(scoring.kernel, found.scores, rows[0], [scoring.column], length)
-        and _goes_by_rows(weighting, found.scores, rows[1], weighting.reduced, length)
-        and _goes_by_rows(weighting, found.weights, rows[1], weighting.reduced, length)
-        and _goes_by_rows(mixing.kernel, found.weights, rows[2], mixing.kernel.reduced, length)
+        and _goes_by_rows(weighting, found.scores, rows[1], weighting.reduction_axes, length)
+        and _goes_by_rows(weighting, found.weights, rows[1], weighting.reduction_axes, length)
+        and _goes_by_rows(
+            mixing.kernel, found.weights, rows[2], mixing.kernel.reduction_axes, length
+        )
     )
     return found if fits else None

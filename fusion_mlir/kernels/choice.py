@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.kernels import nests, terms
 from fusion_mlir.kernels.contractions import as_contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
-from fusion_mlir.kernels.kernel import Kernel, slope
+from fusion_mlir.kernels.kernel import Kernel, stride_of
 from fusion_mlir.kernels.terms import Load, Scan, Sorted, Term
 from fusion_mlir.targets import Target
 
@@ -25,12 +25,16 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
             return name
     if as_contraction(kernel, target) is not None:
         return "contraction"
-    kernel = nests.tidy(kernel)
+    kernel = nests.canonicalize_loops(kernel)
     if not kernel.reductions:
         return "map" if transposed_variable(kernel, target) is None else "transpose"
-    if not kernel.kept:
+    if not kernel.parallel_axes:
         return "whole_reduction"
-    return "column_reduction" if lane_variable(kernel, target) in kernel.kept else "row_reduction"
+    return (
+        "column_reduction"
+        if lane_variable(kernel, target) in kernel.parallel_axes
+        else "row_reduction"
+    )
 
 
 def native_width(kernel: Kernel, variable: Symbol, target: Target) -> int:
@@ -43,7 +47,7 @@ def native_width(kernel: Kernel, variable: Symbol, target: Target) -> int:
 def _access_cost(access: Load, variable: Symbol, width: int) -> float:
     if variable not in access.variables:
         return 0.5
-    stride = slope(access, variable)
+    stride = stride_of(access, variable)
     return min(abs(stride), 2 * width) if isinstance(stride, int) else 2 * width
 
 
@@ -52,7 +56,9 @@ def lane_variable(kernel: Kernel, target: Target) -> Symbol:
 
     def cost(variable: Symbol) -> float:
         width, length = native_width(kernel, variable, target), estimate(extent(variable))
-        in_row = [term for term in kernel.terms if not term.variables.isdisjoint(kernel.reduced)]
+        in_row = [
+            term for term in kernel.terms if not term.variables.isdisjoint(kernel.reduction_axes)
+        ]
         per_row = [term for term in kernel.terms if term not in set(in_row)]
 
         def work(part: list[Term]) -> float:
@@ -60,21 +66,21 @@ def lane_variable(kernel: Kernel, target: Target) -> Symbol:
             return 1 + terms.cost(part) + sum(accesses)
 
         share = -(-length // width) / length
-        row = estimate(count(kernel.reduced))
-        if variable in kernel.kept:
+        row = estimate(count(kernel.reduction_axes))
+        if variable in kernel.parallel_axes:
             return share * (work(in_row) + work(per_row) / row)
         return share * work(in_row) + (work(per_row) + _ACROSS_LANES * len(kernel.reductions)) / row
 
-    return min((*kernel.reduced[-1:], *kernel.kept[-1:]), key=cost)
+    return min((*kernel.reduction_axes[-1:], *kernel.parallel_axes[-1:]), key=cost)
 
 
 def transposed_loads(kernel: Kernel, across: Symbol) -> list[Load]:
     """The loads that run along `across`, and take long strides along the innermost variable."""
 
     def is_transposed(load: Load) -> bool:
-        stride = slope(load, kernel.kept[-1])
+        stride = stride_of(load, kernel.parallel_axes[-1])
         far = stride is not None and abs(estimate(stride)) > 4
-        return far and not load.lookups and slope(load, across) == 1
+        return far and not load.lookups and stride_of(load, across) == 1
 
     values = terms.walk(store.value for store in kernel.stores)
     return [term for term in values if isinstance(term, Load) and is_transposed(term)]
@@ -82,7 +88,13 @@ def transposed_loads(kernel: Kernel, across: Symbol) -> list[Load]:
 
 def transposed_variable(kernel: Kernel, target: Target) -> Symbol | None:
     """The outer variable of a map along which most of its far-striding loads are contiguous."""
-    if len(kernel.kept) < 2 or kernel.reduced or sizes.is_less(extent(kernel.kept[-1]), 5):
+    if (
+        len(kernel.parallel_axes) < 2
+        or kernel.reduction_axes
+        or sizes.is_less(extent(kernel.parallel_axes[-1]), 5)
+    ):
         return None
-    best = max(kernel.kept[:-1], key=lambda variable: len(transposed_loads(kernel, variable)))
+    best = max(
+        kernel.parallel_axes[:-1], key=lambda variable: len(transposed_loads(kernel, variable))
+    )
     return best if transposed_loads(kernel, best) else None

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, nests, terms
 from fusion_mlir.kernels.indices import estimate, extent
-from fusion_mlir.kernels.kernel import Kernel, Store, scratch, slope
-from fusion_mlir.kernels.terms import Apply, Buffer, Load, Reduce, Rewriter, Term
+from fusion_mlir.kernels.kernel import Kernel, Store, scratch, stride_of
+from fusion_mlir.kernels.terms import Apply, Load, MemRef, Reduce, Term, TermRewriter
 from fusion_mlir.targets import Target
 
 MIN_COLUMNS = 4
@@ -72,7 +72,7 @@ class Contraction:
 
 
 def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
-    if len(kernel.reductions) != 1 or not kernel.kept:
+    if len(kernel.reductions) != 1 or not kernel.parallel_axes:
         return None
     [reduction] = kernel.reductions
     if reduction.kind != "sum" or any(map(kernel.varies_within_row, kernel.stores)):
@@ -81,7 +81,7 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     if found is None or estimate(extent(found.row)) < _FEW_ROWS:
         # After a reshape, one variable may run through the rows and the columns or the batch.
         refined = nests.refine(kernel)
-        if refined.kept != kernel.kept:
+        if refined.parallel_axes != kernel.parallel_axes:
             return _by_sides(refined, target) or found
     return found
 
@@ -89,20 +89,22 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
 def _by_sides(kernel: Kernel, target: Target) -> Contraction | None:
     [reduction] = kernel.reductions
     leaves = [t for t in terms.walk(reduction.operands) if t.indices and t.variables]
-    right = [leaf for leaf in leaves if kernel.kept[-1] in leaf.variables]
+    right = [leaf for leaf in leaves if kernel.parallel_axes[-1] in leaf.variables]
     left = [leaf for leaf in leaves if leaf not in right]
-    if not right or all(leaf.variables.isdisjoint(kernel.reduced) for leaf in left):
+    if not right or all(leaf.variables.isdisjoint(kernel.reduction_axes) for leaf in left):
         return None
-    columns = [v for v in kernel.kept if all(v not in leaf.variables for leaf in left)]
-    rows = [v for v in kernel.kept if all(v not in leaf.variables for leaf in right)]
+    columns = [v for v in kernel.parallel_axes if all(v not in leaf.variables for leaf in left)]
+    rows = [v for v in kernel.parallel_axes if all(v not in leaf.variables for leaf in right)]
     columns = [variable for variable in columns if variable not in rows]
     if estimate(indices.count(columns)) < MIN_COLUMNS:
         return None
-    batch = tuple(v for v in kernel.kept if v not in rows and v not in columns)
+    batch = tuple(v for v in kernel.parallel_axes if v not in rows and v not in columns)
     tile = register_tile(target, reduction.dtype, indices.count(columns))
     kernel, column = nests.merge(kernel, columns)
     kernel, row = nests.merge(kernel, rows) if rows else (kernel, Symbol("#row", 1))
-    found = Contraction(nests.tidy(kernel, reduced_only=True), batch, row, column, tile)
+    found = Contraction(
+        nests.canonicalize_loops(kernel, reduced_only=True), batch, row, column, tile
+    )
     if has_panels(found):
         return found
     # With a few rows, packing costs more than it saves: a reduction reads the columns directly.
@@ -119,7 +121,8 @@ def oriented(contraction: Contraction, target: Target) -> Contraction:
     row, column = contraction.row, contraction.column
     is_low = sizes.is_less(MIN_COLUMNS, extent(row)) and sizes.is_less(extent(row), _WIDE // 2)
     is_large = (
-        min(estimate(extent(column)), estimate(indices.count(contraction.kernel.reduced))) > _WIDE
+        min(estimate(extent(column)), estimate(indices.count(contraction.kernel.reduction_axes)))
+        > _WIDE
     )
     if (
         is_low
@@ -133,12 +136,12 @@ def oriented(contraction: Contraction, target: Target) -> Contraction:
 
 def _runs_along_depth(contraction: Contraction, term: Term) -> bool:
     load = as_load(term)
-    return load is not None and slope(load, contraction.kernel.reduced[-1]) == 1
+    return load is not None and stride_of(load, contraction.kernel.reduction_axes[-1]) == 1
 
 
 def as_load(term: Term) -> Load | None:
     inner = term.operands[0] if isinstance(term, Apply) and term.name == "cast" else term
-    return inner if isinstance(inner, Load) and not inner.may_stray else None
+    return inner if isinstance(inner, Load) and not inner.maybe_out_of_bounds else None
 
 
 def _panel_stride(contraction: Contraction, term: Term) -> Size | None:
@@ -150,8 +153,12 @@ def _panel_stride(contraction: Contraction, term: Term) -> Size | None:
     width = contraction.tile.columns
     lane = Symbol("#lane", sizes.minimum(width, extent(contraction.column)))
     panel = 0 if lane.extent == extent(contraction.column) else Symbol("#panel").expr
-    moved = Rewriter({contraction.column: panel * width + lane.expr})(load)
-    return slope(moved, contraction.kernel.reduced[-1]) if slope(moved, lane) == 1 else None
+    moved = TermRewriter({contraction.column: panel * width + lane.expr})(load)
+    return (
+        stride_of(moved, contraction.kernel.reduction_axes[-1])
+        if stride_of(moved, lane) == 1
+        else None
+    )
 
 
 def _is_in_panels(contraction: Contraction, term: Term) -> bool:
@@ -175,7 +182,10 @@ def is_streamed(contraction: Contraction) -> bool:
 
 def _is_scattered(contraction: Contraction, term: Term) -> bool:
     """Whether the rows of each panel of `term` lie far apart in a matrix that no cache holds."""
-    matrix = indices.count([*contraction.kernel.reduced, contraction.column]) * term.dtype.itemsize
+    matrix = (
+        indices.count([*contraction.kernel.reduction_axes, contraction.column])
+        * term.dtype.itemsize
+    )
     return estimate(matrix) > _CACHED_BYTES and not _is_in_panels(contraction, term)
 
 
@@ -186,9 +196,9 @@ def _needs_panels(contraction: Contraction, term: Term, in_chunks: bool) -> bool
 
 
 def _needs_rows(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
-    if not isinstance(term, Load) or term.may_stray:
+    if not isinstance(term, Load) or term.maybe_out_of_bounds:
         return True
-    stride = slope(term, contraction.kernel.reduced[-1])
+    stride = stride_of(term, contraction.kernel.reduction_axes[-1])
     if stride is None:
         return True
     matrix = estimate(term.buffer.size) * term.dtype.itemsize
@@ -200,7 +210,7 @@ def _used(term: Term, variables: Sequence[Symbol]) -> list[Symbol]:
 
 
 def pack(
-    contraction: Contraction, *, in_place: Buffer | None = None, in_chunks: bool = False
+    contraction: Contraction, *, in_place: MemRef | None = None, in_chunks: bool = False
 ) -> tuple[list[Kernel], Contraction]:
     """Maps that compute and lay out whatever the inner loop could not load directly.
 
@@ -212,7 +222,7 @@ def pack(
     for term in contraction.side(row):
         sources = [each.buffer for each in terms.walk([term]) if isinstance(each, Load)]
         if _needs_rows(contraction, term, in_chunks) and in_place not in sources:
-            nest = _used(term, (*contraction.batch, row, *kernel.reduced))
+            nest = _used(term, (*contraction.batch, row, *kernel.reduction_axes))
             store, packed[term] = scratch("rows", term, nest)
             maps.append(Kernel(tuple(nest), (), (store,)))
     width = contraction.tile.columns
@@ -220,17 +230,17 @@ def pack(
     ragged = sizes.exact_quotient(extent(column), width) is None
     for term in contraction.side(column):
         if _needs_panels(contraction, term, in_chunks):
-            batch, depth = _used(term, contraction.batch), _used(term, kernel.reduced)
+            batch, depth = _used(term, contraction.batch), _used(term, kernel.reduction_axes)
             layout = (*batch, panel, *depth, lane)
-            buffer = Buffer("panels", term.dtype, indices.count(layout))
+            buffer = MemRef("panels", term.dtype, indices.count(layout))
             target = terms.load(buffer, indices.position(layout))
             place = indices.position([panel, lane])
-            value = Rewriter({column: place}, may_stray=ragged)(term)
+            value = TermRewriter({column: place}, maybe_out_of_bounds=ragged)(term)
             real = terms.inside([extent(column) - 1 - place] if ragged else [])
             value = terms.apply("select", real, value, terms.constant(0, value.dtype))
             nest = [v for v in (*batch, *depth, panel, lane) if v.extent != 1]
             maps.append(Kernel(tuple(nest), (), (Store(target, value),)))
-            packed[term] = Rewriter({panel: column.expr // width, lane: column.expr % width})(
+            packed[term] = TermRewriter({panel: column.expr // width, lane: column.expr % width})(
                 target
             )
     return maps, attrs.evolve(contraction, kernel=kernel.rewritten(replaced=packed))

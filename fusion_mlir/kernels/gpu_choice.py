@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, nests
 from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
-from fusion_mlir.kernels.kernel import Kernel, Store, slope
-from fusion_mlir.kernels.streaming import Stream, as_stream
+from fusion_mlir.kernels.kernel import Kernel, Store, stride_of
+from fusion_mlir.kernels.online_softmax import Stream, as_stream
 from fusion_mlir.kernels.terms import Apply, Load, Scan, Sorted, Term
 from fusion_mlir.targets import Target
 
@@ -37,7 +37,7 @@ _ROWS_PER_KEY = 8
 
 def schedule_of(kernel: Kernel, target: Target) -> str:
     """The name of a schedule, or `choice.PORTABLE` if none of them fits."""
-    length = count(kernel.reduced)
+    length = count(kernel.reduction_axes)
     if (store := kernel.stores[0]).kind is not None:
         fits = is_short(length) or store.kind == "assign" or has_atomic(store, target)
         return "scatter" if fits else choice.PORTABLE
@@ -48,10 +48,10 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
             return "scan" if is_regroupable(term) or is_short(length) else choice.PORTABLE
     if as_tiled(kernel, target) is not None:
         return "contraction"
-    kernel = nests.tidy(kernel)
+    kernel = nests.canonicalize_loops(kernel)
     if not kernel.reductions:
         return "map" if choice.transposed_variable(kernel, target) is None else "transpose"
-    if not kernel.kept:
+    if not kernel.parallel_axes:
         return "whole_reduction"
     return "row_reduction" if runs_along_rows(kernel) else "column_reduction"
 
@@ -114,17 +114,19 @@ def spread(access: Load, variable: Symbol) -> int:
     """How much memory traffic it causes, if neighbouring threads differ in `variable`."""
     if variable not in access.variables:
         return 0
-    stride = slope(access, variable)
+    stride = stride_of(access, variable)
     return _FAR if stride is None else min(abs(estimate(stride)), _FAR)
 
 
 def runs_along_rows(kernel: Kernel) -> bool:
     """Whether neighbouring threads should share a row, and not take neighbouring rows."""
-    if not kernel.kept:
+    if not kernel.parallel_axes:
         return True
-    in_row = [each for each in kernel.accesses if not each.variables.isdisjoint(kernel.reduced)]
+    in_row = [
+        each for each in kernel.accesses if not each.variables.isdisjoint(kernel.reduction_axes)
+    ]
 
     def traffic(variable: Symbol) -> int:
         return sum(spread(each, variable) * estimate(each.buffer.size) for each in in_row)
 
-    return traffic(kernel.reduced[-1]) <= traffic(kernel.kept[-1])
+    return traffic(kernel.reduction_axes[-1]) <= traffic(kernel.parallel_axes[-1])

@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 import attrs
 
 from fusion_mlir.kernels.kernel import Kernel, scratch
-from fusion_mlir.kernels.terms import Buffer, Load
+from fusion_mlir.kernels.terms import Load, MemRef
 
 
 def without_copy(
-    kernels: Sequence[Kernel], spent: Collection[Buffer]
-) -> tuple[Sequence[Kernel], dict[Buffer, Buffer]]:
+    kernels: Sequence[Kernel], spent: Collection[MemRef]
+) -> tuple[Sequence[Kernel], dict[MemRef, MemRef]]:
     """The kernels, less an initial copy of a `spent` operand; and then that operand by result."""
     if len(kernels) != 2:
         return kernels, {}
@@ -29,6 +29,6 @@ def without_copy(
     if store.kind is not None:
         return kernels, {}
     # Every read must see the base as it was, so the update is computed before any is written.
-    save, saved = scratch("update", store.value, update.kept)
+    save, saved = scratch("update", store.value, update.parallel_axes)
     written = attrs.evolve(store, value=saved)
     return [attrs.evolve(update, stores=(save,)), attrs.evolve(update, stores=(written,))], reused

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import attrs
 
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.descriptions import Operation
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Shape, Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.descriptions import Operation
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Shape, Size, Symbol
 
 Index: TypeAlias = tuple[Size, ...]
 
@@ -81,7 +81,7 @@ def spread(index: Index, shape: Shape, axes: Sequence[int], variables: Sequence[
     within = dict(
         zip(axes, unflatten(position(variables), tuple(shape[a] for a in axes)), strict=True)
     )
-    return tuple(within.get(axis, kept) for axis, kept in enumerate(index))
+    return tuple(within.get(axis, parallel_axes) for axis, parallel_axes in enumerate(index))
 
 
 def sliced(index: Index, starts: Sequence[Size], steps: Sequence[int]) -> Index:

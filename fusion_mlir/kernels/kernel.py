@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
-from fusion_mlir.kernels.terms import Buffer, Load, Reduce, Rewriter, Term
+from fusion_mlir.kernels.terms import Load, MemRef, Reduce, Term, TermRewriter
 
 
 @attrs.frozen(eq=False)
@@ -26,7 +26,7 @@ class Store:
     def roots(self) -> tuple[Term, ...]:
         return (self.target, self.value, *([self.condition] if self.condition else []))
 
-    def rewritten(self, rewrite: Rewriter) -> Store:
+    def rewritten(self, rewrite: TermRewriter) -> Store:
         target = rewrite(self.target)
         assert isinstance(target, Load)
         condition = rewrite(self.condition) if self.condition else None
@@ -35,10 +35,10 @@ class Store:
 
 @attrs.frozen(eq=False)
 class Kernel:
-    """The points of `kept` are independent. Those of `reduced` are combined, scanned or sorted."""
+    """A loop nest. Parallel in `parallel_axes`; reduced, scanned or sorted in the rest."""
 
-    kept: tuple[Symbol, ...]
-    reduced: tuple[Symbol, ...]
+    parallel_axes: tuple[Symbol, ...]
+    reduction_axes: tuple[Symbol, ...]
     stores: tuple[Store, ...]
 
     @functools.cached_property
@@ -51,17 +51,17 @@ class Kernel:
         return [term for term in self.terms if isinstance(term, Load)]
 
     @property
-    def writes(self) -> list[Buffer]:
+    def writes(self) -> list[MemRef]:
         return list(dict.fromkeys(store.target.buffer for store in self.stores))
 
     @property
-    def reads(self) -> list[Buffer]:
+    def reads(self) -> list[MemRef]:
         targets = {store.target for store in self.stores if store.kind is None}
         return list(dict.fromkeys(load.buffer for load in self.accesses if load not in targets))
 
     @property
     def points(self) -> Size:
-        return indices.count(self.kept + self.reduced)
+        return indices.count(self.parallel_axes + self.reduction_axes)
 
     @functools.cached_property
     def phases(self) -> dict[Term, int]:
@@ -77,25 +77,25 @@ class Kernel:
         return [term for term in self.terms if isinstance(term, Reduce)]
 
     def varies_within_row(self, store: Store) -> bool:
-        return not store.target.variables.isdisjoint(self.reduced)
+        return not store.target.variables.isdisjoint(self.reduction_axes)
 
     def rewritten(
         self,
         variables: Mapping[Symbol, Size] | None = None,
         replaced: Mapping[Term, Term] | None = None,
         *,
-        kept: Sequence[Symbol] | None = None,
-        reduced: Sequence[Symbol] | None = None,
+        parallel_axes: Sequence[Symbol] | None = None,
+        reduction_axes: Sequence[Symbol] | None = None,
     ) -> Kernel:
-        rewrite = Rewriter(variables, replaced)
+        rewrite = TermRewriter(variables, replaced)
         return Kernel(
-            self.kept if kept is None else tuple(kept),
-            self.reduced if reduced is None else tuple(reduced),
+            self.parallel_axes if parallel_axes is None else tuple(parallel_axes),
+            self.reduction_axes if reduction_axes is None else tuple(reduction_axes),
             tuple(store.rewritten(rewrite) for store in self.stores),
         )
 
 
-def slope(term: Term, variable: Symbol) -> Size | None:
+def stride_of(term: Term, variable: Symbol) -> Size | None:
     """How far the term's first index moves when `variable` grows by one, if that is regular."""
     if any(variable in lookup.term.variables for lookup in term.lookups):
         return None
@@ -105,6 +105,6 @@ def slope(term: Term, variable: Symbol) -> Size | None:
 
 def scratch(name: str, value: Term, variables: Sequence[Symbol]) -> tuple[Store, Load]:
     """A store that keeps `value` for each point of `variables`, and the load that gets it back."""
-    buffer = Buffer(name, value.dtype, indices.count(variables))
+    buffer = MemRef(name, value.dtype, indices.count(variables))
     address = indices.position(variables)
     return Store(terms.load(buffer, address), value), terms.load(buffer, address)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.kernels import terms
 from fusion_mlir.kernels.terms import Term
 

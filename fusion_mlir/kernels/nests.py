@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Call, Expr, Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Call, Expr, Size, Symbol
 from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel
@@ -28,8 +28,8 @@ def _swapped(
 def _renest(kernel: Kernel, old: Sequence[Symbol], new: Sequence[Symbol]) -> Kernel:
     return kernel.rewritten(
         _correspondence(old, new),
-        kept=_swapped(kernel.kept, old, new),
-        reduced=_swapped(kernel.reduced, old, new),
+        parallel_axes=_swapped(kernel.parallel_axes, old, new),
+        reduction_axes=_swapped(kernel.reduction_axes, old, new),
     )
 
 
@@ -80,7 +80,9 @@ def _next_split(
 
 def refine(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
     """Splits each variable that an address divides by a factor of its extent."""
-    candidates = kernel.reduced if reduced_only else kernel.kept + kernel.reduced
+    candidates = (
+        kernel.reduction_axes if reduced_only else kernel.parallel_axes + kernel.reduction_axes
+    )
     split = _next_split(_expressions(kernel), candidates)
     return refine(_renest(kernel, *split), reduced_only=reduced_only) if split else kernel
 
@@ -97,7 +99,9 @@ def are_separable(parts: Sequence[Size], variables: Sequence[Symbol]) -> bool:
 def coalesce(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
     """Merges neighbouring variables wherever every address runs straight through both."""
     expressions = _expressions(kernel)
-    for group in (kernel.reduced,) if reduced_only else (kernel.kept, kernel.reduced):
+    for group in (
+        (kernel.reduction_axes,) if reduced_only else (kernel.parallel_axes, kernel.reduction_axes)
+    ):
         for pair in reversed(list(itertools.pairwise(group))):
             joined = _joined(pair)
             values = _correspondence(pair, [joined])
@@ -107,5 +111,5 @@ def coalesce(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
     return kernel
 
 
-def tidy(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
+def canonicalize_loops(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
     return coalesce(refine(kernel, reduced_only=reduced_only), reduced_only=reduced_only)

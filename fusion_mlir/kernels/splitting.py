@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import attrs
 
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, Store, scratch
-from fusion_mlir.kernels.terms import Reduce, Rewriter, Scan, Term
+from fusion_mlir.kernels.terms import Reduce, Scan, Term, TermRewriter
 from fusion_mlir.kernels.unfolding import neutral
 
 
@@ -21,7 +21,7 @@ def separate_phases(kernel: Kernel) -> list[Kernel]:
     if not first:
         maps = [
             Kernel(_in_stored_order(kernel, wide[0]), (), tuple(wide)) if wide else None,
-            Kernel(kernel.kept, (), tuple(narrow)) if narrow else None,
+            Kernel(kernel.parallel_axes, (), tuple(narrow)) if narrow else None,
         ]
         return [each for each in maps if each is not None]
     now = [s for s in kernel.stores if kernel.phases[s.value] <= (0 if s in wide else 1)]
@@ -29,7 +29,7 @@ def separate_phases(kernel: Kernel) -> list[Kernel]:
     if not later:
         return [kernel]
     needed = set(terms.walk(store.value for store in later))
-    saved = {r: scratch("phase", r, kernel.kept) for r in first if r in needed}
+    saved = {r: scratch("phase", r, kernel.parallel_axes) for r in first if r in needed}
     head = attrs.evolve(kernel, stores=(*now, *(store for store, _ in saved.values())))
     rest = attrs.evolve(kernel, stores=tuple(later))
     return [head, *separate_phases(rest.rewritten(replaced={r: s[1] for r, s in saved.items()}))]
@@ -37,7 +37,9 @@ def separate_phases(kernel: Kernel) -> list[Kernel]:
 
 def _in_stored_order(kernel: Kernel, store: Store) -> tuple[Symbol, ...]:
     shape = (store.target.buffer.size,)
-    return indices.layout(store.target.indices, shape) or kernel.kept + kernel.reduced
+    return (
+        indices.layout(store.target.indices, shape) or kernel.parallel_axes + kernel.reduction_axes
+    )
 
 
 def _chunks(variable: Symbol, length: Size) -> Symbol:
@@ -53,7 +55,7 @@ def _within(variable: Symbol, chunk: Symbol, length: Size) -> Symbol:
 
 def longest(length: Size, kernel: Kernel) -> Size:
     """The length of the first row: only the last chunk of a split row is shorter."""
-    return sizes.substitute(length, dict.fromkeys(kernel.kept, 0))
+    return sizes.substitute(length, dict.fromkeys(kernel.parallel_axes, 0))
 
 
 def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tuple[Kernel, Kernel]:
@@ -62,13 +64,13 @@ def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tu
     The kernel has one phase. With `padded` every chunk has the full length, and what lies beyond
     the end counts as the identity; the kernel then may store nothing within a row.
     """
-    variable, *inner = kernel.reduced
+    variable, *inner = kernel.reduction_axes
     chunk = _chunks(variable, length)
     within = Symbol(f"{variable.name}w", length) if padded else _within(variable, chunk, length)
     place = chunk.expr * length + within.expr
-    rewrite = Rewriter({variable: place}, may_stray=padded)
+    rewrite = TermRewriter({variable: place}, maybe_out_of_bounds=padded)
     real = terms.inside([extent(variable) - 1 - place] if padded else [])
-    kept = (chunk, *kernel.kept)
+    parallel_axes = (chunk, *kernel.parallel_axes)
     stores = [s.rewritten(rewrite) for s in kernel.stores if kernel.varies_within_row(s)]
     endings: dict[Term, Term] = {}
     for reduction in kernel.reductions:
@@ -77,35 +79,39 @@ def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tu
         value = terms.apply("select", real, value, filler)
         partials = [Reduce(value.dtype, (value,), kind=reduction.kind.removeprefix("arg"))]
         partials += [attrs.evolve(reduction, operands=(value, *where))] if where else []
-        saved = [scratch("partial", partial, kept) for partial in partials]
+        saved = [scratch("partial", partial, parallel_axes) for partial in partials]
         stores += [store for store, _ in saved]
         endings[reduction] = attrs.evolve(reduction, operands=tuple(load for _, load in saved))
     narrow = tuple(store for store in kernel.stores if not kernel.varies_within_row(store))
-    ending = Kernel(kernel.kept, (chunk,), narrow).rewritten(replaced=endings)
-    return Kernel(kept, (within, *inner), tuple(stores)), ending
+    ending = Kernel(kernel.parallel_axes, (chunk,), narrow).rewritten(replaced=endings)
+    return Kernel(parallel_axes, (within, *inner), tuple(stores)), ending
 
 
 def split_scan(kernel: Kernel, length: int) -> tuple[Kernel, Kernel, Kernel]:
     """The total of each chunk; the scan of those; and each chunk's scan, from the total before."""
-    [variable] = kernel.reduced
+    [variable] = kernel.reduction_axes
     [scan] = [term for term in kernel.terms if isinstance(term, Scan)]
     chunk = _chunks(variable, length)
     within = _within(variable, chunk, length)
-    rewrite = Rewriter({variable: chunk.expr * length + within.expr})
+    rewrite = TermRewriter({variable: chunk.expr * length + within.expr})
     value, start = rewrite(scan.operands[0]), neutral(scan.kind, scan.dtype)
-    kept = (*kernel.kept, chunk)
-    store_total, total = scratch("totals", Reduce(scan.dtype, (value,), kind=scan.kind), kept)
-    store_running, running = scratch("running", attrs.evolve(scan, operands=(total, start)), kept)
-    before = Rewriter({chunk: chunk.expr - 1}, may_stray=True)(running)
+    parallel_axes = (*kernel.parallel_axes, chunk)
+    store_total, total = scratch(
+        "totals", Reduce(scan.dtype, (value,), kind=scan.kind), parallel_axes
+    )
+    store_running, running = scratch(
+        "running", attrs.evolve(scan, operands=(total, start)), parallel_axes
+    )
+    before = TermRewriter({chunk: chunk.expr - 1}, maybe_out_of_bounds=True)(running)
     carried = terms.apply("select", terms.inside([chunk.expr - 1]), before, start)
     last = kernel.rewritten(
         {variable: chunk.expr * length + within.expr},
         {scan: attrs.evolve(scan, operands=(value, carried))},
-        kept=kept,
-        reduced=[within],
+        parallel_axes=parallel_axes,
+        reduction_axes=[within],
     )
     return (
-        Kernel(kept, (within,), (store_total,)),
-        Kernel(kernel.kept, (chunk,), (store_running,)),
+        Kernel(parallel_axes, (within,), (store_total,)),
+        Kernel(kernel.parallel_axes, (chunk,), (store_running,)),
         last,
     )

@@ -8,16 +8,16 @@ from typing import Literal as OneOf
 
 import attrs
 
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import DType, Literal, Number
-from fusion_mlir.graph.primitives import MATHS
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import DType, Literal, Number
+from fusion_mlir.ir.primitives import MATHS
+from fusion_mlir.ir.sizes import Size, Symbol
 
 EXP_NONPOSITIVE = "exp_nonpositive"
 
 
 @attrs.frozen(eq=False)
-class Buffer:
+class MemRef:
     """Flat memory. A `stack` buffer belongs to one group; a `scalar` is a launch constant."""
 
     name: str
@@ -77,10 +77,10 @@ class Inside(Term):
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Load(Term):
-    """The element at `indices[0]`. It `may_stray` outside the buffer where a select drops it."""
+    """The element at `indices[0]`, which may be out of bounds only where a select drops it."""
 
-    buffer: Buffer
-    may_stray: bool = False
+    buffer: MemRef
+    maybe_out_of_bounds: bool = False
 
     @property
     def address(self) -> Size:
@@ -123,10 +123,16 @@ def constant(number: Number, dtype: DType) -> Term:
     return Constant(dtype, literal=Literal.of(number, dtype))
 
 
-def load(buffer: Buffer, address: Size, *, may_stray: bool = False) -> Load:
-    if may_stray and sizes.is_nonnegative(address) and sizes.is_less(address, buffer.size):
-        may_stray = False
-    return Load(buffer.dtype, indices=(address,), buffer=buffer, may_stray=may_stray)
+def load(buffer: MemRef, address: Size, *, maybe_out_of_bounds: bool = False) -> Load:
+    if (
+        maybe_out_of_bounds
+        and sizes.is_nonnegative(address)
+        and sizes.is_less(address, buffer.size)
+    ):
+        maybe_out_of_bounds = False
+    return Load(
+        buffer.dtype, indices=(address,), buffer=buffer, maybe_out_of_bounds=maybe_out_of_bounds
+    )
 
 
 def apply(name: str, *operands: Term, dtype: DType | None = None) -> Term:
@@ -172,7 +178,7 @@ def cost(terms: Iterable[Term]) -> int:
     return sum(arithmetic_cost(term.name) for term in terms if isinstance(term, Apply))
 
 
-class Rewriter:
+class TermRewriter:
     """Copies terms, with some variables and some terms replaced, and simplifies the copies."""
 
     def __init__(
@@ -180,11 +186,11 @@ class Rewriter:
         variables: Mapping[Symbol, Size] | None = None,
         terms: Mapping[Term, Term] | None = None,
         *,
-        may_stray: bool = False,
+        maybe_out_of_bounds: bool = False,
     ) -> None:
         self._variables = dict(variables or {})
         self._copies = dict(terms or {})
-        self._may_stray = may_stray
+        self._maybe_out_of_bounds = maybe_out_of_bounds
 
     def index(self, size: Size) -> Size:
         for symbol in sizes.symbols_of(size):
@@ -204,7 +210,11 @@ class Rewriter:
             return term
         match term:
             case Load():
-                return load(term.buffer, indices[0], may_stray=term.may_stray or self._may_stray)
+                return load(
+                    term.buffer,
+                    indices[0],
+                    maybe_out_of_bounds=term.maybe_out_of_bounds or self._maybe_out_of_bounds,
+                )
             case Inside():
                 return inside(indices)
             case Apply():

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.descriptions import Operation, TensorDescription
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.primitives import PRIMITIVES, Family
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.descriptions import Operation, TensorDescription
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.kernels.kernel import Kernel, Store
-from fusion_mlir.kernels.terms import Buffer, Term
+from fusion_mlir.kernels.terms import MemRef, Term
 
 
 def unfold(
-    graph: Graph, nest: Mapping[str, Any], operands: Sequence[Buffer], results: Sequence[Buffer]
+    graph: Graph, nest: Mapping[str, Any], operands: Sequence[MemRef], results: Sequence[MemRef]
 ) -> list[Kernel]:
     """The kernels of a fused function, in order: none if its results are empty.
 
@@ -30,22 +30,22 @@ def unfold(
     if all(buffer.size == 0 for buffer in results):
         return []
     variables = indices.variables_for(nest["domain"])
-    reduced = _looping([variables[axis] for axis in nest["reduced"]])
-    kept = _looping([variable for variable in variables if variable not in reduced])
-    reader = _Reader(graph, operands, reduced)
+    reduction_axes = _looping([variables[axis] for axis in nest["reduced"]])
+    parallel_axes = _looping([variable for variable in variables if variable not in reduction_axes])
+    reader = _Reader(graph, operands, reduction_axes)
     root = reader.producers[graph.results[0][1].id]
     if root.name == "scatter" or nest.get("in_place"):
         update = reader.update(root, results[0], indices.index_of(variables))
         return [
             reader.copy(root.inputs[0], results[0], len(variables)),
-            Kernel(kept, reduced, (update,)),
+            Kernel(parallel_axes, reduction_axes, (update,)),
         ]
     stores = []
     for number, ((_, tensor), buffer) in enumerate(zip(graph.results, results, strict=True)):
         address = indices.position([variables[axis] for axis in nest[f"layout{number}"]])
         value = reader.read(tensor, indices.unflatten(address, tensor.shape))
         stores.append(Store(terms.load(buffer, address), value))
-    return [Kernel(kept, reduced, tuple(stores))]
+    return [Kernel(parallel_axes, reduction_axes, tuple(stores))]
 
 
 def _looping(variables: Sequence[Symbol]) -> tuple[Symbol, ...]:
@@ -75,27 +75,37 @@ def _specialised(name: str, operands: Sequence[Term]) -> str:
 class _Reader:
     """Gives the term for an element of any tensor of the function."""
 
-    def __init__(self, graph: Graph, operands: Sequence[Buffer], reduced: Sequence[Symbol]) -> None:
+    def __init__(
+        self, graph: Graph, operands: Sequence[MemRef], reduction_axes: Sequence[Symbol]
+    ) -> None:
         self.producers = {tensor.id: op for op in graph.operations for tensor in op.outputs}
         self._buffers = {t.id: b for (_, t), b in zip(graph.parameters, operands, strict=True)}
-        self._reduced = tuple(reduced)
+        self._reduced = tuple(reduction_axes)
         self._terms: dict[tuple[int, Index, bool], Term] = {}
         self._shared: dict[tuple[Any, ...], Term] = {}
 
-    def read(self, tensor: TensorDescription, index: Index, may_stray: bool = False) -> Term:
-        """With `may_stray` the index can be out of range, at points where the value is unused."""
-        key = (tensor.id, index, may_stray)
+    def read(
+        self, tensor: TensorDescription, index: Index, maybe_out_of_bounds: bool = False
+    ) -> Term:
+        """The index can be `maybe_out_of_bounds` only at points where the value is unused."""
+        key = (tensor.id, index, maybe_out_of_bounds)
         if key not in self._terms:
             if tensor.id in self._buffers:
                 address = indices.flatten(index, tensor.shape)
-                term: Term = terms.load(self._buffers[tensor.id], address, may_stray=may_stray)
-                identity = (tensor.id, address, isinstance(term, terms.Load) and term.may_stray)
+                term: Term = terms.load(
+                    self._buffers[tensor.id], address, maybe_out_of_bounds=maybe_out_of_bounds
+                )
+                identity = (
+                    tensor.id,
+                    address,
+                    isinstance(term, terms.Load) and term.maybe_out_of_bounds,
+                )
                 self._terms[key] = self._shared.setdefault(identity, term)
             else:
-                self._terms[key] = self._compute(tensor, index, may_stray)
+                self._terms[key] = self._compute(tensor, index, maybe_out_of_bounds)
         return self._terms[key]
 
-    def _compute(self, tensor: TensorDescription, index: Index, may_stray: bool) -> Term:
+    def _compute(self, tensor: TensorDescription, index: Index, maybe_out_of_bounds: bool) -> Term:
         op = self.producers[tensor.id]
         match op.name, PRIMITIVES[op.name].family:
             case "constant", _:
@@ -105,26 +115,26 @@ class _Reader:
             case "iota", _:
                 return terms.Position(tensor.dtype, indices=index)
             case "gather", _:
-                at, valid = self._look_up(op, index, may_stray)
+                at, valid = self._look_up(op, index, maybe_out_of_bounds)
                 could_be_empty = not sizes.is_less(0, op.inputs[0].shape[op.attributes["axis"]])
-                value = self.read(op.inputs[0], at, may_stray or could_be_empty)
+                value = self.read(op.inputs[0], at, maybe_out_of_bounds or could_be_empty)
                 return terms.apply("select", valid, value, terms.constant(0, tensor.dtype))
             case _, Family.ELEMENTWISE:
                 operands = []
                 for operand in op.inputs:  # A comprehension would deepen the recursion.
-                    operands.append(self.read(operand, index, may_stray))
+                    operands.append(self.read(operand, index, maybe_out_of_bounds))
                 term = terms.apply(_specialised(op.name, operands), *operands, dtype=tensor.dtype)
                 return self._shared.setdefault((op.name, tensor.dtype, *operands), term)
             case _, Family.MOVEMENT:
                 *first, last = indices.sources(op, index)
-                may_stray = may_stray or bool(first)
-                value = self.read(op.inputs[last.operand], last.index, may_stray)
+                maybe_out_of_bounds = maybe_out_of_bounds or bool(first)
+                value = self.read(op.inputs[last.operand], last.index, maybe_out_of_bounds)
                 for source in first:
-                    chosen = self.read(op.inputs[source.operand], source.index, may_stray)
+                    chosen = self.read(op.inputs[source.operand], source.index, maybe_out_of_bounds)
                     value = terms.apply("select", terms.inside(source.margins), chosen, value)
                 return value
         # Fusion reads a collective only at the kernel's own point, which is always in range.
-        if may_stray:
+        if maybe_out_of_bounds:
             return self.read(tensor, index)
         return terms.cast(self._collective(op, tensor, index), tensor.dtype)
 
@@ -157,24 +167,26 @@ class _Reader:
         where = terms.Position(dtype, indices=(indices.position(self._reduced),))
         return terms.Reduce(dtype, (value, where), kind=kind) if self._reduced else where
 
-    def _look_up(self, op: Operation, index: Index, may_stray: bool) -> tuple[Index, Term]:
+    def _look_up(
+        self, op: Operation, index: Index, maybe_out_of_bounds: bool
+    ) -> tuple[Index, Term]:
         """The place that a gather or scatter's index names, forced into range, and if it was."""
         axis = op.attributes["axis"]
         size = op.inputs[0].shape[axis]
-        wanted = terms.cast(self.read(op.inputs[1], index, may_stray), dtypes.INT64)
+        wanted = terms.cast(self.read(op.inputs[1], index, maybe_out_of_bounds), dtypes.INT64)
         limit = terms.Position(dtypes.UINT64, indices=(size,))
         valid = terms.apply("lt", terms.cast(wanted, dtypes.UINT64), limit, dtype=dtypes.BOOL)
         forced = terms.apply("select", valid, wanted, terms.constant(0, dtypes.INT64))
         lookup = terms.Lookup(f"?{len(self._terms)}", sizes.maximum(size, 1), term=forced)
         return replace(index, axis, 0 if size == 1 else lookup.expr), valid
 
-    def copy(self, base: TensorDescription, result: Buffer, first_variable: int) -> Kernel:
+    def copy(self, base: TensorDescription, result: MemRef, first_variable: int) -> Kernel:
         variables = indices.variables_for(base.shape, first_variable)
         value = self.read(base, indices.index_of(variables))
         store = Store(terms.load(result, indices.position(variables)), value)
         return Kernel(_looping(variables), (), (store,))
 
-    def update(self, op: Operation, result: Buffer, index: Index) -> Store:
+    def update(self, op: Operation, result: MemRef, index: Index) -> Store:
         """What a scatter or a slice update does with the element of its updates at `index`."""
         value, shape = self.read(op.inputs[-1], index), op.inputs[0].shape
         if op.name == "update_slice":

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from fusion_mlir.graph import build
-from fusion_mlir.graph.dtypes import FLOATS, NUMBERS
-from fusion_mlir.graph.values import Operand, Value, elementwise
+from fusion_mlir.ir import build
+from fusion_mlir.ir.dtypes import FLOATS, NUMBERS
+from fusion_mlir.ir.values import Operand, Value, elementwise
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import clip, widened
 from fusion_mlir.ops.registry import operation

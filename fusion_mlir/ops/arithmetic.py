@@ -11,9 +11,9 @@ from collections.abc import Callable
 from numpy.typing import DTypeLike
 
 from fusion_mlir.errors import ArgumentError, DTypeError
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, DType
-from fusion_mlir.graph.values import Operand, Value, constant, elementwise
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, DType
+from fusion_mlir.ir.values import Operand, Value, constant, elementwise
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import clip, widened
 from fusion_mlir.ops.registry import operation

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, AxisError, DTypeError, RangeError, ShapeError
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.sizes import Expr, Size
-from fusion_mlir.graph.values import Operand, Value, constant
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Expr, Size
+from fusion_mlir.ir.values import Operand, Value, constant
 
 T = TypeVar("T")
 # One number for all spatial axes, or one for each.
@@ -160,9 +160,9 @@ def as_indices(positions: Value, count: Size, dtype: Any) -> Value:
     if wanted not in dtypes.INTEGERS:
         raise DTypeError(f"indices must be integers, not {wanted}")
     if wanted.itemsize < 8:
-        complaint = f"{wanted} cannot hold indices into {count} elements; use a wider dtype"
+        message = f"{wanted} cannot hold indices into {count} elements; use a wider dtype"
         room = int(dtypes.highest(wanted)) + 1
         if isinstance(count, int) and count > room:
-            raise RangeError(complaint)
-        guards.require(count, "<=", room, complaint)
+            raise RangeError(message)
+        guards.require(count, "<=", room, message)
     return positions.astype(wanted)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Operand, Value, elementwise
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Operand, Value, elementwise
 
 
 def widened(x: Value) -> Value:

@@ -8,10 +8,10 @@ from __future__ import annotations
 import attrs
 
 from fusion_mlir.errors import ShapeError
-from fusion_mlir.graph import build, guards, sizes
-from fusion_mlir.graph.dtypes import NUMBERS
-from fusion_mlir.graph.sizes import Shape, Size
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, guards, sizes
+from fusion_mlir.ir.dtypes import NUMBERS
+from fusion_mlir.ir.sizes import Shape, Size
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.checks import PerAxis
 from fusion_mlir.ops.common import along, merge_axes, reverse_axis, split_axis
@@ -69,10 +69,10 @@ class _Geometry:
         extras = checks.per_axis(padding_out, x, "padding_out", 0)
         axes = zip(x.shape[2:], self.strides, self.padding, self.spans, extras, strict=True)
         space = [(m - 1) * s - 2 * p + span + extra for m, s, p, span, extra in axes]
-        complaint = f"{x.shape} does not fit the weight {weight.shape} and the padding"
-        guards.require(x.shape[1], "==", weight.shape[0], complaint)
+        message = f"{x.shape} does not fit the weight {weight.shape} and the padding"
+        guards.require(x.shape[1], "==", weight.shape[0], message)
         for size in space:
-            guards.require(1, "<=", size, complaint)
+            guards.require(1, "<=", size, message)
         return (x.shape[0], weight.shape[1] * self.groups, *space)
 
     def transposed(self, narrow: Value, weight: Value, wide: Shape) -> Value:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
-from fusion_mlir.graph.dtypes import ALL, as_dtype
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.specs import as_shape
-from fusion_mlir.graph.values import Operand, Value
+from fusion_mlir.ir.dtypes import ALL, as_dtype
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.specs import as_shape
+from fusion_mlir.ir.values import Operand, Value
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.registry import operation
 

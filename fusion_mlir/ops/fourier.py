@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.graph import build
-from fusion_mlir.graph.dtypes import FLOATS
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build
+from fusion_mlir.ir.dtypes import FLOATS
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import along, fit_axis, reverse_axis, widened
 from fusion_mlir.ops.movement import swap_dims

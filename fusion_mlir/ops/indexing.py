@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fusion_mlir.errors import ShapeError
-from fusion_mlir.graph import build, sizes
-from fusion_mlir.graph.dtypes import ALL, BOOL, INT64, NUMBERS
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, sizes
+from fusion_mlir.ir.dtypes import ALL, BOOL, INT64, NUMBERS
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import widened
 from fusion_mlir.ops.registry import operation

@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, ShapeError
-from fusion_mlir.graph import build, guards, sizes
-from fusion_mlir.graph.dtypes import FLOATS, NUMBERS
-from fusion_mlir.graph.values import Value, constant, elementwise
+from fusion_mlir.ir import build, guards, sizes
+from fusion_mlir.ir.dtypes import FLOATS, NUMBERS
+from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.ops import checks, reductions
 from fusion_mlir.ops.activations import softmax
 from fusion_mlir.ops.common import along, widened

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
-from fusion_mlir.graph import build, guards, sizes
-from fusion_mlir.graph.dtypes import ALL
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, guards, sizes
+from fusion_mlir.ir.dtypes import ALL
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import merge_axes, reverse_axis, split_axis
 from fusion_mlir.ops.registry import operation

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 import attrs
 from numpy.typing import DTypeLike
 
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.dtypes import ALL, FLOATS, INT64, NUMBERS, DType
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Operand, Value, constant, elementwise
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.dtypes import ALL, FLOATS, INT64, NUMBERS, DType
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Operand, Value, constant, elementwise
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.checks import PerAxis
 from fusion_mlir.ops.common import (

@@ -11,10 +11,10 @@ import math
 from collections.abc import Sequence
 
 from fusion_mlir.errors import ArgumentError, DTypeError
-from fusion_mlir.graph import build, dtypes, sizes
-from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Operand, Value, constant, elementwise
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Operand, Value, constant, elementwise
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA

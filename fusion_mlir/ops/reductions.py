@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from numpy.typing import DTypeLike
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.dtypes import ALL, BOOL, INT64, NUMBERS, DType
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.dtypes import ALL, BOOL, INT64, NUMBERS, DType
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import widened
 from fusion_mlir.ops.registry import operation

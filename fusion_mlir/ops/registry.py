@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 import attrs
 
 from fusion_mlir.errors import DTypeError, ShapeError
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.values import Value
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -12,11 +12,11 @@ from typing import TypeAlias
 import numpy as np
 
 from fusion_mlir.errors import DTypeError
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.dtypes import ALL, FLOAT64, FLOATS, INT64, DType
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value, constant, elementwise
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.dtypes import ALL, FLOAT64, FLOATS, INT64, DType
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import along, clip, repeat_each, sum_runs, widened
 from fusion_mlir.ops.registry import operation

@@ -8,9 +8,9 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import rewrite_graphs
-from fusion_mlir.graph.descriptions import Operation, TensorDescription
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.primitives import COMMUTATIVE
+from fusion_mlir.ir.descriptions import Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.primitives import COMMUTATIVE
 from fusion_mlir.targets import Options
 
 
@@ -33,7 +33,7 @@ def without_repeats(graph: Graph) -> Graph:
         if earlier := first.get(key):
             replaced.update(zip((t.id for t in op.outputs), earlier.outputs, strict=True))
         else:
-            first[key] = Operation(op.name, inputs, op.outputs, op.attributes, op.origin)
+            first[key] = Operation(op.name, inputs, op.outputs, op.attributes, op.location)
     if not replaced:
         return graph
     results = tuple((name, replaced.get(tensor.id, tensor)) for name, tensor in graph.results)

@@ -6,8 +6,8 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import CALL, erase_function, read_functions, write_function
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.passes.rewriting import keeping_guards
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.passes.rules.rewriter import keeping_guards
 from fusion_mlir.targets import Options
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import CALL, rewrite_graphs
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.values import Step, Value
-from fusion_mlir.passes.rewriting import Rewriter, Rule, apply_rules, literal_of
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, apply_rules, literal_of
 from fusion_mlir.targets import Options
 
 

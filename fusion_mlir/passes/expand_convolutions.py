@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import rewrite_graphs
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import Literal
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Step, Value
-from fusion_mlir.passes.permute_rules import Layouts, permuted
-from fusion_mlir.passes.rewriting import Rewriter, apply_rules, made_by
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import Literal
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.passes.rules.permutes import Layouts, permuted
+from fusion_mlir.passes.rules.rewriter import Rewriter, apply_rules, defined_by
 from fusion_mlir.targets import Options
 
 _SHORT_ROW = 32
@@ -46,7 +46,7 @@ def _expand(layouts: Layouts, rewriter: Rewriter, step: Step) -> Value:
     is_depthwise = weight.shape[1] == 1 and given["groups"] > 1
     if is_depthwise and not _suits_channels_last(first):
         result = _depthwise(rewriter, _windows(rewriter, first, step, 2), weight, 1)
-    elif _is_pointwise(step) and not made_by(first, "permute"):
+    elif _is_pointwise(step) and not defined_by(first, "permute"):
         result = _pointwise(rewriter, first, weight)
     else:
         windows = _windows(rewriter, permuted(rewriter, first, to_last), step, 1)
@@ -62,7 +62,7 @@ def _expand(layouts: Layouts, rewriter: Rewriter, step: Step) -> Value:
 
 def _suits_channels_last(x: Value) -> bool:
     """Whether they are stored last already, or would fill vectors that the rows would not."""
-    if (permute := made_by(x, "permute")) and permute.attributes["axes"][1] == x.ndim - 1:
+    if (permute := defined_by(x, "permute")) and permute.attributes["axes"][1] == x.ndim - 1:
         return True
     return sizes.is_less(x.shape[-1], _SHORT_ROW) and sizes.is_less(_SHORT_ROW, x.shape[1] + 1)
 

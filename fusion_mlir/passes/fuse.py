@@ -10,14 +10,14 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_function
-from fusion_mlir.graph.descriptions import Attributes, Operation, TensorDescription
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.origins import Origin
+from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.locations import Location
 from fusion_mlir.kernels import choice, gpu_choice, indices
 from fusion_mlir.passes.dce import without_dead_operations
-from fusion_mlir.passes.grouping import group_operations
-from fusion_mlir.passes.groups import Group
-from fusion_mlir.passes.outlining import kernels_of, operands_of, outlined
+from fusion_mlir.passes.fusion.grouping import group_operations
+from fusion_mlir.passes.fusion.groups import FusionGroup
+from fusion_mlir.passes.fusion.outlining import kernels_of, operands_of, outlined
 from fusion_mlir.targets import Options
 
 
@@ -58,9 +58,11 @@ def _with_distinct_results(graph: Graph) -> tuple[Graph, dict[TensorDescription,
     ids = itertools.count(1 + max((tensor.id for tensor in tensors), default=0))
 
     def reshaped(source: TensorDescription, like: TensorDescription) -> Operation:
-        origin = producers[like].origin if like in producers else Origin("copy")
+        location = producers[like].location if like in producers else Location("copy")
         result = TensorDescription(next(ids), like.spec)
-        return Operation("reshape", (source,), (result,), Attributes({"shape": like.shape}), origin)
+        return Operation(
+            "reshape", (source,), (result,), Attributes({"shape": like.shape}), location
+        )
 
     copies, reshapes = [], {}
     results: dict[TensorDescription, str] = {}
@@ -86,7 +88,7 @@ class _Kernels:
         self.functions: dict[tuple[Graph, Attributes], Function] = {}
         self._options, self._taken = options, taken
 
-    def call(self, group: Group) -> Operation:
+    def call(self, group: FusionGroup) -> Operation:
         operations = [op for _, op in sorted(group.members.items())]
         operands, results = operands_of(operations), tuple(group.stores)
         key = outlined(operations, operands, results), Attributes(_nest(group))
@@ -95,10 +97,10 @@ class _Kernels:
             names = (f"{schedule}{number}" for number in itertools.count(len(self.functions)))
             name = next(name for name in names if name not in self._taken)
             self.functions[key] = Function(name, key[0], {"schedule": schedule, **key[1]})
-        places = dict.fromkeys(op.origin.place for op in operations if op.origin.place)
+        places = dict.fromkeys(op.location.place for op in operations if op.location.place)
         callee = self.functions[key].name
         attributes = Attributes({"callee": callee, "boundary": group.boundary, "lines": (*places,)})
-        return Operation(CALL, operands, results, attributes, operations[-1].origin)
+        return Operation(CALL, operands, results, attributes, operations[-1].location)
 
     def _schedule(self, graph: Graph, nest: Mapping[str, Any]) -> str:
         if self._options.portable:
@@ -109,11 +111,11 @@ class _Kernels:
         return chooser.schedule_of(kernels[-1], target) if kernels else "map"
 
 
-def _nest(group: Group) -> dict[str, Any]:
+def _nest(group: FusionGroup) -> dict[str, Any]:
     axes = {variable: axis for axis, variable in enumerate(group.variables)}
     nest: dict[str, Any] = {
         "domain": tuple(map(indices.extent, group.variables)),
-        "reduced": tuple(axes[variable] for variable in group.reduced),
+        "reduced": tuple(axes[variable] for variable in group.reduction_axes),
     }
     for number, order in enumerate(group.stores.values()):
         nest[f"layout{number}"] = tuple(axes[variable] for variable in order)

@@ -10,11 +10,11 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_function
-from fusion_mlir.graph.descriptions import Attributes, Operation, TensorDescription
-from fusion_mlir.graph.graph import Graph
+from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.gpu_choice import as_streamed
-from fusion_mlir.passes.outlining import kernels_of, operands_of, outlined
+from fusion_mlir.passes.fusion.outlining import kernels_of, operands_of, outlined
 from fusion_mlir.targets import Options
 
 # The scores, their weights, and a packed copy of each of the other three operands.

@@ -10,16 +10,16 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_function
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.descriptions import Attributes, Operation, TensorDescription
-from fusion_mlir.graph.dtypes import Literal
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.origins import Origin
-from fusion_mlir.graph.primitives import PRIMITIVES, VIEWS
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir.dtypes import Literal
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS
 from fusion_mlir.kernels import contractions
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.passes.dce import without_dead_operations
-from fusion_mlir.passes.rewriting import keeping_guards
+from fusion_mlir.passes.rules.rewriter import keeping_guards
 from fusion_mlir.targets import Options, Target
 
 # A prepared weight may be this much larger than the weights that it is made from.
@@ -103,14 +103,16 @@ class _Splitter:
         if matrices not in self._panels:
             wide = dtypes.accumulator(right.dtype)
             width = contractions.register_tile(self._target, wide, columns).columns
-            self._panels[matrices] = self._through_panels(matrices, width, op.origin)
+            self._panels[matrices] = self._through_panels(matrices, width, op.location)
         unpacked = self._panels[matrices]
         if unpacked.shape != right.shape:
-            unpacked = self._add(self._late, op.origin, "broadcast", [unpacked], shape=right.shape)
+            unpacked = self._add(
+                self._late, op.location, "broadcast", [unpacked], shape=right.shape
+            )
         return attrs.evolve(op, inputs=(left, unpacked))
 
     def _through_panels(
-        self, x: TensorDescription, width: int, origin: Origin
+        self, x: TensorDescription, width: int, location: Location
     ) -> TensorDescription:
         """`x`, as a view of a copy in which each panel of `width` columns is contiguous."""
         shape, rank = x.shape, len(x.shape)
@@ -118,30 +120,32 @@ class _Splitter:
         zeros, swap = (0,) * rank, (*range(rank - 2), rank - 1, rank - 2, rank)
         high = (*zeros[1:], panels * width - shape[-1])
         if high != zeros:
-            zero = self._add(self._early, origin, "constant", [], value=Literal.of(0, x.dtype))
+            zero = self._add(self._early, location, "constant", [], value=Literal.of(0, x.dtype))
             x = self._add(
-                self._early, origin, "pad", [x, zero], low=zeros, high=high, interior=zeros
+                self._early, location, "pad", [x, zero], low=zeros, high=high, interior=zeros
             )
         padded = x.shape
-        x = self._add(self._early, origin, "reshape", [x], shape=(*shape[:-1], panels, width))
-        x = self._add(self._early, origin, "permute", [x], axes=swap)
-        x = self._add(self._late, origin, "permute", [x], axes=swap)
-        x = self._add(self._late, origin, "reshape", [x], shape=padded)
+        x = self._add(self._early, location, "reshape", [x], shape=(*shape[:-1], panels, width))
+        x = self._add(self._early, location, "permute", [x], axes=swap)
+        x = self._add(self._late, location, "permute", [x], axes=swap)
+        x = self._add(self._late, location, "reshape", [x], shape=padded)
         if padded == shape:
             return x
         return self._add(
-            self._late, origin, "slice", [x], starts=zeros, shape=shape, steps=(1,) * rank
+            self._late, location, "slice", [x], starts=zeros, shape=shape, steps=(1,) * rank
         )
 
     def _add(
         self,
         operations: list[Operation],
-        origin: Origin,
+        location: Location,
         name: str,
         inputs: Sequence[TensorDescription],
         **attributes: Any,
     ) -> TensorDescription:
         [spec] = PRIMITIVES[name].infer([tensor.spec for tensor in inputs], attributes)
         result = TensorDescription(next(self._ids), spec)
-        operations.append(Operation(name, tuple(inputs), (result,), Attributes(attributes), origin))
+        operations.append(
+            Operation(name, tuple(inputs), (result,), Attributes(attributes), location)
+        )
         return result

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from fusion_mlir.dialect.functions import rewrite_graphs
-from fusion_mlir.graph.primitives import PRIMITIVES, VIEWS, Family
-from fusion_mlir.passes import arithmetic_rules as arithmetic
-from fusion_mlir.passes import view_rules as views
-from fusion_mlir.passes.rewriting import Rule, apply_rules
+from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.passes.rules import arithmetic as arithmetic
+from fusion_mlir.passes.rules import views as views
+from fusion_mlir.passes.rules.rewriter import Rule, apply_rules
 from fusion_mlir.targets import Options
 
 _ELEMENTWISE = [name for name, op in PRIMITIVES.items() if op.family is Family.ELEMENTWISE]

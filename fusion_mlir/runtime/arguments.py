@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusion_mlir.errors import ArgumentError, ShapeError
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import DType, Literal
-from fusion_mlir.graph.guards import Guard
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import DType, Literal
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.signatures import NamedSpecs
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import BoundsError
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.device import Array, Device
-from fusion_mlir.runtime.pool import Lease
+from fusion_mlir.runtime.pool import Allocation
 
 STATUS_BITS = 31  # Of each int32 status word, one for each operation that checks its indices.
 
@@ -18,9 +18,9 @@ STATUS_BITS = 31  # Of each int32 status word, one for each operation that check
 class Status:
     """Which of one call's indexing operations met a bad index. On a GPU, asking waits."""
 
-    def __init__(self, words: Sequence[Buffer], complaints: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[Buffer], error_messages: Sequence[str]) -> None:
         self._words = words
-        self._complaints = complaints
+        self._error_messages = error_messages
         self._failed: int | None = None
         self.reported = False
 
@@ -35,7 +35,7 @@ class Status:
         """Raises BoundsError for the first that failed among `operations`, given as bits."""
         if failed := self.failed() & operations:
             self.reported = True
-            raise BoundsError(self._complaints[(failed & -failed).bit_length() - 1])
+            raise BoundsError(self._error_messages[(failed & -failed).bit_length() - 1])
 
 
 class Buffer:
@@ -43,7 +43,7 @@ class Buffer:
 
     __slots__ = ("__weakref__", "device", "dtype", "memory", "pending", "place", "shape", "spec")
 
-    def __init__(self, spec: TensorSpec, device: Device, memory: Lease | Array) -> None:
+    def __init__(self, spec: TensorSpec, device: Device, memory: Allocation | Array) -> None:
         self.spec = spec
         self.shape: Any = spec.shape
         self.dtype = spec.dtype

@@ -24,8 +24,8 @@ import numpy as np
 
 from fusion_mlir import settings
 from fusion_mlir.errors import FormatError
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.disk import PathLike, reading
+from fusion_mlir.files import PathLike, reading
+from fusion_mlir.ir import dtypes
 from fusion_mlir.runtime.device import Array
 from fusion_mlir.runtime.signatures import ALIGNMENT
 

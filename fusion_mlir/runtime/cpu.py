@@ -14,10 +14,10 @@ import numpy as np
 
 from fusion_mlir import settings, targets
 from fusion_mlir.errors import DeviceError
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.device import Array, Device, failure, iree
-from fusion_mlir.runtime.pool import Block, Lease, Pool
+from fusion_mlir.runtime.pool import Allocation, MemoryBlock, Pool
 from fusion_mlir.runtime.signatures import ALIGNMENT
 
 _PAGE = 4096
@@ -26,7 +26,7 @@ _WORKER_STACK_BYTES = 2 << 20
 _colours = itertools.cycle(range(0, _PAGE, 512))
 
 
-def _allocate(capacity: int) -> Block:
+def _allocate(capacity: int) -> MemoryBlock:
     # Large blocks start at different places within a page. Otherwise the streams of one loop
     # compete for the same cache sets, and loads wait for unrelated stores.
     period, colour = (_PAGE, next(_colours)) if capacity >= 16 * _PAGE else (ALIGNMENT, 0)
@@ -35,23 +35,23 @@ def _allocate(capacity: int) -> Block:
     except (MemoryError, ValueError):
         raise DeviceError(f"cpu is out of memory: {capacity:,} bytes were needed") from None
     start = memory.ctypes.data
-    return Block(start + (colour - start) % period, memory)
+    return MemoryBlock(start + (colour - start) % period, memory)
 
 
-def _lease_maker(capacity: int) -> Callable[[int], Lease]:
+def _allocation_maker(capacity: int) -> Callable[[int], Allocation]:
     """Leases are ctypes arrays, so that an ndarray can have one as its base and keep it alive."""
     if capacity >> 62:
         raise DeviceError(f"cpu is out of memory: {capacity:,} bytes were needed")
     fields = {"_type_": ctypes.c_char, "_length_": capacity}
-    slots = {"__slots__": ("shelf", "block", "nbytes")}
+    slots = {"__slots__": ("size_class", "block", "nbytes")}
     metaclass: Any = type(ctypes.Array)
-    lease_type = metaclass("HostLease", (ctypes.Array, Lease), fields | slots)
-    maker: Callable[[int], Lease] = lease_type.from_address
+    lease_type = metaclass("HostAllocation", (ctypes.Array, Allocation), fields | slots)
+    maker: Callable[[int], Allocation] = lease_type.from_address
     return maker
 
 
 # The array of a shape and dtype over a lease.
-view: Callable[[Any, Any, Lease], Array] = np.ndarray  # type: ignore[assignment]
+view: Callable[[Any, Any, Allocation], Array] = np.ndarray  # type: ignore[assignment]
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ class Cpu(Device):
     is_host = True
 
     def __init__(self) -> None:
-        super().__init__("cpu", targets.host_cpu(), Pool(_allocate, _lease_maker))
+        super().__init__("cpu", targets.host_cpu(), Pool(_allocate, _allocation_maker))
         self._lock = forks.Lock()
         self._drivers: dict[str, Any] = {}
         self._workers = settings.threads()
@@ -152,10 +152,10 @@ class Cpu(Device):
         self.launch(context, function, weights, words, results)
         return int(results.get_variant(0))
 
-    def write(self, lease: Lease, array: Array, spec: TensorSpec) -> None:
+    def write(self, lease: Allocation, array: Array, spec: TensorSpec) -> None:
         np.copyto(view(spec.shape, spec.dtype, lease), array, casting="equiv")
 
-    def read(self, lease: Lease, spec: TensorSpec) -> Array:
+    def read(self, lease: Allocation, spec: TensorSpec) -> Array:
         return view(spec.shape, spec.dtype, lease)
 
     def wait(self) -> None:

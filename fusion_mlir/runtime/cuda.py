@@ -10,12 +10,12 @@ import numpy as np
 
 from fusion_mlir import targets
 from fusion_mlir.errors import DeviceError, DTypeError
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import iree
 from fusion_mlir.runtime.gpu import Gpu
-from fusion_mlir.runtime.pool import Block, Lease
+from fusion_mlir.runtime.pool import Allocation, MemoryBlock
 from fusion_mlir.targets import Target
 
 DLPACK_CUDA = 2
@@ -76,9 +76,9 @@ class Cuda(Gpu):
             _call("cuCtxPopCurrent_v2", ctypes.byref(context))
             _call("cuDevicePrimaryCtxRelease_v2", self.number)
 
-    def _outside_pool(self, buffer: Any, nbytes: int) -> Lease:
+    def _outside_pool(self, buffer: Any, nbytes: int) -> Allocation:
         """A lease whose memory is never lent out again, because another library may hold it."""
-        return self._new_pool(lambda _: Block(buffer.ref, buffer)).lease(nbytes)
+        return self._new_pool(lambda _: MemoryBlock(buffer.ref, buffer)).lease(nbytes)
 
     def borrow(self, x: Any) -> Buffer:
         """Another library's array, without a copy if it is aligned."""
@@ -105,8 +105,8 @@ class Cuda(Gpu):
         buffer.check()
         self.wait()
         lease = buffer.memory
-        assert isinstance(lease, Lease)
-        lease.shelf = self._new_pool(lambda _: lease.block).shelf(lease.nbytes)
+        assert isinstance(lease, Allocation)
+        lease.size_class = self._new_pool(lambda _: lease.block).size_class(lease.nbytes)
         element = getattr(iree().HalElementType, _ELEMENT_TYPES[buffer.dtype])
         with self._calling("share a tensor"):
             view = iree().HalBufferView(lease.block.owner, list(buffer.shape), int(element))

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import DeviceError
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.pool import Lease, Pool
+from fusion_mlir.runtime.pool import Allocation, Pool
 from fusion_mlir.targets import Target
 
 Array: TypeAlias = NDArray[Any]
@@ -71,11 +71,6 @@ class Device(abc.ABC):
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from fusion_mlir.runtime.devices import get_device
-
-        return get_device, (self.name,)
-
     @abc.abstractmethod
     def hal(self, parallel: bool) -> Any:
         """IREE's device, for work that is or is not worth sharing among cores."""
@@ -97,11 +92,11 @@ class Device(abc.ABC):
         """Calls a function that takes an entry point's arguments and gives a number."""
 
     @abc.abstractmethod
-    def write(self, lease: Lease, array: Array, spec: TensorSpec) -> None:
+    def write(self, lease: Allocation, array: Array, spec: TensorSpec) -> None:
         """Copies an array of any layout into memory of this device."""
 
     @abc.abstractmethod
-    def read(self, lease: Lease, spec: TensorSpec) -> Array:
+    def read(self, lease: Allocation, spec: TensorSpec) -> Array:
         """The contents, once they are computed; on the host, not a copy."""
 
     @abc.abstractmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copyreg
 import re
 
 from fusion_mlir import settings
@@ -47,6 +48,10 @@ def _open(kind: str, number: int) -> Device:
     if kind == "cpu":
         return Cpu()
     return Cuda(number) if kind == "cuda" else Vulkan(number)
+
+
+for _kind in (Cpu, Cuda, Vulkan):
+    copyreg.pickle(_kind, lambda device: (get_device, (device.name,)))
 
 
 def devices() -> list[str]:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.build import RANDOM_KEY
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.build import RANDOM_KEY
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import arguments, cpu, forks, random
 from fusion_mlir.runtime.buffers import Buffer, Status
 from fusion_mlir.runtime.device import Array, Device, failure, iree, vm_instance
-from fusion_mlir.runtime.pool import Lease, Shelf
+from fusion_mlir.runtime.pool import Allocation, SizeClass
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.signatures import ALIGNMENT, Signature
 from fusion_mlir.runtime.stats import counters
@@ -35,7 +35,7 @@ _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 class _Result(NamedTuple):
-    shelf: Shelf
+    size_class: SizeClass
     nbytes: int
     shape: Any
     dtype: DType
@@ -47,7 +47,7 @@ class _Layout(NamedTuple):
 
     symbols: list[int]
     results: list[_Result]
-    scratch: Shelf | None
+    scratch: SizeClass | None
     parallel: bool
 
 
@@ -101,8 +101,10 @@ class Executable:
         function = self._module.lookup_function(signature.name)
         return self.device.entry_point(function, self.program.code)
 
-    def bind(self, weights: Mapping[str, Array | Buffer], complaints: Sequence[str] = ()) -> Bound:
-        """Runs the work on constants. `complaints` has a message for each index check."""
+    def bind(
+        self, weights: Mapping[str, Array | Buffer], error_messages: Sequence[str] = ()
+    ) -> Bound:
+        """Runs the work on constants. `error_messages` has a message for each index check."""
         placed: dict[str, Buffer] = {}
 
         def buffers(signature: Signature) -> list[Buffer]:
@@ -113,7 +115,7 @@ class Executable:
 
         if (prepare := self.program.prepare) is not None:
             placed |= self._prepare(prepare, buffers(prepare))
-        return Bound(self, buffers(self.program.main), complaints)
+        return Bound(self, buffers(self.program.main), error_messages)
 
     def _place_weight(self, name: str, weight: Array | Buffer, spec: TensorSpec) -> Buffer:
         if (found := TensorSpec(weight.shape, weight.dtype)) != spec:
@@ -130,7 +132,7 @@ class Executable:
         places = device.place_list([weight.place for weight in weights])
         large = sum(sizes.evaluate(weight.spec.nbytes, {}) for weight in weights) > _LARGE_WEIGHTS
         layout = self.lay_out(signature, dict.fromkeys(signature.symbols, 0), places, large)
-        leases = [result.shelf.lease(result.nbytes) for result in layout.results]
+        leases = [result.size_class.lease(result.nbytes) for result in layout.results]
         scratch = self.nowhere if layout.scratch is None else layout.scratch.lease(0)
         words = [*layout.symbols, *(lease.block.place for lease in (*leases, scratch))]
         function = self._entry_point(signature)
@@ -147,7 +149,7 @@ class Executable:
         for _, symbolic in signature.results:
             spec = TensorSpec([sizes.evaluate(n, values) for n in symbolic.shape], symbolic.dtype)
             nbytes = sizes.evaluate(spec.nbytes, values)
-            results.append(_Result(pool.shelf(nbytes), nbytes, spec.shape, spec.dtype, spec))
+            results.append(_Result(pool.size_class(nbytes), nbytes, spec.shape, spec.dtype, spec))
         parallel = parallel and self.device.is_host
         scratch_bytes = 0
         if sizer := self._module.lookup_function(f"{signature.name}_transients_size"):
@@ -156,7 +158,7 @@ class Executable:
             words = [worst] * len(signature.parameters) + symbols + [0] * len(signature.scalars)
             words += [nowhere] * (len(results) + 1)
             scratch_bytes = self.device.query(self.contexts[parallel], sizer, weights, words)
-        scratch = pool.shelf(scratch_bytes) if scratch_bytes else None
+        scratch = pool.size_class(scratch_bytes) if scratch_bytes else None
         return _Layout(symbols, results, scratch, parallel)
 
 
@@ -164,17 +166,17 @@ class Bound:
     """An executable with its weights. Any number of threads may call it at once."""
 
     def __init__(
-        self, executable: Executable, weights: Sequence[Buffer], complaints: Sequence[str]
+        self, executable: Executable, weights: Sequence[Buffer], error_messages: Sequence[str]
     ) -> None:
         self.executable = executable
         self._weights = weights
         self._places = executable.device.place_list([weight.place for weight in weights])
-        self._complaints = complaints
+        self._error_messages = error_messages
         self._count = len(executable.program.dependencies)
 
-    def blaming(self, complaints: Sequence[str]) -> Bound:
+    def blaming(self, error_messages: Sequence[str]) -> Bound:
         """The same, with the error messages of another graph of this structure."""
-        return Bound(self.executable, self._weights, complaints)
+        return Bound(self.executable, self._weights, error_messages)
 
     def __call__(
         self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
@@ -184,7 +186,7 @@ class Bound:
         device = self.executable.device
         made = [Buffer(r.spec, device, m) for r, m in zip(layout.results, leases, strict=True)]
         results, words = made[: self._count], made[self._count :]
-        status = Status(words, self._complaints) if words else None
+        status = Status(words, self._error_messages) if words else None
         if status is not None and device.is_host and not status.failed():
             status = None
         inherited = [
@@ -216,12 +218,12 @@ class Bound:
             made, words = made[: self._count], made[self._count :]
             if any(words):
                 device = self.executable.device
-                Status([Buffer.sharing(w, device) for w in words], self._complaints).check()
+                Status([Buffer.sharing(w, device) for w in words], self._error_messages).check()
         return made
 
     def _launch(
         self, inputs: Sequence[Any], scalars: Mapping[str, Any], check: bool = False
-    ) -> tuple[_Layout, list[Lease]]:
+    ) -> tuple[_Layout, list[Allocation]]:
         """The path of every warm call: plain loops, which are quicker here than comprehensions."""
         executable = self.executable
         device = executable.device
@@ -258,7 +260,7 @@ class Bound:
                 raise ArgumentError(f"the scalar {scalar!r} was not given") from None
         leases = []
         for result in layout.results:
-            lease = result.shelf.lease(result.nbytes)
+            lease = result.size_class.lease(result.nbytes)
             leases.append(lease)
             words.append(lease.block.place)
         scratch = executable.nowhere if layout.scratch is None else layout.scratch.lease(0)

@@ -14,10 +14,10 @@ import numpy as np
 
 from fusion_mlir import targets
 from fusion_mlir.errors import DeviceError
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.device import Array, Device, failure, iree, vm_instance
-from fusion_mlir.runtime.pool import Block, Lease, Pool
+from fusion_mlir.runtime.pool import Allocation, MemoryBlock, Pool
 
 _MOST_IN_FLIGHT = 64
 # Freeing and allocating stall a GPU, and its tensors are large.
@@ -25,7 +25,7 @@ _MOST_IDLE_BYTES = 8 << 30
 _IREE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 
 
-class _GpuLease(Lease):
+class _GpuAllocation(Allocation):
     def __init__(self, _place: object) -> None:
         """The shelf fills it in."""
 
@@ -62,7 +62,7 @@ class Gpu(Device):
         self._time = 0
         self._fence_at, self._no_fence = iree().HalFence.create_at, iree().HalFence(0)
         self._new_list = iree().VmVariantList
-        self._staged: collections.deque[tuple[int, Lease]] = collections.deque()
+        self._staged: collections.deque[tuple[int, Allocation]] = collections.deque()
         self._staging = self._new_pool(self._allocate_staging)
         self._lock = forks.Lock()
         self._inherited = False
@@ -74,8 +74,8 @@ class Gpu(Device):
         """What to compile for, as the device itself says."""
 
     @staticmethod
-    def _new_pool(allocate: Callable[[int], Block]) -> Pool:
-        return Pool(allocate, lambda _: _GpuLease)
+    def _new_pool(allocate: Callable[[int], MemoryBlock]) -> Pool:
+        return Pool(allocate, lambda _: _GpuAllocation)
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -124,13 +124,13 @@ class Gpu(Device):
         """
         return False
 
-    def _allocate(self, capacity: int) -> Block:
+    def _allocate(self, capacity: int) -> MemoryBlock:
         runtime = iree()
         with self._calling(f"allocate {capacity:,} bytes"):
             buffer = self._hal.allocator.allocate_buffer(
                 runtime.MemoryType.DEVICE_LOCAL, runtime.BufferUsage.DEFAULT, capacity
             )
-        return Block(buffer.ref, buffer)
+        return MemoryBlock(buffer.ref, buffer)
 
     def hal(self, parallel: bool) -> Any:
         with self._calling("load a program"):
@@ -177,7 +177,7 @@ class Gpu(Device):
             context.invoke(function, self._arguments(weights, words, [self._no_fence] * 2), results)
             return int(results.get_variant(0))
 
-    def _allocate_staging(self, capacity: int) -> Block:
+    def _allocate_staging(self, capacity: int) -> MemoryBlock:
         """Host memory that the device can reach: IREE's buffer, and its bytes as an array."""
         runtime = iree()
         with self._calling(f"allocate {capacity:,} bytes on the host"):
@@ -189,11 +189,13 @@ class Gpu(Device):
             mapped = buffer.map().asarray([capacity], np.dtype(np.uint8))
         # IREE's view is read-only.
         writable: Any = (ctypes.c_uint8 * capacity).from_address(mapped.ctypes.data)
-        return Block(buffer, (np.frombuffer(writable, np.uint8), mapped))
+        return MemoryBlock(buffer, (np.frombuffer(writable, np.uint8), mapped))
 
-    def _stage(self, nbytes: int) -> tuple[Lease, Array]:
+    def _stage(self, nbytes: int) -> tuple[Allocation, Array]:
         self._release_staged()
-        lease = self._staging.shelf(nbytes).lease(0)  # No tensor, so it does not count as live.
+        lease = self._staging.size_class(nbytes).lease(
+            0
+        )  # No tensor, so it does not count as live.
         owner: Any = lease.block.owner
         return lease, owner[0][:nbytes]
 
@@ -202,7 +204,9 @@ class Gpu(Device):
             while self._staged and self._staged[0][0] <= self._timeline.query():
                 self._staged.popleft()
 
-    def _copy(self, source: Any, target: Any, nbytes: int, staged: Lease | None = None) -> None:
+    def _copy(
+        self, source: Any, target: Any, nbytes: int, staged: Allocation | None = None
+    ) -> None:
         """Keeps `staged` from being reused until the copy is done."""
         with self._calling("copy a tensor"), self._lock:
             commands = iree().HalCommandBuffer(self._hal)
@@ -213,13 +217,13 @@ class Gpu(Device):
             if staged is not None:
                 self._staged.append((self._time, staged))
 
-    def write(self, lease: Lease, array: Array, spec: TensorSpec) -> None:
+    def write(self, lease: Allocation, array: Array, spec: TensorSpec) -> None:
         if lease.nbytes:
             staged, room = self._stage(lease.nbytes)
             room.view(spec.dtype).reshape(array.shape)[...] = array
             self._copy(staged.block.place, lease.block.owner, lease.nbytes, staged)
 
-    def read(self, lease: Lease, spec: TensorSpec) -> Array:
+    def read(self, lease: Allocation, spec: TensorSpec) -> Array:
         shape: Any = spec.shape
         result: Array = np.empty(shape, spec.dtype)
         if lease.nbytes:

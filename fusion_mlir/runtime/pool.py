@@ -21,39 +21,39 @@ _MOST_IDLE_BYTES_WHILE_GROWING = 1 << 27
 _clock = itertools.count()
 
 
-class Block(NamedTuple):
+class MemoryBlock(NamedTuple):
     place: Any  # As the calling convention wants it: an address, or a buffer of IREE's.
     owner: object
 
 
-class Lease:
+class Allocation:
     """The use of the first `nbytes` of a block."""
 
-    shelf: Shelf
-    block: Block
+    size_class: SizeClass
+    block: MemoryBlock
     nbytes: int
 
     def __del__(self, counters: Any = counters) -> None:  # Globals may be gone at exit.
         counters.live_bytes -= self.nbytes
-        shelf = self.shelf
-        shelf.idle.append(self.block)
-        pool = shelf.pool
-        pool.idle_bytes += shelf.capacity
+        size_class = self.size_class
+        size_class.idle.append(self.block)
+        pool = size_class.pool
+        pool.idle_bytes += size_class.capacity
         if pool.idle_bytes > pool.limit:
             pool.trim(pool.limit)
 
 
-class Shelf:
+class SizeClass:
     """The blocks of one capacity."""
 
     def __init__(self, pool: Pool, capacity: int) -> None:
         self.pool = pool
         self.capacity = capacity
-        self.idle: list[Block] = []
+        self.idle: list[MemoryBlock] = []
         self.last_use = 0
-        self._new_lease = pool.lease_maker(capacity)
+        self._new_lease = pool.allocation_maker(capacity)
 
-    def lease(self, nbytes: int) -> Lease:
+    def lease(self, nbytes: int) -> Allocation:
         try:
             block = self.idle.pop()
             self.pool.idle_bytes -= self.capacity
@@ -61,36 +61,36 @@ class Shelf:
             block = self.pool.grow(self.capacity)
         self.last_use = next(_clock)
         lease = self._new_lease(block.place)
-        lease.shelf, lease.block, lease.nbytes = self, block, nbytes
+        lease.size_class, lease.block, lease.nbytes = self, block, nbytes
         counters.live_bytes += nbytes
         return lease
 
 
 class Pool:
-    """One device's memory. `lease_maker(capacity)(place)` gives a blank lease."""
+    """One device's memory. `allocation_maker(capacity)(place)` gives a blank lease."""
 
     def __init__(
         self,
-        allocate: Callable[[int], Block],
-        lease_maker: Callable[[int], Callable[[Any], Lease]],
+        allocate: Callable[[int], MemoryBlock],
+        allocation_maker: Callable[[int], Callable[[Any], Allocation]],
     ) -> None:
         self._allocate = allocate
-        self.lease_maker = lease_maker
-        self._shelves: dict[int, Shelf] = {}
+        self.allocation_maker = allocation_maker
+        self._size_classes: dict[int, SizeClass] = {}
         self.idle_bytes = 0
         self.limit = _MOST_IDLE_BYTES
 
-    def shelf(self, nbytes: int) -> Shelf:
+    def size_class(self, nbytes: int) -> SizeClass:
         """Where blocks that hold `nbytes` are kept. There are eight capacities to a doubling."""
         step = max(ALIGNMENT, 1 << nbytes.bit_length() >> 4)
         capacity = -(-max(nbytes, 1) // step) * step
-        shelves = self._shelves
-        return shelves.get(capacity) or shelves.setdefault(capacity, Shelf(self, capacity))
+        classes = self._size_classes
+        return classes.get(capacity) or classes.setdefault(capacity, SizeClass(self, capacity))
 
-    def lease(self, nbytes: int) -> Lease:
-        return self.shelf(nbytes).lease(nbytes)
+    def lease(self, nbytes: int) -> Allocation:
+        return self.size_class(nbytes).lease(nbytes)
 
-    def grow(self, capacity: int) -> Block:
+    def grow(self, capacity: int) -> MemoryBlock:
         # A loop that alternates between large sizes must be able to keep a block of each.
         self.trim(max(_MOST_IDLE_BYTES_WHILE_GROWING, 4 * capacity))
         with contextlib.suppress(Exception):
@@ -102,10 +102,12 @@ class Pool:
         """Frees idle blocks, of the sizes longest unused first, until `keep` bytes are left."""
         if self.idle_bytes <= keep:
             return
-        for shelf in sorted(self._shelves.copy().values(), key=lambda shelf: shelf.last_use):
+        for size_class in sorted(
+            self._size_classes.copy().values(), key=lambda size_class: size_class.last_use
+        ):
             while self.idle_bytes > keep:
                 try:
-                    shelf.idle.pop()
+                    size_class.idle.pop()
                 except IndexError:
                     break
-                self.idle_bytes -= shelf.capacity
+                self.idle_bytes -= size_class.capacity

@@ -7,11 +7,11 @@ from typing import Any
 
 import attrs
 
-from fusion_mlir.graph.dtypes import as_dtype
-from fusion_mlir.graph.guards import Guard
-from fusion_mlir.graph.size_text import parse_size
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir.dtypes import as_dtype
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.size_text import parse_size
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.signatures import NamedSpecs, Signature
 
 

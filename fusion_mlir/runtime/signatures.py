@@ -22,8 +22,8 @@ from typing import TypeAlias
 
 import attrs
 
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.specs import TensorSpec
 
 ALIGNMENT = 64
 # Raise this with any change to the convention or to `Program`: older artifacts are then rebuilt.

@@ -15,7 +15,7 @@ import attrs
 from fusion_mlir import targets
 from fusion_mlir.errors import DeviceError
 from fusion_mlir.runtime.gpu import Gpu
-from fusion_mlir.runtime.pool import Block
+from fusion_mlir.runtime.pool import MemoryBlock
 from fusion_mlir.targets import Target
 
 _LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
@@ -134,7 +134,7 @@ class Vulkan(Gpu):
         if "NVIDIA" in self.description and not self._inherited:
             _skip_library_teardown()
 
-    def _allocate(self, capacity: int) -> Block:
+    def _allocate(self, capacity: int) -> MemoryBlock:
         if capacity > (limit := self.abilities.most_bytes):
             raise DeviceError(
                 f"{self} could not allocate {capacity:,} bytes: its limit is {limit:,}"

@@ -13,12 +13,12 @@ import numpy as np
 import scipy.special
 
 import fusion_mlir as fm
+from fusion_mlir.compiler.plans import plan_for
 from fusion_mlir.frontends.numpy.arguments import array
-from fusion_mlir.graph import build, guards
-from fusion_mlir.graph.graph import collect
-from fusion_mlir.lazy import dispatch, stream
-from fusion_mlir.lazy.plans import plan_for
+from fusion_mlir.ir import build, guards
+from fusion_mlir.ir.graph import collect
 from fusion_mlir.runtime.devices import get_device
+from fusion_mlir.tensor import dispatch, stream
 from tests.reference import evaluate
 
 _rng = np.random.default_rng(0)

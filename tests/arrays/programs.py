@@ -10,7 +10,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 129, 257)
 LARGE = ((1 << 20,), (1_000_003,), (1024, 1000), (3, 333_337), (250_001, 4), (101, 100, 99))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from fusion_mlir.errors import ShapeError
-from fusion_mlir.graph.graph import collect
+from fusion_mlir.ir.graph import collect
 from tests.arrays import harness
 from tests.arrays.programs import Program
 

@@ -9,7 +9,7 @@ import scipy.special
 
 import fusion_mlir as fm
 from fusion_mlir.frontends.numpy import UFUNCS
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 from tests.arrays import harness
 
 ELEMENTWISE = {

@@ -11,7 +11,7 @@ from scipy import stats
 
 import fusion_mlir as fm
 from fusion_mlir.frontends.burn.variants import VARIANTS
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 from fusion_mlir.ops.registry import ENTRIES
 from tests.burn.records import NAMES, T, op, run, scaled_sums
 from tests.ops import oracles

@@ -5,9 +5,9 @@ import pytest
 
 from fusion_mlir.compiler.driver import build_program
 from fusion_mlir.errors import DeviceError
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.graph import collect
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.graph import collect
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.executables import Executable
 from fusion_mlir.targets import Options

@@ -6,9 +6,9 @@ import pytest
 from fusion_mlir import targets
 from fusion_mlir.compiler.driver import build_program, lowered
 from fusion_mlir.errors import CompileError
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.primitives import PRIMITIVES, Family
-from fusion_mlir.graph.values import constant, elementwise, record
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.values import constant, elementwise, record
 from fusion_mlir.targets import Options
 from tests.codegen.graphs import assert_exact, compiled, device_or_skip, graph_of, whole_numbers
 

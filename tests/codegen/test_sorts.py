@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fusion_mlir import targets
-from fusion_mlir.graph import build, dtypes
+from fusion_mlir.ir import build, dtypes
 from fusion_mlir.runtime.devices import get_device
 from tests.codegen.graphs import assert_exact, awkward_numbers, compiled, device_or_skip, graph_of
 

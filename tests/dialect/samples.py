@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.dtypes import Literal
-from fusion_mlir.graph.graph import collect
-from fusion_mlir.graph.guards import Guard
-from fusion_mlir.graph.origins import Origin, Originating
-from fusion_mlir.graph.primitives import PRIMITIVES, Family
-from fusion_mlir.graph.specs import TensorSpec
-from fusion_mlir.graph.values import constant, elementwise, record
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.dtypes import Literal
+from fusion_mlir.ir.graph import collect
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.locations import AtLocation, Location
+from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import constant, elementwise, record
 
 AWKWARD = 'a "b" \\ <c> {d}\n é loc(unknown) // e'
 
@@ -51,7 +51,7 @@ def every_value():
     """Constants and weights at the edges of each dtype, under names that need quoting."""
     x = build.placeholder(TensorSpec((AWKWARD, "for", 0), "bool"))
     outputs = {AWKWARD: x, "again": x}
-    with Originating(Origin(AWKWARD, AWKWARD, 7)):
+    with AtLocation(Location(AWKWARD, AWKWARD, 7)):
         for dtype in dtypes.ALL:
             width = 1 if dtype == dtypes.BOOL else 8 * dtype.itemsize
             # Zero, the least subnormal, minus zero and a NaN with a payload.
@@ -66,7 +66,7 @@ def every_value():
 
 def assert_identical(found, expected):
     assert found == expected
-    assert [op.origin for op in found.operations] == [op.origin for op in expected.operations]
+    assert [op.location for op in found.operations] == [op.location for op in expected.operations]
     assert found.structure == expected.structure
     assert found.constants.keys() == expected.constants.keys()
     for name, array in expected.constants.items():

@@ -10,8 +10,8 @@ import fusion_mlir as fm
 from fusion_mlir import dialect
 from fusion_mlir.dialect import companions
 from fusion_mlir.dialect.functions import Function, read_functions, write_function
-from fusion_mlir.graph.primitives import PRIMITIVES
-from fusion_mlir.graph.sizes import symbol
+from fusion_mlir.ir.primitives import PRIMITIVES
+from fusion_mlir.ir.sizes import symbol
 from tests.dialect.samples import assert_identical, every_primitive, every_value
 from tools import generate
 

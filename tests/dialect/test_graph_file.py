@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusion_mlir as fm
-from fusion_mlir.graph import build, file
-from fusion_mlir.graph.graph import collect
+from fusion_mlir.ir import build, graph_file
+from fusion_mlir.ir.graph import collect
 from tests.dialect.samples import assert_identical, every_primitive, every_value
 
 VERSION_1 = Path(__file__).with_name("version1.json")
@@ -99,7 +99,7 @@ def places(value):
 
 
 JUNK = [None, True, -1, 0, 3, 2**70, 0.5, "", "n", "n +", "\ud800", "int8", [], [[]], [0, 9], {}]
-DOCUMENTS = [file.to_document(every_primitive()), json.loads(VERSION_1.read_text())]
+DOCUMENTS = [graph_file.to_document(every_primitive()), json.loads(VERSION_1.read_text())]
 
 
 @settings(max_examples=300)
@@ -112,11 +112,13 @@ def test_mutated_documents_raise_nothing_but_format_errors(random):
     else:
         container[key] = random.choice(JUNK)
     try:
-        graph = file.from_document(document, "mutant")
+        graph = graph_file.from_document(document, "mutant")
     except fm.FormatError as error:
         assert str(error).startswith("mutant: ")
     else:
-        assert file.from_document(file.to_document(graph, weights=False), "again") == graph
+        assert (
+            graph_file.from_document(graph_file.to_document(graph, weights=False), "again") == graph
+        )
 
 
 TEXTS = {}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 from tests.arrays import harness, test_ufuncs
 from tests.codegen.graphs import device_or_skip
 

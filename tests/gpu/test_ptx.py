@@ -9,7 +9,7 @@ import pytest
 from fusion_mlir import targets
 from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.compiler.driver import lowered
-from fusion_mlir.graph import build, dtypes
+from fusion_mlir.ir import build, dtypes
 from fusion_mlir.targets import Options
 from tests.burn.test_vectors import FILES, vectors
 from tests.codegen.graphs import graph_of

@@ -6,8 +6,8 @@ import pytest
 import fusion_mlir as fm
 from fusion_mlir import targets
 from fusion_mlir.compiler.driver import build_program
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.values import elementwise, record
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.values import elementwise, record
 from fusion_mlir.targets import Options
 from tests.codegen.graphs import (
     assert_exact,

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.lazy.jit import MOST_TRACES
+from fusion_mlir.api.jit import MOST_TRACES
 from tests.jit.helpers import Both, X, assert_same, compiling_at_most
 
 Pair = collections.namedtuple("Pair", "left right")

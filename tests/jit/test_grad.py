@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.graph import build, derivatives, dtypes
-from fusion_mlir.graph.graph import collect
-from fusion_mlir.graph.primitives import PRIMITIVES, UNARY_MATHS, Family
-from fusion_mlir.graph.values import elementwise
+from fusion_mlir.autodiff import derivatives
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.graph import collect
+from fusion_mlir.ir.primitives import PRIMITIVES, UNARY_MATHS, Family
+from fusion_mlir.ir.values import elementwise
 from tests.jit.helpers import X, assert_same
 from tests.reference import evaluate
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.lazy.cutting import cut
+from fusion_mlir.compiler.rerolling.cutting import cut
 from tests.jit.helpers import Both, X, compiling_at_most
 
 
@@ -93,7 +93,7 @@ def test_a_complex_argument_is_refused_with_the_way_out():
 
 
 def test_a_loop_too_long_to_unroll_is_refused(monkeypatch):
-    monkeypatch.setattr("fusion_mlir.lazy.stream.LONGEST_TRACE", 100)
+    monkeypatch.setattr("fusion_mlir.tensor.stream.LONGEST_TRACE", 100)
 
     def forever(x):
         while True:
@@ -129,7 +129,7 @@ def test_what_a_loop_records_is_written_step_by_step():
 @pytest.mark.thorough
 def test_a_huge_graph_without_a_period_runs_operation_by_operation(monkeypatch):
     for limit in ("_MODEST_EFFORT", "_FAIR_EFFORT", "_GREAT_EFFORT"):
-        monkeypatch.setattr(f"fusion_mlir.lazy.cutting.{limit}", 1000)
+        monkeypatch.setattr(f"fusion_mlir.compiler.rerolling.cutting.{limit}", 1000)
 
     def jumble(x):
         for choice in np.random.default_rng(0).integers(3, size=800).tolist():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.graph import structure
+from fusion_mlir.ir import pytree
 from tests.jit.helpers import X, assert_same
 from tests.reference import evaluate
 
@@ -71,7 +71,7 @@ def test_refusals(function, words):
 )
 def test_a_malformed_structure_is_a_format_error(bad):
     with pytest.raises(fm.FormatError):
-        structure.check(bad, ["x"], ["y"])
+        pytree.check(bad, ["x"], ["y"])
 
 
 W, B = fm.asarray(np.ones((96, 80), np.float32)), fm.asarray(np.ones(80, np.float32))

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 from ml_dtypes import finfo
 
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 
 BINARY = ("pow", "atan2", "hypot", "rem")
 

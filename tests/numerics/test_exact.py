@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from ml_dtypes import finfo
 
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import BOOL, FLOATS
-from fusion_mlir.graph.primitives import MATHS, PRIMITIVES, Family
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import BOOL, FLOATS
+from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, Family
+from fusion_mlir.ir.values import Value, elementwise
 from tests.numerics.accuracy import random_bits, special_values
 from tests.numerics.variants import HOST, Cases, Variant, any_subnormal, each_variant
 from tests.reference import evaluate

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64
-from fusion_mlir.graph.primitives import MATHS
-from fusion_mlir.graph.values import elementwise
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64
+from fusion_mlir.ir.primitives import MATHS
+from fusion_mlir.ir.values import elementwise
 from tests.numerics.accuracy import arguments, true_values, ulp_errors
 from tests.numerics.variants import HOST, Cases, any_subnormal, each_variant
 

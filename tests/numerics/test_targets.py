@@ -7,8 +7,8 @@ import pytest
 
 import fusion_mlir as fm
 from fusion_mlir import targets
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.values import elementwise
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.values import elementwise
 from tests.numerics.test_exact import add_chains, add_conversions, add_primitives
 from tests.numerics.test_maths import maths_cases
 from tests.numerics.variants import VARIANTS, Cases

@@ -7,9 +7,9 @@ from ml_dtypes import finfo
 
 import fusion_mlir as fm
 from fusion_mlir import targets
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.graph import collect
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.graph import collect
+from fusion_mlir.ir.specs import TensorSpec
 
 
 @attrs.frozen

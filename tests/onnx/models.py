@@ -5,8 +5,8 @@ import onnx
 import onnx.parser
 
 import fusion_mlir as fm
-from fusion_mlir.graph import build, sizes
-from fusion_mlir.graph.graph import collect, replay
+from fusion_mlir.ir import build, sizes
+from fusion_mlir.ir.graph import collect, replay
 
 
 def model(text, opset=18):

@@ -13,8 +13,8 @@ from onnx.backend.test.runner import Runner
 
 import fusion_mlir as fm
 from fusion_mlir.frontends.onnx import known, table
-from fusion_mlir.graph import build
-from fusion_mlir.graph.graph import replay
+from fusion_mlir.ir import build
+from fusion_mlir.ir.graph import replay
 from tests import reference
 from tests.onnx.models import load, run_together
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 from fusion_mlir.ops.registry import ENTRIES
 from tests.ops import oracles
 

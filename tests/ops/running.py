@@ -4,9 +4,9 @@ import numpy as np
 
 import fusion_mlir as fm
 from fusion_mlir import ops
-from fusion_mlir.graph import build
-from fusion_mlir.graph.graph import collect, replay
-from fusion_mlir.graph.specs import TensorSpec
+from fusion_mlir.ir import build
+from fusion_mlir.ir.graph import collect, replay
+from fusion_mlir.ir.specs import TensorSpec
 from tests.reference import evaluate
 
 MODES = {"fused": {}, "unfused": {"fuse": False}, "portable": {"portable": True}}

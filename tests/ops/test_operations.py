@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fusion_mlir.graph import dtypes
+from fusion_mlir.ir import dtypes
 from fusion_mlir.ops.registry import ENTRIES
 from tests.ops.cases import FAMILIES, cases
 from tests.ops.running import recorded, run_together

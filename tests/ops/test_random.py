@@ -5,10 +5,10 @@ import pytest
 from scipy import stats
 
 import fusion_mlir as fm
-from fusion_mlir.graph import build, dtypes, sizes
-from fusion_mlir.graph.graph import collect
-from fusion_mlir.graph.specs import TensorSpec
-from fusion_mlir.graph.values import constant
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.graph import collect
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import constant
 from fusion_mlir.ops import random
 from tests.ops.running import run_together
 from tests.reference import evaluate

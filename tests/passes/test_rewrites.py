@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import fusion_mlir as fm
 from fusion_mlir import dialect, targets
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.graph import collect
-from fusion_mlir.graph.primitives import PRIMITIVES, Family
-from fusion_mlir.graph.specs import TensorSpec
-from fusion_mlir.graph.values import constant, elementwise
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.graph import collect
+from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import constant, elementwise
 from fusion_mlir.passes.cse import cse
 from fusion_mlir.passes.dce import dce
 from fusion_mlir.passes.drop_empty import drop_empty

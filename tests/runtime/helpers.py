@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.graph import build
-from fusion_mlir.graph.graph import collect
-from fusion_mlir.lazy.plans import plan_for
+from fusion_mlir.compiler.plans import plan_for
+from fusion_mlir.ir import build
+from fusion_mlir.ir.graph import collect
 from fusion_mlir.runtime.devices import get_device
 
 

@@ -7,10 +7,9 @@ import pytest
 
 import fusion_mlir as fm
 from fusion_mlir import settings, targets
-from fusion_mlir.compiler import cache, driver
-from fusion_mlir.graph import build
-from fusion_mlir.graph.values import constant
-from fusion_mlir.lazy import plans
+from fusion_mlir.compiler import cache, driver, plans
+from fusion_mlir.ir import build
+from fusion_mlir.ir.values import constant
 from tests.runtime.helpers import bound, doubling, finish, graph_of, start_python
 
 OPTIONS = targets.Options(targets.host_cpu())

@@ -13,9 +13,9 @@ from fusion_mlir import targets
 from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.compiler.driver import lowered
 from fusion_mlir.compiler.symbols import merge_symbols
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.origins import Origin, Originating
-from fusion_mlir.graph.values import record
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.locations import AtLocation, Location
+from fusion_mlir.ir.values import record
 from fusion_mlir.runtime import pool
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.devices import get_device
@@ -163,7 +163,7 @@ def _lookups(line):
     def function(table, first, second):
         results = []
         for offset, indices in enumerate((first, second)):
-            with Originating(Origin("take", "model.py", line + offset)):
+            with AtLocation(Location("take", "model.py", line + offset)):
                 results.append(build.take(table, indices, 0))
         return [*results, table + table]
 
@@ -195,7 +195,7 @@ def test_more_index_checks_than_one_status_word_holds():
     def function(table, indices):
         total = table
         for n in range(33):
-            with Originating(Origin("take", "model.py", n + 1)):
+            with AtLocation(Location("take", "model.py", n + 1)):
                 total = total + build.take(table, build.narrow(indices, 0, n, 1), 0)
         return [total]
 

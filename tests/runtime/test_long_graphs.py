@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.values import record
-from fusion_mlir.lazy.cutting import cut
+from fusion_mlir.compiler.rerolling.cutting import cut
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.values import record
 from tests.reference import evaluate
 from tests.runtime.helpers import bound, graph_of
 
@@ -26,8 +26,8 @@ def test_a_time_step_loop_compiles_its_body_about_once():
 
 @pytest.mark.thorough
 def test_pieces_pass_on_numbers_sizes_weights_and_index_errors(monkeypatch):
-    monkeypatch.setattr("fusion_mlir.lazy.cutting.LONG_GRAPH", 100)
-    monkeypatch.setattr("fusion_mlir.lazy.cutting._SHORTEST_PIECE", 10)
+    monkeypatch.setattr("fusion_mlir.compiler.rerolling.cutting.LONG_GRAPH", 100)
+    monkeypatch.setattr("fusion_mlir.compiler.rerolling.cutting._SHORTEST_PIECE", 10)
 
     def function(x, indices):
         table = build.weight(np.arange(64, dtype=np.int32))

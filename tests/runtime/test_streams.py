@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.lazy import stream
-from fusion_mlir.lazy.lifting import Site, lift
+from fusion_mlir.compiler.lifting import Site, lift
+from fusion_mlir.ir import build, dtypes
 from fusion_mlir.runtime.devices import get_device
+from fusion_mlir.tensor import stream
 
 
 @pytest.fixture(autouse=True)
@@ -124,7 +124,7 @@ def test_a_failed_run_loses_nothing(monkeypatch):
     y, z = x * x, x * x * x
     for failure in (fm.CompileError("no luck"), KeyboardInterrupt()):
         with monkeypatch.context() as patch, pytest.raises(type(failure)):
-            patch.setattr("fusion_mlir.lazy.plans.plan_for", fail)
+            patch.setattr("fusion_mlir.compiler.plans.plan_for", fail)
             y.numpy()
     assert z.numpy().tolist() == [1, 8] and y.numpy().tolist() == [1, 4]
 

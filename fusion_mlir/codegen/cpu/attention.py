@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.cpu.blocks import Block
 from fusion_mlir.codegen.cpu.contractions import each_strip
-from fusion_mlir.codegen.cpu.division import even_share
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.reductions import Row
-from fusion_mlir.codegen.launches import Launch
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.codegen.cpu.tiling import even_share
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import contractions
 from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, extent
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 # Each group has scratch memory for one strip, so their number is bounded.
@@ -48,9 +48,9 @@ def _launch(attention: Attention, target: Target) -> Launch:
     # Whole cache lines, so that no two groups share one.
     slot = sizes.ceildiv(height * length, 32) * 32
     unstored = attention.scores, attention.weights
-    scratch = [Buffer("strip", buffer.dtype, groups * slot) for buffer in unstored]
+    scratch = [MemRef("strip", buffer.dtype, groups * slot) for buffer in unstored]
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         stages = [_block(body, each, target) for each in (scoring, mixing)]
 
         def multiply(block: Block, number: Size, top: Size, height: int) -> None:
@@ -71,7 +71,7 @@ def _launch(attention: Attention, target: Target) -> Launch:
                 multiply(stages[0], number, top, height)
                 row = Row(body, weighting, True, target)
                 body.loops.each(
-                    0, real, lambda n: row.emit(Point().within(weighting.kept, first + n))
+                    0, real, lambda n: row.emit(Point().within(weighting.parallel_axes, first + n))
                 )
                 multiply(stages[1], number, top, height)
 
@@ -86,7 +86,7 @@ def _launch(attention: Attention, target: Target) -> Launch:
     return Launch(groups, emit, list(reads), [*mixing.kernel.writes, *scratch])
 
 
-def _block(body: Body, contraction: Contraction, target: Target) -> Block:
+def _block(body: KernelEmitter, contraction: Contraction, target: Target) -> Block:
     tile = contraction.tile
     panels = even_share(sizes.ceildiv(extent(contraction.column), tile.columns), _MAX_PANELS)
     return Block.of(body, contraction, tile.rows, panels * tile.columns, target)

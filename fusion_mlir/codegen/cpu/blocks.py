@@ -8,18 +8,18 @@ from typing import TypeAlias
 import attrs
 
 from fusion_mlir.codegen import vectors
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.cpu import prefetches
-from fusion_mlir.codegen.cpu.division import even_share, fitted_width
+from fusion_mlir.codegen.cpu.tiling import even_share, fitted_width
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, contractions
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, estimate, extent, position
 from fusion_mlir.kernels.splitting import longest
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 # Calls its argument with the first row and the height of each strip.
@@ -35,15 +35,17 @@ _STREAMS = 6
 class Block:
     """Sums up to `height` rows of up to `width` columns into `totals`, then runs the epilogue."""
 
-    body: Body
+    body: KernelEmitter
     contraction: Contraction
     height: int
     width: int
-    totals: Buffer
+    totals: MemRef
     target: Target
 
     @staticmethod
-    def of(body: Body, contraction: Contraction, height: int, width: int, target: Target) -> Block:
+    def of(
+        body: KernelEmitter, contraction: Contraction, height: int, width: int, target: Target
+    ) -> Block:
         if isinstance(rows := extent(contraction.row), int):
             height = min(height, rows)
         totals = body.memory.allocate("totals", contraction.reduction.dtype, height * width)
@@ -62,7 +64,7 @@ class Block:
             self.width if columns % self.width == 0 else sizes.minimum(self.width, columns - left)
         )
         corner = _Corner(self, point, top, real, left, length, strips)
-        outermost, *inner = contraction.kernel.reduced
+        outermost, *inner = contraction.kernel.reduction_axes
         depth = point.resolve(extent(outermost))
         most = longest(extent(outermost), contraction.kernel)
         slab = _STREAMS if contractions.is_streamed(contraction) else _SLAB
@@ -160,7 +162,7 @@ class _Corner:
     ) -> Callable[[Point], None]:
         """What a step asks for, so that the strips together fetch the part that comes next."""
         body, contraction = self.block.body, self.block.contraction
-        tile, (outermost, *inner) = contraction.tile, contraction.kernel.reduced
+        tile, (outermost, *inner) = contraction.tile, contraction.kernel.reduction_axes
         found = map(contractions.as_load, contraction.side(contraction.column))
         loads = [each for each in found if each and not each.lookups and prefetches.is_large(each)]
         if self.block.height <= tile.rows:  # Nothing is read twice, so the memory is never idle.
@@ -186,7 +188,7 @@ class _Corner:
         before = ((top - self.top) // tile.rows * (stop - start) - start) * count(inner)
 
         def request_next(at: Point) -> None:
-            steps = before + at.resolve(position(contraction.kernel.reduced))
+            steps = before + at.resolve(position(contraction.kernel.reduction_axes))
             for load in loads:
                 body.memory.prefetch(
                     load.buffer, body.address(load, following) + steps * pace, soon=False
@@ -229,4 +231,4 @@ class _Corner:
             )
 
         zeros = [*combiner.start()] * len(rows)
-        return sum_over(contraction.kernel.reduced, point, zeros, start, stop)
+        return sum_over(contraction.kernel.reduction_axes, point, zeros, start, stop)

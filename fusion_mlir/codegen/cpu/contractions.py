@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.cpu.blocks import Block
-from fusion_mlir.codegen.cpu.division import even_share
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.reductions import reduction_launches
-from fusion_mlir.codegen.launches import Launch
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.codegen.cpu.tiling import even_share
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import contractions, splitting
 from fusion_mlir.kernels.contractions import Contraction, is_streamed
 from fusion_mlir.kernels.indices import count, estimate, extent
@@ -43,21 +43,28 @@ def contraction_launches(contraction: Contraction, target: Target) -> list[Launc
     if length is None:
         return [*launches, _launch(packed, target)]
     partial, ending = splitting.split_reduction(packed.kernel, length)
-    chunked = attrs.evolve(packed, kernel=partial, batch=(partial.kept[0], *packed.batch))
+    chunked = attrs.evolve(packed, kernel=partial, batch=(partial.parallel_axes[0], *packed.batch))
     return [*launches, _launch(chunked, target), *reduction_launches(ending, target)]
 
 
 def _chunk_length(contraction: Contraction) -> int | None:
     """A deep sum with a small result is divided among the groups along its depth."""
-    kept, (outermost, *inner) = count(contraction.kernel.kept), contraction.kernel.reduced
-    depth = count(contraction.kernel.reduced)
+    parallel_axes, (outermost, *inner) = (
+        count(contraction.kernel.parallel_axes),
+        contraction.kernel.reduction_axes,
+    )
+    depth = count(contraction.kernel.reduction_axes)
     if (
-        not isinstance(kept, int)
+        not isinstance(parallel_axes, int)
         or not isinstance(depth, int)
         or contractions.has_panels(contraction)
     ):
         return None
-    if kept > _SMALL_RESULT or depth < 4 * _CHUNK_DEPTH or kept * depth < _GROUP_WORK:
+    if (
+        parallel_axes > _SMALL_RESULT
+        or depth < 4 * _CHUNK_DEPTH
+        or parallel_axes * depth < _GROUP_WORK
+    ):
         return None
     # One row is read in its whole width, so only chunks can share it out.
     chunk = _CHUNK_DEPTH // 2 if contraction.row.extent == 1 else _CHUNK_DEPTH
@@ -68,7 +75,7 @@ def _chunk_length(contraction: Contraction) -> int | None:
 def _is_bound_by_panels(contraction: Contraction) -> bool:
     """Whether there may be too few rows to hide the time that the right side takes to arrive."""
     rows, kernel = extent(contraction.row), contraction.kernel
-    right = estimate(longest(count([*kernel.reduced, contraction.column]), kernel))
+    right = estimate(longest(count([*kernel.reduction_axes, contraction.column]), kernel))
     is_large = right * contraction.reduction.dtype.itemsize > _PANEL_BYTES
     return is_large and not sizes.is_less(_MANY_ROWS, rows)
 
@@ -78,7 +85,7 @@ def _group_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[int, 
     tile, kernel = contraction.tile, contraction.kernel
     strips = sizes.ceildiv(extent(contraction.row), tile.rows)
     panels = sizes.ceildiv(extent(contraction.column), tile.columns)
-    panel = estimate(longest(count(kernel.reduced), kernel)) * tile.columns
+    panel = estimate(longest(count(kernel.reduction_axes), kernel)) * tile.columns
     tiles = _GROUP_WORK // (panel * tile.rows)
 
     def across(most: int, widest: int) -> int:
@@ -105,7 +112,7 @@ def _launch(contraction: Contraction, target: Target) -> Launch:
     down = Symbol("#down", sizes.ceildiv(rows, height))
     nest = [*contraction.batch, across, down]
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         point = Point().within(nest, group)
         part, left = point.resolve(down.expr), point.resolve(across.expr) * width
         visit_strips = functools.partial(each_strip, body, rows, tile.rows, part, strips)
@@ -121,7 +128,12 @@ def _launch(contraction: Contraction, target: Target) -> Launch:
 
 
 def each_strip(
-    body: Body, rows: Size, height: int, part: Size, share: int, visit: Callable[[Size, int], None]
+    body: KernelEmitter,
+    rows: Size,
+    height: int,
+    part: Size,
+    share: int,
+    visit: Callable[[Size, int], None],
 ) -> None:
     """Visits, by first row and height, the strips of one part; each part has `share` of them.
 

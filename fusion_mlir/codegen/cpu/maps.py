@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from fusion_mlir.codegen.body import Body, Point
-from fusion_mlir.codegen.cpu.division import Division, can_overlap, fitted_width
 from fusion_mlir.codegen.cpu.prefetches import next_rows
+from fusion_mlir.codegen.cpu.tiling import Tiling, can_overlap, fitted_width
 from fusion_mlir.codegen.cpu.transposes import transposing_map
-from fusion_mlir.codegen.launches import Launch
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import choice, nests, terms
 from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
@@ -19,21 +19,21 @@ _LONGEST_PERIOD = 8
 
 
 def map_launch(kernel: Kernel, target: Target) -> Launch:
-    kernel = nests.tidy(kernel)
+    kernel = nests.canonicalize_loops(kernel)
     if (across := choice.transposed_variable(kernel, target)) is not None:
         return transposing_map(kernel, across, target)
     kernel, period = _without_short_rows(kernel, target)
-    division = Division(())
-    if kernel.kept:
-        *outer, inner = kernel.kept
+    division = Tiling(())
+    if kernel.parallel_axes:
+        *outer, inner = kernel.parallel_axes
         registers = _registers(terms.cost(kernel.terms))
         width = fitted_width(choice.native_width(kernel, inner, target), registers, extent(inner))
         if period < _LONGEST_PERIOD and width % period and 8 * width < estimate(extent(inner)):
             # With whole rows in each vector, every load is a fixed pattern of lanes.
             width = math.lcm(max(width // 2, 1), period)
-        division = Division(outer, inner, width, overlap=can_overlap(kernel, inner))
+        division = Tiling(outer, inner, width, overlap=can_overlap(kernel, inner))
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
             if division.inner is not None:
                 next_rows(case, division.inner, division.outer).emit(body, point)
@@ -53,12 +53,12 @@ def _registers(cost: int) -> int:
 def _without_short_rows(kernel: Kernel, target: Target) -> tuple[Kernel, int]:
     """Lets vectors run on across rows that would not fill one; also gives the length of those."""
     period = 1
-    while len(kernel.kept) > 1:
-        length = extent(kernel.kept[-1])
+    while len(kernel.parallel_axes) > 1:
+        length = extent(kernel.parallel_axes[-1])
         if not isinstance(length, int) or length >= choice.native_width(
-            kernel, kernel.kept[-1], target
+            kernel, kernel.parallel_axes[-1], target
         ):
             break
         period = length
-        kernel, _ = nests.merge(kernel, kernel.kept[-2:])
+        kernel, _ = nests.merge(kernel, kernel.parallel_axes[-2:])
     return kernel, period

@@ -8,16 +8,16 @@ import attrs
 from iree.compiler.dialects import math, vector
 
 from fusion_mlir.codegen import lanes, vectors
-from fusion_mlir.codegen.body import Body
 from fusion_mlir.codegen.cpu import networks
 from fusion_mlir.codegen.cpu.networks import Items
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.searches import bisect
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import INT32, INT64
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import INT32, INT64
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.kernels.terms import MemRef
 
 
 @attrs.frozen
@@ -40,8 +40,8 @@ class Merger:
     Runs are whole vectors long, and a vector beyond the last can be read.
     """
 
-    body: Body
-    buffers: Sequence[Buffer]
+    body: KernelEmitter
+    buffers: Sequence[MemRef]
     half: Size
     width: int
 
@@ -59,10 +59,10 @@ class Merger:
         largest = [self.body.constant(dtypes.highest(x.dtype), x.dtype, x.width) for x in items]
         return networks.either(self.body.indices.first(count, self.width), items, largest)
 
-    def _integer(self, size: Size) -> Lanes:
+    def _integer(self, size: Size) -> VectorValue:
         return self.body.indices.integers(size, 1, INT64)
 
-    def _size(self, x: Lanes) -> Size:
+    def _size(self, x: VectorValue) -> Size:
         return self.body.indices.name(x, None)
 
     def passes(self, length: Size) -> Size:
@@ -91,7 +91,7 @@ class Merger:
         """How far the merged items before `place` reach into the first run."""
         both = self._integer(place + runs.middle)
 
-        def is_taken(cut: Lanes) -> Lanes:
+        def is_taken(cut: VectorValue) -> VectorValue:
             other = lanes.at_least(both - cut - 1, 0)
             return networks.in_order(*(self.load(copy, self._size(at), 1) for at in (cut, other)))
 
@@ -128,7 +128,7 @@ class Merger:
         self.body.loops.fold(0, (stop - first) // width, state, step)
 
 
-def _count(mask: Lanes) -> Lanes:
+def _count(mask: VectorValue) -> VectorValue:
     ones = mask.convert(INT32).value
     total = vector.reduction(lanes.register_type(INT32, 1), vector.CombiningKind.ADD, ones)
-    return Lanes(total, dtypes.UINT32, 1).convert(INT64)
+    return VectorValue(total, dtypes.UINT32, 1).convert(INT64)

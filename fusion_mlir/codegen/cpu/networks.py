@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from fusion_mlir.codegen import lanes, vectors
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.lanes import VectorValue
 
 # One integer for each lane, or two, of which the second breaks ties.
-Items: TypeAlias = Sequence[Lanes]
+Items: TypeAlias = Sequence[VectorValue]
 
 
-def in_order(first: Items, second: Items) -> Lanes:
+def in_order(first: Items, second: Items) -> VectorValue:
     """Whether `first` may come before `second`, lane by lane."""
     if len(first) == 1:
         return first[0] <= second[0]
     return (first[0] < second[0]) | (first[0].equals(second[0]) & (first[1] <= second[1]))
 
 
-def either(condition: Lanes, first: Items, second: Items) -> Items:
+def either(condition: VectorValue, first: Items, second: Items) -> Items:
     return [lanes.select(condition, x, y) for x, y in zip(first, second, strict=True)]
 
 

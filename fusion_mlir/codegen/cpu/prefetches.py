@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import terms
 from fusion_mlir.kernels.indices import count, estimate, extent
-from fusion_mlir.kernels.kernel import Kernel, slope
+from fusion_mlir.kernels.kernel import Kernel, stride_of
 from fusion_mlir.kernels.terms import Load, Lookup, Reduce
 
 _LINE_BYTES = 64
@@ -26,7 +26,7 @@ def is_large(load: Load) -> bool:
     return estimate(load.buffer.size) * load.dtype.itemsize > _CACHED_BYTES
 
 
-def request(body: Body, load: Load, address: Size, width: int) -> None:
+def request(body: KernelEmitter, load: Load, address: Size, width: int) -> None:
     """Asks for `width` elements of the load's buffer, from `address` on."""
     for offset in range(0, width, _LINE_BYTES // load.dtype.itemsize):
         body.memory.prefetch(load.buffer, address + offset)
@@ -40,7 +40,7 @@ class Ahead:
     variable: Symbol | None = None
     distance: int = 1
 
-    def emit(self, body: Body, point: Point) -> None:
+    def emit(self, body: KernelEmitter, point: Point) -> None:
         if not self.loads or self.variable is None or point.count is not None:
             return
         place = point.bindings[self.variable] + self.distance
@@ -61,7 +61,7 @@ def _streams(kernel: Kernel, lanes: Symbol) -> list[Load]:
 
     def suits(load: Load) -> bool:
         is_reread = estimate(kernel.points) > 2 * estimate(load.buffer.size) and not load.lookups
-        return slope(load, lanes) == 1 and is_large(load) and not is_reread
+        return stride_of(load, lanes) == 1 and is_large(load) and not is_reread
 
     return list({load.buffer: load for load in filter(suits, kernel.accesses)}.values())
 
@@ -72,7 +72,10 @@ def next_rows(kernel: Kernel, lanes: Symbol, outer: Sequence[Symbol]) -> Ahead:
         return Ahead()
     rows = outer[-1]
     # Where a later row may be shorter, its indices may not exist.
-    are_alike = all(rows not in sizes.symbols_of(extent(v)) for v in kernel.kept + kernel.reduced)
+    are_alike = all(
+        rows not in sizes.symbols_of(extent(v))
+        for v in kernel.parallel_axes + kernel.reduction_axes
+    )
 
     def is_foreseen(load: Load) -> bool:
         is_late = any(isinstance(term, Reduce) for term in terms.walk([load]))
@@ -80,7 +83,7 @@ def next_rows(kernel: Kernel, lanes: Symbol, outer: Sequence[Symbol]) -> Ahead:
 
     if not (loads := list(filter(is_foreseen, _streams(kernel, lanes)))):
         return Ahead()
-    row_bytes = estimate(count(list({lanes, *kernel.reduced}))) * loads[0].dtype.itemsize
+    row_bytes = estimate(count(list({lanes, *kernel.reduction_axes}))) * loads[0].dtype.itemsize
     return Ahead() if row_bytes > _LONGEST_ROW else Ahead(loads, rows, -(-_LEAD_BYTES // row_bytes))
 
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiners, rounds
-from fusion_mlir.codegen.cpu.division import GRAIN, Division, can_overlap, fitted_width, fold_tail
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.prefetches import Ahead, along_streams, next_rows
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, can_overlap, fitted_width, fold_tail
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
-from fusion_mlir.kernels import choice, deviations, nests, splitting, terms
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.kernels import choice, nests, splitting, terms, variance
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.splitting import longest
@@ -34,7 +34,7 @@ _MOST_UNROLLED = 80
 
 
 def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
-    kernel = nests.tidy(kernel)
+    kernel = nests.canonicalize_loops(kernel)
     if not kernel.reductions:
         return [map_launch(each, target) for each in splitting.separate_phases(kernel)]
     lanes = choice.lane_variable(kernel, target)
@@ -43,12 +43,12 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
         return [reduction_launch(kernel, lanes, target)]
     if len(phases := splitting.separate_phases(kernel)) == 1:
         partial, ending = splitting.split_reduction(kernel, length)
-    elif (found := deviations.split_variance(kernel, length)) is not None:
+    elif (found := variance.split_variance(kernel, length)) is not None:
         partial, ending = found
     else:
         return [launch for each in phases for launch in reduction_launches(each, target)]
-    lanes = lanes if lanes in kernel.kept else partial.reduced[-1]
-    again = isinstance(count(ending.reduced), int)
+    lanes = lanes if lanes in kernel.parallel_axes else partial.reduction_axes[-1]
+    again = isinstance(count(ending.reduction_axes), int)
     return [
         reduction_launch(partial, lanes, target),
         *reduction_launches(ending, target, may_split=again),
@@ -59,24 +59,24 @@ def _chunk_length(kernel: Kernel, lanes: Symbol) -> int | None:
     """How much of the outermost reduced variable a group takes, if it is not to take all."""
     if sizes.is_less(kernel.points, 4 * GRAIN):
         return None
-    rows, inner = count(kernel.kept), estimate(count(kernel.reduced[1:]))
-    if lanes in kernel.reduced:
+    rows, inner = count(kernel.parallel_axes), estimate(count(kernel.reduction_axes[1:]))
+    if lanes in kernel.reduction_axes:
         # Splitting dependent reductions costs a pass over memory for each.
         several = len(splitting.separate_phases(kernel)) > 1
         if not sizes.is_less(rows, _ENOUGH_GROUPS // (4 if several else 1)):
             return None
         length = max(1, GRAIN // inner)
     else:
-        if sizes.is_nonnegative(4 * _STREAMS - count(kernel.reduced)):
+        if sizes.is_nonnegative(4 * _STREAMS - count(kernel.reduction_axes)):
             return None
         narrow = sizes.is_nonnegative(4 * _STREAMS - extent(lanes))
-        is_cached = narrow or sizes.is_less(count([*kernel.reduced, lanes]), 2 * GRAIN)
-        if is_cached and not sizes.is_less(count(kernel.kept[:-1]), _ENOUGH_GROUPS):
+        is_cached = narrow or sizes.is_less(count([*kernel.reduction_axes, lanes]), 2 * GRAIN)
+        if is_cached and not sizes.is_less(count(kernel.parallel_axes[:-1]), _ENOUGH_GROUPS):
             return None
         length = max(1, (GRAIN // estimate(extent(lanes)) if narrow else _STREAMS) // inner)
-    if length == 1 and len(kernel.reduced) == 1:
+    if length == 1 and len(kernel.reduction_axes) == 1:
         return None
-    return None if sizes.is_nonnegative(length - extent(kernel.reduced[0])) else length
+    return None if sizes.is_nonnegative(length - extent(kernel.reduction_axes[0])) else length
 
 
 def _registers(terms_: Sequence[Term], reductions: int, target: Target) -> int:
@@ -86,32 +86,40 @@ def _registers(terms_: Sequence[Term], reductions: int, target: Target) -> int:
 
 
 def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
-    weight = longest(count(kernel.reduced), kernel)
-    if lanes in kernel.kept:
+    weight = longest(count(kernel.reduction_axes), kernel)
+    if lanes in kernel.parallel_axes:
         parks = any(map(kernel.varies_within_row, kernel.stores))
         registers = _registers(kernel.terms, len(kernel.reductions), target)
         width = fitted_width(choice.native_width(kernel, lanes, target), registers, extent(lanes))
-        division = Division(
-            kernel.kept[:-1], lanes, width, weight, can_overlap(kernel, lanes) and not parks
+        division = Tiling(
+            kernel.parallel_axes[:-1],
+            lanes,
+            width,
+            weight,
+            can_overlap(kernel, lanes) and not parks,
         )
     else:
-        division = Division(_for_reuse(kernel), weight=weight)
+        division = Tiling(_for_reuse(kernel), weight=weight)
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
-            Row(body, case, lanes in kernel.reduced, target, _ahead(case, lanes, division)).emit(
-                point
-            )
+            Row(
+                body, case, lanes in kernel.reduction_axes, target, _ahead(case, lanes, division)
+            ).emit(point)
 
         division.visit_by_cases(body, group, kernel, visit)
 
     return Launch.of(kernel, division.groups, emit)
 
 
-def _ahead(kernel: Kernel, lanes: Symbol, division: Division) -> Ahead:
+def _ahead(kernel: Kernel, lanes: Symbol, division: Tiling) -> Ahead:
     """The next rows. Further passes over long columns leave the memory idle too."""
     ahead = next_rows(kernel, lanes, division.outer)
-    if not ahead.loads and lanes in kernel.kept and len(splitting.separate_phases(kernel)) > 1:
+    if (
+        not ahead.loads
+        and lanes in kernel.parallel_axes
+        and len(splitting.separate_phases(kernel)) > 1
+    ):
         return along_streams(kernel, lanes)
     return ahead
 
@@ -120,7 +128,8 @@ def _for_reuse(kernel: Kernel) -> list[Symbol]:
     """The kept variables, with any short one innermost along which the largest operand repeats."""
     largest = max(kernel.accesses, key=lambda access: estimate(access.buffer.size))
     return sorted(
-        kernel.kept, key=lambda v: v not in largest.variables and sizes.is_less(extent(v), _STREAMS)
+        kernel.parallel_axes,
+        key=lambda v: v not in largest.variables and sizes.is_less(extent(v), _STREAMS),
     )
 
 
@@ -141,7 +150,7 @@ class _Pass:
 class Row:
     """Makes one pass over a row for each set of reductions that need the ones before."""
 
-    body: Body
+    body: KernelEmitter
     kernel: Kernel
     lanes_within: bool
     target: Target
@@ -164,7 +173,7 @@ class Row:
         """The terms that a pass evaluates at every step."""
         given = {*self.kernel.reductions, *(parked.value for parked in each.recalled)}
         found = terms.walk(each.roots, given)
-        return [term for term in found if not term.variables.isdisjoint(self.kernel.reduced)]
+        return [term for term in found if not term.variables.isdisjoint(self.kernel.reduction_axes)]
 
     def _passes(self) -> list[_Pass]:
         kernel, phases = self.kernel, self.kernel.phases
@@ -191,7 +200,7 @@ class Row:
                 if term in now and term.dtype == target.dtype:
                     below = terms.walk([term], set(self.kernel.reductions))
                     cost = terms.cost(
-                        t for t in below if not t.variables.isdisjoint(self.kernel.reduced)
+                        t for t in below if not t.variables.isdisjoint(self.kernel.reduction_axes)
                     )
                     if cost > saving:
                         best, saving = (number, Store(target, term)), cost
@@ -204,13 +213,13 @@ class Row:
 
     def _run(self, each: _Pass, point: Point, ahead: Ahead) -> State:
         body, loops, kernel = self.body, self.body.loops, self.kernel
-        *outer, inner = kernel.reduced
+        *outer, inner = kernel.reduction_axes
         length, width, stride = point.resolve(extent(inner)), point.width, 1
         if self.lanes_within:
             registers = _registers(self._needed([each]), len(each.reductions), self.target)
             native = choice.native_width(kernel, inner, self.target)
             width = stride = fitted_width(native, registers, length)
-        most = longest(count(kernel.reduced), kernel)
+        most = longest(count(kernel.reduction_axes), kernel)
         in_blocks = any(map(rounds, each.reductions)) and not sizes.is_less(
             most, BLOCK * stride + 1
         )

@@ -5,15 +5,15 @@ from __future__ import annotations
 import attrs
 
 from fusion_mlir.codegen import vectors
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import combine
 from fusion_mlir.codegen.cpu import reductions
-from fusion_mlir.codegen.cpu.division import GRAIN, Division, fitted_width, fold_tail
-from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, fitted_width, fold_tail
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, nests, splitting, unfolding
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel
@@ -25,21 +25,24 @@ _FEW_ROWS = 4
 
 
 def scan_launches(kernel: Kernel, target: Target) -> list[Launch]:
-    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     kernel = nests.coalesce(kernel)
     lanes = choice.lane_variable(kernel, target)
     long = not sizes.is_less(extent(variable), 16 * GRAIN)
     # Partial products could overflow where the running product does not.
     regroupable = not _is_float_product(_scan(kernel))
     if not (
-        long and regroupable and lanes == variable and sizes.is_less(count(kernel.kept), _FEW_ROWS)
+        long
+        and regroupable
+        and lanes == variable
+        and sizes.is_less(count(kernel.parallel_axes), _FEW_ROWS)
     ):
         return [_launch(kernel, lanes, target)]
     totals, running, chunks = splitting.split_scan(kernel, GRAIN)
     return [
-        reductions.reduction_launch(totals, totals.reduced[0], target),
-        _launch(running, running.reduced[0], target),
-        _launch(chunks, chunks.reduced[0], target),
+        reductions.reduction_launch(totals, totals.reduction_axes[0], target),
+        _launch(running, running.reduction_axes[0], target),
+        _launch(chunks, chunks.reduction_axes[0], target),
     ]
 
 
@@ -52,17 +55,19 @@ def _is_float_product(scan: Scan) -> bool:
 
 
 def _launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
-    [variable], scan = kernel.reduced, _scan(kernel)
+    [variable], scan = kernel.reduction_axes, _scan(kernel)
     native = choice.native_width(kernel, lanes, target)
     weight = splitting.longest(extent(variable), kernel)
     if lanes == variable:
         width = 1 if _is_float_product(scan) else fitted_width(min(native, 16), 1, extent(lanes))
-        division = Division(kernel.kept, weight=weight)
+        division = Tiling(kernel.parallel_axes, weight=weight)
     else:
         width = 1
-        division = Division(kernel.kept[:-1], lanes, fitted_width(native, 8, extent(lanes)), weight)
+        division = Tiling(
+            kernel.parallel_axes[:-1], lanes, fitted_width(native, 8, extent(lanes)), weight
+        )
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         division.visit(body, group, _Scanner(body, kernel, scan, variable, width).emit)
 
     return Launch.of(kernel, division.groups, emit)
@@ -72,7 +77,7 @@ def _launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
 class _Scanner:
     """Takes `stride` elements of the scanned axis at a time."""
 
-    body: Body
+    body: KernelEmitter
     kernel: Kernel
     scan: Scan
     variable: Symbol
@@ -103,7 +108,7 @@ class _Scanner:
         last = vectors.shuffle(local, local, [self.stride - 1] * self.stride)
         return [combine(body, kind, state[0], last)]
 
-    def _within_vector(self, x: Lanes) -> Lanes:
+    def _within_vector(self, x: VectorValue) -> VectorValue:
         """Each round joins neighbouring runs: the second takes in the last lane of the first."""
         body, kind, width = self.body, self.scan.kind, self.stride
         run = 1

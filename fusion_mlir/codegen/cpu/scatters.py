@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import combine
-from fusion_mlir.codegen.cpu.division import Division, fitted_width
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.cpu.tiling import Tiling, fitted_width
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import choice, nests
 from fusion_mlir.kernels.indices import count, extent
-from fusion_mlir.kernels.kernel import Kernel, slope
+from fusion_mlir.kernels.kernel import Kernel, stride_of
 from fusion_mlir.targets import Target
 
 
@@ -18,18 +18,18 @@ def scatter_launch(kernel: Kernel, target: Target) -> Launch:
     kernel = nests.coalesce(kernel)
     [store] = kernel.stores
     assert store.condition is not None and store.kind is not None
-    valid, kind, updates = store.condition, store.kind, count(kernel.reduced)
-    division = Division(kernel.kept, weight=updates)
+    valid, kind, updates = store.condition, store.kind, count(kernel.reduction_axes)
+    division = Tiling(kernel.parallel_axes, weight=updates)
     if (
-        kernel.kept
-        and kernel.kept[-1] not in valid.variables
-        and slope(store.target, kernel.kept[-1]) == 1
+        kernel.parallel_axes
+        and kernel.parallel_axes[-1] not in valid.variables
+        and stride_of(store.target, kernel.parallel_axes[-1]) == 1
     ):
-        *outer, inner = kernel.kept
+        *outer, inner = kernel.parallel_axes
         width = fitted_width(choice.native_width(kernel, inner, target), 4, extent(inner))
-        division = Division(outer, inner, width, updates)
+        division = Tiling(outer, inner, width, updates)
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         def update(point: Point) -> None:
             def write(state: State) -> State:
                 value = body.evaluate(store.value, point)
@@ -41,7 +41,7 @@ def scatter_launch(kernel: Kernel, target: Target) -> Launch:
             body.loops.branch(body.evaluate(valid, point).value, (), write)
 
         def visit(point: Point) -> None:
-            body.loops.each(0, updates, lambda n: update(point.within(kernel.reduced, n)))
+            body.loops.each(0, updates, lambda n: update(point.within(kernel.reduction_axes, n)))
 
         division.visit(body, group, visit)
 

@@ -11,17 +11,17 @@ from fusion_mlir.codegen.cpu.reductions import reduction_launches
 from fusion_mlir.codegen.cpu.scans import scan_launches
 from fusion_mlir.codegen.cpu.scatters import scatter_launch
 from fusion_mlir.codegen.cpu.sorts import sort_launches
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.kernels import choice
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.contractions import as_contraction
 from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 
 def launches(
-    schedule: str, kernels: Sequence[Kernel], results: Sequence[Buffer], target: Target
+    schedule: str, kernels: Sequence[Kernel], results: Sequence[MemRef], target: Target
 ) -> list[Launch]:
     if not kernels:  # The results are empty, but IREE wants them to come from a launch.
         return [Launch(1, lambda body, group: None, (), results)]
@@ -40,6 +40,6 @@ def _launches(kernel: Kernel, target: Target) -> list[Launch]:
             return scan_launches(kernel, target)
         case "sort":
             return sort_launches(kernel, target)
-    if kernel.reduced:
+    if kernel.reduction_axes:
         return reduction_launches(kernel, target)
     return [map_launch(kernel, target)]

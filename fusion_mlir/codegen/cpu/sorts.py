@@ -10,21 +10,21 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.cpu import networks
-from fusion_mlir.codegen.cpu.division import GRAIN, Division, fitted_width, fold_tail
 from fusion_mlir.codegen.cpu.merges import Merger, Runs
 from fusion_mlir.codegen.cpu.networks import Items
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, fitted_width, fold_tail
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import INT32, INT64, DType
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import INT32, INT64, DType
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import nests, terms
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.keys import sort_key
-from fusion_mlir.kernels.terms import Buffer, Lookup, Rewriter, Sorted, Term
+from fusion_mlir.kernels.terms import Lookup, MemRef, Sorted, Term, TermRewriter
 from fusion_mlir.targets import Target
 
 _SHORT_ROW = 1 << 13
@@ -54,12 +54,12 @@ class _Sort:
     variable: Symbol
     parts: Sequence[Term]
     sorted_parts: Sequence[Term]
-    reads: Sequence[Buffer]
+    reads: Sequence[MemRef]
     width: int
 
     @staticmethod
     def of(kernel: Kernel, target: Target) -> _Sort:
-        kernel, variable = nests.merge(kernel, kernel.reduced)
+        kernel, variable = nests.merge(kernel, kernel.reduction_axes)
         kernel = nests.coalesce(kernel)
         results = [term for term in kernel.terms if isinstance(term, Sorted)]
         [value], descending = results[0].operands, results[0].descending
@@ -77,7 +77,7 @@ class _Sort:
             length = sizes.maximum(extent(variable), 1)
             last = terms.Position(INT64, indices=(length - 1,))
             lookup = Lookup("?origin", length, term=terms.apply("min", origin, last))
-            values = Rewriter({variable: lookup.expr})(value)
+            values = TermRewriter({variable: lookup.expr})(value)
             replaced = {
                 r: terms.cast(origin, r.dtype) if r.gives_indices else values for r in results
             }
@@ -96,7 +96,12 @@ class _Sort:
         return sizes.ceildiv(self.length, self.width) * self.width
 
     def _each_vector(
-        self, body: Body, row: Point, first: Size, stop: Size, visit: Callable[[Point, Size], None]
+        self,
+        body: KernelEmitter,
+        row: Point,
+        first: Size,
+        stop: Size,
+        visit: Callable[[Point, Size], None],
     ) -> None:
         """Visits the vectors of a row from `first` to `stop`, at most its padded length."""
         width, whole = self.width, self.length // self.width
@@ -163,9 +168,9 @@ def _with_position(key: Term, variable: Symbol) -> tuple[list[Term], list[Term],
 def _short_rows(sort: _Sort, applies: Size) -> Launch:
     stop = sort.padded_length
     half = stop if isinstance(stop, int) else _SHORT_ROW
-    division = Division(sort.kernel.kept, weight=_WEIGHT * stop)
+    division = Tiling(sort.kernel.parallel_axes, weight=_WEIGHT * stop)
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         buffers = [
             body.memory.allocate("items", p.dtype, 2 * half + sort.width) for p in sort.parts
         ]
@@ -185,12 +190,12 @@ class _LongRows:
 
     def __init__(self, sort: _Sort, applies: Size) -> None:
         self._sort, self._length = sort, sort.padded_length
-        self._rows = applies * count(sort.kernel.kept)
+        self._rows = applies * count(sort.kernel.parallel_axes)
         self._half = self._rows * self._length
         size = 2 * self._half + sort.width
-        self._buffers = [Buffer("items", part.dtype, size) for part in sort.parts]
+        self._buffers = [MemRef("items", part.dtype, size) for part in sort.parts]
         # A piece is a whole number of the spans that one group merges.
-        is_cut = not sizes.is_nonnegative(count(sort.kernel.kept) - (1 << _MERGES))
+        is_cut = not sizes.is_nonnegative(count(sort.kernel.parallel_axes) - (1 << _MERGES))
         self._merges = _MERGES if is_cut else 0
         self._piece = sizes.maximum(sizes.ceildiv(self._length, GRAIN << self._merges), 1) * GRAIN
 
@@ -225,19 +230,19 @@ class _LongRows:
         span: Size,
         applies: Size,
         visit: Callable[[Merger, Point, Size, Size, Size], None],
-        reads: Sequence[Buffer],
-        writes: Sequence[Buffer],
+        reads: Sequence[MemRef],
+        writes: Sequence[MemRef],
     ) -> Launch:
         """A group for each `span` of each row."""
         spans = sizes.ceildiv(self._length, span)
 
-        def emit(body: Body, group: Size) -> None:
+        def emit(body: KernelEmitter, group: Size) -> None:
             named = body.loops.named
             width = self._sort.width
             row, first = named(group // spans), named(group % spans * span // width) * width
             stop = named(sizes.minimum(first + span, self._length) // width) * width
             merger = Merger(body, self._buffers, self._half, width)
-            point = Point().within(self._sort.kernel.kept, row)
+            point = Point().within(self._sort.kernel.parallel_axes, row)
             visit(merger, point, row * self._length, first, stop)
 
         return Launch(applies * self._rows * spans, emit, reads, writes)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import attrs
 
 from fusion_mlir.codegen import vectors
-from fusion_mlir.codegen.body import Body, Point
-from fusion_mlir.codegen.cpu.division import Division
-from fusion_mlir.codegen.launches import Launch
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.codegen.cpu.tiling import Tiling
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel
@@ -25,7 +25,7 @@ def _side(variable: Symbol, most: int, multiple: int) -> int:
 
 
 def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
-    inner = kernel.kept[-1]
+    inner = kernel.parallel_axes[-1]
     loads = choice.transposed_loads(kernel, across)
     width = min(choice.native_width(kernel, inner, target), 16)
     side = max(
@@ -39,10 +39,10 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
     height, length = _side(across, side, width), _side(inner, side, width)
     down = Symbol("#down", sizes.ceildiv(extent(across), height))
     along = Symbol("#along", sizes.ceildiv(extent(inner), length))
-    others = [variable for variable in kernel.kept[:-1] if variable != across]
-    division = Division([*others, down, along], weight=height * length)
+    others = [variable for variable in kernel.parallel_axes[:-1] if variable != across]
+    division = Tiling([*others, down, along], weight=height * length)
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         tiles = [body.memory.allocate("tile", load.dtype, height * length) for load in loads]
 
         def visit_tile(point: Point) -> None:
@@ -85,7 +85,7 @@ def _clipped(length: Size, start: Size, side: int) -> Size:
 class _Square:
     """Copies `load` to `place` in squares of `width` vectors, each turned in registers."""
 
-    body: Body
+    body: KernelEmitter
     point: Point
     load: Load
     place: Load
@@ -105,7 +105,7 @@ class _Square:
     def _turn(self, top: Size, left: Size) -> None:
         body, width = self.body, self.width
         ragged = any(extent(variable) % width != 0 for variable in (self.across, self.inner))
-        load = attrs.evolve(self.load, may_stray=self.load.may_stray or ragged)
+        load = attrs.evolve(self.load, maybe_out_of_bounds=self.load.maybe_out_of_bounds or ragged)
         columns = [self.point.at({self.inner: left + n}) for n in range(width)]
         read = [body.vector(load, column.along(self.across, top, width)) for column in columns]
         for number, row in enumerate(vectors.transposed(read)):

@@ -11,17 +11,17 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import contractions, threads
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES
 from fusion_mlir.codegen.gpu.threads import Shared, clamped
-from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels.indices import count, estimate, extent
-from fusion_mlir.kernels.streaming import Stream
+from fusion_mlir.kernels.online_softmax import Stream
 from fusion_mlir.kernels.terms import EXP_NONPOSITIVE, Term
 from fusion_mlir.targets import Target
 
@@ -40,7 +40,9 @@ def locate_rows(stream: Stream, height: int, group: Size) -> tuple[Point, Size]:
     return point, point.resolve(down.expr) * height
 
 
-def logits(body: Body, stream: Stream, row: Point, key: Size, scores: Lanes) -> list[Lanes]:
+def logits(
+    body: KernelEmitter, stream: Stream, row: Point, key: Size, scores: VectorValue
+) -> list[VectorValue]:
     """The logits of consecutive keys. Beyond the last key they have no weight."""
     variable, width = stream.scoring.column, scores.width
     place = clamped(body, key // width, extent(variable) // width) * width
@@ -53,7 +55,7 @@ def logits(body: Body, stream: Stream, row: Point, key: Size, scores: Lanes) -> 
     return [lanes.select(real, x, -float("inf")) for x in threads.apart(found)]
 
 
-def divisor(body: Body, stream: Stream, total: Lanes) -> Lanes:
+def divisor(body: KernelEmitter, stream: Stream, total: VectorValue) -> VectorValue:
     if stream.softmax.least_total > 0:
         total = lanes.at_least(total, stream.softmax.least_total)
     keys = extent(stream.scoring.column)
@@ -70,7 +72,7 @@ def attention_launch(stream: Stream, target: Target) -> Launch:
     while slab * sum(stream.head_sizes) * stream.dtype.itemsize > threads.shared_bytes(target):
         slab //= 2
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         point, top = locate_rows(stream, size, group)
         thread = threads.thread_number(body, size)
         _Query(body, stream, point, thread, size, width, slab).emit(top + thread)
@@ -83,7 +85,7 @@ def attention_launch(stream: Stream, target: Target) -> Launch:
 class _Query:
     """One of `size` threads. It holds its vectors in runs of `width` elements."""
 
-    body: Body
+    body: KernelEmitter
     stream: Stream
     point: Point
     thread: Size
@@ -99,9 +101,9 @@ class _Query:
         query = [body.vector(stream.query, row.along(stream.depth, n, width)) for n in runs]
         keys, values = (Shared.of(body, stream.dtype, slab * n) for n in (depth, features))
 
-        def score(key: Size) -> Lanes:
+        def score(key: Size) -> VectorValue:
             parts = [keys.get(key * depth + n, width) for n in runs]
-            return functools.reduce(Lanes.__add__, threads.apart(self._dot(query, parts)))
+            return functools.reduce(VectorValue.__add__, threads.apart(self._dot(query, parts)))
 
         def take_slab(counter: Size, state: State) -> State:
             threads.barrier(body)  # The last slab may still be read.
@@ -129,7 +131,7 @@ class _Query:
 
         body.loops.fold(0, len(sums), sums, finish)
 
-    def _dot(self, left: Sequence[Lanes], right: Sequence[Lanes]) -> Lanes:
+    def _dot(self, left: Sequence[VectorValue], right: Sequence[VectorValue]) -> VectorValue:
         total = left[0] * right[0]
         for x, y in zip(left[1:], right[1:], strict=True):
             total = self.body.arithmetic.multiply_add(x, y, total)
@@ -155,7 +157,7 @@ class _Query:
             body.apply(EXP_NONPOSITIVE, body.apply("sub", x, peak)) for x in (old_peak, *found)
         )
         add = body.arithmetic.multiply_add
-        total = add(total, shrink, functools.reduce(Lanes.__add__, weights))
+        total = add(total, shrink, functools.reduce(VectorValue.__add__, weights))
         shrink, *weights = (lanes.splat(x, width) for x in (shrink, *weights))
         parts = (
             self._dot(weights, [values.get(key * features + n, width) for key in keys])

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiner
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import ptx, threads
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES
 from fusion_mlir.codegen.gpu.threads import Shared, clamped, power_of_two
-from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.dtypes import FLOATS
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import FLOATS
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import gpu_choice, nests, terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
@@ -82,7 +82,7 @@ def _sides(contraction: Contraction, target: Target) -> tuple[_Side, _Side]:
         down = _Side(down.threads, 8)
     if is_large and estimate(columns) > across.length and target.kind == "cuda":
         across = _Side(across.threads, 8)
-        if down.length == 128 and estimate(count(contraction.kernel.reduced)) > _SHALLOW:
+        if down.length == 128 and estimate(count(contraction.kernel.reduction_axes)) > _SHALLOW:
             down = _Side(8, 16)  # Fewer loads from shared memory for each product.
     return down, across
 
@@ -90,11 +90,11 @@ def _sides(contraction: Contraction, target: Target) -> tuple[_Side, _Side]:
 def contraction_launch(contraction: Contraction, target: Target) -> Launch:
     down, across = _sides(contraction, target)
     staged = [
-        (term, variable, side, runs_along_depth(term, variable, contraction.kernel.reduced))
+        (term, variable, side, runs_along_depth(term, variable, contraction.kernel.reduction_axes))
         for variable, side in ((contraction.row, down), (contraction.column, across))
         for term in contraction.side(variable)
     ]
-    kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduced)
+    kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
     contraction = attrs.evolve(contraction, kernel=kernel)
     merged = [*contraction.side(contraction.row), *contraction.side(contraction.column)]
     itemsizes = [threads.carrier(term.dtype).itemsize for term in merged]
@@ -108,7 +108,7 @@ def contraction_launch(contraction: Contraction, target: Target) -> Launch:
     is_ragged = sizes.exact_quotient(extent(contraction.column), width) is None
     run = 1 if is_ragged and estimate(extent(depth)) <= _SHALLOW else width
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         thread = threads.thread_number(body, size)
         point, top, left = locate_tile(contraction, down.length, across.length, group)
         corners = {contraction.row: top, contraction.column: left}
@@ -132,7 +132,7 @@ class _Stage:
 
     def __init__(
         self,
-        body: Body,
+        body: KernelEmitter,
         term: Term,
         variable: Symbol,
         depth: Symbol,
@@ -175,12 +175,12 @@ class _Stage:
     def _address(self, number: Size, layer: Size, place: Size) -> Size:
         return (number % 2 * self._slab + layer) * (self._length + _PADDING) + place
 
-    def put(self, number: Size, fetched: Sequence[Lanes]) -> None:
+    def put(self, number: Size, fetched: Sequence[VectorValue]) -> None:
         for (layer, place), x in zip(self._items, fetched, strict=True):
             for lane, part in enumerate(threads.apart(x) if self._along_depth else [x]):
                 self._shared.put(self._address(number, layer + lane, place), part)
 
-    def get(self, number: Size, layer: Size, place: Size, width: int) -> Lanes:
+    def get(self, number: Size, layer: Size, place: Size, width: int) -> VectorValue:
         return self._shared.get(self._address(number, layer, place), width)
 
     def __len__(self) -> int:
@@ -191,7 +191,7 @@ class _Stage:
 class _Tile:
     """One thread's part of a tile: runs of `height` rows and `width` columns, among the others'."""
 
-    body: Body
+    body: KernelEmitter
     contraction: Contraction
     stages: Sequence[_Stage]
     down: _Side
@@ -218,7 +218,7 @@ class _Tile:
         return [own + n for n in range(0, self.across.length, self.across.threads * self.width)]
 
     def sums(self, slab: int) -> State:
-        body, [depth] = self.body, self.contraction.kernel.reduced
+        body, [depth] = self.body, self.contraction.kernel.reduction_axes
         combiner = Combiner(body, self.contraction.reduction, self.width)
         zeros = [*combiner.start()] * (self.down.share * len(self._columns))
         length = self.point.resolve(extent(depth))
@@ -263,10 +263,10 @@ class _Tile:
         put(length // slab, state[len(zeros) :])
         return add_layers(length // slab, length % slab, state[: len(zeros)])
 
-    def _operands(self, number: Size, layer: Size) -> tuple[list[dict[Term, Lanes]], ...]:
+    def _operands(self, number: Size, layer: Size) -> tuple[list[dict[Term, VectorValue]], ...]:
         """The staged terms in one layer, for each of the thread's rows and vectors of columns."""
-        rows: list[dict[Term, Lanes]] = [{} for _ in range(self.down.share)]
-        columns: list[dict[Term, Lanes]] = [{} for _ in self._columns]
+        rows: list[dict[Term, VectorValue]] = [{} for _ in range(self.down.share)]
+        columns: list[dict[Term, VectorValue]] = [{} for _ in self._columns]
         for stage in self.stages:
             if stage.variable == self.contraction.row:
                 runs = map(self._row, range(0, self.down.share, self.height))
@@ -293,12 +293,12 @@ class _Tile:
 
 
 def finish_vector(
-    body: Body,
+    body: KernelEmitter,
     contraction: Contraction,
     point: Point,
     row: Size,
     column: Size,
-    sums: Lanes,
+    sums: VectorValue,
     *,
     down: bool = False,
 ) -> None:

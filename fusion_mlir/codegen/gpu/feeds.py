@@ -7,19 +7,19 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.codegen import lanes, vectors
-from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import ptx
 from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, Tile
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, gpu_memory, is_aligned_run
-from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import INT32, INT64
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.codegen.lanes import VectorValue
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import INT32, INT64
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, scratch
-from fusion_mlir.kernels.terms import Apply, Constant, Inside, Load, Rewriter, Term
+from fusion_mlir.kernels.terms import Apply, Constant, Inside, Load, Term, TermRewriter
 
 
 def half_factors(contraction: Contraction) -> tuple[Term, Term] | None:
@@ -50,7 +50,7 @@ class Feed:
 
     def copy(
         self,
-        body: Body,
+        body: KernelEmitter,
         point: Point,
         start: Size,
         corner: tuple[Size, Size],
@@ -79,7 +79,7 @@ class Feed:
             )
 
 
-def _all_nonnegative(body: Body, margins: Sequence[Size]) -> Lanes:
+def _all_nonnegative(body: KernelEmitter, margins: Sequence[Size]) -> VectorValue:
     """In 32 bits where that is safe: a convolution's many margins would hold up the products."""
     holds = body.constant(True, dtypes.BOOL, 1)
     for margin in margins:
@@ -108,7 +108,9 @@ def feed_for(
     # Only the last chunk of a split sum is shorter than the first.
     longest = sizes.substitute(extent(depth), dict.fromkeys(batch, 0))
     padded = Symbol("#padded", sizes.ceildiv(longest, CHUNK) * CHUNK)
-    value = Rewriter({depth: padded.expr}, may_stray=padded.extent != extent(depth))(factor)
+    value = TermRewriter({depth: padded.expr}, maybe_out_of_bounds=padded.extent != extent(depth))(
+        factor
+    )
     real = terms.inside([extent(depth) - 1 - padded.expr])
     value = terms.apply("select", real, value, terms.constant(0, factor.dtype))
     nest = (*(each for each in batch if each in value.variables), variable, padded)
@@ -129,7 +131,7 @@ def is_in_chunks(access: Load, variable: Symbol) -> bool:
 
 def _direct(factor: Term, variable: Symbol, depth: Symbol, along_depth: bool) -> Feed | None:
     match factor:
-        case Load(may_stray=False):
+        case Load(maybe_out_of_bounds=False):
             load, margins = factor, tuple[Size, ...]()
         case Apply(
             name="select", operands=(Inside() as inside, Load() as load, Constant() as fill)

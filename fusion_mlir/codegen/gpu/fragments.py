@@ -12,15 +12,15 @@ import attrs
 from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
-from fusion_mlir.codegen.body import Body
+from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu import ptx
 from fusion_mlir.codegen.gpu.memory import gpu_memory
 from fusion_mlir.codegen.gpu.threads import Shared
-from fusion_mlir.codegen.lanes import Lanes, register_type
+from fusion_mlir.codegen.lanes import VectorValue, register_type
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import FLOAT32, INT32, INT64, DType
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import FLOAT32, INT32, INT64, DType
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import gpu_choice
 
 LINE, CHUNK = 64, gpu_choice.CHUNK  # In elements.
@@ -51,7 +51,7 @@ class Tile:
             return line, chunk * CHUNK
         return line // LINE * LINE + chunk * CHUNK, line % LINE
 
-    def address(self, body: Body, line: Size, chunk: Size) -> ir.Value:
+    def address(self, body: KernelEmitter, line: Size, chunk: Size) -> ir.Value:
         sides = [body.loops.index(side) for side in (chunk, line % 8)]
         moved = body.loops.hoisted(sides, lambda: arith.xori(*sides), ("xor", *sides))
         place = self.start + line * LINE_BYTES + body.loops.name(moved, 8) * 16
@@ -66,8 +66,8 @@ def _registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + n}" for n in range(count)) + "}"
 
 
-def _sums(values: Sequence[ir.Value]) -> list[Lanes]:
-    return [Lanes(value, FLOAT32, 1) for value in values]
+def _sums(values: Sequence[ir.Value]) -> list[VectorValue]:
+    return [VectorValue(value, FLOAT32, 1) for value in values]
 
 
 def place_of_sum(number: int, lane: Size) -> tuple[Size, Size]:
@@ -75,7 +75,9 @@ def place_of_sum(number: int, lane: Size) -> tuple[Size, Size]:
     return lane // 4 + number // 2 % 2 * 8, number // 4 * 8 + lane % 4 * 2 + number % 2
 
 
-def load_square(body: Body, tile: Tile, place: Size, layer: Size, lane: Size) -> list[ir.Value]:
+def load_square(
+    body: KernelEmitter, tile: Tile, place: Size, layer: Size, lane: Size
+) -> list[ir.Value]:
     """A warp's registers for 16 rows or columns by 16 layers."""
     line, chunk = tile.line_and_chunk(place + lane // 8 % 2 * 8, layer + lane // 16 * 8)
     turned = "" if tile.along_depth else ".trans"
@@ -99,7 +101,7 @@ def multiply_squares(
     return _sums([x for given, old in halves for x in ptx.assembly(text, given, updated=old)])
 
 
-def _descriptor(body: Body, tile: Tile, place: Size, layer: int) -> ir.Value:
+def _descriptor(body: KernelEmitter, tile: Tile, place: Size, layer: int) -> ir.Value:
     line, chunk = tile.line_and_chunk(place, layer)
     between_blocks, between_periods, is_permuted = LINE * LINE_BYTES // 16, PERIOD // 16, 1
     layout = between_blocks << 16 | between_periods << 32 | is_permuted << 62
@@ -109,7 +111,7 @@ def _descriptor(body: Body, tile: Tile, place: Size, layer: int) -> ir.Value:
 
 
 def start_product(
-    body: Body,
+    body: KernelEmitter,
     sums: State | int,
     left: Tile | Sequence[ir.Value],
     top: Size,
@@ -156,12 +158,14 @@ def as_factor(sums: State, dtype: DType) -> list[ir.Value]:
     return [ptx.assembly(text, pair, results=[word], is_pure=True)[0] for pair in pairs]
 
 
-def paired(x: Lanes, y: Lanes) -> Lanes:
+def paired(x: VectorValue, y: VectorValue) -> VectorValue:
     """Two neighbouring sums as a vector."""
-    return Lanes(vector.from_elements(register_type(FLOAT32, 2), [x.value, y.value]), FLOAT32, 2)
+    return VectorValue(
+        vector.from_elements(register_type(FLOAT32, 2), [x.value, y.value]), FLOAT32, 2
+    )
 
 
-def tile_space(body: Body, size: int) -> tuple[Shared, Size]:
+def tile_space(body: KernelEmitter, size: int) -> tuple[Shared, Size]:
     """Shared memory with room for `size` bytes of tiles, and the address at which those start."""
     shared = Shared.of(body, FLOAT32, (size + PERIOD) // 4)
     start = gpu_memory(body.memory).byte_address(shared.buffer, 0)

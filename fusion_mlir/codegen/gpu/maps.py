@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
 from fusion_mlir.codegen.gpu.threads import Shared, clamped
-from fusion_mlir.codegen.launches import Launch
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, nests, terms
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
@@ -29,11 +29,15 @@ _STRIDE = _TILE + 1
 
 
 def map_launch(kernel: Kernel, target: Target) -> Launch:
-    kernel = nests.tidy(kernel)
+    kernel = nests.canonicalize_loops(kernel)
     across = choice.transposed_variable(kernel, target)
     if across is not None and estimate(extent(across)) >= _TILE // 4:
         return _transposing_map(kernel, across, target)
-    kernel, variable = nests.merge(kernel, kernel.kept) if kernel.kept else (kernel, Symbol("#", 1))
+    kernel, variable = (
+        nests.merge(kernel, kernel.parallel_axes)
+        if kernel.parallel_axes
+        else (kernel, Symbol("#", 1))
+    )
     length, values = extent(variable), [store.value for store in kernel.stores]
     width = repeats = 1
     if not sizes.is_less(length, _SMALL):
@@ -44,7 +48,7 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
             repeats = max(1, min(8, _BYTES_IN_FLIGHT // (width * max(itemsize, 2))))
     size, items = threads.most_threads(target), length // width
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         thread = threads.thread_number(body, size)
 
         def whole_vectors() -> None:
@@ -76,15 +80,18 @@ class _Vector(NamedTuple):
 
 
 def _transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
-    inner, size = kernel.kept[-1], threads.most_threads(target) // 2
+    inner, size = kernel.parallel_axes[-1], threads.most_threads(target) // 2
     loads = _fitting(choice.transposed_loads(kernel, across), target)
     others = [access for access in kernel.accesses if access not in loads]
     read_width = threads.exact_width(loads, across, target)
     write_width = threads.exact_width(others, inner, target)
     steps = {v: Symbol(f"{v.name}t", sizes.ceildiv(extent(v), _TILE)) for v in (across, inner)}
-    nest = [*(variable for variable in kernel.kept if variable not in steps), *steps.values()]
+    nest = [
+        *(variable for variable in kernel.parallel_axes if variable not in steps),
+        *steps.values(),
+    ]
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         thread, tile = threads.thread_number(body, size), Point().within(nest, group)
 
         def vector(start: Size, slow: Symbol, fast: Symbol, width: int) -> _Vector:

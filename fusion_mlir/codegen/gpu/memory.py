@@ -7,13 +7,13 @@ from iree.compiler.dialects import arith, llvm, memref, vector
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.gpu import ptx
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.memory import Memory
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.kernels.terms import MemRef
 
 ACCESS_BYTES = 16
 
@@ -28,9 +28,9 @@ def is_aligned_run(address: Size, width: int) -> bool:
 class GpuMemory(Memory):
     """No access moves out of its block, since a branch may be what keeps it in bounds."""
 
-    def allocate(self, name: str, dtype: DType, size: int) -> Buffer:
+    def allocate(self, name: str, dtype: DType, size: int) -> MemRef:
         """Memory that the threads of a group share."""
-        buffer = Buffer(name, dtype, size, "stack")
+        buffer = MemRef(name, dtype, size, "stack")
         space = ir.Attribute.parse("#gpu.address_space<workgroup>")
         type_ = ir.MemRefType.get([size], lanes.storage_type(dtype), memory_space=space)
         reference = self._loops.hoisted(
@@ -39,7 +39,7 @@ class GpuMemory(Memory):
         self.bind(buffer, reference, 0, written=True)
         return buffer
 
-    def byte_address(self, buffer: Buffer, address: Size) -> Size:
+    def byte_address(self, buffer: MemRef, address: Size) -> Size:
         """Where an element is, for instructions that take a pointer."""
         reference = self._bindings[buffer].reference
         start = self._loops.hoisted(
@@ -47,7 +47,7 @@ class GpuMemory(Memory):
         )
         return self._loops.name(start) + address * buffer.dtype.itemsize
 
-    def load_shared(self, buffer: Buffer, address: Size, width: int) -> Lanes:
+    def load_shared(self, buffer: MemRef, address: Size, width: int) -> VectorValue:
         """An aligned vector on CUDA. Only in bytes does a constant offset join the instruction."""
         place = self.byte_address(buffer, address)
         offset = dict(sizes.terms_of(place)).get((), 0)
@@ -57,7 +57,7 @@ class GpuMemory(Memory):
         moved = llvm.getelementptr(pointer, base, [], [offset], byte, llvm.GEPNoWrapFlags.none)
         type_ = lanes.register_type(buffer.dtype, width)
         value = llvm.load(type_, moved, alignment=_alignment(buffer, width))
-        return Lanes(value, buffer.dtype, width)
+        return VectorValue(value, buffer.dtype, width)
 
     def _is_whole(self, address: Size, width: int, count: Size | None) -> bool:
         regular = self._indices.split(address)[1] == vectors.lane(width)
@@ -75,13 +75,13 @@ class GpuMemory(Memory):
 
     def load(
         self,
-        buffer: Buffer,
+        buffer: MemRef,
         address: Size,
         width: int = 1,
         count: Size | None = None,
         *,
-        may_stray: bool = False,
-    ) -> Lanes:
+        maybe_out_of_bounds: bool = False,
+    ) -> VectorValue:
         uniform, varying = self._indices.split(address)
         type_ = lanes.widened(lanes.storage_type(buffer.dtype), width)
 
@@ -95,18 +95,25 @@ class GpuMemory(Memory):
 
         clampable = isinstance(buffer.size, int) and buffer.size > 0 and buffer.size % width == 0
         if varying == 0:
-            value, width = memref.load(*place(uniform, 1, may_stray)), 1
-        elif self._is_whole(address, width, count) and (clampable or not may_stray):
+            value, width = memref.load(*place(uniform, 1, maybe_out_of_bounds)), 1
+        elif self._is_whole(address, width, count) and (clampable or not maybe_out_of_bounds):
             alignment = _alignment(buffer, width)
-            value = vector.load(type_, *place(uniform, width, may_stray), alignment=alignment)
+            value = vector.load(
+                type_, *place(uniform, width, maybe_out_of_bounds), alignment=alignment
+            )
         else:
-            bounded = may_stray or count is not None
+            bounded = maybe_out_of_bounds or count is not None
             places = [place(at, 1, bounded) for at in self._each_lane(address, width)]
             value = vector.from_elements(type_, [memref.load(*each) for each in places])
         return self._arithmetic.from_storage(value, buffer.dtype, width)
 
     def store(
-        self, buffer: Buffer, address: Size, x: Lanes, width: int = 1, count: Size | None = None
+        self,
+        buffer: MemRef,
+        address: Size,
+        x: VectorValue,
+        width: int = 1,
+        count: Size | None = None,
     ) -> None:
         value = self._arithmetic.to_storage(lanes.splat(x, width))
         if width == 1:
@@ -122,7 +129,7 @@ class GpuMemory(Memory):
 
                 self._loops.when_positive(1 if count is None else count - lane, store_lane)
 
-    def combine_atomically(self, buffer: Buffer, address: Size, kind: str, x: Lanes) -> None:
+    def combine_atomically(self, buffer: MemRef, address: Size, kind: str, x: VectorValue) -> None:
         def exactly(name: str) -> State:
             memref.atomic_rmw(arith.AtomicRMWKind[name], x.value, *self._place(buffer, address))
             return ()
@@ -143,7 +150,7 @@ class GpuMemory(Memory):
             self._loops.branch((~is_tiny).value, (), quickly)
 
 
-def _alignment(buffer: Buffer, width: int) -> int:
+def _alignment(buffer: MemRef, width: int) -> int:
     return min(ACCESS_BYTES, width * buffer.dtype.itemsize)
 
 

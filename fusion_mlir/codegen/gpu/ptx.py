@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
 
-from fusion_mlir.codegen.lanes import Lanes, register_type, splat
-from fusion_mlir.graph.dtypes import INT32, UINT32, UINT64
+from fusion_mlir.codegen.lanes import VectorValue, register_type, splat
+from fusion_mlir.ir.dtypes import INT32, UINT32, UINT64
 
 WARP = 32
 
@@ -43,22 +43,22 @@ def assembly(
     return [llvm.extractvalue(type_, op.result, [n]) for n, type_ in enumerate(types)]
 
 
-def instruction(text: str, *operands: Lanes) -> Lanes:
+def instruction(text: str, *operands: VectorValue) -> VectorValue:
     """Arithmetic on scalars, whose result is of the first operand's type."""
     values = [x.value for x in operands]
     [value] = assembly(text, values, results=[values[0].type], is_pure=True)
-    return Lanes(value, operands[0].dtype, 1)
+    return VectorValue(value, operands[0].dtype, 1)
 
 
-def opaque(x: Lanes) -> Lanes:
+def opaque(x: VectorValue) -> VectorValue:
     """A float with its origin hidden from LLVM. It costs no instruction."""
     bits = x.bits
     [zero] = assembly("mov.b32 $0, 0;", results=[register_type(INT32, 1)], is_pure=True)
-    hidden = splat(Lanes(zero, INT32, 1).convert(bits.dtype), x.width)
+    hidden = splat(VectorValue(zero, INT32, 1).convert(bits.dtype), x.width)
     return (bits | hidden).view(x.dtype)
 
 
-def shuffle(x: Lanes, mode: str, operand: Lanes, threads: int) -> Lanes:
+def shuffle(x: VectorValue, mode: str, operand: VectorValue, threads: int) -> VectorValue:
     """`x` from another of the `threads` of a warp, as `shfl.sync` picks it."""
     if x.dtype.itemsize == 8:
         bits = x.view(UINT64)
@@ -69,4 +69,4 @@ def shuffle(x: Lanes, mode: str, operand: Lanes, threads: int) -> Lanes:
         return (low | high << 32).view(x.dtype)
     text = f"shfl.sync.{mode}.b32 $0, $1, $2, {WARP - 1}, {(1 << threads) - 1};"
     [value] = assembly(text, [x.value, operand.value], results=[x.value.type])
-    return Lanes(value, x.dtype, 1)
+    return VectorValue(value, x.dtype, 1)

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiners
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.threads import Member, Teams, clamped, power_of_two
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.kernels import deviations, gpu_choice, nests, splitting, terms
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.kernels import gpu_choice, nests, splitting, terms, variance
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import Load, Reduce, Term
@@ -35,8 +35,8 @@ _COLUMNS = 32
 
 def teams_for(kernel: Kernel, length: Size, share: int, target: Target, *, adjacent: bool) -> Teams:
     """Teams whose members take about `share` elements each, of rows of this length."""
-    most, rows = threads.most_threads(target), count(kernel.kept)
-    room = most if adjacent else most // power_of_two(extent(kernel.kept[-1]), _COLUMNS)
+    most, rows = threads.most_threads(target), count(kernel.parallel_axes)
+    room = most if adjacent else most // power_of_two(extent(kernel.parallel_axes[-1]), _COLUMNS)
     size = power_of_two(sizes.ceildiv(length, share), room)
     if not adjacent and sizes.is_less(4 * ENOUGH_THREADS, rows) and gpu_choice.is_short(length):
         size = 1
@@ -50,15 +50,15 @@ def is_too_long(length: Size, teams: Teams, target: Target) -> bool:
 
 
 def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
-    kernel = nests.tidy(kernel)
+    kernel = nests.canonicalize_loops(kernel)
     phases = splitting.separate_phases(kernel)
     if not kernel.reductions:
         return [map_launch(each, target) for each in phases]
     adjacent = gpu_choice.runs_along_rows(kernel)
-    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     length = extent(variable)
     teams = teams_for(kernel, length, 8, target, adjacent=adjacent)
-    busy = count(kernel.kept) * teams.size
+    busy = count(kernel.parallel_axes) * teams.size
     # Splitting dependent reductions takes two launches for each, so it needs a proof of idleness.
     idle = (
         sizes.is_less(busy, ENOUGH_THREADS)
@@ -71,7 +71,7 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     if len(phases) == 1:
         chunk = teams.size * _chunk_share(kernel, teams)
         partial, ending = splitting.split_reduction(kernel, chunk)
-    elif (found := deviations.split_variance(kernel, teams.size * _RESIDENT)) is not None:
+    elif (found := variance.split_variance(kernel, teams.size * _RESIDENT)) is not None:
         partial, ending = found
     else:
         return [launch for each in phases for launch in reduction_launches(each, target)]
@@ -88,7 +88,7 @@ def _chunk_share(kernel: Kernel, teams: Teams) -> int:
     if not isinstance(points := kernel.points, int):
         return _SHARE
     # With less, the launch that ends the chunks would have the longer loop.
-    balanced = math.isqrt(estimate(count(kernel.reduced))) // teams.size
+    balanced = math.isqrt(estimate(count(kernel.reduction_axes))) // teams.size
     return power_of_two(max(points // ENOUGH_THREADS, balanced, _LEAST_SHARE), _SHARE)
 
 
@@ -103,13 +103,15 @@ def reduction_launch(kernel: Kernel, length: Size, target: Target, *, adjacent: 
 def _suits_small_teams(kernel: Kernel, target: Target) -> bool:
     """Those exchange less, but need many rows, and more registers than Vulkan keeps well."""
     loads = [x for x in terms.walk(store.value for store in kernel.stores) if isinstance(x, Load)]
-    loaded = sum(x.dtype.itemsize for x in loads if not x.variables.isdisjoint(kernel.reduced))
+    loaded = sum(
+        x.dtype.itemsize for x in loads if not x.variables.isdisjoint(kernel.reduction_axes)
+    )
     is_busy = estimate(kernel.points) >= _RESIDENT * ENOUGH_THREADS
     return is_busy and loaded <= 4 and (target.kind == "cuda" or max(kernel.phases.values()) == 1)
 
 
 def _width(kernel: Kernel, adjacent: bool, target: Target) -> int:
-    return threads.exact_width(_roots(kernel), kernel.reduced[0], target) if adjacent else 1
+    return threads.exact_width(_roots(kernel), kernel.reduction_axes[0], target) if adjacent else 1
 
 
 def _roots(kernel: Kernel) -> list[Term]:
@@ -118,16 +120,18 @@ def _roots(kernel: Kernel) -> list[Term]:
 
 def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
     width, side_by_side = _width(kernel, teams.adjacent, target), 1
-    if not teams.adjacent and teams.size == 1 and isinstance(extent(kernel.reduced[0]), int):
-        side_by_side = threads.exact_width(_roots(kernel), kernel.kept[-1], target)
-    rows = count(kernel.kept) // side_by_side
+    if not teams.adjacent and teams.size == 1 and isinstance(extent(kernel.reduction_axes[0]), int):
+        side_by_side = threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target)
+    rows = count(kernel.parallel_axes) // side_by_side
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         member = Member(body, teams, target)
         number = group * teams.count + member.team
-        point = Point().within(kernel.kept, clamped(body, number, rows) * side_by_side)
+        point = Point().within(kernel.parallel_axes, clamped(body, number, rows) * side_by_side)
         if side_by_side > 1:
-            point = point.along(kernel.kept[-1], point.bindings[kernel.kept[-1]], side_by_side)
+            point = point.along(
+                kernel.parallel_axes[-1], point.bindings[kernel.parallel_axes[-1]], side_by_side
+            )
         _Row(body, kernel, member, teams.size, width, point, rows - number).emit()
 
     return Launch.of(kernel, sizes.ceildiv(rows, teams.count), emit, teams.threads)
@@ -140,7 +144,7 @@ class _Row:
     Its vectors run along the row, `width` long, or across the neighbouring rows of `point`.
     """
 
-    body: Body
+    body: KernelEmitter
     kernel: Kernel
     member: Member
     team_size: int
@@ -150,7 +154,7 @@ class _Row:
 
     @property
     def _vectors(self) -> Size:
-        return self.point.resolve(extent(self.kernel.reduced[0])) // self.width
+        return self.point.resolve(extent(self.kernel.reduction_axes[0])) // self.width
 
     @property
     def _lanes(self) -> int:
@@ -162,7 +166,7 @@ class _Row:
         for step in range(steps):
             place = (first + step) * self.team_size + self.member.rank
             start = clamped(self.body, place, self._vectors) * self.width
-            point = self.point.along(self.kernel.reduced[0], start, self.width)
+            point = self.point.along(self.kernel.reduction_axes[0], start, self.width)
             point = attrs.evolve(point, width=self._lanes)
             items.append((self._vectors - place, point))
         return items

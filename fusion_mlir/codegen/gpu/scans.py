@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import combine
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import reductions, threads
 from fusion_mlir.codegen.gpu.threads import Member, Teams, clamped, power_of_two
-from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import gpu_choice, nests, splitting, unfolding
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel
@@ -27,12 +27,12 @@ _LARGEST_TEAM = 128
 
 
 def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
-    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     kernel = nests.coalesce(kernel)
     length, adjacent = extent(variable), gpu_choice.runs_along_rows(kernel)
     teams = _teams(kernel, length, adjacent, target)
     chunk = teams.size * _BATCH * _BATCHES_PER_CHUNK
-    idle = sizes.is_less(4 * count(kernel.kept) * teams.size, reductions.ENOUGH_THREADS)
+    idle = sizes.is_less(4 * count(kernel.parallel_axes) * teams.size, reductions.ENOUGH_THREADS)
     is_long = not sizes.is_nonnegative(2 * chunk - length)
     gains = is_long and (idle or reductions.is_too_long(length, teams, target))
     if not (may_split and gains and gpu_choice.is_regroupable(_scan(kernel))):
@@ -54,11 +54,11 @@ def _teams(kernel: Kernel, length: Size, adjacent: bool, target: Target) -> Team
     size = reductions.teams_for(kernel, length, _BATCH, target, adjacent=adjacent).size
     size = min(size, _LARGEST_TEAM) if gpu_choice.is_regroupable(_scan(kernel)) else 1
     room = threads.most_threads(target) // size
-    return Teams(size, power_of_two(count(kernel.kept), room), adjacent)
+    return Teams(size, power_of_two(count(kernel.parallel_axes), room), adjacent)
 
 
 def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
-    [variable], scan, rows = kernel.reduced, _scan(kernel), count(kernel.kept)
+    [variable], scan, rows = kernel.reduction_axes, _scan(kernel), count(kernel.parallel_axes)
     batch = power_of_two(sizes.ceildiv(extent(variable), teams.size), _BATCH)
     batch = batch if isinstance(extent(variable), int) else _BATCH
     # A member joins `run` consecutive elements by itself.
@@ -66,10 +66,10 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
     # Neighbouring threads should touch neighbouring addresses, so runs pass through shared memory.
     is_redealt = teams.adjacent and min(teams.size, run) > 1
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         member, join = Member(body, teams, target), functools.partial(combine, body, scan.kind)
         number = group * teams.count + member.team
-        row = Point().within(kernel.kept, clamped(body, number, rows))
+        row = Point().within(kernel.parallel_axes, clamped(body, number, rows))
         length = row.resolve(extent(variable))
         neutral = body.evaluate(unfolding.neutral(scan.kind, scan.dtype), Point())
         start = body.evaluate(scan.operands[1], row.at({}))
@@ -82,7 +82,7 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
             threads.load_ahead(body, [scan.operands[0]], points)
             own: State = [body.evaluate(scan.operands[0], point) for point in points]
             own = member.redealt(own, into_runs=True) if is_redealt else own
-            [carry], joined = state, list[Lanes]()
+            [carry], joined = state, list[VectorValue]()
             for begin in range(0, batch, run):
                 running = list(itertools.accumulate(own[begin : begin + run], join))
                 before, total = member.scan(running[-1], neutral, join)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import combine
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
 from fusion_mlir.codegen.gpu.memory import gpu_memory
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.dtypes import INT32
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import INT32
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import gpu_choice, indices, nests, terms
 from fusion_mlir.kernels.indices import count
 from fusion_mlir.kernels.kernel import Kernel, Store
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 # Up to this many updates in a row are quickest in order.
@@ -25,26 +25,30 @@ _FEW = 16
 
 def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
     kernel = nests.coalesce(kernel)
-    [store], updates = kernel.stores, count(kernel.reduced)
+    [store], updates = kernel.stores, count(kernel.reduction_axes)
     if not sizes.is_nonnegative(_FEW - updates):
         if store.kind == "assign":
             return _last_wins(kernel, target)
         if gpu_choice.has_atomic(store, target):
             return [_in_parallel(kernel, store, target)]
 
-    def in_order(body: Body, row: Point) -> None:
-        body.loops.each(0, updates, lambda n: _update(body, store, row.within(kernel.reduced, n)))
+    def in_order(body: KernelEmitter, row: Point) -> None:
+        body.loops.each(
+            0, updates, lambda n: _update(body, store, row.within(kernel.reduction_axes, n))
+        )
 
-    return [_launch(kernel, kernel.kept, in_order, target)]
+    return [_launch(kernel, kernel.parallel_axes, in_order, target)]
 
 
 def _last_wins(kernel: Kernel, target: Target) -> list[Launch]:
     """The updates of each place vote for the last among them, which then writes."""
     [store] = kernel.stores
     assert store.condition is not None
-    votes = Buffer("votes", INT32, store.target.buffer.size)
-    vote, winner = (terms.load(votes, store.target.address, may_stray=x) for x in (False, True))
-    own = terms.Position(INT32, indices=(indices.position(kernel.reduced),))
+    votes = MemRef("votes", INT32, store.target.buffer.size)
+    vote, winner = (
+        terms.load(votes, store.target.address, maybe_out_of_bounds=x) for x in (False, True)
+    )
+    own = terms.Position(INT32, indices=(indices.position(kernel.reduction_axes),))
     has_won = terms.apply("eq", winner, own, dtype=store.condition.dtype)
     rounds = [
         Store(vote, terms.constant(0, INT32), "assign", store.condition),
@@ -56,15 +60,21 @@ def _last_wins(kernel: Kernel, target: Target) -> list[Launch]:
 
 def _in_parallel(kernel: Kernel, store: Store, target: Target) -> Launch:
     adjacent = gpu_choice.runs_along_rows(kernel)
-    nest = kernel.kept + kernel.reduced if adjacent else kernel.reduced + kernel.kept
+    nest = (
+        kernel.parallel_axes + kernel.reduction_axes
+        if adjacent
+        else kernel.reduction_axes + kernel.parallel_axes
+    )
 
-    def visit(body: Body, point: Point) -> None:
+    def visit(body: KernelEmitter, point: Point) -> None:
         _update(body, store, point, atomic=True)
 
-    return _launch(Kernel(kernel.kept, kernel.reduced, (store,)), nest, visit, target)
+    return _launch(
+        Kernel(kernel.parallel_axes, kernel.reduction_axes, (store,)), nest, visit, target
+    )
 
 
-def _update(body: Body, store: Store, point: Point, *, atomic: bool = False) -> None:
+def _update(body: KernelEmitter, store: Store, point: Point, *, atomic: bool = False) -> None:
     kind, target = store.kind, store.target
     assert store.condition is not None and kind is not None
 
@@ -83,12 +93,15 @@ def _update(body: Body, store: Store, point: Point, *, atomic: bool = False) -> 
 
 
 def _launch(
-    kernel: Kernel, nest: Sequence[Symbol], visit: Callable[[Body, Point], None], target: Target
+    kernel: Kernel,
+    nest: Sequence[Symbol],
+    visit: Callable[[KernelEmitter, Point], None],
+    target: Target,
 ) -> Launch:
     """A thread for each point of `nest`."""
     size, points = threads.most_threads(target), count(nest)
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         place = group * size + threads.thread_number(body, size)
         body.loops.when_positive(
             points - place,

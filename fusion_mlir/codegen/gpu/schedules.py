@@ -12,16 +12,16 @@ from fusion_mlir.codegen.gpu.scans import scan_launches
 from fusion_mlir.codegen.gpu.scatters import scatter_launches
 from fusion_mlir.codegen.gpu.sorts import sort_launch
 from fusion_mlir.codegen.gpu.tensor_attention import tensor_attention_launches
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.errors import DeviceError
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import gpu_choice, nests, splitting
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count
 from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.kernels.terms import Buffer
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import VULKAN_REACH, Target
 
 # A tile adds no more terms than this one after another, which bounds its rounding errors.
@@ -31,7 +31,7 @@ _SHALLOW = 1024
 
 
 def launches(
-    schedule: str, kernels: Sequence[Kernel], results: Sequence[Buffer], target: Target
+    schedule: str, kernels: Sequence[Kernel], results: Sequence[MemRef], target: Target
 ) -> list[Launch]:
     if not kernels:  # The results are empty, but IREE wants them to come from a launch.
         return [Launch(1, lambda body, group: None, (), results, 1)]
@@ -43,12 +43,12 @@ def launches(
         _check_reach([*launch.reads, *launch.writes], [], target)
         return [launch]
     for kernel in kernels:
-        loops = count(kernel.kept), count(kernel.reduced)
+        loops = count(kernel.parallel_axes), count(kernel.reduction_axes)
         _check_reach([*kernel.reads, *kernel.writes], loops, target)
     return [launch for kernel in kernels for launch in _launches(kernel, target)]
 
 
-def _check_reach(buffers: Sequence[Buffer], loops: Sequence[Size], target: Target) -> None:
+def _check_reach(buffers: Sequence[MemRef], loops: Sequence[Size], target: Target) -> None:
     if target.kind != "vulkan":
         return
     needs = {"bytes": [b.size * b.dtype.itemsize for b in buffers], "elements": loops}
@@ -68,16 +68,22 @@ def _launches(kernel: Kernel, target: Target) -> list[Launch]:
             return [sort_launch(kernel, target)]
     if (contraction := gpu_choice.as_tiled(kernel, target)) is not None:
         return _contraction_launches(kernel, contraction, target)
-    return reduction_launches(kernel, target) if kernel.reduced else [map_launch(kernel, target)]
+    return (
+        reduction_launches(kernel, target)
+        if kernel.reduction_axes
+        else [map_launch(kernel, target)]
+    )
 
 
 def _contraction_launches(kernel: Kernel, whole: Contraction, target: Target) -> list[Launch]:
-    depth = count(kernel.reduced)
+    depth = count(kernel.reduction_axes)
     idle = sizes.is_less(4 * contractions.tile_count(whole, 64, 64), contractions.ENOUGH_TILES)
     chunk = _SHALLOW if idle else _DEEPEST
     if sizes.is_less(0, depth) and sizes.is_nonnegative(max(chunk, 2 * _SHALLOW) - depth):
         return _tiled(whole, target)
-    partial, ending = splitting.split_reduction(nests.merge(kernel, kernel.reduced)[0], chunk)
+    partial, ending = splitting.split_reduction(
+        nests.merge(kernel, kernel.reduction_axes)[0], chunk
+    )
     if (chunked := gpu_choice.as_tiled(partial, target)) is None:
         return reduction_launches(kernel, target)
     return [*_tiled(chunked, target), *reduction_launches(ending, target)]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
 from fusion_mlir.codegen.gpu.threads import Shared, clamped, power_of_two
-from fusion_mlir.codegen.launches import Launch
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import INT32
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import INT32
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import gpu_choice, nests, terms
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel
@@ -19,23 +19,23 @@ from fusion_mlir.targets import Target
 
 
 def sort_launch(kernel: Kernel, target: Target) -> Launch:
-    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     results = [term for term in kernel.terms if isinstance(term, Sorted)]
-    [value], length, rows = results[0].operands, extent(variable), count(kernel.kept)
+    [value], length, rows = results[0].operands, extent(variable), count(kernel.parallel_axes)
     key = sort_key(value, descending=results[0].descending)
     key = terms.cast(key, dtypes.UINT32) if key.dtype.itemsize < 4 else key
     size, padded = threads.most_threads(target), power_of_two(length, gpu_choice.LONGEST_SORT)
     # A group holds whole rows, and at least one pair for each thread.
     held = max(padded, 2 * size)
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         loops, thread = body.loops, threads.thread_number(body, size)
         keys, origins = Shared.of(body, key.dtype, held), Shared.of(body, INT32, held)
 
         def locate(turn: Size) -> tuple[Size, Size, Point]:
             slot = turn * size + thread
             row = (group * held + slot) // padded
-            point = Point().within(kernel.kept, clamped(body, row, rows))
+            point = Point().within(kernel.parallel_axes, clamped(body, row, rows))
             return slot, row, point.at({variable: clamped(body, slot % padded, length)})
 
         def fill(turn: Size) -> None:

@@ -13,9 +13,9 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.machine import Machine
-from fusion_mlir.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32
+from fusion_mlir.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32
 
 _DTYPES = {"f32": FLOAT32, "f64": FLOAT64, "i64": INT64}
 
@@ -24,12 +24,12 @@ def make_strict(block: ir.Block, machine: Machine) -> None:
     """Changes nothing on other targets."""
     if not machine.is_vulkan or machine.zero is None:
         return
-    zero = Lanes(machine.zero, INT32, 1)
+    zero = VectorValue(machine.zero, INT32, 1)
     rules = _RULES | _THROUGH_FLOAT64 if machine.target.has_float64 else _RULES
     for op in [op for op in _operations(block) if op.name in rules]:
         if (dtype := _DTYPES.get(str(op.operands[0].type))) is None:
             continue
-        operands = [Lanes(x, dtype, 1) for x in op.operands]
+        operands = [VectorValue(x, dtype, 1) for x in op.operands]
         with ir.InsertionPoint(op):
             replacement = rules[op.name](op, zero, *operands)
         if replacement is not None:
@@ -45,24 +45,26 @@ def _operations(block: ir.Block) -> Iterator[ir.Operation]:
                 yield from _operations(inner)
 
 
-def _hidden(x: Lanes, zero: Lanes) -> Lanes:
+def _hidden(x: VectorValue, zero: VectorValue) -> VectorValue:
     """A second exclusive or would undo that of `Machine.pin`, and NVIDIA miscompiles a sum here."""
     bits = x.bits
     return (bits | zero.convert(bits.dtype)).view(x.dtype)
 
 
-def _widened(x: Lanes, zero: Lanes) -> Lanes:
+def _widened(x: VectorValue, zero: VectorValue) -> VectorValue:
     """A float64 quotient or root of float32 operands rounds to the exact float32 one."""
     return _hidden(x.convert(FLOAT64), zero)
 
 
-def _is_nan(x: Lanes) -> Lanes:
+def _is_nan(x: VectorValue) -> VectorValue:
     bits = x.bits
     infinity = np.array(np.inf, x.dtype).view(bits.dtype)
     return bits & int(np.iinfo(bits.dtype).max) > int(infinity)
 
 
-def _compare(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
+def _compare(
+    op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue
+) -> VectorValue | None:
     """A choice between the very operands of its condition would become a minimum or maximum."""
     if op.attributes["predicate"].value == arith.CmpFPredicate.UNO:
         return _is_nan(x) if x.value == y.value else _is_nan(x) | _is_nan(y)
@@ -71,7 +73,9 @@ def _compare(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
     return None
 
 
-def _compare_integers(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes | None:
+def _compare_integers(
+    op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue
+) -> VectorValue | None:
     """By halves. Hiding the sides would do for Mesa, but NVIDIA's compiler can fail on that."""
     predicate = arith.CmpIPredicate(op.attributes["predicate"].value)
     if predicate in (arith.CmpIPredicate.eq, arith.CmpIPredicate.ne):
@@ -80,18 +84,18 @@ def _compare_integers(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lane
     low = [side.convert(UINT32) for side in (x, y)]
     by_high = arith.cmpi(predicate, *(half.value for half in high))
     by_low = arith.cmpi(arith.CmpIPredicate["u" + predicate.name[1:]], *(h.value for h in low))
-    return Lanes(arith.select(high[0].equals(high[1]).value, by_low, by_high), BOOL, 1)
+    return VectorValue(arith.select(high[0].equals(high[1]).value, by_low, by_high), BOOL, 1)
 
 
-def _shows_zero(x: Lanes) -> bool:
+def _shows_zero(x: VectorValue) -> bool:
     """Whether it is zero, or a choice of which one side is."""
     owner, sides = x.value.owner, [x.value]
     if not isinstance(owner, ir.Block) and owner.name == "arith.select":
         sides = list(owner.operands)[1:]
-    return any(Lanes(side, x.dtype, 1).known == 0 for side in sides)
+    return any(VectorValue(side, x.dtype, 1).known == 0 for side in sides)
 
 
-def _add_or_multiply(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> None:
+def _add_or_multiply(op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue) -> None:
     """`x + 0`, `x * 0` and `x - x` would be folded."""
     if _shows_zero(x):
         op.operands[0] = _hidden(x, zero).value
@@ -99,23 +103,23 @@ def _add_or_multiply(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> None:
         op.operands[1] = _hidden(y, zero).value
 
 
-def _divide(op: ir.Operation, zero: Lanes, x: Lanes, y: Lanes) -> Lanes:
+def _divide(op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue) -> VectorValue:
     dividend = _widened(x, zero) if _shows_zero(x) else x.convert(FLOAT64)
     return (dividend / _widened(y, zero)).convert(x.dtype)
 
 
-def _root(op: ir.Operation, zero: Lanes, x: Lanes) -> Lanes:
+def _root(op: ir.Operation, zero: VectorValue, x: VectorValue) -> VectorValue:
     return _widened(x, zero).map(math.sqrt).convert(x.dtype)
 
 
-_RULES: dict[str, Callable[..., Lanes | None]] = {
+_RULES: dict[str, Callable[..., VectorValue | None]] = {
     "arith.cmpf": _compare,
     "arith.cmpi": _compare_integers,
     "arith.addf": _add_or_multiply,
     "arith.subf": _add_or_multiply,
     "arith.mulf": _add_or_multiply,
 }
-_THROUGH_FLOAT64: dict[str, Callable[..., Lanes | None]] = {
+_THROUGH_FLOAT64: dict[str, Callable[..., VectorValue | None]] = {
     "arith.divf": _divide,
     "math.sqrt": _root,
 }

@@ -13,19 +13,19 @@ from collections.abc import Sequence
 import attrs
 from iree.compiler import ir
 
-from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import attention, contractions, feeds, fragments, ptx, threads
 from fusion_mlir.codegen.gpu.feeds import Feed
 from fusion_mlir.codegen.gpu.fragments import LINE, LINE_BYTES, STEP, Tile
 from fusion_mlir.codegen.gpu.maps import map_launch
-from fusion_mlir.codegen.lanes import Lanes
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.dtypes import FLOAT32, INT32, DType
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import FLOAT32, INT32, DType
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels.indices import estimate, extent
-from fusion_mlir.kernels.streaming import Stream
+from fusion_mlir.kernels.online_softmax import Stream
 from fusion_mlir.kernels.terms import Term
 from fusion_mlir.targets import Target
 
@@ -46,7 +46,7 @@ def tensor_attention_launches(
     sides = [feed for _, feed in fed]
     height = LINE if estimate(extent(scoring.row)) <= LINE else _HEIGHT
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         point, top = attention.locate_rows(stream, height, group)
         kind = _Warpgroups if target.architecture == "sm_90" else _Warps
         cores = kind(body, halves[0].dtype, threads.thread_number(body, 2 * height))
@@ -61,7 +61,7 @@ def tensor_attention_launches(
 class _Warps:
     """The two products by `mma.sync`."""
 
-    body: Body
+    body: KernelEmitter
     dtype: DType
     thread: Size
 
@@ -73,7 +73,7 @@ class _Warps:
         threads.barrier(self.body)
 
     def _add(self, sums: State, left: Sequence[ir.Value], right: Tile, layer: int) -> State:
-        lane, added = self.thread % ptx.WARP, list[Lanes]()
+        lane, added = self.thread % ptx.WARP, list[VectorValue]()
         for first in range(0, len(sums), 8):
             square = fragments.load_square(self.body, right, 2 * first, layer, lane)
             added += fragments.multiply_squares(sums[first : first + 8], left, square, self.dtype)
@@ -128,19 +128,19 @@ def _row_of(number: int) -> int:
     return number // 2 % 2
 
 
-def _larger(x: Lanes, y: Lanes) -> Lanes:
+def _larger(x: VectorValue, y: VectorValue) -> VectorValue:
     """A NaN need not become the peak: its own weight spoils the row."""
     return ptx.instruction("max.f32 $0, $1, $2;", x, y)
 
 
-def _weight(logit: Lanes, peak: Lanes) -> Lanes:
+def _weight(logit: VectorValue, peak: VectorValue) -> VectorValue:
     """The instruction's error is far below that of rounding the weight to 16 bits."""
     return ptx.instruction("ex2.approx.ftz.f32 $0, $1;", (logit - peak) * math.log2(math.e))
 
 
 @attrs.frozen
 class _Strip:
-    body: Body
+    body: KernelEmitter
     stream: Stream
     cores: _Warps
     point: Point
@@ -152,7 +152,7 @@ class _Strip:
         row, column = fragments.place_of_sum(number, thread % ptx.WARP)
         return self.top + thread // ptx.WARP * STEP + row, column
 
-    def _across_row(self, x: Lanes, join: threads.Join) -> Lanes:
+    def _across_row(self, x: VectorValue, join: threads.Join) -> VectorValue:
         for distance in (1, 2):
             x = join(x, ptx.shuffle(x, "bfly", self.body.constant(distance, INT32, 1), ptx.WARP))
         return x
@@ -225,13 +225,13 @@ class _Strip:
         weights = [_weight(x, peaks[_row_of(n)]) for n, x in enumerate(logits)]
         sums = [x * shrinks[_row_of(n)] for n, x in enumerate(sums)]
         sums = self.cores.start_mix(sums, fragments.as_factor(weights, self.cores.dtype), values)
-        added = (functools.reduce(Lanes.__add__, row) for row in by_row(weights))
+        added = (functools.reduce(VectorValue.__add__, row) for row in by_row(weights))
         totals = list(map(self.body.arithmetic.multiply_add, totals, shrinks, added))
         return [*peaks, *totals, *self.cores.complete(sums)]
 
     def _finish(self, totals: State, sums: State) -> None:
         body, stream = self.body, self.stream
-        whole = (self._across_row(total, Lanes.__add__) for total in totals)
+        whole = (self._across_row(total, VectorValue.__add__) for total in totals)
         scales = [1 / attention.divisor(body, stream, total) for total in whole]
         for n in range(0, len(sums), 2):
             pair = fragments.paired(*(x * scales[_row_of(n)] for x in sums[n : n + 2]))

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import contractions, feeds, fragments, ptx, threads
 from fusion_mlir.codegen.gpu.feeds import Feed
 from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, LINE_BYTES, STEP, Tile
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.threads import Shared
-from fusion_mlir.codegen.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.dtypes import FLOAT32, DType
-from fusion_mlir.graph.sizes import Size
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import FLOAT32, DType
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import nests, terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
@@ -50,20 +50,20 @@ def _plan(contraction: Contraction, target: Target) -> _Plan:
     tiles = estimate(contractions.tile_count(contraction, _HEIGHT, 128))
     if columns <= 64 or tiles < contractions.ENOUGH_TILES:
         return _Plan(64, 4, 3)
-    is_deep = estimate(count(contraction.kernel.reduced)) >= 2048
+    is_deep = estimate(count(contraction.kernel.reduction_axes)) >= 2048
     if target.architecture == "sm_90" and is_deep and tiles >= 4 * contractions.ENOUGH_TILES:
         return _Plan(256, 4, 2)
     return _Plan(128, 3, 2)
 
 
 def suits(contraction: Contraction, target: Target) -> bool:
-    lengths = extent(contraction.column), count(contraction.kernel.reduced)
+    lengths = extent(contraction.column), count(contraction.kernel.reduction_axes)
     is_large = min(map(estimate, lengths)) >= STEP
     return target.kind == "cuda" and is_large and feeds.half_factors(contraction) is not None
 
 
 def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launch]:
-    kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduced)
+    kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
     contraction = attrs.evolve(contraction, kernel=kernel)
     factors = feeds.half_factors(contraction)
     assert factors is not None
@@ -71,7 +71,7 @@ def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launc
     right_maps, right = feeds.feed_for(factors[1], contraction.batch, contraction.column, depth)
     plan = _plan(contraction, target)
 
-    def emit(body: Body, group: Size) -> None:
+    def emit(body: KernelEmitter, group: Size) -> None:
         thread = threads.thread_number(body, _THREADS)
         point, top, first = contractions.locate_tile(contraction, _HEIGHT, plan.width, group)
         kind = _Warpgroups if target.architecture == "sm_90" else _Warps
@@ -91,7 +91,7 @@ def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launc
 class _Warps:
     """`mma.sync`: each warp sums two strips of 16 rows, across half of the tile."""
 
-    body: Body
+    body: KernelEmitter
     plan: _Plan
     dtype: DType
     thread: Size

@@ -10,21 +10,21 @@ import attrs
 from iree.compiler.dialects import gpu, llvm
 
 from fusion_mlir.codegen import lanes, vectors
-from fusion_mlir.codegen.body import Body, Point
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import ptx
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, gpu_memory, is_aligned_run
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import terms
 from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Store
-from fusion_mlir.kernels.terms import Buffer, Load, Term
+from fusion_mlir.kernels.terms import Load, MemRef, Term
 from fusion_mlir.targets import Target
 
-Join: TypeAlias = Callable[[Lanes, Lanes], Lanes]
+Join: TypeAlias = Callable[[VectorValue, VectorValue], VectorValue]
 Merge: TypeAlias = Callable[[State, State], State]
 
 # How many partners a thread reads in one exchange through shared memory.
@@ -72,7 +72,7 @@ def exact_width(roots: Iterable[Term], variable: Symbol, target: Target) -> int:
     return width if sizes.exact_quotient(extent(variable), width) is not None else 1
 
 
-def clamped(body: Body, position: Size, count: Size) -> Size:
+def clamped(body: KernelEmitter, position: Size, count: Size) -> Size:
     """`position`, or if that is too far the last of `count`, which must be positive.
 
     A spare thread repeats another's loads, so that no branch stands between loads.
@@ -82,7 +82,7 @@ def clamped(body: Body, position: Size, count: Size) -> Size:
     return body.loops.name(body.loops.index(sizes.minimum(position, count - 1)), count)
 
 
-def load_ahead(body: Body, roots: Iterable[Term], points: Sequence[Point]) -> None:
+def load_ahead(body: KernelEmitter, roots: Iterable[Term], points: Sequence[Point]) -> None:
     """Starts the loads of all points before any is used, so that their waits overlap."""
     loads = [term for term in terms.walk(roots, points[0].known) if isinstance(term, Load)]
     for load in loads:
@@ -90,7 +90,9 @@ def load_ahead(body: Body, roots: Iterable[Term], points: Sequence[Point]) -> No
             body.evaluate(load, point)
 
 
-def store_if(body: Body, margins: Sequence[Size], stores: Sequence[Store], point: Point) -> None:
+def store_if(
+    body: KernelEmitter, margins: Sequence[Size], stores: Sequence[Store], point: Point
+) -> None:
     """Stores where all `margins` are positive. The values are computed in any case."""
     values = [body.evaluate(store.value, point) for store in stores]
 
@@ -102,11 +104,11 @@ def store_if(body: Body, margins: Sequence[Size], stores: Sequence[Store], point
         body.loops.when_positive(functools.reduce(sizes.minimum, margins), write)
 
 
-def apart(x: Lanes) -> list[Lanes]:
+def apart(x: VectorValue) -> list[VectorValue]:
     return [x] if x.width == 1 else [vectors.shuffle(x, x, [lane]) for lane in range(x.width)]
 
 
-def barrier(body: Body) -> None:
+def barrier(body: KernelEmitter) -> None:
     if body.arithmetic.machine.is_vulkan:
         gpu.barrier()
     else:  # IREE drops a `gpu.barrier` that only guards accesses through pointers.
@@ -114,7 +116,7 @@ def barrier(body: Body) -> None:
         llvm.call_intrinsic(None, "llvm.nvvm.barrier.cta.sync.aligned.all", [number], [], [])
 
 
-def thread_number(body: Body, count: int) -> Size:
+def thread_number(body: KernelEmitter, count: int) -> Size:
     return 0 if count == 1 else body.loops.name(gpu.thread_id(gpu.Dimension.x), count)
 
 
@@ -125,7 +127,7 @@ def carrier(dtype: DType) -> DType:
     return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtypes.INT32
 
 
-def carried(x: Lanes, dtype: DType) -> Lanes:
+def carried(x: VectorValue, dtype: DType) -> VectorValue:
     """`x` as its carrier, or a carrier as the `dtype` that it stands for."""
     return x.differs(0) if dtype == dtypes.BOOL else x.convert(dtype)
 
@@ -134,15 +136,15 @@ def carried(x: Lanes, dtype: DType) -> Lanes:
 class Shared:
     """An array that the threads of a group share."""
 
-    body: Body
+    body: KernelEmitter
     dtype: DType
-    buffer: Buffer
+    buffer: MemRef
 
     @staticmethod
-    def of(body: Body, dtype: DType, size: int) -> Shared:
+    def of(body: KernelEmitter, dtype: DType, size: int) -> Shared:
         return Shared(body, dtype, body.memory.allocate("shared", carrier(dtype), size))
 
-    def get(self, address: Size, width: int = 1, step: int = 1) -> Lanes:
+    def get(self, address: Size, width: int = 1, step: int = 1) -> VectorValue:
         memory, run = gpu_memory(self.body.memory), address + vectors.lane(width) * step
         if width > 1 and is_aligned_run(run, width):
             found = memory.load_shared(self.buffer, address, width)
@@ -150,7 +152,7 @@ class Shared:
             found = memory.load(self.buffer, run, width)
         return carried(found, self.dtype)
 
-    def put(self, address: Size, x: Lanes) -> None:
+    def put(self, address: Size, x: VectorValue) -> None:
         value = carried(x, self.buffer.dtype)
         self.body.memory.store(self.buffer, address + vectors.lane(x.width), value, x.width)
 
@@ -178,7 +180,7 @@ class Teams:
 class Member:
     """One thread's view of its team. All threads of the group must make the same exchanges."""
 
-    def __init__(self, body: Body, teams: Teams, target: Target) -> None:
+    def __init__(self, body: KernelEmitter, teams: Teams, target: Target) -> None:
         self._body, self._teams = body, teams
         self._thread = thread_number(body, teams.threads)
         self._warp = min(ptx.WARP, teams.threads) if target.kind == "cuda" else 1
@@ -200,7 +202,7 @@ class Member:
         barrier(self._body)
         return lambda thread: [slot.get(thread) for slot in slots]
 
-    def _shuffled(self, x: Lanes, mode: str, operand: Size) -> Lanes:
+    def _shuffled(self, x: VectorValue, mode: str, operand: Size) -> VectorValue:
         word = self._body.indices.integers(operand, 1, dtypes.INT32)
         moved = ptx.shuffle(carried(x, carrier(x.dtype)), mode, word, self._warp)
         return carried(moved, x.dtype)
@@ -243,17 +245,19 @@ class Member:
         barrier(self._body)
         return [self._runs.get(slot) for slot in new]
 
-    def _from_rank(self, x: Lanes, rank: Size) -> Lanes:
+    def _from_rank(self, x: VectorValue, rank: Size) -> VectorValue:
         teams = self._teams
         thread = self._thread + (rank - self.rank) * teams.stride
         if teams.stride * teams.size <= self._warp:
             return self._shuffled(x, "idx", thread)
         return self._publish([x])(thread)[0]
 
-    def scan(self, x: Lanes, neutral: Lanes, join: Join) -> tuple[Lanes, Lanes]:
+    def scan(
+        self, x: VectorValue, neutral: VectorValue, join: Join
+    ) -> tuple[VectorValue, VectorValue]:
         """The join of `x` over the members before this one, and over all members."""
 
-        def earlier(x: Lanes, distance: int) -> Lanes:
+        def earlier(x: VectorValue, distance: int) -> VectorValue:
             exists = self._body.indices.nonnegative(self.rank - distance, 1)
             found = self._from_rank(x, sizes.maximum(self.rank - distance, 0))
             return lanes.select(exists, found, neutral)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.maths import (
     error_function,
     exponential,
@@ -17,7 +17,7 @@ from fusion_mlir.codegen.maths import (
     trigonometry,
 )
 
-FUNCTIONS: dict[str, Callable[..., Lanes]] = {
+FUNCTIONS: dict[str, Callable[..., VectorValue]] = {
     "exp": exponential.exp,
     "exp_nonpositive": exponential.exp_nonpositive,  # No primitive: `exp` of a known sign.
     "exp2": exponential.exp2,

@@ -4,7 +4,7 @@ Polynomials start with the constant term. Beside each is the largest relative er
 it would cause in exact arithmetic, in units of 2**-24 or 2**-53.
 """
 
-from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64
+from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64
 
 # log(2) as a sum. The first term is short, so that its product with an exponent is exact.
 LN2 = {

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from fusion_mlir.codegen.lanes import Lanes, at_most, times_sign
+from fusion_mlir.codegen.lanes import VectorValue, at_most, times_sign
 from fusion_mlir.codegen.machine import Machine
 from fusion_mlir.codegen.maths import coefficients
 from fusion_mlir.codegen.maths.floats import polynomial
-from fusion_mlir.graph.dtypes import FLOAT32
+from fusion_mlir.ir.dtypes import FLOAT32
 
 
-def erf(machine: Machine, x: Lanes) -> Lanes:
+def erf(machine: Machine, x: VectorValue) -> VectorValue:
     """A root of erfc is gentle enough for one polynomial, and squaring it shrinks the error.
 
     The n-th root is held as `1 - y/n`, so that small results keep their precision and subnormal

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fusion_mlir.codegen.lanes import Lanes, at_least, at_most, select, times_sign
+from fusion_mlir.codegen.lanes import VectorValue, at_least, at_most, select, times_sign
 from fusion_mlir.codegen.machine import Machine
 from fusion_mlir.codegen.maths import coefficients, pairs
 from fusion_mlir.codegen.maths.floats import (
@@ -21,34 +21,34 @@ from fusion_mlir.codegen.maths.pairs import Pair
 LN2 = math.log(2)
 
 
-def _reduce(machine: Machine, x: Lanes, offset: int) -> tuple[Lanes, Lanes]:
+def _reduce(machine: Machine, x: VectorValue, offset: int) -> tuple[VectorValue, VectorValue]:
     """`r`, and `n + offset` in the low bits of an integer."""
     n = nearest(machine, x, 1 / LN2, offset)
     high, low = coefficients.LN2[x.dtype]
     return machine.fma(n.value, -low, machine.pin(machine.fma(n.value, -high, x))), n.bits
 
 
-def _within_scale(x: Lanes, unit: float) -> Lanes:
+def _within_scale(x: VectorValue, unit: float) -> VectorValue:
     """`x`, kept to the `n` that `scale` takes. The lowest scales by 0, which is never slow."""
     return clamp(x, -2 * bias(x) * unit, (bias(x) + 3) * unit)
 
 
-def _saturation(x: Lanes) -> float:
+def _saturation(x: VectorValue) -> float:
     """Beyond this, 1 is lost beside `exp(x)`."""
     return (fraction_bits(x) + 4) * LN2
 
 
-def _small_expm1(machine: Machine, r: Lanes) -> Lanes:
+def _small_expm1(machine: Machine, r: VectorValue) -> VectorValue:
     return machine.fma(r * r, polynomial(machine, r, coefficients.EXPM1), r)
 
 
-def exp(machine: Machine, x: Lanes) -> Lanes:
+def exp(machine: Machine, x: VectorValue) -> VectorValue:
     """`e**x`."""
     r, n = _reduce(machine, _within_scale(x, LN2), 2 * bias(x))
     return scale(machine, polynomial(machine, r, coefficients.EXP), n)
 
 
-def exp_nonpositive(machine: Machine, x: Lanes) -> Lanes:
+def exp_nonpositive(machine: Machine, x: VectorValue) -> VectorValue:
     """The same bits as `exp`, sooner, for an `x` that is not above 0, as in a softmax."""
     # With no large results to hold, one factor has room for the subnormal ones.
     lift = fraction_bits(x) + 3
@@ -56,14 +56,14 @@ def exp_nonpositive(machine: Machine, x: Lanes) -> Lanes:
     return polynomial(machine, r, coefficients.EXP, -lift) * power_of_two(n, x)
 
 
-def exp2(machine: Machine, x: Lanes) -> Lanes:
+def exp2(machine: Machine, x: VectorValue) -> VectorValue:
     """`2**x`."""
     x = _within_scale(x, 1)
     n = nearest(machine, x, offset=2 * bias(x))
     return scale(machine, polynomial(machine, x - n.value, coefficients.EXP2), n.bits)
 
 
-def precise_exp(machine: Machine, x: Pair) -> Lanes:
+def precise_exp(machine: Machine, x: Pair) -> VectorValue:
     """`e**x` to little more than half an ulp."""
     bounded = _within_scale(x.high, LN2)
     n = nearest(machine, bounded, 1 / LN2, 2 * bias(bounded))
@@ -76,7 +76,7 @@ def precise_exp(machine: Machine, x: Pair) -> Lanes:
     return scale(machine, linear.high + machine.pin(small), n.bits)
 
 
-def expm1(machine: Machine, x: Lanes) -> Lanes:
+def expm1(machine: Machine, x: VectorValue) -> VectorValue:
     """`e**x - 1`."""
     # It is worked out halved, since 2**n may overflow where the result does not.
     r, n = _reduce(machine, clamp(x, -_saturation(x), (bias(x) + 1.25) * LN2), bias(x) - 1)
@@ -85,20 +85,20 @@ def expm1(machine: Machine, x: Lanes) -> Lanes:
     return select(abs(x) < 2.0 ** -(fraction_bits(x) + 2), x, result)
 
 
-def _half_exp(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+def _half_exp(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue, VectorValue]:
     """`e**size / 2`, and the `expm1(r)` and `n + bias` behind it."""
     r, n = _reduce(machine, at_most(size, (bias(size) + 3) * LN2), bias(size))
     small = _small_expm1(machine, r)
     return scale(machine, small + 1, n + (bias(size) - 1)), small, n
 
 
-def cosh(machine: Machine, x: Lanes) -> Lanes:
+def cosh(machine: Machine, x: VectorValue) -> VectorValue:
     """The hyperbolic cosine."""
     half, _, _ = _half_exp(machine, abs(x))
     return half + 0.25 / half
 
 
-def sinh(machine: Machine, x: Lanes) -> Lanes:
+def sinh(machine: Machine, x: VectorValue) -> VectorValue:
     """The hyperbolic sine."""
     size = abs(x)
     half, small, n = _half_exp(machine, size)
@@ -108,7 +108,7 @@ def sinh(machine: Machine, x: Lanes) -> Lanes:
     return times_sign(select(size < _saturation(x), moderate, half), x)
 
 
-def tanh(machine: Machine, x: Lanes) -> Lanes:
+def tanh(machine: Machine, x: VectorValue) -> VectorValue:
     """The hyperbolic tangent, in one form for every `x`.
 
     With `2x = n log(2) + 2r` and `a = r coth(r) + r`, `exp(2r)` is `a / (a - 2r)`. So for

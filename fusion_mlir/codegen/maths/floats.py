@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusion_mlir.codegen.lanes import Lanes, Operand, at_least, at_most, select
+from fusion_mlir.codegen.lanes import Operand, VectorValue, at_least, at_most, select
 from fusion_mlir.codegen.machine import Machine, if_any
-from fusion_mlir.graph.dtypes import FLOAT32, DType
+from fusion_mlir.ir.dtypes import FLOAT32, DType
 
 Table = Mapping[DType, Sequence[float]]
 
@@ -18,25 +18,25 @@ Table = Mapping[DType, Sequence[float]]
 _LONG_POLYNOMIAL = 10
 
 
-def fraction_bits(x: Lanes) -> int:
+def fraction_bits(x: VectorValue) -> int:
     """23 or 52."""
     return int(np.finfo(x.dtype).nmant)
 
 
-def bias(x: Lanes) -> int:
+def bias(x: VectorValue) -> int:
     """The exponent field of 1.0: 127 or 1023."""
     return int(np.finfo(x.dtype).maxexp) - 1
 
 
-def clamp(x: Lanes, low: float, high: float) -> Lanes:
+def clamp(x: VectorValue, low: float, high: float) -> VectorValue:
     """`x` within the bounds; a NaN stays."""
     return at_most(at_least(x, low), high)
 
 
-def polynomial(machine: Machine, x: Lanes, table: Table, exponent: int = 0) -> Lanes:
+def polynomial(machine: Machine, x: VectorValue, table: Table, exponent: int = 0) -> VectorValue:
     """The polynomial that `table` has for the dtype of `x`, times `2**exponent`."""
 
-    def horner(at: Lanes, terms: Sequence[Operand]) -> Lanes:
+    def horner(at: VectorValue, terms: Sequence[Operand]) -> VectorValue:
         result = at.like(terms[-1])
         for term in terms[-2::-1]:
             result = machine.fma(result, at, term)
@@ -50,7 +50,9 @@ def polynomial(machine: Machine, x: Lanes, table: Table, exponent: int = 0) -> L
     return horner(x, [*terms[:2], horner(square, terms[2::2]), horner(square, terms[3::2])])
 
 
-def odd_polynomial(machine: Machine, x: Lanes, square: Lanes, table: Table) -> Lanes:
+def odd_polynomial(
+    machine: Machine, x: VectorValue, square: VectorValue, table: Table
+) -> VectorValue:
     """`x + x * square * P(square)`."""
     return machine.fma(x * square, polynomial(machine, square, table), x)
 
@@ -58,31 +60,34 @@ def odd_polynomial(machine: Machine, x: Lanes, square: Lanes, table: Table) -> L
 class Whole(NamedTuple):
     """A whole number as a float, and, plus an offset, in the low bits of an integer."""
 
-    value: Lanes
-    bits: Lanes
+    value: VectorValue
+    bits: VectorValue
 
 
-def nearest(machine: Machine, x: Lanes, factor: float = 1, offset: int = 0) -> Whole:
+def nearest(machine: Machine, x: VectorValue, factor: float = 1, offset: int = 0) -> Whole:
     """`x * factor` rounded, by adding a number so large that its last place is 1."""
     shifter = 1.5 * 2.0 ** fraction_bits(x) + offset
     shifted = machine.pin(x + shifter if factor == 1 else machine.fma(x, factor, shifter))
     return Whole(machine.pin(shifted - shifter), shifted.unsigned)
 
 
-def power_of_two(biased: Lanes, like: Lanes) -> Lanes:
+def power_of_two(biased: VectorValue, like: VectorValue) -> VectorValue:
     """The float whose exponent field is the low bits of `biased`. A field of 0 gives 0."""
     return (biased << fraction_bits(like)).view(like.dtype)
 
 
-def scale(machine: Machine, x: Lanes, twice_biased: Lanes) -> Lanes:
+def scale(machine: Machine, x: VectorValue, twice_biased: VectorValue) -> VectorValue:
     """`x * 2**n`, given `n + 2 * bias`. In two steps, it overflows and underflows properly."""
     half = twice_biased >> 1
     return machine.pin(x * power_of_two(half, x)) * power_of_two(twice_biased - half, x)
 
 
 def rarely(
-    machine: Machine, condition: Lanes, then: Callable[[], Sequence[Lanes]], usual: Sequence[Lanes]
-) -> Sequence[Lanes]:
+    machine: Machine,
+    condition: VectorValue,
+    then: Callable[[], Sequence[VectorValue]],
+    usual: Sequence[VectorValue],
+) -> Sequence[VectorValue]:
     """`then()` where `condition` holds, for a `then` that is cheap and right in every lane.
 
     Our kernels branch around it. IREE could not vectorise a branch, so there it always runs.
@@ -90,14 +95,14 @@ def rarely(
     return then() if machine.portable else if_any(condition, then, usual)
 
 
-def decompose(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes]:
+def decompose(machine: Machine, x: VectorValue) -> tuple[VectorValue, VectorValue]:
     """`m` in `[sqrt(1/2), sqrt(2))` and a whole `e`, with `x = m * 2**e`.
 
     Where there are none, `e` is `log(x)`, that is, infinite or NaN, and `m` is still in range.
     """
     width, tiny = fraction_bits(x), 2.0 ** (1 - bias(x))
 
-    def irregular() -> Sequence[Lanes]:
+    def irregular() -> Sequence[VectorValue]:
         small = x < tiny
         m, e = _decompose_normal(machine, select(small, x * 2.0**width, x))
         e = select(x < math.inf, select(small, e - width, e), x)
@@ -109,7 +114,7 @@ def decompose(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes]:
     return m, e
 
 
-def _decompose_normal(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes]:
+def _decompose_normal(machine: Machine, x: VectorValue) -> tuple[VectorValue, VectorValue]:
     width = fraction_bits(x)
     lowest = int(np.array(math.sqrt(0.5), x.dtype).view(x.bits.dtype))
     distance = x.bits - lowest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fusion_mlir.codegen.lanes import Lanes, select, times_sign
+from fusion_mlir.codegen.lanes import VectorValue, select, times_sign
 from fusion_mlir.codegen.machine import Machine
 from fusion_mlir.codegen.maths import coefficients, pairs
 from fusion_mlir.codegen.maths.exponential import LN2
@@ -12,7 +12,7 @@ from fusion_mlir.codegen.maths.floats import decompose, fraction_bits, polynomia
 from fusion_mlir.codegen.maths.pairs import Pair
 
 
-def _log_near_one(machine: Machine, m: Lanes) -> Lanes:
+def _log_near_one(machine: Machine, m: VectorValue) -> VectorValue:
     f = machine.pin(m - 1)
     if m.dtype in coefficients.LOG1P:
         return machine.fma(f * f, polynomial(machine, f, coefficients.LOG1P), f)
@@ -24,26 +24,26 @@ def _log_near_one(machine: Machine, m: Lanes) -> Lanes:
     )
 
 
-def log(machine: Machine, x: Lanes) -> Lanes:
+def log(machine: Machine, x: VectorValue) -> VectorValue:
     """The natural logarithm."""
     m, e = decompose(machine, x)
     return machine.fma(e, LN2, machine.pin(_log_near_one(machine, m)))
 
 
-def log2(machine: Machine, x: Lanes) -> Lanes:
+def log2(machine: Machine, x: VectorValue) -> VectorValue:
     """The logarithm to base 2; exact for powers of two."""
     m, e = decompose(machine, x)
     return machine.fma(_log_near_one(machine, m), 1 / LN2, e)
 
 
-def log10(machine: Machine, x: Lanes) -> Lanes:
+def log10(machine: Machine, x: VectorValue) -> VectorValue:
     """The logarithm to base 10; exact for powers of ten, which takes extra precision."""
     m, e = decompose(machine, x)
     result = pairs.multiply(machine, precise_log(machine, m, e), Pair.of(coefficients.LOG10_E, x))
     return select(abs(e) < math.inf, result.rounded(), e)
 
 
-def precise_log(machine: Machine, m: Lanes, e: Lanes) -> Pair:
+def precise_log(machine: Machine, m: VectorValue, e: VectorValue) -> Pair:
     """`log(m * 2**e)` with about 11 more bits than the dtype has, for a finite `e`."""
     f = machine.pin(m - 1)
     divisor = pairs.ordered_sum(machine, m.like(2), f)
@@ -62,7 +62,7 @@ def precise_log(machine: Machine, m: Lanes, e: Lanes) -> Pair:
     return pairs.ordered_sum(machine, *pairs.add(machine, Pair(e * high, e * low), near_one))
 
 
-def log1p(machine: Machine, x: Lanes) -> Lanes:
+def log1p(machine: Machine, x: VectorValue) -> VectorValue:
     """`log(1 + x)`."""
     x = machine.fence(x)
     rounded = machine.pin(x + 1)
@@ -72,27 +72,27 @@ def log1p(machine: Machine, x: Lanes) -> Lanes:
     return select(x.equals(0), x, result)
 
 
-def _log_of_root_sum(machine: Machine, x: Lanes, excess: Lanes) -> Lanes:
+def _log_of_root_sum(machine: Machine, x: VectorValue, excess: VectorValue) -> VectorValue:
     """`log(x + sqrt(x*x ± 1))`, given that sum less 1. For a large `x` the sum is `2x`."""
     large = x > 2.0 ** (fraction_bits(x) + 2)
     return log1p(machine, select(large, x, excess)) + select(large, x.like(LN2), 0)
 
 
-def asinh(machine: Machine, x: Lanes) -> Lanes:
+def asinh(machine: Machine, x: VectorValue) -> VectorValue:
     """The inverse hyperbolic sine."""
     size = abs(x)
     excess = machine.fma(size, size / (1 + machine.sqrt(machine.fma(size, size, 1))), size)
     return times_sign(_log_of_root_sum(machine, size, excess), x)
 
 
-def acosh(machine: Machine, x: Lanes) -> Lanes:
+def acosh(machine: Machine, x: VectorValue) -> VectorValue:
     """The inverse hyperbolic cosine."""
     above = machine.pin(x - 1)
     excess = above + machine.sqrt(machine.fma(above, above, above + above))
     return select(x < 1, math.nan, _log_of_root_sum(machine, x, excess))
 
 
-def atanh(machine: Machine, x: Lanes) -> Lanes:
+def atanh(machine: Machine, x: VectorValue) -> VectorValue:
     """The inverse hyperbolic tangent."""
     size = abs(x)
     return times_sign(log1p(machine, (size + size) / (1 - size)) * 0.5, x)

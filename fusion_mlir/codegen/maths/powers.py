@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fusion_mlir.codegen.lanes import Lanes, select, times_sign
+from fusion_mlir.codegen.lanes import VectorValue, select, times_sign
 from fusion_mlir.codegen.machine import Machine
 from fusion_mlir.codegen.maths import coefficients, pairs
 from fusion_mlir.codegen.maths.exponential import precise_exp
@@ -21,7 +21,7 @@ from fusion_mlir.codegen.maths.logarithm import precise_log
 from fusion_mlir.codegen.maths.pairs import Pair
 
 
-def power(machine: Machine, x: Lanes, y: Lanes) -> Lanes:
+def power(machine: Machine, x: VectorValue, y: VectorValue) -> VectorValue:
     """C's `pow`: `exp(y log|x|)` in extra precision, so that `10 ** 2` is exactly 100."""
     if (simple := _simple_power(machine, x, y.known)) is not None:
         return simple
@@ -39,7 +39,7 @@ def power(machine: Machine, x: Lanes, y: Lanes) -> Lanes:
     return select(y.equals(0) | x.equals(1), 1, result)
 
 
-def _simple_power(machine: Machine, x: Lanes, exponent: float | None) -> Lanes | None:
+def _simple_power(machine: Machine, x: VectorValue, exponent: float | None) -> VectorValue | None:
     """The constant powers that take at most three roundings."""
     match exponent:
         case 1:
@@ -61,7 +61,7 @@ def _simple_power(machine: Machine, x: Lanes, exponent: float | None) -> Lanes |
     return None
 
 
-def cbrt(machine: Machine, x: Lanes) -> Lanes:
+def cbrt(machine: Machine, x: VectorValue) -> VectorValue:
     """The cube root; exact for cubes."""
     m, e = decompose(machine, abs(x))
     third = nearest(machine, e, 1 / 3, bias(x))
@@ -77,13 +77,13 @@ def cbrt(machine: Machine, x: Lanes) -> Lanes:
     return select(abs(e) < math.inf, times_sign(root * power_of_two(third.bits, x), x), x)
 
 
-def hypot(machine: Machine, x: Lanes, y: Lanes) -> Lanes:
+def hypot(machine: Machine, x: VectorValue, y: VectorValue) -> VectorValue:
     """`sqrt(x*x + y*y)`, scaled so that the squares neither overflow nor vanish."""
     x, y = abs(x), abs(y)
     large, small = select(x > y, x, y), select(x > y, y, x)
     limit, shift = 2.0 ** (bias(x) // 3), 2.0 ** (3 * bias(x) // 4)
 
-    def factor(if_huge: float) -> Lanes:
+    def factor(if_huge: float) -> VectorValue:
         return select(large > limit, if_huge, select(large < 1 / limit, 1 / if_huge, x.like(1)))
 
     a, b = (machine.pin(side * factor(1 / shift)) for side in (large, small))

@@ -7,15 +7,15 @@ import math
 
 from iree.compiler.dialects import arith
 
-from fusion_mlir.codegen.lanes import Lanes, select
+from fusion_mlir.codegen.lanes import VectorValue, select
 from fusion_mlir.codegen.machine import Machine, if_any
 from fusion_mlir.codegen.maths import coefficients, pairs
 from fusion_mlir.codegen.maths.floats import bias, fraction_bits, nearest
 from fusion_mlir.codegen.maths.pairs import Pair
-from fusion_mlir.graph.dtypes import FLOAT32, FLOAT64, INT32
+from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64, INT32
 
 
-def reduce(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
+def reduce(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue]:
     """`r`, and an integer with the two low bits of `n`, for a `size` that is not negative."""
     # Below this, three floats hold enough of pi/2 for the argument nearest to a multiple of it.
     limit = 2.0 ** (17 if size.dtype == FLOAT32 else 40)
@@ -24,7 +24,7 @@ def reduce(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
     return r, n
 
 
-def _reduce_moderate(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
+def _reduce_moderate(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue]:
     """Cody and Waite's way: subtracts the multiple of pi/2 piece by piece."""
     n = nearest(machine, size, 2 / math.pi)
     first, second, third = map(size.like, coefficients.HALF_PI[size.dtype])
@@ -33,7 +33,7 @@ def _reduce_moderate(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
     return r.high + machine.pin(machine.fma(n.value, -third, r.low + product.low)), n.bits
 
 
-def _reduce_huge(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
+def _reduce_huge(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue]:
     """Payne and Hanek's way: multiplies, in integers, by only the bits of 2/pi that matter."""
     word, width, bits = 8 * size.dtype.itemsize, fraction_bits(size), size.unsigned
     significand = (bits & ((1 << width) - 1)) | (1 << width)
@@ -61,7 +61,7 @@ def _reduce_huge(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
     return pairs.multiply(machine, turns, Pair.of(coefficients.HALF_PI, size)).rounded(), n
 
 
-def _window(position: Lanes) -> list[Lanes]:
+def _window(position: VectorValue) -> list[VectorValue]:
     """Three words of 2/pi from bit `position` on. A tree of selects needs no table in memory."""
     word = 8 * position.dtype.itemsize
     table = coefficients.TWO_OVER_PI[FLOAT32 if word == 32 else FLOAT64]
@@ -77,5 +77,5 @@ def _window(position: Lanes) -> list[Lanes]:
     return [(a << shift) | (b >> 1 >> (word - 1 - shift)) for a, b in itertools.pairwise(words)]
 
 
-def _high_product(a: Lanes, b: Lanes) -> Lanes:
+def _high_product(a: VectorValue, b: VectorValue) -> VectorValue:
     return a.map(lambda x, y: arith.MulUIExtendedOp(x, y).high, b)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fusion_mlir.codegen.lanes import Lanes, at_most, select, times_sign
+from fusion_mlir.codegen.lanes import VectorValue, at_most, select, times_sign
 from fusion_mlir.codegen.machine import Machine, while_any
 from fusion_mlir.codegen.maths import pairs
 from fusion_mlir.codegen.maths.floats import (
@@ -17,14 +17,14 @@ from fusion_mlir.codegen.maths.floats import (
 )
 
 
-def fmod(machine: Machine, x: Lanes, y: Lanes) -> Lanes:
+def fmod(machine: Machine, x: VectorValue, y: VectorValue) -> VectorValue:
     """C's `fmod`, by long division. A digit is most of a float, so one step is usually enough."""
     dividend, x_exponent = decompose(machine, abs(x))
     divisor, y_exponent = decompose(machine, abs(y))
     defined = (abs(x) < math.inf) & (abs(y) > 0)
     divides = defined & (abs(x) >= abs(y))
 
-    def step(rest: Lanes, places: Lanes) -> list[Lanes]:
+    def step(rest: VectorValue, places: VectorValue) -> list[VectorValue]:
         shift = at_most(places, fraction_bits(x) - 5)  # Few enough for an inexact division.
         rest = rest * power_of_two(nearest(machine, shift, offset=bias(x)).bits, x)
         digit = nearest(machine, rest / divisor).value

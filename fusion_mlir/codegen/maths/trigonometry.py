@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from fusion_mlir.codegen.lanes import Lanes, select, times_sign
+from fusion_mlir.codegen.lanes import VectorValue, select, times_sign
 from fusion_mlir.codegen.machine import Machine
 from fusion_mlir.codegen.maths import coefficients, quadrants
 from fusion_mlir.codegen.maths.floats import odd_polynomial, polynomial
 
 
-def _sine_and_cosine(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+def _sine_and_cosine(
+    machine: Machine, x: VectorValue
+) -> tuple[VectorValue, VectorValue, VectorValue]:
     """Those of `r`, and `n`, where `abs(x) = n * pi/2 + r`."""
     r, n = quadrants.reduce(machine, abs(x))
     square = r * r
@@ -16,36 +18,36 @@ def _sine_and_cosine(machine: Machine, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     return sine, polynomial(machine, square, coefficients.COS), n
 
 
-def _turned(sine: Lanes, cosine: Lanes, n: Lanes) -> Lanes:
+def _turned(sine: VectorValue, cosine: VectorValue, n: VectorValue) -> VectorValue:
     """The sine of an angle that is `n` quarter turns further."""
     return times_sign(select((n & 1).equals(0), sine, cosine), n << (8 * n.dtype.itemsize - 2))
 
 
-def sin(machine: Machine, x: Lanes) -> Lanes:
+def sin(machine: Machine, x: VectorValue) -> VectorValue:
     """The sine."""
     return times_sign(_turned(*_sine_and_cosine(machine, x)), x)
 
 
-def cos(machine: Machine, x: Lanes) -> Lanes:
+def cos(machine: Machine, x: VectorValue) -> VectorValue:
     """The cosine."""
     sine, cosine, n = _sine_and_cosine(machine, x)
     return _turned(sine, cosine, n + 1)
 
 
-def tan(machine: Machine, x: Lanes) -> Lanes:
+def tan(machine: Machine, x: VectorValue) -> VectorValue:
     """The tangent."""
     sine, cosine, n = _sine_and_cosine(machine, x)
     even = (n & 1).equals(0)
     return times_sign(select(even, sine, -cosine) / select(even, cosine, sine), x)
 
 
-def _from_right_angles(machine: Machine, count: int, angle: Lanes) -> Lanes:
+def _from_right_angles(machine: Machine, count: int, angle: VectorValue) -> VectorValue:
     """`count * pi/2 - angle`."""
     high, low = coefficients.HALF_PI[angle.dtype][:2]
     return count * high - machine.pin(angle - count * low)
 
 
-def _folded_asin(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
+def _folded_asin(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue]:
     """Whether `size` is above 1/2; and there its arc cosine, elsewhere its arc sine."""
     steep = size > 0.5
     square = select(steep, machine.fma(size, -0.5, 0.5), size * size)
@@ -53,33 +55,33 @@ def _folded_asin(machine: Machine, size: Lanes) -> tuple[Lanes, Lanes]:
     return steep, odd_polynomial(machine, base, square, coefficients.ASIN)
 
 
-def asin(machine: Machine, x: Lanes) -> Lanes:
+def asin(machine: Machine, x: VectorValue) -> VectorValue:
     """The arc sine."""
     steep, angle = _folded_asin(machine, abs(x))
     return times_sign(select(steep, _from_right_angles(machine, 1, angle), angle), x)
 
 
-def acos(machine: Machine, x: Lanes) -> Lanes:
+def acos(machine: Machine, x: VectorValue) -> VectorValue:
     """The arc cosine."""
     steep, angle = _folded_asin(machine, abs(x))
     near_axis = select(x < 0, _from_right_angles(machine, 2, angle), angle)
     return select(steep, near_axis, _from_right_angles(machine, 1, times_sign(angle, x)))
 
 
-def _folded_atan(machine: Machine, steep: Lanes, ratio: Lanes) -> Lanes:
+def _folded_atan(machine: Machine, steep: VectorValue, ratio: VectorValue) -> VectorValue:
     """The arc tangent of `ratio`, which is in `[0, 1]`, or where `steep` of its inverse."""
     angle = odd_polynomial(machine, ratio, ratio * ratio, coefficients.ATAN)
     return select(steep, _from_right_angles(machine, 1, angle), angle)
 
 
-def atan(machine: Machine, x: Lanes) -> Lanes:
+def atan(machine: Machine, x: VectorValue) -> VectorValue:
     """The arc tangent."""
     size = abs(x)
     steep = size > 1
     return times_sign(_folded_atan(machine, steep, select(steep, 1 / size, size)), x)
 
 
-def atan2(machine: Machine, y: Lanes, x: Lanes) -> Lanes:
+def atan2(machine: Machine, y: VectorValue, x: VectorValue) -> VectorValue:
     """The angle of the point `(x, y)`."""
     height, width = abs(y), abs(x)
     steep = height > width

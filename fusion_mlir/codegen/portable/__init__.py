@@ -9,17 +9,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.host.frames import Frame
 from fusion_mlir.codegen.portable import reductions, scans, scatters, sorts
 from fusion_mlir.codegen.portable.structured import Structured
 from fusion_mlir.codegen.portable.sweeps import Sweep, placeholders
 from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.kernels.terms import Buffer, Scan, Sorted
+from fusion_mlir.kernels.terms import MemRef, Scan, Sorted
 from fusion_mlir.targets import Target
 
 
 def steps(
-    kernels: Sequence[Kernel], results: Sequence[Buffer], target: Target
+    kernels: Sequence[Kernel], results: Sequence[MemRef], target: Target
 ) -> list[Callable[[Frame], None]]:
     """For each launch of a fused function, what emits it at the current insertion point."""
     launches = _launches(kernels, target) if kernels else [placeholders(results)]

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import Combiners, rounds
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.portable import structured
 from fusion_mlir.codegen.portable.regions import is_static
 from fusion_mlir.codegen.portable.structured import Structured
 from fusion_mlir.codegen.portable.sweeps import LONGEST_LOOP, Sweep, storing
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import nests, splitting
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, scratch
@@ -39,18 +39,18 @@ def launches(kernel: Kernel, target: Target) -> list[Sweep | Structured]:
         if mapped := tuple(store for store in phase.stores if store not in reducing):
             found += maps(attrs.evolve(phase, stores=mapped))
         if reducing:
-            found += reduce(nests.tidy(attrs.evolve(phase, stores=reducing)))
+            found += reduce(nests.canonicalize_loops(attrs.evolve(phase, stores=reducing)))
     return found
 
 
 def maps(kernel: Kernel) -> list[Sweep]:
-    return storing((nests.tidy(kernel) if kernel.points != 0 else kernel).stores)
+    return storing((nests.canonicalize_loops(kernel) if kernel.points != 0 else kernel).stores)
 
 
 def _reduction(kernel: Kernel) -> list[Sweep | Structured]:
     if factors := _factors(kernel):
         return _contraction(kernel, factors)
-    length = count(kernel.reduced)
+    length = count(kernel.reduction_axes)
     longest = _SHORT_SUM if any(map(rounds, kernel.reductions)) else _CHUNK * 16
     if sizes.is_nonnegative(longest - length):
         return _structured(kernel) if structured.fits(kernel) else _looped(kernel)
@@ -62,28 +62,30 @@ def _reduction(kernel: Kernel) -> list[Sweep | Structured]:
 def _factors(kernel: Kernel) -> Sequence[Term]:
     """The two sides of a contraction of known size: each is used at several points of the other."""
     [reduction, *others] = kernel.reductions
-    product, nest = reduction.operands[0], kernel.kept + kernel.reduced
+    product, nest = reduction.operands[0], kernel.parallel_axes + kernel.reduction_axes
     if others or reduction.kind != "sum" or not structured.has_combiner(reduction):
         return ()
     if not (isinstance(product, Apply) and product.name == "mul" and is_static(nest)):
         return ()
-    shared = all(set(kernel.reduced) < factor.variables < set(nest) for factor in product.operands)
+    shared = all(
+        set(kernel.reduction_axes) < factor.variables < set(nest) for factor in product.operands
+    )
     return product.operands if shared and product.variables == set(nest) and kernel.points else ()
 
 
 def _contraction(kernel: Kernel, factors: Sequence[Term]) -> list[Sweep | Structured]:
     """Stores each factor that is not a dense matrix, such as the windows of a convolution."""
-    nest = kernel.kept + kernel.reduced
+    nest = kernel.parallel_axes + kernel.reduction_axes
     found: list[Sweep | Structured] = []
     stored: dict[Term, Term] = {}
     for factor in factors:
-        is_matrix = isinstance(factor, Load) and len(kernel.reduced) == 1
+        is_matrix = isinstance(factor, Load) and len(kernel.reduction_axes) == 1
         if not (is_matrix and structured.is_plain([factor], nest)):
             axes = _matrix_layout(kernel, factor, factors)
             store, stored[factor] = scratch("factor", factor, axes)
             found += maps(Kernel(axes, (), (store,)))
     kernel = nests.coalesce(kernel.rewritten(replaced=stored))
-    if sizes.is_nonnegative(_SHORT_CONTRACTION - count(kernel.reduced)):
+    if sizes.is_nonnegative(_SHORT_CONTRACTION - count(kernel.reduction_axes)):
         return [*found, *_structured(kernel)]
     if (halves := _in_blocks(kernel, _SHORT_CONTRACTION // 2)) is not None:
         return [*found, Structured(halves[0]), *_looped(halves[1])]
@@ -92,25 +94,25 @@ def _contraction(kernel: Kernel, factors: Sequence[Term]) -> list[Sweep | Struct
 
 def _matrix_layout(kernel: Kernel, factor: Term, factors: Sequence[Term]) -> tuple[Symbol, ...]:
     """As in a plain matmul, which IREE does best: the columns come after the reduced variables."""
-    batch = [v for v in kernel.kept if all(v in each.variables for each in factors)]
-    own = [v for v in kernel.kept if v in factor.variables and v not in batch]
-    if kernel.kept[-1] in own:
-        return (*batch, *kernel.reduced, *own)
-    return (*batch, *own, *kernel.reduced)
+    batch = [v for v in kernel.parallel_axes if all(v in each.variables for each in factors)]
+    own = [v for v in kernel.parallel_axes if v in factor.variables and v not in batch]
+    if kernel.parallel_axes[-1] in own:
+        return (*batch, *kernel.reduction_axes, *own)
+    return (*batch, *own, *kernel.reduction_axes)
 
 
 def _structured(kernel: Kernel) -> list[Sweep | Structured]:
     if structured.has_plain_ending(kernel):
         return [Structured(kernel)]
     [reduction] = kernel.reductions
-    store, total = scratch("totals", reduction, kernel.kept)
-    ending = kernel.rewritten(replaced={reduction: total}, reduced=())
+    store, total = scratch("totals", reduction, kernel.parallel_axes)
+    ending = kernel.rewritten(replaced={reduction: total}, reduction_axes=())
     return [Structured(attrs.evolve(kernel, stores=(store,))), *maps(ending)]
 
 
 def _in_blocks(kernel: Kernel, most: int) -> tuple[Kernel, Kernel] | None:
     """Structured partial results and their ending, if equal blocks near this size fill a row."""
-    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     if not isinstance(length := extent(variable), int):
         return None
     block = next((block for block in range(most, most // 4, -1) if length % block == 0), None)
@@ -122,9 +124,9 @@ def _in_blocks(kernel: Kernel, most: int) -> tuple[Kernel, Kernel] | None:
 
 def _looped(kernel: Kernel) -> list[Sweep | Structured]:
     """A thread for each row, or first one for each chunk of a row, where rows are long or few."""
-    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     length = extent(variable)
-    longest = LONGEST_LOOP if estimate(count(kernel.kept)) >= _MANY_ROWS else 4 * _CHUNK
+    longest = LONGEST_LOOP if estimate(count(kernel.parallel_axes)) >= _MANY_ROWS else 4 * _CHUNK
     if sizes.is_nonnegative(longest - length):
         return [*_loop(kernel)]
     chunk = sizes.maximum(sizes.ceildiv(length, LONGEST_LOOP), longest // 4)
@@ -132,9 +134,9 @@ def _looped(kernel: Kernel) -> list[Sweep | Structured]:
 
 
 def _loop(kernel: Kernel) -> list[Sweep]:
-    [variable] = kernel.reduced
+    [variable] = kernel.reduction_axes
 
-    def compute(body: Body, point: Point) -> list[Lanes]:
+    def compute(body: KernelEmitter, point: Point) -> list[VectorValue]:
         length = point.resolve(extent(variable))
         compensated = not sizes.is_nonnegative(_BLOCK - length)
         combiners = Combiners(body, kernel.reductions, 1, in_blocks=compensated)

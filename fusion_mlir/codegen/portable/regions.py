@@ -1,4 +1,4 @@
-"""A `flow.dispatch.region`, and the `linalg.generic` ops in it, whose bodies `Body` emits."""
+"""A `flow.dispatch.region`, and the `linalg.generic` ops in it."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.elementwise import Arithmetic
-from fusion_mlir.codegen.entry import create, opaque
-from fusion_mlir.codegen.frames import Frame
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu.strictness import make_strict
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.host.entry import create, opaque
+from fusion_mlir.codegen.host.frames import Frame
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.memory import Memory
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.sizes import Call, Expr, Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Call, Expr, Size, Symbol
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.indices import extent
-from fusion_mlir.kernels.terms import Buffer, Load
+from fusion_mlir.kernels.terms import Load, MemRef
 from fusion_mlir.targets import Target
 
 
@@ -56,25 +56,27 @@ def _shaped_type(dtype: DType, axes: Sequence[Symbol]) -> ir.Type:
 class _Extracts(Memory):
     """Loads single elements of flat tensors."""
 
-    def __init__(self, body: Body, tensors: Mapping[Buffer, ir.Value], *, static: bool) -> None:
+    def __init__(
+        self, body: KernelEmitter, tensors: Mapping[MemRef, ir.Value], *, static: bool
+    ) -> None:
         super().__init__(body.loops, body.indices, body.arithmetic)
         self._tensors, self._static = tensors, static
 
     def load(
         self,
-        buffer: Buffer,
+        buffer: MemRef,
         address: Size,
         width: int = 1,
         count: Size | None = None,
         *,
-        may_stray: bool = False,
-    ) -> Lanes:
+        maybe_out_of_bounds: bool = False,
+    ) -> VectorValue:
         place, last = map(self._loops.index, (address, sizes.maximum(buffer.size, 1) - 1))
         # A symbolic nest runs one point even when it is empty. And MLIR's vectoriser takes any sum
         # with a loop index in it, such as `i + f(i)`, for a contiguous address.
-        clamped = may_stray or not self._static or not _is_affine(address)
+        clamped = maybe_out_of_bounds or not self._static or not _is_affine(address)
 
-        def emit() -> Lanes:
+        def emit() -> VectorValue:
             at = arith.minui(place, last) if clamped else place
             element = tensor.extract(self._tensors[buffer], [at])
             return self._arithmetic.from_storage(element, buffer.dtype, 1)
@@ -123,7 +125,7 @@ class Region:
         return Operand(value, dtype, axes)
 
     @contextlib.contextmanager
-    def writing(self, buffers: Sequence[Buffer], nest: Sequence[Symbol]) -> Iterator[list[Operand]]:
+    def writing(self, buffers: Sequence[MemRef], nest: Sequence[Symbol]) -> Iterator[list[Operand]]:
         """Opens the region. The list holds its results: empty tensors, to be replaced."""
         dims = self._frame.dynamic_dims(buffers[0])
         op = ir.Operation.create(
@@ -148,18 +150,18 @@ class Region:
     def generic(
         self,
         parallel: Sequence[Symbol],
-        reduced: Sequence[Symbol],
+        reduction_axes: Sequence[Symbol],
         inputs: Sequence[Operand],
         outputs: Sequence[Operand],
-        compute: Callable[[Body, list[Lanes]], Sequence[Lanes]],
+        compute: Callable[[KernelEmitter, list[VectorValue]], Sequence[VectorValue]],
     ) -> list[Operand]:
         """`compute` is given the element of each input, and in a reduction of each output too."""
-        nest, operands = [*parallel, *reduced], [*inputs, *outputs]
+        nest, operands = [*parallel, *reduction_axes], [*inputs, *outputs]
         maps = [
             ir.AffineMap.get(len(nest), 0, [ir.AffineDimExpr.get(nest.index(v)) for v in x.axes])
             for x in operands
         ]
-        kinds = ["parallel"] * len(parallel) + ["reduction"] * len(reduced)
+        kinds = ["parallel"] * len(parallel) + ["reduction"] * len(reduction_axes)
         op = linalg.GenericOp(
             [x.value.type for x in outputs],
             [x.value for x in inputs],
@@ -170,10 +172,10 @@ class Region:
         block = op.regions[0].blocks.append(*(lanes.storage_type(x.dtype) for x in operands))
         with ir.InsertionPoint(block):
             body = self._body(nest)
-            given = zip(block.arguments, operands if reduced else inputs, strict=False)
+            given = zip(block.arguments, operands if reduction_axes else inputs, strict=False)
             elements = [body.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
             stored = [body.arithmetic.to_storage(x) for x in compute(body, elements)]
-            linalg.yield_(stored if reduced else self._disguised(stored))
+            linalg.yield_(stored if reduction_axes else self._disguised(stored))
             make_strict(block, body.arithmetic.machine)
         for inner in reversed(list(block.operations)[:-1]):
             _erase_if_unused(inner)
@@ -184,7 +186,7 @@ class Region:
 
         IREE mixes up two results that it finds equal, and drops a map that it finds to be a copy.
         """
-        zero, results = Lanes(self._zero, dtypes.INT32, 1), []
+        zero, results = VectorValue(self._zero, dtypes.INT32, 1), []
         for number, value in enumerate(values, 1):
             # Each has a filler of its own, since a choice between equal constants would fold.
             filler = float(number) if isinstance(value.type, ir.FloatType) else number
@@ -192,8 +194,8 @@ class Region:
             results.append(arith.select(never, arith.constant(value.type, filler), value))
         return results
 
-    def _body(self, nest: Sequence[Symbol]) -> Body:
-        body = Body(Arithmetic(self._target, portable=True, zero=self._zero))
+    def _body(self, nest: Sequence[Symbol]) -> KernelEmitter:
+        body = KernelEmitter(Arithmetic(self._target, portable=True, zero=self._zero))
         body.memory = _Extracts(body, self._frame.values, static=is_static(nest))
         for symbol, value in self._symbols.items():
             body.loops.bind(symbol, arith.index_cast(ir.IndexType.get(), value))
@@ -205,7 +207,7 @@ class Region:
         return body
 
 
-def point_with(known: Mapping[Load, Operand], elements: Sequence[Lanes]) -> Point:
+def point_with(known: Mapping[Load, Operand], elements: Sequence[VectorValue]) -> Point:
     """A point at which the loads that became operands are their elements."""
     return Point(known=dict(zip(known, elements, strict=False)))
 

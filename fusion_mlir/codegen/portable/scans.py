@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import combine
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.portable.sweeps import LONGEST_LOOP, Sweep, element, storing
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, nests, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, Store, scratch
-from fusion_mlir.kernels.terms import Buffer, Load, Rewriter, Scan, Term
+from fusion_mlir.kernels.terms import Load, MemRef, Scan, Term, TermRewriter
 
 _BLOCK = 32
 # Three levels of blocks leave `LONGEST_LOOP` totals of a row of 2**30 elements.
@@ -23,12 +23,12 @@ _CHECKPOINT = 128
 
 
 def launches(kernel: Kernel) -> list[Sweep]:
-    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     scan = next(term for term in kernel.terms if isinstance(term, Scan))
-    plan = _Plan(kernel.kept, scan)
+    plan = _Plan(kernel.parallel_axes, scan)
     value, found = scan.operands[0], plan.sweeps
     if terms.cost(terms.walk([value])) > 1:  # Each element is read many times.
-        store, value = scratch("scanned", value, (*kernel.kept, variable))
+        store, value = scratch("scanned", value, (*kernel.parallel_axes, variable))
         found += storing([store])
     if scan.kind == "prod" and scan.dtype in dtypes.FLOATS:
         plan.in_order(kernel.stores, scan, value, variable)
@@ -38,8 +38,14 @@ def launches(kernel: Kernel) -> list[Sweep]:
 
 
 def fold(
-    body: Body, kind: str, start: Lanes, value: Term, point: Point, variable: Symbol, *span: Size
-) -> Lanes:
+    body: KernelEmitter,
+    kind: str,
+    start: VectorValue,
+    value: Term,
+    point: Point,
+    variable: Symbol,
+    *span: Size,
+) -> VectorValue:
     """Combines `start`, in order, with `value` where `variable` is in the range `span`."""
 
     def step(place: Size, state: State) -> State:
@@ -52,9 +58,9 @@ def fold(
 class _Plan:
     """Collects the launches for one scan."""
 
-    def __init__(self, kept: Sequence[Symbol], scan: Scan) -> None:
+    def __init__(self, parallel_axes: Sequence[Symbol], scan: Scan) -> None:
         self.sweeps: list[Sweep] = []
-        self._kept, self._kind, self._neutral = kept, scan.kind, scan.operands[1]
+        self._kept, self._kind, self._neutral = parallel_axes, scan.kind, scan.operands[1]
 
     def tree(
         self, stores: Sequence[Store], result: Term, value: Term, variable: Symbol, levels: int
@@ -64,7 +70,7 @@ class _Plan:
             self._store(stores, result, value, variable, self._neutral, 0, variable.expr + 1)
             return
         block, before = self._carries(value, variable, _BLOCK, levels - 1)
-        start = Rewriter({block: variable.expr // _BLOCK})(before)
+        start = TermRewriter({block: variable.expr // _BLOCK})(before)
         first = variable.expr // _BLOCK * _BLOCK
         self._store(stores, result, value, variable, start, first, variable.expr + 1)
 
@@ -84,10 +90,10 @@ class _Plan:
         stop = mark.expr * _CHECKPOINT
         if not sizes.is_nonnegative(LONGEST_LOOP - length):
             block, before = self._carries(value, variable, LONGEST_LOOP, 0)
-            start = Rewriter({block: stop // LONGEST_LOOP})(before)
+            start = TermRewriter({block: stop // LONGEST_LOOP})(before)
         first = stop // LONGEST_LOOP * LONGEST_LOOP
         checkpoints = self._saved(mark, value, variable, start, first, stop)
-        start = Rewriter({mark: variable.expr // _CHECKPOINT})(checkpoints)
+        start = TermRewriter({mark: variable.expr // _CHECKPOINT})(checkpoints)
         first = variable.expr // _CHECKPOINT * _CHECKPOINT
         self._store(stores, result, value, variable, start, first, variable.expr + 1)
 
@@ -101,12 +107,12 @@ class _Plan:
         totals = self._saved(block, value, variable, self._neutral, first, stop)
         store, running = self._scratch(block)
         self.tree([store], store.value, totals, block, levels)
-        previous = Rewriter({block: block.expr - 1}, may_stray=True)(running)
+        previous = TermRewriter({block: block.expr - 1}, maybe_out_of_bounds=True)(running)
         return block, terms.apply("select", terms.inside([block.expr - 1]), previous, self._neutral)
 
     def _scratch(self, along: Symbol) -> tuple[Store, Load]:
         nest, dtype = (*self._kept, along), self._neutral.dtype
-        load = terms.load(Buffer("partial", dtype, indices.count(nest)), indices.position(nest))
+        load = terms.load(MemRef("partial", dtype, indices.count(nest)), indices.position(nest))
         return Store(load, Term(dtype)), load
 
     def _saved(
@@ -125,7 +131,7 @@ class _Plan:
         start: Term,
         *span: Size,
     ) -> None:
-        def compute(body: Body, point: Point) -> list[Lanes]:
+        def compute(body: KernelEmitter, point: Point) -> list[VectorValue]:
             carried, ends = body.evaluate(start, point), map(point.resolve, span)
             return [fold(body, self._kind, carried, value, point, variable, *ends)]
 

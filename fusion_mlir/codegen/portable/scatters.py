@@ -7,21 +7,21 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.body import Body, Point
 from fusion_mlir.codegen.combiners import combine
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.portable import sorts
 from fusion_mlir.codegen.portable.scans import fold
 from fusion_mlir.codegen.portable.sweeps import Sweep, element, storing
 from fusion_mlir.codegen.searches import bisect
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import INT32, INT64
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import INT32, INT64
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, nests, terms, unfolding
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, Store, scratch
-from fusion_mlir.kernels.terms import Load, Lookup, Rewriter, Term
+from fusion_mlir.kernels.terms import Load, Lookup, Term, TermRewriter
 
 # Up to this many updates in a row are all tried. More are sorted by the place that they go to.
 _FEW = 32
@@ -43,7 +43,7 @@ def launches(copy: Kernel, update: Kernel) -> list[Sweep]:
 
 def _scattered_axis(copy: Kernel, update: Kernel, lookup: Lookup) -> int:
     """But for this axis of the result, the two kernels run along the same axes in order."""
-    index, shape = indices.index_of(update.kept), tuple(map(extent, copy.kept))
+    index, shape = indices.index_of(update.parallel_axes), tuple(map(extent, copy.parallel_axes))
     places = ((*index[:axis], lookup.expr, *index[axis:]) for axis in range(len(shape)))
     return [indices.flatten(at, shape) for at in places].index(update.stores[0].target.address)
 
@@ -67,31 +67,33 @@ class _Scatter:
     @staticmethod
     def of(copy: Kernel, update: Kernel) -> _Scatter:
         variable = Symbol("#only", 1)
-        if update.reduced:
-            update, variable = nests.merge(update, update.reduced)
+        if update.reduction_axes:
+            update, variable = nests.merge(update, update.reduction_axes)
         [initial], [store] = copy.stores, update.stores
         assert store.kind is not None and store.condition is not None
-        axes, here = list(update.kept), indices.index_of(copy.kept)
+        axes, here = list(update.parallel_axes), indices.index_of(copy.parallel_axes)
         own: Size = 0
         place = terms.constant(0, INT64)
         for lookup in store.target.lookups:
             axes.insert(_scattered_axis(copy, update, lookup), lookup)
             place, own = lookup.term, here[axes.index(lookup)]
-        row = {axis: at for axis, at in zip(axes, here, strict=True) if axis in update.kept}
+        row = {
+            axis: at for axis, at in zip(axes, here, strict=True) if axis in update.parallel_axes
+        }
         place = terms.apply("select", store.condition, place, terms.constant(-1, INT64))
         return _Scatter(
-            store.kind, initial.value, store.value, place, update.kept, variable, row, own
+            store.kind, initial.value, store.value, place, update.parallel_axes, variable, row, own
         )
 
-    def combine(self, body: Body, old: Lanes, new: Lanes) -> Lanes:
+    def combine(self, body: KernelEmitter, old: VectorValue, new: VectorValue) -> VectorValue:
         return new if self.kind == "assign" else combine(body, self.kind, old, new)
 
-    def in_row(self, body: Body, point: Point) -> tuple[Point, Lanes]:
+    def in_row(self, body: KernelEmitter, point: Point) -> tuple[Point, VectorValue]:
         """The row of the updates that belongs to an element of the result, and its place there."""
         row = Point({variable: point.resolve(size) for variable, size in self.row.items()})
         return row, body.indices.integers(point.resolve(self.own), 1, INT64)
 
-    def try_each(self, body: Body, point: Point) -> State:
+    def try_each(self, body: KernelEmitter, point: Point) -> State:
         row, own = self.in_row(body, point)
 
         def step(number: Size, state: State) -> State:
@@ -121,13 +123,13 @@ class _Ordered:
         key = terms.cast(scatter.place, dtypes.UINT64)
         sweeps, places, origins = sorts.in_order(key, distinct, variable)
         origin = Lookup("?origin", sizes.maximum(length, 1), term=terms.cast(origins, INT64))
-        value = Rewriter({variable: origin.expr})(scatter.value)
+        value = TermRewriter({variable: origin.expr})(scatter.value)
         block = Symbol(f"{variable.name}b", length // _BLOCK)
         if scatter.kind == "assign" or sizes.is_nonnegative(4 * _BLOCK - length):
             return sweeps, _Ordered(scatter, places, value, block, None)
         store, totals = scratch("totals", Term(value.dtype), (*scatter.rows, block))
 
-        def total(body: Body, point: Point) -> list[Lanes]:
+        def total(body: KernelEmitter, point: Point) -> list[VectorValue]:
             start = body.evaluate(unfolding.neutral(scatter.kind, value.dtype), point)
             first = point.resolve(block.expr) * _BLOCK
             return [fold(body, scatter.kind, start, value, point, variable, first, first + _BLOCK)]
@@ -135,7 +137,7 @@ class _Ordered:
         sweeps += storing([store], [store.value], total)
         return sweeps, _Ordered(scatter, places, value, block, totals)
 
-    def search(self, body: Body, point: Point) -> list[Lanes]:
+    def search(self, body: KernelEmitter, point: Point) -> list[VectorValue]:
         scatter, variable = self.scatter, self.scatter.variable
         row, own = scatter.in_row(body, point)
         result = body.evaluate(scatter.initial, point)
@@ -154,11 +156,11 @@ class _Ordered:
             first = sizes.maximum(blocks[1] * _BLOCK, head)
         return [fold(body, scatter.kind, result, self.value, row, variable, first, stop)]
 
-    def _first_from(self, body: Body, row: Point, place: Lanes) -> Lanes:
+    def _first_from(self, body: KernelEmitter, row: Point, place: VectorValue) -> VectorValue:
         """The number of the first update that goes to `place` or beyond."""
         variable, length = self.scatter.variable, extent(self.scatter.variable)
 
-        def is_before(number: Lanes) -> Lanes:
+        def is_before(number: VectorValue) -> VectorValue:
             return sorts.load_at(body, self.places, row, variable, number) < place.unsigned
 
         low, high = (body.indices.integers(size, 1, INT32) for size in (0, length))

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.body import Body, Point
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.portable.sweeps import Sweep, element, storing
 from fusion_mlir.codegen.searches import bisect
 from fusion_mlir.errors import CompileError
-from fusion_mlir.graph import dtypes, sizes
-from fusion_mlir.graph.dtypes import INT32
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import INT32
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import nests, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, scratch
@@ -27,13 +27,13 @@ _RUN, _STEPS = Symbol("#run"), Symbol("#steps")
 
 
 def launches(kernel: Kernel) -> list[Sweep]:
-    kernel, variable = nests.merge(kernel, kernel.reduced)
+    kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     results = [term for term in kernel.terms if isinstance(term, Sorted)]
     [value] = results[0].operands
     key = sort_key(value, descending=results[0].descending)
-    sweeps, _, origins = in_order(key, kernel.kept, variable)
+    sweeps, _, origins = in_order(key, kernel.parallel_axes, variable)
 
-    def compute(body: Body, point: Point) -> list[Lanes]:
+    def compute(body: KernelEmitter, point: Point) -> list[VectorValue]:
         origin = body.evaluate(origins, point)
         source = {variable: body.indices.name(origin, extent(variable))}
         return [
@@ -51,9 +51,11 @@ def bits_of(length: Size) -> int:
     return length.bit_length() if isinstance(length, int) else _MOST_MERGES + 1
 
 
-def in_order(key: Term, kept: Sequence[Symbol], variable: Symbol) -> tuple[list[Sweep], Load, Load]:
+def in_order(
+    key: Term, parallel_axes: Sequence[Symbol], variable: Symbol
+) -> tuple[list[Sweep], Load, Load]:
     """Launches that sort along `variable`, and loads of the keys and of where each came from."""
-    nest, length = (*kept, variable), extent(variable)
+    nest, length = (*parallel_axes, variable), extent(variable)
     if sizes.is_less(1 << _MOST_MERGES, length):
         raise CompileError(
             f"a portable sort or scatter takes up to 2**{_MOST_MERGES} elements along its axis, "
@@ -71,9 +73,11 @@ def in_order(key: Term, kept: Sequence[Symbol], variable: Symbol) -> tuple[list[
     return sweeps, keys, origins
 
 
-def load_at(body: Body, load: Load, point: Point, variable: Symbol, place: Lanes) -> Lanes:
+def load_at(
+    body: KernelEmitter, load: Load, point: Point, variable: Symbol, place: VectorValue
+) -> VectorValue:
     """`load` where `variable` is `place`. If that is outside the row, any value will do."""
-    stray = attrs.evolve(load, may_stray=True)
+    stray = attrs.evolve(load, maybe_out_of_bounds=True)
     return element(body, stray, point, {variable: body.indices.name(place, None)})
 
 
@@ -85,8 +89,8 @@ class _Merge:
     origins: Load
     variable: Symbol
 
-    def compute(self, body: Body, point: Point) -> list[Lanes]:
-        def key(place: Lanes) -> Lanes:
+    def compute(self, body: KernelEmitter, point: Point) -> list[VectorValue]:
+        def key(place: VectorValue) -> VectorValue:
             return load_at(body, self.keys, point, self.variable, place)
 
         given = self.variable.expr, extent(self.variable), _RUN.expr

@@ -12,13 +12,13 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.body import Body
-from fusion_mlir.codegen.frames import Frame
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter
+from fusion_mlir.codegen.host.frames import Frame
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.portable.regions import Operand, Region, dense_axes, is_static, point_with
 from fusion_mlir.codegen.portable.sweeps import by_layout
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.sizes import Symbol
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.kernels import terms
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Apply, Constant, Load, Reduce, Term
@@ -53,8 +53,13 @@ def has_combiner(reduction: Reduce) -> bool:
 
 def fits(kernel: Kernel) -> bool:
     """Whether the kernel's reduction, leaving aside what is done with it, can take this form."""
-    nest = kernel.kept + kernel.reduced
-    if len(kernel.reductions) != 1 or not kernel.kept or not is_static(nest) or kernel.points == 0:
+    nest = kernel.parallel_axes + kernel.reduction_axes
+    if (
+        len(kernel.reductions) != 1
+        or not kernel.parallel_axes
+        or not is_static(nest)
+        or kernel.points == 0
+    ):
         return False
     [reduction] = kernel.reductions
     # Only an operand can tell a loop how long it is.
@@ -63,7 +68,7 @@ def fits(kernel: Kernel) -> bool:
 
 
 def has_plain_ending(kernel: Kernel) -> bool:
-    return len(by_layout(kernel.stores)) == 1 and is_plain(_ending(kernel), kernel.kept)
+    return len(by_layout(kernel.stores)) == 1 and is_plain(_ending(kernel), kernel.parallel_axes)
 
 
 def _summand(kernel: Kernel) -> list[Term]:
@@ -86,11 +91,13 @@ class Structured:
 
     def dispatch(self, frame: Frame, target: Target) -> None:
         kernel, region = self.kernel, Region(frame, target, {})
-        [reduction], [kept] = kernel.reductions, by_layout(kernel.stores)
-        inputs = region.operands(_loads(_summand(kernel)), kept + kernel.reduced, {})
-        later = region.operands(_loads(_ending(kernel)), kept, {})
+        [reduction], [parallel_axes] = kernel.reductions, by_layout(kernel.stores)
+        inputs = region.operands(
+            _loads(_summand(kernel)), parallel_axes + kernel.reduction_axes, {}
+        )
+        later = region.operands(_loads(_ending(kernel)), parallel_axes, {})
 
-        def step(body: Body, elements: list[Lanes]) -> list[Lanes]:
+        def step(body: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
             point, [operand] = point_with(inputs, elements), reduction.operands
             if reduction.kind == "sum" and isinstance(operand, Apply) and operand.name == "mul":
                 left, right = (body.evaluate(factor, point) for factor in operand.operands)
@@ -98,16 +105,18 @@ class Structured:
             combiner = _COMBINERS[reduction.kind][reduction.dtype not in dtypes.FLOATS]
             return [elements[-1].map(combiner, body.evaluate(operand, point))]
 
-        def end(body: Body, elements: list[Lanes]) -> list[Lanes]:
+        def end(body: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
             point = point_with(later, elements)
             point.known[reduction] = elements[-1]
             return [body.evaluate(store.value, point) for store in kernel.stores]
 
-        with region.writing(kernel.writes, kept) as results:
-            start = _filled(region.empty(reduction.dtype, kept), reduction.kind)
-            totals = region.generic(kept, kernel.reduced, list(inputs.values()), [start], step)
+        with region.writing(kernel.writes, parallel_axes) as results:
+            start = _filled(region.empty(reduction.dtype, parallel_axes), reduction.kind)
+            totals = region.generic(
+                parallel_axes, kernel.reduction_axes, list(inputs.values()), [start], step
+            )
             if [store.value for store in kernel.stores] != [reduction]:
-                totals = region.generic(kept, (), [*later.values(), *totals], results, end)
+                totals = region.generic(parallel_axes, (), [*later.values(), *totals], results, end)
             results[:] = totals
 
 

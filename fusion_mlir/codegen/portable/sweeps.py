@@ -11,19 +11,19 @@ from typing import TypeAlias
 
 import attrs
 
-from fusion_mlir.codegen.body import Body, Point
-from fusion_mlir.codegen.frames import Frame
-from fusion_mlir.codegen.lanes import Lanes
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.host.frames import Frame
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.portable.regions import Region, is_static, point_with
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.sizes import Size, Symbol
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.indices import count
 from fusion_mlir.kernels.kernel import Store
-from fusion_mlir.kernels.terms import Buffer, Load, Term
+from fusion_mlir.kernels.terms import Load, MemRef, Term
 from fusion_mlir.targets import Target
 
-Compute: TypeAlias = Callable[[Body, Point], Sequence[Lanes]]
+Compute: TypeAlias = Callable[[KernelEmitter, Point], Sequence[VectorValue]]
 
 # Mesa's software Vulkan silently ends a thread's loops after 65,535 iterations in all.
 LONGEST_LOOP = 1 << 15
@@ -38,7 +38,7 @@ class Sweep:
     """
 
     nest: Sequence[Symbol]
-    writes: Sequence[Buffer]
+    writes: Sequence[MemRef]
     compute: Compute
     loads: Sequence[Load] = ()
     settings: Mapping[Symbol, int] = attrs.Factory(dict)
@@ -48,7 +48,7 @@ class Sweep:
         loops, bindings = self._loops()
         inputs = region.operands(self.loads, loops, bindings)
 
-        def compute(body: Body, elements: list[Lanes]) -> Sequence[Lanes]:
+        def compute(body: KernelEmitter, elements: list[VectorValue]) -> Sequence[VectorValue]:
             if count(self.nest) == 0:
                 return [body.constant(0, buffer.dtype, 1) for buffer in self.writes]
             return self.compute(body, point_with(inputs, elements).at(bindings))
@@ -71,7 +71,7 @@ class Sweep:
         return [flat], dict(zip(self.nest, index, strict=True))
 
 
-def placeholders(buffers: Sequence[Buffer]) -> Sweep:
+def placeholders(buffers: Sequence[MemRef]) -> Sweep:
     """Makes the one element that stands for each of these empty buffers."""
     return Sweep([Symbol("#nothing", 0)], buffers, lambda body, point: ())
 
@@ -94,8 +94,8 @@ def storing(
 ) -> list[Sweep]:
     """Launches for `stores`, in which `compute` gives the values of `collectives`."""
 
-    def sweep(nest: Sequence[Symbol], values: list[Term], writes: list[Buffer]) -> Sweep:
-        def elements(body: Body, point: Point) -> list[Lanes]:
+    def sweep(nest: Sequence[Symbol], values: list[Term], writes: list[MemRef]) -> Sweep:
+        def elements(body: KernelEmitter, point: Point) -> list[VectorValue]:
             point.known.update(zip(collectives, compute(body, point), strict=True))
             return [body.evaluate(value, point) for value in values]
 
@@ -108,7 +108,11 @@ def storing(
     ]
 
 
-def element(body: Body, term: Term, point: Point, moves: Mapping[Symbol, Size]) -> Lanes:
+def element(
+    body: KernelEmitter, term: Term, point: Point, moves: Mapping[Symbol, Size]
+) -> VectorValue:
     """`term` at another point: nothing that was evaluated or looked up at `point` is reused."""
-    kept = {s: size for s, size in point.bindings.items() if not isinstance(s, terms.Lookup)}
-    return body.evaluate(term, Point(kept | dict(moves)))
+    parallel_axes = {
+        s: size for s, size in point.bindings.items() if not isinstance(s, terms.Lookup)
+    }
+    return body.evaluate(term, Point(parallel_axes | dict(moves)))

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from fusion_mlir.frontends.burn import free_sizes, wire
-from fusion_mlir.graph import build, sizes
-from fusion_mlir.graph.graph import Graph, collect, replay
-from fusion_mlir.graph.guards import Guard
-from fusion_mlir.graph.sizes import Shape, Size, Symbol
-from fusion_mlir.graph.specs import TensorSpec, as_shape
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, sizes
+from fusion_mlir.ir.graph import Graph, collect, replay
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.sizes import Shape, Size, Symbol
+from fusion_mlir.ir.specs import TensorSpec, as_shape
+from fusion_mlir.ir.values import Value
 
 
 class Boundary:
@@ -50,7 +50,7 @@ class Boundary:
         self._produced: set[int] = set()
         self._unconsumed: dict[int, None] = {}
 
-    def read(self, tensor: wire.Tensor) -> Value:
+    def read(self, tensor: wire.BurnTensor) -> Value:
         value = self._values.get(tensor.id)
         if value is None:
             value = self._enter(tensor.id, TensorSpec(tensor.shape, tensor.dtype))
@@ -59,11 +59,11 @@ class Boundary:
             self._unconsumed.pop(tensor.id, None)
         return value
 
-    def initialise(self, tensor: wire.Tensor) -> None:
+    def initialise(self, tensor: wire.BurnTensor) -> None:
         self._claim(tensor.id)
         self.read(tensor)
 
-    def produce(self, tensor: wire.Tensor, value: Value) -> None:
+    def produce(self, tensor: wire.BurnTensor, value: Value) -> None:
         self._claim(tensor.id)
         if tensor.id in self._declared_inputs:
             raise FormatError(f"t{tensor.id} is computed here, but declared as an input")
@@ -78,7 +78,7 @@ class Boundary:
             raise FormatError(f"t{number} is produced here, but was read before")
         self._produced.add(number)
 
-    def _check(self, tensor: wire.Tensor, value: Value, verb: str) -> None:
+    def _check(self, tensor: wire.BurnTensor, value: Value, verb: str) -> None:
         shape = free_sizes.recorded(value.shape, self.examples) if self.examples else value.shape
         if shape != tensor.shape or value.dtype != tensor.dtype:
             aspect = "dtype" if shape == tensor.shape else "shape"

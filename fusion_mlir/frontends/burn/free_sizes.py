@@ -14,9 +14,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from fusion_mlir.errors import FormatError
-from fusion_mlir.graph import sizes
-from fusion_mlir.graph.guards import Guard
-from fusion_mlir.graph.sizes import Expr, Shape, Size
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.sizes import Expr, Shape, Size
 from fusion_mlir.ops.movement import bounds
 
 Examples: TypeAlias = Mapping[str, int]

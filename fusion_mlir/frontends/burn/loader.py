@@ -9,14 +9,14 @@ from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, FusionErr
 from fusion_mlir.frontends import documents
 from fusion_mlir.frontends.burn import free_sizes, old_dtypes, wire
 from fusion_mlir.frontends.burn.boundary import Boundary
-from fusion_mlir.frontends.burn.variants import REFUSED, VARIANTS, Field, Kind, Variant
-from fusion_mlir.graph import dtypes, guards
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.graph import Graph
-from fusion_mlir.graph.guards import Guard
-from fusion_mlir.graph.origins import Origin, Originating
-from fusion_mlir.graph.specs import TensorSpec
-from fusion_mlir.graph.values import Value
+from fusion_mlir.frontends.burn.variants import REFUSED, VARIANTS, Field, FieldKind, Variant
+from fusion_mlir.ir import dtypes, guards
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.locations import AtLocation, Location
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
 
 # These wrap, so a scalar beyond the dtype has a meaning: Burn negates with `MulScalar` -1.
@@ -89,7 +89,7 @@ class _Replay:
         try:
             record = wire.record(data)
             name = record.variant
-            with Originating(Origin(name, f"{path}, operation {position}")):
+            with AtLocation(Location(name, f"{path}, operation {position}")):
                 try:
                     self._run(record)
                     return
@@ -119,9 +119,9 @@ class _Replay:
         arguments: dict[str, Any] = {}
         for field in variant.fields:
             holder = wire.field(fields, "options") if field.in_options else fields
-            if field.kind is Kind.RESULT_SHAPE:
+            if field.kind is FieldKind.RESULT_SHAPE:
                 arguments[field.name] = declared[0].shape
-            elif field.kind is Kind.RESULT_DTYPE:
+            elif field.kind is FieldKind.RESULT_DTYPE:
                 arguments[field.name] = declared[-1].dtype
             elif not field.optional or (isinstance(holder, dict) and field.name in holder):
                 arguments[field.name] = self._argument(field, wire.field(holder, field.name))
@@ -154,13 +154,13 @@ class _Replay:
             return None
         try:
             match field.kind:
-                case Kind.TENSOR:
+                case FieldKind.TENSOR:
                     return self._boundary.read(self._typed(data))
-                case Kind.SCALAR:
+                case FieldKind.SCALAR:
                     return wire.scalar(data, self._null_as)
-                case Kind.TENSORS:
+                case FieldKind.TENSORS:
                     return [self._boundary.read(self._typed(t)) for t in wire.items(data, "it")]
-                case Kind.DISTRIBUTION:
+                case FieldKind.DISTRIBUTION:
                     name, payload = wire.variant(data, "a distribution")
                     numbers = [] if isinstance(data, str) else checks.listed(payload)
                     return name, [wire.scalar(number, self._null_as) for number in numbers]
@@ -172,14 +172,14 @@ class _Replay:
             raise FormatError(f"`{field.name}` cannot be negative, got {wire.shown(data)}")
         return data
 
-    def _tensor(self, fields: Mapping[str, Any], role: str) -> wire.Tensor:
+    def _tensor(self, fields: Mapping[str, Any], role: str) -> wire.BurnTensor:
         data = wire.field(fields, role)
         try:
             return self._typed(data)
         except FormatError as error:
             raise FormatError(f"in `{role}`, {error}") from None
 
-    def _typed(self, data: Any) -> wire.Tensor:
+    def _typed(self, data: Any) -> wire.BurnTensor:
         tensor = wire.tensor(data)
         if tensor.dtype is not None:
             return tensor

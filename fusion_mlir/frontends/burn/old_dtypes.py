@@ -7,8 +7,8 @@ from typing import Any
 
 from fusion_mlir.errors import FormatError
 from fusion_mlir.frontends.burn import wire
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import DType
 
 # Burn files these under BaseInt whatever they move, so their group is only a last resort.
 _MISFILED = ("Permute", "Flip")

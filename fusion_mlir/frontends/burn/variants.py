@@ -16,10 +16,10 @@ import attrs
 
 from fusion_mlir import ops
 from fusion_mlir.errors import FormatError
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks, layers, random
 
 _BASE = """Reshape SwapDims Permute Flip Expand Unfold Slice SliceAssign Select SelectAssign Gather
@@ -69,7 +69,7 @@ _NULLABLE = ("bias", "beta", "mask", "attn_bias", "scale", "softcap", "n")
 _LATER_FIELDS = ("ceil_mode", "update")
 
 
-class Kind(enum.Enum):
+class FieldKind(enum.Enum):
     """How a field becomes an argument."""
 
     TENSOR = enum.auto()
@@ -84,7 +84,7 @@ class Kind(enum.Enum):
 @attrs.frozen
 class Field:
     name: str
-    kind: Kind
+    kind: FieldKind
     nullable: bool
     optional: bool
     in_options: bool
@@ -141,18 +141,22 @@ _ADAPTERS: Mapping[str, Callable[..., Value]] = {
 }
 
 
-def _kind(variant: str, parameter: inspect.Parameter) -> Kind:
+def _kind(variant: str, parameter: inspect.Parameter) -> FieldKind:
     annotation = parameter.annotation.removesuffix(" | None")
     if annotation == "Operand":
         is_scalar = variant in _ALWAYS_SCALAR or _SCALAR_SUFFIX.search(variant)
-        return Kind.SCALAR if is_scalar else Kind.TENSOR
+        return FieldKind.SCALAR if is_scalar else FieldKind.TENSOR
     by_name = {
-        "shape": Kind.RESULT_SHAPE,
-        "dtype": Kind.RESULT_DTYPE,
-        "distribution": Kind.DISTRIBUTION,
+        "shape": FieldKind.RESULT_SHAPE,
+        "dtype": FieldKind.RESULT_DTYPE,
+        "distribution": FieldKind.DISTRIBUTION,
     }
-    by_type = {"Value": Kind.TENSOR, "Sequence[Value]": Kind.TENSORS, "float": Kind.SCALAR}
-    return by_name.get(parameter.name) or by_type.get(annotation, Kind.PLAIN)
+    by_type = {
+        "Value": FieldKind.TENSOR,
+        "Sequence[Value]": FieldKind.TENSORS,
+        "float": FieldKind.SCALAR,
+    }
+    return by_name.get(parameter.name) or by_type.get(annotation, FieldKind.PLAIN)
 
 
 def _describe(variant: str) -> Variant:

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import FormatError
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.specs import MAX_RANK
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.specs import MAX_RANK
 
 MAX_OPERATIONS = 2_000_000
 MAX_ELEMENTS = 1 << 48
@@ -35,7 +35,7 @@ _SCALAR_TAGS = frozenset(("Float", "Int", "UInt", *_DTYPES))
 _POSITIONAL = "; MessagePack must have named fields (rmp_serde::to_vec_named)"
 
 
-class Tensor(NamedTuple):
+class BurnTensor(NamedTuple):
     """One mention of a tensor. v0.13 records no dtype."""
 
     id: int
@@ -175,7 +175,7 @@ def is_tensor(data: Any) -> bool:
     return isinstance(data, dict) and "id" in data
 
 
-def tensor(data: Any) -> Tensor:
+def tensor(data: Any) -> BurnTensor:
     try:
         number, sizes, status = data["id"], data["shape"], data["status"]
     except (KeyError, TypeError):
@@ -183,7 +183,7 @@ def tensor(data: Any) -> Tensor:
     if status not in _STATUSES:
         raise FormatError(f"unknown status {shown(status)}")
     declared = dtype(data["dtype"]) if "dtype" in data else None
-    return Tensor(tensor_id(number), shape(sizes), declared, status == "ReadWrite")
+    return BurnTensor(tensor_id(number), shape(sizes), declared, status == "ReadWrite")
 
 
 def tensor_id(data: Any) -> int:

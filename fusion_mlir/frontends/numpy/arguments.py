@@ -20,10 +20,10 @@ from fusion_mlir.errors import (
     ShapeError,
 )
 from fusion_mlir.frontends.numpy.table import refusal
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.sizes import Expr, Shape, Size
-from fusion_mlir.graph.values import Value, constant
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Expr, Shape, Size
+from fusion_mlir.ir.values import Value, constant
 
 _DEFAULT_DTYPES = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64}
 _CONCRETE_TYPES: dict[type, type] = {bool: bool, int: int, float: float, Expr: int}
@@ -257,10 +257,10 @@ def moved(x: Value, sources: Iterable[int], first: int) -> Value:
 def fitted(x: Value, target: Shape) -> Value:
     """`x` broadcast as by an assignment, which also drops leading axes of size 1."""
     extra = max(x.ndim - len(target), 0)
-    complaint = f"could not broadcast input array from shape {x.shape} into shape {target}"
+    message = f"could not broadcast input array from shape {x.shape} into shape {target}"
     if any(each != 1 for each in x.shape[:extra]):
-        raise ShapeError(complaint)
+        raise ShapeError(message)
     try:
         return x.reshape(x.shape[extra:]).broadcast_to(target)
     except ShapeError:
-        raise ShapeError(complaint) from None
+        raise ShapeError(message) from None

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 
 from fusion_mlir.frontends.numpy.table import UFUNCS
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.build import select
-from fusion_mlir.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, UNSIGNED
-from fusion_mlir.graph.values import Value, constant, elementwise
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.build import select
+from fusion_mlir.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, UNSIGNED
+from fusion_mlir.ir.values import Value, constant, elementwise
 
 
 def _primitive(name: str) -> Callable[..., Value]:

@@ -12,18 +12,18 @@ from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, shapes, ufuncs
 from fusion_mlir.frontends.numpy.arguments import aligned, array
 from fusion_mlir.frontends.numpy.arithmetic import floor
-from fusion_mlir.frontends.numpy.table import Memory, Order, Placed, implements, refusal
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.dtypes import FLOAT64, DType
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value, broadcast_shapes, constant
+from fusion_mlir.frontends.numpy.table import Aliasing, Order, Placed, implements, refusal
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.dtypes import FLOAT64, DType
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, broadcast_shapes, constant
 
 
 def _dtype(dtype: Any, default: DType = FLOAT64) -> DType:
     return default if dtype is None else dtypes.as_dtype(dtype)
 
 
-@implements("array", memory=Memory.VIEW)
+@implements("array", memory=Aliasing.VIEW)
 def new_array(
     object: Any,
     dtype: Any = None,
@@ -37,34 +37,34 @@ def new_array(
     return asarray(x, order=order, copy=copy)
 
 
-@implements("asarray", "asanyarray", memory=Memory.VIEW)
+@implements("asarray", "asanyarray", memory=Aliasing.VIEW)
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None
 ) -> Value | Placed:
     x = array(a, dtype)
     if order in ("C", "F") and not copy:
-        return Placed(x, Memory.RAVELLED if order == "C" else Memory.UNKNOWN)
+        return Placed(x, Aliasing.RAVELLED if order == "C" else Aliasing.UNKNOWN)
     return Placed(x) if copy else x
 
 
-@implements("ascontiguousarray", memory=Memory.RAVELLED, order=Order.ROWS)
+@implements("ascontiguousarray", memory=Aliasing.RAVELLED, order=Order.ROWS)
 def ascontiguousarray(a: Any, dtype: Any = None) -> Value:
     return shapes.at_least(array(a, dtype), 1)
 
 
-@implements("asfortranarray", memory=Memory.UNKNOWN, order=Order.UNKNOWN)
+@implements("asfortranarray", memory=Aliasing.UNKNOWN, order=Order.UNKNOWN)
 def asfortranarray(a: Any, dtype: Any = None) -> Value:
     return ascontiguousarray(a, dtype)
 
 
-@implements("full", memory=Memory.ARRAY, order=Order.ROWS)
+@implements("full", memory=Aliasing.ARRAY, order=Order.ROWS)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
 ) -> Value:
     return arguments.fitted(array(fill_value, dtype), arguments.shape(shape))
 
 
-@implements("full_like", memory=Memory.ARRAY)
+@implements("full_like", memory=Aliasing.ARRAY)
 def full_like(
     a: Any,
     fill_value: Any,
@@ -80,11 +80,11 @@ def full_like(
 
 
 def _enter_filled(name: str, fill: int) -> None:
-    @implements(name, memory=Memory.ARRAY)
+    @implements(name, memory=Aliasing.ARRAY)
     def filled(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Value:
         return full(shape, fill, _dtype(dtype))
 
-    @implements(f"{name}_like", memory=Memory.ARRAY)
+    @implements(f"{name}_like", memory=Aliasing.ARRAY)
     def filled_like(
         a: Any,
         dtype: Any = None,
@@ -218,7 +218,7 @@ def diagflat(v: Any, k: Any = 0) -> Value:
     return build.select(offsets(row.size, row.size).equals(shift), row, 0)
 
 
-@implements("diag", memory=Memory.READ_ONLY)
+@implements("diag", memory=Aliasing.READ_ONLY)
 def diag(v: Any, k: Any = 0) -> Value | Placed:
     x = array(v)
     if x.ndim not in (1, 2):
@@ -249,7 +249,7 @@ def indices(dimensions: Any, dtype: Any = int, sparse: Any = False) -> Any:
     return grids if sparse else array(list(grids), dtype)
 
 
-@implements("ix_", memory=Memory.UNKNOWN)
+@implements("ix_", memory=Aliasing.UNKNOWN)
 def open_mesh(*args: Any) -> tuple[Value, ...]:
     vectors = [array(x) for x in args]
     if any(x.ndim != 1 for x in vectors):

@@ -15,10 +15,10 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.numpy import arguments, products, shapes, ufuncs
 from fusion_mlir.frontends.numpy.reductions import reduce
-from fusion_mlir.frontends.numpy.table import Memory, Order, Placed, implements
-from fusion_mlir.graph import build, dtypes, sizes
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value, broadcast_shapes
+from fusion_mlir.frontends.numpy.table import Aliasing, Order, Placed, implements
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, broadcast_shapes
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
@@ -114,7 +114,7 @@ def einsum(
         terms = _after_cheapest_product(terms, set(wanted), extent)
     result = terms[0].summed_down_to(set(wanted)).arranged(wanted).astype(common)
     # With one operand and nothing summed, NumPy gives a view.
-    return Placed(result, Memory.VIEW) if len(values) == 1 and wanted and out is None else result
+    return Placed(result, Aliasing.VIEW) if len(values) == 1 and wanted and out is None else result
 
 
 def _after_cheapest_product(

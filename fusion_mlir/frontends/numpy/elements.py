@@ -15,14 +15,14 @@ from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.arithmetic import isnan
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce
-from fusion_mlir.frontends.numpy.table import Memory, Placed, implements
+from fusion_mlir.frontends.numpy.table import Aliasing, Placed, implements
 from fusion_mlir.frontends.numpy.ufuncs import apply
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.dtypes import BOOL, FLOATS, INTEGERS
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.dtypes import BOOL, FLOATS, INTEGERS
+from fusion_mlir.ir.values import Value, elementwise
 
 
-@implements("where", memory=Memory.ARRAY, elementwise=True)
+@implements("where", memory=Aliasing.ARRAY, elementwise=True)
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     mask = array(condition, BOOL)
     if x is None and y is None:
@@ -37,7 +37,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     return build.select(mask, *values)
 
 
-@implements("select", memory=Memory.ARRAY)
+@implements("select", memory=Aliasing.ARRAY)
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
     masks = [array(each) for each in condlist]
     *choices, result = arguments.promoted(*choicelist, default)
@@ -105,7 +105,7 @@ def nan_to_num(
         )
         for mask, fill in fills:
             value = build.select(mask, array(fill, value.dtype), value)
-    return value if copy else Placed(value, Memory.IN_PLACE)
+    return value if copy else Placed(value, Aliasing.IN_PLACE)
 
 
 @implements("isposinf", elementwise=True)

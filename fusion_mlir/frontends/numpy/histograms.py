@@ -12,11 +12,11 @@ from fusion_mlir.frontends.numpy.arguments import array, flattened
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import failing_unless, reduce
 from fusion_mlir.frontends.numpy.table import implements, refusal
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.build import select
-from fusion_mlir.graph.dtypes import FLOAT64, INT64
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.build import select
+from fusion_mlir.ir.dtypes import FLOAT64, INT64
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value
 
 
 def _tally(places: Value, weights: Value | None, length: Size, *, checked: bool) -> Value:

@@ -13,9 +13,9 @@ from fusion_mlir.frontends.numpy import arguments, keys, selections
 from fusion_mlir.frontends.numpy.keys import Key
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import refusal
-from fusion_mlir.graph import build, dtypes, sizes
-from fusion_mlir.graph.sizes import Shape, Size
-from fusion_mlir.graph.values import Value, broadcast_shapes
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.sizes import Shape, Size
+from fusion_mlir.ir.values import Value, broadcast_shapes
 
 
 @attrs.frozen

@@ -12,9 +12,9 @@ from fusion_mlir.frontends.numpy import arguments, shapes
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import section, wrapped
 from fusion_mlir.frontends.numpy.table import Order, implements, refusal
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.values import Value, elementwise
 
 
 def _arrays(sequence: Any) -> list[Value]:

@@ -10,9 +10,9 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError, BoundsError, ShapeError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.frontends.numpy.selections import Selection, selection_of
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.sizes import Expr, Shape, Size
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.sizes import Expr, Shape, Size
+from fusion_mlir.ir.values import Value
 
 _INVALID = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
 
@@ -83,9 +83,9 @@ def _add_advanced(parsed: Key, item: Any, shape: Shape) -> None:
         parsed._slice(0, shape[axis])
     else:
         covered = shape[axis : axis + item.ndim]
-        complaint = f"a boolean index of shape {item.shape} does not match the sizes {covered}"
+        message = f"a boolean index of shape {item.shape} does not match the sizes {covered}"
         for found, length in zip(item.shape, covered, strict=True):
-            _require(found, "==", length, complaint)
+            _require(found, "==", length, message)
             parsed._slice(0, length)
         if item.ndim == 0:
             parsed.shape.append(1)
@@ -145,11 +145,11 @@ def nonzero(mask: Value) -> list[Selection]:
     return [Selection(arguments.flattened(grid), keep, 0) for grid in grids]
 
 
-def _require(left: Size, relation: str, right: Size, complaint: str) -> None:
+def _require(left: Size, relation: str, right: Size, message: str) -> None:
     try:
-        guards.require(left, relation, right, complaint)
+        guards.require(left, relation, right, message)
     except ShapeError:
-        raise BoundsError(complaint) from None
+        raise BoundsError(message) from None
 
 
 def position(index: Size, length: Size, axis: int) -> Size:
@@ -157,9 +157,9 @@ def position(index: Size, length: Size, axis: int) -> Size:
     if type(index) is int and type(length) is int and -length <= index < length:
         return index % length
     place = index + length if arguments.is_negative(index) else index
-    complaint = f"index {index} is out of bounds for axis {axis} with size {length}"
-    _require(0, "<=", place, complaint)
-    _require(place + 1, "<=", length, complaint)
+    message = f"index {index} is out of bounds for axis {axis} with size {length}"
+    _require(0, "<=", place, message)
+    _require(place + 1, "<=", length, message)
     return place
 
 

@@ -13,12 +13,12 @@ from fusion_mlir.frontends.numpy.indexing import Places, read, wrapped
 from fusion_mlir.frontends.numpy.reductions import failing_unless
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.shapes import need_rank
-from fusion_mlir.frontends.numpy.table import Memory, Order, implements, refusal
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.dtypes import BOOL, INT64
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value, broadcast_shapes
+from fusion_mlir.frontends.numpy.table import Aliasing, Order, implements, refusal
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.dtypes import BOOL, INT64
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, broadcast_shapes
 
 
 def integers(indices: Any) -> Value:
@@ -48,7 +48,7 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "r
     return build.take(x, places.indices, axis, checked=places.checked)
 
 
-@implements("put", memory=Memory.IN_PLACE)
+@implements("put", memory=Aliasing.IN_PLACE)
 def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> Value:
     x = array(a)
     places, updates = _places(ind, x.size, mode), array(v, x.dtype)
@@ -79,7 +79,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Value:
     return build.gather(x, places.indices, axis, checked=places.checked)
 
 
-@implements("put_along_axis", memory=Memory.IN_PLACE)
+@implements("put_along_axis", memory=Aliasing.IN_PLACE)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> Value:
     x, axis = arguments.along(arr, axis)
     spread, places = _along(x, indices, axis)
@@ -101,7 +101,7 @@ def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Value:
     return failing_unless((index >= 0) & (index < count), result) if mode == "raise" else result
 
 
-@implements("copyto", memory=Memory.IN_PLACE)
+@implements("copyto", memory=Aliasing.IN_PLACE)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Value:
     x, source = array(dst), arguments.operand(src)
     if not isinstance(source, Value):
@@ -113,14 +113,14 @@ def _flat_mask(mask: Any, x: Value) -> Value:
     return build.conform(flattened(array(mask, BOOL)), (x.size,))
 
 
-@implements("putmask", memory=Memory.IN_PLACE)
+@implements("putmask", memory=Aliasing.IN_PLACE)
 def putmask(a: Any, mask: Any, values: Any) -> Value:
     x = array(a)
     updates = joining.resize(array(values, x.dtype), x.shape)
     return build.select(_flat_mask(mask, x).reshape(x.shape), updates, x)
 
 
-@implements("place", memory=Memory.IN_PLACE)
+@implements("place", memory=Aliasing.IN_PLACE)
 def place(arr: Any, mask: Any, vals: Any) -> Value:
     x = array(arr)
     chosen, values = _flat_mask(mask, x), flattened(array(vals, x.dtype))
@@ -129,7 +129,7 @@ def place(arr: Any, mask: Any, vals: Any) -> Value:
     return build.select(chosen, updates, flattened(x)).reshape(x.shape)
 
 
-@implements("fill_diagonal", memory=Memory.IN_PLACE)
+@implements("fill_diagonal", memory=Aliasing.IN_PLACE)
 def fill_diagonal(a: Any, val: Any, wrap: Any = False) -> Value:
     x = need_rank(array(a), 2)
     if x.ndim > 2 or wrap:

@@ -14,11 +14,11 @@ from fusion_mlir.frontends.numpy.arithmetic import isnan
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import failing_unless, reduce, reduced_axes
 from fusion_mlir.frontends.numpy.table import Order, implements, refusal
-from fusion_mlir.graph import build, guards, sizes
-from fusion_mlir.graph.build import select
-from fusion_mlir.graph.dtypes import FLOAT64, FLOATS, INT64
-from fusion_mlir.graph.sizes import Shape, Size
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build, guards, sizes
+from fusion_mlir.ir.build import select
+from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, INT64
+from fusion_mlir.ir.sizes import Shape, Size
+from fusion_mlir.ir.values import Value, elementwise
 
 # Up to this many, comparing with every element is cheaper than a binary search.
 _FEW = 16

@@ -9,11 +9,11 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, shapes
 from fusion_mlir.frontends.numpy.arguments import array
-from fusion_mlir.frontends.numpy.table import FUNCTIONS, Memory, implements, refusal
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.frontends.numpy.table import FUNCTIONS, Aliasing, implements, refusal
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, elementwise
 
 _COPYING = ("edge", "wrap", "reflect", "symmetric")
 _STATISTICS: dict[str, Any] = {
@@ -34,7 +34,7 @@ def _pairs(given: Any, ndim: int) -> list[list[Any]]:
     return [[rows[axis % len(rows)][0], rows[axis % len(rows)][-1]] for axis in range(ndim)]
 
 
-@implements("pad", memory=Memory.ARRAY)
+@implements("pad", memory=Aliasing.ARRAY)
 def pad(
     array: Any,
     pad_width: Any,

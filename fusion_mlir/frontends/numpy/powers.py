@@ -6,8 +6,8 @@ import math
 
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.numpy.arithmetic import sqrt, widened
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.values import Value
 
 _LARGEST_UNROLLED = 16
 

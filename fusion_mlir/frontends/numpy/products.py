@@ -13,9 +13,9 @@ from fusion_mlir.frontends.numpy import arguments, arithmetic, shapes, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce, squeezed
-from fusion_mlir.frontends.numpy.table import UFUNCS, Memory, Order, implements, refusal
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.values import Value
+from fusion_mlir.frontends.numpy.table import UFUNCS, Aliasing, Order, implements, refusal
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.values import Value
 
 
 def _common(*operands: Any) -> list[Value]:
@@ -37,8 +37,8 @@ def matrices(x: Value, y: Value) -> Value:
 
 
 def _require_aligned(x: Value, y: Value, first: int, second: int) -> None:
-    complaint = f"shapes {x.shape} and {y.shape} are not aligned for a product"
-    guards.require(x.shape[first], "==", y.shape[second], complaint)
+    message = f"shapes {x.shape} and {y.shape} are not aligned for a product"
+    guards.require(x.shape[first], "==", y.shape[second], message)
 
 
 def matmul(x: Value, y: Value) -> Value:
@@ -146,7 +146,7 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Value:
     return product
 
 
-@implements("linalg.matrix_power", memory=Memory.UNKNOWN)
+@implements("linalg.matrix_power", memory=Aliasing.UNKNOWN)
 def matrix_power(a: Any, n: Any) -> Value:
     x, count = shapes.need_rank(array(a), 2), arguments.integer(n)
     _require_aligned(x, x, -1, -2)

@@ -14,9 +14,9 @@ from fusion_mlir.frontends.numpy import arguments, arithmetic, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.table import implements, refusal
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.dtypes import BOOL, DType
-from fusion_mlir.graph.values import Value, constant
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.dtypes import BOOL, DType
+from fusion_mlir.ir.values import Value, constant
 
 KINDS: dict[np.ufunc, str] = {
     np.add: "sum",
@@ -91,8 +91,8 @@ def reduce(
         x = build.select(ufuncs.condition(where).broadcast_to(x.shape), x, neutral)
     for each in axes:
         if not has_default:
-            complaint = f"zero-size array to reduction {ufunc.__name__}, which has no identity"
-            guards.require(1, "<=", x.shape[each], complaint)
+            message = f"zero-size array to reduction {ufunc.__name__}, which has no identity"
+            guards.require(1, "<=", x.shape[each], message)
         elif neutral is not None and kind_of(ufunc, x.dtype) not in ("sum", "prod"):
             x = _never_empty(x, each, neutral)
     if neutral is None:

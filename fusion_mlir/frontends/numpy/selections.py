@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from fusion_mlir.frontends.numpy import arguments
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir.values import Value
 
 
 @attrs.frozen(eq=False)

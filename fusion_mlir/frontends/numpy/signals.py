@@ -12,11 +12,11 @@ from fusion_mlir.frontends.numpy import arguments, arithmetic, joining, shapes
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.reductions import reduce
-from fusion_mlir.frontends.numpy.table import Memory, Placed, implements, refusal
+from fusion_mlir.frontends.numpy.table import Aliasing, Placed, implements, refusal
 from fusion_mlir.frontends.numpy.ufuncs import apply
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.values import Value
 
 
 def _differences(x: Value, axis: int) -> Value:
@@ -28,7 +28,7 @@ def _differences(x: Value, axis: int) -> Value:
 def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
     x, order = array(a), arguments.integer(n)
     if order == 0:
-        return Placed(x, Memory.VIEW)
+        return Placed(x, Aliasing.VIEW)
     if order < 0:
         raise ArgumentError(f"order must be non-negative, got {order}")
     axis = arguments.axis(axis, shapes.need_rank(x, 1).ndim)
@@ -63,8 +63,8 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
 
 
 def _slope(x: Value, axis: int, spacing: Any, edge_order: int) -> Value:
-    complaint = "the array is too small for a gradient: it needs edge_order + 1 elements"
-    guards.require(edge_order + 1, "<=", x.shape[axis], complaint)
+    message = "the array is too small for a gradient: it needs edge_order + 1 elements"
+    guards.require(edge_order + 1, "<=", x.shape[axis], message)
 
     def part(start: int | None, stop: int | None, of: Value = x) -> Value:
         return section(of, axis, start, stop)

@@ -12,9 +12,9 @@ from fusion_mlir.frontends.numpy import arguments, arithmetic, products, shapes,
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.reductions import reduce, reduced_axes, squeezed
 from fusion_mlir.frontends.numpy.table import implements
-from fusion_mlir.graph import build, dtypes, sizes
-from fusion_mlir.graph.dtypes import FLOAT64, FLOATS, DType
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, DType
+from fusion_mlir.ir.values import Value
 
 
 def _counted(x: Value, where: Any, *, skip_nan: bool) -> Any:

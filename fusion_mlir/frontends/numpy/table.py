@@ -11,12 +11,12 @@ import attrs
 import numpy as np
 
 from fusion_mlir.errors import TraceError
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir.values import Value
 
 Recording = TypeVar("Recording", bound=Callable[..., Any])
 
 
-class Memory(enum.Enum):
+class Aliasing(enum.Enum):
     """Where NumPy keeps the result of a function."""
 
     FRESH = "a new array, or a scalar at rank 0"
@@ -43,16 +43,16 @@ class Placed:
     """What a recording gives when the arguments decide where NumPy keeps the result."""
 
     value: Value
-    memory: Memory = Memory.ARRAY
+    memory: Aliasing = Aliasing.ARRAY
 
 
 @attrs.frozen
-class Function:
+class FunctionEntry:
     """One of NumPy's functions. `record` takes its arguments, with the spec of `out` for `out`."""
 
     name: str
     record: Callable[..., Any]
-    memory: Memory
+    memory: Aliasing
     order: Order
     # Whether each element of the result follows from the operands' at the same place.
     elementwise: bool
@@ -61,14 +61,14 @@ class Function:
 
 _SIZED_BY_DATA = ("unique", "union1d", "intersect1d", "setdiff1d", "setxor1d", "trim_zeros")
 
-FUNCTIONS: dict[Callable[..., Any], Function] = {}
+FUNCTIONS: dict[Callable[..., Any], FunctionEntry] = {}
 # By name. Each takes values that already have the dtypes of NumPy's loop.
 UFUNCS: dict[str, Callable[..., Any]] = {}
 
 
 def implements(
     *names: str,
-    memory: Memory = Memory.FRESH,
+    memory: Aliasing = Aliasing.FRESH,
     order: Order = Order.KEPT,
     elementwise: bool = False,
 ) -> Callable[[Recording], Recording]:
@@ -81,7 +81,7 @@ def implements(
             for part in name.split("."):
                 target = getattr(target, part, None)
             if target is not None:
-                entry = Function(f"np.{name}", record, memory, order, elementwise, positional)
+                entry = FunctionEntry(f"np.{name}", record, memory, order, elementwise, positional)
                 FUNCTIONS.setdefault(target, entry)
         return record
 
@@ -93,7 +93,7 @@ def refusal(what: str, advice: str = "") -> TraceError:
     return TraceError(f"{what} is not supported; {advice}")
 
 
-def find_function(function: Callable[..., Any]) -> Function:
+def find_function(function: Callable[..., Any]) -> FunctionEntry:
     entry = FUNCTIONS.get(function)
     if entry is None:
         module = str(getattr(function, "__module__", "np")).replace("numpy", "np", 1)

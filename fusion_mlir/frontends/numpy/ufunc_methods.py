@@ -11,10 +11,10 @@ from fusion_mlir.errors import BoundsError
 from fusion_mlir.frontends.numpy import arguments, indexing, keys, reductions, selections, ufuncs
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.selections import Selection
-from fusion_mlir.frontends.numpy.table import Function, refusal
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.values import Value
+from fusion_mlir.frontends.numpy.table import FunctionEntry, refusal
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.values import Value
 
 _LOGICAL = (np.logical_and, np.logical_or)
 _EXTREMES = {"np.max": "max", "np.amax": "max", "np.min": "min", "np.amin": "min"}
@@ -129,7 +129,7 @@ METHODS: dict[str, Callable[..., Value]] = {
 
 
 def reduce_selection(
-    function: Function, chosen: Selection, options: dict[str, Any]
+    function: FunctionEntry, chosen: Selection, options: dict[str, Any]
 ) -> Value | Selection | None:
     """A reduction of `x[mask]` as one of `x` under `where`; None if it cannot be done so."""
     if function.name not in _MASKABLE or options.keys() & {"where", "out", "mean"}:

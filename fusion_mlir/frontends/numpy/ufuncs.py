@@ -11,9 +11,9 @@ import numpy as np
 from fusion_mlir.errors import DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, powers
 from fusion_mlir.frontends.numpy.table import UFUNCS, refusal, ufunc_name
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.values import Value, broadcast_shapes
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.values import Value, broadcast_shapes
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _LOGICAL = (np.logical_and, np.logical_or, np.logical_xor)
@@ -129,12 +129,12 @@ def stored(result: Value, old: Value | None, where: Any, casting: str) -> Value:
         result = build.select(condition(where), result, 0 if old is None else old)
     if old is None or result.shape == old.shape:
         return result
-    complaint = f"an output of shape {old.shape} cannot hold a result of shape {result.shape}"
+    message = f"an output of shape {old.shape} cannot hold a result of shape {result.shape}"
     try:
         broadcast_shapes(result.shape, old.shape)
         return result.broadcast_to(old.shape)
     except ShapeError:
-        raise ShapeError(complaint) from None
+        raise ShapeError(message) from None
 
 
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> tuple[Value, ...]:

@@ -8,8 +8,8 @@ import math
 from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import arithmetic
 from fusion_mlir.ops.common import widened
 

@@ -10,8 +10,8 @@ from fusion_mlir.frontends.numpy import joining
 from fusion_mlir.frontends.numpy.shapes import moveaxis
 from fusion_mlir.frontends.onnx import known, sequences
 from fusion_mlir.frontends.onnx.table import one_of, operator
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.values import Value, constant
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.values import Value, constant
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import reverse_axis
 

@@ -14,10 +14,10 @@ from fusion_mlir.frontends.numpy import creation, shapes
 from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.table import operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
-from fusion_mlir.graph import build, dtypes, sizes
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.specs import as_shape
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.specs import as_shape
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks, random
 from fusion_mlir.ops.common import along, widened
 

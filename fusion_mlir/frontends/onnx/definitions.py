@@ -11,7 +11,7 @@ import onnx
 
 from fusion_mlir.errors import FormatError
 from fusion_mlir.frontends.onnx import table, tensors
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir.values import Value
 
 # An `onnx.defs.OpSchema`, whose stubs lack much of it.
 Schema: TypeAlias = Any

@@ -9,10 +9,10 @@ from fusion_mlir.frontends.numpy import arithmetic
 from fusion_mlir.frontends.numpy.indexing import Places, wrapped
 from fusion_mlir.frontends.onnx import known
 from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.shape_rules import replace
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import along, widened
 

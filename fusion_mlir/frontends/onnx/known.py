@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.frontends.onnx import symbolic
 from fusion_mlir.frontends.onnx.symbolic import Ratio, UnknownError
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.primitives import PRIMITIVES, Family
-from fusion_mlir.graph.sizes import Expr, Size
-from fusion_mlir.graph.values import Step, Value, constant
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.sizes import Expr, Size
+from fusion_mlir.ir.values import Step, Value, constant
 
 Array: TypeAlias = NDArray[Any]
 # An input, or the attribute that it was in an earlier opset.

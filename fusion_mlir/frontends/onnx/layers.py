@@ -11,8 +11,8 @@ from fusion_mlir.frontends.onnx import known
 from fusion_mlir.frontends.onnx.reductions import norm, reduced
 from fusion_mlir.frontends.onnx.table import one_of, operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
-from fusion_mlir.graph import build, dtypes, sizes
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import activations, checks, layers, random
 from fusion_mlir.ops.common import along, pad_axis, repeat_each, widened
 from fusion_mlir.ops.movement import swap_dims

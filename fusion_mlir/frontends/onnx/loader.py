@@ -15,12 +15,12 @@ from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeErro
 from fusion_mlir.frontends import documents
 from fusion_mlir.frontends.onnx import definitions, tensors
 from fusion_mlir.frontends.onnx.scopes import Model, Scope
-from fusion_mlir.graph import build, editing, guards, sizes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.graph import Graph, collect
-from fusion_mlir.graph.sizes import Shape, Size, Symbol
-from fusion_mlir.graph.specs import MAX_RANK, TensorSpec, as_shape
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, editing, guards, sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.graph import Graph, collect
+from fusion_mlir.ir.sizes import Shape, Size, Symbol
+from fusion_mlir.ir.specs import MAX_RANK, TensorSpec, as_shape
+from fusion_mlir.ir.values import Value
 
 
 def load(

@@ -7,8 +7,8 @@ from fusion_mlir.frontends.onnx import windows
 from fusion_mlir.frontends.onnx.table import one_of, operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
 from fusion_mlir.frontends.onnx.windows import Ints
-from fusion_mlir.graph import build, dtypes
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import along, clip, repeat_each, widened
 

@@ -11,8 +11,8 @@ import attrs
 from fusion_mlir.frontends.numpy import joining, products
 from fusion_mlir.frontends.onnx import sequences, shapes
 from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
-from fusion_mlir.graph import build
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build
+from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import checks, common
 from fusion_mlir.ops.activations import relu, sigmoid
 from fusion_mlir.ops.movement import swap_dims

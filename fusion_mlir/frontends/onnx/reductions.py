@@ -14,8 +14,8 @@ from fusion_mlir.frontends.onnx import known
 from fusion_mlir.frontends.onnx.known import Listed
 from fusion_mlir.frontends.onnx.shapes import axes_of
 from fusion_mlir.frontends.onnx.table import operator
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph.values import Value, elementwise
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import checks, reductions
 from fusion_mlir.ops.common import pad_axis, reverse_axis, widened
 

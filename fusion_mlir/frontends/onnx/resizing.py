@@ -14,11 +14,11 @@ from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.shapes import axes_of
 from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
-from fusion_mlir.graph import build, dtypes, guards
-from fusion_mlir.graph import sizes as algebra
-from fusion_mlir.graph.dtypes import FLOAT64, INT64, DType
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value, constant, elementwise
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import sizes as algebra
+from fusion_mlir.ir.dtypes import FLOAT64, INT64, DType
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import along, clip, repeat_each, widened
 

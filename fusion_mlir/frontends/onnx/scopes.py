@@ -16,10 +16,10 @@ from onnx import AttributeProto
 from fusion_mlir.errors import FormatError
 from fusion_mlir.frontends.onnx import definitions, known, table, tensors
 from fusion_mlir.frontends.onnx.definitions import Attributes, Functions, Opsets, Schema
-from fusion_mlir.graph import build, dtypes, sizes
-from fusion_mlir.graph.graph import ancestry
-from fusion_mlir.graph.origins import Origin, Originating
-from fusion_mlir.graph.values import Value
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.graph import toposort
+from fusion_mlir.ir.locations import AtLocation, Location
+from fusion_mlir.ir.values import Value
 
 # Functions and loops let a small file ask for any number of nodes.
 _MOST_NODES = 200_000
@@ -92,7 +92,7 @@ class Scope:
             return self._values.get(name)
         if name in self._stored:
             array = tensors.array_of(self._stored[name], self._model.file)
-            with Originating(Origin("initializer", f"tensor {name!r}")):
+            with AtLocation(Location("initializer", f"tensor {name!r}")):
                 weight = build.weight(array)
             self._model.weights[weight] = name
             return self._values.setdefault(name, weight)
@@ -124,7 +124,7 @@ class Scope:
     def _advice(self, error: Exception) -> str:
         if not isinstance(error, known.NotKnownError):
             return ""
-        steps, leaves = ancestry([error.value])
+        steps, leaves = toposort([error.value])
         if inputs := [repr(name) for x, name in self._model.inputs.items() if x in leaves]:
             return f", but depends on {', '.join(inputs)}; give that with constants= (--constant)"
         symbols = sizes.symbols_of(error.value.size).union(*(s.attributes.symbols for s in steps))
@@ -147,7 +147,9 @@ class Scope:
         definitions.check(node, given, schema)
         # The nodes of a subgraph answer for themselves.
         has_subgraph = any(each.type == AttributeProto.GRAPH for each in given.values())
-        with contextlib.nullcontext() if has_subgraph else Originating(Origin(node.op_type, place)):
+        with (
+            contextlib.nullcontext() if has_subgraph else AtLocation(Location(node.op_type, place))
+        ):
             attributes = {**definitions.defaults(schema), **given}
             if (operator := table.find(node.op_type, self._opsets[""])) is None:
                 function = definitions.body(node, given, inputs, schema, self._opsets[""])

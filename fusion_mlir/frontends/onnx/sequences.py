@@ -6,9 +6,9 @@ from fusion_mlir.errors import BoundsError
 from fusion_mlir.frontends.numpy import joining
 from fusion_mlir.frontends.onnx import known, shapes
 from fusion_mlir.frontends.onnx.table import operator
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Value, constant
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, constant
 from fusion_mlir.ops import checks
 
 # Each piece, and each turn of a loop, is recorded by itself.

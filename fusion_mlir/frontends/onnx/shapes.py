@@ -12,10 +12,10 @@ from fusion_mlir.frontends.numpy import arguments, joining, padding, shapes
 from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.known import Listed
 from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.specs import as_shape
-from fusion_mlir.graph.values import Value, broadcast_shapes, constant
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.specs import as_shape
+from fusion_mlir.ir.values import Value, broadcast_shapes, constant
 from fusion_mlir.ops import checks, movement
 
 # Exporters write "to the end" as the largest integer of 32 or 64 bits, or one near it.
@@ -105,8 +105,8 @@ def concat(*parts: Value, axis: int) -> Value:
 
 
 def pieces(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
-    complaint = f"the parts {list(lengths)} do not add up to {x.shape[axis]}"
-    guards.require(sizes.total(lengths), "==", x.shape[axis], complaint)
+    message = f"the parts {list(lengths)} do not add up to {x.shape[axis]}"
+    guards.require(sizes.total(lengths), "==", x.shape[axis], message)
     starts = itertools.accumulate(lengths, initial=0)
     return [build.narrow(x, axis, *piece) for piece in zip(starts, lengths, strict=False)]
 

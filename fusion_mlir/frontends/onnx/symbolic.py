@@ -7,9 +7,9 @@ from typing import Any
 
 import attrs
 
-from fusion_mlir.graph import dtypes, guards, sizes
-from fusion_mlir.graph.dtypes import DType
-from fusion_mlir.graph.sizes import Expr, Size
+from fusion_mlir.ir import dtypes, guards, sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Expr, Size
 
 # Floats of no more binary digits than this multiply sizes without rounding.
 _FINEST = 1 << 8

@@ -12,8 +12,8 @@ import onnx
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import FormatError
-from fusion_mlir.graph import dtypes
-from fusion_mlir.graph.dtypes import DType
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import DType
 
 _IRREGULAR_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
 CODES: dict[DType, int] = {

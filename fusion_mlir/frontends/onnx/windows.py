@@ -13,9 +13,9 @@ from fusion_mlir.frontends.onnx import symbolic
 from fusion_mlir.frontends.onnx.reductions import norm, reduced
 from fusion_mlir.frontends.onnx.shapes import cropped
 from fusion_mlir.frontends.onnx.table import one_of, operator
-from fusion_mlir.graph import build, dtypes, guards, sizes
-from fusion_mlir.graph.sizes import Size
-from fusion_mlir.graph.values import Operand, Value, constant, elementwise
+from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Operand, Value, constant, elementwise
 from fusion_mlir.ops import checks, convolutions
 from fusion_mlir.ops.common import along, clip, pad_axis, widened
 from fusion_mlir.ops.reductions import mean

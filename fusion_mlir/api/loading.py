@@ -1,0 +1,260 @@
+"""`load_graph`: tells the formats apart by their content, and applies the options."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, FormatError
+from fusion_mlir.files import PathLike, reading
+from fusion_mlir.frontends import documents
+from fusion_mlir.ir import editing, graph_file
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.specs import as_shape
+from fusion_mlir.runtime.container import is_artifact
+
+_MLIR_START = re.compile(r'(\s++|//[^\n]*+)*+(module\b|func\.func\b|"builtin\.|"func\.|[#!]\w+ *=)')
+
+# An ONNX model starts with its field 1, the version of the format, as a small number.
+_ONNX_START = re.compile(rb"\x08[\x01-\x3f]")
+
+
+def load_graph(
+    source: PathLike | Sequence[Any] | Mapping[str, Any],
+    *,
+    names: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | None = None,
+    constants: Mapping[str, Any] | PathLike | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    float_dtype: Any = None,
+    int_dtype: Any = None,
+    null_as: float | None = None,
+) -> Graph:
+    """Reads a saved graph, an ONNX model, a Burn recording, MLIR text, or an artifact's graph.
+
+    `source` is a path, or Burn records as Python data. The format is told from the content.
+
+    Args:
+        names: New names for inputs and outputs. The other options take either name.
+        outputs: The tensors to return.
+        constants: Data for inputs, which become weights, and for the weights of MLIR text. Arrays
+            by name, or the path of a safetensors, .npz or graph file.
+        shapes: Shapes for inputs, in which a string is a symbolic size. In our own formats only
+            the sizes that are symbolic already can change.
+        float_dtype: The float dtype of a Burn v0.13 recording; float32 by default.
+        int_dtype: The integer dtype of a Burn v0.13 recording; int32 by default.
+        null_as: The number that a `null` scalar of a Burn recording stands for.
+    """
+    burn = {"float_dtype": float_dtype, "int_dtype": int_dtype, "null_as": null_as}
+    graph = read_graph(source, LoadOptions(names, outputs, constants, shapes), burn)
+    check_weights(graph, source)
+    return graph
+
+
+@attrs.frozen
+class LoadOptions:
+    """The options of `load_graph` that every format takes."""
+
+    names: Any = None
+    outputs: Any = None
+    constants: Any = None
+    shapes: Any = None
+
+    def __attrs_post_init__(self) -> None:
+        for option, value, kinds, example in (
+            ("names", self.names, Mapping, '{"t0": "image"}'),
+            ("outputs", self.outputs, list | tuple, '["t7"]'),
+            ("constants", self.constants, Mapping | str | os.PathLike, '{"t1": array}'),
+            ("shapes", self.shapes, Mapping, '{"t0": ("batch", 784)}'),
+        ):
+            if value is not None and not isinstance(value, kinds):
+                raise ArgumentError(f"{option} must look like {example}, not {value!r:.60}")
+        if not all(isinstance(name, str) for name in (self.names or {}).values()):
+            raise ArgumentError("names must give a string for each tensor")
+
+
+def read_graph(source: Any, boundary: LoadOptions, burn: Mapping[str, Any]) -> Graph:
+    """`load_graph`, except that weights may lack their data, which inspection does not need."""
+    if isinstance(source, str | os.PathLike) and is_artifact(source):
+        from fusion_mlir.artifacts import stored_graph
+
+        refuse_burn_options(burn, os.fspath(source))
+        return edited(stored_graph(source), boundary)
+    if isinstance(source, str | os.PathLike):
+        return decode_graph(read_bytes(source), os.fspath(source), boundary, burn)
+    if isinstance(source, bytes):
+        return decode_graph(source, "the recording", boundary, burn)
+    if not isinstance(source, Sequence | Mapping):
+        raise ArgumentError(f"load_graph takes a path or Burn records, not {type(source).__name__}")
+    return _from_document(source, "the recording", boundary, burn)
+
+
+def decode_graph(data: bytes, path: str, boundary: LoadOptions, burn: Mapping[str, Any]) -> Graph:
+    """One case per format; each gives a Graph."""
+    if data.startswith(np.lib.format.MAGIC_PREFIX):  # It would pass for MessagePack.
+        raise FormatError(f"{path}: this is an array, not a graph")
+    if _ONNX_START.match(data):
+        refuse_burn_options(burn, path)
+        return _from_onnx(data, path, boundary)
+    if documents.is_document(data):
+        return _from_document(documents.decode(data, path), path, boundary, burn)
+    if _MLIR_START.match(text := _as_text(data, path)):
+        refuse_burn_options(burn, path)
+        # Editing or fusing may have dropped weights that the caller still has.
+        return edited(_from_mlir(text, path), boundary, spare_constants=True)
+    if not text.strip() and not data.strip(b"\xef\xbb\xbf\xff\xfe \t\r\n"):
+        raise FormatError(f"{path}: the file is empty")
+    if text.startswith("version https://git-lfs"):
+        raise FormatError(f"{path}: this only points to a file in Git LFS; run `git lfs pull`")
+    raise FormatError(
+        f"{path}: not a saved graph, an ONNX model, fusion MLIR text or a Burn recording"
+    )
+
+
+def read_bytes(path: PathLike) -> bytes:
+    with reading(path), open(path, "rb") as opened:
+        documents.check_size(os.fstat(opened.fileno()).st_size, os.fspath(path))
+        return opened.read(documents.MAX_BYTES if not opened.seekable() else -1)
+
+
+def check_weights(graph: Graph, source: Any) -> None:
+    missing = [name for name, _ in graph.weights if name not in graph.constants]
+    if missing:
+        listed = ", ".join(missing[:5]) + (", ..." if len(missing) > 5 else "")
+        path = source if isinstance(source, str | os.PathLike) else "the graph"
+        raise FormatError(
+            f"{path}: holds no data for the weights {listed}; pass constants=graph.constants, or "
+            "the path of the saved graph (--constants on the command line)"
+        )
+
+
+def _as_text(data: bytes, path: str) -> str:
+    try:
+        return documents.decode_text(data, path)
+    except FormatError:
+        if _MLIR_START.match(data[:4096].decode("latin-1")):
+            raise
+        return ""
+
+
+def _from_document(
+    document: Any, path: str, boundary: LoadOptions, burn: Mapping[str, Any]
+) -> Graph:
+    if graph_file.is_graph_document(document):
+        refuse_burn_options(burn, path)
+        with documents.paused_collector():
+            return edited(graph_file.from_document(document, path), boundary)
+    from fusion_mlir.frontends.burn import load
+
+    options = {**_options(boundary), **burn}
+    return load(document, path=path, **{k: v for k, v in options.items() if v is not None})
+
+
+def _from_onnx(data: bytes, path: str, boundary: LoadOptions) -> Graph:
+    try:
+        from fusion_mlir.frontends.onnx import load
+    except ModuleNotFoundError as error:
+        if error.name != "onnx":
+            raise
+        raise FormatError(
+            f"{path}: reading an ONNX model needs the onnx package: pip install 'fusion-mlir[onnx]'"
+        ) from None
+    return load(data, path, **_options(boundary))
+
+
+def _options(boundary: LoadOptions) -> dict[str, Any]:
+    """The boundary as a front end takes it, with a file of constants read."""
+    if isinstance(boundary.constants, str | os.PathLike):
+        boundary = attrs.evolve(boundary, constants=read_arrays(boundary.constants))
+    return attrs.asdict(boundary, recurse=False)
+
+
+def _from_mlir(text: str, path: str) -> Graph:
+    from fusion_mlir import dialect
+    from fusion_mlir.dialect import companions
+    from fusion_mlir.dialect.encoding import PARSED_TEXT
+
+    with naming_text(path):
+        module = dialect.parse(text)
+        graph = companions.restore(module, dialect.read(module))
+    operations = (
+        attrs.evolve(op, location=attrs.evolve(op.location, file=path))
+        if op.location.file == PARSED_TEXT
+        else op
+        for op in graph.operations
+    )
+    return attrs.evolve(graph, operations=tuple(operations))
+
+
+@contextlib.contextmanager
+def naming_text(path: str) -> Iterator[None]:
+    """Puts `path` into the errors about MLIR text, which MLIR parses without a name."""
+    from fusion_mlir.dialect.encoding import PARSED_TEXT
+
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"{path}: {str(error).replace(PARSED_TEXT, path)}") from None
+
+
+def refuse_burn_options(burn: Mapping[str, Any], path: str) -> None:
+    for option, value in burn.items():
+        if value is not None:
+            raise ArgumentError(f"{option} is for Burn recordings, and {path} is not one")
+
+
+def edited(graph: Graph, boundary: LoadOptions, *, spare_constants: bool = False) -> Graph:
+    names = boundary.names or {}
+    if names:
+        graph = editing.renamed(graph, names)
+    known = dict(graph.parameters + graph.weights)
+
+    def current(name: str) -> Any:
+        return name if name in known or name in graph.outputs else names.get(name, name)
+
+    if boundary.shapes:
+        shapes = {current(name): as_shape(shape) for name, shape in boundary.shapes.items()}
+        graph = editing.with_shapes(graph, shapes)
+    if (given := boundary.constants) is not None:
+        arrays = given if isinstance(given, Mapping) else read_arrays(given)
+        constants = {current(name): data for name, data in arrays.items()}
+        if spare_constants or (arrays is not given and constants.keys() & known):
+            constants = {name: data for name, data in constants.items() if name in known}
+        graph = editing.with_constants(graph, constants)
+    if boundary.outputs is not None:
+        graph = editing.with_outputs(graph, [current(name) for name in boundary.outputs])
+    return graph
+
+
+def read_arrays(path: PathLike) -> Mapping[str, Any]:
+    """The arrays of a safetensors or .npz file, or the weights of a graph file."""
+    import safetensors
+
+    data = read_bytes(path)
+    try:
+        if data.startswith(b"PK") and zipfile.is_zipfile(io.BytesIO(data)):
+            return dict(np.load(io.BytesIO(data)))
+        if data[4:9] == b"\0\0\0\0{":  # The upper half of the header's length, and the header.
+            return {name: _stored_array(entry) for name, entry in safetensors.deserialize(data)}
+    except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise FormatError(f"{path}: cannot read its arrays: {error}") from None
+    if documents.is_document(data) or is_artifact(path):
+        return read_graph(path, LoadOptions(), {}).constants
+    raise FormatError(f"{path}: not a safetensors, .npz or graph file")
+
+
+def _stored_array(entry: Mapping[str, Any]) -> Any:
+    """`safetensors.numpy` would do, but it does not know bfloat16."""
+    kind = re.fullmatch(r"(BOOL|BF|F|I|U)(\d*)", entry["dtype"])
+    if kind is None:
+        raise ValueError(f"dtype {entry['dtype']} is not supported")
+    stem = {"BOOL": "bool", "BF": "bfloat", "F": "float", "I": "int", "U": "uint"}[kind[1]]
+    return np.frombuffer(entry["data"], stem + kind[2]).reshape(entry["shape"])

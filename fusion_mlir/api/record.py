@@ -1,0 +1,135 @@
+"""`fm.record`: the Graph of a function, for inspection or for compiling ahead of time."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fusion_mlir.errors import DTypeError, TraceError
+from fusion_mlir.ir import build, guards, pytree
+from fusion_mlir.ir.graph import Graph, collect
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.runtime.devices import get_device
+from fusion_mlir.tensor.tensor import Tensor, as_value
+from fusion_mlir.tracing import blame, numbers, proxies
+from fusion_mlir.tracing.arrays import TraceOptions
+from fusion_mlir.tracing.containers import opened
+from fusion_mlir.tracing.history import ShapeProfile
+from fusion_mlir.tracing.replay import holds_array, make_store
+from fusion_mlir.tracing.trace import Trace, tracing
+
+
+def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+    """Records `function`, jitted or not, on a TensorSpec or an example array for each input.
+
+    Other arguments, and whatever the function captures, become constants.
+    """
+    if not callable(function):
+        raise DTypeError(f"record takes a function, not {type(function).__name__}")
+    named = _name_arguments(function, args, kwargs)
+    examples: dict[str, Any] = {}
+    arguments = [[n, pytree.flatten(value, n, _is_input, examples)] for n, value in named.items()]
+    inputs = {name: build.placeholder(TensorSpec(x.shape, x.dtype)) for name, x in examples.items()}
+    trace = Trace.start(function, TraceOptions(get_device(None)), ShapeProfile(), frozen=True)
+    remaining = iter(inputs.items())
+
+    def stand_in(leaf: Any, path: str) -> Any:
+        if not _is_input(leaf):
+            return trace.adopt(leaf, path)
+        name, value = next(remaining)
+        example = leaf if isinstance(leaf, Tensor) else np.empty(0)
+        return trace.arrays.add(example, name, name, value)
+
+    with blame.blaming(function), tracing(trace), guards.assuming() as assumptions:
+        given = pytree.map_leaves(stand_in, named)
+        values = list(given.values())
+        keywords = {name: given[name] for name in kwargs}
+        result = opened(trace.callable(function)(*values[: len(args)], **keywords))
+        _refuse_writes(trace)
+        results: dict[str, Any] = {}
+        returned = pytree.flatten_results(_checked(result), _is_output, results)
+        outputs = {name: _as_output(value, trace) for name, value in results.items()}
+    if not outputs:
+        raise TraceError("the function returns no array, so there is nothing to record")
+    graph = collect(
+        inputs,
+        outputs,
+        weight_names={slot.initial: slot.label for slot in trace.arrays.slots},
+        assumed=assumptions.guards,
+        structure={"arguments": arguments, "results": returned},
+    )
+    return attrs.evolve(graph, constants={n: _array(d) for n, d in graph.constants.items()})
+
+
+def _name_arguments(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The positional arguments first, then the keywords in the order of the parameters."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise DTypeError(f"cannot record {getattr(function, '__name__', 'it')}: {error}") from None
+    parameters = signature.parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "")
+    names += [f"{rest}.{position}" for position in range(len(args) - len(names))]
+    in_order = {name: kwargs[name] for name in signature.parameters if name in kwargs}
+    return {**dict(zip(names, args, strict=False)), **in_order, **kwargs}
+
+
+def _is_input(value: Any) -> bool:
+    return isinstance(value, TensorSpec | np.ndarray | Tensor)
+
+
+def _is_output(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic | Tensor | numbers.Traced)
+    return is_array or hasattr(type(value), "__fusion_tensor__")
+
+
+def _as_output(value: Any, trace: Trace) -> Any:
+    if isinstance(value, numbers.TracedNumber):
+        return value.__fusion_number__(np.dtype(value.python_type))
+    if isinstance(value, np.ndarray | np.generic):
+        return build.weight(np.array(value))
+    return as_value(value, trace.arrays.device)
+
+
+def _checked(result: Any) -> Any:
+    """`result`, if an artifact can give all of it back."""
+
+    def leaf(value: Any, _: str) -> Any:
+        if isinstance(real := proxies.unwrapped(value), tuple):
+            return _checked(real)
+        if _is_output(value) or value is None or isinstance(value, int | float | str):
+            return value
+        raise TraceError(
+            f"a recorded function cannot return a {type(real).__name__}; "
+            "use arrays, tuples, lists and dicts"
+        )
+
+    return pytree.map_leaves(leaf, result)
+
+
+def _refuse_writes(trace: Trace) -> None:
+    stores = trace.finish_stores()
+    changed = [slot.label for slot in trace.arrays.slots if slot.is_written]
+    changed += [f"{s.key} of {s.owner.label}" for s in stores if holds_array(s.value)]
+    if changed:
+        raise TraceError(
+            f"the function writes to {changed[0]}, which a recorded graph cannot do; "
+            "write to a copy, and return it"
+        )
+    for store in stores:
+        make_store(store, trace)
+
+
+def _array(data: Any) -> Any:
+    return data if isinstance(data, np.ndarray) else data.snapshot()

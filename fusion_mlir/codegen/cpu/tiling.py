@@ -1,0 +1,178 @@
+"""Divides a loop nest among groups, and a loop into vectors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from fusion_mlir.codegen import vectors
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.lanes import VectorValue
+from fusion_mlir.codegen.loops import State
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.kernels import indices
+from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.kernel import Kernel, stride_of
+from fusion_mlir.kernels.versioning import Case, common_cases
+
+# The elements that one group works on. It is fixed, so results do not depend on the core count.
+GRAIN = 1 << 14
+
+
+def fitted_width(native: int, most: int, length: Size) -> int:
+    """Up to `most` registers of `native` lanes: fewer where a loop of `length` would waste them."""
+    width = native * most
+    if isinstance(length, int):
+        while width > native and length % width and length < 8 * width:
+            width //= 2
+        while width > 1 and width // 2 >= length:
+            width //= 2
+    return width
+
+
+def even_share(total: Size, most: int) -> int:
+    """At most `most`, and no more than it takes to divide `total` into as few parts."""
+    return -(-total // -(-total // most)) if isinstance(total, int) else most
+
+
+def can_overlap(kernel: Kernel, variable: Symbol) -> bool:
+    """Whether a vector may start anywhere along `variable`, and compute elements a second time."""
+    regular = all(stride_of(access, variable) is not None for access in kernel.accesses)
+    return regular and set(kernel.reads).isdisjoint(kernel.writes)
+
+
+def _suits(body: KernelEmitter, case: Case, point: Point) -> VectorValue:
+    tests = []
+    for margin in case.margins:
+        uniform, varying = body.indices.split(point.resolve(margin))
+        least = uniform + min(vectors.lane_offsets(varying, point.width) or [0])
+        tests.append(body.indices.nonnegative(least, 1))
+    return functools.reduce(functools.partial(body.apply, "and"), tests)
+
+
+def fold_tail(
+    body: KernelEmitter,
+    point: Point,
+    variable: Symbol,
+    width: int,
+    state: State,
+    step: Callable[[Point, State], State],
+) -> State:
+    """The step for the elements of `variable` that fill no whole vector, if there are any."""
+    length = point.resolve(extent(variable))
+    left = length % width
+    tail = point.along(variable, length // width * width, width, left)
+    return body.loops.if_positive(left, state, lambda state: step(tail, state))
+
+
+@attrs.frozen
+class Tiling:
+    """Each group takes some rows, the points of `outer`, or a piece of one long row.
+
+    A row runs along `inner` in vectors. `weight` is the number of elements behind each point. With
+    `overlap`, a row's last vector may repeat elements in place of having a mask.
+    """
+
+    outer: Sequence[Symbol]
+    inner: Symbol | None = None
+    width: int = 1
+    weight: Size = 1
+    overlap: bool = False
+
+    @property
+    def _length(self) -> Size:
+        return 1 if self.inner is None else extent(self.inner)
+
+    @property
+    def _vectors(self) -> Size:
+        return sizes.ceildiv(self._length, self.width)
+
+    @property
+    def _vectors_per_group(self) -> Size:
+        return sizes.maximum(GRAIN // sizes.maximum(self.weight * self.width, 1), 1)
+
+    @property
+    def _pieces(self) -> Size:
+        return sizes.ceildiv(self._vectors, self._vectors_per_group)
+
+    @property
+    def _rows_per_group(self) -> Size:
+        return sizes.maximum(self._vectors_per_group // sizes.maximum(self._vectors, 1), 1)
+
+    @property
+    def groups(self) -> Size:
+        return sizes.ceildiv(indices.count(self.outer), self._rows_per_group) * self._pieces
+
+    def visit(self, body: KernelEmitter, group: Size, visit: Callable[[Point], object]) -> None:
+        named = body.loops.named
+        rows, pieces, share = (
+            indices.count(self.outer),
+            named(self._pieces),
+            named(self._rows_per_group),
+        )
+        first = group // pieces * share
+        piece = group % pieces
+        stop = first + 1 if share == 1 else sizes.minimum(first + share, rows)
+
+        def visit_row(row: Size) -> None:
+            point = Point().within(self.outer, row)
+            if self.inner is None:
+                visit(point)
+            else:
+                self._visit_piece(body, point, self.inner, piece, pieces, visit)
+
+        body.loops.each(first, stop, visit_row)
+
+    def visit_by_cases(
+        self,
+        body: KernelEmitter,
+        group: Size,
+        kernel: Kernel,
+        visit: Callable[[Kernel, Point], object],
+    ) -> None:
+        """Visits each vector with the simplest copy of the kernel that suits all its lanes."""
+
+        def visit_first(cases: Sequence[Case], point: Point) -> None:
+            if not cases or point.count is not None:
+                visit(kernel, point)
+                return
+            body.loops.either(
+                _suits(body, cases[0], point).value,
+                lambda: visit(cases[0].kernel, point.at({})),
+                lambda: visit_first(cases[1:], point),
+            )
+
+        cases = [] if self.inner is None else common_cases(kernel, self.inner)
+        self.visit(body, group, functools.partial(visit_first, cases))
+
+    def _visit_piece(
+        self,
+        body: KernelEmitter,
+        point: Point,
+        inner: Symbol,
+        piece: Size,
+        pieces: Size,
+        visit: Callable[[Point], object],
+    ) -> None:
+        width, length = self.width, self._length
+        overlap = self.overlap and sizes.is_less(width, length) and length % width != 0
+        whole = self._vectors if overlap else length // width
+        share = self._vectors if pieces == 1 else sizes.ceildiv(self._vectors, pieces)
+
+        def visit_vector(number: Size) -> None:
+            first = sizes.minimum(number * width, length - width) if overlap else number * width
+            visit(point.along(inner, first, width))
+
+        def visit_tail(tail: Point, state: State) -> State:
+            visit(tail)
+            return state
+
+        body.loops.each(piece * share, sizes.minimum((piece + 1) * share, whole), visit_vector)
+        if not overlap and length % width != 0:
+            is_last = piece - pieces + 2
+            body.loops.when_positive(
+                is_last, lambda: fold_tail(body, point, inner, width, (), visit_tail)
+            )

@@ -1,0 +1,147 @@
+"""The one emitter of kernel bodies: it fills the holes of every schedule with terms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import attrs
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from fusion_mlir.codegen import lanes, vectors
+from fusion_mlir.codegen.elementwise import Arithmetic
+from fusion_mlir.codegen.lanes import VectorValue
+from fusion_mlir.codegen.loops import Loops
+from fusion_mlir.codegen.memory import Memory
+from fusion_mlir.codegen.vectors import LaneIndices
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.kernels import indices, terms
+from fusion_mlir.kernels.kernel import Store
+from fusion_mlir.kernels.terms import Lookup, MemRef, Term
+
+
+@attrs.frozen
+class Point:
+    """A place in a kernel's loop nest, for `width` lanes of which `count`, or all, are active.
+
+    It remembers the terms evaluated there, so it serves only in the block for which it was made.
+    """
+
+    bindings: dict[Symbol, Size] = attrs.Factory(dict)
+    known: dict[Term, VectorValue] = attrs.Factory(dict)
+    width: int = 1
+    count: Size | None = None
+
+    def at(self, bindings: Mapping[Symbol, Size]) -> Point:
+        return Point({**self.bindings, **bindings}, dict(self.known), self.width, self.count)
+
+    def within(self, variables: Sequence[Symbol], position: Size) -> Point:
+        """At the row-major `position` of the nest over `variables`."""
+        shape = tuple(self.resolve(indices.extent(variable)) for variable in variables)
+        return self.at(dict(zip(variables, indices.unflatten(position, shape), strict=True)))
+
+    def along(self, variable: Symbol, first: Size, width: int, count: Size | None = None) -> Point:
+        """With lanes for `variable` from `first` on."""
+        moved = self.at({variable: first + vectors.lane(width)})
+        return attrs.evolve(moved, width=width, count=count)
+
+    def resolve(self, size: Size) -> Size:
+        return sizes.substitute(size, self.bindings)
+
+
+class KernelEmitter:
+    """Emits at the current insertion point. A value that all lanes share has width 1."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self.arithmetic = arithmetic
+        self.loops = Loops()
+        self.indices = LaneIndices(self.loops)
+        self.memory = Memory(self.loops, self.indices, arithmetic)
+        self._scalars: dict[MemRef, VectorValue] = {}
+
+    def bind_scalar(self, buffer: MemRef, bits: ir.Value) -> None:
+        """Gives a scalar operand its value, from the launch constant that carries its bits."""
+
+        def emit() -> VectorValue:
+            narrow = ir.IntegerType.get_signless(8 * buffer.dtype.itemsize)
+            value = bits if bits.type == narrow else arith.trunci(narrow, bits)
+            stored = lanes.storage_type(buffer.dtype)
+            value = value if stored == narrow else arith.bitcast(stored, value)
+            return self.arithmetic.from_storage(value, buffer.dtype, 1)
+
+        self._scalars[buffer] = self.loops.hoisted((), emit)
+
+    def constant(
+        self, number: dtypes.Number | dtypes.Literal, dtype: DType, width: int
+    ) -> VectorValue:
+        return self.loops.hoisted((), lambda: lanes.constant(number, dtype, width))
+
+    def splat(self, x: VectorValue, width: int) -> VectorValue:
+        return self.loops.hoisted([x.value], lambda: lanes.splat(x, width))
+
+    def apply(self, name: str, *operands: VectorValue, dtype: DType | None = None) -> VectorValue:
+        width = max(x.width for x in operands)
+        wide = [self.splat(x, width) for x in operands]
+        result = operands[-1].dtype if dtype is None else dtype
+        values = [x.value for x in wide]
+        return self.loops.hoisted(values, lambda: self.arithmetic.apply(name, wide, result))
+
+    def evaluate(self, root: Term, point: Point) -> VectorValue:
+        for term in terms.walk([root], point.known):
+            point.known[term] = self._emit(term, point)
+        return point.known[root]
+
+    def vector(self, root: Term, point: Point) -> VectorValue:
+        """`evaluate`, at the full width of the point."""
+        return self.splat(self.evaluate(root, point), point.width)
+
+    def address(self, term: Term, point: Point) -> Size:
+        """Where a load reads, in terms of the emitted loops."""
+        for lookup in term.lookups:
+            self._look_up(lookup, point)
+        return point.resolve(term.indices[0])
+
+    def store(self, store: Store, point: Point) -> None:
+        self.write(store.target, self.evaluate(store.value, point), point)
+
+    def write(self, target: terms.Load, value: VectorValue, point: Point) -> None:
+        address = self.address(target, point)
+        self.memory.store(target.buffer, address, value, point.width, point.count)
+
+    def _look_up(self, lookup: Lookup, point: Point) -> None:
+        if lookup not in point.bindings:
+            # Unpinned, an index made from a bool becomes a cast that IREE cannot put in SPIR-V.
+            found = self.arithmetic.machine.pin(self.evaluate(lookup.term, point))
+            point.bindings[lookup] = self.indices.name(found, lookup.extent)
+
+    def _emit(self, term: Term, point: Point) -> VectorValue:
+        for lookup in term.lookups:
+            self._look_up(lookup, point)
+        places = [point.resolve(index) for index in term.indices]
+        match term:
+            case terms.Constant():
+                return self.constant(term.literal, term.dtype, 1)
+            case terms.Apply():
+                operands = (point.known[operand] for operand in term.operands)
+                return self.apply(term.name, *operands, dtype=term.dtype)
+            case terms.Load() if term.buffer in self._scalars:
+                return self._scalars[term.buffer]
+            case terms.Load():
+                return self.memory.load(
+                    term.buffer,
+                    places[0],
+                    point.width,
+                    point.count,
+                    maybe_out_of_bounds=term.maybe_out_of_bounds,
+                )
+            case terms.Position():
+                width = 1 if self.indices.split(places[0])[1] == 0 else point.width
+                counted = self.indices.integers(places[0], width)
+                return self.loops.hoisted([counted.value], lambda: counted.convert(term.dtype))
+            case terms.Inside():
+                tests = (self.indices.nonnegative(place, point.width) for place in places)
+                return functools.reduce(functools.partial(self.apply, "and"), tests)
+        raise AssertionError(f"the schedule gave no value for a {type(term).__name__}")

@@ -1,0 +1,1 @@
+"""Host code: the entry points that bind buffers and launch the kernels."""

@@ -1,0 +1,159 @@
+"""A `main` for IREE's own tools and C API: synchronous, with shaped tensors and its own weights.
+
+It takes the graph's inputs and then an integer for each scalar, such as a random key. Sizes come
+from the inputs' shapes. A broken guard or a bad index makes the call fail.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import arith, cf, func, tensor
+from numpy.typing import NDArray
+
+from fusion_mlir.codegen.host.entry import bits_type, create, dynamic_dims, emit_size, flat_type
+from fusion_mlir.codegen.lanes import storage_type
+from fusion_mlir.errors import ArgumentError
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.runtime.signatures import Signature
+
+
+def define_standalone(
+    module: ir.Module,
+    signatures: Mapping[str, Signature],
+    graph: Graph,
+    weights: Mapping[str, NDArray[Any]],
+) -> None:
+    """Adds `main` to a module that was lowered for a standalone target."""
+    main, prepare = signatures["main"], signatures.get("prepare")
+    with module.context, ir.Location.unknown(), ir.InsertionPoint(module.body):
+        needed = dict((*(prepare.weights if prepare else ()), *main.weights))
+        derived = dict(prepare.results) if prepare else {}
+        store = _Globals()
+        for name, spec in (needed | derived).items():
+            store.define(name, spec, None if name in derived else weights[name])
+        if prepare is not None:
+            function_type = ir.TypeAttr.get(ir.FunctionType.get([], []))
+            initializer = ir.Operation.create(
+                "util.initializer", attributes={"function_type": function_type}, regions=1
+            )
+            with ir.InsertionPoint(initializer.regions[0].blocks.append()):
+                operands = [store.load(name) for name, _ in prepare.weights]
+                operands += [emit_size(0, {}) for _ in prepare.symbols]
+                for name, value in zip(derived, _call(prepare, operands), strict=True):
+                    store.store(name, value)
+                create("util.return", [])
+        _define_main(main, graph, store)
+
+
+class _Globals:
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[str, ir.Type]] = {}
+
+    def define(self, name: str, spec: TensorSpec, data: NDArray[Any] | None) -> None:
+        symbol, type_ = self._known[name] = f"weight{len(self._known)}", flat_type(spec)
+        attributes = {
+            "sym_name": ir.StringAttr.get(symbol),
+            "sym_visibility": ir.StringAttr.get("private"),
+            "type": ir.TypeAttr.get(type_),
+        }
+        if data is not None:
+            flat = np.ascontiguousarray(data).reshape(-1) if data.size else np.zeros(1, data.dtype)
+            bits = flat.view(dtypes.unsigned_like(spec.dtype))
+            element = storage_type(spec.dtype)
+            attributes["initial_value"] = ir.DenseElementsAttr.get(bits, type=element)
+        create("util.global", [], **attributes)
+
+    def load(self, name: str) -> ir.Value:
+        symbol, type_ = self._known[name]
+        return create("util.global.load", [type_], **{"global": ir.FlatSymbolRefAttr.get(symbol)})[
+            0
+        ]
+
+    def store(self, name: str, value: ir.Value) -> None:
+        symbol = ir.FlatSymbolRefAttr.get(self._known[name][0])
+        create("util.global.store", [], [value], **{"global": symbol})
+
+
+def _call(signature: Signature, operands: Sequence[ir.Value]) -> list[ir.Value]:
+    results = [flat_type(spec) for _, spec in signature.results]
+    return list(func.CallOp(results, f"{signature.name}_flat", list(operands)).results)
+
+
+def _shaped(spec: TensorSpec, element: ir.Type | None = None) -> ir.Type:
+    dynamic = ir.ShapedType.get_dynamic_size()
+    shape = [size if isinstance(size, int) else dynamic for size in spec.shape]
+    return ir.RankedTensorType.get(shape, element or storage_type(spec.dtype))
+
+
+def _as_callers_see(spec: TensorSpec) -> ir.Attribute:
+    """Kernels hold bool, bfloat16 and unsigned integers as signless integers."""
+    names = {dtypes.BOOL: "i1", dtypes.BFLOAT16: "bf16"}
+    names |= {dtype: f"ui{8 * dtype.itemsize}" for dtype in dtypes.UNSIGNED}
+    if spec.dtype not in names:
+        return ir.DictAttr.get({})
+    encoding = _shaped(spec, ir.Type.parse(names[spec.dtype]))
+    return ir.DictAttr.get({"iree.abi.encoding": ir.TypeAttr.get(encoding)})
+
+
+def _define_main(signature: Signature, graph: Graph, store: _Globals) -> None:
+    inputs = list(graph.inputs.values())
+    outputs = [spec for _, spec in signature.results[: len(graph.results)]]
+    scalars = [bits_type(dtype) for _, dtype in signature.scalars]
+    function = func.FuncOp("main", ([*map(_shaped, inputs), *scalars], [*map(_shaped, outputs)]))
+    function.arg_attrs = [*map(_as_callers_see, inputs), *(ir.DictAttr.get({}) for _ in scalars)]
+    function.result_attrs = ir.ArrayAttr.get([*map(_as_callers_see, outputs)])
+    with ir.InsertionPoint(function.add_entry_block()):
+        tensors, bits = list(function.arguments)[: len(inputs)], function.arguments[len(inputs) :]
+        symbols = _read_symbols(graph, tensors)
+        filled = [Guard(1, "<=", spec.size) for spec in (*inputs, *outputs)]
+        if any(guard.verdict() is False for guard in filled):
+            raise ArgumentError("a .vmfb file cannot have an empty input or output")
+        for guard in (*graph.guards, *filled):
+            sides = emit_size(guard.left, symbols), emit_size(guard.right, symbols)
+            _require(guard.relation, *sides, f"the sizes must satisfy {guard}")
+
+        def reshaped(value: ir.Value, type_: ir.Type, shape: sizes.Shape) -> ir.Value:
+            dims = [emit_size(size, symbols) for size in shape if not isinstance(size, int)]
+            return create("flow.tensor.reshape", [type_], [value], dynamic_dims(value), dims)[0]
+
+        operands = []
+        for value, (_, spec) in zip(tensors, signature.parameters, strict=True):
+            flat = reshaped(value, flat_type(spec), (sizes.maximum(spec.size, 1),))
+            operands.append(flat)
+        operands += [store.load(name) for name, _ in signature.weights]
+        results = _call(signature, [*operands, *(symbols[n] for n in signature.symbols), *bits])
+        for status in results[len(outputs) :]:
+            word = tensor.extract(status, [emit_size(0, {})])
+            clean = arith.constant(word.type, 0)
+            _require("==", word, clean, "an index is out of range")
+        pairs = zip(results, outputs, strict=False)
+        func.ReturnOp([reshaped(value, _shaped(spec), spec.shape) for value, spec in pairs])
+
+
+def _read_symbols(graph: Graph, tensors: Sequence[ir.Value]) -> dict[str, ir.Value]:
+    found = [
+        (name, size, tensor.dim(value, emit_size(axis, {})))
+        for (name, spec), value in zip(graph.inputs.items(), tensors, strict=True)
+        for axis, size in enumerate(spec.shape)
+        if not isinstance(size, int)
+    ]
+    symbols = {symbol.name: dim for _, size, dim in found if (symbol := sizes.as_symbol(size))}
+    for symbol in graph.symbols:
+        if symbol.name not in symbols:
+            raise ArgumentError(f"for a .vmfb file, {symbol} must be the size of an input's axis")
+    for name, size, dim in found:
+        message = f"input {name!r} must have the shape {graph.inputs[name].shape}"
+        _require("==", dim, emit_size(size, symbols), message)
+    return symbols
+
+
+def _require(relation: str, left: ir.Value, right: ir.Value, message: str) -> None:
+    predicate = arith.CmpIPredicate.eq if relation == "==" else arith.CmpIPredicate.sle
+    cf.assert_(arith.cmpi(predicate, left, right), message)

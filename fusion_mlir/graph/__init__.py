@@ -1,1 +1,0 @@
-"""Tensor and operation descriptions, and the graphs made of them. Nothing here knows MLIR."""

@@ -1,0 +1,1 @@
+"""The intermediate representation: types, primitives, values and graphs. It imports no MLIR."""

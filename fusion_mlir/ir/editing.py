@@ -1,0 +1,126 @@
+"""Changes to the boundary of a finished graph: its names, outputs, constants and sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.descriptions import Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph, Named
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.sizes import Shape, Size, Symbol
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.verifier import check_operations
+
+
+def check_known(option: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            listed = ", ".join(list(known)[:12]) + (", ..." if len(known) > 12 else "")
+            raise ArgumentError(f"{option}: there is no {name!r} among {listed or 'nothing'}")
+
+
+def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
+    """The graph with other names for some inputs, weights and outputs."""
+    check_known("names", names, {**graph.inputs, **graph.outputs, **dict(graph.weights)})
+
+    def rename(named: Named) -> Named:
+        return tuple((names.get(name, name), tensor) for name, tensor in named)
+
+    for named in (rename(graph.parameters + graph.weights), rename(graph.results)):
+        if len(dict(named)) < len(named):
+            raise ArgumentError("names: two tensors would have the same name")
+    return attrs.evolve(
+        graph,
+        parameters=rename(graph.parameters),
+        weights=rename(graph.weights),
+        results=rename(graph.results),
+        constants={names.get(name, name): data for name, data in graph.constants.items()},
+        structure=None,
+    )
+
+
+def with_outputs(graph: Graph, outputs: Sequence[str]) -> Graph:
+    """The graph with only these of its outputs, in this order."""
+    results = dict(graph.results)
+    check_known("outputs", outputs, results)
+    kept = tuple((name, results[name]) for name in dict.fromkeys(outputs))
+    return attrs.evolve(graph, results=kept, structure=None)
+
+
+def with_constants(graph: Graph, constants: Mapping[str, Any]) -> Graph:
+    """The graph with this data for its weights. An input that is named becomes a weight."""
+    known = dict(graph.parameters + graph.weights)
+    check_known("constants", constants, known)
+    arrays = {name: _snapshot(name, data, known[name].spec) for name, data in constants.items()}
+    graph = with_shapes(graph, {name: array.shape for name, array in arrays.items()})
+    fixed = tuple((name, tensor) for name, tensor in graph.parameters if name in arrays)
+    return attrs.evolve(
+        graph,
+        parameters=tuple((name, tensor) for name, tensor in graph.parameters if name not in arrays),
+        weights=fixed + graph.weights,
+        constants={**graph.constants, **arrays},
+        structure=None if fixed else graph.structure,
+    )
+
+
+def _snapshot(name: str, data: Any, spec: TensorSpec) -> Any:
+    """Arrays must have the right dtype; Python numbers and lists take it."""
+    if hasattr(data, "dtype") and (found := np.asarray(data).dtype).name != spec.dtype.name:
+        raise DTypeError(f"constants: {name!r} must be {spec.dtype}, not {found}")
+    try:
+        return np.array(data, spec.dtype, order="C")
+    except (TypeError, ValueError, OverflowError):
+        raise DTypeError(f"constants: {name!r} is not an array of {spec.dtype}") from None
+
+
+def with_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
+    """The graph with the symbolic sizes of these tensors fixed, or renamed."""
+    known = dict(graph.parameters + graph.weights)
+    check_known("shapes", shapes, known)
+    values: dict[Symbol, Size] = {}
+    for name, shape in shapes.items():
+        for old, new in zip(known[name].shape, shape, strict=False):
+            if symbol := sizes.as_symbol(old):
+                values.setdefault(symbol, new)
+    for name, shape in shapes.items():
+        if tuple(sizes.substitute(size, values) for size in known[name].shape) != shape:
+            raise ShapeError(
+                f"{name!r} is {known[name].spec}, and cannot have the shape {shape}: "
+                "only a symbolic size can change, and in the same way wherever it appears"
+            )
+    return _substituted(graph, values) if values else graph
+
+
+def _substituted(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
+    def size(old: Size) -> Size:
+        return sizes.substitute(old, values)
+
+    def tensor(old: TensorDescription) -> TensorDescription:
+        return TensorDescription(old.id, TensorSpec(tuple(map(size, old.shape)), old.dtype))
+
+    def operation(op: Operation) -> Operation:
+        inputs, outputs = tuple(map(tensor, op.inputs)), tuple(map(tensor, op.outputs))
+        return Operation(op.name, inputs, outputs, op.attributes.substitute(values), op.location)
+
+    guards = {old: Guard(size(old.left), old.relation, size(old.right)) for old in graph.guards}
+    for old, new in guards.items():
+        if new.verdict() is False:
+            raise ShapeError(f"the graph needs {old}, which these shapes do not satisfy")
+    operations = tuple(map(operation, graph.operations))
+    try:
+        check_operations(operations)
+    except FormatError as error:
+        raise ShapeError(str(error)) from None
+    return attrs.evolve(
+        graph,
+        parameters=tuple((name, tensor(old)) for name, old in graph.parameters),
+        operations=operations,
+        results=tuple((name, tensor(old)) for name, old in graph.results),
+        assumed=tuple(guards[old] for old in graph.assumed if guards[old].verdict() is None),
+    )

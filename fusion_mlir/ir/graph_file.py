@@ -1,0 +1,268 @@
+"""The graph file: versioned JSON that round-trips exactly. docs/ir.md describes it."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusion_mlir.errors import FormatError, FusionError
+from fusion_mlir.files import PathLike, replacing
+from fusion_mlir.ir import dtypes, pytree
+from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir.dtypes import DType, Literal
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.primitives import PRIMITIVES, Kind
+from fusion_mlir.ir.size_text import parse_size
+from fusion_mlir.ir.sizes import Expr, Size
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.verifier import check_names, check_operations
+
+FORMAT = "fusion-mlir graph"
+VERSION = 1
+
+_DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
+_JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
+
+T = TypeVar("T")
+
+
+def save_graph(graph: Graph, path: PathLike) -> None:
+    """Writes the graph with its weights, one operation to a line."""
+    with replacing(path) as file:
+        file.writelines(line.encode() for line in _lines(to_document(graph)))
+
+
+def _lines(document: Mapping[str, Any]) -> Iterator[str]:
+    for position, (key, value) in enumerate(document.items()):
+        yield f'{"," if position else "{"}\n "{key}": '
+        if isinstance(value, list) and value:
+            for n, item in enumerate(value):
+                yield f"{',' if n else '['}\n  {json.dumps(item)}"
+            yield "\n ]"
+        else:
+            yield json.dumps(value)
+    yield "\n}\n"
+
+
+def to_document(graph: Graph, *, weights: bool = True) -> dict[str, Any]:
+    """The graph as JSON data. With `weights=False` it gives their types, and not their data."""
+    origins: dict[Location, int] = {}
+    operations = [
+        {
+            "name": op.name,
+            "inputs": [tensor.id for tensor in op.inputs],
+            "outputs": [_write_tensor(tensor) for tensor in op.outputs],
+            "attributes": {name: _write(value) for name, value in op.attributes.items()},
+            "origin": origins.setdefault(op.location, len(origins)),
+        }
+        for op in graph.operations
+    ]
+    stored = [{"name": name, **_write_tensor(tensor)} for name, tensor in graph.weights]
+    for entry in stored if weights else ():
+        array = np.asarray(graph.constants[entry["name"]], order="C")
+        entry["data"] = base64.b64encode(array.tobytes()).decode()
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "inputs": [{"name": name, **_write_tensor(tensor)} for name, tensor in graph.parameters],
+        "outputs": [{"name": name, "id": tensor.id} for name, tensor in graph.results],
+        "structure": graph.structure,
+        "assumed": [_write((g.left, g.relation, g.right)) for g in graph.assumed],
+        "operations": operations,
+        "origins": [[location.operation, location.file, location.line] for location in origins],
+        "weights": stored,
+    }
+
+
+def _write_tensor(tensor: TensorDescription) -> dict[str, Any]:
+    return {"id": tensor.id, "shape": _write(tensor.shape), "dtype": tensor.dtype.name}
+
+
+def _write(value: Any) -> Any:
+    match value:
+        case tuple():
+            return [_write(item) for item in value]
+        case Expr() | np.dtype():
+            return str(value)
+        case Literal(dtype=dtype, bits=bits, number=number):
+            # As text, since JSON has no infinity, and many tools round 64-bit integers.
+            text = hex(bits) if number != number else repr(number)
+            return {"dtype": dtype.name, "value": text}
+    return value
+
+
+def is_graph_document(document: object) -> bool:
+    return isinstance(document, dict) and document.get("format") == FORMAT
+
+
+def from_document(document: Any, path: str) -> Graph:
+    """The checked graph that `to_document` gave. A weight without data is not in `constants`."""
+    reader = _Reader()
+    try:
+        return reader.graph(document)
+    except FusionError as error:
+        raise FormatError(f"{path}: {reader.place}{error}") from None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.place = ""
+        self._tensors: dict[int, TensorDescription] = {}
+
+    def graph(self, document: Any) -> Graph:
+        if not is_graph_document(document):
+            raise FormatError("this is not a fusion-mlir graph")
+        if (version := _field(document, "version", int)) != VERSION:
+            raise FormatError(
+                f"the file has version {version}, and this fusion-mlir reads version {VERSION}"
+            )
+        inputs = [(_name(e), self._define(e)) for e in self._each(document, "inputs")]
+        weights, constants = [], {}
+        for entry in self._each(document, "weights"):
+            weights.append((name := _name(entry), tensor := self._define(entry)))
+            if not all(isinstance(size, int) for size in tensor.shape):
+                raise FormatError("a weight cannot have a symbolic size")
+            if "data" in entry:
+                constants[name] = _read_array(_field(entry, "data", str), tensor.spec)
+        origins = [_read_origin(entry) for entry in self._each(document, "origins")]
+        operations = [self._operation(e, origins) for e in self._each(document, "operations")]
+        outputs = [(_name(e), self._use(e.get("id"))) for e in self._each(document, "outputs")]
+        assumed = [_read_guard(entry) for entry in self._each(document, "assumed")]
+        graph = Graph(
+            parameters=tuple(inputs),
+            weights=tuple(weights),
+            operations=tuple(operations),
+            results=tuple(outputs),
+            assumed=tuple(assumed),
+            constants=constants,
+            structure=document.get("structure"),
+        )
+        check_names(graph)
+        check_operations(operations)
+        if graph.structure is not None:
+            pytree.check(graph.structure, list(graph.inputs), list(graph.outputs))
+        return graph
+
+    def _each(self, document: Any, key: str) -> Iterator[Any]:
+        """The entries of a list, keeping track of the place for errors."""
+        for position, entry in enumerate(_field(document, key, list)):
+            self.place = f"{key}[{position}]: "
+            yield entry
+        self.place = ""
+
+    def _define(self, entry: Any) -> TensorDescription:
+        if (number := _field(entry, "id", int)) in self._tensors:
+            raise FormatError(f"tensor {number} is defined twice")
+        shape = [_read_size(size) for size in _field(entry, "shape", list)]
+        spec = TensorSpec(shape, _read_dtype(entry.get("dtype")))
+        return self._tensors.setdefault(number, TensorDescription(number, spec))
+
+    def _use(self, number: object) -> TensorDescription:
+        if type(number) is not int or number not in self._tensors:
+            raise FormatError(f"tensor {number!r:.40} is used before it is defined")
+        return self._tensors[number]
+
+    def _operation(self, entry: Any, origins: list[Location]) -> Operation:
+        if (name := _field(entry, "name", str)) not in PRIMITIVES:
+            raise FormatError(f"{name!r:.60} is not a primitive")
+        kinds = PRIMITIVES[name].attributes
+        given = _field(entry, "attributes", dict)
+        attributes = {str(key): _read(value, kinds.get(key)) for key, value in given.items()}
+        if not 0 <= (location := _field(entry, "origin", int)) < len(origins):
+            raise FormatError(f"there is no origin {location}")
+        inputs = tuple(map(self._use, _field(entry, "inputs", list)))
+        outputs = tuple(map(self._define, _field(entry, "outputs", list)))
+        return Operation(name, inputs, outputs, Attributes(attributes), origins[location])
+
+
+def _field(entry: Any, key: str, kind: type[T]) -> T:
+    if not isinstance(entry, dict) or key not in entry:
+        raise FormatError(f"the field {key!r} is missing")
+    if type(value := entry[key]) is not kind:
+        raise FormatError(f"{key!r} must be {_JSON_NAMES[kind]}, not {value!r:.40}")
+    return value
+
+
+def _name(entry: Any) -> str:
+    return _read_text(_field(entry, "name", str))
+
+
+def _read_text(text: str) -> str:
+    if text.encode(errors="replace").decode() != text:
+        raise FormatError(f"{text!a:.60} is not valid Unicode")
+    return text
+
+
+def _read(value: Any, kind: Kind | tuple[str, ...] | None) -> Any:
+    """Converts what JSON cannot hold. The op table checks the result."""
+    match kind, value:
+        case Kind.INTS, list():
+            return tuple(value)
+        case Kind.SIZES, list():
+            return tuple(map(_read_size, value))
+        case Kind.SIZE, _:
+            return _read_size(value)
+        case Kind.DTYPE, _:
+            return _read_dtype(value)
+        case Kind.LITERAL, _:
+            return _read_literal(_field(value, "value", str), _read_dtype(value.get("dtype")))
+        case Kind.NAME, str():
+            return _read_text(value)
+    return value
+
+
+def _read_size(value: object) -> Size:
+    size = parse_size(value) if isinstance(value, str) else value
+    if isinstance(size, Expr) or (type(size) is int and abs(size) < 1 << 63):
+        return size
+    raise FormatError(f"{value!r:.40} is not a size")
+
+
+def _read_dtype(name: object) -> DType:
+    if not isinstance(name, str) or name not in _DTYPES:
+        raise FormatError(f"{name!r:.40} is not a dtype; use one of {', '.join(_DTYPES)}")
+    return _DTYPES[name]
+
+
+def _read_literal(text: str, dtype: DType) -> Literal:
+    try:
+        if dtype == dtypes.BOOL:
+            return Literal(dtype, ("False", "True").index(text))
+        if text.startswith("0x") and int(text, 16) < 1 << 8 * dtype.itemsize:
+            return Literal(dtype, int(text, 16))
+        return Literal.of(float(text) if dtype in dtypes.FLOATS else int(text), dtype)
+    except ValueError:
+        raise FormatError(f"{text!r:.40} is not a {dtype}") from None
+
+
+def _read_array(text: str, spec: TensorSpec) -> NDArray[Any]:
+    shape = [size for size in spec.shape if isinstance(size, int)]
+    try:
+        data = base64.b64decode(text, validate=True)
+        array: NDArray[Any] = np.frombuffer(data, spec.dtype).reshape(shape)
+    except ValueError:
+        needed = math.prod(shape) * spec.dtype.itemsize
+        raise FormatError(f"the data must be base64 for the {needed} bytes of {spec}") from None
+    return array.view(np.uint8) != 0 if spec.dtype == dtypes.BOOL else array
+
+
+def _read_origin(entry: object) -> Location:
+    match entry:
+        case [str(operation), str(file), int(line)] if 0 <= line < 1 << 32:
+            return Location(_read_text(operation), file, line)
+    raise FormatError("an origin is [operation, file, line]")
+
+
+def _read_guard(entry: object) -> Guard:
+    match entry:
+        case [left, "==" | "<=" as relation, right]:
+            return Guard(_read_size(left), relation, _read_size(right))
+    raise FormatError('an assumption is [size, "==" or "<=", size]')

@@ -1,0 +1,128 @@
+"""Relations between sizes that cannot be proved while recording, and are checked at the call."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from fusion_mlir.errors import ShapeError
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size
+
+
+@attrs.frozen(cache_hash=True)
+class Guard:
+    """`left == right` or `left <= right`."""
+
+    left: Size
+    relation: str = attrs.field(validator=attrs.validators.in_(("==", "<=")))
+    right: Size
+
+    def verdict(self) -> bool | None:
+        """Whether the relation holds, where that does not depend on the symbols."""
+        left, right = self.left, self.right
+        if self.relation == "<=":
+            if sizes.is_nonnegative(right - left):
+                return True
+            return False if sizes.is_less(right, left) else None
+        if left == right:
+            return True
+        return False if sizes.is_less(left, right) or sizes.is_less(right, left) else None
+
+    def holds(self, values: Mapping[str, int]) -> bool:
+        left, right = sizes.evaluate(self.left, values), sizes.evaluate(self.right, values)
+        return left == right if self.relation == "==" else left <= right
+
+    def __str__(self) -> str:
+        return f"{self.left} {self.relation} {self.right}"
+
+
+@attrs.define
+class Assumptions:
+    """What a trace takes for granted. The JIT gives `examples`: the sizes of the traced call."""
+
+    examples: Mapping[str, int] | None = None
+    guards: dict[Guard, None] = attrs.Factory(dict)
+
+
+_assumptions: contextvars.ContextVar[Assumptions | None] = contextvars.ContextVar(
+    "assumptions", default=None
+)
+
+
+@contextlib.contextmanager
+def assuming(examples: Mapping[str, int] | None = None) -> Iterator[Assumptions]:
+    """Collects the guards of `require` and `decide`."""
+    assumptions = Assumptions(examples)
+    token = _assumptions.set(assumptions)
+    try:
+        yield assumptions
+    finally:
+        _assumptions.reset(token)
+
+
+def require(left: Size, relation: str, right: Size, message: str) -> None:
+    """Raises ShapeError if the relation is false, and leaves a guard if it may be."""
+    guard = Guard(left, relation, right)
+    verdict = guard.verdict()
+    if verdict is None and (assumptions := _assumptions.get()) is not None:
+        verdict = assumptions.examples is None or guard.holds(assumptions.examples)
+        if verdict:
+            assumptions.guards[guard] = None
+    if verdict is False:
+        raise ShapeError(message)
+
+
+def decide(left: Size, relation: str, right: Size) -> bool | None:
+    """Whether the relation holds: by proof, or by the example and a guard. None if unknowable."""
+    guard = Guard(left, relation, right)
+    verdict = guard.verdict()
+    assumptions = _assumptions.get()
+    if verdict is not None or assumptions is None or assumptions.examples is None:
+        return verdict
+    verdict = guard.holds(assumptions.examples)
+    if not verdict:
+        below = Guard(left + 1, "<=", right)
+        guard = below if below.holds(assumptions.examples) else Guard(right + 1, "<=", left)
+    assumptions.guards[guard] = None
+    return verdict
+
+
+def decided(size: Size) -> Size:
+    """`size`, with each min and max that an example decides replaced under a guard."""
+
+    def atom(each: sizes.Atom) -> Size:
+        if isinstance(each, sizes.Symbol):
+            return each.expr
+        function = (sizes.FUNCTIONS | {"min": smaller, "max": larger})[each.function]
+        return function(decided(each.left), decided(each.right))
+
+    terms = sizes.terms_of(size)
+    return sizes.total(scale * sizes.product(map(atom, atoms)) for atoms, scale in terms)
+
+
+def smaller(left: Size, right: Size) -> Size:
+    """`sizes.minimum`, kept simple by a guard where there is an example."""
+    verdict = decide(left, "<=", right)
+    return sizes.minimum(left, right) if verdict is None else left if verdict else right
+
+
+def larger(left: Size, right: Size) -> Size:
+    """`sizes.maximum`, kept simple by a guard where there is an example."""
+    verdict = decide(right, "<=", left)
+    return sizes.maximum(left, right) if verdict is None else left if verdict else right
+
+
+def fixed(size: Size) -> int | None:
+    """The number that `size` is: by itself, or by the example and a guard. None if unknowable."""
+    if isinstance(size, int):
+        return size
+    assumptions = _assumptions.get()
+    if assumptions is None or assumptions.examples is None:
+        return None
+    example = sizes.evaluate(size, assumptions.examples)
+    assumptions.guards[Guard(size, "==", example)] = None
+    return example

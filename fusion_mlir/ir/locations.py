@@ -1,0 +1,71 @@
+"""Where a description came from: the operation that the user asked for, and the user's line."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import sys
+from types import FrameType, TracebackType
+
+import attrs
+import numpy as np
+
+from fusion_mlir import errors
+
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (errors, np))
+
+
+@attrs.frozen(cache_hash=True)
+class Location:
+    operation: str
+    file: str = ""
+    line: int = 0
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    def __str__(self) -> str:
+        return f"{self.operation} at {self.place}" if self.place else self.operation
+
+
+_current: contextvars.ContextVar[Location | None] = contextvars.ContextVar("location", default=None)
+
+
+def caller(operation: str) -> Location:
+    """`operation`, at the innermost line that is neither ours nor NumPy's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    if frame is None:
+        return Location(operation)
+    return Location(operation, frame.f_code.co_filename, frame.f_lineno)
+
+
+def current(primitive: str) -> Location:
+    return _current.get() or caller(primitive)
+
+
+class AtLocation:
+    """Marks what is recorded inside it, and the errors raised there. The outermost one wins."""
+
+    __slots__ = ("_location", "_token")
+
+    def __init__(self, location: Location | str) -> None:
+        self._location = location
+        self._token: contextvars.Token[Location | None] | None = None
+
+    def __enter__(self) -> None:
+        if _current.get() is None:
+            if isinstance(self._location, str):
+                self._location = caller(self._location)
+            self._token = _current.set(self._location)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if self._token is None:
+            return
+        _current.reset(self._token)
+        if isinstance(error, errors.FusionError):
+            error.args = (f"{error}\n  in {self._location}",)

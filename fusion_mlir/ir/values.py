@@ -1,0 +1,246 @@
+"""Values while they are being recorded: each points back at the step that makes it.
+
+Nothing points forward, so a value that nobody holds is freed at once, with all that only it needs.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from fusion_mlir.errors import DTypeError, ShapeError
+from fusion_mlir.ir import dtypes, guards, locations
+from fusion_mlir.ir.descriptions import Attributes
+from fusion_mlir.ir.dtypes import DType, Literal, Number
+from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.primitives import PRIMITIVES
+from fusion_mlir.ir.sizes import Expr, Shape, Size
+from fusion_mlir.ir.specs import TensorSpec
+
+Operand: TypeAlias = "Value | Number | Expr"
+
+_serials = itertools.count()
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """A recorded primitive. Serial numbers give the program order."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    results: tuple[TensorSpec, ...]
+    attributes: Attributes
+    location: Location
+    serial: int = attrs.field(factory=_serials.__next__)
+
+
+@attrs.define(eq=False, repr=False)
+class Value:
+    """Result number `index` of `step`; or, with no step, an input or the holder of `data`.
+
+    Operators are the primitives of the same meaning: they broadcast and never promote, and `/`
+    truncates integers. `==` is identity; compare elements with `equals`.
+    """
+
+    spec: TensorSpec
+    step: Step | None = None
+    index: int = 0
+    data: Any = None
+
+    __array_ufunc__ = None  # Makes NumPy's scalars defer to the reflected operators.
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    @property
+    def size(self) -> Size:
+        return self.spec.size
+
+    def astype(self, dtype: DType) -> Value:
+        return self if dtype == self.dtype else record("cast", self, dtype=dtype)
+
+    def bitcast(self, dtype: DType) -> Value:
+        return self if dtype == self.dtype else record("bitcast", self, dtype=dtype)
+
+    def reshape(self, shape: Sequence[Size]) -> Value:
+        shape = tuple(shape)
+        return self if shape == self.shape else record("reshape", self, shape=shape)
+
+    def permute(self, axes: Sequence[int]) -> Value:
+        axes = tuple(axes)
+        return self if axes == tuple(range(self.ndim)) else record("permute", self, axes=axes)
+
+    def broadcast_to(self, shape: Sequence[Size]) -> Value:
+        """As NumPy's. A symbolic size that is not known to match is required to."""
+        shape = tuple(shape)
+        if shape == self.shape:
+            return self
+        if len(shape) < self.ndim:
+            raise ShapeError(f"cannot broadcast {self.shape} to {shape}")
+        aligned = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
+        return aligned if aligned.shape == shape else record("broadcast", aligned, shape=shape)
+
+    def __neg__(self) -> Value:
+        return record("neg", self)
+
+    def __abs__(self) -> Value:
+        return record("abs", self)
+
+    def __invert__(self) -> Value:
+        return record("not", self)
+
+    def __bool__(self) -> bool:
+        raise DTypeError("a recorded value has no truth value yet")
+
+    def __repr__(self) -> str:
+        return f"Value({self.spec})"
+
+    def __add__(self, other: Operand) -> Value:
+        return elementwise("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return elementwise("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return elementwise("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return elementwise("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return elementwise("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return elementwise("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return elementwise("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return elementwise("div", other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return elementwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return elementwise("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return elementwise("xor", self, other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return elementwise("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return elementwise("shr", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return elementwise("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return elementwise("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return elementwise("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return elementwise("le", other, self)
+
+    def equals(self, other: Operand) -> Value:
+        return elementwise("eq", self, other)
+
+    def differs(self, other: Operand) -> Value:
+        return elementwise("ne", self, other)
+
+
+def record_all(name: str, /, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
+    """Checks and records one primitive."""
+    operands = tuple([value.spec for value in inputs])
+    try:
+        known = _infer_once(name, operands, *attributes.items())
+    except TypeError:  # An unhashable attribute, which `infer` words properly.
+        known = None
+    held, results = known or _infer(name, operands, attributes)
+    step = Step(name, inputs, results, held, locations.current(name))
+    return tuple([Value(spec, step, index) for index, spec in enumerate(results)])
+
+
+def record(name: str, /, *inputs: Value, **attributes: Any) -> Value:
+    """`record_all`, for a primitive with one result."""
+    [result] = record_all(name, *inputs, **attributes)
+    return result
+
+
+def _infer(
+    name: str, operands: tuple[TensorSpec, ...], attributes: dict[str, Any]
+) -> tuple[Attributes, tuple[TensorSpec, ...]]:
+    return Attributes(attributes), tuple(PRIMITIVES[name].infer(operands, attributes))
+
+
+@functools.lru_cache(4096)
+def _infer_once(
+    name: str, operands: tuple[TensorSpec, ...], *attributes: tuple[str, Any]
+) -> tuple[Attributes, tuple[TensorSpec, ...]] | None:
+    """Inference that may be skipped when it repeats; None where it could leave guards."""
+    groups = [*(spec.shape for spec in operands), *(value for _, value in attributes)]
+    items = (item for group in groups for item in (group if type(group) is tuple else [group]))
+    if attributes and any(type(item) is Expr for item in items):
+        return None
+    return _infer(name, operands, dict(attributes))
+
+
+def constant(number: Number | Expr, dtype: DType) -> Value:
+    """A number, or a symbolic size, as a value of rank 0."""
+    if isinstance(number, Expr):
+        return record("size", value=number).astype(dtype)
+    # Most steps are constants, whose type needs no inference.
+    held, spec = Attributes({"value": Literal.of(number, dtype)}), _scalar_spec(dtype)
+    return Value(spec, Step("constant", (), (spec,), held, locations.current("constant")))
+
+
+@functools.cache
+def _scalar_spec(dtype: DType) -> TensorSpec:
+    return TensorSpec((), dtype)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's rule. A symbolic size is never taken to be 1."""
+    result: list[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if size in (1, result[axis]):
+                continue
+            if result[axis] != 1:
+                listed = " and ".join(map(str, shapes))
+                guards.require(size, "==", result[axis], f"shapes {listed} do not broadcast")
+            if result[axis] == 1 or isinstance(size, int):
+                result[axis] = size
+    return tuple(result)
+
+
+def elementwise(name: str, *operands: Operand) -> Value:
+    """Records an element-wise primitive, with broadcasting. Numbers take the tensors' dtype."""
+    skipped = int(name == "select")
+    dtype = next((x.dtype for x in operands[skipped:] if isinstance(x, Value)), None)
+    if dtype is None:
+        raise DTypeError(f"{name} needs a tensor to take its dtype from")
+    values = [
+        x if isinstance(x, Value) else constant(x, dtypes.BOOL if position < skipped else dtype)
+        for position, x in enumerate(operands)
+    ]
+    shapes = {value.spec.shape for value in values} - {()}
+    shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*[v.shape for v in values])
+    return record(name, *[value.broadcast_to(shape) for value in values])

@@ -1,1 +1,0 @@
-"""Tensors that record what is done to them, and the JIT."""

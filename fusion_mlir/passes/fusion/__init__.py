@@ -1,0 +1,1 @@
+"""Operator fusion: the cost model, the grouping of operations, and outlining them as kernels."""

@@ -1,0 +1,181 @@
+"""Whether a value is cheaper to compute wherever it is read, or to store once.
+
+Costs count vector instructions per element, so that work, bytes moved and launches compare.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.descriptions import Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.kernels import gpu_choice, indices
+from fusion_mlir.kernels.indices import estimate
+from fusion_mlir.kernels.terms import arithmetic_cost
+from fusion_mlir.passes.fusion.groups import Read, reduced_count
+from fusion_mlir.targets import Options
+
+_LOAD = 1
+_STORE_AND_RELOAD_PER_BYTE = 3
+_LAUNCH = 100_000
+# Code outside the innermost loop is not vectorised.
+_SCALAR_PENALTY = 8
+# The most code that copies of one expression may add, which keeps stencil chains from exploding.
+_MAX_COPIED = 64
+# A GPU computes this much for each element while it waits for memory.
+_HIDDEN_ON_GPUS = 8
+# A GPU's tiles are about square, so a matmul this large each way fills them either way round.
+_SQUARE = 64
+
+
+class Costs:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._has_gpu_schedules = options.target.kind != "cpu" and not options.portable
+        self._zeros = {
+            op.outputs[0].id
+            for op in graph.operations
+            if op.name == "constant" and op.attributes["value"].bits == 0
+        }
+        # The cost of computing an element from stored tensors, if nothing is shared.
+        self._cone = {t.id: _LOAD for _, t in (*graph.parameters, *graph.weights)}
+        # The reduce or matmul of which a tensor is a function, element by element.
+        self._epilogue_of: dict[int, Operation] = {}
+        # The tensors behind which a load does not simply follow their own order.
+        self._rearranged: set[int] = set()
+        for op in graph.operations:
+            self._visit(op)
+
+    def _visit(self, op: Operation) -> None:
+        collective = PRIMITIVES[op.name].family is Family.COLLECTIVE
+        own = 0 if op.name in VIEWS or not op.inputs else arithmetic_cost(op.name)
+        cone = _LOAD if collective else own + sum(self._cone[t.id] for t in set(op.inputs))
+        for tensor in op.outputs:
+            # A single number is computed once, outside every loop.
+            self._cone[tensor.id] = min(cone, _LOAD if tensor.spec.size == 1 else _LAUNCH)
+        [tensor, *_] = op.outputs
+        if not collective and (_rearranges(op) or any(t.id in self._rearranged for t in op.inputs)):
+            self._rearranged.add(tensor.id)
+        if op.name in ("reduce", "matmul"):
+            self._epilogue_of[tensor.id] = op
+        elif not collective:
+            alike = [t.id for t in op.inputs if t.spec.size == tensor.spec.size]
+            if feeding := [self._epilogue_of[id_] for id_ in alike if id_ in self._epilogue_of]:
+                self._epilogue_of[tensor.id] = max(feeding, key=lambda each: each.outputs[0].id)
+
+    def row_length(self, tensor: TensorDescription) -> Size | None:
+        """The length of the rows, if the tensor follows from a reduction of them."""
+        op = self._epilogue_of.get(tensor.id)
+        return reduced_count(op) if op is not None and op.name == "reduce" else None
+
+    def reason_to_store(self, op: Operation, reads: Sequence[Read]) -> str | None:
+        [tensor] = op.outputs
+        kernels = {group for group, _ in reads}
+        if tensor.id in self._epilogue_of and len(kernels) > 1:
+            return f"{len(kernels)} kernels read its result"
+        if len(reads) == 1 and self._joins_rows(tensor, reads[0]):
+            return None
+        size, cone = estimate(tensor.spec.size), self._cone[tensor.id]
+        if len(reads) > 1 and len(reads) * max(cone, 1) > _MAX_COPIED:
+            return f"its result is read in {len(reads)} places, too many to compute it in each"
+        if any(_feeds_matmul(read) for read in reads):
+            if len(reads) == 1 and self._is_masked_copy(op):
+                return None
+            if (
+                len(reads) > 1
+                or _distinct_places(reads[0]) > size
+                or tensor.id in self._epilogue_of
+            ):
+                return "a matmul reads each element of its result many times"
+            return None
+        evaluations = sum(map(_evaluations, reads))
+        storing = size * tensor.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
+        if (evaluations - size) * cone > storing and not self._is_hidden(tensor):
+            return f"each element of its result is read about {round(evaluations / size)} times"
+        return None
+
+    def reason_to_reorder(self, view: Operation, reads: Sequence[Read]) -> str | None:
+        """Across a permute a matmul would pack every window, and a reduction gather each read."""
+        if view.name == "permute" and view.attributes["axes"][-1] != len(view.inputs[0].shape) - 1:
+            size = estimate(view.outputs[0].spec.size)
+            if any(_feeds_matmul(read) and _distinct_places(read) > size for read in reads):
+                return "a matmul reads overlapping windows of it, so it is stored in that order"
+            if any(_is_reread_in_order(read, size) for read in reads):
+                return "a reduction reads each element many times, so it is stored in that order"
+        return None
+
+    def may_transpose(self, op: Operation) -> bool:
+        """Whether a matmul is as fast with its operands exchanged, which transposes its result.
+
+        One whose left operand follows from another may be the end of an attention, and stays.
+        """
+        if not self._has_gpu_schedules or op.name != "matmul":
+            return False
+        is_square = min(map(estimate, op.outputs[0].shape[-2:])) >= _SQUARE
+        return is_square and op.inputs[0].id not in self._epilogue_of
+
+    def _is_hidden(self, tensor: TensorDescription) -> bool:
+        """Whether a GPU computes it as fast as it would load it, and so saves a launch."""
+        is_plain = tensor.id not in self._rearranged and tensor.id not in self._epilogue_of
+        return self._has_gpu_schedules and is_plain and self._cone[tensor.id] <= _HIDDEN_ON_GPUS
+
+    def _is_masked_copy(self, op: Operation) -> bool:
+        """A GPU pads with zeros as it copies a matmul's operand, but only by whole vectors."""
+        if not self._has_gpu_schedules or op.name != "pad" or op.inputs[1].id not in self._zeros:
+            return False
+        length = op.inputs[0].shape[-1]
+        is_whole = sizes.exact_quotient(length, gpu_choice.CHUNK) is not None
+        return is_whole and op.outputs[0].shape[-1] == length
+
+    def _joins_rows(self, tensor: TensorDescription, read: Read) -> bool:
+        group, index = read
+        length, order = self.row_length(tensor), None
+        if length is not None:
+            order = indices.layout(index, tensor.shape)
+        return length is not None and order is not None and group.can_reduce(order, length)
+
+
+def _rearranges(op: Operation) -> bool:
+    is_repeated = op.name == "broadcast" and op.inputs[0].spec.size != 1
+    return is_repeated or op.name in ("permute", "window", "gather")
+
+
+def _variables(index: indices.Index) -> list[sizes.Symbol]:
+    return [symbol for symbol in sizes.symbols_of(*index) if symbol.extent is not None]
+
+
+def _distinct_places(read: Read) -> int:
+    return estimate(indices.count(_variables(read[1])))
+
+
+def _feeds_matmul(read: Read) -> bool:
+    group, index = read
+    return group.anchor == "matmul" and not set(group.reduction_axes).isdisjoint(_variables(index))
+
+
+def _is_reread_in_order(read: Read, size: int) -> bool:
+    """Whether a reduction's vectors run along the last axis, and pass over it again and again."""
+    group, index = read
+    is_along = (
+        group.anchor == "reduce"
+        and group.parallel_axes
+        and index[-1] == group.parallel_axes[-1].expr
+    )
+    return bool(is_along) and estimate(indices.count(group.variables)) >= 2 * size
+
+
+def _evaluations(read: Read) -> int:
+    """How often a kernel computes what it reads at an index, given that invariants are hoisted."""
+    group, index = read
+    used, nest = set(_variables(index)), [*group.parallel_axes, *group.reduction_axes]
+    if group.anchor in ("scatter", "update_slice") and used.isdisjoint(nest):
+        return estimate(indices.count(list(used)))
+    if not used <= set(nest):
+        return estimate(indices.count(nest))
+    if used.isdisjoint(group.reduction_axes) and group.anchor in ("reduce", "matmul"):
+        nest = group.parallel_axes
+    deepest = max((depth + 1 for depth, variable in enumerate(nest) if variable in used), default=0)
+    everywhere = estimate(indices.count(nest))
+    return min(everywhere, estimate(indices.count(nest[:deepest])) * _SCALAR_PENALTY)

@@ -1,0 +1,204 @@
+"""Decides which operations share a kernel, in one sweep from the outputs back to the inputs.
+
+When an operation's turn comes its readers are placed, so it is known at which index of which
+kernel it is read. It then either joins those kernels, to be computed there, or is stored.
+Kernels run in the order of their last operations, which rules out cycles.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.descriptions import Operation, TensorDescription
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Symbol
+from fusion_mlir.kernels import indices
+from fusion_mlir.kernels.indices import Index
+from fusion_mlir.passes.fusion.costs import Costs
+from fusion_mlir.passes.fusion.groups import FusionGroup, Read, Resources
+from fusion_mlir.targets import Options
+
+# The longest chain in one kernel. It bounds compile time, and cuts a loop into equal kernels.
+MAX_DEPTH = 96
+_LARGE_TENSOR = 1 << 16
+
+
+def group_operations(graph: Graph, options: Options) -> list[FusionGroup]:
+    """The kernels of `graph`, in the order in which they run. Its results are all stored."""
+    return _Sweep(graph, options).run()
+
+
+class _Sweep:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._graph, self._fuse = graph, options.fuse
+        self._updates_in_place = options.fuse and not options.portable
+        self._costs = Costs(graph, options)
+        self._resources = Resources(graph, options)
+        self._results = {tensor.id for _, tensor in graph.results}
+        self._groups: list[FusionGroup] = []
+        # For each tensor, where it is read, and how long a chain hangs on each of those reads.
+        self._reads: dict[int, dict[Read, int]] = collections.defaultdict(dict)
+
+    def run(self) -> list[FusionGroup]:
+        for position, op in reversed(list(enumerate(self._graph.operations))):
+            if op.name != "scalar":
+                self._place(position, op)
+        for _, tensor in (*self._graph.parameters, *self._graph.weights):
+            self._gather_readers(tensor)
+        groups = [group for group in self._groups if group.merged_into is None]
+        return sorted(groups, key=lambda group: group.position)
+
+    def _gather_readers(self, tensor: TensorDescription) -> dict[Read, int]:
+        """The reads of `tensor`, after merging siblings that pass over it in the same way."""
+        by_index = collections.defaultdict(list)
+        for group, index in self._current_reads(tensor):
+            by_index[index].append(group)
+        for groups in by_index.values() if self._fuse and tensor.spec.size != 1 else ():
+            later, *others = sorted(groups, key=lambda group: -group.position)
+            for earlier in others:
+                earlier, later = earlier.find(), later.find()
+                if not (later.can_absorb(earlier) and self._resources.merge(later, earlier)):
+                    later = earlier
+        return self._current_reads(tensor)
+
+    def _current_reads(self, tensor: TensorDescription) -> dict[Read, int]:
+        reads: dict[Read, int] = {}
+        for (group, index), depth in self._reads[tensor.id].items():
+            read = (group.find(), index)
+            reads[read] = max(depth, reads.get(read, 0))
+        return reads
+
+    def _place(self, position: int, op: Operation) -> None:
+        family = PRIMITIVES[op.name].family
+        if op.name in ("scan", "scatter", "sort"):
+            self._start(position, op, f"a {op.name} ends its kernel")
+            return
+        if self._updates_in_place and _is_small_update(op):
+            self._start(position, op, "a small part of a large tensor is updated", in_place=True)
+            return
+        [tensor] = op.outputs
+        is_shared = family is not Family.SOURCE and op.name not in VIEWS
+        reads = self._gather_readers(tensor) if is_shared else self._current_reads(tensor)
+        reason = self._reason_to_store(op, reads)
+        if reason is None:
+            for read, depth in reads.items():
+                self._add(position, op, read, depth)
+        elif (host := self._host(op, reads)) is not None:
+            group, index = host
+            self._add(position, op, host, reads[host])
+            self._store(group, tensor, indices.layout(index, tensor.shape) or ())
+        else:
+            self._start(position, op, reason)
+
+    def _reason_to_store(self, op: Operation, reads: dict[Read, int]) -> str | None:
+        [tensor] = op.outputs
+        if tensor.id in self._results:
+            return "its result is an output"
+        if not op.inputs and (self._fuse or not tensor.shape):
+            return None
+        if not self._fuse:
+            return "fusion is turned off"
+        if max(reads.values(), default=0) >= MAX_DEPTH:
+            return "the chain of operations has reached the length limit of a kernel"
+        if op.name in VIEWS:
+            return self._costs.reason_to_reorder(op, list(reads))
+        if not all(self._resources.admits(group, op) for group, _ in reads):
+            return "the kernel that reads it has reached the target's limit on buffers or constants"
+        if PRIMITIVES[op.name].family is not Family.COLLECTIVE:
+            return self._costs.reason_to_store(op, list(reads))
+        if len(reads) != 1:
+            return f"the {op.name} is read in {len(reads)} places, and is not computed twice"
+        [read] = reads
+        return self._reason_to_refuse(op, read)
+
+    def _reason_to_refuse(self, op: Operation, read: Read) -> str | None:
+        group, index = read
+        return group.reason_to_refuse(op, index, may_transpose=self._costs.may_transpose(op))
+
+    def _host(self, op: Operation, reads: dict[Read, int]) -> Read | None:
+        """The first kernel that reads the result, if that can store it for the others."""
+        if not reads or not self._fuse:
+            return None
+        first = min((group for group, _ in reads), key=lambda group: group.position)
+        [read, *more] = [read for read in reads if read[0] is first]
+        if more or reads[read] >= MAX_DEPTH or not self._resources.admits(first, op, stored=True):
+            return None
+        if PRIMITIVES[op.name].family is Family.COLLECTIVE:
+            return read if self._reason_to_refuse(op, read) is None else None
+        [tensor] = op.outputs
+        order = indices.layout(read[1], tensor.shape)
+        if order is None:
+            return None
+        if (row := self._costs.row_length(tensor)) is not None and first.can_reduce(order, row):
+            first.adopt_rows(order)
+        return read if first.can_store(order) else None
+
+    def _store(
+        self, group: FusionGroup, tensor: TensorDescription, order: Sequence[Symbol]
+    ) -> None:
+        group.stores[tensor] = tuple(order)
+        group.readers += [
+            reader for reader, _ in self._current_reads(tensor) if reader is not group
+        ]
+
+    def _start(self, position: int, op: Operation, reason: str, in_place: bool = False) -> None:
+        group, index = FusionGroup.around(position, op, reason, in_place)
+        self._groups.append(group)
+        for tensor in op.outputs:
+            if self._reads[tensor.id] or tensor.id in self._results:
+                self._store(group, tensor, _used_by(index, group.variables))
+        self._add(position, op, (group, index), 0)
+
+    def _add(self, position: int, op: Operation, read: Read, depth: int) -> None:
+        group, index = read
+        group.members[position] = op
+        self._resources.add(group, op)
+        for operand, at in _operand_reads(position, op, group, index):
+            reads = self._reads[operand.id]
+            reads[group, at] = max(depth + 1, reads.get((group, at), 0))
+
+
+def _is_small_update(op: Operation) -> bool:
+    """Whether writing just the update beats choosing between it and the base everywhere."""
+    if op.name != "update_slice":
+        return False
+    base, update = (indices.estimate(tensor.spec.size) for tensor in op.inputs)
+    return base >= max(_LARGE_TENSOR, 4 * update)
+
+
+def _used_by(index: Index, variables: Iterable[Symbol]) -> list[Symbol]:
+    used = sizes.symbols_of(*index)
+    return [variable for variable in variables if variable in used]
+
+
+def _operand_reads(
+    position: int, op: Operation, group: FusionGroup, index: Index
+) -> Iterable[tuple[TensorDescription, Index]]:
+    match op.name, PRIMITIVES[op.name].family:
+        case "reduce", _:
+            along = group.take_reduction(op, index)
+            [x] = op.inputs
+            return [(x, indices.spread(index, x.shape, op.attributes["axes"], along))]
+        case "matmul", _:
+            depth = indices.position(group.take_reduction(op, index))
+            return zip(op.inputs, indices.factor_indices(index, depth), strict=True)
+        case ("scatter" | "update_slice", _) if (
+            group.anchor == op.name and group.position == position
+        ):
+            base, *others = op.inputs
+            everywhere = indices.index_of(indices.variables_for(base.shape, len(index)))
+            return [(base, everywhere), *((other, index) for other in others)]
+        case "gather", _:
+            x, axis = op.inputs[0], op.attributes["axis"]
+            looked_up = Symbol(f"?{position}", sizes.maximum(x.shape[axis], 1)).expr
+            at = replace(index, axis, 0 if x.shape[axis] == 1 else looked_up)
+            return [(x, at), (op.inputs[1], index)]
+        case _, Family.MOVEMENT:
+            found = {source.operand: source.index for source in indices.sources(op, index)}
+            # An operand that is never chosen here must still exist, for the function to be valid.
+            return [(x, found.get(n, (0,) * len(x.shape))) for n, x in enumerate(op.inputs)]
+    return [(operand, index) for operand in op.inputs]

@@ -1,0 +1,1 @@
+"""Local rewrite rules, and the driver that applies them."""

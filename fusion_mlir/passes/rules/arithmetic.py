@@ -1,0 +1,190 @@
+"""The rules of `simplify` for element-wise operations."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import FLOATS, INTEGERS, DType, Literal
+from fusion_mlir.ir.primitives import COMMUTATIVE
+from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.passes.rules.rewriter import Rewriter, defined_by, literal_of
+
+# The primitives that NumPy computes exactly as a kernel does, for every operand.
+_EXACT: dict[str, Callable[..., Any]] = {
+    "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "not": np.invert,
+    "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint,
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "rem": np.fmod,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "shl": np.left_shift, "shr": np.right_shift,
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
+}  # fmt: skip
+
+# The right operand that changes nothing. Adding 0.0 would turn -0.0 into 0.0; adding -0.0 does not.
+NEUTRAL: dict[str, Callable[[DType], Any]] = {
+    "add": lambda _: -0.0,
+    "mul": lambda _: 1,
+    "div": lambda _: 1,
+    "and": lambda dtype: np.invert(dtype.type(0)),
+    "max": dtypes.lowest,
+    "min": dtypes.highest,
+    **dict.fromkeys(("sub", "or", "xor", "shl", "shr"), lambda _: 0),
+}
+
+# Each multiplication can add an ulp of error to a float.
+_FLOAT_POWERS = range(-2, 5)
+_INTEGER_POWERS = range(65)
+
+
+def fold_constants(rewriter: Rewriter, step: Step) -> Value | None:
+    """An exact operation on constants is a constant. Maths functions are left to the kernels."""
+    operands = []
+    for value in step.inputs:
+        if (literal := literal_of(value)) is None:
+            return None
+        operands.append(literal)
+    [result] = step.results
+    with np.errstate(all="ignore"):
+        folded = _fold(step.name, [literal.scalar for literal in operands], result.dtype)
+    return None if folded is None else rewriter.full(result.shape, folded, result.dtype)
+
+
+def _fold(name: str, operands: list[Any], dtype: DType) -> Any:
+    match name, operands:
+        case "bitcast", [x]:
+            return np.asarray(x).view(dtype)[()]
+        case "cast", [x] if x.dtype in FLOATS and dtype in INTEGERS:
+            limits = np.iinfo(dtype)
+            return 0 if x != x else int(min(max(float(x), limits.min), limits.max))
+        case "cast", [x]:
+            return x.astype(dtype)
+        case "div", [x, y] if dtype in FLOATS:
+            return x / y
+        case "div", [x, y] if x >= 0 and y > 0:
+            return x // y
+        case "max" | "min", [x, y] if x != y:  # Which of 0.0 and -0.0 wins is up to the kernel.
+            return np.maximum(x, y) if name == "max" else np.minimum(x, y)
+    return _EXACT[name](*operands) if name in _EXACT else None
+
+
+def fold_size(rewriter: Rewriter, step: Step) -> Value | None:
+    """A size without symbols is a constant."""
+    size = step.attributes["value"]
+    return rewriter.full((), size, dtypes.INT64) if isinstance(size, int) else None
+
+
+@functools.cache
+def _neutral(name: str, dtype: DType) -> Literal:
+    return Literal.of(NEUTRAL[name](dtype), dtype)
+
+
+def drop_neutral_operand(_: Rewriter, step: Step) -> Value | None:
+    """`x * 1`, `x - 0`, `x + -0.0`, `x | 0`, `x << 0`, `max(x, -inf)` and the like are `x`."""
+    x, y = step.inputs
+    neutral = _neutral(step.name, x.dtype)
+    if literal_of(y) == neutral:
+        return x
+    return y if step.name in (*COMMUTATIVE, "max", "min") and literal_of(x) == neutral else None
+
+
+def absorb_into_zero(_: Rewriter, step: Step) -> Value | None:
+    """`x * 0` and `x & 0` are 0, except among floats."""
+    if step.results[0].dtype in FLOATS:
+        return None
+    return next((x for x in step.inputs if literal_of(x) == Literal(x.dtype, 0)), None)
+
+
+def drop_repeated_operand(_: Rewriter, step: Step) -> Value | None:
+    """`max(x, x)`, `min(x, x)`, `x & x` and `x | x` are `x`."""
+    x, y = step.inputs
+    return x if x is y else None
+
+
+def cancel_involution(_: Rewriter, step: Step) -> Value | None:
+    """`-(-x)` and `~(~x)` are `x`."""
+    inner = defined_by(step.inputs[0], step.name)
+    return inner.inputs[0] if inner else None
+
+
+def decide_select(_: Rewriter, step: Step) -> Value | None:
+    """A select with a constant condition, or with equal branches, is one branch."""
+    condition, x, y = step.inputs
+    if (known := literal_of(condition)) is not None:
+        return x if known.bits else y
+    return x if x is y else None
+
+
+def _convert(rewriter: Rewriter, name: str, x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else rewriter.make(name, x, dtype=dtype)
+
+
+def merge_casts(rewriter: Rewriter, step: Step) -> Value | None:
+    """A cast to the same dtype goes, and so does one that only widens before another cast."""
+    [x], dtype = step.inputs, step.results[0].dtype
+    if (inner := defined_by(x, "cast")) and _widens(inner.inputs[0].dtype, x.dtype):
+        return _convert(rewriter, "cast", inner.inputs[0], dtype)
+    return x if x.dtype == dtype else None
+
+
+def _widens(old: DType, new: DType) -> bool:
+    """An integer must stay an integer: on the way back it wraps, where a float would saturate."""
+    if old in FLOATS:
+        return new in FLOATS and new.itemsize > old.itemsize
+    return old == dtypes.BOOL or (new in INTEGERS and np.can_cast(old, new))
+
+
+def merge_bitcasts(rewriter: Rewriter, step: Step) -> Value | None:
+    """Only the last of several bitcasts counts."""
+    [x], dtype = step.inputs, step.results[0].dtype
+    if inner := defined_by(x, "bitcast"):
+        return _convert(rewriter, "bitcast", inner.inputs[0], dtype)
+    return x if x.dtype == dtype else None
+
+
+def multiply_by_reciprocal(rewriter: Rewriter, step: Step) -> Value | None:
+    """Dividing a float by a power of two is multiplying by its reciprocal, if both are normal."""
+    x, y = step.inputs
+    if x.dtype not in FLOATS or (divisor := literal_of(y)) is None:
+        return None
+    magnitude, least = abs(divisor.number), float(ml_dtypes.finfo(x.dtype).smallest_normal)
+    if math.frexp(magnitude)[0] != 0.5 or not least <= magnitude <= 1 / least:
+        return None
+    return rewriter.make("mul", x, rewriter.full(x.shape, 1 / divisor.number, x.dtype))
+
+
+def expand_power(rewriter: Rewriter, step: Step) -> Value | None:
+    """`pow` by 0.5 or a small whole literal is a square root, products or a reciprocal."""
+    x, y = step.inputs
+    if (literal := literal_of(y)) is None:
+        return None
+    if literal.number == 0.5:
+        return _half_power(rewriter, x)
+    if literal.number not in (_FLOAT_POWERS if x.dtype in FLOATS else _INTEGER_POWERS):
+        return None
+    exponent = int(literal.number)
+    if exponent == 0:
+        return rewriter.full(x.shape, 1, x.dtype)
+    # Where there are several roundings, 16-bit floats take them in float32.
+    wide = x.dtype if exponent in (-1, 1, 2) else dtypes.accumulator(x.dtype)
+    base = _convert(rewriter, "cast", x, wide)
+    if exponent < 0:  # Inverting last would lose the results whose reciprocal overflows.
+        base = rewriter.make("div", rewriter.full(x.shape, 1, wide), base)
+    power = base
+    for bit in f"{abs(exponent):b}"[1:]:
+        power = rewriter.make("mul", power, power)
+        if bit == "1":
+            power = rewriter.make("mul", power, base)
+    return _convert(rewriter, "cast", power, x.dtype)
+
+
+def _half_power(rewriter: Rewriter, x: Value) -> Value:
+    """Unlike `sqrt`, C's `pow` gives 0.0 for -0.0 and infinity for minus infinity."""
+    lowest, highest = (rewriter.full(x.shape, bound, x.dtype) for bound in (-math.inf, math.inf))
+    root = rewriter.make("abs", rewriter.make("sqrt", x))
+    return rewriter.make("select", rewriter.make("eq", x, lowest), highest, root)

@@ -1,0 +1,84 @@
+"""Rules that move a permute after the operation that reads it, so that a layout carries on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.primitives import PRIMITIVES, Family, Kind
+from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.passes.rules import views
+from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, defined_by
+
+_PERMUTE_RULES = (
+    views.drop_identity_view,
+    views.merge_permutes,
+    views.permute_before_broadcast,
+)
+# Their attributes name axes, or have an entry for each.
+_ALONG_AXES = ("pad", "slice", "window", "concat", "reduce")
+
+
+def permuted(rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
+    return x if list(axes) == sorted(axes) else rewriter.make("permute", x, axes=tuple(axes))
+
+
+def _inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+def _is_repeated(x: Value) -> bool:
+    """Whether `x` is a number or a broadcast, which reads as well in any order."""
+    return not x.shape or defined_by(x, "broadcast") is not None
+
+
+class Layouts:
+    """Follows the permutes that stand for a chosen layout. Any other stays where it is."""
+
+    def __init__(self) -> None:
+        self._carried: dict[Value, tuple[int, ...]] = {}
+
+    def carried(self, rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
+        """`x` permuted, such that what reads the result works on `x` itself."""
+        result = permuted(rewriter, x, axes)
+        if step := defined_by(result, "permute"):
+            self._carried[result] = step.attributes["axes"]
+        return result
+
+    def rules_for(self, step: Step) -> Sequence[Rule]:
+        if step.name == "permute":
+            return _PERMUTE_RULES
+        if step.name == "reshape":
+            return (self._sink_through_squeeze,)
+        family = PRIMITIVES[step.name].family if step.name in PRIMITIVES else None
+        return (self._sink,) if step.name in _ALONG_AXES or family is Family.ELEMENTWISE else ()
+
+    def _sink(self, rewriter: Rewriter, step: Step) -> Value | None:
+        orders = {self._carried.get(x) for x in step.inputs if not _is_repeated(x)}
+        if len(orders) != 1 or (axes := orders.pop()) is None:
+            return None
+        back, given = _inverse(axes), dict(step.attributes)
+        for name, kind in PRIMITIVES[step.name].attributes.items():
+            if name == "axis":
+                given[name] = axes[given[name]]
+            elif name == "axes":
+                moved = [axes[axis] for axis in given[name]]
+                if given["kind"].startswith("arg") and moved != sorted(moved):
+                    return None
+                given[name] = tuple(sorted(moved))
+            elif kind in (Kind.INTS, Kind.SIZES):
+                given[name] = tuple(given[name][axis] for axis in back)
+        inputs = [permuted(rewriter, x, back) if x.shape else x for x in step.inputs]
+        result = rewriter.make(step.name, *inputs, **given)
+        return self.carried(rewriter, result, (*axes, *range(len(axes), result.ndim)))
+
+    def _sink_through_squeeze(self, rewriter: Rewriter, step: Step) -> Value | None:
+        """For a reshape that only drops trailing axes of size 1, as after pooling."""
+        [x], shape = step.inputs, step.attributes["shape"]
+        axes, rank = self._carried.get(x), len(shape)
+        if axes is None or x.shape[:rank] != shape or sizes.product(x.shape[rank:]) != 1:
+            return None
+        order = [sorted(axes[:rank]).index(axis) for axis in axes[:rank]]
+        source = permuted(rewriter, x, _inverse(axes))
+        squeezed = rewriter.reshape(source, tuple(shape[axis] for axis in _inverse(order)))
+        return self.carried(rewriter, squeezed, order)

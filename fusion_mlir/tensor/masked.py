@@ -1,0 +1,102 @@
+"""What `x[mask]` gives while the mask is not known."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import TraceError
+from fusion_mlir.frontends.numpy.selections import Selection
+from fusion_mlir.ir import build
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.runtime.devices import Device
+from fusion_mlir.tensor.methods import ArrayMethods
+from fusion_mlir.tensor.tensor import Tensor, as_value
+
+
+class Masked(ArrayMethods):
+    """An array whose length depends on the data.
+
+    Element-wise work, reductions and `x[mask] = ...` never need that length. Anything else reads
+    the mask, which cannot be done in a trace if it depends on the arguments.
+    """
+
+    __slots__ = ("_axis", "_keep", "_settled", "_values")
+    _scalar = False
+
+    def __init__(self, selection: Selection, device: Device) -> None:
+        self._values = Tensor._of(selection.values, device)
+        self._keep = Tensor._of(selection.keep, device)
+        self._axis = selection.axis
+        self._settled: Tensor | None = None
+
+    def __fusion_selection__(self) -> Selection | None:
+        if self._settled is not None:
+            return None
+        return Selection(self._values._value, self._keep._value, self._axis)
+
+    def __fusion_tensor__(self) -> Tensor:
+        if self._settled is None:
+            try:
+                places = np.flatnonzero(self._keep._read())
+            except TraceError:
+                raise TraceError(
+                    "the size of `x[mask]` or `np.nonzero(mask)` depends on the data; it can only "
+                    "be computed on element by element, reduced, or assigned back through the "
+                    "same mask. Keep the full shape with np.where(mask, x, fill)"
+                ) from None
+            device = self._values._cell.device
+            indices = as_value(places, device)
+            taken = build.take(self._values._value, indices, self._axis, checked=False)
+            self._settled = Tensor._of(taken, device, contiguous=self._axis == 0)
+            self._settled._storage.may_share_with(self._values._storage)
+        return self._settled
+
+    @property
+    def dtype(self) -> DType:
+        return self._values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._values.ndim
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.__fusion_tensor__(), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        chosen = self.__fusion_selection__()
+        # `x[mask][:, ...]` leaves the selected axis alone.
+        if chosen and self._axis == 0 and isinstance(key, tuple) and _spares_first_axis(key):
+            values = self._values[key]
+            part = Masked(Selection(values._value, chosen.keep, 0), values._cell.device)
+            if all(map(_is_plain, key)):  # A view, in NumPy.
+                part._values._storage.may_share_with(self._values._storage)
+            return part
+        return self.__fusion_tensor__()[key]
+
+
+def _is_plain(item: Any) -> bool:
+    return item is None or type(item) in (int, slice)
+
+
+def _spares_first_axis(key: tuple[Any, ...]) -> bool:
+    if not key or type(key[0]) is not slice or key[0] != slice(None):
+        return False
+    if len(key) == 2 and type(key[1]) in (list, np.ndarray, Tensor):
+        return type(key[1]) is not Tensor or key[1].dtype != bool
+    return all(map(_is_plain, key))
+
+
+def _settle_for(name: str) -> None:
+    def method(self: Masked, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.__fusion_tensor__(), name)(*args, **kwargs)
+
+    setattr(Masked, name, method)
+
+
+_SETTLING = "array bool dlpack float int iter len reduce repr setitem str"
+for _name in _SETTLING.split():
+    _settle_for(f"__{_name}__")

@@ -1,0 +1,274 @@
+"""Streams: the work that one thread has recorded for one device, and when it runs.
+
+A stream knows only the cells that hold uncomputed values, and those weakly. So a value whose
+handles are gone is never stored, and a computed value lets go of everything that it was made from.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from fusion_mlir.errors import FusionError, TraceError
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.descriptions import Attributes
+from fusion_mlir.ir.dtypes import Literal
+from fusion_mlir.ir.graph import toposort
+from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.primitives import MATHS
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.runtime import forks, random
+from fusion_mlir.runtime.buffers import Buffer, Status
+from fusion_mlir.runtime.device import Array, Device
+from fusion_mlir.tensor.batches import RANDOM_DRAW, Batch
+
+# A stream runs by itself after at least this many primitives, and at most twice as many.
+LENGTH = 512
+_LENGTHS = dict.fromkeys(MATHS, 8)  # These take that much longer to compile.
+# Or when it keeps many inputs alive, as `total += fm.asarray(chunk)` does in a loop.
+_MANY_INPUTS, _MANY_BYTES = 8, 1 << 29
+_MOST_UNCHECKED = 64
+
+_KEY = TensorSpec((), dtypes.UINT64)
+
+# A trace is unrolled, and beyond this many results it takes minutes and gigabytes.
+LONGEST_TRACE = 500_000
+
+# Counts the results of the trace in progress.
+_tracing: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar(
+    "tracing", default=None
+)
+# Held while values are walked or marked as computed, never while compiling or running.
+_values_lock = forks.Lock()
+
+
+class EndlessTrace(TraceError):
+    """A refusal that no other way of tracing would avoid."""
+
+
+class Cell:
+    """The mutable holder of a value, which a Tensor and its views share."""
+
+    __slots__ = ("__weakref__", "device", "value")
+
+    def __init__(self, value: Value, device: Device) -> None:
+        self.device = device
+        self.assign(value)
+
+    def assign(self, value: Value) -> None:
+        self.value = value
+        if (results := _tracing.get()) is not None:
+            if next(results) > LONGEST_TRACE:
+                raise EndlessTrace(
+                    f"the function unrolls into more than {LONGEST_TRACE:,} array operations; "
+                    "jit the body of its outer loop, and call that in the loop"
+                )
+        elif value.step is not None:
+            _stream(self.device).add(self)
+
+
+class _Stream:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self._unchecked: dict[Status, None] = {}
+        self._newest = -1
+        self._length = 0
+        self._inputs: set[int] = set()
+        self._input_bytes = 0
+        self._recent: collections.deque[tuple[Location, str]] = collections.deque(maxlen=8)
+        self._cuts: set[int] = set()
+
+    def add(self, cell: Cell) -> None:
+        self.cells.add(cell)
+        if (step := cell.value.step) is not None and step.serial > self._newest:
+            self._measure(step)
+            self._recent.append((step.location, step.name))
+            if self._should_cut():
+                self.run(self._take_values())
+
+    def _measure(self, last: Step) -> None:
+        new, pending = {last}, [last]
+        while pending:
+            for value in pending.pop().inputs:
+                if (step := value.step) is None:
+                    self._keep_alive(value)
+                elif step.serial > self._newest and step not in new:
+                    new.add(step)
+                    pending.append(step)
+        self._length += sum(_LENGTHS.get(step.name, 1) for step in new)
+        self._newest = last.serial
+
+    def _keep_alive(self, leaf: Value) -> None:
+        if id(leaf) not in self._inputs and isinstance(nbytes := leaf.spec.nbytes, int):
+            self._inputs.add(id(leaf))
+            self._input_bytes += nbytes
+
+    def _should_cut(self) -> bool:
+        """Prefers the places of earlier cuts, so that a loop falls into equal pieces."""
+        if self._input_bytes > _MANY_BYTES and len(self._inputs) >= _MANY_INPUTS:
+            return True
+        if self._length < LENGTH:
+            return False
+        place = hash(tuple(self._recent))
+        if self._length >= 2 * LENGTH:
+            if len(self._cuts) > LENGTH:
+                self._cuts.clear()
+            self._cuts.add(place)
+        return place in self._cuts
+
+    def _take_values(self) -> list[Value]:
+        """Empties the stream. If the run then fails, each value still runs when it is read."""
+        values = [cell.value for cell in self.cells]
+        self.cells.clear()
+        self._inputs.clear()
+        self._length = self._input_bytes = 0
+        return values
+
+    def drain(self, *wanted: Value) -> None:
+        self._cuts.clear()
+        others = self._take_values()
+        try:
+            self.run([*wanted, *others])
+        except FusionError:
+            # The fault may lie with a value that was not asked for.
+            if not wanted or set(others) <= set(wanted):
+                raise
+            self.run(wanted)
+
+    def run_only(self, wanted: Sequence[Value]) -> None:
+        """Runs what `wanted` needs, and keeps whatever has a handle on the way."""
+        with _values_lock:
+            needed = set(toposort(wanted)[0])
+            held = [cell.value for cell in self.cells if cell.value.step is not None]
+            on_the_way = [value for value in held if value.step in needed]
+        if len(on_the_way) == len(held):
+            self.drain(*wanted)
+        else:
+            self.run([*wanted, *on_the_way])
+
+    def run(self, values: Iterable[Value]) -> None:
+        with _values_lock:
+            pending = [value for value in dict.fromkeys(values) if value.step is not None]
+            if not pending:
+                return
+            batch = Batch(pending)
+        buffers = batch.run(self.device)
+        with _values_lock:
+            for value, buffer in zip(batch.outputs, buffers, strict=True):
+                if value.step is not None:
+                    value.data, value.step = buffer, None
+        self._unchecked |= dict.fromkeys(s for buffer in buffers for s, _ in buffer.pending)
+        if len(self._unchecked) > _MOST_UNCHECKED:
+            failed = [s for s in self._unchecked if s.failed() and not s.reported]
+            self._unchecked = dict.fromkeys(failed[:1])
+
+    def check(self) -> None:
+        """Raises an index error that no read has raised yet."""
+        unchecked, self._unchecked = self._unchecked, {}
+        for status in unchecked:
+            if not status.reported:
+                status.check()
+
+
+class _Streams(threading.local):
+    def __init__(self) -> None:
+        self.by_device: dict[Device, _Stream] = {}
+
+
+_streams = _Streams()
+
+
+def _stream(device: Device) -> _Stream:
+    streams = _streams.by_device
+    return streams.get(device) or streams.setdefault(device, _Stream(device))
+
+
+def held(buffer: Buffer) -> Value:
+    return Value(buffer.spec, data=buffer)
+
+
+def upload(array: Array, device: Device) -> Value:
+    """A snapshot of the array."""
+    return held(Buffer.copy_of(array, device))
+
+
+def borrow(array: Array, device: Device) -> Value:
+    """The array's own memory, read when the work runs. Only C order on the CPU can be shared."""
+    return held(Buffer.sharing(array, device))
+
+
+def _buffer_of(value: Value, device: Device) -> Buffer:
+    if value.step is not None:
+        _stream(device).drain(value)
+    if isinstance(value.data, Buffer):
+        return value.data
+    [data] = Batch([value]).inputs
+    return Buffer.sharing(data, device)
+
+
+def realise(cell: Cell) -> Buffer:
+    """Runs what is pending, if the cell's value is. An index error stays pending on the buffer."""
+    return _buffer_of(cell.value, cell.device)
+
+
+def read(value: Value, device: Device) -> Array:
+    """The value's contents, read-only where they are not a copy."""
+    if is_tracing():
+        # The trace keeps its steps, which the compiler can see through.
+        with _values_lock:
+            batch = Batch([value])
+        if batch.steps:
+            return batch.run(device)[0].numpy()
+    buffer = _buffer_of(value, device)
+    contents = buffer.numpy()
+    return contents.copy() if isinstance(buffer.memory, np.ndarray) else contents
+
+
+def sync(cells: Iterable[Cell] | None = None) -> None:
+    """Runs what `cells` need, or all that this thread has pending, and waits for it."""
+    if cells is None:
+        for stream in list(_streams.by_device.values()):
+            stream.drain()
+            stream.device.wait()
+            stream.check()
+        return
+    values: dict[Device, list[Value]] = {}
+    for cell in cells:
+        values.setdefault(cell.device, []).append(cell.value)
+    for device, wanted in values.items():
+        if any(value.step is not None for value in wanted):
+            _stream(device).run_only(wanted)
+        device.wait()
+        for value in wanted:
+            _buffer_of(value, device).check()
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Inside, cells belong to a trace and no stream runs them."""
+    token = _tracing.set(itertools.count())
+    try:
+        yield
+    finally:
+        _tracing.reset(token)
+
+
+def is_tracing() -> bool:
+    return _tracing.get() is not None
+
+
+def random_key() -> Value:
+    """A uint64 for one draw. Outside a trace it is fixed now, in the order of the program."""
+    if is_tracing():
+        return build.random_key()
+    attributes = Attributes({"value": Literal(_KEY.dtype, random.next_key())})
+    return Value(_KEY, Step("constant", (), (_KEY,), attributes, RANDOM_DRAW))

@@ -1,0 +1,74 @@
+"""`t[key]` and `t[key] = update`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import TraceError
+from fusion_mlir.frontends.numpy import indexing, keys
+from fusion_mlir.frontends.numpy.selections import Selection
+from fusion_mlir.tensor import dispatch, hooks, tensor, views
+from fusion_mlir.tensor.traced import TracedScalar
+
+
+def _is_basic(item: Any) -> bool:
+    """Whether NumPy gives a view for this index. A scalar does, even a computed one."""
+    if isinstance(item, tensor.Tensor):
+        return item._scalar and item.dtype != bool
+    if isinstance(item, bool | np.bool_):
+        return False
+    return item is None or item is ... or isinstance(item, int | slice | np.integer | TracedScalar)
+
+
+def get(source: tensor.Tensor, key: Any) -> Any:
+    items = key if isinstance(key, tuple) else (key,)
+    with dispatch.DispatchContext("indexing", source._cell.device) as call:
+        x = source._value
+        parsed = keys.parse(key, x.shape)
+        result = indexing.read(x, parsed)
+        if isinstance(result, Selection) or not all(map(_is_basic, items)):
+            row_major = call.row_major and source._in_row_order and parsed.position == 0
+            return call.fresh(result, row_major=row_major)
+        scalar = result.ndim == 0 and not any(item is ... for item in items)
+        if scalar or source._scalar:
+            return call.fresh(result, scalar=scalar)
+        links = views.trace(result, x)
+        assert links is not None
+        return source._view(links)
+
+
+def put(target: tensor.Tensor, key: Any, update: Any) -> None:
+    with dispatch.DispatchContext("assignment", target._cell.device):
+        if not _is_written_back(target, key, update):
+            x = target._value
+            try:
+                written = indexing.write(x, keys.parse(key, x.shape), update)
+            except TraceError as refusal:
+                written = indexing.write(x, keys.parse(_masks_read(key, refusal), x.shape), update)
+            target._assign(written)
+
+
+def _masks_read(key: Any, refusal: TraceError) -> tuple[Any, ...]:
+    """The key with ndarrays for masks, which in a trace works if they follow from literals."""
+    items = key if isinstance(key, tuple) else (key,)
+    try:
+        return tuple(
+            x._read() if type(x) is tensor.Tensor and x.dtype == bool else x for x in items
+        )
+    except TraceError:
+        raise refusal from None
+
+
+def _is_written_back(target: tensor.Tensor, key: Any, update: Any) -> bool:
+    """Whether `update` is `target[key]` itself, as it is at the end of `x[1:] += y`."""
+    if type(update) is not tensor.Tensor or update._storage is not target._storage:
+        return False
+    if not update._writeable or not all(map(_is_basic, key if isinstance(key, tuple) else (key,))):
+        return False
+    view = get(target, key)
+    return bool(view._storage is update._storage and view._chain == update._chain)
+
+
+hooks.get_item, hooks.set_item = get, put

@@ -1,0 +1,322 @@
+"""The lazy array."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
+from fusion_mlir.frontends.numpy import arguments, shapes
+from fusion_mlir.frontends.numpy.table import Aliasing, FunctionEntry, Order, refusal
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.locations import AtLocation
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import Value
+from fusion_mlir.runtime.cuda import DLPACK_CUDA, Cuda
+from fusion_mlir.runtime.devices import Device, get_device
+from fusion_mlir.tensor import hooks, stream, views
+from fusion_mlir.tensor.methods import ArrayMethods
+from fusion_mlir.tensor.traced import TracedScalar
+
+_VIEW = FunctionEntry(
+    "ndarray.view", shapes.reinterpret, Aliasing.VIEW, Order.KEPT, False, ("a", "dtype")
+)
+
+
+def public_size(size: Size) -> Any:
+    return size if isinstance(size, int) else hooks.traced_size(size)
+
+
+class Tensor(ArrayMethods):
+    """An array whose operations are recorded, and run as fused kernels when a result is read.
+
+    Make one with `fm.asarray`. It has NumPy's operators, methods and indexing, views and writes
+    included, and NumPy's functions accept it.
+    """
+
+    __slots__ = ("__weakref__", "_chain", "_scalar", "_spec", "_storage", "_writeable")
+
+    _storage: views.Storage
+    _chain: views.Chain
+    _spec: TensorSpec
+    _writeable: bool
+
+    def __init__(self) -> None:
+        raise DTypeError("make a Tensor with fm.asarray, fm.zeros or the like")
+
+    @classmethod
+    def _of(
+        cls,
+        value: Value,
+        device: Device,
+        *,
+        scalar: bool | None = None,
+        contiguous: bool = True,
+        writeable: bool = True,
+    ) -> Tensor:
+        """A new array. At rank 0 it stands for an immutable NumPy scalar, unless told otherwise."""
+        self = object.__new__(cls)
+        self._storage = views.Storage(stream.Cell(value, device), contiguous)
+        self._chain, self._spec, self._writeable = (), value.spec, writeable
+        self._scalar = scalar is not False and not value.spec.shape
+        return self
+
+    def _view(self, links: views.Chain, *, writeable: bool = True) -> Tensor:
+        view = object.__new__(Tensor)
+        view._storage, view._chain = self._storage, views.extended(self._chain, links)
+        view._spec, view._scalar = links[-1].spec if links else self._spec, False
+        view._writeable = writeable and self._writeable and not views.overlaps_itself(links)
+        return view
+
+    @property
+    def _cell(self) -> stream.Cell:
+        return self._storage.cell
+
+    @property
+    def _value(self) -> Value:
+        base = self._storage.read()
+        return views.replay(base, self._chain) if self._chain else base
+
+    @property
+    def _in_row_order(self) -> bool:
+        """Whether NumPy would give a row-major result for element-wise work on this array."""
+        if len(self._spec.shape) < 2:
+            return True
+        return self._storage.row_major and views.keeps_axis_order(self._chain)
+
+    def _assign(self, value: Value) -> None:
+        if self._scalar:
+            raise DTypeError("a scalar cannot be written to")
+        if not self._writeable:
+            raise ArgumentError("assignment destination is read-only")
+        value = value.broadcast_to(self._spec.shape)
+        self._storage.write(views.written(self._storage.read(), self._chain, value))
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The size of each axis."""
+        return tuple(map(public_size, self._spec.shape))
+
+    @property
+    def dtype(self) -> DType:
+        """The NumPy dtype of the elements."""
+        return self._spec.dtype
+
+    @property
+    def device(self) -> str:
+        """The name of the device that holds the array."""
+        return str(self._cell.device)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._spec.shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of elements."""
+        return public_size(self._spec.size)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        """The bytes in all elements."""
+        return public_size(self._spec.nbytes)
+
+    @property
+    def flat(self) -> Flat:
+        """The elements in row-major order, to read and write by one index."""
+        return Flat(self)
+
+    def view(self, dtype: Any = None) -> Any:
+        """A view of the same bits, as a dtype of the same width."""
+        return hooks.call_entry(_VIEW, (self, dtype), {})
+
+    def __getitem__(self, key: Any) -> Any:
+        return hooks.get_item(self, key)
+
+    def __setitem__(self, key: Any, update: Any) -> None:
+        hooks.set_item(self, key, update)
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise DTypeError("len() of an array of rank 0")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            raise _MissingAttribute(str(refusal(f"ndarray.{name}")))
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+    def to(self, device: str) -> Tensor:
+        """The array on `device`: itself if it is there already, else a copy."""
+        target = get_device(device)
+        if target == self._cell.device:
+            return self
+        if stream.is_tracing():
+            raise DeviceError("a traced function runs on one device; move the tensor outside it")
+        return Tensor._of(stream.upload(self._read(), target), target, scalar=self._scalar)
+
+    def _read(self) -> NDArray[Any]:
+        """The elements, in memory that must not be written."""
+        with AtLocation("reading a tensor"):
+            return stream.read(self._value, self._cell.device)
+
+    def numpy(self) -> NDArray[Any]:
+        """Runs what is pending, and gives the elements. Later writes to either stay apart."""
+        return np.array(self._read(), order="C")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            return np.asarray(self._read(), dtype, copy=False)  # Read-only, as it is shared.
+        return np.array(self._read(), dtype, order="C")
+
+    def item(self, *index: Any) -> Any:
+        """Runs what is pending, and gives one element as a Python number."""
+        if not index and self.size != 1:
+            raise ShapeError(f"only an array of one element is a number, not shape {self.shape}")
+        return self._read().item(*index)
+
+    def tolist(self) -> Any:
+        """Runs what is pending, and gives nested lists of Python numbers."""
+        return self._read().tolist()
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ShapeError(
+                f"the truth value of shape {self.shape} is ambiguous; use any() or all()"
+            )
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __index__(self) -> int:
+        if self.dtype not in dtypes.INTEGERS:
+            raise DTypeError(f"an array of {self.dtype} cannot serve as an integer")
+        return int(self._number())
+
+    def _number(self) -> Any:
+        if self.ndim:
+            raise DTypeError(f"only an array of rank 0 is a number, not shape {self.shape}")
+        return self.item()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Shares the computed elements. Later writes to the tensor do not reach the consumer."""
+        whole = self.__copy__() if self._chain else self
+        device = self._cell.device
+        if isinstance(device, Cuda) and options.get("dl_device") in (
+            None,
+            self.__dlpack_device__(),
+        ):
+            if options.get("copy"):
+                whole = Tensor._of(stream.upload(self._read(), device), device)
+            with AtLocation("sharing a tensor"):
+                return device.lend(stream.realise(whole._cell))
+        whole._read()
+        return stream.realise(whole._cell).contents().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if isinstance(device := self._cell.device, Cuda):
+            return DLPACK_CUDA, device.number
+        return np.empty(0).__dlpack_device__()
+
+    def __copy__(self) -> Tensor:
+        return Tensor._of(self._value, self._cell.device, scalar=self._scalar)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._read(), self.device, self._scalar)
+
+    def __repr__(self) -> str:
+        if stream.is_tracing():
+            return f"Tensor({self._spec}, traced)"
+        elements = np.array2string(self._read(), separator=", ", prefix="Tensor(")
+        return f"Tensor({elements}, dtype={self.dtype}, device={self.device!r})"
+
+    def __str__(self) -> str:
+        return repr(self) if stream.is_tracing() else str(self._read())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._read()[()], spec) if spec else str(self)
+
+
+class _MissingAttribute(TraceError, AttributeError):
+    """A part of ndarray that is refused, and that `hasattr` should find absent."""
+
+
+class Flat:
+    """As `ndarray.flat`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._tensor.flatten()[key]
+
+    def __setitem__(self, key: Any, update: Any) -> None:
+        elements = self._tensor.flatten()
+        elements[key] = update
+        self._tensor[...] = elements.reshape(self._tensor.shape)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[place] for place in range(len(self)))
+
+    def __len__(self) -> int:
+        return operator.index(self._tensor.size)
+
+    def __fusion_tensor__(self) -> Any:
+        return self._tensor.flatten()
+
+
+def _unpickled(array: NDArray[Any], device: str, scalar: bool) -> Tensor:
+    target = get_device(device)
+    return Tensor._of(stream.upload(array, target), target, scalar=scalar)
+
+
+def as_tensor(x: Any) -> Tensor | None:
+    """The Tensor that `x` is or stands for."""
+    if type(x) is Tensor:
+        return x
+    return x.__fusion_tensor__() if hasattr(type(x), "__fusion_tensor__") else None
+
+
+def as_value(x: Any, device: Device) -> Value:
+    """The present value of a Tensor, or a snapshot of other data, for use on `device`."""
+    tensor = as_tensor(x)
+    if tensor is not None:
+        if tensor._cell.device != device and not isinstance(x, TracedScalar):
+            raise DeviceError(
+                f"tensors on {device} and {tensor.device} are mixed; move one with `.to(device)`"
+            )
+        return tensor._value
+    if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray | np.matrix):
+        raise refusal(f"a {type(x).__name__}", "convert it with np.asarray")
+    array = arguments.data(x)
+    if array.dtype.kind == "c":
+        raise refusal("a complex array", "keep the real and imaginary parts in two arrays")
+    array = array.astype(dtypes.as_dtype(array.dtype), copy=False)
+    if array.size == 1:
+        return arguments.array(array.reshape(())[()]).reshape(array.shape)
+    return stream.upload(array, device)

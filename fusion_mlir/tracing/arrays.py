@@ -1,0 +1,248 @@
+"""The arrays that a traced function can reach, and the tensors that stand in for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, TraceError
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import Value
+from fusion_mlir.runtime.buffers import Buffer
+from fusion_mlir.runtime.devices import Device
+from fusion_mlir.tensor import stream
+from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tracing.history import ShapeProfile
+from fusion_mlir.tracing.host import HostProgram
+from fusion_mlir.tracing.numbers import TracedSize
+from fusion_mlir.tracing.sequences import OpenList
+
+_LARGEST_PINNED = 1 << 20  # In bytes; each call compares them all.
+_LARGEST_OPEN = 1 << 31  # A larger integer is no size, and its products could overflow.
+
+
+@attrs.frozen
+class TraceOptions:
+    """How one try at a trace treats arrays. A try that fails gives way to a more specific one."""
+
+    device: Device
+    device_is_fixed: bool = True
+    symbolic: bool = False  # Whether axes that have varied become symbolic.
+    # Whether integers and lists of them that have varied do too.
+    open_integers: bool = False
+    pinned: bool = False  # Whether captured ndarrays are constants, guarded by their contents.
+
+
+class Relocation(BaseException):
+    """Restarts a trace on the device of a tensor that it met. No user's `except` catches it."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+
+@attrs.frozen(eq=False)
+class ArrayInput:
+    """One array of the caller's. `initial` is a placeholder, or holds the data of a weight."""
+
+    real: Any
+    variable: str
+    label: str
+    tensor: Tensor
+    initial: Value
+
+    @property
+    def is_written(self) -> bool:
+        return self.tensor._value is not self.initial
+
+
+def buffer_of(tensor: Tensor) -> Buffer:
+    """The computed contents of a tensor, which may be a view."""
+    value, cell = tensor._value, tensor._cell
+    return stream.realise(cell if value is cell.value else stream.Cell(value, cell.device))
+
+
+def _is_contiguous(array: Any) -> bool:
+    if isinstance(array, Tensor):
+        return array._storage.row_major and not array._chain
+    return bool(array.flags.c_contiguous)
+
+
+def _supported_dtype(array: Any, label: str) -> dtypes.DType:
+    try:
+        return TensorSpec((), array.dtype).dtype
+    except DTypeError as error:
+        split = "; keep the real and imaginary parts in two arrays" * (array.dtype.kind == "c")
+        raise TraceError(f"{label}: {error}{split}") from None
+
+
+def overlap(first: Any, second: Any) -> bool:
+    """Whether a write to one array could show in the other."""
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return getattr(first, "_cell", None) is getattr(second, "_cell", None)
+    return np.may_share_memory(first, second) and np.shares_memory(first, second)
+
+
+@attrs.define
+class Arrays:
+    """Under `jit` every array is an input of the graph, except for steady captured tensors."""
+
+    program: HostProgram
+    attempt: TraceOptions
+    history: ShapeProfile
+    owner: int = 0  # Tells apart the objects that one method is called on.
+    slots: list[ArrayInput] = attrs.Factory(list)
+    sizes: dict[str, int] = attrs.Factory(dict)  # The example of each symbolic size.
+    integers: dict[str, str] = attrs.Factory(dict)  # The label of each, by its variable.
+    free_symbols: list[str] = attrs.Factory(list)  # Those that are integers, not axes.
+    has_open_integers: bool = False
+    has_tensors: bool = False
+    could_pin: bool = False
+
+    @property
+    def device(self) -> Device:
+        return self.attempt.device
+
+    def stand_in(self, array: Any, variable: str, label: str, *, argument: bool) -> Tensor:
+        kind = self.program.constant(type(array))
+        self.program.guard(f"type({variable}) is {kind}", f"the type of {label} changed")
+        if isinstance(array, Tensor):
+            self._check_device(array, variable, label)
+            weight = None if argument else self._weight(array, variable, label)
+            value = self._placeholder(array, variable, label) if weight is None else weight
+        else:
+            can_pin = not argument and array.nbytes <= _LARGEST_PINNED
+            self.could_pin |= can_pin and not self.attempt.pinned
+            make = self._pinned if can_pin and self.attempt.pinned else self._placeholder
+            value = make(array, variable, label)
+        if array.ndim > 1 and not isinstance(value.data, Buffer):
+            self._guard_layout(array, variable, label)
+        return self.add(array, variable, label, value)
+
+    def _guard_layout(self, array: Any, variable: str, label: str) -> None:
+        """It decides whether a reshape is a view, and so what a write reaches."""
+        if _is_contiguous(array):
+            condition = f"{variable}.flags.c_contiguous"
+            if isinstance(array, Tensor):
+                condition = f"{self.program.constant(_is_contiguous)}({variable})"
+            self.program.guard(condition, f"the layout of {label} changed")
+
+    def add(self, array: Any, variable: str, label: str, value: Value) -> Tensor:
+        scalar = isinstance(array, Tensor) and array._scalar
+        tensor = Tensor._of(value, self.device, scalar=scalar, contiguous=_is_contiguous(array))
+        self.slots.append(ArrayInput(array, variable, label, tensor, value))
+        return tensor
+
+    def frozen(self, array: Any, variable: str, label: str) -> Tensor:
+        """The array as a constant, which is what `record` makes of all that it captures."""
+        kept = buffer_of(array).snapshot() if isinstance(array, Tensor) else np.array(array)
+        return self.add(array, variable, label, build.weight(kept))
+
+    def _check_device(self, tensor: Tensor, variable: str, label: str) -> None:
+        device = tensor._cell.device
+        if device is not self.device:
+            if self.attempt.device_is_fixed or self.has_tensors:
+                raise DeviceError(f"{label} is on {device}, but this call runs on {self.device}")
+            raise Relocation(device)
+        self.has_tensors = True
+
+    def _weight(self, tensor: Tensor, variable: str, label: str) -> Value | None:
+        buffer = buffer_of(tensor)
+        version = tensor._cell.value
+        if not self.history.is_steady(label, self.owner, id(version)):
+            return None
+        same, held = self.program.constant(tensor), self.program.constant(version)
+        unchanged = (
+            f"{variable} is {same} and {self.program.constant(tensor._cell)}.value is {held}"
+        )
+        self.program.guard(unchanged, f"the captured tensor {label} changed")
+        return stream.held(buffer)
+
+    def _pinned(self, array: Any, variable: str, label: str) -> Value:
+        contents = self.program.constant((array.dtype, array.shape, array.tobytes()))
+        same = f"({variable}.dtype, {variable}.shape, {variable}.tobytes()) == {contents}"
+        self.program.guard(same, f"the contents of {label} are needed, and changed")
+        return build.weight(np.array(array))
+
+    def _placeholder(self, array: Any, variable: str, label: str) -> Value:
+        program, shape = self.program, array.shape
+        dtype = _supported_dtype(array, label)
+        if isinstance(array, Tensor):
+            device = program.constant(self.device)
+            program.guard(f"{variable}._cell.device is {device}", f"{label} changed device")
+            variable += "._spec"
+        same_dtype = f"{variable}.dtype == {program.constant(array.dtype)}"
+        program.guard(same_dtype, f"the dtype of {label} changed")
+        varying = self.history.varying_axes(label, dtype, shape)
+        reason = f"the shape of {label} changed"
+        if not (self.attempt.symbolic and any(varying)):
+            program.guard(f"{variable}.shape == {tuple(map(int, shape))}", reason)
+            return build.placeholder(TensorSpec(shape, dtype))
+        held = program.let(f"{variable}.shape", shape)
+        program.guard(f"len({held}) == {len(shape)}", reason)
+        traced: list[Size] = []
+        for axis, size in enumerate(shape):
+            program.guard(f"{held}[{axis}] " + ("> 1" if varying[axis] else f"== {size}"), reason)
+            traced.append(self._symbol(f"{held}[{axis}]", size) if varying[axis] else size)
+        return build.placeholder(TensorSpec(traced, dtype))
+
+    def _symbol(self, expression: str, example: int) -> Size:
+        name = f"n{len(self.sizes)}"
+        self.sizes[name] = example
+        self.program.symbols[name] = self.program.let(expression, example)
+        return sizes.symbol(name)
+
+    def open_integer(self, value: int, variable: str, label: str) -> TracedSize | None:
+        """A symbolic size for an integer that has varied as a size or a position."""
+        self.integers[variable] = label
+        is_open = self.attempt.open_integers and self.history.integer_varies(label, value)
+        if not (is_open and 1 < value < _LARGEST_OPEN):
+            return None
+        self.has_open_integers = True
+        self.program.guard(f"1 < {variable} < {_LARGEST_OPEN}", f"{label} is needed, and changed")
+        self.free_symbols.append(name := f"n{len(self.sizes)}")
+        self.sizes[name], self.program.symbols[name] = value, variable
+        return TracedSize(sizes.symbol(name))
+
+    def open_list(self, items: list[Any], variable: str, label: str) -> OpenList | None:
+        """An array in place of a list of integers whose length has varied."""
+        if {*map(type, items)} != {int} or max(map(abs, items)) >= _LARGEST_OPEN:
+            return None
+        [varies] = self.history.varying_axes(label, dtypes.INT64, (len(items),))
+        if not (varies and self.attempt.open_integers):
+            return None
+        self.has_open_integers = True
+        condition = f"type({variable}) is list and {{*map(type, {variable})}} == {{int}}"
+        self.program.guard(condition, f"{label} holds other items")
+        array = np.array(items, np.int64)
+        held = self.program.let(f"{self.program.constant(np.array)}({variable})", array)
+        return OpenList(self.stand_in(array, held, label, argument=True))
+
+    def note_fixed_integers(self) -> None:
+        for variable in self.program.fixed & self.integers.keys():
+            self.history.note_fixed(self.integers[variable], self.program.examples[variable])
+
+    def written(self) -> list[ArrayInput]:
+        """The arrays that were written, after guarding that nothing else sees their memory."""
+        written = [slot for slot in self.slots if slot.is_written]
+        test = self.program.constant(overlap)
+        for slot in written:
+            self._guard_layout(slot.real, slot.variable, slot.label)
+            if isinstance(slot.real, np.ndarray):
+                if not slot.real.flags.writeable:
+                    raise ArgumentError(f"{slot.label} is read-only, and the function writes to it")
+                self.program.guard(f"{slot.variable}.flags.writeable", f"{slot.label} is read-only")
+            for other in self.slots:
+                if other is slot:
+                    continue
+                both = f"{slot.label} and {other.label} share memory"
+                if overlap(slot.real, other.real):
+                    raise TraceError(
+                        f"{both}, and {slot.label} is written; pass a copy, or their base"
+                    )
+                pair = ", ".join(sorted((slot.variable, other.variable)))
+                self.program.guard(f"not {test}({pair})", both)
+        return written

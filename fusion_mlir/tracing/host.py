@@ -1,0 +1,138 @@
+"""The Python that a warm call runs: the reads, arithmetic and guards that one trace relied on.
+
+A trace writes it line by line. Users' values never enter its text; they are bound to names.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import keyword
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.ir.values import Value, record
+
+
+@attrs.frozen
+class GuardFailure:
+    """What a guard returns when it fails."""
+
+    reason: str
+
+
+_UNREADABLE = GuardFailure("something that the function read is gone, or fails")
+
+# The program of the `jit` trace in progress. `record` has none, as nothing runs before its graph.
+current: contextvars.ContextVar[HostProgram | None] = contextvars.ContextVar("host", default=None)
+
+
+class HostProgram:
+    """Straight-line code over variables, each with the value that it has in the traced call."""
+
+    def __init__(self) -> None:
+        self.examples: dict[str, Any] = {}
+        self.symbols: dict[str, str] = {}  # The variable that holds each symbolic size.
+        self.scalars: dict[tuple[str, DType], Value] = {}
+        self.needed: set[str] = set()  # The variables that a guard or the graph depends on.
+        self.fixed: set[str] = set()  # Those whose very value was needed.
+        self._namespace: dict[str, Any] = {"floordiv": sizes.floordiv}
+        self._constants: dict[int, str] = {}
+        self._variables: dict[str, str] = {}
+        self._lines: dict[str, None] = {}
+        self._guards: set[str] = set()
+        self._counter = itertools.count()
+
+    def constant(self, value: Any) -> str:
+        """A name for this very object."""
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = f"c{next(self._counter)}"
+            self._namespace[name] = value
+        return self._constants[id(value)]
+
+    def literal(self, key: Any) -> str:
+        """The text for a key or an index. Equal keys of the usual types have equal texts."""
+        if type(key) is int:
+            return str(key)
+        return self.constant(sys.intern(key) if type(key) is str else key)
+
+    def attribute(self, variable: str, name: str) -> str:
+        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
+            return f"{variable}.{name}"
+        return f"getattr({variable}, {self.literal(name)})"
+
+    def let(self, expression: str, example: Any) -> str:
+        """A variable that holds `expression` at each call."""
+        if expression not in self._variables:
+            name = self._variables[expression] = f"v{next(self._counter)}"
+            self.examples[name] = example
+            self._lines[f"{name} = {expression}"] = None
+        return self._variables[expression]
+
+    def guard(self, condition: str, reason: str) -> None:
+        """The trace serves only those calls in which `condition` holds."""
+        if condition not in self._guards:
+            self._guards.add(condition)
+            self._lines[f"if not ({condition}): return {self.constant(GuardFailure(reason))}"] = (
+                None
+            )
+
+    def guard_equal(self, variable: str, value: Any, reason: str) -> None:
+        """Guards the type too, and tells 0.0 from -0.0."""
+        name = self.constant(value)
+        if value is None or isinstance(value, bool):
+            self.guard(f"{variable} is {name}", reason)
+            return
+        same = f"{variable} == {name}"
+        if not isinstance(value, int | str) and (value != value or value == 0):
+            same = f"repr({variable}) == {self.constant(repr(value))}"
+        self.guard(f"type({variable}) is {self.constant(type(value))} and {same}", reason)
+
+    def scalar(self, variable: str, dtype: DType) -> Value:
+        """The variable as a run-time scalar of the graph."""
+        if (variable, dtype) not in self.scalars:
+            name = f"s{len(self.scalars)}"
+            self.scalars[variable, dtype] = record("scalar", name=name, dtype=dtype)
+        return self.scalars[variable, dtype]
+
+    def scalar_names(self) -> dict[tuple[str, DType], str]:
+        return {key: f"s{position}" for position, key in enumerate(self.scalars)}
+
+    def size(self, size: Size) -> str:
+        """The expression for a symbolic size."""
+
+        def atom(part: sizes.Atom) -> str:
+            if isinstance(part, Symbol):
+                return self.symbols[part.name]
+            return f"{part.function}({self.size(part.left)}, {self.size(part.right)})"
+
+        products = ([str(scale), *map(atom, atoms)] for atoms, scale in sizes.terms_of(size))
+        return " + ".join(" * ".join(factors) for factors in products) or "0"
+
+    def size_example(self, size: Size) -> int:
+        return sizes.evaluate(size, {name: self.examples[v] for name, v in self.symbols.items()})
+
+    def close(self) -> None:
+        """Forgets the traced call. The functions already defined keep their constants."""
+        self.examples, self._namespace, self.scalars = {}, {}, {}
+
+    def define(self, parameters: Sequence[str], body: Sequence[str]) -> Callable[..., Any]:
+        """Compiles a function that sees the constants."""
+        text = "\n    ".join([f"def function({', '.join(parameters)}):", *body])
+        defined: dict[str, Any] = {}
+        exec(compile(text, __file__ + " (generated)", "exec"), self._namespace, defined)
+        function: Callable[..., Any] = defined["function"]
+        return function
+
+    def guarded(self, action: str) -> Callable[..., Any]:
+        """The function of `(args, kwargs)` giving a GuardFailure, or else evaluates `action`."""
+        # Where a read fails, tracing again lets the user's own code meet the error.
+        checks = ["try:", *(f"    {line}" for line in self._lines), "except Exception:"]
+        failure = f"    return {self.constant(_UNREADABLE)}"
+        return self.define(["args", "kwargs"], [*checks, failure, f"return {action}"])

@@ -1,0 +1,427 @@
+"""What a traced function holds in place of numbers that may differ from call to call.
+
+Arithmetic among them is replayed on the host, with Python's own meaning. Whatever needs the value
+itself gets that of the traced call, and leaves a guard.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import RangeError, TraceError
+from fusion_mlir.ir import dtypes, guards, locations, pytree
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Expr, Size
+from fusion_mlir.ir.values import Value, constant, elementwise
+from fusion_mlir.runtime.devices import get_device
+from fusion_mlir.tensor import hooks
+from fusion_mlir.tensor.creation import asarray
+from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tensor.traced import TracedScalar
+from fusion_mlir.tracing import host
+
+# NumPy takes short cuts for some of these, and the compiler multiplies out the whole ones.
+_SPECIAL_EXPONENTS = frozenset((-1.5, -0.5, 0.5, 1.5, *range(-4, 9)))
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class Traced(TracedScalar):
+    """The operators and conversions that all traced numbers share."""
+
+    __slots__ = ()
+
+    def concrete(self) -> Any:
+        """The value in the traced call. The trace then serves only that value."""
+        raise NotImplementedError
+
+    def on_host(self) -> Replayed | None:
+        """The number as a variable of the host program, if there is one."""
+        raise NotImplementedError
+
+    def as_exponent(self) -> Any:
+        return exponent(self)
+
+    def __bool__(self) -> bool:
+        return bool(apply(operator.ne, self, 0))
+
+    def __index__(self) -> int:
+        return operator.index(self.concrete())
+
+    def __int__(self) -> int:
+        return int(self.concrete())
+
+    def __float__(self) -> float:
+        return float(self.concrete())
+
+    def __complex__(self) -> complex:
+        return complex(self.concrete())
+
+    def __hash__(self) -> int:
+        return hash(self.concrete())
+
+    def __format__(self, form: str) -> str:
+        return format(self.concrete(), form)
+
+    def __repr__(self) -> str:
+        return repr(self.concrete())
+
+    def __str__(self) -> str:
+        return str(self.concrete())
+
+    def __round__(self, digits: Any = None) -> Any:
+        return apply(round, self, digits)
+
+    def __divmod__(self: Any, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self: Any, other: Any) -> Any:
+        return other // self, other % self
+
+    def __deepcopy__(self, memo: Any) -> Traced:
+        return self
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.concrete(), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if all(map(is_number, inputs)) and "out" not in options:
+            return apply(
+                getattr(ufunc, method) if method != "__call__" else ufunc, *inputs, **options
+            )
+        if not any(isinstance(x, np.ndarray | list | tuple) for x in inputs):
+            return NotImplemented
+        inputs = tuple(x if is_number(x) else asarray(x) for x in inputs)
+        return getattr(ufunc, method)(*inputs, **options)
+
+
+class TracedNumber(Traced):
+    """A Python int or float: weak, so it takes the dtype of the array that it meets."""
+
+    __slots__ = ()
+
+    @property
+    def python_type(self) -> type:
+        raise NotImplementedError
+
+    def __fusion_number__(self, dtype: DType) -> Value:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.python_type, name):
+            raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}")
+        return getattr(self.concrete(), name)
+
+
+class Replayed(Traced):
+    """A number that the host program holds in `variable`, and works out from `roots`."""
+
+    def __init__(
+        self, program: host.HostProgram, variable: str, label: str, roots: frozenset[str]
+    ) -> None:
+        self.program, self.variable, self.label, self.roots = program, variable, label, roots
+        self.example = program.examples[variable]
+        self.pinned = False
+
+    def on_host(self) -> Replayed:
+        if self.program is not host.current.get():
+            raise TraceError(f"{self.label} belongs to another trace; pass it as an argument")
+        return self
+
+    def concrete(self) -> Any:
+        if self.program is host.current.get() and not self.pinned:
+            self.pinned = True
+            self.program.needed |= self.roots
+            self.program.fixed |= self.roots
+            reason = f"the value of {self.label} is needed at {locations.caller('').place}"
+            self.program.guard_equal(self.variable, self.example, reason)
+        return self.example
+
+    def as_value(self, dtype: DType) -> Value:
+        if self.on_host().pinned:
+            return constant(self.example, dtype)
+        self.program.needed |= self.roots
+        return self.program.scalar(self.variable, dtype)
+
+
+class HostNumber(Replayed, TracedNumber):
+    """A Python int or float that reaches the graph as a run-time scalar."""
+
+    @property
+    def python_type(self) -> type:
+        return type(self.example)
+
+    def __fusion_number__(self, dtype: DType) -> Value:
+        if dtype == dtypes.BOOL:
+            return constant(bool(self), dtype)
+        if dtype in dtypes.INTEGERS:
+            whole = self if self.python_type is int else apply(int, self)
+            if not apply(range.__contains__, _RANGES[dtype], whole):
+                raise RangeError(f"Python integer {self.example} is out of bounds for {dtype}")
+            return whole.as_value(dtype) if isinstance(whole, Replayed) else constant(whole, dtype)
+        return self.as_value(dtype)
+
+
+class HostScalar(Replayed):
+    """A NumPy scalar: it keeps its dtype, and meets arrays as a tensor of rank 0."""
+
+    shape, ndim, size = (), 0, 1
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.as_dtype(self.example.dtype)
+
+    def __fusion_tensor__(self) -> Any:
+        return Tensor._of(self.as_value(self.dtype), get_device(None))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.example, name):
+            raise AttributeError(f"{type(self.example).__name__!r} has no attribute {name!r}")
+        if name in ("item", "astype"):
+            return lambda *args: apply(getattr(np.generic, name), self, *args)
+        return getattr(self.concrete(), name)
+
+
+class TracedSize(TracedNumber):
+    """A symbolic size. Whole-number arithmetic on it gives sizes again."""
+
+    __slots__ = ("expr",)
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+
+    @property
+    def python_type(self) -> type:
+        return int
+
+    def __fusion_size__(self) -> Size:
+        return self.expr
+
+    def __fusion_number__(self, dtype: DType) -> Value:
+        number = self.on_host()
+        if isinstance(number, HostNumber) and dtype in dtypes.BITS and dtype != dtypes.INT64:
+            return number.__fusion_number__(dtype)  # It checks the range.
+        return constant(self.expr, dtype)
+
+    def on_host(self) -> Replayed | None:
+        program = host.current.get()
+        if program is None:
+            return None
+        variable = program.let(program.size(self.expr), program.size_example(self.expr))
+        return HostNumber(program, variable, f"the size {self.expr}", frozenset())
+
+    def concrete(self) -> int:
+        size = guards.fixed(self.expr)
+        if size is None:
+            raise TraceError(
+                f"the value of the symbolic size {self.expr} is needed; make it a number"
+            )
+        return size
+
+    def __repr__(self) -> str:
+        return str(self.expr if host.current.get() is None else self.concrete())
+
+    __str__ = __repr__
+
+
+class GraphNumber(TracedNumber):
+    """A float made from symbolic sizes in `record`, where only the graph can work it out."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    @property
+    def python_type(self) -> type:
+        return float
+
+    def __fusion_number__(self, dtype: DType) -> Value:
+        return self.value.astype(dtype)
+
+    def on_host(self) -> None:
+        return None
+
+    def concrete(self) -> Any:
+        raise TraceError("the value of a number that follows from a symbolic size is needed")
+
+
+_RANGES = {d: range(np.iinfo(d).min, np.iinfo(d).max + 1) for d in dtypes.INTEGERS}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Traced | int | float | np.number | np.bool_)
+
+
+def replayed(program: host.HostProgram, variable: str, label: str, roots: frozenset[str]) -> Any:
+    """The stand-in for a variable whose type is guarded. Truth values are never left open."""
+    example = program.examples[variable]
+    if type(example) in (int, float):
+        return HostNumber(program, variable, label, roots)
+    number = HostScalar(program, variable, label, roots)
+    is_scalar = isinstance(example, np.generic) and example.dtype in dtypes.NUMBERS
+    return number if is_scalar else number.concrete()
+
+
+def concrete(value: Any) -> Any:
+    """`value`, with the traced numbers in it replaced by their values."""
+
+    def leaf(x: Any, _: str) -> Any:
+        if type(x) is slice:
+            return slice(*concrete((x.start, x.stop, x.step)))
+        return x.concrete() if isinstance(x, Traced) else x
+
+    return pytree.map_leaves(leaf, value)
+
+
+def exponent(number: Any) -> Any:
+    """`number`, or its value if a power by it has special results."""
+    if isinstance(number, TracedSize) and (held := number.on_host()) is not None:
+        special = exponent(held)
+        return number if special is held else special
+    if not isinstance(number, Replayed):
+        return number
+    negative = isinstance(number.example, int | np.integer) and apply(operator.lt, number, 0)
+    special = negative or apply(operator.contains, _SPECIAL_EXPONENTS, number)
+    return number.concrete() if special else number
+
+
+def apply(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+    """Calls a pure function of numbers, some of them traced."""
+    result = _apply_to_sizes(function, operands)
+    if result is not None:
+        return result
+    program = host.current.get()
+    if program is None:
+        return _apply_in_graph(function, operands)
+    return _replay(program, function, operands, options)
+
+
+def _replay(
+    program: host.HostProgram, function: Any, operands: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
+    found: list[Replayed] = []
+
+    def spelt(value: Any) -> tuple[str, Any]:
+        if type(value) in (tuple, list):
+            parts = [spelt(item) for item in value]
+            text = "".join(f"{text}, " for text, _ in parts)
+            brackets = "({})" if type(value) is tuple else "[{}]"
+            return brackets.format(text), type(value)(example for _, example in parts)
+        if isinstance(value, Traced) and (number := value.on_host()) is not None:
+            found.extend([] if number.pinned else [number])
+            return number.variable, number.example
+        return program.constant(value), value
+
+    text, examples = spelt(operands)
+    options = concrete(options)
+    try:
+        with np.errstate(all="ignore"):
+            example = function(*examples, **options)
+    except Exception:
+        concrete(operands)  # The user may catch it, and then the path taken depends on the values.
+        raise
+    if not found or not is_number(example):
+        concrete(operands if found else ())
+        return example
+    keeps_type = getattr(function, "__name__", "") in ("add", "sub", "mul", "truediv", "neg")
+    if isinstance(example, np.generic):
+        function = _quietly(function)
+    keywords = f"**{program.constant(options)}" if options else ""
+    variable = program.let(f"{program.constant(function)}({text[1:-1]}{keywords})", example)
+    label = found[0].label
+    if not keeps_type and not isinstance(example, bool | np.bool_):
+        kind = program.constant(type(example))
+        program.guard(f"type({variable}) is {kind}", f"a number made from {label} changed type")
+    return replayed(program, variable, label, frozenset().union(*(n.roots for n in found)))
+
+
+@functools.lru_cache(256)
+def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
+    return np.errstate(all="ignore")(function)
+
+
+def _apply_to_sizes(function: Any, operands: tuple[Any, ...]) -> Any:
+    """The result as a size or a truth value, where the algebra of sizes gives it."""
+    if not any(isinstance(x, TracedSize) for x in operands):
+        return None
+    if not all(isinstance(x, TracedSize | HostNumber) or type(x) is int for x in operands):
+        return None
+    if any(isinstance(x, HostNumber) and x.python_type is float for x in operands):
+        return None
+    name = function.__name__
+    exact = ("add", "sub", "mul", "floordiv", "mod", "neg", "pos", "int", *_COMPARISONS)
+    if name not in exact or isinstance(function, np.ufunc):
+        return None
+    # An int that meets a size is nearly always part of a shape, so it is fixed at once.
+    first, *rest = (x.expr if isinstance(x, TracedSize) else int(x) for x in operands)
+    if name in _COMPARISONS:
+        return _compare(name, first, rest[0])
+    if name in ("floordiv", "mod") and guards.decide(1, "<=", rest[0]) is False:
+        return None
+    size = first if name in ("pos", "int") else function(first, *rest)
+    return TracedSize(size) if isinstance(size, Expr) else size
+
+
+def _compare(name: str, left: Size, right: Size) -> bool:
+    if name in ("gt", "ge"):
+        left, right = right, left
+    if name in ("eq", "ne"):
+        verdict = guards.decide(left, "==", right)
+    else:
+        verdict = guards.decide(left + int(name in ("lt", "gt")), "<=", right)
+    if verdict is None:
+        raise TraceError(f"the path taken depends on how {left} compares with {right}")
+    return verdict != (name == "ne")
+
+
+def _apply_in_graph(function: Any, operands: tuple[Any, ...]) -> Any:
+    if not any(isinstance(x, TracedSize | GraphNumber) for x in operands):
+        return function(*concrete(operands))
+    if isinstance(function, np.ufunc) or any(isinstance(x, np.generic) for x in operands):
+        strong = next((x.dtype for x in operands if isinstance(x, np.generic)), None)
+
+        def as_tensor(x: TracedNumber) -> Tensor:
+            dtype = np.result_type(x.python_type(), *([strong] if strong else []))
+            return Tensor._of(x.__fusion_number__(dtype), get_device(None))
+
+        return function(*(as_tensor(x) if isinstance(x, TracedNumber) else x for x in operands))
+    wide = dtypes.FLOAT64
+    values = [x.__fusion_number__(wide) if isinstance(x, TracedNumber) else x for x in operands]
+    name = {"truediv": "div"}.get(function.__name__, function.__name__)
+    if name == "float":
+        return GraphNumber(values[0])
+    if name in ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "exp", "log", "log2", "log10"):
+        return GraphNumber(elementwise(name, *values))
+    return function(*concrete(operands))
+
+
+def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Traced, *others: Any) -> Any:
+        operands = (*others, self) if reflected else (self, *others)
+        if all(map(is_number, others)):
+            return apply(function, *operands)
+        if isinstance(others[0], np.ndarray):
+            return function(*(x if x is self else asarray(x) for x in operands))
+        if hasattr(type(others[0]), "__array_ufunc__") or others[0] is None:
+            return NotImplemented
+        return function(*(self.concrete() if x is self else x for x in operands))
+
+    return method
+
+
+for _name in (*_ARITHMETIC, *_BITWISE):
+    setattr(Traced, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in (*_ARITHMETIC, *_BITWISE, *_COMPARISONS, "neg", "pos", "abs", "invert"):
+    setattr(Traced, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+for _name in ("floor", "ceil", "trunc"):
+    setattr(Traced, f"__{_name}__", _operator(getattr(math, _name)))
+
+hooks.traced_size = TracedSize

@@ -1,0 +1,82 @@
+"""Stand-ins for sequences of integers whose length varies, so that they index without fixing it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fusion_mlir.frontends.numpy import arguments
+from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir.values import Value
+from fusion_mlir.tensor.tensor import Tensor, public_size
+
+_READING = "bool contains eq getitem hash iter len ne repr reversed"
+_ON_LISTS = "add array delitem format ge gt iadd imul le lt mul radd reduce_ex rmul setitem"
+
+
+class ItemsNeeded(BaseException):
+    """Restarts a trace with a real list. No user's `except` catches it."""
+
+
+class Indices:
+    """What the two stand-ins share."""
+
+    python_type: type
+
+    def length(self) -> Any:
+        raise NotImplementedError
+
+    def real(self) -> Any:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self.python_type, name):
+            raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}")
+        return getattr(self.real(), name)
+
+
+class OpenRange(Indices):
+    """`range(start, stop)` with a symbolic end. Any use but as an index fixes the ends."""
+
+    python_type = range
+
+    def __init__(self, *ends: Any) -> None:
+        self._start, self._stop = ends if len(ends) == 2 else (0, *ends)
+
+    def length(self) -> Any:
+        span = arguments.size(self._stop) - arguments.size(self._start)
+        return public_size(guards.larger(span, 0))
+
+    def real(self) -> range:
+        return range(self._start, self._stop)
+
+    def __fusion_indices__(self) -> Value:
+        counted = build.iota(arguments.size(self.length())).astype(dtypes.INT64)
+        return counted + arguments.size(self._start)
+
+
+class OpenList(Indices):
+    """A list of integers, such as tokens, that is passed as an array."""
+
+    python_type = list
+
+    def __init__(self, items: Tensor) -> None:
+        self.items_as_array = items
+
+    def length(self) -> Any:
+        return self.items_as_array.shape[0]
+
+    def real(self) -> NoReturn:
+        raise ItemsNeeded
+
+    def __fusion_indices__(self) -> Value:
+        return self.items_as_array._value
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.real(), name)(*args, **kwargs)
+
+
+for _kind, _names in ((Indices, _READING), (OpenList, _ON_LISTS)):
+    for _name in _names.split():
+        setattr(_kind, f"__{_name}__", _forwarded(f"__{_name}__"))
