@@ -18,30 +18,30 @@ Exchange: TypeAlias = Callable[[State, Callable[[State, State], State]], State]
 _PRIMITIVE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
-def combine(body: KernelEmitter, kind: str, old: VectorValue, new: VectorValue) -> VectorValue:
-    return body.apply(_PRIMITIVE[kind], new, old)
+def combine(emitter: KernelEmitter, kind: str, old: VectorValue, new: VectorValue) -> VectorValue:
+    return emitter.apply(_PRIMITIVE[kind], new, old)
 
 
 class Combiner:
     """A reduction whose state is its result so far."""
 
-    def __init__(self, body: KernelEmitter, reduction: Reduce, width: int) -> None:
-        self._body, self._reduction, self._width = body, reduction, width
+    def __init__(self, emitter: KernelEmitter, reduction: Reduce, width: int) -> None:
+        self._emitter, self._reduction, self._width = emitter, reduction, width
         self._operand = reduction.operands[0]
 
     def start(self) -> State:
         dtype = self._operand.dtype
         return [
-            self._body.constant(dtypes.identity(self._reduction.kind, dtype), dtype, self._width)
+            self._emitter.constant(dtypes.identity(self._reduction.kind, dtype), dtype, self._width)
         ]
 
     def step(self, state: State, point: Point) -> State:
         """Takes in the element at `point`."""
-        body, operand, kind = self._body, self._operand, self._reduction.kind
+        emitter, operand, kind = self._emitter, self._operand, self._reduction.kind
         if kind == "sum" and isinstance(operand, Apply) and operand.name == "mul":
-            left, right = (body.vector(factor, point) for factor in operand.operands)
-            return [body.arithmetic.multiply_add(left, right, state[0]), *state[1:]]
-        return [combine(body, kind, state[0], body.vector(operand, point)), *state[1:]]
+            left, right = (emitter.vector(factor, point) for factor in operand.operands)
+            return [emitter.arithmetic.multiply_add(left, right, state[0]), *state[1:]]
+        return [combine(emitter, kind, state[0], emitter.vector(operand, point)), *state[1:]]
 
     def flush(self, state: State) -> State:
         """Ends a block of steps."""
@@ -51,7 +51,7 @@ class Combiner:
         return state
 
     def _merge(self, first: State, second: State) -> State:
-        return [combine(self._body, self._reduction.kind, first[0], second[0])]
+        return [combine(self._emitter, self._reduction.kind, first[0], second[0])]
 
     def finish(
         self, state: State, *, across_lanes: bool, across_threads: Exchange | None = None
@@ -71,7 +71,7 @@ class _CompensatedSum(Combiner):
 
     def flush(self, state: State) -> State:
         block, total, error = state
-        pin = self._body.arithmetic.machine.pin
+        pin = self._emitter.arithmetic.machine.pin
         rounded = pin(total + block)
         taken = pin(rounded - total)
         lost = pin(total - pin(rounded - taken)) + pin(block - taken)
@@ -87,14 +87,14 @@ class _Winner(Combiner):
     """Argmax or argmin: the best value so far, and where it was."""
 
     def start(self) -> State:
-        return [*super().start(), self._body.constant(0, self._reduction.dtype, self._width)]
+        return [*super().start(), self._emitter.constant(0, self._reduction.dtype, self._width)]
 
     def _beats(self, new: VectorValue, old: VectorValue) -> VectorValue:
         no_better = new <= old if self._reduction.kind == "argmax" else new >= old
         return ~no_better & ~old.is_nan() if new.dtype in dtypes.FLOATS else ~no_better
 
     def step(self, state: State, point: Point) -> State:
-        new = [self._body.vector(operand, point) for operand in self._reduction.operands]
+        new = [self._emitter.vector(operand, point) for operand in self._reduction.operands]
         return _either(self._beats(new[0], state[0]), new, state)
 
     def _merge(self, first: State, second: State) -> State:
@@ -114,15 +114,15 @@ class Combiners:
     """Several reductions that run side by side, with their states joined into one."""
 
     def __init__(
-        self, body: KernelEmitter, reductions: Sequence[Reduce], width: int, *, in_blocks: bool
+        self, emitter: KernelEmitter, reductions: Sequence[Reduce], width: int, *, in_blocks: bool
     ) -> None:
         def kind(reduction: Reduce) -> type[Combiner]:
             if reduction.kind.startswith("arg"):
                 return _Winner
             return _CompensatedSum if in_blocks and rounds(reduction) else Combiner
 
-        self._body = body
-        self._each = [kind(reduction)(body, reduction, width) for reduction in reductions]
+        self._emitter = emitter
+        self._each = [kind(reduction)(emitter, reduction, width) for reduction in reductions]
         starts = [combiner.start() for combiner in self._each]
         self._lengths = [len(start) for start in starts]
         self.start: State = [x for start in starts for x in start]
@@ -139,7 +139,7 @@ class Combiners:
         stepped = self._map(state, lambda combiner, part: combiner.step(part, point))
         if not only_active or point.count is None:
             return stepped
-        return _either(self._body.indices.first(point.count, point.width), stepped, state)
+        return _either(self._emitter.indices.first(point.count, point.width), stepped, state)
 
     def flush(self, state: State) -> State:
         return self._map(state, lambda combiner, part: combiner.flush(part))
@@ -151,4 +151,4 @@ class Combiners:
             each.finish(part, across_lanes=across_lanes, across_threads=across_threads)
             for each, part in self._parts(state)
         ]
-        return self._body.loops.made_here(results)
+        return self._emitter.loops.made_here(results)

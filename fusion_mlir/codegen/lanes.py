@@ -18,7 +18,7 @@ from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import BOOL, FLOATS, HALVES, SIGNED, DType, Literal, Number
 
 Operand: TypeAlias = "VectorValue | int | float"
-_Emitter: TypeAlias = Callable[[ir.Value, ir.Value], ir.Value]
+_BinaryOp: TypeAlias = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 @attrs.frozen(order=False)
@@ -88,7 +88,7 @@ class VectorValue:
             return int(number) % (1 << _register_bits(self.dtype))
         return number
 
-    def _pick(self, floating: _Emitter, signed: _Emitter, unsigned: _Emitter) -> _Emitter:
+    def _pick(self, floating: _BinaryOp, signed: _BinaryOp, unsigned: _BinaryOp) -> _BinaryOp:
         return floating if self.dtype in FLOATS else signed if self.dtype in SIGNED else unsigned
 
     def __add__(self, other: Operand) -> VectorValue:

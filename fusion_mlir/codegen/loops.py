@@ -20,7 +20,7 @@ _Made = TypeVar("_Made", ir.Value, VectorValue)
 
 
 @attrs.define
-class _Scope:
+class _OpenBlock:
     point: ir.InsertionPoint  # The end of the block; while a child is open, just before that.
     is_branch: bool = False
     made: dict[object, Any] = attrs.Factory(dict)
@@ -30,7 +30,7 @@ class Loops:
     """Keeps track of the open blocks, and of the block in which each value was made."""
 
     def __init__(self) -> None:
-        self._scopes = [_Scope(ir.InsertionPoint.current)]
+        self._scopes = [_OpenBlock(ir.InsertionPoint.current)]
         self._depths: dict[ir.Value, int] = {}
         self._symbols: dict[Symbol, ir.Value] = {}
         self._numbers = itertools.count()
@@ -128,7 +128,7 @@ class Loops:
     def _inside(self, op: ir.OpView, block: ir.Block) -> Iterator[None]:
         parent = self._scopes[-1]
         end, parent.point = parent.point, ir.InsertionPoint(op)
-        self._scopes.append(_Scope(ir.InsertionPoint(block), isinstance(op, scf.IfOp)))
+        self._scopes.append(_OpenBlock(ir.InsertionPoint(block), isinstance(op, scf.IfOp)))
         try:
             with self._scopes[-1].point:
                 yield
@@ -146,7 +146,7 @@ class Loops:
             self._depths.setdefault(x.value, len(self._scopes) - 1)
         return values
 
-    def fold(
+    def for_loop(
         self,
         start: Size,
         stop: Size,
@@ -169,14 +169,14 @@ class Loops:
             scf.yield_([x.value for x in step(counter, self._like(state, loop.inner_iter_args))])
         return self._like(state, loop.results)
 
-    def each(self, start: Size, stop: Size, visit: Callable[[Size], object]) -> None:
+    def for_each(self, start: Size, stop: Size, visit: Callable[[Size], object]) -> None:
         def step(counter: Size, state: State) -> State:
             visit(counter)
             return state
 
-        self.fold(start, stop, (), step)
+        self.for_loop(start, stop, (), step)
 
-    def branch(self, condition: ir.Value, state: State, step: Callable[[State], State]) -> State:
+    def if_then(self, condition: ir.Value, state: State, step: Callable[[State], State]) -> State:
         """`step` of `state` if `condition` holds, else `state`."""
         op = scf.IfOp(condition, [x.value.type for x in state], has_else=True)
         with self._inside(op, op.then_block):
@@ -185,7 +185,7 @@ class Loops:
             scf.yield_([x.value for x in state])
         return self._like(state, op.results)
 
-    def either(self, condition: ir.Value, *visits: Callable[[], object]) -> None:
+    def if_else(self, condition: ir.Value, *visits: Callable[[], object]) -> None:
         """The first of the two `visits` if `condition` holds, else the second."""
         op = scf.IfOp(condition, [], has_else=True)
         for block, visit in zip((op.then_block, op.else_block), visits, strict=True):
@@ -198,7 +198,7 @@ class Loops:
             return step(state)
         if sizes.is_nonnegative(-amount):
             return state
-        return self.branch(self.compare("sgt", amount, 0), state, step)
+        return self.if_then(self.compare("sgt", amount, 0), state, step)
 
     def when_positive(self, amount: Size, visit: Callable[[], object]) -> None:
         def step(state: State) -> State:

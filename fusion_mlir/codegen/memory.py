@@ -25,7 +25,7 @@ _LANES_PER_RUN = 6
 
 
 @attrs.frozen
-class _Binding:
+class _BoundBuffer:
     reference: ir.Value
     offset: Size
     written: bool
@@ -36,13 +36,13 @@ class Memory:
 
     def __init__(self, loops: Loops, indices: LaneIndices, arithmetic: Arithmetic) -> None:
         self._loops, self._indices, self._arithmetic = loops, indices, arithmetic
-        self._bindings: dict[MemRef, _Binding] = {}
+        self._bindings: dict[MemRef, _BoundBuffer] = {}
 
     def bind(self, buffer: MemRef, reference: ir.Value, offset: Size, *, written: bool) -> None:
-        self._bindings[buffer] = _Binding(reference, offset, written)
+        self._bindings[buffer] = _BoundBuffer(reference, offset, written)
 
     def allocate(self, name: str, dtype: DType, size: int) -> MemRef:
-        """Memory on the stack of the group."""
+        """Memory on the stack of the workgroup."""
         buffer = MemRef(name, dtype, size, "stack")
         type_ = ir.MemRefType.get([size], lanes.storage_type(dtype))
         reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], [], alignment=64))

@@ -12,7 +12,7 @@ from fusion_mlir.ir.sizes import Size
 
 
 def bisect(
-    body: KernelEmitter,
+    emitter: KernelEmitter,
     low: VectorValue,
     high: VectorValue,
     steps: Size,
@@ -29,4 +29,4 @@ def bisect(
         before = is_before(middle) & (low < high)
         return [lanes.select(before, middle + 1, low), lanes.select(before, high, middle)]
 
-    return body.loops.fold(0, steps, [low, high], step)[0]
+    return emitter.loops.for_loop(0, steps, [low, high], step)[0]

@@ -27,21 +27,21 @@ _CACHED_BYTES = 32 << 10
 
 
 @attrs.frozen
-class Tile:
+class RegisterTile:
     """The block of the result that is summed in registers."""
 
     rows: int
     columns: int
 
 
-def register_tile(target: Target, dtype: DType, columns: Size) -> Tile:
+def register_tile(target: Target, dtype: DType, columns: Size) -> RegisterTile:
     lanes = target.vector_bytes // dtype.itemsize
     vectors = target.vector_registers // 8
     while vectors > 1 and sizes.is_nonnegative(vectors // 2 * lanes - columns):
         vectors //= 2
     # Beside the sums, registers hold one row of the right side and what is multiplied with it.
     spare = vectors + (2 if target.has_fma else 4)
-    return Tile(
+    return RegisterTile(
         min(8 if vectors < 4 else 6, (target.vector_registers - spare) // vectors), vectors * lanes
     )
 
@@ -54,7 +54,7 @@ class Contraction:
     batch: tuple[Symbol, ...]
     row: Symbol
     column: Symbol
-    tile: Tile
+    tile: RegisterTile
 
     @property
     def reduction(self) -> Reduce:

@@ -9,14 +9,14 @@ from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store, stride_of
-from fusion_mlir.kernels.online_softmax import Stream, as_stream
+from fusion_mlir.kernels.online_softmax import OnlineAttention, as_online_attention
 from fusion_mlir.kernels.terms import Apply, Load, Scan, Sorted, Term
 from fusion_mlir.targets import Target
 
 # Some drivers end a thread's loops after 65,535 iterations in all. No schedule runs more than this
 # many in one pass over its data.
 LONGEST_LOOP = 4096
-# A row of up to this many keys is sorted in the memory that a group shares.
+# A row of up to this many keys is sorted in the memory that a workgroup shares.
 LONGEST_SORT = 1024
 # The 16-bit elements that one copy brings to the tensor cores' tiles.
 CHUNK = 8
@@ -29,7 +29,7 @@ _FAR = 8
 # Attention keeps a query and its result in registers: those of one thread, or of four.
 _THREAD_HEAD_BYTES = 640
 _LONGEST_TENSOR_HEAD = 128
-# One group goes through all keys of its rows. Many keys for few rows would leave the device idle.
+# One workgroup loops over all keys, so many keys for few rows would leave the device idle.
 _MIN_QUERIES = 16
 _FEW_KEYS = 512
 _ROWS_PER_KEY = 8
@@ -85,28 +85,28 @@ def as_tiled(kernel: Kernel, target: Target) -> Contraction | None:
     return found if staged <= _MAX_STAGED_TERMS else None
 
 
-def as_streamed(attention: Attention, target: Target) -> Stream | None:
+def as_fused_attention(attention: Attention, target: Target) -> OnlineAttention | None:
     """The attention as one launch, if that is possible and gains over three."""
-    if (stream := as_stream(attention)) is None:
+    if (online := as_online_attention(attention)) is None:
         return None
-    scoring = stream.scoring
+    scoring = online.scoring
     queries, keys = estimate(extent(scoring.row)), estimate(extent(scoring.column))
     rows = queries * estimate(count(scoring.batch))
     is_busy = queries >= _MIN_QUERIES and keys <= max(_FEW_KEYS, rows // _ROWS_PER_KEY)
-    is_small = sum(stream.head_sizes) * stream.dtype.itemsize <= _THREAD_HEAD_BYTES
-    return stream if is_busy and (is_small or half_operands(stream, target)) else None
+    is_small = sum(online.head_sizes) * online.dtype.itemsize <= _THREAD_HEAD_BYTES
+    return online if is_busy and (is_small or half_operands(online, target)) else None
 
 
-def half_operands(stream: Stream, target: Target) -> list[Term]:
+def half_operands(online: OnlineAttention, target: Target) -> list[Term]:
     """The 16-bit queries, keys and values, if CUDA's tensor cores can take them."""
-    wide = stream.query, stream.key, stream.value
+    wide = online.query, online.key, online.value
     halves = [x.operands[0] for x in wide if isinstance(x, Apply) and x.name == "cast"]
-    if target.kind != "cuda" or len(halves) < len(wide) or stream.dtype != dtypes.FLOAT32:
+    if target.kind != "cuda" or len(halves) < len(wide) or online.dtype != dtypes.FLOAT32:
         return []
     # The weights are rounded to this type too, which a wider result would show.
-    dtype, results = halves[0].dtype, {buffer.dtype for buffer in stream.mixing.kernel.writes}
-    is_rounded = stream.weights_dtype == dtype or results == {dtype}
-    fits = dtype in dtypes.HALVES and max(stream.head_sizes) <= _LONGEST_TENSOR_HEAD
+    dtype, results = halves[0].dtype, {buffer.dtype for buffer in online.mixing.kernel.writes}
+    is_rounded = online.weights_dtype == dtype or results == {dtype}
+    fits = dtype in dtypes.HALVES and max(online.head_sizes) <= _LONGEST_TENSOR_HEAD
     return halves if fits and is_rounded and all(x.dtype == dtype for x in halves) else []
 
 

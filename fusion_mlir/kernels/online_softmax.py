@@ -30,7 +30,7 @@ class Softmax:
 
 
 @attrs.frozen
-class Stream:
+class OnlineAttention:
     """Both contractions over the same batch and rows. `mixing` sums over `scoring`'s columns."""
 
     scoring: Contraction
@@ -73,7 +73,7 @@ class Stream:
         return list(dict.fromkeys(term.buffer for term in found if isinstance(term, Load)))
 
 
-def as_stream(attention: Attention) -> Stream | None:
+def as_online_attention(attention: Attention) -> OnlineAttention | None:
     kernel, depth = nests.merge(attention.scoring.kernel, attention.scoring.kernel.reduction_axes)
     scoring, weighting = attrs.evolve(attention.scoring, kernel=kernel), attention.weighting
     mixing, softmax = attention.mixing, _as_softmax(weighting.stores[0].value)
@@ -103,7 +103,9 @@ def as_stream(attention: Attention) -> Stream | None:
     moved |= {mixing.row: scoring.row.expr, mixing.column: feature.expr}
     kernel = mixing.kernel.rewritten(moved, parallel_axes=[*rows, feature], reduction_axes=keys)
     mixing = Contraction(kernel, scoring.batch, scoring.row, feature, mixing.tile)
-    return Stream(scoring, attrs.evolve(softmax, logit=logit), mixing, attention.weights.dtype)
+    return OnlineAttention(
+        scoring, attrs.evolve(softmax, logit=logit), mixing, attention.weights.dtype
+    )
 
 
 def _in_terms_of(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:

@@ -18,7 +18,7 @@ EXP_NONPOSITIVE = "exp_nonpositive"
 
 @attrs.frozen(eq=False)
 class MemRef:
-    """Flat memory. A `stack` buffer belongs to one group; a `scalar` is a launch constant."""
+    """Flat memory. A `stack` buffer belongs to one workgroup; a `scalar` is a launch constant."""
 
     name: str
     dtype: DType

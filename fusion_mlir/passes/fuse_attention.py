@@ -13,7 +13,7 @@ from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_
 from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
-from fusion_mlir.kernels.gpu_choice import as_streamed
+from fusion_mlir.kernels.gpu_choice import as_fused_attention
 from fusion_mlir.passes.fusion.outlining import kernels_of, operands_of, outlined
 from fusion_mlir.targets import Options
 
@@ -102,5 +102,5 @@ class _Joiner:
         found = fits and len(unfolded.kernels) == 3 and as_attention(unfolded.kernels, target)
         if not found:
             return None
-        pays = found.saves_traffic if target.kind == "cpu" else as_streamed(found, target)
+        pays = found.saves_traffic if target.kind == "cpu" else as_fused_attention(found, target)
         return function if pays else None

@@ -1,1 +1,1 @@
-"""Our own loop structures for CPUs: vectorised, and divided into groups for the cores."""
+"""Our own loop structures for CPUs: vectorised, and divided into workgroups for the cores."""

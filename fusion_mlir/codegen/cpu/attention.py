@@ -7,7 +7,7 @@ import attrs
 from fusion_mlir.codegen.cpu.blocks import Block
 from fusion_mlir.codegen.cpu.contractions import each_strip
 from fusion_mlir.codegen.cpu.maps import map_launch
-from fusion_mlir.codegen.cpu.reductions import Row
+from fusion_mlir.codegen.cpu.reductions import RowReduction
 from fusion_mlir.codegen.cpu.tiling import even_share
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
@@ -20,8 +20,8 @@ from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
-# Each group has scratch memory for one strip, so their number is bounded.
-_MAX_GROUPS = 256
+# Each workgroup has scratch memory for one strip, so their number is bounded.
+_MAX_WORKGROUPS = 256
 _STRIPS_PER_ITEM = 8
 _MAX_PANELS = 16
 
@@ -44,19 +44,19 @@ def _launch(attention: Attention, target: Target) -> Launch:
         Symbol("#down", sizes.ceildiv(strips, share)),
     )
     items = count([matrix, down])
-    groups = sizes.minimum(items, _MAX_GROUPS)
-    # Whole cache lines, so that no two groups share one.
+    workgroup_count = sizes.minimum(items, _MAX_WORKGROUPS)
+    # Whole cache lines, so that no two workgroups share one.
     slot = sizes.ceildiv(height * length, 32) * 32
     unstored = attention.scores, attention.weights
-    scratch = [MemRef("strip", buffer.dtype, groups * slot) for buffer in unstored]
+    scratch = [MemRef("strip", buffer.dtype, workgroup_count * slot) for buffer in unstored]
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        stages = [_block(body, each, target) for each in (scoring, mixing)]
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        stages = [_block(emitter, each, target) for each in (scoring, mixing)]
 
         def multiply(block: Block, number: Size, top: Size, height: int) -> None:
             point = Point().within(block.contraction.batch, number)
             blocks = sizes.ceildiv(extent(block.contraction.column), block.width)
-            body.loops.each(
+            emitter.loops.for_each(
                 0, blocks, lambda n: block.emit_strip(point, top, height, n * block.width)
             )
 
@@ -66,27 +66,29 @@ def _launch(attention: Attention, target: Target) -> Launch:
             def visit_strip(top: Size, height: int) -> None:
                 first = number * rows + top
                 for buffer, place in zip(unstored, scratch, strict=True):
-                    body.memory.alias(buffer, place, group * slot - first * length)
+                    emitter.memory.alias(buffer, place, workgroup * slot - first * length)
                 real = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
                 multiply(stages[0], number, top, height)
-                row = Row(body, weighting, True, target)
-                body.loops.each(
+                row = RowReduction(emitter, weighting, True, target)
+                emitter.loops.for_each(
                     0, real, lambda n: row.emit(Point().within(weighting.parallel_axes, first + n))
                 )
                 multiply(stages[1], number, top, height)
 
-            each_strip(body, rows, height, part, share, visit_strip)
+            each_strip(emitter, rows, height, part, share, visit_strip)
 
-        bounds = (body.loops.index(items * n // groups) for n in (group, group + 1))
-        start, stop = (body.loops.name(bound) for bound in bounds)
-        body.loops.each(start, stop, visit_item)
+        bounds = (
+            emitter.loops.index(items * n // workgroup_count) for n in (workgroup, workgroup + 1)
+        )
+        start, stop = (emitter.loops.name(bound) for bound in bounds)
+        emitter.loops.for_each(start, stop, visit_item)
 
     kernels = scoring.kernel, weighting, mixing.kernel
     reads = dict.fromkeys(b for kernel in kernels for b in kernel.reads if b not in unstored)
-    return Launch(groups, emit, list(reads), [*mixing.kernel.writes, *scratch])
+    return Launch(workgroup_count, emit, list(reads), [*mixing.kernel.writes, *scratch])
 
 
-def _block(body: KernelEmitter, contraction: Contraction, target: Target) -> Block:
+def _block(emitter: KernelEmitter, contraction: Contraction, target: Target) -> Block:
     tile = contraction.tile
     panels = even_share(sizes.ceildiv(extent(contraction.column), tile.columns), _MAX_PANELS)
-    return Block.of(body, contraction, tile.rows, panels * tile.columns, target)
+    return Block.of(emitter, contraction, tile.rows, panels * tile.columns, target)

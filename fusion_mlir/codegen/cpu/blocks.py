@@ -35,7 +35,7 @@ _STREAMS = 6
 class Block:
     """Sums up to `height` rows of up to `width` columns into `totals`, then runs the epilogue."""
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     contraction: Contraction
     height: int
     width: int
@@ -44,12 +44,12 @@ class Block:
 
     @staticmethod
     def of(
-        body: KernelEmitter, contraction: Contraction, height: int, width: int, target: Target
+        emitter: KernelEmitter, contraction: Contraction, height: int, width: int, target: Target
     ) -> Block:
         if isinstance(rows := extent(contraction.row), int):
             height = min(height, rows)
-        totals = body.memory.allocate("totals", contraction.reduction.dtype, height * width)
-        return Block(body, contraction, height, width, totals, target)
+        totals = emitter.memory.allocate("totals", contraction.reduction.dtype, height * width)
+        return Block(emitter, contraction, height, width, totals, target)
 
     def emit_strip(self, point: Point, top: Size, height: int, left: Size) -> None:
         rows = extent(self.contraction.row)
@@ -58,7 +58,7 @@ class Block:
 
     def emit(self, point: Point, top: Size, real: Size, left: Size, strips: Strips) -> None:
         """The block has `real` rows. If their number is symbolic, a strip may reach beyond them."""
-        loops, contraction = self.body.loops, self.contraction
+        loops, contraction = self.emitter.loops, self.contraction
         columns = extent(contraction.column)
         length = (
             self.width if columns % self.width == 0 else sizes.minimum(self.width, columns - left)
@@ -80,27 +80,27 @@ class Block:
                 stop = stop if depth % slab == 0 else sizes.minimum(stop, depth)
                 corner.sum_slab(number * slab, stop, is_all=False)
 
-            loops.each(0, sizes.ceildiv(depth, slab), sum_slab)
-        loops.each(
+            loops.for_each(0, sizes.ceildiv(depth, slab), sum_slab)
+        loops.for_each(
             0,
             real,
             lambda n: self._finish_row(point.at({contraction.row: top + n}), n, left, length),
         )
 
     def _clear(self, rows: Size) -> None:
-        body, tile = self.body, self.contraction.tile
+        emitter, tile = self.emitter, self.contraction.tile
         step = tile.columns
-        zeros = body.constant(0, self.totals.dtype, step)
+        zeros = emitter.constant(0, self.totals.dtype, step)
 
         def clear(number: Size) -> None:
-            body.memory.store(self.totals, number * step + vectors.lane(step), zeros, step)
+            emitter.memory.store(self.totals, number * step + vectors.lane(step), zeros, step)
 
         if not isinstance(extent(self.contraction.row), int):
             rows = sizes.minimum(rows + tile.rows, self.height)
-        body.loops.each(0, rows * (self.width // step), clear)
+        emitter.loops.for_each(0, rows * (self.width // step), clear)
 
     def _finish_row(self, point: Point, row: Size, left: Size, length: Size) -> None:
-        body, contraction = self.body, self.contraction
+        emitter, contraction = self.emitter, self.contraction
         kernel, column = contraction.kernel, contraction.column
         native = choice.native_width(kernel, column, self.target)
         width = min(fitted_width(native, 2, extent(column)), contraction.tile.columns)
@@ -108,14 +108,14 @@ class Block:
         def finish(first: Size, active: Size | None) -> None:
             at = point.along(column, left + first, width, active)
             address = row * self.width + at.bindings[column] - left
-            at.known[contraction.reduction] = body.memory.load(self.totals, address, width)
+            at.known[contraction.reduction] = emitter.memory.load(self.totals, address, width)
             for store in kernel.stores:
-                body.store(store, at)
+                emitter.store(store, at)
 
-        body.loops.each(0, length // width, lambda number: finish(number * width, None))
+        emitter.loops.for_each(0, length // width, lambda number: finish(number * width, None))
         if extent(column) % width != 0:
             rest = length % width
-            body.loops.when_positive(rest, lambda: finish(length // width * width, rest))
+            emitter.loops.when_positive(rest, lambda: finish(length // width * width, rest))
 
 
 @attrs.frozen
@@ -132,7 +132,7 @@ class _Corner:
 
     def sum_slab(self, start: Size, stop: Size, *, is_all: bool) -> None:
         """Over part of the outermost reduced variable. Each panel meets every strip in turn."""
-        body, contraction, totals = self.block.body, self.block.contraction, self.block.totals
+        emitter, contraction, totals = self.block.emitter, self.block.contraction, self.block.totals
         step, length = contraction.tile.columns, self.length
 
         def sum_panel(number: Size, active: Size | None = None) -> None:
@@ -145,23 +145,25 @@ class _Corner:
                     address = (top - self.top + row) * self.block.width + number * step
                     address += vectors.lane(step)
                     if not is_all:
-                        total += body.memory.load(totals, address, step)
-                    body.memory.store(totals, address, total, step)
+                        total += emitter.memory.load(totals, address, step)
+                    emitter.memory.store(totals, address, total, step)
 
             self.strips(sum_strip)
 
         right = contraction.side(contraction.column)
         padded = all(contractions.is_padded(contraction, term) for term in right)
-        body.loops.each(0, sizes.ceildiv(length, step) if padded else length // step, sum_panel)
+        emitter.loops.for_each(
+            0, sizes.ceildiv(length, step) if padded else length // step, sum_panel
+        )
         if not padded and extent(contraction.column) % step != 0:
             rest = length % step
-            body.loops.when_positive(rest, lambda: sum_panel(length // step, rest))
+            emitter.loops.when_positive(rest, lambda: sum_panel(length // step, rest))
 
     def _look_ahead(
         self, panel: Size, top: Size, start: Size, stop: Size, is_all: bool
     ) -> Callable[[Point], None]:
         """What a step asks for, so that the strips together fetch the part that comes next."""
-        body, contraction = self.block.body, self.block.contraction
+        emitter, contraction = self.block.emitter, self.block.contraction
         tile, (outermost, *inner) = contraction.tile, contraction.kernel.reduction_axes
         found = map(contractions.as_load, contraction.side(contraction.column))
         loads = [each for each in found if each and not each.lookups and prefetches.is_large(each)]
@@ -172,13 +174,13 @@ class _Corner:
             def request_below(at: Point) -> None:
                 below = at.at({outermost: at.bindings[outermost] + stop - start})
                 for load in loads:
-                    prefetches.request(body, load, body.address(load, below), tile.columns)
+                    prefetches.request(emitter, load, emitter.address(load, below), tile.columns)
 
             return request_below
         if not contractions.has_panels(contraction):
             return lambda at: None
 
-        named = body.loops.named
+        named = emitter.loops.named
         panels = named(sizes.ceildiv(self.length, tile.columns))
         wraps = 0 if is_all else named((panel + 1) // panels)
         column = self.left + named(panel + 1 - wraps * panels) * tile.columns
@@ -190,8 +192,8 @@ class _Corner:
         def request_next(at: Point) -> None:
             steps = before + at.resolve(position(contraction.kernel.reduction_axes))
             for load in loads:
-                body.memory.prefetch(
-                    load.buffer, body.address(load, following) + steps * pace, soon=False
+                emitter.memory.prefetch(
+                    load.buffer, emitter.address(load, following) + steps * pace, soon=False
                 )
 
         return request_next
@@ -206,8 +208,8 @@ class _Corner:
         look_ahead: Callable[[Point], None],
     ) -> State:
         """Each row's sum, in registers."""
-        body, contraction = self.block.body, self.block.contraction
-        combiner = Combiner(body, contraction.reduction, point.width)
+        emitter, contraction = self.block.emitter, self.block.contraction
+        combiner = Combiner(emitter, contraction.reduction, point.width)
         right, total = contraction.side(contraction.column), extent(contraction.row)
         rows = [top + number for number in range(height)]
         if not isinstance(total, int):
@@ -217,7 +219,7 @@ class _Corner:
         def step(at: Point, sums: State) -> State:
             look_ahead(at)
             for term in right:
-                body.evaluate(term, at)
+                emitter.evaluate(term, at)
             pairs = zip(rows, sums, strict=True)
             return [combiner.step([each], at.at({contraction.row: row}))[0] for row, each in pairs]
 
@@ -226,7 +228,7 @@ class _Corner:
                 return step(at, sums)
             first, *rest = nest
             low, high = span or (0, extent(first))
-            return body.loops.fold(
+            return emitter.loops.for_loop(
                 low, high, sums, lambda n, s: sum_over(rest, at.at({first: n}), s)
             )
 

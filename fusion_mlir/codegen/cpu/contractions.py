@@ -21,10 +21,10 @@ from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.splitting import longest
 from fusion_mlir.targets import Target
 
-# The multiply-adds of one group: about a tenth of a millisecond.
-_GROUP_WORK = 1 << 22
+# The multiply-adds of one workgroup: about a tenth of a millisecond.
+_WORKGROUP_WORK = 1 << 22
 _STRIPS = 8
-# The panels of one group stay in the second-level cache while its strips go by.
+# The panels of one workgroup stay in the second-level cache while its strips go by.
 _PANEL_BYTES = 192 << 10
 _MAX_COLUMNS = 1024
 _STREAMED_TOTALS = 4096
@@ -48,7 +48,7 @@ def contraction_launches(contraction: Contraction, target: Target) -> list[Launc
 
 
 def _chunk_length(contraction: Contraction) -> int | None:
-    """A deep sum with a small result is divided among the groups along its depth."""
+    """A deep sum with a small result is divided among the workgroups along its depth."""
     parallel_axes, (outermost, *inner) = (
         count(contraction.kernel.parallel_axes),
         contraction.kernel.reduction_axes,
@@ -63,7 +63,7 @@ def _chunk_length(contraction: Contraction) -> int | None:
     if (
         parallel_axes > _SMALL_RESULT
         or depth < 4 * _CHUNK_DEPTH
-        or parallel_axes * depth < _GROUP_WORK
+        or parallel_axes * depth < _WORKGROUP_WORK
     ):
         return None
     # One row is read in its whole width, so only chunks can share it out.
@@ -80,13 +80,13 @@ def _is_bound_by_panels(contraction: Contraction) -> bool:
     return is_large and not sizes.is_less(_MANY_ROWS, rows)
 
 
-def _group_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[int, int]:
-    """The strips and the panels of one group."""
+def _workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[int, int]:
+    """The strips and the panels of one workgroup."""
     tile, kernel = contraction.tile, contraction.kernel
     strips = sizes.ceildiv(extent(contraction.row), tile.rows)
     panels = sizes.ceildiv(extent(contraction.column), tile.columns)
     panel = estimate(longest(count(kernel.reduction_axes), kernel)) * tile.columns
-    tiles = _GROUP_WORK // (panel * tile.rows)
+    tiles = _WORKGROUP_WORK // (panel * tile.rows)
 
     def across(most: int, widest: int) -> int:
         return even_share(panels, max(1, min(most, widest // tile.columns)))
@@ -103,20 +103,20 @@ def _group_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[int, 
 
 
 def _launch(contraction: Contraction, target: Target) -> Launch:
-    """A group is one block, whose rows stay cached; or a block a strip, and its panels do."""
+    """A workgroup is one block, whose rows stay cached; or a block a strip, and its panels do."""
     tile, is_one_block = contraction.tile, _is_bound_by_panels(contraction)
     rows, columns = extent(contraction.row), extent(contraction.column)
-    strips, panels = _group_shape(contraction, is_one_block=is_one_block)
+    strips, panels = _workgroup_shape(contraction, is_one_block=is_one_block)
     height, width = strips * tile.rows, panels * tile.columns
     across = Symbol("#across", sizes.ceildiv(columns, width))
     down = Symbol("#down", sizes.ceildiv(rows, height))
     nest = [*contraction.batch, across, down]
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        point = Point().within(nest, group)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        point = Point().within(nest, workgroup)
         part, left = point.resolve(down.expr), point.resolve(across.expr) * width
-        visit_strips = functools.partial(each_strip, body, rows, tile.rows, part, strips)
-        block = Block.of(body, contraction, height if is_one_block else tile.rows, width, target)
+        visit_strips = functools.partial(each_strip, emitter, rows, tile.rows, part, strips)
+        block = Block.of(emitter, contraction, height if is_one_block else tile.rows, width, target)
         if is_one_block:
             top = part * height
             real = height if rows % height == 0 else sizes.minimum(height, rows - top)
@@ -128,7 +128,7 @@ def _launch(contraction: Contraction, target: Target) -> Launch:
 
 
 def each_strip(
-    body: KernelEmitter,
+    emitter: KernelEmitter,
     rows: Size,
     height: int,
     part: Size,
@@ -141,6 +141,6 @@ def each_strip(
     """
     whole = rows // height if isinstance(rows, int) else sizes.ceildiv(rows, height)
     stop = sizes.minimum((part + 1) * share, whole)
-    body.loops.each(part * share, stop, lambda number: visit(number * height, height))
+    emitter.loops.for_each(part * share, stop, lambda number: visit(number * height, height))
     if isinstance(rows, int) and (rest := rows % height):
-        body.loops.when_positive((part + 1) * share - whole, lambda: visit(rows - rest, rest))
+        emitter.loops.when_positive((part + 1) * share - whole, lambda: visit(rows - rest, rest))

@@ -33,16 +33,16 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
             width = math.lcm(max(width // 2, 1), period)
         division = Tiling(outer, inner, width, overlap=can_overlap(kernel, inner))
 
-    def emit(body: KernelEmitter, group: Size) -> None:
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
             if division.inner is not None:
-                next_rows(case, division.inner, division.outer).emit(body, point)
+                next_rows(case, division.inner, division.outer).emit(emitter, point)
             for store in case.stores:
-                body.store(store, point)
+                emitter.store(store, point)
 
-        division.visit_by_cases(body, group, kernel, visit)
+        division.visit_by_cases(emitter, workgroup, kernel, visit)
 
-    return Launch.of(kernel, division.groups, emit)
+    return Launch.of(kernel, division.workgroup_count, emit)
 
 
 def _registers(cost: int) -> int:

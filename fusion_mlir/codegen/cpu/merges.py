@@ -40,30 +40,30 @@ class Merger:
     Runs are whole vectors long, and a vector beyond the last can be read.
     """
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     buffers: Sequence[MemRef]
     half: Size
     width: int
 
     def load(self, copy: Size, place: Size, width: int) -> Items:
         address = copy * self.half + place + vectors.lane(width)
-        return [self.body.memory.load(buffer, address, width) for buffer in self.buffers]
+        return [self.emitter.memory.load(buffer, address, width) for buffer in self.buffers]
 
     def store(self, copy: Size, place: Size, items: Items) -> None:
         address = copy * self.half + place + vectors.lane(self.width)
         for buffer, x in zip(self.buffers, items, strict=True):
-            self.body.memory.store(buffer, address, x, self.width)
+            self.emitter.memory.store(buffer, address, x, self.width)
 
     def padded(self, items: Items, count: Size) -> Items:
         """The first `count` items, and after them the largest that there can be."""
-        largest = [self.body.constant(dtypes.highest(x.dtype), x.dtype, x.width) for x in items]
-        return networks.either(self.body.indices.first(count, self.width), items, largest)
+        largest = [self.emitter.constant(dtypes.highest(x.dtype), x.dtype, x.width) for x in items]
+        return networks.either(self.emitter.indices.first(count, self.width), items, largest)
 
     def _integer(self, size: Size) -> VectorValue:
-        return self.body.indices.integers(size, 1, INT64)
+        return self.emitter.indices.integers(size, 1, INT64)
 
     def _size(self, x: VectorValue) -> Size:
-        return self.body.indices.name(x, None)
+        return self.emitter.indices.name(x, None)
 
     def passes(self, length: Size) -> Size:
         """How many rounds of merges make one run of the sorted vectors in `length` items."""
@@ -74,7 +74,7 @@ class Merger:
 
     def merge_all(self, start: Size, length: Size, passes: Size) -> None:
         """Sorts items whose vectors are sorted. They begin in copy `passes % 2`, and end in 0."""
-        loops = self.body.loops
+        loops = self.emitter.loops
 
         def merge_pairs(level: Size) -> None:
             run = self._size(self._integer(self.width) << self._integer(level))
@@ -83,9 +83,9 @@ class Merger:
                 runs = Runs.at(start + 2 * run * pair, run, start + length)
                 self.merge((passes - level) % 2, runs, runs.start, runs.start, runs.end)
 
-            loops.each(0, sizes.ceildiv(length, 2 * run), merge_pair)
+            loops.for_each(0, sizes.ceildiv(length, 2 * run), merge_pair)
 
-        loops.each(0, passes, merge_pairs)
+        loops.for_each(0, passes, merge_pairs)
 
     def cut(self, copy: Size, runs: Runs, place: Size) -> Size:
         """How far the merged items before `place` reach into the first run."""
@@ -98,7 +98,7 @@ class Merger:
         low = self._integer(sizes.maximum(place + runs.middle - runs.end, runs.start))
         high = self._integer(sizes.minimum(place, runs.middle))
         steps = self._size(64 - (high - low).map(math.ctlz))
-        return self._size(bisect(self.body, low, high, steps, is_taken))
+        return self._size(bisect(self.emitter, low, high, steps, is_taken))
 
     def merge(self, copy: Size, runs: Runs, cut: Size, first: Size, stop: Size) -> None:
         """Writes the merged items from `first`, whose cut is `cut`, to `stop`.
@@ -125,7 +125,7 @@ class Merger:
 
         middle = self._integer(runs.middle)
         state = [self._integer(at) for at in (cut, first + runs.middle - cut)]
-        self.body.loops.fold(0, (stop - first) // width, state, step)
+        self.emitter.loops.for_loop(0, (stop - first) // width, state, step)
 
 
 def _count(mask: VectorValue) -> VectorValue:

@@ -26,10 +26,10 @@ def is_large(load: Load) -> bool:
     return estimate(load.buffer.size) * load.dtype.itemsize > _CACHED_BYTES
 
 
-def request(body: KernelEmitter, load: Load, address: Size, width: int) -> None:
+def request(emitter: KernelEmitter, load: Load, address: Size, width: int) -> None:
     """Asks for `width` elements of the load's buffer, from `address` on."""
     for offset in range(0, width, _LINE_BYTES // load.dtype.itemsize):
-        body.memory.prefetch(load.buffer, address + offset)
+        emitter.memory.prefetch(load.buffer, address + offset)
 
 
 @attrs.frozen
@@ -40,7 +40,7 @@ class Ahead:
     variable: Symbol | None = None
     distance: int = 1
 
-    def emit(self, body: KernelEmitter, point: Point) -> None:
+    def emit(self, emitter: KernelEmitter, point: Point) -> None:
         if not self.loads or self.variable is None or point.count is not None:
             return
         place = point.bindings[self.variable] + self.distance
@@ -50,10 +50,10 @@ class Ahead:
         bindings = {v: size for v, size in point.bindings.items() if not isinstance(v, Lookup)}
         later = Point({**bindings, self.variable: place}, {}, point.width)
         for load in self.loads:
-            address = body.address(load, later)
-            request(body, load, address, point.width)
+            address = emitter.address(load, later)
+            request(emitter, load, address, point.width)
             if load.lookups:  # No later request covers the line in which a gathered row ends.
-                body.memory.prefetch(load.buffer, address + point.width - 1)
+                emitter.memory.prefetch(load.buffer, address + point.width - 1)
 
 
 def _streams(kernel: Kernel, lanes: Symbol) -> list[Load]:

@@ -28,7 +28,7 @@ BLOCK = 32
 _STREAMS = 16
 # A term that costs this much is kept between the passes over a row, not computed again.
 _WORTH_KEEPING = 12
-_ENOUGH_GROUPS = 64
+_ENOUGH_WORKGROUPS = 64
 # A row of fewer terms than this, such as a small window, gets no loop.
 _MOST_UNROLLED = 80
 
@@ -56,14 +56,14 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
 
 
 def _chunk_length(kernel: Kernel, lanes: Symbol) -> int | None:
-    """How much of the outermost reduced variable a group takes, if it is not to take all."""
+    """How much of the outermost reduced variable a workgroup takes, if it is not to take all."""
     if sizes.is_less(kernel.points, 4 * GRAIN):
         return None
     rows, inner = count(kernel.parallel_axes), estimate(count(kernel.reduction_axes[1:]))
     if lanes in kernel.reduction_axes:
         # Splitting dependent reductions costs a pass over memory for each.
         several = len(splitting.separate_phases(kernel)) > 1
-        if not sizes.is_less(rows, _ENOUGH_GROUPS // (4 if several else 1)):
+        if not sizes.is_less(rows, _ENOUGH_WORKGROUPS // (4 if several else 1)):
             return None
         length = max(1, GRAIN // inner)
     else:
@@ -71,7 +71,7 @@ def _chunk_length(kernel: Kernel, lanes: Symbol) -> int | None:
             return None
         narrow = sizes.is_nonnegative(4 * _STREAMS - extent(lanes))
         is_cached = narrow or sizes.is_less(count([*kernel.reduction_axes, lanes]), 2 * GRAIN)
-        if is_cached and not sizes.is_less(count(kernel.parallel_axes[:-1]), _ENOUGH_GROUPS):
+        if is_cached and not sizes.is_less(count(kernel.parallel_axes[:-1]), _ENOUGH_WORKGROUPS):
             return None
         length = max(1, (GRAIN // estimate(extent(lanes)) if narrow else _STREAMS) // inner)
     if length == 1 and len(kernel.reduction_axes) == 1:
@@ -101,15 +101,15 @@ def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
     else:
         division = Tiling(_for_reuse(kernel), weight=weight)
 
-    def emit(body: KernelEmitter, group: Size) -> None:
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         def visit(case: Kernel, point: Point) -> None:
-            Row(
-                body, case, lanes in kernel.reduction_axes, target, _ahead(case, lanes, division)
+            RowReduction(
+                emitter, case, lanes in kernel.reduction_axes, target, _ahead(case, lanes, division)
             ).emit(point)
 
-        division.visit_by_cases(body, group, kernel, visit)
+        division.visit_by_cases(emitter, workgroup, kernel, visit)
 
-    return Launch.of(kernel, division.groups, emit)
+    return Launch.of(kernel, division.workgroup_count, emit)
 
 
 def _ahead(kernel: Kernel, lanes: Symbol, division: Tiling) -> Ahead:
@@ -147,10 +147,10 @@ class _Pass:
 
 
 @attrs.frozen
-class Row:
+class RowReduction:
     """Makes one pass over a row for each set of reductions that need the ones before."""
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     kernel: Kernel
     lanes_within: bool
     target: Target
@@ -164,7 +164,7 @@ class Row:
             point.known.update(zip(each.reductions, results, strict=True))
         for store in self.kernel.stores:
             if not self.kernel.varies_within_row(store):
-                self.body.store(store, point)
+                self.emitter.store(store, point)
 
     def _needed(self, passes: Sequence[_Pass]) -> list[Term]:
         return terms.walk((r for each in passes for r in each.roots), set(self.kernel.reductions))
@@ -212,7 +212,7 @@ class Row:
         return [*passes[:number], parking, *recalling]
 
     def _run(self, each: _Pass, point: Point, ahead: Ahead) -> State:
-        body, loops, kernel = self.body, self.body.loops, self.kernel
+        emitter, loops, kernel = self.emitter, self.emitter.loops, self.kernel
         *outer, inner = kernel.reduction_axes
         length, width, stride = point.resolve(extent(inner)), point.width, 1
         if self.lanes_within:
@@ -225,15 +225,15 @@ class Row:
         )
         size = most * len(self._needed([each]))
         unrolled = not self.lanes_within and sizes.is_less(size, _MOST_UNROLLED)
-        combiners = Combiners(body, each.reductions, width, in_blocks=in_blocks)
+        combiners = Combiners(emitter, each.reductions, width, in_blocks=in_blocks)
 
         def step(at: Point, state: State) -> State:
-            ahead.emit(body, at)
+            ahead.emit(emitter, at)
             for parked in each.recalled:
-                at.known[parked.value] = body.evaluate(parked.target, at)
+                at.known[parked.value] = emitter.evaluate(parked.target, at)
             state = combiners.step(state, at, only_active=self.lanes_within)
             for store in each.stores:
-                body.store(store, at)
+                emitter.store(store, at)
             return state
 
         def run_inner(at: Point, state: State) -> State:
@@ -248,23 +248,23 @@ class Row:
                     if steps % BLOCK != 0
                     else (block + 1) * BLOCK
                 )
-                return combiners.flush(loops.fold(block * BLOCK, stop, state, numbered))
+                return combiners.flush(loops.for_loop(block * BLOCK, stop, state, numbered))
 
             steps = length // stride
             if self.lanes_within and in_blocks and outer:
                 state = combiners.flush(state)
             if in_blocks:
-                state = loops.fold(0, sizes.ceildiv(steps, BLOCK), state, run_block)
+                state = loops.for_loop(0, sizes.ceildiv(steps, BLOCK), state, run_block)
             else:
-                state = loops.fold(0, steps, state, numbered, unrolled=unrolled)
-            return fold_tail(body, at, inner, width, state, step) if stride > 1 else state
+                state = loops.for_loop(0, steps, state, numbered, unrolled=unrolled)
+            return fold_tail(emitter, at, inner, width, state, step) if stride > 1 else state
 
         def run_nest(variables: Sequence[Symbol], at: Point, state: State) -> State:
             if not variables:
                 return run_inner(at, state)
             first, *rest = variables
             stop = point.resolve(extent(first))
-            return loops.fold(
+            return loops.for_loop(
                 0, stop, state, lambda n, s: run_nest(rest, at.at({first: n}), s), unrolled=unrolled
             )
 

@@ -67,54 +67,60 @@ def _launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
             kernel.parallel_axes[:-1], lanes, fitted_width(native, 8, extent(lanes)), weight
         )
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        division.visit(body, group, _Scanner(body, kernel, scan, variable, width).emit)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        division.visit(emitter, workgroup, _Scanner(emitter, kernel, scan, variable, width).emit)
 
-    return Launch.of(kernel, division.groups, emit)
+    return Launch.of(kernel, division.workgroup_count, emit)
 
 
 @attrs.frozen
 class _Scanner:
     """Takes `stride` elements of the scanned axis at a time."""
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     kernel: Kernel
     scan: Scan
     variable: Symbol
     stride: int
 
     def emit(self, point: Point) -> None:
-        body, variable, stride = self.body, self.variable, self.stride
-        start = body.splat(body.evaluate(self.scan.operands[1], point), max(stride, point.width))
+        emitter, variable, stride = self.emitter, self.variable, self.stride
+        start = emitter.splat(
+            emitter.evaluate(self.scan.operands[1], point), max(stride, point.width)
+        )
 
         def numbered(number: Size, state: State) -> State:
             if stride == 1:
                 return self._step(point.at({variable: number}), state)
             return self._step(point.along(variable, number * stride, stride), state)
 
-        state = body.loops.fold(0, point.resolve(extent(variable)) // stride, [start], numbered)
+        state = emitter.loops.for_loop(
+            0, point.resolve(extent(variable)) // stride, [start], numbered
+        )
         if stride > 1:
-            fold_tail(body, point, variable, stride, state, self._step)
+            fold_tail(emitter, point, variable, stride, state, self._step)
 
     def _step(self, point: Point, state: State) -> State:
-        body, kind = self.body, self.scan.kind
-        local = self._within_vector(body.vector(self.scan.operands[0], point))
-        point.known[self.scan] = running = combine(body, kind, state[0], local)
+        emitter, kind = self.emitter, self.scan.kind
+        local = self._within_vector(emitter.vector(self.scan.operands[0], point))
+        point.known[self.scan] = running = combine(emitter, kind, state[0], local)
         for store in self.kernel.stores:
-            body.store(store, point)
+            emitter.store(store, point)
         if self.stride == 1:
             return [running]
         # Combining again keeps the shuffle out of the chain from one vector to the next.
         last = vectors.shuffle(local, local, [self.stride - 1] * self.stride)
-        return [combine(body, kind, state[0], last)]
+        return [combine(emitter, kind, state[0], last)]
 
     def _within_vector(self, x: VectorValue) -> VectorValue:
         """Each round joins neighbouring runs: the second takes in the last lane of the first."""
-        body, kind, width = self.body, self.scan.kind, self.stride
+        emitter, kind, width = self.emitter, self.scan.kind, self.stride
         run = 1
         while run < width:
-            neutral = body.splat(body.evaluate(unfolding.neutral(kind, x.dtype), Point()), width)
+            neutral = emitter.splat(
+                emitter.evaluate(unfolding.neutral(kind, x.dtype), Point()), width
+            )
             picks = [i - i % run - 1 if i & run else width + i for i in range(width)]
-            x = combine(body, kind, vectors.shuffle(x, neutral, picks), x)
+            x = combine(emitter, kind, vectors.shuffle(x, neutral, picks), x)
             run *= 2
         return x

@@ -29,20 +29,22 @@ def scatter_launch(kernel: Kernel, target: Target) -> Launch:
         width = fitted_width(choice.native_width(kernel, inner, target), 4, extent(inner))
         division = Tiling(outer, inner, width, updates)
 
-    def emit(body: KernelEmitter, group: Size) -> None:
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         def update(point: Point) -> None:
             def write(state: State) -> State:
-                value = body.evaluate(store.value, point)
+                value = emitter.evaluate(store.value, point)
                 if kind != "assign":
-                    value = combine(body, kind, body.evaluate(store.target, point), value)
-                body.write(store.target, value, point)
+                    value = combine(emitter, kind, emitter.evaluate(store.target, point), value)
+                emitter.write(store.target, value, point)
                 return state
 
-            body.loops.branch(body.evaluate(valid, point).value, (), write)
+            emitter.loops.if_then(emitter.evaluate(valid, point).value, (), write)
 
         def visit(point: Point) -> None:
-            body.loops.each(0, updates, lambda n: update(point.within(kernel.reduction_axes, n)))
+            emitter.loops.for_each(
+                0, updates, lambda n: update(point.within(kernel.reduction_axes, n))
+            )
 
-        division.visit(body, group, visit)
+        division.visit(emitter, workgroup, visit)
 
-    return Launch.of(kernel, division.groups, emit)
+    return Launch.of(kernel, division.workgroup_count, emit)

@@ -24,7 +24,7 @@ def launches(
     schedule: str, kernels: Sequence[Kernel], results: Sequence[MemRef], target: Target
 ) -> list[Launch]:
     if not kernels:  # The results are empty, but IREE wants them to come from a launch.
-        return [Launch(1, lambda body, group: None, (), results)]
+        return [Launch(1, lambda emitter, workgroup: None, (), results)]
     if schedule == ATTENTION and (attention := as_attention(kernels, target)) is not None:
         return attention_launches(attention, target)
     return [launch for kernel in kernels for launch in _launches(kernel, target)]

@@ -36,7 +36,7 @@ _WEIGHT = 8
 
 def sort_launches(kernel: Kernel, target: Target) -> list[Launch]:
     sort = _Sort.of(kernel, target)
-    # For a symbolic length, the launches that do not apply get no groups.
+    # For a symbolic length, the launches that do not apply get no workgroups.
     is_long = _is_positive(sort.length - _SHORT_ROW)
     short = [] if is_long == 1 else [_short_rows(sort, 1 - is_long)]
     return short if is_long == 0 else [*short, *_LongRows(sort, is_long).launches()]
@@ -97,7 +97,7 @@ class _Sort:
 
     def _each_vector(
         self,
-        body: KernelEmitter,
+        emitter: KernelEmitter,
         row: Point,
         first: Size,
         stop: Size,
@@ -113,22 +113,23 @@ class _Sort:
             visit(point, whole * width)
             return state
 
-        body.loops.each(first // width, sizes.minimum(stop // width, whole), visit_whole)
-        body.loops.when_positive(
-            stop - self.length, lambda: fold_tail(body, row, self.variable, width, (), visit_tail)
+        emitter.loops.for_each(first // width, sizes.minimum(stop // width, whole), visit_whole)
+        emitter.loops.when_positive(
+            stop - self.length,
+            lambda: fold_tail(emitter, row, self.variable, width, (), visit_tail),
         )
 
     def sort(self, merger: Merger, row: Point, base: Size, first: Size, stop: Size) -> None:
         """Leaves a piece of a row sorted in the merger's copy 0, where the row starts at `base`."""
-        body, passes = merger.body, merger.passes(stop - first)
+        emitter, passes = merger.emitter, merger.passes(stop - first)
 
         def visit(point: Point, place: Size) -> None:
-            items: Items = [body.vector(part, point) for part in self.parts]
+            items: Items = [emitter.vector(part, point) for part in self.parts]
             if point.count is not None:
                 items = merger.padded(items, point.count)
             merger.store(passes % 2, base + place, networks.sort(items))
 
-        self._each_vector(body, row, first, stop, visit)
+        self._each_vector(emitter, row, first, stop, visit)
         merger.merge_all(base + first, stop - first, passes)
 
     def finish(
@@ -140,9 +141,9 @@ class _Sort:
             items = merger.load(copy, base + place, self.width)
             point.known.update(zip(self.sorted_parts, items, strict=True))
             for store in self.kernel.stores:
-                merger.body.store(store, point)
+                merger.emitter.store(store, point)
 
-        self._each_vector(merger.body, row, first, stop, visit)
+        self._each_vector(merger.emitter, row, first, stop, visit)
 
 
 def _signed(key: Term, dtype: DType) -> Term:
@@ -170,19 +171,19 @@ def _short_rows(sort: _Sort, applies: Size) -> Launch:
     half = stop if isinstance(stop, int) else _SHORT_ROW
     division = Tiling(sort.kernel.parallel_axes, weight=_WEIGHT * stop)
 
-    def emit(body: KernelEmitter, group: Size) -> None:
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         buffers = [
-            body.memory.allocate("items", p.dtype, 2 * half + sort.width) for p in sort.parts
+            emitter.memory.allocate("items", p.dtype, 2 * half + sort.width) for p in sort.parts
         ]
-        merger = Merger(body, buffers, half, sort.width)
+        merger = Merger(emitter, buffers, half, sort.width)
 
         def visit(row: Point) -> None:
             sort.sort(merger, row, 0, 0, stop)
             sort.finish(merger, 0, row, 0, 0, stop)
 
-        division.visit(body, group, visit)
+        division.visit(emitter, workgroup, visit)
 
-    return Launch(applies * division.groups, emit, sort.reads, sort.kernel.writes)
+    return Launch(applies * division.workgroup_count, emit, sort.reads, sort.kernel.writes)
 
 
 class _LongRows:
@@ -194,7 +195,7 @@ class _LongRows:
         self._half = self._rows * self._length
         size = 2 * self._half + sort.width
         self._buffers = [MemRef("items", part.dtype, size) for part in sort.parts]
-        # A piece is a whole number of the spans that one group merges.
+        # A piece is a whole number of the spans that one workgroup merges.
         is_cut = not sizes.is_nonnegative(count(sort.kernel.parallel_axes) - (1 << _MERGES))
         self._merges = _MERGES if is_cut else 0
         self._piece = sizes.maximum(sizes.ceildiv(self._length, GRAIN << self._merges), 1) * GRAIN
@@ -233,15 +234,15 @@ class _LongRows:
         reads: Sequence[MemRef],
         writes: Sequence[MemRef],
     ) -> Launch:
-        """A group for each `span` of each row."""
+        """A workgroup for each `span` of each row."""
         spans = sizes.ceildiv(self._length, span)
 
-        def emit(body: KernelEmitter, group: Size) -> None:
-            named = body.loops.named
+        def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+            named = emitter.loops.named
             width = self._sort.width
-            row, first = named(group // spans), named(group % spans * span // width) * width
+            row, first = named(workgroup // spans), named(workgroup % spans * span // width) * width
             stop = named(sizes.minimum(first + span, self._length) // width) * width
-            merger = Merger(body, self._buffers, self._half, width)
+            merger = Merger(emitter, self._buffers, self._half, width)
             point = Point().within(self._sort.kernel.parallel_axes, row)
             visit(merger, point, row * self._length, first, stop)
 

@@ -1,4 +1,4 @@
-"""Divides a loop nest among groups, and a loop into vectors."""
+"""Divides a loop nest among workgroups, and a loop into vectors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, stride_of
 from fusion_mlir.kernels.versioning import Case, common_cases
 
-# The elements that one group works on. It is fixed, so results do not depend on the core count.
+# The elements that one workgroup works on. It is fixed, so results do not depend on the core count.
 GRAIN = 1 << 14
 
 
@@ -44,17 +44,17 @@ def can_overlap(kernel: Kernel, variable: Symbol) -> bool:
     return regular and set(kernel.reads).isdisjoint(kernel.writes)
 
 
-def _suits(body: KernelEmitter, case: Case, point: Point) -> VectorValue:
+def _suits(emitter: KernelEmitter, case: Case, point: Point) -> VectorValue:
     tests = []
     for margin in case.margins:
-        uniform, varying = body.indices.split(point.resolve(margin))
+        uniform, varying = emitter.indices.split(point.resolve(margin))
         least = uniform + min(vectors.lane_offsets(varying, point.width) or [0])
-        tests.append(body.indices.nonnegative(least, 1))
-    return functools.reduce(functools.partial(body.apply, "and"), tests)
+        tests.append(emitter.indices.nonnegative(least, 1))
+    return functools.reduce(functools.partial(emitter.apply, "and"), tests)
 
 
 def fold_tail(
-    body: KernelEmitter,
+    emitter: KernelEmitter,
     point: Point,
     variable: Symbol,
     width: int,
@@ -65,12 +65,12 @@ def fold_tail(
     length = point.resolve(extent(variable))
     left = length % width
     tail = point.along(variable, length // width * width, width, left)
-    return body.loops.if_positive(left, state, lambda state: step(tail, state))
+    return emitter.loops.if_positive(left, state, lambda state: step(tail, state))
 
 
 @attrs.frozen
 class Tiling:
-    """Each group takes some rows, the points of `outer`, or a piece of one long row.
+    """Each workgroup takes some rows, the points of `outer`, or a piece of one long row.
 
     A row runs along `inner` in vectors. `weight` is the number of elements behind each point. With
     `overlap`, a row's last vector may repeat elements in place of having a mask.
@@ -91,30 +91,32 @@ class Tiling:
         return sizes.ceildiv(self._length, self.width)
 
     @property
-    def _vectors_per_group(self) -> Size:
+    def _vectors_per_workgroup(self) -> Size:
         return sizes.maximum(GRAIN // sizes.maximum(self.weight * self.width, 1), 1)
 
     @property
     def _pieces(self) -> Size:
-        return sizes.ceildiv(self._vectors, self._vectors_per_group)
+        return sizes.ceildiv(self._vectors, self._vectors_per_workgroup)
 
     @property
-    def _rows_per_group(self) -> Size:
-        return sizes.maximum(self._vectors_per_group // sizes.maximum(self._vectors, 1), 1)
+    def _rows_per_workgroup(self) -> Size:
+        return sizes.maximum(self._vectors_per_workgroup // sizes.maximum(self._vectors, 1), 1)
 
     @property
-    def groups(self) -> Size:
-        return sizes.ceildiv(indices.count(self.outer), self._rows_per_group) * self._pieces
+    def workgroup_count(self) -> Size:
+        return sizes.ceildiv(indices.count(self.outer), self._rows_per_workgroup) * self._pieces
 
-    def visit(self, body: KernelEmitter, group: Size, visit: Callable[[Point], object]) -> None:
-        named = body.loops.named
+    def visit(
+        self, emitter: KernelEmitter, workgroup: Size, visit: Callable[[Point], object]
+    ) -> None:
+        named = emitter.loops.named
         rows, pieces, share = (
             indices.count(self.outer),
             named(self._pieces),
-            named(self._rows_per_group),
+            named(self._rows_per_workgroup),
         )
-        first = group // pieces * share
-        piece = group % pieces
+        first = workgroup // pieces * share
+        piece = workgroup % pieces
         stop = first + 1 if share == 1 else sizes.minimum(first + share, rows)
 
         def visit_row(row: Size) -> None:
@@ -122,14 +124,14 @@ class Tiling:
             if self.inner is None:
                 visit(point)
             else:
-                self._visit_piece(body, point, self.inner, piece, pieces, visit)
+                self._visit_piece(emitter, point, self.inner, piece, pieces, visit)
 
-        body.loops.each(first, stop, visit_row)
+        emitter.loops.for_each(first, stop, visit_row)
 
     def visit_by_cases(
         self,
-        body: KernelEmitter,
-        group: Size,
+        emitter: KernelEmitter,
+        workgroup: Size,
         kernel: Kernel,
         visit: Callable[[Kernel, Point], object],
     ) -> None:
@@ -139,18 +141,18 @@ class Tiling:
             if not cases or point.count is not None:
                 visit(kernel, point)
                 return
-            body.loops.either(
-                _suits(body, cases[0], point).value,
+            emitter.loops.if_else(
+                _suits(emitter, cases[0], point).value,
                 lambda: visit(cases[0].kernel, point.at({})),
                 lambda: visit_first(cases[1:], point),
             )
 
         cases = [] if self.inner is None else common_cases(kernel, self.inner)
-        self.visit(body, group, functools.partial(visit_first, cases))
+        self.visit(emitter, workgroup, functools.partial(visit_first, cases))
 
     def _visit_piece(
         self,
-        body: KernelEmitter,
+        emitter: KernelEmitter,
         point: Point,
         inner: Symbol,
         piece: Size,
@@ -170,9 +172,11 @@ class Tiling:
             visit(tail)
             return state
 
-        body.loops.each(piece * share, sizes.minimum((piece + 1) * share, whole), visit_vector)
+        emitter.loops.for_each(
+            piece * share, sizes.minimum((piece + 1) * share, whole), visit_vector
+        )
         if not overlap and length % width != 0:
             is_last = piece - pieces + 2
-            body.loops.when_positive(
-                is_last, lambda: fold_tail(body, point, inner, width, (), visit_tail)
+            emitter.loops.when_positive(
+                is_last, lambda: fold_tail(emitter, point, inner, width, (), visit_tail)
             )

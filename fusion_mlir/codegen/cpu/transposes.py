@@ -42,8 +42,8 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
     others = [variable for variable in kernel.parallel_axes[:-1] if variable != across]
     division = Tiling([*others, down, along], weight=height * length)
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        tiles = [body.memory.allocate("tile", load.dtype, height * length) for load in loads]
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        tiles = [emitter.memory.allocate("tile", load.dtype, height * length) for load in loads]
 
         def visit_tile(point: Point) -> None:
             top, left = point.resolve(down.expr) * height, point.resolve(along.expr) * length
@@ -55,26 +55,26 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
             staged: dict[Term, Term] = {}
             for load, tile in zip(loads, tiles, strict=True):
                 staged[load] = place = terms.load(tile, address)
-                square = _Square(body, point, load, place, across, inner, width)
+                square = _Square(emitter, point, load, place, across, inner, width)
                 square.turn_all(top, rows, left, columns)
             turned = kernel.rewritten(replaced=staged)
 
             def visit(row: Size, first: Size, count: Size | None) -> None:
                 at = point.at({across: top + row}).along(inner, left + first, width, count)
                 for store in turned.stores:
-                    body.store(store, at)
+                    emitter.store(store, at)
 
             def visit_row(row: Size) -> None:
-                body.loops.each(0, columns // width, lambda n: visit(row, n * width, None))
+                emitter.loops.for_each(0, columns // width, lambda n: visit(row, n * width, None))
                 if extent(inner) % width != 0:
                     rest = columns % width
-                    body.loops.when_positive(rest, lambda: visit(row, columns - rest, rest))
+                    emitter.loops.when_positive(rest, lambda: visit(row, columns - rest, rest))
 
-            body.loops.each(0, rows, visit_row)
+            emitter.loops.for_each(0, rows, visit_row)
 
-        division.visit(body, group, visit_tile)
+        division.visit(emitter, workgroup, visit_tile)
 
-    return Launch.of(kernel, division.groups, emit)
+    return Launch.of(kernel, division.workgroup_count, emit)
 
 
 def _clipped(length: Size, start: Size, side: int) -> Size:
@@ -85,7 +85,7 @@ def _clipped(length: Size, start: Size, side: int) -> Size:
 class _Square:
     """Copies `load` to `place` in squares of `width` vectors, each turned in registers."""
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     point: Point
     load: Load
     place: Load
@@ -94,20 +94,22 @@ class _Square:
     width: int
 
     def turn_all(self, top: Size, rows: Size, left: Size, columns: Size) -> None:
-        width, loops = self.width, self.body.loops
+        width, loops = self.width, self.emitter.loops
 
         def turn_strip(strip: Size) -> None:
             first = left + strip * width
-            loops.each(0, sizes.ceildiv(rows, width), lambda n: self._turn(top + n * width, first))
+            loops.for_each(
+                0, sizes.ceildiv(rows, width), lambda n: self._turn(top + n * width, first)
+            )
 
-        loops.each(0, sizes.ceildiv(columns, width), turn_strip)
+        loops.for_each(0, sizes.ceildiv(columns, width), turn_strip)
 
     def _turn(self, top: Size, left: Size) -> None:
-        body, width = self.body, self.width
+        emitter, width = self.emitter, self.width
         ragged = any(extent(variable) % width != 0 for variable in (self.across, self.inner))
         load = attrs.evolve(self.load, maybe_out_of_bounds=self.load.maybe_out_of_bounds or ragged)
         columns = [self.point.at({self.inner: left + n}) for n in range(width)]
-        read = [body.vector(load, column.along(self.across, top, width)) for column in columns]
+        read = [emitter.vector(load, column.along(self.across, top, width)) for column in columns]
         for number, row in enumerate(vectors.transposed(read)):
             at = self.point.at({self.across: top + number}).along(self.inner, left, width)
-            body.write(self.place, row, at)
+            emitter.write(self.place, row, at)

@@ -1,4 +1,4 @@
-"""The attention schedule: a thread holds one query and its result, and the group shares the keys.
+"""The attention schedule: one query per thread, with keys and values in shared memory.
 
 Whenever a row's peak rises, what has been summed under the old one is scaled down.
 """
@@ -21,7 +21,7 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels.indices import count, estimate, extent
-from fusion_mlir.kernels.online_softmax import Stream
+from fusion_mlir.kernels.online_softmax import OnlineAttention
 from fusion_mlir.kernels.terms import EXP_NONPOSITIVE, Term
 from fusion_mlir.targets import Target
 
@@ -29,64 +29,64 @@ from fusion_mlir.targets import Target
 _STEP, _SLAB = 4, 32
 
 
-def group_count(stream: Stream, height: int) -> Size:
-    return count(stream.scoring.batch) * sizes.ceildiv(extent(stream.scoring.row), height)
+def workgroup_count(online: OnlineAttention, height: int) -> Size:
+    return count(online.scoring.batch) * sizes.ceildiv(extent(online.scoring.row), height)
 
 
-def locate_rows(stream: Stream, height: int, group: Size) -> tuple[Point, Size]:
-    """A group's place in the batch, and its first row."""
-    down = Symbol("#down", sizes.ceildiv(extent(stream.scoring.row), height))
-    point = Point().within([*stream.scoring.batch, down], group)
+def locate_rows(online: OnlineAttention, height: int, workgroup: Size) -> tuple[Point, Size]:
+    """A workgroup's place in the batch, and its first row."""
+    down = Symbol("#down", sizes.ceildiv(extent(online.scoring.row), height))
+    point = Point().within([*online.scoring.batch, down], workgroup)
     return point, point.resolve(down.expr) * height
 
 
 def logits(
-    body: KernelEmitter, stream: Stream, row: Point, key: Size, scores: VectorValue
+    emitter: KernelEmitter, online: OnlineAttention, row: Point, key: Size, scores: VectorValue
 ) -> list[VectorValue]:
     """The logits of consecutive keys. Beyond the last key they have no weight."""
-    variable, width = stream.scoring.column, scores.width
-    place = clamped(body, key // width, extent(variable) // width) * width
+    variable, width = online.scoring.column, scores.width
+    place = clamped(emitter, key // width, extent(variable) // width) * width
     point = row.along(variable, place, width)
-    point.known[stream.scoring.reduction] = scores
-    found = body.vector(stream.softmax.logit, point).view(stream.dtype)
+    point.known[online.scoring.reduction] = scores
+    found = emitter.vector(online.softmax.logit, point).view(online.dtype)
     if sizes.is_less(key, extent(variable)):
         return threads.apart(found)
-    real = body.indices.nonnegative(extent(variable) - 1 - key, 1)
+    real = emitter.indices.nonnegative(extent(variable) - 1 - key, 1)
     return [lanes.select(real, x, -float("inf")) for x in threads.apart(found)]
 
 
-def divisor(body: KernelEmitter, stream: Stream, total: VectorValue) -> VectorValue:
-    if stream.softmax.least_total > 0:
-        total = lanes.at_least(total, stream.softmax.least_total)
-    keys = extent(stream.scoring.column)
+def divisor(emitter: KernelEmitter, online: OnlineAttention, total: VectorValue) -> VectorValue:
+    if online.softmax.least_total > 0:
+        total = lanes.at_least(total, online.softmax.least_total)
+    keys = extent(online.scoring.column)
     if sizes.is_less(0, keys):
         return total
-    return lanes.select(body.indices.nonnegative(keys - 1, 1), total, 1)
+    return lanes.select(emitter.indices.nonnegative(keys - 1, 1), total, 1)
 
 
-def attention_launch(stream: Stream, target: Target) -> Launch:
-    size = 64 if estimate(extent(stream.scoring.row)) <= 64 else 128
-    width, slab = ACCESS_BYTES // stream.dtype.itemsize, _SLAB
-    if target.kind != "cuda" or any(length % width for length in stream.head_sizes):
+def attention_launch(online: OnlineAttention, target: Target) -> Launch:
+    size = 64 if estimate(extent(online.scoring.row)) <= 64 else 128
+    width, slab = ACCESS_BYTES // online.dtype.itemsize, _SLAB
+    if target.kind != "cuda" or any(length % width for length in online.head_sizes):
         width = 1
-    while slab * sum(stream.head_sizes) * stream.dtype.itemsize > threads.shared_bytes(target):
+    while slab * sum(online.head_sizes) * online.dtype.itemsize > threads.shared_bytes(target):
         slab //= 2
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        point, top = locate_rows(stream, size, group)
-        thread = threads.thread_number(body, size)
-        _Query(body, stream, point, thread, size, width, slab).emit(top + thread)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        point, top = locate_rows(online, size, workgroup)
+        thread = threads.thread_number(emitter, size)
+        _Query(emitter, online, point, thread, size, width, slab).emit(top + thread)
 
-    reads = stream.reads([stream.query, stream.key, stream.value])
-    return Launch(group_count(stream, size), emit, reads, stream.mixing.kernel.writes, size)
+    reads = online.reads([online.query, online.key, online.value])
+    return Launch(workgroup_count(online, size), emit, reads, online.mixing.kernel.writes, size)
 
 
 @attrs.frozen
 class _Query:
     """One of `size` threads. It holds its vectors in runs of `width` elements."""
 
-    body: KernelEmitter
-    stream: Stream
+    emitter: KernelEmitter
+    online: OnlineAttention
     point: Point
     thread: Size
     size: int
@@ -94,69 +94,70 @@ class _Query:
     slab: int
 
     def emit(self, number: Size) -> None:
-        body, stream, width, slab = self.body, self.stream, self.width, self.slab
-        scoring, mixing, (depth, features) = stream.scoring, stream.mixing, stream.head_sizes
-        row = self.point.at({scoring.row: clamped(body, number, extent(scoring.row))})
+        emitter, online, width, slab = self.emitter, self.online, self.width, self.slab
+        scoring, mixing, (depth, features) = online.scoring, online.mixing, online.head_sizes
+        row = self.point.at({scoring.row: clamped(emitter, number, extent(scoring.row))})
         runs = range(0, depth, width)
-        query = [body.vector(stream.query, row.along(stream.depth, n, width)) for n in runs]
-        keys, values = (Shared.of(body, stream.dtype, slab * n) for n in (depth, features))
+        query = [emitter.vector(online.query, row.along(online.depth, n, width)) for n in runs]
+        keys, values = (Shared.of(emitter, online.dtype, slab * n) for n in (depth, features))
 
         def score(key: Size) -> VectorValue:
             parts = [keys.get(key * depth + n, width) for n in runs]
             return functools.reduce(VectorValue.__add__, threads.apart(self._dot(query, parts)))
 
         def take_slab(counter: Size, state: State) -> State:
-            threads.barrier(body)  # The last slab may still be read.
-            self._share(keys, stream.key, stream.depth, depth, counter * slab)
-            self._share(values, stream.value, mixing.column, features, counter * slab)
-            threads.barrier(body)
+            threads.barrier(emitter)  # The last slab may still be read.
+            self._share(keys, online.key, online.depth, depth, counter * slab)
+            self._share(values, online.value, mixing.column, features, counter * slab)
+            threads.barrier(emitter)
 
             def take_step(step: Size, state: State) -> State:
                 own = [step * _STEP + n for n in range(_STEP)]
-                found = [logits(body, stream, row, counter * slab + n, score(n))[0] for n in own]
+                found = [logits(emitter, online, row, counter * slab + n, score(n))[0] for n in own]
                 return self._mix(state, found, values, own)
 
-            return body.loops.fold(0, slab // _STEP, state, take_step)
+            return emitter.loops.for_loop(0, slab // _STEP, state, take_step)
 
-        start = [body.constant(n, stream.dtype, 1) for n in (stream.softmax.least_peak, 0)]
-        start += [body.constant(0, stream.dtype, width)] * (features // width)
+        start = [emitter.constant(n, online.dtype, 1) for n in (online.softmax.least_peak, 0)]
+        start += [emitter.constant(0, online.dtype, width)] * (features // width)
         slabs = sizes.ceildiv(extent(scoring.column), slab)
-        _, total, *sums = body.loops.fold(0, slabs, start, take_slab)
-        total = body.splat(divisor(body, stream, total), width)
+        _, total, *sums = emitter.loops.for_loop(0, slabs, start, take_slab)
+        total = emitter.splat(divisor(emitter, online, total), width)
 
         def finish(run: Size, sums: State) -> State:
-            mixed = body.apply("div", sums[0], total)
-            contractions.finish_vector(body, mixing, self.point, number, run * width, mixed)
+            mixed = emitter.apply("div", sums[0], total)
+            contractions.finish_vector(emitter, mixing, self.point, number, run * width, mixed)
             return [*sums[1:], sums[-1]]
 
-        body.loops.fold(0, len(sums), sums, finish)
+        emitter.loops.for_loop(0, len(sums), sums, finish)
 
     def _dot(self, left: Sequence[VectorValue], right: Sequence[VectorValue]) -> VectorValue:
         total = left[0] * right[0]
         for x, y in zip(left[1:], right[1:], strict=True):
-            total = self.body.arithmetic.multiply_add(x, y, total)
+            total = self.emitter.arithmetic.multiply_add(x, y, total)
         return total
 
     def _share(self, shared: Shared, term: Term, inner: Symbol, length: int, first: Size) -> None:
         """Brings a slab of keys or values to shared memory, with zeros beyond the last."""
-        body, variable, found = self.body, self.stream.scoring.column, {}
+        emitter, variable, found = self.emitter, self.online.scoring.column, {}
         for start in range(0, self.slab * length, self.size):
             place = (start + self.thread) % (self.slab * length)
             key = first + place // length
-            at = {variable: clamped(body, key, extent(variable)), inner: place % length}
-            real = body.indices.nonnegative(extent(variable) - 1 - key, 1)
-            found[place] = lanes.select(real, body.evaluate(term, self.point.at(at)), 0)
+            at = {variable: clamped(emitter, key, extent(variable)), inner: place % length}
+            real = emitter.indices.nonnegative(extent(variable) - 1 - key, 1)
+            found[place] = lanes.select(real, emitter.evaluate(term, self.point.at(at)), 0)
         for place, x in found.items():
             shared.put(place, x)
 
     def _mix(self, state: State, found: State, values: Shared, keys: Sequence[Size]) -> State:
-        body, width, (_, features) = self.body, self.width, self.stream.head_sizes
+        emitter, width, (_, features) = self.emitter, self.width, self.online.head_sizes
         old_peak, total, *sums = state
         peak = functools.reduce(lanes.at_least, found, old_peak)
         shrink, *weights = (
-            body.apply(EXP_NONPOSITIVE, body.apply("sub", x, peak)) for x in (old_peak, *found)
+            emitter.apply(EXP_NONPOSITIVE, emitter.apply("sub", x, peak))
+            for x in (old_peak, *found)
         )
-        add = body.arithmetic.multiply_add
+        add = emitter.arithmetic.multiply_add
         total = add(total, shrink, functools.reduce(VectorValue.__add__, weights))
         shrink, *weights = (lanes.splat(x, width) for x in (shrink, *weights))
         parts = (

@@ -50,14 +50,14 @@ def tile_count(contraction: Contraction, height: int, width: int) -> Size:
 
 
 def locate_tile(
-    contraction: Contraction, height: int, width: int, group: Size
+    contraction: Contraction, height: int, width: int, workgroup: Size
 ) -> tuple[Point, Size, Size]:
-    """A group's place in the batch, and its tile's first row and column."""
+    """A workgroup's place in the batch, and its tile's first row and column."""
     down = sizes.ceildiv(extent(contraction.row), height)
     band = _BAND if sizes.exact_quotient(down, _BAND) is not None else 1
     across = Symbol("#across", sizes.ceildiv(extent(contraction.column), width))
     bands, within = Symbol("#band", down // band), Symbol("#within", band)
-    point = Point().within([*contraction.batch, bands, across, within], group)
+    point = Point().within([*contraction.batch, bands, across, within], workgroup)
     top = point.resolve(bands.expr * band + within.expr) * height
     return point, top, point.resolve(across.expr) * width
 
@@ -108,17 +108,17 @@ def contraction_launch(contraction: Contraction, target: Target) -> Launch:
     is_ragged = sizes.exact_quotient(extent(contraction.column), width) is None
     run = 1 if is_ragged and estimate(extent(depth)) <= _SHALLOW else width
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        thread = threads.thread_number(body, size)
-        point, top, left = locate_tile(contraction, down.length, across.length, group)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        thread = threads.thread_number(emitter, size)
+        point, top, left = locate_tile(contraction, down.length, across.length, workgroup)
         corners = {contraction.row: top, contraction.column: left}
         stages = [
-            _Stage(body, term, variable, depth, corners[variable], side.length, slab, along)
+            _Stage(emitter, term, variable, depth, corners[variable], side.length, slab, along)
             for term, (_, variable, side, along) in zip(merged, staged, strict=True)
         ]
         for stage in stages:
             stage.divide(thread, size, target)
-        tile = _Tile(body, contraction, stages, down, across, width, run, thread, point)
+        tile = _ThreadTile(emitter, contraction, stages, down, across, width, run, thread, point)
         tile.finish(tile.sums(slab), top, left)
 
     return Launch.of(kernel, tile_count(contraction, down.length, across.length), emit, size)
@@ -132,7 +132,7 @@ class _Stage:
 
     def __init__(
         self,
-        body: KernelEmitter,
+        emitter: KernelEmitter,
         term: Term,
         variable: Symbol,
         depth: Symbol,
@@ -142,9 +142,9 @@ class _Stage:
         along_depth: bool,
     ) -> None:
         self.term, self.variable = term, variable
-        self._body, self._depth, self._first = body, depth, first
+        self._emitter, self._depth, self._first = emitter, depth, first
         self._length, self._slab, self._along_depth = length, slab, along_depth
-        self._shared = Shared.of(body, term.dtype, 2 * slab * (length + _PADDING))
+        self._shared = Shared.of(emitter, term.dtype, 2 * slab * (length + _PADDING))
         self._width = 1
         self._items: list[tuple[Size, Size]] = []
 
@@ -167,9 +167,9 @@ class _Stage:
             for variable, position in wanted.items():
                 step = self._width if variable == fast else 1
                 limit = point.resolve(extent(variable)) // step
-                wanted[variable] = clamped(self._body, position // step, limit) * step
+                wanted[variable] = clamped(self._emitter, position // step, limit) * step
             at = point.at(wanted).along(fast, wanted[fast], self._width)
-            found.append(self._body.vector(self.term, at))
+            found.append(self._emitter.vector(self.term, at))
         return found
 
     def _address(self, number: Size, layer: Size, place: Size) -> Size:
@@ -188,10 +188,10 @@ class _Stage:
 
 
 @attrs.frozen
-class _Tile:
+class _ThreadTile:
     """One thread's part of a tile: runs of `height` rows and `width` columns, among the others'."""
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     contraction: Contraction
     stages: Sequence[_Stage]
     down: _Side
@@ -218,8 +218,8 @@ class _Tile:
         return [own + n for n in range(0, self.across.length, self.across.threads * self.width)]
 
     def sums(self, slab: int) -> State:
-        body, [depth] = self.body, self.contraction.kernel.reduction_axes
-        combiner = Combiner(body, self.contraction.reduction, self.width)
+        emitter, [depth] = self.emitter, self.contraction.kernel.reduction_axes
+        combiner = Combiner(emitter, self.contraction.reduction, self.width)
         zeros = [*combiner.start()] * (self.down.share * len(self._columns))
         length = self.point.resolve(extent(depth))
 
@@ -230,7 +230,7 @@ class _Tile:
             left = iter(fetched)
             for stage in self.stages:
                 stage.put(number, list(itertools.islice(left, len(stage))))
-            threads.barrier(body)
+            threads.barrier(emitter)
 
         def add_layer(number: Size, layer: Size, sums: State) -> State:
             at = attrs.evolve(self.point.at({depth: number * slab + layer}), width=self.width)
@@ -241,12 +241,14 @@ class _Tile:
             ]
 
         def add_layers(number: Size, layers: Size, sums: State) -> State:
-            return body.loops.fold(0, layers, sums, lambda n, sums: add_layer(number, n, sums))
+            return emitter.loops.for_loop(
+                0, layers, sums, lambda n, sums: add_layer(number, n, sums)
+            )
 
         def add_slab(number: Size, state: State) -> State:
             sums = state[: len(zeros)]
             put(number, state[len(zeros) :])
-            ahead = fetch(clamped(body, number + 1, sizes.ceildiv(length, slab)))
+            ahead = fetch(clamped(emitter, number + 1, sizes.ceildiv(length, slab)))
             if self.across.share < 8:
                 return [*add_layers(number, slab, sums), *ahead]
             for layer in range(slab):  # Compilers leave a loop of this size as it is.
@@ -254,10 +256,10 @@ class _Tile:
             return [*sums, *ahead]
 
         first = fetch(0)
-        if body.arithmetic.machine.target.kind == "cuda":
+        if emitter.arithmetic.machine.target.kind == "cuda":
             # Where every round's values are loads, LLVM moves them into the round that uses them.
             first = [ptx.opaque(x) if x.dtype in FLOATS else x for x in first]
-        state = body.loops.fold(0, length // slab, [*zeros, *first], add_slab)
+        state = emitter.loops.for_loop(0, length // slab, [*zeros, *first], add_slab)
         if length % slab == 0:
             return state[: len(zeros)]
         put(length // slab, state[len(zeros) :])
@@ -286,14 +288,14 @@ class _Tile:
         def finish_row(number: Size, sums: State) -> State:
             for column, total in zip(columns, sums, strict=False):
                 place = top + self._row(number), left + column
-                finish_vector(self.body, self.contraction, self.point, *place, total)
+                finish_vector(self.emitter, self.contraction, self.point, *place, total)
             return [*sums[len(columns) :], *sums[-len(columns) :]]
 
-        self.body.loops.fold(0, self.down.share, sums, finish_row)
+        self.emitter.loops.for_loop(0, self.down.share, sums, finish_row)
 
 
 def finish_vector(
-    body: KernelEmitter,
+    emitter: KernelEmitter,
     contraction: Contraction,
     point: Point,
     row: Size,
@@ -311,6 +313,6 @@ def finish_vector(
     def finish() -> None:
         at = point.at(place).along(fast, place[fast], sums.width, None if is_whole else left[fast])
         at.known[contraction.reduction] = sums
-        threads.store_if(body, [1], contraction.kernel.stores, at)
+        threads.store_if(emitter, [1], contraction.kernel.stores, at)
 
-    body.loops.when_positive(sizes.minimum(*left.values()), finish)
+    emitter.loops.when_positive(sizes.minimum(*left.values()), finish)

@@ -9,7 +9,7 @@ import attrs
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import ptx
-from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, Tile
+from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, SwizzledTile
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, gpu_memory, is_aligned_run
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.ir import dtypes, sizes
@@ -45,12 +45,12 @@ class Feed:
     depth: Symbol
     along_depth: bool
 
-    def tile(self, start: Size) -> Tile:
-        return Tile(start, self.along_depth)
+    def tile(self, start: Size) -> SwizzledTile:
+        return SwizzledTile(start, self.along_depth)
 
     def copy(
         self,
-        body: KernelEmitter,
+        emitter: KernelEmitter,
         point: Point,
         start: Size,
         corner: tuple[Size, Size],
@@ -59,32 +59,32 @@ class Feed:
         threads: int,
     ) -> None:
         """Starts to fill a tile of `length` rows or columns, from a place and layer on."""
-        tile, memory, per_line = self.tile(start), gpu_memory(body.memory), LINE // CHUNK
+        tile, memory, per_line = self.tile(start), gpu_memory(emitter.memory), LINE // CHUNK
         margins = [*self.margins, *(extent(v) - 1 - v.expr for v in (self.variable, self.depth))]
         for first in range(0, length, threads // per_line):
             line, chunk = first + thread // per_line, thread % per_line
             place, layer = tile.place_and_layer(line, chunk)
             at = point.at({self.variable: corner[0] + place, self.depth: corner[1] + layer})
-            real = _all_nonnegative(body, [at.resolve(margin) for margin in margins])
+            real = _all_nonnegative(emitter, [at.resolve(margin) for margin in margins])
             source = memory.byte_address(self.load.buffer, at.resolve(self.load.address))
             # Bytes that are not read become zeros.
-            read = lanes.select(real, body.constant(ACCESS_BYTES, INT32, 1), 0)
+            read = lanes.select(real, emitter.constant(ACCESS_BYTES, INT32, 1), 0)
             ptx.assembly(
                 f"cp.async.cg.shared.global [$0], [$1], {ACCESS_BYTES}, $2;",
                 [
-                    tile.address(body, line, chunk),
-                    body.indices.integers(source, 1, INT64).value,
+                    tile.address(emitter, line, chunk),
+                    emitter.indices.integers(source, 1, INT64).value,
                     read.value,
                 ],
             )
 
 
-def _all_nonnegative(body: KernelEmitter, margins: Sequence[Size]) -> VectorValue:
+def _all_nonnegative(emitter: KernelEmitter, margins: Sequence[Size]) -> VectorValue:
     """In 32 bits where that is safe: a convolution's many margins would hold up the products."""
-    holds = body.constant(True, dtypes.BOOL, 1)
+    holds = emitter.constant(True, dtypes.BOOL, 1)
     for margin in margins:
         if not sizes.is_nonnegative(margin):
-            holds &= body.indices.integers(margin, 1) >= 0
+            holds &= emitter.indices.integers(margin, 1) >= 0
     return holds
 
 

@@ -32,7 +32,7 @@ WARPGROUP = 4 * ptx.WARP
 
 
 @attrs.frozen
-class Tile:
+class SwizzledTile:
     """Rows or columns of an operand, `LINE` deep, from the byte address `start` on.
 
     If `along_depth`, each has a line. Else each layer has a line for every 64 of them.
@@ -51,11 +51,11 @@ class Tile:
             return line, chunk * CHUNK
         return line // LINE * LINE + chunk * CHUNK, line % LINE
 
-    def address(self, body: KernelEmitter, line: Size, chunk: Size) -> ir.Value:
-        sides = [body.loops.index(side) for side in (chunk, line % 8)]
-        moved = body.loops.hoisted(sides, lambda: arith.xori(*sides), ("xor", *sides))
-        place = self.start + line * LINE_BYTES + body.loops.name(moved, 8) * 16
-        return body.indices.integers(place, 1, INT32).value
+    def address(self, emitter: KernelEmitter, line: Size, chunk: Size) -> ir.Value:
+        sides = [emitter.loops.index(side) for side in (chunk, line % 8)]
+        moved = emitter.loops.hoisted(sides, lambda: arith.xori(*sides), ("xor", *sides))
+        place = self.start + line * LINE_BYTES + emitter.loops.name(moved, 8) * 16
+        return emitter.indices.integers(place, 1, INT32).value
 
 
 def type_name(dtype: DType) -> str:
@@ -76,14 +76,14 @@ def place_of_sum(number: int, lane: Size) -> tuple[Size, Size]:
 
 
 def load_square(
-    body: KernelEmitter, tile: Tile, place: Size, layer: Size, lane: Size
+    emitter: KernelEmitter, tile: SwizzledTile, place: Size, layer: Size, lane: Size
 ) -> list[ir.Value]:
     """A warp's registers for 16 rows or columns by 16 layers."""
     line, chunk = tile.line_and_chunk(place + lane // 8 % 2 * 8, layer + lane // 16 * 8)
     turned = "" if tile.along_depth else ".trans"
     return ptx.assembly(
         f"ldmatrix.sync.aligned.m8n8.x4{turned}.shared.b16 {_registers(0, 4)}, [$4];",
-        [tile.address(body, line + lane % 8, chunk)],
+        [tile.address(emitter, line + lane % 8, chunk)],
         results=[ir.IntegerType.get_signless(32)] * 4,
     )
 
@@ -101,21 +101,21 @@ def multiply_squares(
     return _sums([x for given, old in halves for x in ptx.assembly(text, given, updated=old)])
 
 
-def _descriptor(body: KernelEmitter, tile: Tile, place: Size, layer: int) -> ir.Value:
+def _descriptor(emitter: KernelEmitter, tile: SwizzledTile, place: Size, layer: int) -> ir.Value:
     line, chunk = tile.line_and_chunk(place, layer)
     between_blocks, between_periods, is_permuted = LINE * LINE_BYTES // 16, PERIOD // 16, 1
     layout = between_blocks << 16 | between_periods << 32 | is_permuted << 62
     start = (tile.start + line * LINE_BYTES) // 16 + chunk
     # Widened last, the upper half is a constant.
-    return (body.indices.integers(start, 1, dtypes.UINT32).convert(INT64) | layout).value
+    return (emitter.indices.integers(start, 1, dtypes.UINT32).convert(INT64) | layout).value
 
 
 def start_product(
-    body: KernelEmitter,
+    emitter: KernelEmitter,
     sums: State | int,
-    left: Tile | Sequence[ir.Value],
+    left: SwizzledTile | Sequence[ir.Value],
     top: Size,
-    right: Tile,
+    right: SwizzledTile,
     dtype: DType,
     depth: int = LINE,
 ) -> State:
@@ -125,13 +125,13 @@ def start_product(
     """
     fresh, old = (sums, []) if isinstance(sums, int) else (0, [x.value for x in sums])
     kind, count = type_name(dtype), fresh + len(old)
-    tiles = [side for side in (left, right) if isinstance(side, Tile)]
+    tiles = [side for side in (left, right) if isinstance(side, SwizzledTile)]
     turned = ", ".join(str(int(not tile.along_depth)) for tile in tiles)
     text, operands = ["wgmma.fence.sync.aligned;"], list[ir.Value]()
     for step, layer in enumerate(range(0, depth, STEP)):
         first = count + len(operands)
-        if isinstance(left, Tile):
-            operands, rows = [*operands, _descriptor(body, left, top, layer)], f"${first}"
+        if isinstance(left, SwizzledTile):
+            operands, rows = [*operands, _descriptor(emitter, left, top, layer)], f"${first}"
         else:
             operands, rows = [*operands, *left[4 * step : 4 * step + 4]], _registers(first, 4)
         text.append(
@@ -139,7 +139,7 @@ def start_product(
             f"{_registers(0, count)}, {rows}, ${count + len(operands)}, "
             f"{int(step > 0 or not fresh)}, 1, 1, {turned};"
         )
-        operands.append(_descriptor(body, right, 0, layer))
+        operands.append(_descriptor(emitter, right, 0, layer))
     text.append("wgmma.commit_group.sync.aligned;")
     results = [ir.F32Type.get()] * fresh
     return _sums(ptx.assembly(" ".join(text), operands, results=results, updated=old))
@@ -165,8 +165,8 @@ def paired(x: VectorValue, y: VectorValue) -> VectorValue:
     )
 
 
-def tile_space(body: KernelEmitter, size: int) -> tuple[Shared, Size]:
+def tile_space(emitter: KernelEmitter, size: int) -> tuple[Shared, Size]:
     """Shared memory with room for `size` bytes of tiles, and the address at which those start."""
-    shared = Shared.of(body, FLOAT32, (size + PERIOD) // 4)
-    start = gpu_memory(body.memory).byte_address(shared.buffer, 0)
+    shared = Shared.of(emitter, FLOAT32, (size + PERIOD) // 4)
+    start = gpu_memory(emitter.memory).byte_address(shared.buffer, 0)
     return shared, sizes.ceildiv(start, PERIOD) * PERIOD

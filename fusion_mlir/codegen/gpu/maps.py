@@ -48,25 +48,25 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
             repeats = max(1, min(8, _BYTES_IN_FLIGHT // (width * max(itemsize, 2))))
     size, items = threads.most_threads(target), length // width
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        thread = threads.thread_number(body, size)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        thread = threads.thread_number(emitter, size)
 
         def whole_vectors() -> None:
-            places = [(group * repeats + n) * size + thread for n in range(repeats)]
+            places = [(workgroup * repeats + n) * size + thread for n in range(repeats)]
             points = [
-                Point().along(variable, clamped(body, place, items) * width, width)
+                Point().along(variable, clamped(emitter, place, items) * width, width)
                 for place in places
             ]
-            threads.load_ahead(body, values, points)
+            threads.load_ahead(emitter, values, points)
             for place, point in zip(places, points, strict=True):
-                threads.store_if(body, [items - place], kernel.stores, point)
+                threads.store_if(emitter, [items - place], kernel.stores, point)
 
         def remainder() -> None:
             point = Point({variable: items * width + thread})
-            threads.store_if(body, [1], kernel.stores, point)
+            threads.store_if(emitter, [1], kernel.stores, point)
 
-        body.loops.when_positive(items, whole_vectors)
-        body.loops.when_positive(length % width - thread - group * size, remainder)
+        emitter.loops.when_positive(items, whole_vectors)
+        emitter.loops.when_positive(length % width - thread - workgroup * size, remainder)
 
     return Launch.of(kernel, sizes.ceildiv(length, size * repeats * width), emit, size)
 
@@ -91,14 +91,16 @@ def _transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
         *steps.values(),
     ]
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        thread, tile = threads.thread_number(body, size), Point().within(nest, group)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        thread, tile = threads.thread_number(emitter, size), Point().within(nest, workgroup)
 
         def vector(start: Size, slow: Symbol, fast: Symbol, width: int) -> _Vector:
             within = {slow: start // _TILE, fast: start % _TILE}
             at = {v: tile.resolve(steps[v].expr) * _TILE + n for v, n in within.items()}
-            first = clamped(body, at[fast] // width, extent(fast) // width) * width
-            point = tile.at({slow: clamped(body, at[slow], extent(slow))}).along(fast, first, width)
+            first = clamped(emitter, at[fast] // width, extent(fast) // width) * width
+            point = tile.at({slow: clamped(emitter, at[slow], extent(slow))}).along(
+                fast, first, width
+            )
             slot = within[across] * _STRIDE + within[inner]
             return _Vector(point, slot, [extent(v) - place for v, place in at.items()])
 
@@ -107,18 +109,18 @@ def _transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
             return [vector(first + thread * width, slow, fast, width) for first in firsts]
 
         read, written = vectors(inner, across, read_width), vectors(across, inner, write_width)
-        tiles = {load: Shared.of(body, load.dtype, _TILE * _STRIDE) for load in loads}
-        threads.load_ahead(body, loads, [each.point for each in read])
+        tiles = {load: Shared.of(emitter, load.dtype, _TILE * _STRIDE) for load in loads}
+        threads.load_ahead(emitter, loads, [each.point for each in read])
         for (load, shared), each in itertools.product(tiles.items(), read):
-            for lane, x in enumerate(threads.apart(body.vector(load, each.point))):
+            for lane, x in enumerate(threads.apart(emitter.vector(load, each.point))):
                 shared.put(each.slot + lane * _STRIDE, x)
-        threads.barrier(body)
+        threads.barrier(emitter)
         for (load, shared), each in itertools.product(tiles.items(), written):
             each.point.known[load] = shared.get(each.slot, write_width)
         values = [store.value for store in kernel.stores]
-        threads.load_ahead(body, values, [each.point for each in written])
+        threads.load_ahead(emitter, values, [each.point for each in written])
         for each in written:
-            threads.store_if(body, each.margins, kernel.stores, each.point)
+            threads.store_if(emitter, each.margins, kernel.stores, each.point)
 
     return Launch.of(kernel, count(nest), emit, size)
 

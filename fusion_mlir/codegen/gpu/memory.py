@@ -29,7 +29,7 @@ class GpuMemory(Memory):
     """No access moves out of its block, since a branch may be what keeps it in bounds."""
 
     def allocate(self, name: str, dtype: DType, size: int) -> MemRef:
-        """Memory that the threads of a group share."""
+        """Memory that the threads of a workgroup share."""
         buffer = MemRef(name, dtype, size, "stack")
         space = ir.Attribute.parse("#gpu.address_space<workgroup>")
         type_ = ir.MemRefType.get([size], lanes.storage_type(dtype), memory_space=space)
@@ -146,8 +146,8 @@ class GpuMemory(Memory):
         else:
             # The instruction flushes subnormals, which changes no sum with a term of this size.
             is_tiny = abs(x) < 2.0**-100
-            self._loops.branch(is_tiny.value, (), lambda _: exactly("addf"))
-            self._loops.branch((~is_tiny).value, (), quickly)
+            self._loops.if_then(is_tiny.value, (), lambda _: exactly("addf"))
+            self._loops.if_then((~is_tiny).value, (), quickly)
 
 
 def _alignment(buffer: MemRef, width: int) -> int:

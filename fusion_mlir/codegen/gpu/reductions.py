@@ -124,27 +124,27 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
         side_by_side = threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target)
     rows = count(kernel.parallel_axes) // side_by_side
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        member = Member(body, teams, target)
-        number = group * teams.count + member.team
-        point = Point().within(kernel.parallel_axes, clamped(body, number, rows) * side_by_side)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        member = Member(emitter, teams, target)
+        number = workgroup * teams.count + member.team
+        point = Point().within(kernel.parallel_axes, clamped(emitter, number, rows) * side_by_side)
         if side_by_side > 1:
             point = point.along(
                 kernel.parallel_axes[-1], point.bindings[kernel.parallel_axes[-1]], side_by_side
             )
-        _Row(body, kernel, member, teams.size, width, point, rows - number).emit()
+        _TeamReduction(emitter, kernel, member, teams.size, width, point, rows - number).emit()
 
     return Launch.of(kernel, sizes.ceildiv(rows, teams.count), emit, teams.threads)
 
 
 @attrs.define
-class _Row:
+class _TeamReduction:
     """A member's part in each pass over a row, which is a spare one unless `margin` is positive.
 
     Its vectors run along the row, `width` long, or across the neighbouring rows of `point`.
     """
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     kernel: Kernel
     member: Member
     team_size: int
@@ -165,7 +165,7 @@ class _Row:
         items = []
         for step in range(steps):
             place = (first + step) * self.team_size + self.member.rank
-            start = clamped(self.body, place, self._vectors) * self.width
+            start = clamped(self.emitter, place, self._vectors) * self.width
             point = self.point.along(self.kernel.reduction_axes[0], start, self.width)
             point = attrs.evolve(point, width=self._lanes)
             items.append((self._vectors - place, point))
@@ -190,7 +190,7 @@ class _Row:
                 for point in (self.point, *(point for _, point in resident or ())):
                     point.known.update(zip(reductions, results, strict=True))
         narrow = [store for store in kernel.stores if store not in wide]
-        threads.store_if(self.body, [self.margin, 1 - self.member.rank], narrow, self.point)
+        threads.store_if(self.emitter, [self.margin, 1 - self.member.rank], narrow, self.point)
 
     def _pass(
         self,
@@ -199,29 +199,29 @@ class _Row:
         steps: Size,
         resident: Sequence[tuple[Size, Point]] | None,
     ) -> State:
-        body = self.body
+        emitter = self.emitter
         combiners = Combiners(
-            body, reductions, self._lanes, in_blocks=not sizes.is_less(steps, _SHARE + 1)
+            emitter, reductions, self._lanes, in_blocks=not sizes.is_less(steps, _SHARE + 1)
         )
         roots = [*(x for each in reductions for x in each.operands), *(s.value for s in stores)]
 
         def take(items: Sequence[tuple[Size, Point]], state: State) -> State:
-            threads.load_ahead(body, roots, [point for _, point in items])
+            threads.load_ahead(emitter, roots, [point for _, point in items])
             for margin, point in items:
                 stepped = combiners.step(state, point, only_active=False)
                 if not sizes.is_less(0, margin):
-                    real = body.indices.nonnegative(margin - 1, 1)
+                    real = emitter.indices.nonnegative(margin - 1, 1)
                     pairs = zip(stepped, state, strict=True)
                     stepped = [lanes.select(real, new, old) for new, old in pairs]
                 state = stepped
-                threads.store_if(body, [self.margin, margin], stores, point)
+                threads.store_if(emitter, [self.margin, margin], stores, point)
             return combiners.flush(state)
 
         if resident is not None:
             state = take(resident, combiners.start)
         else:
             batch = 8 if self.width == 1 else 4
-            state = body.loops.fold(
+            state = emitter.loops.for_loop(
                 0,
                 sizes.ceildiv(steps, batch),
                 combiners.start,

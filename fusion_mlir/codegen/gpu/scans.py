@@ -66,21 +66,24 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
     # Neighbouring threads should touch neighbouring addresses, so runs pass through shared memory.
     is_redealt = teams.adjacent and min(teams.size, run) > 1
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        member, join = Member(body, teams, target), functools.partial(combine, body, scan.kind)
-        number = group * teams.count + member.team
-        row = Point().within(kernel.parallel_axes, clamped(body, number, rows))
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        member, join = (
+            Member(emitter, teams, target),
+            functools.partial(combine, emitter, scan.kind),
+        )
+        number = workgroup * teams.count + member.team
+        row = Point().within(kernel.parallel_axes, clamped(emitter, number, rows))
         length = row.resolve(extent(variable))
-        neutral = body.evaluate(unfolding.neutral(scan.kind, scan.dtype), Point())
-        start = body.evaluate(scan.operands[1], row.at({}))
+        neutral = emitter.evaluate(unfolding.neutral(scan.kind, scan.dtype), Point())
+        start = emitter.evaluate(scan.operands[1], row.at({}))
 
         def step(counter: Size, state: State) -> State:
             first = counter * batch * teams.size
             places = [first + place for place in member.places(batch, in_runs=not is_redealt)]
             # What lies beyond the end reaches no element before it.
-            points = [row.at({variable: clamped(body, place, length)}) for place in places]
-            threads.load_ahead(body, [scan.operands[0]], points)
-            own: State = [body.evaluate(scan.operands[0], point) for point in points]
+            points = [row.at({variable: clamped(emitter, place, length)}) for place in places]
+            threads.load_ahead(emitter, [scan.operands[0]], points)
+            own: State = [emitter.evaluate(scan.operands[0], point) for point in points]
             own = member.redealt(own, into_runs=True) if is_redealt else own
             [carry], joined = state, list[VectorValue]()
             for begin in range(0, batch, run):
@@ -91,11 +94,11 @@ def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
             results = member.redealt(joined, into_runs=False) if is_redealt else joined
             for place, point, result in zip(places, points, results, strict=True):
                 point.known[scan] = result
-                threads.store_if(body, [rows - number, length - place], kernel.stores, point)
+                threads.store_if(emitter, [rows - number, length - place], kernel.stores, point)
             return [carry]
 
         # Teams exchange values in step, so one with a short row takes as many steps as the others.
         longest = splitting.longest(extent(variable), kernel)
-        body.loops.fold(0, sizes.ceildiv(longest, batch * teams.size), [start], step)
+        emitter.loops.for_loop(0, sizes.ceildiv(longest, batch * teams.size), [start], step)
 
     return Launch.of(kernel, sizes.ceildiv(rows, teams.count), emit, teams.threads)

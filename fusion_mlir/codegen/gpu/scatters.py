@@ -32,9 +32,9 @@ def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
         if gpu_choice.has_atomic(store, target):
             return [_in_parallel(kernel, store, target)]
 
-    def in_order(body: KernelEmitter, row: Point) -> None:
-        body.loops.each(
-            0, updates, lambda n: _update(body, store, row.within(kernel.reduction_axes, n))
+    def in_order(emitter: KernelEmitter, row: Point) -> None:
+        emitter.loops.for_each(
+            0, updates, lambda n: _update(emitter, store, row.within(kernel.reduction_axes, n))
         )
 
     return [_launch(kernel, kernel.parallel_axes, in_order, target)]
@@ -66,30 +66,32 @@ def _in_parallel(kernel: Kernel, store: Store, target: Target) -> Launch:
         else kernel.reduction_axes + kernel.parallel_axes
     )
 
-    def visit(body: KernelEmitter, point: Point) -> None:
-        _update(body, store, point, atomic=True)
+    def visit(emitter: KernelEmitter, point: Point) -> None:
+        _update(emitter, store, point, atomic=True)
 
     return _launch(
         Kernel(kernel.parallel_axes, kernel.reduction_axes, (store,)), nest, visit, target
     )
 
 
-def _update(body: KernelEmitter, store: Store, point: Point, *, atomic: bool = False) -> None:
+def _update(emitter: KernelEmitter, store: Store, point: Point, *, atomic: bool = False) -> None:
     kind, target = store.kind, store.target
     assert store.condition is not None and kind is not None
 
     def write(state: State) -> State:
-        value = body.evaluate(store.value, point)
+        value = emitter.evaluate(store.value, point)
         if kind == "assign":
-            body.write(target, value, point)
+            emitter.write(target, value, point)
         elif atomic:
-            address = body.address(target, point)
-            gpu_memory(body.memory).combine_atomically(target.buffer, address, kind, value)
+            address = emitter.address(target, point)
+            gpu_memory(emitter.memory).combine_atomically(target.buffer, address, kind, value)
         else:
-            body.write(target, combine(body, kind, body.evaluate(target, point), value), point)
+            emitter.write(
+                target, combine(emitter, kind, emitter.evaluate(target, point), value), point
+            )
         return state
 
-    body.loops.branch(body.evaluate(store.condition, point).value, (), write)
+    emitter.loops.if_then(emitter.evaluate(store.condition, point).value, (), write)
 
 
 def _launch(
@@ -101,11 +103,11 @@ def _launch(
     """A thread for each point of `nest`."""
     size, points = threads.most_threads(target), count(nest)
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        place = group * size + threads.thread_number(body, size)
-        body.loops.when_positive(
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        place = workgroup * size + threads.thread_number(emitter, size)
+        emitter.loops.when_positive(
             points - place,
-            lambda: visit(body, Point().within(nest, threads.clamped(body, place, points))),
+            lambda: visit(emitter, Point().within(nest, threads.clamped(emitter, place, points))),
         )
 
     return Launch.of(kernel, sizes.ceildiv(points, size), emit, size)

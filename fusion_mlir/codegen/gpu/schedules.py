@@ -34,12 +34,12 @@ def launches(
     schedule: str, kernels: Sequence[Kernel], results: Sequence[MemRef], target: Target
 ) -> list[Launch]:
     if not kernels:  # The results are empty, but IREE wants them to come from a launch.
-        return [Launch(1, lambda body, group: None, (), results, 1)]
+        return [Launch(1, lambda emitter, workgroup: None, (), results, 1)]
     attention = as_attention(kernels, target) if schedule == ATTENTION else None
-    if attention is not None and (stream := gpu_choice.as_streamed(attention, target)):
-        if halves := gpu_choice.half_operands(stream, target):
-            return tensor_attention_launches(stream, halves, target)
-        launch = attention_launch(stream, target)
+    if attention is not None and (online := gpu_choice.as_fused_attention(attention, target)):
+        if halves := gpu_choice.half_operands(online, target):
+            return tensor_attention_launches(online, halves, target)
+        launch = attention_launch(online, target)
         _check_reach([*launch.reads, *launch.writes], [], target)
         return [launch]
     for kernel in kernels:

@@ -16,7 +16,7 @@ from iree.compiler import ir
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import attention, contractions, feeds, fragments, ptx, threads
 from fusion_mlir.codegen.gpu.feeds import Feed
-from fusion_mlir.codegen.gpu.fragments import LINE, LINE_BYTES, STEP, Tile
+from fusion_mlir.codegen.gpu.fragments import LINE, LINE_BYTES, STEP, SwizzledTile
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
@@ -25,7 +25,7 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.dtypes import FLOAT32, INT32, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels.indices import estimate, extent
-from fusion_mlir.kernels.online_softmax import Stream
+from fusion_mlir.kernels.online_softmax import OnlineAttention
 from fusion_mlir.kernels.terms import Term
 from fusion_mlir.targets import Target
 
@@ -34,34 +34,37 @@ _SCORES = LINE // 2  # Of a thread, for one slab of keys.
 
 
 def tensor_attention_launches(
-    stream: Stream, halves: Sequence[Term], target: Target
+    online: OnlineAttention, halves: Sequence[Term], target: Target
 ) -> list[Launch]:
-    scoring = stream.scoring
+    scoring = online.scoring
     axes = [
-        (scoring.row, stream.depth),
-        (scoring.column, stream.depth),
-        (stream.mixing.column, scoring.column),
+        (scoring.row, online.depth),
+        (scoring.column, online.depth),
+        (online.mixing.column, scoring.column),
     ]
     fed = [feeds.feed_for(x, scoring.batch, *pair) for x, pair in zip(halves, axes, strict=True)]
     sides = [feed for _, feed in fed]
     height = LINE if estimate(extent(scoring.row)) <= LINE else _HEIGHT
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        point, top = attention.locate_rows(stream, height, group)
-        kind = _Warpgroups if target.architecture == "sm_90" else _Warps
-        cores = kind(body, halves[0].dtype, threads.thread_number(body, 2 * height))
-        _Strip(body, stream, cores, point, top, height).emit(*sides)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        point, top = attention.locate_rows(online, height, workgroup)
+        kind = _WgmmaAttention if target.architecture == "sm_90" else _MmaAttention
+        cores = kind(emitter, halves[0].dtype, threads.thread_number(emitter, 2 * height))
+        _Strip(emitter, online, cores, point, top, height).emit(*sides)
 
     maps = [map_launch(each, target) for kernels, _ in fed for each in kernels]
-    reads, writes = stream.reads([feed.load for feed in sides]), stream.mixing.kernel.writes
-    return [*maps, Launch(attention.group_count(stream, height), emit, reads, writes, 2 * height)]
+    reads, writes = online.reads([feed.load for feed in sides]), online.mixing.kernel.writes
+    return [
+        *maps,
+        Launch(attention.workgroup_count(online, height), emit, reads, writes, 2 * height),
+    ]
 
 
 @attrs.frozen
-class _Warps:
+class _MmaAttention:
     """The two products by `mma.sync`."""
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     dtype: DType
     thread: Size
 
@@ -70,24 +73,26 @@ class _Warps:
         return -(-features // STEP) * STEP
 
     def publish(self) -> None:
-        threads.barrier(self.body)
+        threads.barrier(self.emitter)
 
-    def _add(self, sums: State, left: Sequence[ir.Value], right: Tile, layer: int) -> State:
+    def _add(self, sums: State, left: Sequence[ir.Value], right: SwizzledTile, layer: int) -> State:
         lane, added = self.thread % ptx.WARP, list[VectorValue]()
         for first in range(0, len(sums), 8):
-            square = fragments.load_square(self.body, right, 2 * first, layer, lane)
+            square = fragments.load_square(self.emitter, right, 2 * first, layer, lane)
             added += fragments.multiply_squares(sums[first : first + 8], left, square, self.dtype)
         return added
 
-    def start_scores(self, queries: Sequence[Tile], keys: Sequence[Tile], depth: int) -> State:
-        sums: State = [self.body.constant(0, FLOAT32, 1)] * _SCORES
+    def start_scores(
+        self, queries: Sequence[SwizzledTile], keys: Sequence[SwizzledTile], depth: int
+    ) -> State:
+        sums: State = [self.emitter.constant(0, FLOAT32, 1)] * _SCORES
         top, lane = self.thread // ptx.WARP * STEP, self.thread % ptx.WARP
         for part, layer in (divmod(first, LINE) for first in range(0, depth, STEP)):
-            left = fragments.load_square(self.body, queries[part], top, layer, lane)
+            left = fragments.load_square(self.emitter, queries[part], top, layer, lane)
             sums = self._add(sums, left, keys[part], layer)
         return sums
 
-    def start_mix(self, sums: State, weights: Sequence[ir.Value], values: Tile) -> State:
+    def start_mix(self, sums: State, weights: Sequence[ir.Value], values: SwizzledTile) -> State:
         for step in range(LINE // STEP):
             sums = self._add(sums, weights[4 * step : 4 * step + 4], values, step * STEP)
         return sums
@@ -96,7 +101,7 @@ class _Warps:
         return sums
 
 
-class _Warpgroups(_Warps):
+class _WgmmaAttention(_MmaAttention):
     """The two products by `wgmma`."""
 
     def columns(self, features: int) -> int:
@@ -104,20 +109,22 @@ class _Warpgroups(_Warps):
 
     def publish(self) -> None:
         ptx.assembly("fence.proxy.async.shared::cta;")
-        threads.barrier(self.body)
+        threads.barrier(self.emitter)
 
-    def start_scores(self, queries: Sequence[Tile], keys: Sequence[Tile], depth: int) -> State:
+    def start_scores(
+        self, queries: Sequence[SwizzledTile], keys: Sequence[SwizzledTile], depth: int
+    ) -> State:
         sums: State = []
         top = self.thread // fragments.WARPGROUP * LINE
         for first, left, right in zip(range(0, depth, LINE), queries, keys, strict=True):
             layers = min(LINE, depth - first)
             sums = fragments.start_product(
-                self.body, sums or _SCORES, left, top, right, self.dtype, layers
+                self.emitter, sums or _SCORES, left, top, right, self.dtype, layers
             )
         return sums
 
-    def start_mix(self, sums: State, weights: Sequence[ir.Value], values: Tile) -> State:
-        return fragments.start_product(self.body, sums, weights, 0, values, self.dtype)
+    def start_mix(self, sums: State, weights: Sequence[ir.Value], values: SwizzledTile) -> State:
+        return fragments.start_product(self.emitter, sums, weights, 0, values, self.dtype)
 
     def complete(self, sums: State) -> State:
         return fragments.await_products(sums, 0)
@@ -140,9 +147,9 @@ def _weight(logit: VectorValue, peak: VectorValue) -> VectorValue:
 
 @attrs.frozen
 class _Strip:
-    body: KernelEmitter
-    stream: Stream
-    cores: _Warps
+    emitter: KernelEmitter
+    online: OnlineAttention
+    cores: _MmaAttention
     point: Point
     top: Size
     height: int
@@ -154,25 +161,27 @@ class _Strip:
 
     def _across_row(self, x: VectorValue, join: threads.Join) -> VectorValue:
         for distance in (1, 2):
-            x = join(x, ptx.shuffle(x, "bfly", self.body.constant(distance, INT32, 1), ptx.WARP))
+            x = join(x, ptx.shuffle(x, "bfly", self.emitter.constant(distance, INT32, 1), ptx.WARP))
         return x
 
     def emit(self, query: Feed, key: Feed, value: Feed) -> None:
-        body, stream, cores = self.body, self.stream, self.cores
-        depth, features = stream.head_sizes
+        emitter, online, cores = self.emitter, self.online, self.cores
+        depth, features = online.head_sizes
         layers, width = range(0, depth, LINE), -(-features // LINE) * LINE
         query_bytes, key_bytes = (len(layers) * n * LINE_BYTES for n in (self.height, LINE))
         stage_bytes = key_bytes + width * LINE_BYTES
         stages = 3 if max(depth, features) <= LINE else 2
-        _, base = fragments.tile_space(body, query_bytes + stages * stage_bytes)
+        _, base = fragments.tile_space(emitter, query_bytes + stages * stage_bytes)
         queries = [query.tile(base + layer * self.height * 2) for layer in layers]
 
-        def tiles(slab: Size) -> tuple[list[Tile], Tile]:
+        def tiles(slab: Size) -> tuple[list[SwizzledTile], SwizzledTile]:
             first = base + query_bytes + slab % stages * stage_bytes
             return [key.tile(first + n * LINE_BYTES) for n in layers], value.tile(first + key_bytes)
 
-        def fill(feed: Feed, tile: Tile, corner: tuple[Size, Size], length: int) -> None:
-            feed.copy(body, self.point, tile.start, corner, length, cores.thread, 2 * self.height)
+        def fill(feed: Feed, tile: SwizzledTile, corner: tuple[Size, Size], length: int) -> None:
+            feed.copy(
+                emitter, self.point, tile.start, corner, length, cores.thread, 2 * self.height
+            )
 
         def copy(slab: Size) -> None:
             keys, values = tiles(slab)
@@ -191,26 +200,28 @@ class _Strip:
 
         for layer, tile in zip(layers, queries, strict=True):
             fill(query, tile, (self.top, layer), self.height)
-        body.loops.each(0, stages - 1, copy)
-        start = [body.constant(stream.softmax.least_peak, FLOAT32, 1)] * 2
-        start += [body.constant(0, FLOAT32, 1)] * (2 + cores.columns(features) // 2)
-        state = body.loops.fold(0, sizes.ceildiv(extent(stream.scoring.column), LINE), start, step)
+        emitter.loops.for_each(0, stages - 1, copy)
+        start = [emitter.constant(online.softmax.least_peak, FLOAT32, 1)] * 2
+        start += [emitter.constant(0, FLOAT32, 1)] * (2 + cores.columns(features) // 2)
+        state = emitter.loops.for_loop(
+            0, sizes.ceildiv(extent(online.scoring.column), LINE), start, step
+        )
         feeds.await_copies(0)
         self._finish(state[2:4], state[4 : 4 + -(-features // 8) * 4])
 
     def _logits(self, first: Size, scores: State) -> State:
-        body, scoring, found = self.body, self.stream.scoring, []
-        places = (threads.clamped(body, self._place(n)[0], extent(scoring.row)) for n in (0, 2))
+        emitter, scoring, found = self.emitter, self.online.scoring, []
+        places = (threads.clamped(emitter, self._place(n)[0], extent(scoring.row)) for n in (0, 2))
         rows = [self.point.at({scoring.row: place}) for place in places]
         # 16-bit arithmetic takes two neighbours in one instruction.
         width = 1 if sizes.exact_quotient(extent(scoring.column), 2) is None else 2
         for n in range(0, len(scores), width):
             run = scores[n] if width == 1 else fragments.paired(*scores[n : n + 2])
             key = first + self._place(n)[1]
-            found += attention.logits(body, self.stream, rows[_row_of(n)], key, run)
+            found += attention.logits(emitter, self.online, rows[_row_of(n)], key, run)
         return found
 
-    def _mix(self, state: State, logits: State, values: Tile) -> State:
+    def _mix(self, state: State, logits: State, values: SwizzledTile) -> State:
         """The state is the peak of each row, the thread's share of each total, and the sums."""
         old_peaks, totals, sums = state[:2], state[2:4], state[4:]
 
@@ -226,13 +237,13 @@ class _Strip:
         sums = [x * shrinks[_row_of(n)] for n, x in enumerate(sums)]
         sums = self.cores.start_mix(sums, fragments.as_factor(weights, self.cores.dtype), values)
         added = (functools.reduce(VectorValue.__add__, row) for row in by_row(weights))
-        totals = list(map(self.body.arithmetic.multiply_add, totals, shrinks, added))
+        totals = list(map(self.emitter.arithmetic.multiply_add, totals, shrinks, added))
         return [*peaks, *totals, *self.cores.complete(sums)]
 
     def _finish(self, totals: State, sums: State) -> None:
-        body, stream = self.body, self.stream
+        emitter, online = self.emitter, self.online
         whole = (self._across_row(total, VectorValue.__add__) for total in totals)
-        scales = [1 / attention.divisor(body, stream, total) for total in whole]
+        scales = [1 / attention.divisor(emitter, online, total) for total in whole]
         for n in range(0, len(sums), 2):
             pair = fragments.paired(*(x * scales[_row_of(n)] for x in sums[n : n + 2]))
-            contractions.finish_vector(body, stream.mixing, self.point, *self._place(n), pair)
+            contractions.finish_vector(emitter, online.mixing, self.point, *self._place(n), pair)

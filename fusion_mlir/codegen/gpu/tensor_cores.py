@@ -9,7 +9,7 @@ import attrs
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import contractions, feeds, fragments, ptx, threads
 from fusion_mlir.codegen.gpu.feeds import Feed
-from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, LINE_BYTES, STEP, Tile
+from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, LINE_BYTES, STEP, SwizzledTile
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.threads import Shared
 from fusion_mlir.codegen.host.launches import Launch
@@ -27,7 +27,7 @@ _PADDING = 8
 
 
 @attrs.frozen
-class _Plan:
+class _Pipeline:
     """A tile's width; how many slabs shared memory holds, and how many of them are being copied."""
 
     width: int
@@ -35,8 +35,8 @@ class _Plan:
     ahead: int
 
     @property
-    def neighbours(self) -> int:
-        """How many groups share a multiprocessor."""
+    def workgroups_per_sm(self) -> int:
+        """How many workgroups share a multiprocessor."""
         return 2 if self.width <= 128 else 1
 
     @property
@@ -44,16 +44,16 @@ class _Plan:
         return (_HEIGHT + self.width) * LINE_BYTES
 
 
-def _plan(contraction: Contraction, target: Target) -> _Plan:
-    """The first two leave room for a second group, whose sums hide the other's epilogue."""
+def _pipeline(contraction: Contraction, target: Target) -> _Pipeline:
+    """The first two leave room for a second workgroup, whose sums hide the other's epilogue."""
     columns = estimate(extent(contraction.column))
     tiles = estimate(contractions.tile_count(contraction, _HEIGHT, 128))
     if columns <= 64 or tiles < contractions.ENOUGH_TILES:
-        return _Plan(64, 4, 3)
+        return _Pipeline(64, 4, 3)
     is_deep = estimate(count(contraction.kernel.reduction_axes)) >= 2048
     if target.architecture == "sm_90" and is_deep and tiles >= 4 * contractions.ENOUGH_TILES:
-        return _Plan(256, 4, 2)
-    return _Plan(128, 3, 2)
+        return _Pipeline(256, 4, 2)
+    return _Pipeline(128, 3, 2)
 
 
 def suits(contraction: Contraction, target: Target) -> bool:
@@ -69,36 +69,41 @@ def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launc
     assert factors is not None
     left_maps, left = feeds.feed_for(factors[0], contraction.batch, contraction.row, depth)
     right_maps, right = feeds.feed_for(factors[1], contraction.batch, contraction.column, depth)
-    plan = _plan(contraction, target)
+    pipeline = _pipeline(contraction, target)
 
-    def emit(body: KernelEmitter, group: Size) -> None:
-        thread = threads.thread_number(body, _THREADS)
-        point, top, first = contractions.locate_tile(contraction, _HEIGHT, plan.width, group)
-        kind = _Warpgroups if target.architecture == "sm_90" else _Warps
-        cores = kind(body, plan, factors[0].dtype, thread)
-        shared, base = fragments.tile_space(body, plan.stages * plan.stage_bytes)
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        thread = threads.thread_number(emitter, _THREADS)
+        point, top, first = contractions.locate_tile(
+            contraction, _HEIGHT, pipeline.width, workgroup
+        )
+        kind = _WgmmaMatmul if target.architecture == "sm_90" else _MmaMatmul
+        cores = kind(emitter, pipeline, factors[0].dtype, thread)
+        shared, base = fragments.tile_space(emitter, pipeline.stages * pipeline.stage_bytes)
         sums = _sums(cores, base, point, (left, right), (top, first))
         _finish(cores, shared, contraction, point, (top, first), sums)
 
     epilogue = kernel.rewritten(replaced={contraction.reduction: terms.constant(0, FLOAT32)})
     reads = [*dict.fromkeys([left.load.buffer, right.load.buffer, *epilogue.reads])]
-    groups = contractions.tile_count(contraction, _HEIGHT, plan.width)
+    workgroup_count = contractions.tile_count(contraction, _HEIGHT, pipeline.width)
     maps = [map_launch(each, target) for each in (*left_maps, *right_maps)]
-    return [*maps, Launch(groups, emit, reads, kernel.writes, _THREADS, plan.neighbours)]
+    return [
+        *maps,
+        Launch(workgroup_count, emit, reads, kernel.writes, _THREADS, pipeline.workgroups_per_sm),
+    ]
 
 
 @attrs.frozen
-class _Warps:
+class _MmaMatmul:
     """`mma.sync`: each warp sums two strips of 16 rows, across half of the tile."""
 
-    body: KernelEmitter
-    plan: _Plan
+    emitter: KernelEmitter
+    pipeline: _Pipeline
     dtype: DType
     thread: Size
 
     def _strips(self) -> tuple[list[Size], Size, int]:
         """The first row of each of the warp's strips, their first column, and their width."""
-        warp, width = self.thread // ptx.WARP, self.plan.width // 2
+        warp, width = self.thread // ptx.WARP, self.pipeline.width // 2
         return [warp // 2 * 32, warp // 2 * 32 + STEP], warp % 2 * width, width
 
     def places(self) -> list[tuple[Size, Size]]:
@@ -108,18 +113,18 @@ class _Warps:
         return [(top + row, left + column) for top in tops for row, column in within]
 
     def publish(self) -> None:
-        threads.barrier(self.body)
+        threads.barrier(self.emitter)
 
-    def start(self, sums: State, left: Tile, right: Tile) -> State:
+    def start(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         return sums
 
-    def complete(self, sums: State, left: Tile, right: Tile) -> State:
+    def complete(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         (tops, first, width), lane = self._strips(), self.thread % ptx.WARP
         for layer in range(0, LINE, STEP):
-            rows = [fragments.load_square(self.body, left, top, layer, lane) for top in tops]
+            rows = [fragments.load_square(self.emitter, left, top, layer, lane) for top in tops]
             starts = range(0, width, STEP)
             columns = [
-                fragments.load_square(self.body, right, first + n, layer, lane) for n in starts
+                fragments.load_square(self.emitter, right, first + n, layer, lane) for n in starts
             ]
             squares = enumerate((a, b) for a in rows for b in columns)
             sums = [
@@ -133,58 +138,58 @@ class _Warps:
         return sums
 
 
-class _Warpgroups(_Warps):
+class _WgmmaMatmul(_MmaMatmul):
     """`wgmma`: four warps together sum a strip each, across the tile, while they go on copying."""
 
     def _strips(self) -> tuple[list[Size], Size, int]:
-        return [self.thread // ptx.WARP * STEP], 0, self.plan.width
+        return [self.thread // ptx.WARP * STEP], 0, self.pipeline.width
 
     def publish(self) -> None:
         ptx.assembly("fence.proxy.async.shared::cta;")
-        threads.barrier(self.body)
+        threads.barrier(self.emitter)
 
-    def start(self, sums: State, left: Tile, right: Tile) -> State:
+    def start(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         top = self.thread // fragments.WARPGROUP * LINE
-        return fragments.start_product(self.body, sums, left, top, right, self.dtype)
+        return fragments.start_product(self.emitter, sums, left, top, right, self.dtype)
 
-    def complete(self, sums: State, left: Tile, right: Tile) -> State:
-        return fragments.await_products(sums, self.plan.stages - self.plan.ahead - 1)
+    def complete(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
+        return fragments.await_products(sums, self.pipeline.stages - self.pipeline.ahead - 1)
 
     def drain(self, sums: State) -> State:
         return fragments.await_products(sums, 0)
 
 
 def _sums(
-    cores: _Warps, base: Size, point: Point, sides: Sequence[Feed], corner: Sequence[Size]
+    cores: _MmaMatmul, base: Size, point: Point, sides: Sequence[Feed], corner: Sequence[Size]
 ) -> State:
-    body, plan = cores.body, cores.plan
+    emitter, pipeline = cores.emitter, cores.pipeline
 
     def starts(slab: Size) -> tuple[Size, Size]:
-        first = base + slab % plan.stages * plan.stage_bytes
+        first = base + slab % pipeline.stages * pipeline.stage_bytes
         return first, first + _HEIGHT * LINE_BYTES
 
     def copy(slab: Size) -> None:
-        parts = zip(sides, starts(slab), corner, (_HEIGHT, plan.width), strict=True)
+        parts = zip(sides, starts(slab), corner, (_HEIGHT, pipeline.width), strict=True)
         for feed, start, first, length in parts:
-            feed.copy(body, point, start, (first, slab * LINE), length, cores.thread, _THREADS)
+            feed.copy(emitter, point, start, (first, slab * LINE), length, cores.thread, _THREADS)
         feeds.end_copies()
 
     def step(slab: Size, sums: State) -> State:
         tiles = [feed.tile(start) for feed, start in zip(sides, starts(slab), strict=True)]
-        feeds.await_copies(plan.ahead - 1)
+        feeds.await_copies(pipeline.ahead - 1)
         cores.publish()
         sums = cores.start(sums, *tiles)
-        copy(slab + plan.ahead)
+        copy(slab + pipeline.ahead)
         return cores.complete(sums, *tiles)
 
-    body.loops.each(0, plan.ahead, copy)
+    emitter.loops.for_each(0, pipeline.ahead, copy)
     slabs = sizes.ceildiv(point.resolve(extent(sides[0].depth)), LINE)
-    zeros = [body.constant(0, FLOAT32, 1)] * len(cores.places())
-    return cores.drain(body.loops.fold(0, slabs, zeros, step))
+    zeros = [emitter.constant(0, FLOAT32, 1)] * len(cores.places())
+    return cores.drain(emitter.loops.for_loop(0, slabs, zeros, step))
 
 
 def _finish(
-    cores: _Warps,
+    cores: _MmaMatmul,
     shared: Shared,
     contraction: Contraction,
     point: Point,
@@ -192,13 +197,13 @@ def _finish(
     sums: State,
 ) -> None:
     """The sums go through shared memory, so that the epilogue runs on whole vectors."""
-    body, width = cores.body, cores.plan.width
+    emitter, width = cores.emitter, cores.pipeline.width
     stride = width + _PADDING
     feeds.await_copies(0)
-    threads.barrier(body)
+    threads.barrier(emitter)
     for (row, column), x, y in zip(cores.places()[::2], sums[::2], sums[1::2], strict=True):
         shared.put(row * stride + column, fragments.paired(x, y))
-    threads.barrier(body)
+    threads.barrier(emitter)
 
     # Unaligned vectors are stored lane by lane, and then neighbours should be in the same row.
     is_along_row = _stores_whole_chunks(contraction)
@@ -210,9 +215,11 @@ def _finish(
         row, column = (row, column * CHUNK) if is_along_row else (row * CHUNK, column)
         found = shared.get(row * stride + column, CHUNK, 1 if is_along_row else stride)
         place = corner[0] + row, corner[1] + column
-        contractions.finish_vector(body, contraction, point, *place, found, down=not is_along_row)
+        contractions.finish_vector(
+            emitter, contraction, point, *place, found, down=not is_along_row
+        )
 
-    body.loops.each(0, _HEIGHT * width // (_THREADS * CHUNK), finish)
+    emitter.loops.for_each(0, _HEIGHT * width // (_THREADS * CHUNK), finish)
 
 
 def _stores_whole_chunks(contraction: Contraction) -> bool:

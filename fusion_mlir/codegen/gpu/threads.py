@@ -1,4 +1,4 @@
-"""The threads of a group: how they divide work, and how they pass values to each other."""
+"""The threads of a workgroup: how they divide work, and how they pass values to each other."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def most_threads(target: Target) -> int:
 
 
 def shared_bytes(target: Target) -> int:
-    """What a group may share on every device of the target's kind."""
+    """What a workgroup may share on every device of the target's kind."""
     return (48 if target.kind == "cuda" else 16) << 10
 
 
@@ -72,52 +72,52 @@ def exact_width(roots: Iterable[Term], variable: Symbol, target: Target) -> int:
     return width if sizes.exact_quotient(extent(variable), width) is not None else 1
 
 
-def clamped(body: KernelEmitter, position: Size, count: Size) -> Size:
+def clamped(emitter: KernelEmitter, position: Size, count: Size) -> Size:
     """`position`, or if that is too far the last of `count`, which must be positive.
 
     A spare thread repeats another's loads, so that no branch stands between loads.
     """
     if sizes.is_less(position, count):
         return position
-    return body.loops.name(body.loops.index(sizes.minimum(position, count - 1)), count)
+    return emitter.loops.name(emitter.loops.index(sizes.minimum(position, count - 1)), count)
 
 
-def load_ahead(body: KernelEmitter, roots: Iterable[Term], points: Sequence[Point]) -> None:
+def load_ahead(emitter: KernelEmitter, roots: Iterable[Term], points: Sequence[Point]) -> None:
     """Starts the loads of all points before any is used, so that their waits overlap."""
     loads = [term for term in terms.walk(roots, points[0].known) if isinstance(term, Load)]
     for load in loads:
         for point in points:
-            body.evaluate(load, point)
+            emitter.evaluate(load, point)
 
 
 def store_if(
-    body: KernelEmitter, margins: Sequence[Size], stores: Sequence[Store], point: Point
+    emitter: KernelEmitter, margins: Sequence[Size], stores: Sequence[Store], point: Point
 ) -> None:
     """Stores where all `margins` are positive. The values are computed in any case."""
-    values = [body.evaluate(store.value, point) for store in stores]
+    values = [emitter.evaluate(store.value, point) for store in stores]
 
     def write() -> None:
         for store, value in zip(stores, values, strict=True):
-            body.write(store.target, value, point)
+            emitter.write(store.target, value, point)
 
     if stores:
-        body.loops.when_positive(functools.reduce(sizes.minimum, margins), write)
+        emitter.loops.when_positive(functools.reduce(sizes.minimum, margins), write)
 
 
 def apart(x: VectorValue) -> list[VectorValue]:
     return [x] if x.width == 1 else [vectors.shuffle(x, x, [lane]) for lane in range(x.width)]
 
 
-def barrier(body: KernelEmitter) -> None:
-    if body.arithmetic.machine.is_vulkan:
+def barrier(emitter: KernelEmitter) -> None:
+    if emitter.arithmetic.machine.is_vulkan:
         gpu.barrier()
     else:  # IREE drops a `gpu.barrier` that only guards accesses through pointers.
-        number = body.constant(0, dtypes.INT32, 1).value
+        number = emitter.constant(0, dtypes.INT32, 1).value
         llvm.call_intrinsic(None, "llvm.nvvm.barrier.cta.sync.aligned.all", [number], [], [])
 
 
-def thread_number(body: KernelEmitter, count: int) -> Size:
-    return 0 if count == 1 else body.loops.name(gpu.thread_id(gpu.Dimension.x), count)
+def thread_number(emitter: KernelEmitter, count: int) -> Size:
+    return 0 if count == 1 else emitter.loops.name(gpu.thread_id(gpu.Dimension.x), count)
 
 
 def carrier(dtype: DType) -> DType:
@@ -134,18 +134,18 @@ def carried(x: VectorValue, dtype: DType) -> VectorValue:
 
 @attrs.frozen
 class Shared:
-    """An array that the threads of a group share."""
+    """An array that the threads of a workgroup share."""
 
-    body: KernelEmitter
+    emitter: KernelEmitter
     dtype: DType
     buffer: MemRef
 
     @staticmethod
-    def of(body: KernelEmitter, dtype: DType, size: int) -> Shared:
-        return Shared(body, dtype, body.memory.allocate("shared", carrier(dtype), size))
+    def of(emitter: KernelEmitter, dtype: DType, size: int) -> Shared:
+        return Shared(emitter, dtype, emitter.memory.allocate("shared", carrier(dtype), size))
 
     def get(self, address: Size, width: int = 1, step: int = 1) -> VectorValue:
-        memory, run = gpu_memory(self.body.memory), address + vectors.lane(width) * step
+        memory, run = gpu_memory(self.emitter.memory), address + vectors.lane(width) * step
         if width > 1 and is_aligned_run(run, width):
             found = memory.load_shared(self.buffer, address, width)
         else:
@@ -154,12 +154,12 @@ class Shared:
 
     def put(self, address: Size, x: VectorValue) -> None:
         value = carried(x, self.buffer.dtype)
-        self.body.memory.store(self.buffer, address + vectors.lane(x.width), value, x.width)
+        self.emitter.memory.store(self.buffer, address + vectors.lane(x.width), value, x.width)
 
 
 @attrs.frozen
 class Teams:
-    """A group as `count` teams of `size` threads, each team with a row of its own.
+    """A workgroup as `count` teams of `size` threads, each team with a row of its own.
 
     Neighbouring threads are in the same team if `adjacent`, and else in neighbouring teams.
     """
@@ -178,11 +178,11 @@ class Teams:
 
 
 class Member:
-    """One thread's view of its team. All threads of the group must make the same exchanges."""
+    """One thread's view of its team. All threads of the workgroup must make the same exchanges."""
 
-    def __init__(self, body: KernelEmitter, teams: Teams, target: Target) -> None:
-        self._body, self._teams = body, teams
-        self._thread = thread_number(body, teams.threads)
+    def __init__(self, emitter: KernelEmitter, teams: Teams, target: Target) -> None:
+        self._emitter, self._teams = emitter, teams
+        self._thread = thread_number(emitter, teams.threads)
         self._warp = min(ptx.WARP, teams.threads) if target.kind == "cuda" else 1
         self._slots: dict[tuple[DType, int], Shared] = {}
         self._runs: Shared | None = None
@@ -190,20 +190,20 @@ class Member:
         self.team = self._thread // teams.size if teams.adjacent else self._thread % teams.count
 
     def _publish(self, state: State) -> Callable[[Size], State]:
-        """Offers `state` to the group, and gives a way to read that of any thread."""
+        """Offers `state` to the workgroup, and gives a way to read that of any thread."""
         slots = []
         for number, x in enumerate(state):
             if (key := (carrier(x.dtype), number)) not in self._slots:
-                self._slots[key] = Shared.of(self._body, key[0], self._teams.threads)
+                self._slots[key] = Shared.of(self._emitter, key[0], self._teams.threads)
             slots.append(attrs.evolve(self._slots[key], dtype=x.dtype))
-        barrier(self._body)  # The last exchange may still be read.
+        barrier(self._emitter)  # The last exchange may still be read.
         for slot, x in zip(slots, state, strict=True):
             slot.put(self._thread, x)
-        barrier(self._body)
+        barrier(self._emitter)
         return lambda thread: [slot.get(thread) for slot in slots]
 
     def _shuffled(self, x: VectorValue, mode: str, operand: Size) -> VectorValue:
-        word = self._body.indices.integers(operand, 1, dtypes.INT32)
+        word = self._emitter.indices.integers(operand, 1, dtypes.INT32)
         moved = ptx.shuffle(carried(x, carrier(x.dtype)), mode, word, self._warp)
         return carried(moved, x.dtype)
 
@@ -233,7 +233,7 @@ class Member:
         """
         teams, run, dtype = self._teams, len(values), values[0].dtype
         if self._runs is None:
-            self._runs = Shared.of(self._body, dtype, teams.threads * (run + 1))
+            self._runs = Shared.of(self._emitter, dtype, teams.threads * (run + 1))
         first = self.team * teams.size * (run + 1)
         # The gap after each run keeps the members in different banks.
         old, new = (
@@ -242,7 +242,7 @@ class Member:
         )
         for slot, x in zip(old, values, strict=True):
             self._runs.put(slot, x)
-        barrier(self._body)
+        barrier(self._emitter)
         return [self._runs.get(slot) for slot in new]
 
     def _from_rank(self, x: VectorValue, rank: Size) -> VectorValue:
@@ -258,7 +258,7 @@ class Member:
         """The join of `x` over the members before this one, and over all members."""
 
         def earlier(x: VectorValue, distance: int) -> VectorValue:
-            exists = self._body.indices.nonnegative(self.rank - distance, 1)
+            exists = self._emitter.indices.nonnegative(self.rank - distance, 1)
             found = self._from_rank(x, sizes.maximum(self.rank - distance, 0))
             return lanes.select(exists, found, neutral)
 

@@ -28,20 +28,23 @@ _AS_WRITTEN = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeli
 
 @attrs.frozen
 class Launch:
-    """Independent groups, each of which runs what `emit` gives for its number."""
+    """One dispatch: a workgroup count, and a callback that emits the body of a workgroup."""
 
-    groups: Size
+    workgroup_count: Size
     emit: Callable[[KernelEmitter, Size], None]
     reads: Sequence[MemRef]
     writes: Sequence[MemRef]
-    threads: int = 0  # Of each group, on a GPU.
-    neighbours: int = 0  # On CUDA, the groups whose registers must fit a multiprocessor together.
+    workgroup_size: int = 0  # In threads; 0 on a CPU.
+    workgroups_per_sm: int = 0  # On CUDA, the occupancy that register allocation must allow.
 
     @staticmethod
     def of(
-        kernel: Kernel, groups: Size, emit: Callable[[KernelEmitter, Size], None], threads: int = 0
+        kernel: Kernel,
+        workgroup_count: Size,
+        emit: Callable[[KernelEmitter, Size], None],
+        workgroup_size: int = 0,
     ) -> Launch:
-        return Launch(groups, emit, kernel.reads, kernel.writes, threads)
+        return Launch(workgroup_count, emit, kernel.reads, kernel.writes, workgroup_size)
 
 
 @attrs.frozen
@@ -74,7 +77,7 @@ class Dispatch:
             [frame.tensor_type(buffer) for buffer in written],
             [
                 entry.emit_size(n, frame.symbols)
-                for n in grid.sides(self.launch.groups, self.target)
+                for n in grid.sides(self.launch.workgroup_count, self.target)
             ],
             operands,
             [dim for tensor in tensors for dim in entry.dynamic_dims(tensor)],
@@ -133,39 +136,41 @@ def _function(executable: Dispatch, target: Target) -> None:
         *(binding for _ in fresh),
     ]
     function = func.FuncOp(executable.name, (types, []))
-    shape = f" workgroup_size = [{launch.threads}, 1, 1]" if launch.threads else ""
+    shape = f" workgroup_size = [{launch.workgroup_size}, 1, 1]" if launch.workgroup_size else ""
     function.attributes["translation_info"] = ir.Attribute.parse(_AS_WRITTEN.format(shape))
-    if launch.neighbours:
-        function.attributes["nvvm.minctasm"] = ir.Attribute.parse(f"{launch.neighbours} : i32")
+    if launch.workgroups_per_sm:
+        function.attributes["nvvm.minctasm"] = ir.Attribute.parse(
+            f"{launch.workgroups_per_sm} : i32"
+        )
     with ir.InsertionPoint(function.add_entry_block()):
         taken = list(function.arguments)
         zero = taken.pop(-1 - len(fresh)) if executable.takes_zero else None
-        body, given = KernelEmitter(Arithmetic(target, portable=False, zero=zero)), iter(taken)
-        if launch.threads:
-            body.memory = GpuMemory(body.loops, body.indices, body.arithmetic)
+        emitter, given = KernelEmitter(Arithmetic(target, portable=False, zero=zero)), iter(taken)
+        if launch.workgroup_size:
+            emitter.memory = GpuMemory(emitter.loops, emitter.indices, emitter.arithmetic)
         arguments = {buffer: next(given) for buffer in executable.buffers}
         offsets = {
-            b: body.loops.name(arith.index_castui(index, next(given))) for b in executable.offset
+            b: emitter.loops.name(arith.index_castui(index, next(given))) for b in executable.offset
         }
         for symbol in executable.symbols:
-            body.loops.bind(symbol, next(given))
+            emitter.loops.bind(symbol, next(given))
         arguments.update(zip(fresh, given, strict=True))
         for buffer, argument in arguments.items():
             if buffer.space == "scalar":
-                body.bind_scalar(buffer, argument)
+                emitter.bind_scalar(buffer, argument)
                 continue
             start = offsets.get(buffer, 0)
             type_ = ir.MemRefType.get(
                 [ir.ShapedType.get_dynamic_size()], lanes.storage_type(buffer.dtype)
             )
-            span = [argument, *map(body.loops.index, (0, sizes.maximum(buffer.size, 1) + start))]
+            span = [argument, *map(emitter.loops.index, (0, sizes.maximum(buffer.size, 1) + start))]
             [reference] = create("stream.binding.subspan", [type_], span)
-            body.memory.bind(buffer, reference, start, written=buffer in launch.writes)
+            emitter.memory.bind(buffer, reference, start, written=buffer in launch.writes)
 
-        def emit(group: Size) -> None:
-            with keeping_subnormals(body.loops, target):
-                launch.emit(body, group)
+        def emit(workgroup: Size) -> None:
+            with keeping_subnormals(emitter.loops, target):
+                launch.emit(emitter, workgroup)
 
-        grid.in_each_group(body, launch.groups, target, emit)
+        grid.for_each_workgroup(emitter, launch.workgroup_count, target, emit)
         func.ReturnOp([])
-        make_strict(function.entry_block, body.arithmetic.machine)
+        make_strict(function.entry_block, emitter.arithmetic.machine)

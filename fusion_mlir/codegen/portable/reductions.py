@@ -136,16 +136,16 @@ def _looped(kernel: Kernel) -> list[Sweep | Structured]:
 def _loop(kernel: Kernel) -> list[Sweep]:
     [variable] = kernel.reduction_axes
 
-    def compute(body: KernelEmitter, point: Point) -> list[VectorValue]:
+    def compute(emitter: KernelEmitter, point: Point) -> list[VectorValue]:
         length = point.resolve(extent(variable))
         compensated = not sizes.is_nonnegative(_BLOCK - length)
-        combiners = Combiners(body, kernel.reductions, 1, in_blocks=compensated)
+        combiners = Combiners(emitter, kernel.reductions, 1, in_blocks=compensated)
 
         def step(place: Size, state: State) -> State:
             stepped = combiners.step(state, point.at({variable: place}), only_active=False)
             return combiners.flush(stepped)
 
-        state = body.loops.fold(0, length, combiners.start, step)
+        state = emitter.loops.for_loop(0, length, combiners.start, step)
         return combiners.finish(state, across_lanes=False)
 
     return storing(kernel.stores, kernel.reductions, compute)

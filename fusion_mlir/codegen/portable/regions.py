@@ -57,9 +57,9 @@ class _Extracts(Memory):
     """Loads single elements of flat tensors."""
 
     def __init__(
-        self, body: KernelEmitter, tensors: Mapping[MemRef, ir.Value], *, static: bool
+        self, emitter: KernelEmitter, tensors: Mapping[MemRef, ir.Value], *, static: bool
     ) -> None:
-        super().__init__(body.loops, body.indices, body.arithmetic)
+        super().__init__(emitter.loops, emitter.indices, emitter.arithmetic)
         self._tensors, self._static = tensors, static
 
     def load(
@@ -171,12 +171,12 @@ class Region:
         )
         block = op.regions[0].blocks.append(*(lanes.storage_type(x.dtype) for x in operands))
         with ir.InsertionPoint(block):
-            body = self._body(nest)
+            emitter = self._emitter(nest)
             given = zip(block.arguments, operands if reduction_axes else inputs, strict=False)
-            elements = [body.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
-            stored = [body.arithmetic.to_storage(x) for x in compute(body, elements)]
+            elements = [emitter.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
+            stored = [emitter.arithmetic.to_storage(x) for x in compute(emitter, elements)]
             linalg.yield_(stored if reduction_axes else self._disguised(stored))
-            make_strict(block, body.arithmetic.machine)
+            make_strict(block, emitter.arithmetic.machine)
         for inner in reversed(list(block.operations)[:-1]):
             _erase_if_unused(inner)
         return [attrs.evolve(x, value=value) for x, value in zip(outputs, op.results, strict=True)]
@@ -194,17 +194,17 @@ class Region:
             results.append(arith.select(never, arith.constant(value.type, filler), value))
         return results
 
-    def _body(self, nest: Sequence[Symbol]) -> KernelEmitter:
-        body = KernelEmitter(Arithmetic(self._target, portable=True, zero=self._zero))
-        body.memory = _Extracts(body, self._frame.values, static=is_static(nest))
+    def _emitter(self, nest: Sequence[Symbol]) -> KernelEmitter:
+        emitter = KernelEmitter(Arithmetic(self._target, portable=True, zero=self._zero))
+        emitter.memory = _Extracts(emitter, self._frame.values, static=is_static(nest))
         for symbol, value in self._symbols.items():
-            body.loops.bind(symbol, arith.index_cast(ir.IndexType.get(), value))
+            emitter.loops.bind(symbol, arith.index_cast(ir.IndexType.get(), value))
         for axis, variable in enumerate(nest):
-            body.loops.bind(variable, linalg.IndexOp(axis).result)
+            emitter.loops.bind(variable, linalg.IndexOp(axis).result)
         for buffer, bits in self._frame.values.items():
             if buffer.space == "scalar":
-                body.bind_scalar(buffer, bits)
-        return body
+                emitter.bind_scalar(buffer, bits)
+        return emitter
 
 
 def point_with(known: Mapping[Load, Operand], elements: Sequence[VectorValue]) -> Point:

@@ -25,7 +25,7 @@ _CHECKPOINT = 128
 def launches(kernel: Kernel) -> list[Sweep]:
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     scan = next(term for term in kernel.terms if isinstance(term, Scan))
-    plan = _Plan(kernel.parallel_axes, scan)
+    plan = _ScanLowering(kernel.parallel_axes, scan)
     value, found = scan.operands[0], plan.sweeps
     if terms.cost(terms.walk([value])) > 1:  # Each element is read many times.
         store, value = scratch("scanned", value, (*kernel.parallel_axes, variable))
@@ -38,7 +38,7 @@ def launches(kernel: Kernel) -> list[Sweep]:
 
 
 def fold(
-    body: KernelEmitter,
+    emitter: KernelEmitter,
     kind: str,
     start: VectorValue,
     value: Term,
@@ -49,13 +49,13 @@ def fold(
     """Combines `start`, in order, with `value` where `variable` is in the range `span`."""
 
     def step(place: Size, state: State) -> State:
-        return [combine(body, kind, state[0], element(body, value, point, {variable: place}))]
+        return [combine(emitter, kind, state[0], element(emitter, value, point, {variable: place}))]
 
     first, stop = span
-    return body.loops.fold(first, stop, [start], step)[0]
+    return emitter.loops.for_loop(first, stop, [start], step)[0]
 
 
-class _Plan:
+class _ScanLowering:
     """Collects the launches for one scan."""
 
     def __init__(self, parallel_axes: Sequence[Symbol], scan: Scan) -> None:
@@ -131,8 +131,8 @@ class _Plan:
         start: Term,
         *span: Size,
     ) -> None:
-        def compute(body: KernelEmitter, point: Point) -> list[VectorValue]:
-            carried, ends = body.evaluate(start, point), map(point.resolve, span)
-            return [fold(body, self._kind, carried, value, point, variable, *ends)]
+        def compute(emitter: KernelEmitter, point: Point) -> list[VectorValue]:
+            carried, ends = emitter.evaluate(start, point), map(point.resolve, span)
+            return [fold(emitter, self._kind, carried, value, point, variable, *ends)]
 
         self.sweeps += storing(stores, [result], compute)

@@ -85,24 +85,24 @@ class _Scatter:
             store.kind, initial.value, store.value, place, update.parallel_axes, variable, row, own
         )
 
-    def combine(self, body: KernelEmitter, old: VectorValue, new: VectorValue) -> VectorValue:
-        return new if self.kind == "assign" else combine(body, self.kind, old, new)
+    def combine(self, emitter: KernelEmitter, old: VectorValue, new: VectorValue) -> VectorValue:
+        return new if self.kind == "assign" else combine(emitter, self.kind, old, new)
 
-    def in_row(self, body: KernelEmitter, point: Point) -> tuple[Point, VectorValue]:
+    def in_row(self, emitter: KernelEmitter, point: Point) -> tuple[Point, VectorValue]:
         """The row of the updates that belongs to an element of the result, and its place there."""
         row = Point({variable: point.resolve(size) for variable, size in self.row.items()})
-        return row, body.indices.integers(point.resolve(self.own), 1, INT64)
+        return row, emitter.indices.integers(point.resolve(self.own), 1, INT64)
 
-    def try_each(self, body: KernelEmitter, point: Point) -> State:
-        row, own = self.in_row(body, point)
+    def try_each(self, emitter: KernelEmitter, point: Point) -> State:
+        row, own = self.in_row(emitter, point)
 
         def step(number: Size, state: State) -> State:
             at = row.at({self.variable: number})
-            updated = self.combine(body, state[0], body.evaluate(self.value, at))
-            return [lanes.select(body.evaluate(self.place, at).equals(own), updated, state[0])]
+            updated = self.combine(emitter, state[0], emitter.evaluate(self.value, at))
+            return [lanes.select(emitter.evaluate(self.place, at).equals(own), updated, state[0])]
 
-        start = body.evaluate(self.initial, point)
-        return body.loops.fold(0, extent(self.variable), [start], step)
+        start = emitter.evaluate(self.initial, point)
+        return emitter.loops.for_loop(0, extent(self.variable), [start], step)
 
 
 @attrs.frozen
@@ -129,39 +129,43 @@ class _Ordered:
             return sweeps, _Ordered(scatter, places, value, block, None)
         store, totals = scratch("totals", Term(value.dtype), (*scatter.rows, block))
 
-        def total(body: KernelEmitter, point: Point) -> list[VectorValue]:
-            start = body.evaluate(unfolding.neutral(scatter.kind, value.dtype), point)
+        def total(emitter: KernelEmitter, point: Point) -> list[VectorValue]:
+            start = emitter.evaluate(unfolding.neutral(scatter.kind, value.dtype), point)
             first = point.resolve(block.expr) * _BLOCK
-            return [fold(body, scatter.kind, start, value, point, variable, first, first + _BLOCK)]
+            return [
+                fold(emitter, scatter.kind, start, value, point, variable, first, first + _BLOCK)
+            ]
 
         sweeps += storing([store], [store.value], total)
         return sweeps, _Ordered(scatter, places, value, block, totals)
 
-    def search(self, body: KernelEmitter, point: Point) -> list[VectorValue]:
+    def search(self, emitter: KernelEmitter, point: Point) -> list[VectorValue]:
         scatter, variable = self.scatter, self.scatter.variable
-        row, own = scatter.in_row(body, point)
-        result = body.evaluate(scatter.initial, point)
-        begin, end = (self._first_from(body, row, place) for place in (own, own + 1))
+        row, own = scatter.in_row(emitter, point)
+        result = emitter.evaluate(scatter.initial, point)
+        begin, end = (self._first_from(emitter, row, place) for place in (own, own + 1))
         if scatter.kind == "assign":
-            last = body.indices.name(lanes.at_least(end - 1, 0), None)
+            last = emitter.indices.name(lanes.at_least(end - 1, 0), None)
             return [
-                lanes.select(begin < end, element(body, self.value, row, {variable: last}), result)
+                lanes.select(
+                    begin < end, element(emitter, self.value, row, {variable: last}), result
+                )
             ]
-        first, stop = (body.indices.name(place, None) for place in (begin, end))
+        first, stop = (emitter.indices.name(place, None) for place in (begin, end))
         if self.totals is not None:
             blocks = sizes.ceildiv(first, _BLOCK), stop // _BLOCK
             head = sizes.minimum(blocks[0] * _BLOCK, stop)
-            result = fold(body, scatter.kind, result, self.value, row, variable, first, head)
-            result = fold(body, scatter.kind, result, self.totals, row, self.block, *blocks)
+            result = fold(emitter, scatter.kind, result, self.value, row, variable, first, head)
+            result = fold(emitter, scatter.kind, result, self.totals, row, self.block, *blocks)
             first = sizes.maximum(blocks[1] * _BLOCK, head)
-        return [fold(body, scatter.kind, result, self.value, row, variable, first, stop)]
+        return [fold(emitter, scatter.kind, result, self.value, row, variable, first, stop)]
 
-    def _first_from(self, body: KernelEmitter, row: Point, place: VectorValue) -> VectorValue:
+    def _first_from(self, emitter: KernelEmitter, row: Point, place: VectorValue) -> VectorValue:
         """The number of the first update that goes to `place` or beyond."""
         variable, length = self.scatter.variable, extent(self.scatter.variable)
 
         def is_before(number: VectorValue) -> VectorValue:
-            return sorts.load_at(body, self.places, row, variable, number) < place.unsigned
+            return sorts.load_at(emitter, self.places, row, variable, number) < place.unsigned
 
-        low, high = (body.indices.integers(size, 1, INT32) for size in (0, length))
-        return bisect(body, low, high, sorts.bits_of(length), is_before)
+        low, high = (emitter.indices.integers(size, 1, INT32) for size in (0, length))
+        return bisect(emitter, low, high, sorts.bits_of(length), is_before)

@@ -33,13 +33,13 @@ def launches(kernel: Kernel) -> list[Sweep]:
     key = sort_key(value, descending=results[0].descending)
     sweeps, _, origins = in_order(key, kernel.parallel_axes, variable)
 
-    def compute(body: KernelEmitter, point: Point) -> list[VectorValue]:
-        origin = body.evaluate(origins, point)
-        source = {variable: body.indices.name(origin, extent(variable))}
+    def compute(emitter: KernelEmitter, point: Point) -> list[VectorValue]:
+        origin = emitter.evaluate(origins, point)
+        source = {variable: emitter.indices.name(origin, extent(variable))}
         return [
             origin.convert(term.dtype)
             if term.gives_indices
-            else element(body, value, point, source)
+            else element(emitter, value, point, source)
             for term in results
         ]
 
@@ -74,11 +74,11 @@ def in_order(
 
 
 def load_at(
-    body: KernelEmitter, load: Load, point: Point, variable: Symbol, place: VectorValue
+    emitter: KernelEmitter, load: Load, point: Point, variable: Symbol, place: VectorValue
 ) -> VectorValue:
     """`load` where `variable` is `place`. If that is outside the row, any value will do."""
     stray = attrs.evolve(load, maybe_out_of_bounds=True)
-    return element(body, stray, point, {variable: body.indices.name(place, None)})
+    return element(emitter, stray, point, {variable: emitter.indices.name(place, None)})
 
 
 @attrs.frozen
@@ -89,12 +89,12 @@ class _Merge:
     origins: Load
     variable: Symbol
 
-    def compute(self, body: KernelEmitter, point: Point) -> list[VectorValue]:
+    def compute(self, emitter: KernelEmitter, point: Point) -> list[VectorValue]:
         def key(place: VectorValue) -> VectorValue:
-            return load_at(body, self.keys, point, self.variable, place)
+            return load_at(emitter, self.keys, point, self.variable, place)
 
         given = self.variable.expr, extent(self.variable), _RUN.expr
-        place, length, run = (body.indices.integers(point.resolve(n), 1, INT32) for n in given)
+        place, length, run = (emitter.indices.integers(point.resolve(n), 1, INT32) for n in given)
         left = place & -(run + run)
         right = left + lanes.at_most(length - left, run)
         end = right + lanes.at_most(length - right, run)
@@ -104,8 +104,8 @@ class _Merge:
         # A row of symbolic length is sorted long before the last merge.
         is_needed = sizes.minimum(sizes.maximum(extent(self.variable) - _RUN.expr, 0), 1)
         steps = _STEPS.expr * is_needed
-        cut = bisect(body, low, high, steps, lambda cut: key(cut) <= key(both - cut - 1))
+        cut = bisect(emitter, low, high, steps, lambda cut: key(cut) <= key(both - cut - 1))
         other = both - cut
         from_left = (cut < right) & ((other >= end) | (key(cut) <= key(other)))
         source = lanes.select(from_left, cut, other)
-        return [key(source), load_at(body, self.origins, point, self.variable, source)]
+        return [key(source), load_at(emitter, self.origins, point, self.variable, source)]

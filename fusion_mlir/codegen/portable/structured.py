@@ -97,18 +97,18 @@ class Structured:
         )
         later = region.operands(_loads(_ending(kernel)), parallel_axes, {})
 
-        def step(body: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
+        def step(emitter: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
             point, [operand] = point_with(inputs, elements), reduction.operands
             if reduction.kind == "sum" and isinstance(operand, Apply) and operand.name == "mul":
-                left, right = (body.evaluate(factor, point) for factor in operand.operands)
+                left, right = (emitter.evaluate(factor, point) for factor in operand.operands)
                 return [elements[-1] + left * right]
             combiner = _COMBINERS[reduction.kind][reduction.dtype not in dtypes.FLOATS]
-            return [elements[-1].map(combiner, body.evaluate(operand, point))]
+            return [elements[-1].map(combiner, emitter.evaluate(operand, point))]
 
-        def end(body: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
+        def end(emitter: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
             point = point_with(later, elements)
             point.known[reduction] = elements[-1]
-            return [body.evaluate(store.value, point) for store in kernel.stores]
+            return [emitter.evaluate(store.value, point) for store in kernel.stores]
 
         with region.writing(kernel.writes, parallel_axes) as results:
             start = _filled(region.empty(reduction.dtype, parallel_axes), reduction.kind)

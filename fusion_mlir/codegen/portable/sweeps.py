@@ -48,10 +48,10 @@ class Sweep:
         loops, bindings = self._loops()
         inputs = region.operands(self.loads, loops, bindings)
 
-        def compute(body: KernelEmitter, elements: list[VectorValue]) -> Sequence[VectorValue]:
+        def compute(emitter: KernelEmitter, elements: list[VectorValue]) -> Sequence[VectorValue]:
             if count(self.nest) == 0:
-                return [body.constant(0, buffer.dtype, 1) for buffer in self.writes]
-            return self.compute(body, point_with(inputs, elements).at(bindings))
+                return [emitter.constant(0, buffer.dtype, 1) for buffer in self.writes]
+            return self.compute(emitter, point_with(inputs, elements).at(bindings))
 
         with region.writing(self.writes, loops) as results:
             results[:] = region.generic(loops, (), list(inputs.values()), results, compute)
@@ -73,7 +73,7 @@ class Sweep:
 
 def placeholders(buffers: Sequence[MemRef]) -> Sweep:
     """Makes the one element that stands for each of these empty buffers."""
-    return Sweep([Symbol("#nothing", 0)], buffers, lambda body, point: ())
+    return Sweep([Symbol("#nothing", 0)], buffers, lambda emitter, point: ())
 
 
 def by_layout(stores: Sequence[Store]) -> dict[tuple[Symbol, ...], list[Store]]:
@@ -90,14 +90,14 @@ def by_layout(stores: Sequence[Store]) -> dict[tuple[Symbol, ...], list[Store]]:
 def storing(
     stores: Sequence[Store],
     collectives: Sequence[Term] = (),
-    compute: Compute = lambda body, point: (),
+    compute: Compute = lambda emitter, point: (),
 ) -> list[Sweep]:
     """Launches for `stores`, in which `compute` gives the values of `collectives`."""
 
     def sweep(nest: Sequence[Symbol], values: list[Term], writes: list[MemRef]) -> Sweep:
-        def elements(body: KernelEmitter, point: Point) -> list[VectorValue]:
-            point.known.update(zip(collectives, compute(body, point), strict=True))
-            return [body.evaluate(value, point) for value in values]
+        def elements(emitter: KernelEmitter, point: Point) -> list[VectorValue]:
+            point.known.update(zip(collectives, compute(emitter, point), strict=True))
+            return [emitter.evaluate(value, point) for value in values]
 
         outside = [t for t in terms.walk(values, collectives) if isinstance(t, Load)]
         return Sweep(nest, writes, elements, outside)
@@ -109,10 +109,10 @@ def storing(
 
 
 def element(
-    body: KernelEmitter, term: Term, point: Point, moves: Mapping[Symbol, Size]
+    emitter: KernelEmitter, term: Term, point: Point, moves: Mapping[Symbol, Size]
 ) -> VectorValue:
     """`term` at another point: nothing that was evaluated or looked up at `point` is reused."""
     parallel_axes = {
         s: size for s, size in point.bindings.items() if not isinstance(s, terms.Lookup)
     }
-    return body.evaluate(term, Point(parallel_axes | dict(moves)))
+    return emitter.evaluate(term, Point(parallel_axes | dict(moves)))
