@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 from fusion_mlir.frontends.burn.variants import REFUSED, VARIANTS
-from fusion_mlir.ops.registry import DTYPE_GROUPS, ENTRIES, Entry
+from fusion_mlir.ops.registry import DTYPE_GROUPS, ENTRIES, OpEntry
 
 PAGE = Path(__file__).parents[1] / "docs" / "operations.md"
 
@@ -36,7 +36,7 @@ TAIL = """
 """
 
 
-def signature(entry: Entry) -> str:
+def signature(entry: OpEntry) -> str:
     plain = [
         parameter.replace(annotation=inspect.Parameter.empty)
         for parameter in inspect.signature(entry.function).parameters.values()
@@ -45,7 +45,7 @@ def signature(entry: Entry) -> str:
     return f"`{entry.name}{inspect.Signature(plain)}`{aliases}"
 
 
-def row(entry: Entry) -> str:
+def row(entry: OpEntry) -> str:
     burn = ", ".join(name for name, variant in VARIANTS.items() if variant.operation == entry.name)
     meaning = " ".join(inspect.getdoc(entry.function).split())
     return f"| {signature(entry)} | {burn} | {DTYPE_GROUPS[entry.dtypes]} | {meaning} |"

@@ -23,7 +23,7 @@ from fusion_mlir.ir.values import Step, Value, elementwise, record
 Gradients: TypeAlias = Sequence[Value | None]
 Rule: TypeAlias = Callable[..., Gradients]
 
-_MOST_OVERLAPS = 16  # Windows that overlap more often are scattered, not shifted and added.
+_MAX_OVERLAPS = 16  # Windows that overlap more often are scattered, not shifted and added.
 
 
 def variable(x: Value) -> Value:
@@ -126,9 +126,9 @@ def _window(
     count, length, span = g.shape[axis], x.shape[axis], dilated(size, dilation)
     inner = axis + 1
     g = g.permute([*range(inner), x.ndim, *range(inner, x.ndim)])
-    if not isinstance(span, int) or span > _MOST_OVERLAPS * step:
-        places = (build.iota(count) * step).reshape((count, 1)) + build.iota(size) * dilation
-        return [build.put(_zeros(x), places, g, axis, "sum", checked=False)]
+    if not isinstance(span, int) or span > _MAX_OVERLAPS * step:
+        indices = (build.iota(count) * step).reshape((count, 1)) + build.iota(size) * dilation
+        return [build.put(_zeros(x), indices, g, axis, "sum", checked=False)]
     none = (0,) * g.ndim
     gaps = [dilation - 1 if each == inner else 0 for each in range(g.ndim)]
     g = build.pad(g, none, replace(none, inner, -span % step), 0, gaps)
@@ -159,25 +159,29 @@ def _update_slice(
 def _scatter(
     g: Value, r: Value, x: Value, indices: Value, updates: Value, *, axis: int, kind: str, **_: bool
 ) -> Gradients:
-    def picked(values: Value) -> Value:
+    def gathered(values: Value) -> Value:
         return build.gather(values, indices, axis, checked=False)
 
     def combined(start: Value, values: Value, how: str) -> Value:
         return build.scatter(start, indices, values, axis, how, checked=False)
 
     if kind == "sum":
-        return g, None, picked(g)
+        return g, None, gathered(g)
     if kind == "assign":
         order = _positions(updates, axis)
         last = combined(build.full(x.shape, -1, order.dtype), order, "assign")
-        return select(last < 0, g, 0), None, select(picked(last).equals(order), picked(g), 0)
+        return select(last < 0, g, 0), None, select(gathered(last).equals(order), gathered(g), 0)
     if kind == "prod":
         zeros = combined(_is_zero(x), _is_zero(updates), "sum")
         rest = g * combined(_without_zeros(x), _without_zeros(updates), "prod")
-        return _by_factor(x, rest, zeros), None, _by_factor(updates, picked(rest), picked(zeros))
-    kept, won = x.equals(r), updates.equals(picked(r))
-    share = g / combined(kept.astype(g.dtype), won.astype(g.dtype), "sum")
-    return select(kept, share, 0), None, select(won, picked(share), 0)
+        return (
+            _by_factor(x, rest, zeros),
+            None,
+            _by_factor(updates, gathered(rest), gathered(zeros)),
+        )
+    kept, is_extremum = x.equals(r), updates.equals(gathered(r))
+    share = g / combined(kept.astype(g.dtype), is_extremum.astype(g.dtype), "sum")
+    return select(kept, share, 0), None, select(is_extremum, gathered(share), 0)
 
 
 def _is_zero(x: Value) -> Value:
@@ -199,22 +203,24 @@ def _reduce(g: Value, r: Value, x: Value, *, axes: tuple[int, ...], kind: str) -
     if kind == "prod":
         rest = g * build.reduce(_without_zeros(x), axes, "prod")
         return [_by_factor(x, rest, build.reduce(_is_zero(x), axes, "sum"))]
-    won = x.equals(r)
-    return [select(won, g / build.reduce(won.astype(g.dtype), axes, "sum"), 0)]
+    is_extremum = x.equals(r)
+    return [select(is_extremum, g / build.reduce(is_extremum.astype(g.dtype), axes, "sum"), 0)]
 
 
 def _scan(g: Value, r: Value, x: Value, *, axis: int, kind: str) -> Gradients:
-    def later(values: Value) -> Value:
+    def suffix_sums(values: Value) -> Value:
         return _flip(build.scan(_flip(values, axis), axis, "sum"), axis)
 
     if kind == "sum":
-        return [later(g)]
+        return [suffix_sums(g)]
     if kind == "prod":
         first_zero = x.equals(0) & build.scan(_is_zero(x), axis, "sum").equals(1)
         skipping = build.scan(select(first_zero, 1, x), axis, "prod")
-        return [select(first_zero, later(g * skipping), later(g * r) / _without_zeros(x))]
-    leader = build.scan(select(x.equals(r), _positions(x, axis), 0), axis, "max")
-    return [build.scatter(_zeros(x), leader, g, axis, "sum", checked=False)]
+        return [
+            select(first_zero, suffix_sums(g * skipping), suffix_sums(g * r) / _without_zeros(x))
+        ]
+    argument = build.scan(select(x.equals(r), _positions(x, axis), 0), axis, "max")
+    return [build.scatter(_zeros(x), argument, g, axis, "sum", checked=False)]
 
 
 def _sort(g: Value, r: Value, x: Value, *, axis: int, descending: bool) -> Gradients:
@@ -243,23 +249,25 @@ def _conv(
     def spans(value: Value, spacing: Sequence[int]) -> list[Size]:
         return [dilated(size, gap) for size, gap in zip(value.shape[2:], spacing, strict=True)]
 
-    image, change = channels_first(x), channels_first(g)
+    image, output_grad = channels_first(x), channels_first(g)
     batch, outputs, inputs = x.shape[0], weight.shape[0], weight.shape[1]
-    taps, seen, made = (
+    kernel_spans, input_spans, output_spans = (
         spans(weight, dilations),
         spans(image, input_dilations),
-        spans(change, strides),
+        spans(output_grad, strides),
     )
     space = range(len(strides))
 
     grouped = weight.reshape((groups, outputs // groups, *weight.shape[1:]))
-    turned = _swap(grouped, 1, 2).reshape((groups * inputs, outputs // groups, *weight.shape[2:]))
+    transposed = _swap(grouped, 1, 2).reshape(
+        (groups * inputs, outputs // groups, *weight.shape[2:])
+    )
     by_input = build.conv(
         g,
-        _flip(turned, *range(2, x.ndim)),
+        _flip(transposed, *range(2, x.ndim)),
         strides=input_dilations,
-        low=[taps[a] - 1 - low[a] for a in space],
-        high=[seen[a] + low[a] - made[a] for a in space],
+        low=[kernel_spans[a] - 1 - low[a] for a in space],
+        high=[input_spans[a] + low[a] - output_spans[a] for a in space],
         dilations=dilations,
         input_dilations=strides,
         groups=groups,
@@ -269,10 +277,10 @@ def _conv(
     split = image.reshape((batch, groups, inputs, *image.shape[2:]))
     by_weight = build.conv(
         _swap(split, 0, 2).reshape((inputs, groups * batch, *image.shape[2:])),
-        _swap(change, 0, 1),
+        _swap(output_grad, 0, 1),
         strides=dilations,
         low=low,
-        high=[made[a] + taps[a] - 1 - seen[a] - low[a] for a in space],
+        high=[output_spans[a] + kernel_spans[a] - 1 - input_spans[a] - low[a] for a in space],
         dilations=strides,
         input_dilations=input_dilations,
         groups=groups,
@@ -281,7 +289,7 @@ def _conv(
 
 
 # The derivative of each function of one operand, from its result and the operand.
-_SLOPES: dict[str, Callable[[Value, Value], Any]] = {
+_UNARY_DERIVATIVES: dict[str, Callable[[Value, Value], Any]] = {
     "abs": lambda r, x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
     "sqrt": lambda r, x: 0.5 / r,
     "cbrt": lambda r, x: 1 / (3 * r * r),
@@ -308,12 +316,12 @@ _SLOPES: dict[str, Callable[[Value, Value], Any]] = {
 }
 
 
-def _chain(slope: Callable[[Value, Value], Any]) -> Rule:
-    return lambda g, r, x: [g * slope(r, x)]
+def _chain(derivative: Callable[[Value, Value], Any]) -> Rule:
+    return lambda g, r, x: [g * derivative(r, x)]
 
 
 RULES: dict[str, Rule] = {
-    **{name: _chain(slope) for name, slope in _SLOPES.items()},
+    **{name: _chain(derivative) for name, derivative in _UNARY_DERIVATIVES.items()},
     **dict.fromkeys(("floor", "ceil", "trunc", "round", "bitcast"), lambda *_, **__: []),
     "neg": lambda g, r, x: [-g],
     "add": lambda g, r, x, y: [g, g],

@@ -97,7 +97,7 @@ def log_sigmoid_backward(lhs: Value, rhs: Value) -> Value:
     return _times_gradient(sigmoid(-widened(lhs)), lhs, rhs)
 
 
-def _below_maximum(input: Value, axis: int) -> Value:
+def _subtract_max(input: Value, axis: int) -> Value:
     x = widened(input)
     return x if x.shape[axis] == 0 else x - build.reduce(x, [axis], "max")
 
@@ -106,7 +106,7 @@ def _below_maximum(input: Value, axis: int) -> Value:
 def softmax(input: Value, axis: int) -> Value:
     """Exponentials, scaled to sum to 1 along `axis`."""
     axis = checks.axis(input, axis)
-    weights = elementwise("exp", _below_maximum(input, axis))
+    weights = elementwise("exp", _subtract_max(input, axis))
     return (weights / build.reduce(weights, [axis], "sum")).astype(input.dtype)
 
 
@@ -114,7 +114,7 @@ def softmax(input: Value, axis: int) -> Value:
 def log_softmax(input: Value, axis: int) -> Value:
     """`log(softmax(input, axis))`, without underflow."""
     axis = checks.axis(input, axis)
-    shifted = _below_maximum(input, axis)
+    shifted = _subtract_max(input, axis)
     total = build.reduce(elementwise("exp", shifted), [axis], "sum")
     return (shifted - elementwise("log", total)).astype(input.dtype)
 

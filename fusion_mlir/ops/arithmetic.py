@@ -23,7 +23,7 @@ def _unary(allowed: tuple[DType, ...], primitive: str, summary: str, *names: str
     def function(input: Value) -> Value:
         return elementwise(primitive, input)
 
-    _enter(function, allowed, summary, names or [primitive])
+    _register(function, allowed, summary, names or [primitive])
 
 
 def _binary(
@@ -33,10 +33,10 @@ def _binary(
         other = checks.operand(lhs, rhs)
         return elementwise(primitive, *((other, lhs) if swapped else (lhs, other)))
 
-    _enter(function, allowed, summary, names or [primitive])
+    _register(function, allowed, summary, names or [primitive])
 
 
-def _enter(
+def _register(
     function: Callable[..., Value],
     allowed: tuple[DType, ...],
     summary: str,

@@ -1,4 +1,4 @@
-"""Checks of arguments that many operations share. Each gives its argument in a standard form."""
+"""Checks of arguments that many operations share. Each returns its argument normalised."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Small compositions that several families use."""
+"""Small compositions that several modules of operations share."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def pad_axis(x: Value, axis: int, low: Size, high: Size, fill: Operand = 0) -> V
 
 
 def fit_axis(x: Value, axis: int, start: Size, count: Size) -> Value:
-    """`count` elements from `start`, with zeros where `x` has run out."""
+    """`count` elements from `start`, zero-padded beyond the end of `x`."""
     missing = guards.larger(start + count - x.shape[axis], 0)
     return build.narrow(pad_axis(x, axis, 0, missing), axis, start, count)
 

@@ -22,8 +22,8 @@ _RANKS = (1, 2, 3)
 
 
 @attrs.frozen
-class _Geometry:
-    """A convolution leads from a wide tensor to a narrow one, and its transpose leads back."""
+class _ConvGeometry:
+    """A convolution maps `image` to `features`; its transpose maps `features` to `image`."""
 
     strides: tuple[int, ...]
     padding: tuple[int, ...]
@@ -34,14 +34,14 @@ class _Geometry:
     @staticmethod
     def of(
         x: Value, weight: Value, stride: PerAxis, padding: PerAxis, dilation: PerAxis, groups: int
-    ) -> _Geometry:
+    ) -> _ConvGeometry:
         checks.same_dtype(x, weight)
         checks.rank(weight, x.ndim, "weight")
         dilations = checks.per_axis(dilation, x, "dilation", 1)
         groups = checks.whole(groups, "groups", 1)
         if sizes.exact_quotient(weight.shape[0], groups) is None:
             raise ShapeError(f"weight {weight.shape} cannot be split into {groups} groups")
-        return _Geometry(
+        return _ConvGeometry(
             checks.per_axis(stride, x, "stride", 1),
             checks.per_axis(padding, x, "padding", 0),
             dilations,
@@ -49,9 +49,9 @@ class _Geometry:
             tuple(d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilations, strict=True)),
         )
 
-    def forward(self, wide: Value, weight: Value) -> Value:
+    def forward(self, image: Value, weight: Value) -> Value:
         return build.conv(
-            wide,
+            image,
             weight,
             strides=self.strides,
             low=self.padding,
@@ -60,12 +60,12 @@ class _Geometry:
             groups=self.groups,
         )
 
-    def leftover(self, wide: Shape, narrow: Shape) -> list[Size]:
-        """How far the padded `wide` goes on after the last window."""
-        axes = zip(wide, narrow, self.strides, self.padding, self.spans, strict=True)
+    def unused_margin(self, image: Shape, features: Shape) -> list[Size]:
+        """Per axis, the elements of the padded `image` that follow the last window."""
+        axes = zip(image, features, self.strides, self.padding, self.spans, strict=True)
         return [n + 2 * p - (m - 1) * s - span for n, m, s, p, span in axes]
 
-    def wide_shape(self, x: Value, weight: Value, padding_out: PerAxis) -> Shape:
+    def image_shape(self, x: Value, weight: Value, padding_out: PerAxis) -> Shape:
         extras = checks.per_axis(padding_out, x, "padding_out", 0)
         axes = zip(x.shape[2:], self.strides, self.padding, self.spans, extras, strict=True)
         space = [(m - 1) * s - 2 * p + span + extra for m, s, p, span, extra in axes]
@@ -75,15 +75,15 @@ class _Geometry:
             guards.require(1, "<=", size, message)
         return (x.shape[0], weight.shape[1] * self.groups, *space)
 
-    def transposed(self, narrow: Value, weight: Value, wide: Shape) -> Value:
+    def transposed(self, features: Value, weight: Value, image: Shape) -> Value:
         grouped = split_axis(weight, 0, self.groups, weight.shape[0] // self.groups)
         mirrored = merge_axes(swap_dims(grouped, 1, 2), 0)
         for axis in range(2, weight.ndim):
             mirrored = reverse_axis(mirrored, axis)
         low = [span - 1 - p for span, p in zip(self.spans, self.padding, strict=True)]
-        extras = self.leftover(wide[2:], narrow.shape[2:])
-        spread = build.conv(
-            narrow,
+        extras = self.unused_margin(image[2:], features.shape[2:])
+        result = build.conv(
+            features,
             mirrored,
             strides=(1,) * len(low),
             low=low,
@@ -92,15 +92,15 @@ class _Geometry:
             input_dilations=self.strides,
             groups=self.groups,
         )
-        return build.conform(spread, wide)
+        return build.conform(result, image)
 
-    def weight_gradient(self, wide: Value, narrow: Value) -> Value:
-        """Slides `narrow` over `wide`, with the batch as the channels that are summed."""
-        extras = self.leftover(wide.shape[2:], narrow.shape[2:])
-        by_channel = split_axis(wide, 1, self.groups, wide.shape[1] // self.groups)
+    def weight_gradient(self, image: Value, features: Value) -> Value:
+        """Convolves `image` with `features` as the kernel, contracting over the batch."""
+        extras = self.unused_margin(image.shape[2:], features.shape[2:])
+        by_channel = split_axis(image, 1, self.groups, image.shape[1] // self.groups)
         gradient = build.conv(
             merge_axes(swap_dims(by_channel, 0, 2), 1),
-            swap_dims(narrow, 0, 1),
+            swap_dims(features, 0, 1),
             strides=self.dilations,
             low=self.padding,
             high=[p - extra for p, extra in zip(self.padding, extras, strict=True)],
@@ -134,7 +134,7 @@ def conv(
     groups: int = 1,
 ) -> Value:
     """Cross-correlation with zero padding. The weight is `[out, in / groups, kernel...]`."""
-    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
+    geometry = _ConvGeometry.of(x, weight, stride, padding, dilation, groups)
     return _biased(geometry.forward(x, weight), bias)
 
 
@@ -150,7 +150,7 @@ def conv_x_backward(
     groups: int = 1,
 ) -> Value:
     """The gradient of the convolution for `x`."""
-    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
+    geometry = _ConvGeometry.of(x, weight, stride, padding, dilation, groups)
     gradient = _gradient(output_grad, x, geometry.forward(x, weight).shape)
     return geometry.transposed(gradient, weight, x.shape)
 
@@ -167,7 +167,7 @@ def conv_weight_backward(
     groups: int = 1,
 ) -> Value:
     """The gradient of the convolution for `weight`."""
-    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
+    geometry = _ConvGeometry.of(x, weight, stride, padding, dilation, groups)
     gradient = _gradient(output_grad, x, geometry.forward(x, weight).shape)
     return build.conform(geometry.weight_gradient(x, gradient), weight.shape)
 
@@ -195,9 +195,9 @@ def conv_transpose(
     groups: int = 1,
 ) -> Value:
     """The transpose of a convolution. The weight is `[in, out / groups, kernel...]`."""
-    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
-    wide = geometry.wide_shape(x, weight, padding_out)
-    return _biased(geometry.transposed(x, weight, wide), bias)
+    geometry = _ConvGeometry.of(x, weight, stride, padding, dilation, groups)
+    image = geometry.image_shape(x, weight, padding_out)
+    return _biased(geometry.transposed(x, weight, image), bias)
 
 
 @operation(NUMBERS, "conv_transpose{}d_weight_backward", ranks=_RANKS)
@@ -213,6 +213,6 @@ def conv_transpose_weight_backward(
     groups: int = 1,
 ) -> Value:
     """The gradient of the transposed convolution for `weight`."""
-    geometry = _Geometry.of(x, weight, stride, padding, dilation, groups)
-    gradient = _gradient(output_grad, x, geometry.wide_shape(x, weight, padding_out))
+    geometry = _ConvGeometry.of(x, weight, stride, padding, dilation, groups)
+    gradient = _gradient(output_grad, x, geometry.image_shape(x, weight, padding_out))
     return build.conform(geometry.weight_gradient(gradient, x), weight.shape)

@@ -1,4 +1,4 @@
-"""Tensors made from nothing."""
+"""Tensors filled with one value."""
 
 from __future__ import annotations
 

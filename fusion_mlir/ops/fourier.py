@@ -26,7 +26,7 @@ def _transform(re: Value, im: Value, length: int) -> tuple[Value, Value]:
     """Stockham's algorithm along the last axis. Each stage is element-wise on views of the last.
 
     Before a stage, column `c` of `[bins, columns]` holds the transform of every `columns`-th
-    sample from `c`. The stage joins column `c` with the one half a row further on.
+    sample from `c`. A butterfly combines columns `c` and `c + columns / 2`.
     """
     shape, bins = re.shape, 1
     signs = along(1 - 2 * build.iota(2, re.dtype), 1, 4)

@@ -1,4 +1,4 @@
-"""Reads and writes at indices that are data. A negative index is out of range, as in Burn."""
+"""Gathers and scatters at run-time indices. A negative index is out of range, as in Burn."""
 
 from __future__ import annotations
 

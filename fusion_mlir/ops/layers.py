@@ -1,4 +1,4 @@
-"""Products of matrices, and the layers made of them and of row statistics."""
+"""Matrix products, linear layers, normalisation and attention."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def cross(lhs: Value, rhs: Value, dim: int) -> Value:
 
 
 def _rows(x: Value) -> Value:
-    """`x` as a matrix, so that all its leading axes make one long product."""
+    """`x` as a matrix, with its leading axes collapsed into the rows."""
     last = checks.axis(x, -1)
     return x.reshape((sizes.product(x.shape[:last]), x.shape[last]))
 
@@ -77,7 +77,7 @@ def _per_feature(vector: Value, x: Value, axis: int, role: str) -> Value:
     return along(widened(checks.shaped(vector, (x.shape[axis],), role)), axis, x.ndim)
 
 
-def _inverse_deviation(variance: Value, epsilon: float) -> Value:
+def _inverse_std(variance: Value, epsilon: float) -> Value:
     return 1 / elementwise("sqrt", variance + checks.real(epsilon, "epsilon"))
 
 
@@ -88,7 +88,7 @@ def layer_norm(
     """Normalises the last axis by its mean and biased variance, then scales and shifts it."""
     last, x = checks.axis(input, -1), widened(input)
     centred = x - reductions.mean(x, [last])
-    normal = centred * _inverse_deviation(reductions.mean(centred * centred, [last]), epsilon)
+    normal = centred * _inverse_std(reductions.mean(centred * centred, [last]), epsilon)
     result = normal * _per_feature(gamma, input, last, "gamma")
     if beta is not None:
         result = result + _per_feature(beta, input, last, "beta")
@@ -101,8 +101,8 @@ def batch_norm(
 ) -> Value:
     """Normalises axis 1 by the given statistics, then scales and shifts it."""
     axis = checks.axis(x, 1)
-    spread = _inverse_deviation(_per_feature(variance, x, axis, "variance"), epsilon)
-    scale = spread * _per_feature(gamma, x, axis, "gamma")
+    inverse_std = _inverse_std(_per_feature(variance, x, axis, "variance"), epsilon)
+    scale = inverse_std * _per_feature(gamma, x, axis, "gamma")
     centred = widened(x) - _per_feature(mean, x, axis, "mean")
     return (centred * scale + _per_feature(beta, x, axis, "beta")).astype(x.dtype)
 
@@ -131,12 +131,14 @@ def attention(
     scores = _capped(scores * _scale(scale, widened(query)), softcap)
     queries, keys = scores.shape[2:]
     if mask is not None:
-        scores = build.select(_over(scores, checks.mask(mask), "mask"), -math.inf, scores)
+        scores = build.select(
+            _broadcast_to_scores(scores, checks.mask(mask), "mask"), -math.inf, scores
+        )
     if checks.flag(is_causal, "is_causal"):
         ahead = along(build.iota(keys), 3, 4) > along(build.iota(queries) + (keys - queries), 2, 4)
         scores = build.select(ahead, -math.inf, scores)
     if attn_bias is not None:
-        scores = scores + _over(scores, widened(attn_bias), "attn_bias")
+        scores = scores + _broadcast_to_scores(scores, widened(attn_bias), "attn_bias")
     early_rows = is_causal and not sizes.is_nonnegative(keys - queries)
     may_hide_rows = keys != 0 and (mask is not None or attn_bias is not None or early_rows)
     weights = _softmax_or_zeros(scores) if may_hide_rows else softmax(scores, 3)
@@ -157,7 +159,7 @@ def _capped(scores: Value, softcap: float | None) -> Value:
     return elementwise("tanh", scores / softcap) * softcap
 
 
-def _over(scores: Value, x: Value, role: str) -> Value:
+def _broadcast_to_scores(scores: Value, x: Value, role: str) -> Value:
     checks.same_rank(scores, x)
     try:
         return x.broadcast_to(scores.shape)

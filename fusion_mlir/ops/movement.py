@@ -1,4 +1,4 @@
-"""Operations that rearrange elements in a way that follows from the shapes alone."""
+"""Data movement that depends only on shapes: reshapes, transposes, slices and joins."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ def _region(tensor: Value, ranges: Sequence[Any]) -> tuple[list[Size], list[Size
     shape, steps = list(tensor.shape), [1] * tensor.ndim
     for axis, (start, end, step) in enumerate(map(bounds, entries)):
         size = shape[axis]
-        low, high = _within(start, size), size if end is None else _within(end, size)
+        low, high = _clamp_bound(start, size), size if end is None else _clamp_bound(end, size)
         shape[axis] = sizes.ceildiv(guards.larger(high - low, 0), abs(step))
         if shape[axis] != 0:
             starts[axis] = low if step > 0 else high - 1
@@ -127,7 +127,7 @@ def _region(tensor: Value, ranges: Sequence[Any]) -> tuple[list[Size], list[Size
     return starts, shape, steps
 
 
-def _within(bound: Size, size: Size) -> Size:
+def _clamp_bound(bound: Size, size: Size) -> Size:
     if guards.decide(bound, "<=", -1):
         return guards.larger(size + bound, 0)
     guards.require(0, "<=", bound, f"the bound {bound} must keep its sign")

@@ -44,14 +44,14 @@ def _words(key: Value, shape: Sequence[Size], stream: int = 0) -> tuple[Value, V
     return threefry(key, wide.astype(UINT32), (wide >> 32).astype(UINT32) | (stream << 31))
 
 
-def _joined(first: Value, second: Value) -> Value:
+def _join_words(first: Value, second: Value) -> Value:
     return (first.astype(UINT64) << 32) | second.astype(UINT64)
 
 
-def _fraction(dtype: DType, first: Value, second: Value) -> Value:
+def _unit_uniform(dtype: DType, first: Value, second: Value) -> Value:
     """Uniform on [0, 1) with every bit of the significand random; float32 reads `first` only."""
     if dtype == FLOAT64:
-        return (_joined(first, second) >> 11).bitcast(INT64).astype(FLOAT64) * 2.0**-53
+        return (_join_words(first, second) >> 11).bitcast(INT64).astype(FLOAT64) * 2.0**-53
     return (first >> 8).bitcast(INT32).astype(FLOAT32) * 2.0**-24
 
 
@@ -68,7 +68,7 @@ def bits(key: Value, shape: Sequence[Size], dtype: DType = UINT32) -> Value:
     """Integers in which every bit is random."""
     _check_dtype("bits", dtype, dtypes.INTEGERS, "integers")
     first, second = _words(key, shape)
-    return (_joined(first, second) if dtype.itemsize == 8 else first).astype(dtype)
+    return (_join_words(first, second) if dtype.itemsize == 8 else first).astype(dtype)
 
 
 def uniform(
@@ -77,17 +77,17 @@ def uniform(
     """Uniform on `[low, high)`."""
     _check_dtype("uniform", dtype, dtypes.FLOATS, "floats")
     wide = dtypes.accumulator(dtype)
-    fraction = _fraction(wide, *_words(key, shape))
+    fraction = _unit_uniform(wide, *_words(key, shape))
     if (low, high, wide) == (0, 1, dtype):
         return fraction
     start, end = _as_value(low, wide), _as_value(high, wide)
     drawn = (start + fraction * (end - start)).astype(dtype)
     # Rounding can reach `high`, which is excluded.
     start, end = start.astype(dtype), end.astype(dtype)
-    return elementwise("min", drawn, build.select(start < end, _just_below(end), start))
+    return elementwise("min", drawn, build.select(start < end, _next_down(end), start))
 
 
-def _just_below(x: Value) -> Value:
+def _next_down(x: Value) -> Value:
     unsigned = dtypes.unsigned_like(x.dtype)
     below = build.select(x > 0, x.bitcast(unsigned) - 1, (-abs(x)).bitcast(unsigned) + 1)
     return below.bitcast(x.dtype)
@@ -101,8 +101,8 @@ def normal(
     wide = dtypes.accumulator(dtype)
     first, second = _words(key, shape)
     others = _words(key, shape, stream=1) if wide == FLOAT64 else (second, first)
-    radius = elementwise("sqrt", -2 * elementwise("log", 1 - _fraction(wide, first, second)))
-    standard = radius * elementwise("cos", _fraction(wide, *others) * math.tau)
+    radius = elementwise("sqrt", -2 * elementwise("log", 1 - _unit_uniform(wide, first, second)))
+    standard = radius * elementwise("cos", _unit_uniform(wide, *others) * math.tau)
     return (standard * _as_value(std, wide) + _as_value(mean, wide)).astype(dtype)
 
 
@@ -135,4 +135,4 @@ def bernoulli(key: Value, shape: Sequence[Size], dtype: DType, p: Operand) -> Va
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise ArgumentError(f"a probability lies in [0, 1], got {p}")
     wide = FLOAT64 if isinstance(p, Value) and p.dtype == FLOAT64 else FLOAT32
-    return (_fraction(wide, *_words(key, shape)) < _as_value(p, wide)).astype(dtype)
+    return (_unit_uniform(wide, *_words(key, shape)) < _as_value(p, wide)).astype(dtype)

@@ -1,4 +1,4 @@
-"""The table of public operations, and the decorator that enters a function in it."""
+"""The registry of public operations, and the decorator that registers one."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ DTYPE_GROUPS: dict[tuple[DType, ...], str] = {
 
 
 @attrs.frozen
-class Entry:
+class OpEntry:
     name: str
     function: Callable[..., Any]
     dtypes: tuple[DType, ...]
     aliases: tuple[str, ...]
 
 
-ENTRIES: dict[str, Entry] = {}
+ENTRIES: dict[str, OpEntry] = {}
 # Each function under its name and its aliases.
 REGISTRY: dict[str, Callable[..., Any]] = {}
 
@@ -46,20 +46,20 @@ def operation(
     """Makes a function public, with a check that its first tensor has an `allowed` dtype.
 
     With `ranks`, the names hold a `{}`, and there is one operation for each number of spatial
-    axes. The function itself stays as it is, so that operations compose without these checks.
+    axes. The function is returned unwrapped, so that operations compose without these checks.
     """
 
-    def enter(function: Callable[P, R]) -> Callable[P, R]:
+    def register(function: Callable[P, R]) -> Callable[P, R]:
         own = function.__name__
         pattern = name or (own if keyword.iskeyword(own.rstrip("_")) else own.rstrip("_"))
         for rank in ranks or [0]:
             public, *others = (each.format(rank) for each in (pattern, *aliases))
             checked = _checked(function, public, allowed, rank)
-            ENTRIES[public] = Entry(public, checked, allowed, tuple(others))
+            ENTRIES[public] = OpEntry(public, checked, allowed, tuple(others))
             REGISTRY.update(dict.fromkeys((public, *others), checked))
         return function
 
-    return enter
+    return register
 
 
 def _checked(

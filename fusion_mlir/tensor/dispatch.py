@@ -14,10 +14,10 @@ from fusion_mlir.frontends.numpy import arguments, selections, ufunc_methods, uf
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import (
     UFUNCS,
+    AliasedResult,
     Aliasing,
     FunctionEntry,
     Order,
-    Placed,
     find_function,
     refusal,
     ufunc_name,
@@ -230,9 +230,9 @@ def _call(
         _store(target, ufuncs.stored(result, old, True, casting), call)
         return target
     first = args[0] if args else named.get(entry.parameters[0]) if entry.parameters else None
-    memory = entry.memory
-    if isinstance(result, Placed):
-        memory, result = result.memory, result.value
+    memory = entry.aliasing
+    if isinstance(result, AliasedResult):
+        memory, result = result.aliasing, result.value
     if memory is Aliasing.IN_PLACE:
         return _store(first, result, call)
     if named.get("order") in ("C", "F"):
@@ -274,9 +274,9 @@ def _on_selection(entry: FunctionEntry, args: Sequence[Any], kwargs: dict[str, A
     def record(*full: Any) -> Any:
         replaced = dict(zip(places, full, strict=True))
         result = entry.record(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
-        if isinstance(result, Placed) and result.memory is Aliasing.IN_PLACE:
+        if isinstance(result, AliasedResult) and result.aliasing is Aliasing.IN_PLACE:
             raise refusal(f"{entry.name} in place on `x[mask]`", "assign its result")
-        return result.value if isinstance(result, Placed) else result
+        return result.value if isinstance(result, AliasedResult) else result
 
     return selections.elementwise(record, [args[place] for place in places])
 

@@ -1,4 +1,4 @@
-"""NumPy's functions and ufuncs on graph values. Importing a family enters it in the tables."""
+"""NumPy's functions and ufuncs on graph values. Importing a module registers its functions."""
 
 from fusion_mlir.frontends.numpy import (  # noqa: F401
     arithmetic,

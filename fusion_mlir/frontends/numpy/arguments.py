@@ -1,4 +1,4 @@
-"""Reads NumPy's arguments: arrays, weak Python numbers, sizes, axes and dtypes."""
+"""Normalises NumPy's arguments: arrays, weak Python numbers, sizes, axes and dtypes."""
 
 from __future__ import annotations
 
@@ -33,19 +33,19 @@ def _as_weight(x: Any) -> Value:
     return build.weight(np.array(x))
 
 
-# Turns an ndarray, or an array of the caller's own kind, into a value. The caller may set it.
+# Converts an ndarray or a Tensor to a graph value. The dispatcher installs its own converter.
 importer: contextvars.ContextVar[Callable[[Any], Value]] = contextvars.ContextVar(
     "importer", default=_as_weight
 )
 
 
 def given(argument: Any) -> bool:
-    """Whether an optional argument was passed; NumPy has a marker of its own beside None."""
+    """Whether an optional argument was passed: it is neither None nor `np._NoValue`."""
     return argument is not None and argument is not getattr(np, "_NoValue", None)
 
 
 def weak_type(x: Any) -> type | None:
-    """bool, int or float if `x` is a Python number, known now or only at run time."""
+    """bool, int or float if `x` is a Python number, concrete or traced."""
     kind = type(x)
     if kind in _CONCRETE_TYPES:
         return _CONCRETE_TYPES[kind]
@@ -53,14 +53,14 @@ def weak_type(x: Any) -> type | None:
 
 
 def is_data(x: Any) -> bool:
-    """Whether `x` is plain data, whose elements can be looked at while recording."""
+    """Whether `x` is concrete, so that its elements can be read at trace time."""
     if isinstance(x, list | tuple):
         return all(map(is_data, x))
     return issubclass(type(x), np.ndarray | np.generic | int | float | complex | str | range)
 
 
 def operand(x: Any) -> Any:
-    """A value; or `x` itself if it is a Python number, which takes its dtype from the others."""
+    """`x` as a graph value, unless it is a Python number, which stays weakly typed."""
     return x if isinstance(x, Value) or weak_type(x) else array(x)
 
 
@@ -93,14 +93,14 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Value:
 
 
 def data(x: Any, dtype: Any = None) -> NDArray[Any]:
-    """The elements of an argument that decides the shape or the structure of a result."""
+    """A concrete ndarray, for an argument that determines a result's shape or structure."""
     from_numpy = checked(np.asarray, x, dtype)
     assert isinstance(from_numpy, np.ndarray)
     return from_numpy
 
 
 def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Asks NumPy about dtypes, shapes or options, and raises its complaint as one of ours."""
+    """Calls a NumPy function at trace time, and translates its exceptions to FusionErrors."""
     try:
         return function(*arguments, **keywords)
     except FusionError:
@@ -114,7 +114,7 @@ def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> A
 
 
 def cast(x: Any, dtype: DType) -> Value:
-    """What `operand` gave, in `dtype`. A Python integer that does not fit is an error."""
+    """A result of `operand`, cast to `dtype`. A Python integer that does not fit is an error."""
     if isinstance(x, Value):
         return x.astype(dtype)
     if type(x) in _CONCRETE_TYPES:
@@ -159,7 +159,7 @@ def check_cast(source: DType, target: DType, casting: Any) -> None:
 
 
 def literal(x: Any) -> Any:
-    """The number that `x` is known to be while recording, or None."""
+    """The value of `x` if it is a compile-time constant, else None."""
     if not isinstance(x, Value):
         return x if type(x) in _DEFAULT_DTYPES else None
     step = x.step
@@ -197,8 +197,8 @@ def shape(x: Any) -> Shape:
     return sizes
 
 
-def static(length: Size, what: str) -> int:
-    """A size that the structure of the recording depends on. Under `jit` it gains a guard."""
+def static_size(length: Size, what: str) -> int:
+    """A size that the graph's structure depends on. Under `jit` a guard specialises on it."""
     example = guards.fixed(length)
     if example is None:
         raise refusal(f"{what} with the symbolic size {length}", "give that axis a fixed size")
@@ -206,7 +206,7 @@ def static(length: Size, what: str) -> int:
 
 
 def is_negative(position: Size) -> bool:
-    """Whether an index counts from the end. One that cannot be decided is required not to."""
+    """Whether an index counts from the end. If undecidable, a guard requires that it does not."""
     verdict = guards.decide(position, "<=", -1)
     if verdict is None:
         guards.require(0, "<=", position, f"{position} must not be negative")
@@ -234,7 +234,7 @@ def flattened(x: Value) -> Value:
     return x.reshape((x.size,))
 
 
-def along(a: Any, position: Any) -> tuple[Value, int]:
+def array_and_axis(a: Any, position: Any) -> tuple[Value, int]:
     """An array and one of its axes; None stands for the only axis of the flattened array."""
     x = array(a)
     if position is None or x.ndim == 0:
@@ -242,19 +242,19 @@ def along(a: Any, position: Any) -> tuple[Value, int]:
     return x, axis(position, x.ndim)
 
 
-def aligned(vector: Value, position: int, ndim: int) -> Value:
-    """A vector that runs along one axis of `ndim`, ready to broadcast."""
+def along_axis(vector: Value, position: int, ndim: int) -> Value:
+    """A vector reshaped to rank `ndim`, with size 1 on every axis but `position`."""
     return vector.reshape([vector.size if each == position else 1 for each in range(ndim)])
 
 
-def moved(x: Value, sources: Iterable[int], first: int) -> Value:
-    """`x` with the axes `sources` side by side, the first of them at position `first`."""
+def move_axes(x: Value, sources: Iterable[int], first: int) -> Value:
+    """`x` transposed so that the axes `sources` are adjacent, starting at axis `first`."""
     sources = list(sources)
     others = [each for each in range(x.ndim) if each not in sources]
     return x.permute([*others[:first], *sources, *others[first:]])
 
 
-def fitted(x: Value, target: Shape) -> Value:
+def broadcast_for_assignment(x: Value, target: Shape) -> Value:
     """`x` broadcast as by an assignment, which also drops leading axes of size 1."""
     extra = max(x.ndim - len(target), 0)
     message = f"could not broadcast input array from shape {x.shape} into shape {target}"

@@ -48,7 +48,7 @@ def widened(function: Callable[..., Value]) -> Callable[..., Value]:
     return compute
 
 
-def _same(x: Value) -> Value:
+def _identity(x: Value) -> Value:
     return x
 
 
@@ -81,8 +81,8 @@ def _sign(x: Value) -> Value:
     return select(isnan(x), x, sign) if x.dtype in FLOATS else sign
 
 
-def _rounds_up(rest: Value, y: Value) -> Value:
-    """Whether a quotient that was rounded toward zero, leaving `rest`, lies above the floor."""
+def _truncation_rounded_up(rest: Value, y: Value) -> Value:
+    """Whether the truncated quotient, whose remainder is `rest`, is above the floored one."""
     return rest.differs(0) & ((rest < 0) ^ (y < 0))
 
 
@@ -90,7 +90,7 @@ def remainder(x: Value, y: Value) -> Value:
     rest = elementwise("rem", x, y)
     if x.dtype in UNSIGNED:
         return rest
-    rest = select(_rounds_up(rest, y), rest + y, rest)
+    rest = select(_truncation_rounded_up(rest, y), rest + y, rest)
     return select(rest.equals(0), copysign(rest, y), rest) if x.dtype in FLOATS else rest
 
 
@@ -98,7 +98,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     if x.dtype in UNSIGNED:
         return x / y
     rest = elementwise("rem", x, y)
-    excess = _rounds_up(rest, y).astype(x.dtype)
+    excess = _truncation_rounded_up(rest, y).astype(x.dtype)
     if x.dtype not in FLOATS:
         return x / y - excess
     # NumPy divides the exact multiple of y, and snaps the quotient to the nearest whole number.
@@ -159,7 +159,7 @@ def clip(x: Value, low: Any, high: Any) -> Value:
 
 def _logaddexp(power: str, scale: float) -> Callable[..., Value]:
     def add(x: Value, y: Value) -> Value:
-        # Equal infinities have no difference.
+        # `inf - inf` would be NaN.
         gap = select(x.equals(y), 0, -abs(x - y))
         return maximum(x, y) + elementwise("log1p", elementwise(power, gap)) * scale
 
@@ -173,13 +173,13 @@ def _ignoring_nan(extreme: Callable[..., Value]) -> Callable[..., Value]:
     return _by_kind(choose, extreme)
 
 
-def _magnitude(x: Value) -> Value:
+def _unsigned_abs(x: Value) -> Value:
     return abs(x).astype(dtypes.unsigned_like(x.dtype))
 
 
 def _gcd(x: Value, y: Value) -> Value:
     # Euclid's algorithm with the least remainder, which at least halves at each step.
-    larger, smaller = _magnitude(x), _magnitude(y)
+    larger, smaller = _unsigned_abs(x), _unsigned_abs(y)
     for _ in range(8 * x.dtype.itemsize + 1):
         rest = elementwise("rem", larger, smaller)
         larger, smaller = select(smaller.equals(0), larger, smaller), minimum(rest, smaller - rest)
@@ -187,11 +187,11 @@ def _gcd(x: Value, y: Value) -> Value:
 
 
 def _lcm(x: Value, y: Value) -> Value:
-    return (_magnitude(x) / _magnitude(_gcd(x, y)) * _magnitude(y)).astype(x.dtype)
+    return (_unsigned_abs(x) / _unsigned_abs(_gcd(x, y)) * _unsigned_abs(y)).astype(x.dtype)
 
 
 def _bitwise_count(x: Value) -> Value:
-    bits = _magnitude(x)
+    bits = _unsigned_abs(x)
     ones = int(dtypes.highest(bits.dtype))
     pairs = bits - ((bits >> 1) & ones // 3)
     nibbles = (pairs & ones // 5) + ((pairs >> 2) & ones // 5)
@@ -237,10 +237,10 @@ _INVERSES = "sin cos tan tan2 sinh cosh tanh"
 _NUMPY: dict[str, Callable[..., Any]] = {
     **{name: _primitive(name) for name in _SAME_NAME.split()},
     **{f"arc{name}": _primitive(f"a{name}") for name in _INVERSES.split()},
-    **{name: _by_kind(_primitive(name), _same) for name in ("floor", "ceil", "trunc")},
+    **{name: _by_kind(_primitive(name), _identity) for name in ("floor", "ceil", "trunc")},
     **{f"bitwise_{name}": _primitive(name) for name in ("and", "or", "xor")},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
-    **dict.fromkeys(("positive", "conjugate"), _same),
+    **dict.fromkeys(("positive", "conjugate"), _identity),
     **dict.fromkeys(("power", "float_power"), _primitive("pow")),
     **dict.fromkeys(("deg2rad", "radians"), _scaled(lambda pi: pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), _scaled(lambda pi: 180 / pi)),
@@ -253,7 +253,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "divmod": lambda x, y: (widened(floor_divide)(x, y), widened(remainder)(x, y)),
     "fmod": _primitive("rem"),
     "negative": _primitive("neg"),
-    "absolute": _by_kind(abs, abs, _same),
+    "absolute": _by_kind(abs, abs, _identity),
     "fabs": abs,
     "sign": _sign,
     "square": lambda x: x * x,

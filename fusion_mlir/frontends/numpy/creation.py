@@ -10,9 +10,9 @@ import numpy as np
 
 from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, shapes, ufuncs
-from fusion_mlir.frontends.numpy.arguments import aligned, array
+from fusion_mlir.frontends.numpy.arguments import along_axis, array
 from fusion_mlir.frontends.numpy.arithmetic import floor
-from fusion_mlir.frontends.numpy.table import Aliasing, Order, Placed, implements, refusal
+from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, Order, implements, refusal
 from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, DType
 from fusion_mlir.ir.sizes import Size
@@ -23,7 +23,7 @@ def _dtype(dtype: Any, default: DType = FLOAT64) -> DType:
     return default if dtype is None else dtypes.as_dtype(dtype)
 
 
-@implements("array", memory=Aliasing.VIEW)
+@implements("array", aliasing=Aliasing.VIEW)
 def new_array(
     object: Any,
     dtype: Any = None,
@@ -32,39 +32,39 @@ def new_array(
     order: Any = "K",
     subok: Any = False,
     ndmin: Any = 0,
-) -> Value | Placed:
+) -> Value | AliasedResult:
     x = shapes.at_least(array(object, dtype), arguments.integer(ndmin))
     return asarray(x, order=order, copy=copy)
 
 
-@implements("asarray", "asanyarray", memory=Aliasing.VIEW)
+@implements("asarray", "asanyarray", aliasing=Aliasing.VIEW)
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None
-) -> Value | Placed:
+) -> Value | AliasedResult:
     x = array(a, dtype)
     if order in ("C", "F") and not copy:
-        return Placed(x, Aliasing.RAVELLED if order == "C" else Aliasing.UNKNOWN)
-    return Placed(x) if copy else x
+        return AliasedResult(x, Aliasing.RAVELLED if order == "C" else Aliasing.UNKNOWN)
+    return AliasedResult(x) if copy else x
 
 
-@implements("ascontiguousarray", memory=Aliasing.RAVELLED, order=Order.ROWS)
+@implements("ascontiguousarray", aliasing=Aliasing.RAVELLED, order=Order.ROWS)
 def ascontiguousarray(a: Any, dtype: Any = None) -> Value:
     return shapes.at_least(array(a, dtype), 1)
 
 
-@implements("asfortranarray", memory=Aliasing.UNKNOWN, order=Order.UNKNOWN)
+@implements("asfortranarray", aliasing=Aliasing.UNKNOWN, order=Order.UNKNOWN)
 def asfortranarray(a: Any, dtype: Any = None) -> Value:
     return ascontiguousarray(a, dtype)
 
 
-@implements("full", memory=Aliasing.ARRAY, order=Order.ROWS)
+@implements("full", aliasing=Aliasing.ARRAY, order=Order.ROWS)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
 ) -> Value:
-    return arguments.fitted(array(fill_value, dtype), arguments.shape(shape))
+    return arguments.broadcast_for_assignment(array(fill_value, dtype), arguments.shape(shape))
 
 
-@implements("full_like", memory=Aliasing.ARRAY)
+@implements("full_like", aliasing=Aliasing.ARRAY)
 def full_like(
     a: Any,
     fill_value: Any,
@@ -79,12 +79,12 @@ def full_like(
     return full(x.shape if shape is None else shape, fill_value, _dtype(dtype, x.dtype))
 
 
-def _enter_filled(name: str, fill: int) -> None:
-    @implements(name, memory=Aliasing.ARRAY)
+def _register_filled(name: str, fill: int) -> None:
+    @implements(name, aliasing=Aliasing.ARRAY)
     def filled(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Value:
         return full(shape, fill, _dtype(dtype))
 
-    @implements(f"{name}_like", memory=Aliasing.ARRAY)
+    @implements(f"{name}_like", aliasing=Aliasing.ARRAY)
     def filled_like(
         a: Any,
         dtype: Any = None,
@@ -97,9 +97,9 @@ def _enter_filled(name: str, fill: int) -> None:
         return full_like(a, fill, dtype, shape=shape)
 
 
-_enter_filled("zeros", 0)
-_enter_filled("empty", 0)
-_enter_filled("ones", 1)
+_register_filled("zeros", 0)
+_register_filled("empty", 0)
+_register_filled("ones", 1)
 
 
 def _is_whole(x: Any) -> bool:
@@ -121,18 +121,18 @@ def arange(
             raise ArgumentError("the step cannot be zero")
         span = last - first if stride > 0 else first - last
         count = guards.larger(sizes.ceildiv(span, abs(stride)), 0)
-        places = build.iota(count)
-        places = places if stride == 1 else places * stride
-        return (places if first == 0 else places + first).astype(_dtype(dtype, dtypes.INT64))
+        positions = build.iota(count)
+        positions = positions if stride == 1 else positions * stride
+        return (positions if first == 0 else positions + first).astype(_dtype(dtype, dtypes.INT64))
     begin, end, delta = map(float, ends)
     if delta == 0 or not math.isfinite((end - begin) / delta):
         raise ArgumentError(f"cannot count from {begin} to {end} in steps of {delta}")
     # NumPy rounds the first two elements, and continues with their difference.
     wanted = _dtype(dtype)
-    carried = dtypes.accumulator(wanted)
-    one, two = np.array([begin, begin + delta]).astype(wanted).astype(carried)
-    places = build.iota(max(math.ceil((end - begin) / delta), 0), carried)
-    return build.select(places.equals(1), two, places * (two - one) + one).astype(wanted)
+    compute_dtype = dtypes.accumulator(wanted)
+    one, two = np.array([begin, begin + delta]).astype(wanted).astype(compute_dtype)
+    positions = build.iota(max(math.ceil((end - begin) / delta), 0), compute_dtype)
+    return build.select(positions.equals(1), two, positions * (two - one) + one).astype(wanted)
 
 
 @implements("linspace")
@@ -150,14 +150,16 @@ def linspace(
     [count] = arguments.shape(num)
     first, last, _ = arguments.promoted(start, stop, 0.0)
     delta, intervals = last - first, count - 1 if endpoint else count
-    places = aligned(build.iota(count), 0, delta.ndim + 1)
+    positions = along_axis(build.iota(count), 0, delta.ndim + 1)
     if guards.decide(intervals, "<=", 0):
-        step, points = constant(math.nan, FLOAT64), places.astype(delta.dtype) * delta + first
+        step, points = constant(math.nan, FLOAT64), positions.astype(delta.dtype) * delta + first
     else:
         step = delta / intervals
-        points = build.select(places.equals(0), first, places.astype(delta.dtype) * step + first)
+        points = build.select(
+            positions.equals(0), first, positions.astype(delta.dtype) * step + first
+        )
         if endpoint:
-            points = build.select(places.equals(sizes.maximum(intervals, 1)), last, points)
+            points = build.select(positions.equals(sizes.maximum(intervals, 1)), last, points)
     wanted = _dtype(dtype, points.dtype)
     points = floor(points) if wanted in dtypes.INTEGERS else points
     points = shapes.moveaxis(points, 0, axis).astype(wanted)
@@ -174,7 +176,7 @@ def logspace(
 
 
 def offsets(rows: Size, columns: Size) -> Value:
-    """For each place of a matrix, the number of its diagonal."""
+    """The diagonal offset of each element of a matrix: its column minus its row."""
     return build.iota(columns) - build.iota(rows).reshape((rows, 1))
 
 
@@ -199,7 +201,7 @@ def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Value:
     return (_matrix_offsets(N, M) <= array(k, np.int64)).astype(_dtype(dtype))
 
 
-def _enter_triangle(name: str, keeps: Callable[[Value, Value], Value]) -> None:
+def _register_triangle(name: str, keeps: Callable[[Value, Value], Value]) -> None:
     @implements(name)
     def triangle(m: Any, k: Any = 0) -> Value:
         x = shapes.need_rank(array(m), 1)
@@ -207,8 +209,8 @@ def _enter_triangle(name: str, keeps: Callable[[Value, Value], Value]) -> None:
         return build.select(keeps(numbers, array(k, np.int64)), x, 0)
 
 
-_enter_triangle("tril", Value.__le__)
-_enter_triangle("triu", Value.__ge__)
+_register_triangle("tril", Value.__le__)
+_register_triangle("triu", Value.__ge__)
 
 
 @implements("diagflat")
@@ -218,12 +220,12 @@ def diagflat(v: Any, k: Any = 0) -> Value:
     return build.select(offsets(row.size, row.size).equals(shift), row, 0)
 
 
-@implements("diag", memory=Aliasing.READ_ONLY)
-def diag(v: Any, k: Any = 0) -> Value | Placed:
+@implements("diag", aliasing=Aliasing.READ_ONLY)
+def diag(v: Any, k: Any = 0) -> Value | AliasedResult:
     x = array(v)
     if x.ndim not in (1, 2):
         raise ShapeError(f"diag takes a vector or a matrix, not shape {x.shape}")
-    return shapes.diagonal(x, k) if x.ndim == 2 else Placed(diagflat(x, k))
+    return shapes.diagonal(x, k) if x.ndim == 2 else AliasedResult(diagflat(x, k))
 
 
 @implements("meshgrid")
@@ -237,7 +239,7 @@ def meshgrid(
     axes = list(range(len(xi)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
-    grids = [aligned(array(x), axis, len(xi)) for x, axis in zip(xi, axes, strict=True)]
+    grids = [along_axis(array(x), axis, len(xi)) for x, axis in zip(xi, axes, strict=True)]
     shape = broadcast_shapes((), *(grid.shape for grid in grids))
     return tuple(grid if sparse else grid.broadcast_to(shape) for grid in grids)
 
@@ -249,7 +251,7 @@ def indices(dimensions: Any, dtype: Any = int, sparse: Any = False) -> Any:
     return grids if sparse else array(list(grids), dtype)
 
 
-@implements("ix_", memory=Aliasing.UNKNOWN)
+@implements("ix_", aliasing=Aliasing.UNKNOWN)
 def open_mesh(*args: Any) -> tuple[Value, ...]:
     vectors = [array(x) for x in args]
     if any(x.ndim != 1 for x in vectors):

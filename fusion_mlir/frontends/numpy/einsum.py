@@ -1,4 +1,4 @@
-"""`np.einsum`, as a series of pairwise products."""
+"""`np.einsum`, as a sequence of pairwise contractions."""
 
 from __future__ import annotations
 
@@ -15,33 +15,33 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.numpy import arguments, products, shapes, ufuncs
 from fusion_mlir.frontends.numpy.reductions import reduce
-from fusion_mlir.frontends.numpy.table import Aliasing, Order, Placed, implements
+from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, Order, implements
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, broadcast_shapes
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
-# What a symbolic size is taken to be when the order of the products is chosen.
+# The estimate of a symbolic size when choosing the contraction order.
 _TYPICAL_SIZE = 1000
 
 
 @attrs.frozen
-class _Term:
+class _LabelledValue:
     """A value with a label for each axis. Those that `...` covers are numbered from the end."""
 
     value: Value
     labels: tuple[str, ...]
 
-    def arranged(self, labels: Sequence[str]) -> Value:
+    def transposed(self, labels: Sequence[str]) -> Value:
         return self.value.permute([self.labels.index(label) for label in labels])
 
-    def summed_down_to(self, needed: set[str]) -> _Term:
+    def sum_to(self, needed: set[str]) -> _LabelledValue:
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in needed)
         if not axes:
             return self
         kept = tuple(label for label in self.labels if label in needed)
-        return _Term(reduce(np.add, self.value, axes, self.value.dtype), kept)
+        return _LabelledValue(reduce(np.add, self.value, axes, self.value.dtype), kept)
 
 
 def _labels(text: str, ndim: int | None, covered: int = 0) -> list[str]:
@@ -56,8 +56,8 @@ def _labels(text: str, ndim: int | None, covered: int = 0) -> list[str]:
     return [*before, *map(str, range(covered, 0, -1)), *after]
 
 
-def _spelt(operands: tuple[Any, ...]) -> tuple[str, Sequence[Any]]:
-    """Subscripts and arrays, from either of einsum's two ways to be called."""
+def _subscripts_and_operands(operands: tuple[Any, ...]) -> tuple[str, Sequence[Any]]:
+    """Subscripts and arrays, from einsum's string form or its sublist form."""
     if isinstance(operands[0], str):
         return operands[0].replace(" ", ""), operands[1:]
 
@@ -70,15 +70,15 @@ def _spelt(operands: tuple[Any, ...]) -> tuple[str, Sequence[Any]]:
     return text, operands[::2]
 
 
-def _without_repeats(x: Value, labels: list[str]) -> _Term:
+def _take_diagonals(x: Value, labels: list[str]) -> _LabelledValue:
     for first, second in itertools.combinations(range(len(labels)), 2):
         if labels[first] == labels[second]:
             square = build.conform(x, [*x.shape[:second], x.shape[first], *x.shape[second + 1 :]])
             rest = [label for axis, label in enumerate(labels) if axis not in (first, second)]
-            return _without_repeats(
+            return _take_diagonals(
                 shapes.diagonal(square, 0, first, second), [*rest, labels[first]]
             )
-    return _Term(x, tuple(labels))
+    return _LabelledValue(x, tuple(labels))
 
 
 @implements("einsum", order=Order.UNKNOWN)
@@ -89,17 +89,17 @@ def einsum(
     order: Any = "K",
     casting: Any = "safe",
     optimize: Any = False,
-) -> Value | Placed:
-    subscripts, arrays = _spelt(operands)
+) -> Value | AliasedResult:
+    subscripts, arrays = _subscripts_and_operands(operands)
     inputs, arrow, output = subscripts.partition("->")
     texts, values = inputs.split(","), [arguments.array(x) for x in arrays]
     if len(texts) != len(values):
         raise ArgumentError(f"{subscripts!r} names {len(texts)} operands, not {len(values)}")
     common = arguments.result_type(*values) if dtype is None else dtypes.as_dtype(dtype)
-    carried, terms = common if len(values) == 1 else dtypes.accumulator(common), []
+    compute_dtype, terms = common if len(values) == 1 else dtypes.accumulator(common), []
     for text, x in zip(texts, values, strict=True):
         arguments.check_cast(x.dtype, common, casting)
-        terms.append(_without_repeats(x.astype(carried), _labels(text, x.ndim)))
+        terms.append(_take_diagonals(x.astype(compute_dtype), _labels(text, x.ndim)))
     extent: dict[str, Size] = {}
     for term in terms:
         for label, size in zip(term.labels, term.value.shape, strict=True):
@@ -109,18 +109,24 @@ def einsum(
     wanted = _labels(output, None, sum(map(str.isdigit, extent)))
     if len(set(wanted)) != len(wanted) or not extent.keys() >= set(wanted):
         raise ArgumentError(f"the output {output!r} repeats a label, or has one that no input has")
-    terms = [_Term(t.value.broadcast_to([extent[i] for i in t.labels]), t.labels) for t in terms]
+    terms = [
+        _LabelledValue(t.value.broadcast_to([extent[i] for i in t.labels]), t.labels) for t in terms
+    ]
     while len(terms) > 1:
-        terms = _after_cheapest_product(terms, set(wanted), extent)
-    result = terms[0].summed_down_to(set(wanted)).arranged(wanted).astype(common)
+        terms = _contract_cheapest_pair(terms, set(wanted), extent)
+    result = terms[0].sum_to(set(wanted)).transposed(wanted).astype(common)
     # With one operand and nothing summed, NumPy gives a view.
-    return Placed(result, Aliasing.VIEW) if len(values) == 1 and wanted and out is None else result
+    return (
+        AliasedResult(result, Aliasing.VIEW)
+        if len(values) == 1 and wanted and out is None
+        else result
+    )
 
 
-def _after_cheapest_product(
-    terms: list[_Term], wanted: set[str], extent: dict[str, Size]
-) -> list[_Term]:
-    def others(pair: tuple[int, int]) -> list[_Term]:
+def _contract_cheapest_pair(
+    terms: list[_LabelledValue], wanted: set[str], extent: dict[str, Size]
+) -> list[_LabelledValue]:
+    def others(pair: tuple[int, int]) -> list[_LabelledValue]:
         return [term for place, term in enumerate(terms) if place not in pair]
 
     def needed(pair: tuple[int, int]) -> set[str]:
@@ -135,29 +141,31 @@ def _after_cheapest_product(
     return [*others(pair), _product(terms[pair[0]], terms[pair[1]], needed(pair), extent)]
 
 
-def _product(x: _Term, y: _Term, needed: set[str], extent: dict[str, Size]) -> _Term:
-    x = x.summed_down_to(needed | set(y.labels))
-    y = y.summed_down_to(needed | set(x.labels))
+def _product(
+    x: _LabelledValue, y: _LabelledValue, needed: set[str], extent: dict[str, Size]
+) -> _LabelledValue:
+    x = x.sum_to(needed | set(y.labels))
+    y = y.sum_to(needed | set(x.labels))
     batch = [label for label in x.labels if label in y.labels and label in needed]
     summed = [label for label in x.labels if label not in needed]
     rows = [label for label in x.labels if label not in y.labels]
     columns = [label for label in y.labels if label not in x.labels]
     labels = (*batch, *rows, *columns)
     if not summed or (not rows and not columns):
-        # No operand is used twice over, so a matrix product has nothing to gain.
+        # No element is reused, so a multiply and a sum, which fuse, beat a matmul.
         every = (*labels, *summed)
         left, right = (
-            t.arranged([i for i in every if i in t.labels]).reshape(
+            t.transposed([i for i in every if i in t.labels]).reshape(
                 [extent[i] if i in t.labels else 1 for i in every]
             )
             for t in (x, y)
         )
-        return _Term(ufuncs.apply(np.multiply, left, right), every).summed_down_to(needed)
+        return _LabelledValue(ufuncs.apply(np.multiply, left, right), every).sum_to(needed)
 
-    def matrices(term: _Term, *groups: list[str]) -> Value:
+    def matrices(term: _LabelledValue, *groups: list[str]) -> Value:
         merged = (sizes.product(extent[label] for label in group) for group in groups)
-        arranged = term.arranged([*batch, *groups[0], *groups[1]])
-        return arranged.reshape([*(extent[label] for label in batch), *merged])
+        transposed = term.transposed([*batch, *groups[0], *groups[1]])
+        return transposed.reshape([*(extent[label] for label in batch), *merged])
 
-    product = products.matrices(matrices(x, rows, summed), matrices(y, summed, columns))
-    return _Term(product.reshape([extent[label] for label in labels]), labels)
+    product = products.batched_matmul(matrices(x, rows, summed), matrices(y, summed, columns))
+    return _LabelledValue(product.reshape([extent[label] for label in labels]), labels)

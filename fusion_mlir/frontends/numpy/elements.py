@@ -15,14 +15,14 @@ from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.arithmetic import isnan
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce
-from fusion_mlir.frontends.numpy.table import Aliasing, Placed, implements
+from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements
 from fusion_mlir.frontends.numpy.ufuncs import apply
 from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.dtypes import BOOL, FLOATS, INTEGERS
 from fusion_mlir.ir.values import Value, elementwise
 
 
-@implements("where", memory=Aliasing.ARRAY, elementwise=True)
+@implements("where", aliasing=Aliasing.ARRAY, elementwise=True)
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     mask = array(condition, BOOL)
     if x is None and y is None:
@@ -37,7 +37,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     return build.select(mask, *values)
 
 
-@implements("select", memory=Aliasing.ARRAY)
+@implements("select", aliasing=Aliasing.ARRAY)
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
     masks = [array(each) for each in condlist]
     *choices, result = arguments.promoted(*choicelist, default)
@@ -94,7 +94,7 @@ def fix(x: Any, out: Any = None) -> Value:
 @implements("nan_to_num", elementwise=True)
 def nan_to_num(
     x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Value | Placed:
+) -> Value | AliasedResult:
     value = array(x)
     if value.dtype in FLOATS:
         largest = float(ml_dtypes.finfo(value.dtype).max)
@@ -105,7 +105,7 @@ def nan_to_num(
         )
         for mask, fill in fills:
             value = build.select(mask, array(fill, value.dtype), value)
-    return value if copy else Placed(value, Aliasing.IN_PLACE)
+    return value if copy else AliasedResult(value, Aliasing.IN_PLACE)
 
 
 @implements("isposinf", elementwise=True)
@@ -167,7 +167,8 @@ def array_equal(a1: Any, a2: Any, equal_nan: Any = False) -> Value | bool:
 def polyval(p: Any, x: Any) -> Value:
     coefficients, point = array(p), array(x)
     terms = (
-        index(coefficients, i) for i in range(arguments.static(coefficients.shape[0], "polyval"))
+        index(coefficients, i)
+        for i in range(arguments.static_size(coefficients.shape[0], "polyval"))
     )
     return functools.reduce(
         lambda total, term: apply(np.add, apply(np.multiply, total, point), term),

@@ -1,4 +1,4 @@
-"""Counting into a fixed number of bins."""
+"""Histograms and `bincount`, with a number of bins that is known at trace time."""
 
 from __future__ import annotations
 
@@ -19,24 +19,26 @@ from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value
 
 
-def _tally(places: Value, weights: Value | None, length: Size, *, checked: bool) -> Value:
-    updates = build.full(places.shape, 1, INT64) if weights is None else weights
+def _accumulate_bins(
+    indices: Value, weights: Value | None, length: Size, *, checked: bool
+) -> Value:
+    updates = build.full(indices.shape, 1, INT64) if weights is None else weights
     empty = build.full((length,), 0, updates.dtype)
-    return build.put(empty, places, updates, 0, "sum", checked=checked)
+    return build.put(empty, indices, updates, 0, "sum", checked=checked)
 
 
 @implements("bincount")
 def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Value:
-    places, [length] = ordering.vector(x, "x"), arguments.shape(minlength)
-    if places.dtype in dtypes.FLOATS:
-        raise DTypeError(f"bincount counts integers, not {places.dtype}")
+    indices, [length] = ordering.vector(x, "x"), arguments.shape(minlength)
+    if indices.dtype in dtypes.FLOATS:
+        raise DTypeError(f"bincount counts integers, not {indices.dtype}")
     if length == 0:
         raise refusal(
             "np.bincount without minlength, whose size depends on the data,",
             "give a minlength above the largest value",
         )
     factors = None if weights is None else array(weights, FLOAT64)
-    return _tally(places.astype(INT64), factors, length, checked=True)
+    return _accumulate_bins(indices.astype(INT64), factors, length, checked=True)
 
 
 def _even_edges(x: Value, bins: Any, limits: Any) -> Value:
@@ -70,8 +72,8 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     return _even_edges(flattened(array(a)), bins, range)
 
 
-def _bin_of(x: Value, edges: Value, *, even: bool) -> Value:
-    """The bin of each element, or -1. The last bin holds both of its edges."""
+def _bin_index(x: Value, edges: Value, *, even: bool) -> Value:
+    """The bin of each element, or -1. The last bin includes its right edge."""
     x, edges = arguments.promoted(x, edges)
     first, last, count = index(edges, 0), index(edges, -1), edges.size - 1
     if even:
@@ -80,18 +82,18 @@ def _bin_of(x: Value, edges: Value, *, even: bool) -> Value:
         share = (x.astype(wide) - first.astype(wide)) / (last.astype(wide) - first.astype(wide))
         guess = arithmetic.clip((share * count).astype(INT64), 0, count - 1)
         low, high = (build.take(edges, at, 0, checked=False) for at in (guess, guess + 1))
-        place = guess - (x < low).astype(INT64) + (x >= high).astype(INT64)
+        found = guess - (x < low).astype(INT64) + (x >= high).astype(INT64)
     else:
-        place = ordering.rank_in(edges, x, right=True) - 1
-    return select((x >= first) & (x <= last), arithmetic.minimum(place, count - 1), -1)
+        found = ordering.insertion_index(edges, x, right=True) - 1
+    return select((x >= first) & (x <= last), arithmetic.minimum(found, count - 1), -1)
 
 
-def _weighted(places: Value, weights: Any, length: Size) -> Value:
+def _bin_counts(indices: Value, weights: Any, length: Size) -> Value:
     if weights is None:
-        return _tally(places, None, length, checked=False)
+        return _accumulate_bins(indices, None, length, checked=False)
     factors = flattened(array(weights))
     wide = factors.astype(FLOAT64 if factors.dtype in dtypes.FLOATS else INT64)
-    return _tally(places, wide, length, checked=False).astype(factors.dtype)
+    return _accumulate_bins(indices, wide, length, checked=False).astype(factors.dtype)
 
 
 @implements("histogram")
@@ -100,8 +102,8 @@ def histogram(
 ) -> tuple[Value, Value]:
     x = flattened(array(a))
     edges = histogram_bin_edges(x, bins, range)
-    places = _bin_of(x, edges, even=not arguments.is_sequence(bins))
-    counts = _weighted(places, weights, edges.size - 1)
+    indices = _bin_index(x, edges, even=not arguments.is_sequence(bins))
+    counts = _bin_counts(indices, weights, edges.size - 1)
     if density:
         widths = signals.diff(edges).astype(FLOAT64)
         counts = counts.astype(FLOAT64) / widths / reduce(np.add, counts).astype(FLOAT64)
@@ -114,17 +116,17 @@ def histogram2d(
 ) -> tuple[Value, ...]:
     samples = arguments.promoted(ordering.vector(x, "x"), ordering.vector(y, "y"))
     choices = bins if arguments.is_sequence(bins) and len(bins) == 2 else (bins, bins)
-    edges, places = [], []
+    edges, indices = [], []
     for sample, choice, limits in zip(
         samples, choices, (None, None) if range is None else range, strict=True
     ):
         even = not arguments.is_sequence(choice)
         edges.append(histogram_bin_edges(sample if limits is None else 0.0, choice, limits))
-        places.append(_bin_of(sample, edges[-1], even=even))
+        indices.append(_bin_index(sample, edges[-1], even=even))
     rows, columns = (each.size - 1 for each in edges)
-    flat = select((places[0] < 0) | (places[1] < 0), -1, places[0] * columns + places[1])
+    flat = select((indices[0] < 0) | (indices[1] < 0), -1, indices[0] * columns + indices[1])
     factors = None if weights is None else array(weights, FLOAT64)
-    counts = _weighted(flat, factors, rows * columns).astype(FLOAT64).reshape((rows, columns))
+    counts = _bin_counts(flat, factors, rows * columns).astype(FLOAT64).reshape((rows, columns))
     if density:
         heights, widths = (signals.diff(each).astype(FLOAT64) for each in edges)
         counts = counts / heights.reshape((rows, 1)) / widths / reduce(np.add, counts, None)

@@ -1,4 +1,4 @@
-"""Reads and writes through an index. A write gives the new value of the whole array."""
+"""`x[key]` and `x[key] = update`. A write is functional: it returns the updated array."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from fusion_mlir.errors import BoundsError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, keys, selections
-from fusion_mlir.frontends.numpy.keys import Key
+from fusion_mlir.frontends.numpy.keys import IndexKey
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import refusal
 from fusion_mlir.ir import build, dtypes, sizes
@@ -19,40 +19,40 @@ from fusion_mlir.ir.values import Value, broadcast_shapes
 
 
 @attrs.frozen
-class Places:
-    """Positions along one axis. Where `checked`, some may be out of range, which is an error."""
+class AxisIndices:
+    """Indices into one axis. If `checked`, they need a bounds check at run time."""
 
     indices: Value
     checked: bool
-    # Which of them count, if they were selected by a mask. The others are 0.
+    # For indices that a mask selected: which are valid. The others are 0.
     keep: Value | None = None
 
 
-def wrapped(index: Any, length: Size, axis: int = 0) -> Places:
+def wrapped(index: Any, length: Size, axis: int = 0) -> AxisIndices:
     """An array of indices, with the negative ones counted from the end."""
     if isinstance(index, np.ndarray):
         if index.size:
             for extreme in (index.min(), index.max()):
                 keys.position(int(extreme), length, axis)
         if not (index < 0).any():
-            return Places(arguments.array(index.astype(np.int64)), checked=False)
+            return AxisIndices(arguments.array(index.astype(np.int64)), checked=False)
         index = arguments.array(index)
     if index.dtype in dtypes.UNSIGNED:
-        return Places(index, checked=True)
+        return AxisIndices(index, checked=True)
     index = index.astype(dtypes.INT64)
-    return Places(build.select(index < 0, index + length, index), checked=True)
+    return AxisIndices(build.select(index < 0, index + length, index), checked=True)
 
 
-def _combined(arrays: Sequence[Any], lengths: Shape) -> Places:
-    """Row-major positions within axes of `lengths`, from one array of indices for each."""
-    chosen = next((x for x in arrays if isinstance(x, Selection)), None)
-    if chosen is not None:
-        full = [selections.at_full_length(x, chosen) for x in arrays]
+def _linearized(arrays: Sequence[Any], lengths: Shape) -> AxisIndices:
+    """Row-major linear indices into axes of `lengths`, from one index array per axis."""
+    selection = next((x for x in arrays if isinstance(x, Selection)), None)
+    if selection is not None:
+        full = [selections.unmasked(x, selection) for x in arrays]
         if any(x is None or x.ndim > 1 for x in full):
             raise refusal("a mask beside an index array of another length", "use np.where")
-        arrays = [build.select(chosen.keep, x, 0) for x in full]
+        arrays = [build.select(selection.keep, x, 0) for x in full]
     each = [wrapped(x, length) for x, length in zip(arrays, lengths, strict=True)]
-    keep = None if chosen is None else chosen.keep
+    keep = None if selection is None else selection.keep
     if len(each) == 1:
         return attrs.evolve(each[0], keep=keep)
     try:
@@ -67,19 +67,21 @@ def _combined(arrays: Sequence[Any], lengths: Shape) -> Places:
             inside = (index >= 0) & (index < length)
             valid = inside if valid is None else valid & inside
     assert flat is not None
-    return Places(flat if valid is None else build.select(valid, flat, -1), valid is not None, keep)
+    return AxisIndices(
+        flat if valid is None else build.select(valid, flat, -1), valid is not None, keep
+    )
 
 
 @attrs.frozen
-class _Merged:
-    """A view in which the axes that arrays index have become the single axis `axis`."""
+class _MergedAxes:
+    """A view whose advanced-indexed axes are collapsed into `axis`. `restore` undoes that."""
 
     value: Value
     axis: int
     restore: Callable[[Value], Value]
 
 
-def _merge(view: Value, key: Key) -> _Merged:
+def _merge(view: Value, key: IndexKey) -> _MergedAxes:
     if key.mask is None:
         indexed = list(key.arrays)
     else:
@@ -91,42 +93,46 @@ def _merge(view: Value, key: Key) -> _Merged:
     end = axis + len(indexed)
     shape = (*apart.shape[:axis], sizes.product(apart.shape[axis:end]), *apart.shape[end:])
     inverse = [order.index(each) for each in range(view.ndim)]
-    return _Merged(apart.reshape(shape), axis, lambda x: x.reshape(apart.shape).permute(inverse))
+    return _MergedAxes(
+        apart.reshape(shape), axis, lambda x: x.reshape(apart.shape).permute(inverse)
+    )
 
 
-def _places(key: Key) -> Places:
-    return _combined(list(key.arrays.values()), tuple(key.shape[axis] for axis in key.arrays))
+def _key_indices(key: IndexKey) -> AxisIndices:
+    return _linearized(list(key.arrays.values()), tuple(key.shape[axis] for axis in key.arrays))
 
 
-def _sliced(x: Value, key: Key) -> Value:
+def _sliced(x: Value, key: IndexKey) -> Value:
     return build.slice_(x, key.starts, key.counts, key.steps).reshape(key.shape)
 
 
-def read(x: Value, key: Key) -> Value | Selection:
+def read(x: Value, key: IndexKey) -> Value | Selection:
     view = _sliced(x, key)
     if key.is_basic:
         return view
     merged = _merge(view, key)
     if key.mask is not None:
-        chosen = Selection(merged.value, arguments.flattened(key.mask[0]), merged.axis)
+        selection = Selection(merged.value, arguments.flattened(key.mask[0]), merged.axis)
         if x.dtype not in dtypes.FLOATS:
-            return chosen
-        # What is left out becomes harmless, or `np.log(x[x > 0])` would have NaN for a gradient.
-        return attrs.evolve(chosen, values=build.select(chosen.mask, chosen.values, 1))
-    places = _places(key)
+            return selection
+        # Masked-out elements become 1, or the gradient of `np.log(x[x > 0])` would be NaN.
+        return attrs.evolve(selection, values=build.select(selection.mask, selection.values, 1))
+    places = _key_indices(key)
     taken = build.take(merged.value, places.indices, merged.axis, checked=places.checked)
     return taken if places.keep is None else Selection(taken, places.keep, merged.axis)
 
 
-def write(x: Value, key: Key, update: Any, kind: str = "assign") -> Value:
+def write(x: Value, key: IndexKey, update: Any, kind: str = "assign") -> Value:
     """`x` after `x[key] = update`; or after another `kind` of scatter, as in `ufunc.at`."""
     if key.is_basic:
         assert kind == "assign"
-        view = arguments.fitted(arguments.array(update, x.dtype), tuple(key.shape))
+        view = arguments.broadcast_for_assignment(
+            arguments.array(update, x.dtype), tuple(key.shape)
+        )
     else:
         merged = _merge(_sliced(x, key), key)
         if key.mask is None:
-            view = merged.restore(_scattered(merged, _places(key), update, kind))
+            view = merged.restore(_scattered(merged, _key_indices(key), update, kind))
         else:
             assert kind == "assign"
             old = Selection(merged.value, arguments.flattened(key.mask[0]), merged.axis)
@@ -135,29 +141,31 @@ def write(x: Value, key: Key, update: Any, kind: str = "assign") -> Value:
 
 
 def overwritten(x: Value, update: Value, starts: Sequence[Size], steps: Sequence[int]) -> Value:
-    """`update_slice`, which forgets `x` if nothing of it is left."""
+    """`update_slice`, with no dependence on `x` if the update covers all of it."""
     if update.shape == x.shape and all(step == 1 for step in steps):
         return update
     return x if 0 in update.shape else build.update_slice(x, update, starts, steps)
 
 
 def _masked_update(update: Any, target: Selection) -> Value:
-    full = selections.at_full_length(update, target)
+    full = selections.unmasked(update, target)
     if full is None:
         raise refusal(
             "assigning an array through a mask, whose count of places depends on the data,",
             "assign a scalar or a function of `x[mask]`, or use np.where",
         )
-    return arguments.fitted(arguments.array(full, target.values.dtype), target.values.shape)
+    return arguments.broadcast_for_assignment(
+        arguments.array(full, target.values.dtype), target.values.shape
+    )
 
 
-def _scattered(merged: _Merged, places: Places, update: Any, kind: str) -> Value:
+def _scattered(merged: _MergedAxes, places: AxisIndices, update: Any, kind: str) -> Value:
     x, axis, indices = merged.value, merged.axis, places.indices
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if places.keep is None:
-        updates = arguments.fitted(arguments.array(update, x.dtype), shape)
+        updates = arguments.broadcast_for_assignment(arguments.array(update, x.dtype), shape)
         return build.put(x, indices, updates, axis, kind, checked=places.checked)
-    # What the mask leaves out goes to a spare place before the first, and bad indices stay bad.
+    # Masked-out updates go to a dummy element at the front; bad indices stay out of bounds.
     updates = _masked_update(update, Selection(build.full(shape, 0, x.dtype), places.keep, axis))
     indices = indices.astype(dtypes.INT64)
     indices = build.select(places.keep, build.select(indices < 0, indices, indices + 1), 0)

@@ -48,17 +48,17 @@ def stack(
     return concatenate(layers, axis, dtype=dtype, casting=casting)
 
 
-def _enter_stack(name: str, widen: Callable[[Value], Value], axis: int) -> None:
+def _register_stack(name: str, widen: Callable[[Value], Value], axis: int) -> None:
     @implements(name)
     def stacked(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Value:
         values = [widen(x) for x in _arrays(tup)]
         return concatenate(values, min(axis, values[0].ndim - 1), dtype=dtype, casting=casting)
 
 
-_enter_stack("vstack", lambda x: shapes.at_least(x, 2), 0)
-_enter_stack("hstack", lambda x: shapes.at_least(x, 1), 1)
-_enter_stack("column_stack", lambda x: x if x.ndim > 1 else x.reshape((x.size, 1)), 1)
-_enter_stack("dstack", shapes.at_least_3d, 2)
+_register_stack("vstack", lambda x: shapes.at_least(x, 2), 0)
+_register_stack("hstack", lambda x: shapes.at_least(x, 1), 1)
+_register_stack("column_stack", lambda x: x if x.ndim > 1 else x.reshape((x.size, 1)), 1)
+_register_stack("dstack", shapes.at_least_3d, 2)
 
 
 @implements("block", order=Order.UNKNOWN)
@@ -88,26 +88,28 @@ def append(arr: Any, values: Any, axis: Any = None) -> Value:
 
 @implements("insert", order=Order.UNKNOWN)
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Value:
-    x, axis = arguments.along(arr, axis)
+    x, axis = arguments.array_and_axis(arr, axis)
     new = array(values, x.dtype)
     if isinstance(obj, slice) or arguments.is_sequence(obj):
         raise refusal("np.insert at several places", "insert at one, or use np.concatenate")
-    place = arguments.size(obj)
-    guards.require(-x.shape[axis], "<=", place, f"index {place} is out of bounds")
-    guards.require(place, "<=", x.shape[axis], f"index {place} is out of bounds")
+    position = arguments.size(obj)
+    guards.require(-x.shape[axis], "<=", position, f"index {position} is out of bounds")
+    guards.require(position, "<=", x.shape[axis], f"index {position} is out of bounds")
     new = shapes.moveaxis(shapes.at_least(new, x.ndim), 0, axis)
     new = new.broadcast_to(replace(x.shape, axis, new.shape[axis]))
-    return build.concat([section(x, axis, None, place), new, section(x, axis, place, None)], axis)
+    return build.concat(
+        [section(x, axis, None, position), new, section(x, axis, position, None)], axis
+    )
 
 
 @implements("delete", order=Order.UNKNOWN)
 def delete(arr: Any, obj: Any, axis: Any = None) -> Value:
-    x, axis = arguments.along(arr, axis)
+    x, axis = arguments.array_and_axis(arr, axis)
     if not isinstance(obj, slice) and not arguments.is_sequence(obj):
         gap = wrapped(arguments.data(obj), x.shape[axis], axis).indices
-        places = build.iota(x.shape[axis] - 1)
-        return build.take(x, build.select(places < gap, places, places + 1), axis, checked=False)
-    everything = np.arange(arguments.static(x.shape[axis], "np.delete"))
+        indices = build.iota(x.shape[axis] - 1)
+        return build.take(x, build.select(indices < gap, indices, indices + 1), axis, checked=False)
+    everything = np.arange(arguments.static_size(x.shape[axis], "np.delete"))
     gone = obj if isinstance(obj, slice | list) else arguments.data(obj)
     return build.take(x, array(arguments.checked(np.delete, everything, gone)), axis, checked=False)
 
@@ -117,24 +119,24 @@ def tile(A: Any, reps: Any) -> Value:
     counts = arguments.shape(reps)
     x = shapes.at_least(array(A), len(counts))
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
-    apart = x.reshape([each for _, size in pairs for each in (1, size)])
-    tiled = apart.broadcast_to([each for pair in pairs for each in pair])
+    expanded = x.reshape([each for _, size in pairs for each in (1, size)])
+    tiled = expanded.broadcast_to([each for pair in pairs for each in pair])
     return tiled.reshape([count * size for count, size in pairs])
 
 
 @implements("repeat", order=Order.ROWS)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
-    x, axis = arguments.along(a, axis)
+    x, axis = arguments.array_and_axis(a, axis)
     if arguments.is_sequence(repeats):
         counts = arguments.data(repeats)
         if counts.size != 1:
-            length = arguments.static(x.shape[axis], "np.repeat by an array")
-            places = arguments.checked(np.repeat, np.arange(length), counts)
-            return build.take(x, array(places), axis, checked=False)
+            length = arguments.static_size(x.shape[axis], "np.repeat by an array")
+            indices = arguments.checked(np.repeat, np.arange(length), counts)
+            return build.take(x, array(indices), axis, checked=False)
         repeats = counts.item()
     [count] = arguments.shape(repeats)
-    apart = shapes.expand_dims(x, axis + 1)
-    repeated = apart.broadcast_to(replace(apart.shape, axis + 1, count))
+    expanded = shapes.expand_dims(x, axis + 1)
+    repeated = expanded.broadcast_to(replace(expanded.shape, axis + 1, count))
     return repeated.reshape(replace(x.shape, axis, x.shape[axis] * count))
 
 

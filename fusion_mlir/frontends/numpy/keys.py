@@ -1,4 +1,4 @@
-"""Reads what stands between square brackets."""
+"""Parses a subscript into its basic part (a strided slice) and its advanced part (arrays)."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _INVALID = "only integers, slices, `...`, None and integer or boolean arrays are
 
 
 @attrs.define
-class Key:
-    """A strided slice, a reshape of it, and then arrays that index some axes of that."""
+class IndexKey:
+    """A parsed subscript: a strided slice, a reshape to `shape`, then advanced indexing."""
 
     starts: list[Size] = attrs.Factory(list)
     counts: list[Size] = attrs.Factory(list)
@@ -29,7 +29,7 @@ class Key:
     arrays: dict[int, Any] = attrs.Factory(dict)
     # A mask that is known only at run time, and the first axis of `shape` that it covers.
     mask: tuple[Value, int] | None = None
-    # Where the axes that the arrays make stand in the result.
+    # The first result axis of the broadcast index arrays.
     position: int = 0
 
     @property
@@ -44,7 +44,7 @@ class Key:
             self.shape.append(count)
 
 
-def parse(key: Any, shape: Shape) -> Key:
+def parse(key: Any, shape: Shape) -> IndexKey:
     items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     items = _without_extra_masks(items)
     used = sum(map(_axes_used, items))
@@ -55,8 +55,8 @@ def parse(key: Any, shape: Shape) -> Key:
     ellipses = sum(item is ... for item in items)
     if ellipses > 1:
         raise BoundsError("an index can only have a single ellipsis")
-    parsed = Key()
-    advanced: list[tuple[int, int]] = []  # Of each such item: its place in the key and the result.
+    parsed = IndexKey()
+    advanced: list[tuple[int, int]] = []  # Each advanced item's position in the key and result.
     for place, item in enumerate(items if ellipses else [*items, ...]):
         axis = len(parsed.starts)
         if item is None:
@@ -74,7 +74,7 @@ def parse(key: Any, shape: Shape) -> Key:
     return parsed
 
 
-def _add_advanced(parsed: Key, item: Any, shape: Shape) -> None:
+def _add_advanced(parsed: IndexKey, item: Any, shape: Shape) -> None:
     axis, first = len(parsed.starts), len(parsed.shape)
     if isinstance(item, int | Expr):
         parsed._slice(position(item, shape[axis], axis), 1, kept=False)
@@ -125,7 +125,7 @@ def _axes_used(item: Any) -> int:
 
 
 def _without_extra_masks(items: list[Any]) -> list[Any]:
-    """Replaces a run-time mask that stands beside other arrays by the indices that it selects."""
+    """Replaces a run-time mask by its `nonzero` indices, if there are other index arrays."""
     if sum(isinstance(item, Value | np.ndarray | Selection) for item in items) < 2:
         return items
     expanded: list[Any] = []
@@ -139,7 +139,7 @@ def nonzero(mask: Value) -> list[Selection]:
         raise ArgumentError("nonzero needs an array of at least one dimension")
     keep = arguments.flattened(mask)
     grids = (
-        arguments.aligned(build.iota(length), axis, mask.ndim).broadcast_to(mask.shape)
+        arguments.along_axis(build.iota(length), axis, mask.ndim).broadcast_to(mask.shape)
         for axis, length in enumerate(mask.shape)
     )
     return [Selection(arguments.flattened(grid), keep, 0) for grid in grids]
@@ -153,7 +153,7 @@ def _require(left: Size, relation: str, right: Size, message: str) -> None:
 
 
 def position(index: Size, length: Size, axis: int) -> Size:
-    """The place that an integer index names."""
+    """An integer index, bounds-checked and made non-negative."""
     if type(index) is int and type(length) is int and -length <= index < length:
         return index % length
     place = index + length if arguments.is_negative(index) else index
@@ -177,7 +177,7 @@ def bounds(item: slice, length: Size) -> tuple[Size, Size, int]:
     if (start or 0, stop, step) in ((0, 1, 1), (-1, None, 1)) and guards.decide(
         1, "<=", length
     ) is None:
-        # `x[:1]` is written to be broadcast, and for that its size must be known to be 1.
+        # `x[:1]` is usually broadcast, which needs a static size of 1.
         return position(start or 0, length, 0), 1, 1
     low, high = (0, length) if step > 0 else (-1, length - 1)
 

@@ -9,7 +9,7 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, creation, joining, keys, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, flattened
-from fusion_mlir.frontends.numpy.indexing import Places, read, wrapped
+from fusion_mlir.frontends.numpy.indexing import AxisIndices, read, wrapped
 from fusion_mlir.frontends.numpy.reductions import failing_unless
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.shapes import need_rank
@@ -28,7 +28,7 @@ def integers(indices: Any) -> Value:
     return x.astype(INT64)
 
 
-def _places(indices: Any, length: Size, mode: Any = "raise") -> Places:
+def _axis_indices(indices: Any, length: Size, mode: Any = "raise") -> AxisIndices:
     index = integers(indices)
     if mode == "raise":
         return wrapped(
@@ -37,21 +37,21 @@ def _places(indices: Any, length: Size, mode: Any = "raise") -> Places:
     if mode not in ("wrap", "clip"):
         raise ArgumentError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode == "wrap":
-        return Places(arithmetic.remainder(index, array(length)), checked=length == 0)
-    return Places(arithmetic.clip(index, 0, length - 1), checked=length == 0)
+        return AxisIndices(arithmetic.remainder(index, array(length)), checked=length == 0)
+    return AxisIndices(arithmetic.clip(index, 0, length - 1), checked=length == 0)
 
 
 @implements("take", order=Order.ROWS)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Value:
-    x, axis = arguments.along(a, axis)
-    places = _places(indices, x.shape[axis], mode)
+    x, axis = arguments.array_and_axis(a, axis)
+    places = _axis_indices(indices, x.shape[axis], mode)
     return build.take(x, places.indices, axis, checked=places.checked)
 
 
-@implements("put", memory=Aliasing.IN_PLACE)
+@implements("put", aliasing=Aliasing.IN_PLACE)
 def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> Value:
     x = array(a)
-    places, updates = _places(ind, x.size, mode), array(v, x.dtype)
+    places, updates = _axis_indices(ind, x.size, mode), array(v, x.dtype)
     if updates.size == 0:
         return x
     updates = joining.resize(updates, places.indices.shape)
@@ -59,33 +59,33 @@ def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> Value:
     return flat.reshape(x.shape)
 
 
-def _along(x: Value, indices: Any, axis: int) -> tuple[Value, Places]:
+def _broadcast_along_axis(x: Value, indices: Any, axis: int) -> tuple[Value, AxisIndices]:
     """An array and indices into one of its axes, broadcast along the others."""
     if array(indices).dtype not in dtypes.INTEGERS:
         raise BoundsError("`indices` must be an integer array")
-    places = _places(indices, x.shape[axis])
+    places = _axis_indices(indices, x.shape[axis])
     index = places.indices
     if index.ndim != x.ndim:
         raise ShapeError("`indices` and `arr` must have the same number of dimensions")
     shape = broadcast_shapes(replace(x.shape, axis, 1), index.shape)
-    spread = Places(index.broadcast_to(shape), places.checked)
+    spread = AxisIndices(index.broadcast_to(shape), places.checked)
     return x.broadcast_to(replace(shape, axis, x.shape[axis])), spread
 
 
 @implements("take_along_axis")
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Value:
-    x, axis = arguments.along(arr, axis)
-    x, places = _along(x, indices, axis)
+    x, axis = arguments.array_and_axis(arr, axis)
+    x, places = _broadcast_along_axis(x, indices, axis)
     return build.gather(x, places.indices, axis, checked=places.checked)
 
 
-@implements("put_along_axis", memory=Aliasing.IN_PLACE)
+@implements("put_along_axis", aliasing=Aliasing.IN_PLACE)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> Value:
-    x, axis = arguments.along(arr, axis)
-    spread, places = _along(x, indices, axis)
+    x, axis = arguments.array_and_axis(arr, axis)
+    spread, places = _broadcast_along_axis(x, indices, axis)
     if spread.shape != x.shape:
         raise refusal("np.put_along_axis with indices wider than the array", "index it directly")
-    updates = arguments.fitted(array(values, x.dtype), places.indices.shape)
+    updates = arguments.broadcast_for_assignment(array(values, x.dtype), places.indices.shape)
     result = build.scatter(x, places.indices, updates, axis, "assign", checked=places.checked)
     return result.reshape(array(arr).shape)
 
@@ -94,33 +94,33 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> Value:
 def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Value:
     result, *others = arguments.promoted(*choices)
     count = len(others) + 1
-    index = integers(a) if mode == "raise" else _places(a, count, mode).indices
+    index = integers(a) if mode == "raise" else _axis_indices(a, count, mode).indices
     result = result.broadcast_to(broadcast_shapes(result.shape, index.shape))
     for number, choice in enumerate(others, 1):
         result = build.select(index.equals(number), choice, result)
     return failing_unless((index >= 0) & (index < count), result) if mode == "raise" else result
 
 
-@implements("copyto", memory=Aliasing.IN_PLACE)
+@implements("copyto", aliasing=Aliasing.IN_PLACE)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Value:
     x, source = array(dst), arguments.operand(src)
     if not isinstance(source, Value):
         source = arguments.cast(source, arguments.result_type(x, source))
-    return ufuncs.stored(arguments.fitted(source, x.shape), x, where, casting)
+    return ufuncs.stored(arguments.broadcast_for_assignment(source, x.shape), x, where, casting)
 
 
 def _flat_mask(mask: Any, x: Value) -> Value:
     return build.conform(flattened(array(mask, BOOL)), (x.size,))
 
 
-@implements("putmask", memory=Aliasing.IN_PLACE)
+@implements("putmask", aliasing=Aliasing.IN_PLACE)
 def putmask(a: Any, mask: Any, values: Any) -> Value:
     x = array(a)
     updates = joining.resize(array(values, x.dtype), x.shape)
     return build.select(_flat_mask(mask, x).reshape(x.shape), updates, x)
 
 
-@implements("place", memory=Aliasing.IN_PLACE)
+@implements("place", aliasing=Aliasing.IN_PLACE)
 def place(arr: Any, mask: Any, vals: Any) -> Value:
     x = array(arr)
     chosen, values = _flat_mask(mask, x), flattened(array(vals, x.dtype))
@@ -129,7 +129,7 @@ def place(arr: Any, mask: Any, vals: Any) -> Value:
     return build.select(chosen, updates, flattened(x)).reshape(x.shape)
 
 
-@implements("fill_diagonal", memory=Aliasing.IN_PLACE)
+@implements("fill_diagonal", aliasing=Aliasing.IN_PLACE)
 def fill_diagonal(a: Any, val: Any, wrap: Any = False) -> Value:
     x = need_rank(array(a), 2)
     if x.ndim > 2 or wrap:
@@ -151,20 +151,20 @@ def diag_indices_from(arr: Any) -> tuple[Value, ...]:
     return diag_indices(build.conform(x, x.shape[:1] * x.ndim).shape[0], x.ndim)
 
 
-def _enter_triangle_indices(name: str) -> None:
+def _register_triangle_indices(name: str) -> None:
     @implements(f"{name}_indices_from")
     def indices_from(arr: Any, k: Any = 0) -> tuple[Value, ...]:
         x = array(arr)
         if x.ndim != 2:
             raise ShapeError("the array must be two-dimensional")
-        rows, columns = (arguments.static(size, f"np.{name}_indices_from") for size in x.shape)
+        rows, columns = (arguments.static_size(size, f"np.{name}_indices_from") for size in x.shape)
         return tuple(
             map(array, getattr(np, f"{name}_indices")(rows, arguments.integer(k), columns))
         )
 
 
-_enter_triangle_indices("tril")
-_enter_triangle_indices("triu")
+_register_triangle_indices("tril")
+_register_triangle_indices("triu")
 
 
 @implements("unravel_index")
@@ -187,7 +187,7 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: A
     flat, valid = array(0), array(True)
     axes = list(zip(indices, lengths, modes, strict=True))
     for each, length, rule in axes[::-1] if order == "F" else axes:
-        index = integers(each) if rule == "raise" else _places(each, length, rule).indices
+        index = integers(each) if rule == "raise" else _axis_indices(each, length, rule).indices
         flat, valid = flat * length + index, valid & (index >= 0) & (index < length)
     return failing_unless(valid, flat) if "raise" in modes else flat
 
@@ -210,7 +210,7 @@ def argwhere(a: Any) -> Selection:
 
 @implements("compress", order=Order.ROWS)
 def compress(condition: Any, a: Any, axis: Any = None) -> Value | Selection:
-    x, axis = arguments.along(a, axis)
+    x, axis = arguments.array_and_axis(a, axis)
     mask = (
         arguments.data(condition, bool) if arguments.is_data(condition) else array(condition, BOOL)
     )

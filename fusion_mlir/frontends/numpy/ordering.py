@@ -20,14 +20,14 @@ from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, INT64
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.values import Value, elementwise
 
-# Up to this many, comparing with every element is cheaper than a binary search.
-_FEW = 16
+# Up to this table size, a linear search is cheaper than a binary one.
+_MAX_LINEAR_SEARCH = 16
 
 
 def _sorted(a: Any, axis: Any, order: Any) -> tuple[Value, Value]:
     if order is not None:
         raise ArgumentError("cannot specify order when the array has no fields")
-    return build.sort(*arguments.along(a, axis))
+    return build.sort(*arguments.array_and_axis(a, axis))
 
 
 @implements("sort")
@@ -44,18 +44,18 @@ def argsort(
     return _sorted(a, axis, order)[1]
 
 
-def _enter_partition(name: str, part: int) -> None:
+def _register_partition(name: str, part: int) -> None:
     @implements(name)
     def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None) -> Value:
-        x, axis = arguments.along(a, axis)
+        x, axis = arguments.array_and_axis(a, axis)
         for place in map(arguments.size, arguments.listed(kth)):
             guards.require(-x.shape[axis], "<=", place, f"kth {place} is out of bounds")
             guards.require(place + 1, "<=", x.shape[axis], f"kth {place} is out of bounds")
         return _sorted(x, axis, order)[part]
 
 
-_enter_partition("partition", 0)
-_enter_partition("argpartition", 1)
+_register_partition("partition", 0)
+_register_partition("argpartition", 1)
 
 
 @implements("lexsort", order=Order.ROWS)
@@ -74,25 +74,25 @@ def _precedes(x: Value, y: Value) -> Value:
     return (x < y) | (isnan(y) & ~isnan(x)) if x.dtype in FLOATS else x < y
 
 
-def _halvings(length: Size) -> int:
-    """How many steps a binary search takes. A guard on the length holds over a wide range."""
+def _search_steps(length: Size) -> int:
+    """The steps of a binary search. Rounded up for a symbolic length, so the guard is loose."""
     if isinstance(length, int):
         return length.bit_length()
     return next((bits for bits in (8, 16, 24) if guards.decide(length + 1, "<=", 1 << bits)), 40)
 
 
-def rank_in(table: Value, x: Value, *, right: bool) -> Value:
+def insertion_index(table: Value, x: Value, *, right: bool) -> Value:
     """How many elements of the sorted vector `table` come before each of `x`."""
 
     def before(entry: Value) -> Value:
         return ~_precedes(x, entry) if right else _precedes(entry, x)
 
     count = build.full(x.shape, 0, INT64)
-    if isinstance(table.size, int) and table.size <= _FEW:
+    if isinstance(table.size, int) and table.size <= _MAX_LINEAR_SEARCH:
         for place in range(table.size):
             count = count + before(index(table, place)).astype(INT64)
         return count
-    for bit in reversed(range(_halvings(table.size))):
+    for bit in reversed(range(_search_steps(table.size))):
         last = count + ((1 << bit) - 1)
         entry = build.take(table, last, 0, checked=False)
         count = select((last < table.size) & before(entry), last + 1, count)
@@ -111,7 +111,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Valu
     if side not in ("left", "right"):
         raise ArgumentError(f"side must be 'left' or 'right', not {side!r}")
     table, x = arguments.promoted(vector(a, "the sorted array"), array(v))
-    return rank_in(
+    return insertion_index(
         table if sorter is None else lookups.take(table, sorter), x, right=side == "right"
     )
 
@@ -122,7 +122,7 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Value:
     if edges.size == 0:
         return build.full(value.shape, 0, INT64)
     falling = index(edges, -1) < index(edges, 0)
-    count = rank_in(select(falling, shapes.flip(edges), edges), value, right=not right)
+    count = insertion_index(select(falling, shapes.flip(edges), edges), value, right=not right)
     return select(falling, edges.size - count, count)
 
 
@@ -136,11 +136,11 @@ def isin(
     kind: Any = None,
 ) -> Value:
     x, table = arguments.promoted(array(element), flattened(array(test_elements)))
-    if isinstance(table.size, int) and table.size <= _FEW:
+    if isinstance(table.size, int) and table.size <= _MAX_LINEAR_SEARCH:
         found = reduce(np.logical_or, shapes.expand_dims(x, -1).equals(table), -1)
     else:
         table = build.sort(table, 0)[0]
-        place = rank_in(table, x, right=False)
+        place = insertion_index(table, x, right=False)
         found = (place < table.size) & build.take(table, place, 0, checked=False).equals(x)
     return ~found if invert else found
 
@@ -160,14 +160,14 @@ def interp(
         first, last = slice(1), slice(-1, None)
         knots = build.concat([index(knots, last) - span, knots, index(knots, first) + span], 0)
         heights = build.concat([index(heights, last), heights, index(heights, first)], 0)
-    place = rank_in(knots, point, right=True)
+    place = insertion_index(knots, point, right=True)
     x0, x1, y0, y1 = (
         build.take(table, at, 0, checked=False)
         for table in (knots, heights)
         for at in (place - 1, place)
     )
     slope = (y1 - y0) / (x1 - x0)
-    # With an infinite height, NumPy tries from the other end, and then a level line.
+    # With an infinite height, NumPy tries from the other end, and then a constant.
     result = slope * (point - x0) + y0
     result = select(isnan(result), slope * (point - x1) + y1, result)
     result = select(point.equals(x0) | (isnan(result) & y0.equals(y1)), y0, result)
@@ -177,13 +177,13 @@ def interp(
     return result if knots.size == 1 else select(isnan(point), point, result)
 
 
-def _rows(a: Any, axis: Any, keepdims: Any) -> tuple[Value, Shape]:
-    """The array sorted along one last axis, into which `axis` is merged; and a result's shape."""
+def _sorted_rows(a: Any, axis: Any, keepdims: Any) -> tuple[Value, Shape]:
+    """The array with `axis` collapsed into a sorted last axis, and the reduced shape."""
     x = array(a)
     axes = reduced_axes(tuple(axis) if isinstance(axis, list) else axis, x)
     kept = tuple(size for each, size in enumerate(x.shape) if each not in axes)
     ones = tuple(1 if each in axes else size for each, size in enumerate(x.shape))
-    rows = arguments.moved(x, axes, len(kept))
+    rows = arguments.move_axes(x, axes, len(kept))
     rows = rows.reshape((*kept, sizes.product(rows.shape[len(kept) :])))
     return build.sort(rows, len(kept))[0], ones if arguments.given(keepdims) and keepdims else kept
 
@@ -194,19 +194,19 @@ def _valid_count(rows: Value, *, skip_nan: bool) -> Value:
     return array(rows.shape[-1])
 
 
-def _pick(rows: Value, places: Value) -> Value:
+def _gather_rows(rows: Value, places: Value) -> Value:
     spread = places.broadcast_to((*rows.shape[:-1], shapes.at_least(places, 1).shape[-1]))
     return build.gather(rows, spread, rows.ndim - 1, checked=False)
 
 
-def _undefined(result: Value, rows: Value, count: Value) -> Value:
-    """NaN for rows with nothing to count, or where the last element counted is NaN."""
+def _nan_if_undefined(result: Value, rows: Value, count: Value) -> Value:
+    """NaN for rows that are empty or hold a counted NaN, which sorts last."""
     if result.dtype not in FLOATS:
         return result
-    return select(count.equals(0) | isnan(_pick(rows, count - 1)), math.nan, result)
+    return select(count.equals(0) | isnan(_gather_rows(rows, count - 1)), math.nan, result)
 
 
-def _enter_median(name: str, *, skip_nan: bool) -> None:
+def _register_median(name: str, *, skip_nan: bool) -> None:
     @implements(name)
     def median(
         a: Any,
@@ -215,18 +215,18 @@ def _enter_median(name: str, *, skip_nan: bool) -> None:
         overwrite_input: Any = False,
         keepdims: Any = False,
     ) -> Value:
-        rows, shape = _rows(a, axis, keepdims)
+        rows, shape = _sorted_rows(a, axis, keepdims)
         count = _valid_count(rows, skip_nan=skip_nan)
-        low, high = _pick(rows, (count - 1) >> 1), _pick(rows, count >> 1)
+        low, high = _gather_rows(rows, (count - 1) >> 1), _gather_rows(rows, count >> 1)
         middle = statistics.mean(build.concat([low, high], rows.ndim - 1), -1, keepdims=True)
         middle = select((count & 1).equals(1), low.astype(middle.dtype), middle)
-        return _undefined(middle, rows, count).reshape(shape)
+        return _nan_if_undefined(middle, rows, count).reshape(shape)
 
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
 
 
-def _enter_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
+def _register_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
     @implements(name, order=Order.UNKNOWN)
     def quantile(
         a: Any,
@@ -241,7 +241,7 @@ def _enter_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
     ) -> Value:
         if weights is not None or method not in ("linear", "midpoint", *_ROUNDINGS):
             raise refusal(f"np.{name} with weights or method={method!r}")
-        rows, shape = _rows(a, axis, keepdims)
+        rows, shape = _sorted_rows(a, axis, keepdims)
         count, fractions = _valid_count(rows, skip_nan=skip_nan), arguments.inexact(q)
         dtype = arguments.result_type(arguments.inexact(rows), arguments.operand(q))
         flat = flattened(fractions if whole == 1 else fractions / whole)
@@ -251,25 +251,30 @@ def _enter_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
             raise ArgumentError(f"q must be in the range [0, {whole}]")
         exact = (count - 1).astype(FLOAT64) * flat.astype(FLOAT64)
         if method in _ROUNDINGS:
-            result = _pick(rows, elementwise(_ROUNDINGS[method], exact).astype(INT64))
+            result = _gather_rows(rows, elementwise(_ROUNDINGS[method], exact).astype(INT64))
         else:
-            result = _between(rows.astype(dtype), exact, count, halfway=method == "midpoint")
-        return shapes.moveaxis(_undefined(result, rows, count), -1, 0).reshape(
+            result = _interpolate_rows(
+                rows.astype(dtype), exact, count, halfway=method == "midpoint"
+            )
+        return shapes.moveaxis(_nan_if_undefined(result, rows, count), -1, 0).reshape(
             (*fractions.shape, *shape)
         )
 
 
-def _between(rows: Value, exact: Value, count: Value, *, halfway: bool) -> Value:
+def _interpolate_rows(rows: Value, exact: Value, count: Value, *, halfway: bool) -> Value:
     below = arithmetic.floor(exact)
     weight = select(exact > below, 0.5, exact - below) if halfway else exact - below
     place = below.astype(INT64)
-    low, high = _pick(rows, place), _pick(rows, arithmetic.minimum(place + 1, count - 1))
+    low, high = (
+        _gather_rows(rows, place),
+        _gather_rows(rows, arithmetic.minimum(place + 1, count - 1)),
+    )
     # From the nearer end, so that the result is monotonic and exact at both.
     from_low = low + (high - low) * weight.astype(rows.dtype)
     return select(weight >= 0.5, high - (high - low) * (1 - weight).astype(rows.dtype), from_low)
 
 
 for _prefix in ("", "nan"):
-    _enter_median(f"{_prefix}median", skip_nan=bool(_prefix))
-    _enter_quantile(f"{_prefix}quantile", 1, skip_nan=bool(_prefix))
-    _enter_quantile(f"{_prefix}percentile", 100, skip_nan=bool(_prefix))
+    _register_median(f"{_prefix}median", skip_nan=bool(_prefix))
+    _register_quantile(f"{_prefix}quantile", 1, skip_nan=bool(_prefix))
+    _register_quantile(f"{_prefix}percentile", 100, skip_nan=bool(_prefix))

@@ -34,7 +34,7 @@ def _pairs(given: Any, ndim: int) -> list[list[Any]]:
     return [[rows[axis % len(rows)][0], rows[axis % len(rows)][-1]] for axis in range(ndim)]
 
 
-@implements("pad", memory=Aliasing.ARRAY)
+@implements("pad", aliasing=Aliasing.ARRAY)
 def pad(
     array: Any,
     pad_width: Any,
@@ -50,7 +50,7 @@ def pad(
         pad_width = [arguments.listed(by_axis.get(axis, 0)) for axis in range(x.ndim)]
     widths = [arguments.shape(pair) for pair in _pairs(pad_width, x.ndim)]
     if mode in ("constant", "empty"):
-        return _filled(x, widths, constant_values)
+        return _pad_constant(x, widths, constant_values)
     if callable(mode) or reflect_type != "even":
         raise refusal("np.pad with a function, or an odd reflection,")
     if mode not in (*_COPYING, *_STATISTICS, "linear_ramp"):
@@ -62,17 +62,17 @@ def pad(
             continue
         guards.require(1, "<=", x.shape[axis], f"cannot extend the empty axis {axis} by {mode!r}")
         if mode in _COPYING:
-            x = _copied(x, axis, low, high, mode)
+            x = _pad_by_copying(x, axis, low, high, mode)
         elif mode in _STATISTICS:
             slab = _rounded(FUNCTIONS[_STATISTICS[mode]].record(x, axis, keepdims=True), x, "round")
-            x = _between(_repeated(slab, axis, low), x, _repeated(slab, axis, high), axis)
+            x = _concat_margins(_repeated(slab, axis, low), x, _repeated(slab, axis, high), axis)
         else:
             after = shapes.flip(_ramp(x, axis, x.shape[axis] - 1, ends[1], high), axis)
-            x = _between(_ramp(x, axis, 0, ends[0], low), x, after, axis)
+            x = _concat_margins(_ramp(x, axis, 0, ends[0], low), x, after, axis)
     return x
 
 
-def _filled(x: Value, widths: list[tuple[Size, ...]], fills: Any) -> Value:
+def _pad_constant(x: Value, widths: list[tuple[Size, ...]], fills: Any) -> Value:
     if not arguments.is_sequence(fills):
         low, high = ([pair[side] for pair in widths] for side in (0, 1))
         return build.pad(x, low, high, array(fills).astype(x.dtype))
@@ -83,7 +83,7 @@ def _filled(x: Value, widths: list[tuple[Size, ...]], fills: Any) -> Value:
     return x
 
 
-def _between(before: Value, x: Value, after: Value, axis: int) -> Value:
+def _concat_margins(before: Value, x: Value, after: Value, axis: int) -> Value:
     return build.concat([part for part in (before, x, after) if part.shape[axis] != 0], axis)
 
 
@@ -98,15 +98,15 @@ def _rounded(values: Value, like: Value, rounding: str) -> Value:
 
 def _ramp(x: Value, axis: int, edge: Size, end: Any, count: Size) -> Value:
     inner, outer, _ = arguments.promoted(build.narrow(x, axis, edge, 1), array(end), 0.0)
-    steps = arguments.aligned(build.iota(count, inner.dtype), axis, x.ndim)
+    steps = arguments.along_axis(build.iota(count, inner.dtype), axis, x.ndim)
     return _rounded(steps * ((inner - outer) / count) + outer, x, "floor")
 
 
-def _copied(x: Value, axis: int, low: Size, high: Size, mode: str) -> Value:
+def _pad_by_copying(x: Value, axis: int, low: Size, high: Size, mode: str) -> Value:
     length = x.shape[axis]
     if mode == "edge" or length == 1:
         first, last = (build.narrow(x, axis, place, 1) for place in (0, length - 1))
-        return _between(_repeated(first, axis, low), x, _repeated(last, axis, high), axis)
+        return _concat_margins(_repeated(first, axis, low), x, _repeated(last, axis, high), axis)
     skip = int(mode == "reflect")
     if all(guards.decide(width + skip, "<=", length) for width in (low, high)):
         if mode == "wrap":
@@ -114,7 +114,7 @@ def _copied(x: Value, axis: int, low: Size, high: Size, mode: str) -> Value:
         else:
             before = build.narrow(x, axis, low - 1 + skip, low, -1)
             after = build.narrow(x, axis, length - 1 - skip, high, -1)
-        return _between(before, x, after, axis)
+        return _concat_margins(before, x, after, axis)
     # Margins that may be wider than the array repeat it with a period.
     period = length if mode == "wrap" else 2 * (length - skip)
     places = arithmetic.remainder(build.iota(low + length + high) - low, array(period))

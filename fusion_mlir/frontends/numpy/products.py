@@ -23,10 +23,10 @@ def _common(*operands: Any) -> list[Value]:
     return arguments.promoted(*map(array, operands))
 
 
-def matrices(x: Value, y: Value) -> Value:
-    """`build.matmul`, for bool too. One number from two vectors is a reduction, which fuses."""
+def batched_matmul(x: Value, y: Value) -> Value:
+    """`build.matmul`, for bool too. A dot product is recorded as a reduction, which fuses."""
     if x.dtype == dtypes.BOOL:
-        return matrices(x.astype(dtypes.FLOAT32), y.astype(dtypes.FLOAT32)) > 0
+        return batched_matmul(x.astype(dtypes.FLOAT32), y.astype(dtypes.FLOAT32)) > 0
     if x.shape[-2] == 1 and y.shape[-1] == 1:
         return vecdot(x, shapes.swapaxes(y, -1, -2), keepdims=True)
     if x.ndim > 2 and y.ndim == 2:
@@ -45,7 +45,7 @@ def matmul(x: Value, y: Value) -> Value:
     if x.ndim == 0 or y.ndim == 0:
         raise ShapeError("matmul does not take scalars; use `*`")
     _require_aligned(x, y, -1, -min(y.ndim, 2))
-    product = matrices(shapes.at_least(x, 2), y if y.ndim > 1 else y.reshape((y.size, 1)))
+    product = batched_matmul(shapes.at_least(x, 2), y if y.ndim > 1 else y.reshape((y.size, 1)))
     rows, columns = product.shape[-2:]
     return product.reshape(product.shape[:-2] + (rows,) * (x.ndim > 1) + (columns,) * (y.ndim > 1))
 
@@ -53,9 +53,9 @@ def matmul(x: Value, y: Value) -> Value:
 def vecdot(x: Value, y: Value, axis: Any = -1, keepdims: Any = False) -> Value:
     left, right = (shapes.moveaxis(shapes.need_rank(each, 1), axis, -1) for each in (x, y))
     _require_aligned(left, right, -1, -1)
-    carried = dtypes.accumulator(x.dtype)
-    terms = ufuncs.apply(np.multiply, left.astype(carried), right.astype(carried))
-    total = reduce(np.add, terms, -1, carried).astype(x.dtype)
+    accumulator = dtypes.accumulator(x.dtype)
+    terms = ufuncs.apply(np.multiply, left.astype(accumulator), right.astype(accumulator))
+    total = reduce(np.add, terms, -1, accumulator).astype(x.dtype)
     return shapes.expand_dims(total, axis) if keepdims else total
 
 
@@ -81,11 +81,11 @@ def contract(x: Value, y: Value, left: Sequence[int], right: Sequence[int]) -> V
         _require_aligned(x, y, *pair)
     if not left:
         return ufuncs.apply(np.multiply, x.reshape((*x.shape, *[1] * y.ndim)), y)
-    x, y = arguments.moved(x, left, x.ndim - len(left)), arguments.moved(y, right, 0)
+    x, y = arguments.move_axes(x, left, x.ndim - len(left)), arguments.move_axes(y, right, 0)
     rows, columns = x.shape[: -len(left)], y.shape[len(right) :]
     first = x.reshape((sizes.product(rows), sizes.product(x.shape[len(rows) :])))
     second = y.reshape((sizes.product(y.shape[: len(right)]), sizes.product(columns)))
-    return matrices(first, second).reshape((*rows, *columns))
+    return batched_matmul(first, second).reshape((*rows, *columns))
 
 
 @implements("tensordot", "linalg.tensordot", order=Order.ROWS)
@@ -146,7 +146,7 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Value:
     return product
 
 
-@implements("linalg.matrix_power", memory=Aliasing.UNKNOWN)
+@implements("linalg.matrix_power", aliasing=Aliasing.UNKNOWN)
 def matrix_power(a: Any, n: Any) -> Value:
     x, count = shapes.need_rank(array(a), 2), arguments.integer(n)
     _require_aligned(x, x, -1, -2)
@@ -179,7 +179,7 @@ def cross(
         axisa = axisb = axisc = axis
     x, y = _common(a, b)
     x, y = shapes.moveaxis(x, axisa, -1), shapes.moveaxis(y, axisb, -1)
-    lengths = {arguments.static(each.shape[-1], "np.cross") for each in (x, y)}
+    lengths = {arguments.static_size(each.shape[-1], "np.cross") for each in (x, y)}
     if lengths not in ({2}, {3}):
         raise ShapeError(
             f"a cross product needs vectors of 3, or of 2, not {x.shape} and {y.shape}"

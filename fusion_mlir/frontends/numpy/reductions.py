@@ -18,7 +18,7 @@ from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.dtypes import BOOL, DType
 from fusion_mlir.ir.values import Value, constant
 
-KINDS: dict[np.ufunc, str] = {
+COMBINERS: dict[np.ufunc, str] = {
     np.add: "sum",
     np.multiply: "prod",
     np.maximum: "max",
@@ -28,7 +28,7 @@ KINDS: dict[np.ufunc, str] = {
     np.logical_or: "max",
     np.logical_and: "min",
 }
-_BOOL_KINDS: dict[np.ufunc, str] = {
+_BOOL_COMBINERS: dict[np.ufunc, str] = {
     **dict.fromkeys((np.add, np.bitwise_or), "max"),
     **dict.fromkeys((np.multiply, np.bitwise_and), "min"),
 }
@@ -36,24 +36,26 @@ _BOOL_KINDS: dict[np.ufunc, str] = {
 REORDERABLE: set[np.ufunc] = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot}
 REORDERABLE |= {np.logaddexp, np.logaddexp2, np.logical_xor, np.fmax, np.fmin}
 # Other ufuncs are applied once for each element, in a graph that grows with their number.
-_MOST_UNROLLED = 256
+_MAX_UNROLLED = 256
 
 
-def kind_of(ufunc: np.ufunc, dtype: DType) -> str | None:
-    """The primitives' name for combining by this ufunc, if they have one."""
-    return (_BOOL_KINDS.get(ufunc) if dtype == BOOL else None) or KINDS.get(ufunc)
+def combiner_of(ufunc: np.ufunc, dtype: DType) -> str | None:
+    """The `kind` of reduce, scan or scatter that combines as this ufunc does, if any."""
+    return (_BOOL_COMBINERS.get(ufunc) if dtype == BOOL else None) or COMBINERS.get(ufunc)
 
 
 @functools.lru_cache(1024)
-def _carried_dtype(ufunc: np.ufunc, source: DType, dtype: DType | None, out: DType | None) -> DType:
-    if dtype is None and out is not None and ufunc in KINDS and ufunc.__name__[:7] != "logical":
+def _accumulator_dtype(
+    ufunc: np.ufunc, source: DType, dtype: DType | None, out: DType | None
+) -> DType:
+    if dtype is None and out is not None and ufunc in COMBINERS and ufunc.__name__[:7] != "logical":
         return dtypes.as_dtype(np.result_type(source, out))
     return dtypes.as_dtype(arguments.checked(ufunc.reduce, np.ones(1, source), dtype=dtype).dtype)
 
 
-def carried(ufunc: np.ufunc, x: Value, dtype: Any, out: Any) -> Value:
+def as_accumulator(ufunc: np.ufunc, x: Value, dtype: Any, out: Any) -> Value:
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
-    return x.astype(_carried_dtype(ufunc, x.dtype, wanted, None if out is None else out.dtype))
+    return x.astype(_accumulator_dtype(ufunc, x.dtype, wanted, None if out is None else out.dtype))
 
 
 def reduced_axes(axis: Any, x: Value) -> tuple[int, ...]:
@@ -80,48 +82,50 @@ def reduce(
     initial: Any = None,
     where: Any = True,
 ) -> Value:
-    x = carried(ufunc, array(a), dtype, out)
+    x = as_accumulator(ufunc, array(a), dtype, out)
     axes = reduced_axes(axis, x)
     start = array(initial, x.dtype) if given(initial) else None
-    neutral = _neutral(ufunc, x.dtype)
+    identity = _identity(ufunc, x.dtype)
     has_default = start is not None or ufunc.identity is not None
     if given(where) and where is not True:
-        if neutral is None or not has_default:
+        if identity is None or not has_default:
             raise ArgumentError(f"{ufunc.__name__} has no identity, so `where` needs `initial`")
-        x = build.select(ufuncs.condition(where).broadcast_to(x.shape), x, neutral)
+        x = build.select(ufuncs.condition(where).broadcast_to(x.shape), x, identity)
     for each in axes:
         if not has_default:
             message = f"zero-size array to reduction {ufunc.__name__}, which has no identity"
             guards.require(1, "<=", x.shape[each], message)
-        elif neutral is not None and kind_of(ufunc, x.dtype) not in ("sum", "prod"):
-            x = _never_empty(x, each, neutral)
-    if neutral is None:
+        elif identity is not None and combiner_of(ufunc, x.dtype) not in ("sum", "prod"):
+            x = _pad_if_empty(x, each, identity)
+    if identity is None:
         return squeezed(_fold(ufunc, x, axes, start)[-1], axes, keepdims)
-    result = _combine(ufunc, x, lambda y, kind: build.reduce(y, axes, kind) if axes else y)
+    result = _with_primitive(ufunc, x, lambda y, kind: build.reduce(y, axes, kind) if axes else y)
     if result is None:
-        result = _reduce_as_tree(ufunc, x, axes, neutral)
+        result = _reduce_as_tree(ufunc, x, axes, identity)
     return squeezed(result if start is None else ufuncs.apply(ufunc, start, result), axes, keepdims)
 
 
-def _neutral(ufunc: np.ufunc, dtype: DType) -> Value | None:
-    """What leaves a reduction unchanged, for those that may be done in any order."""
+def _identity(ufunc: np.ufunc, dtype: DType) -> Value | None:
+    """The identity element of a reorderable ufunc; None for any other."""
     if ufunc in (np.fmax, np.fmin) and dtype in dtypes.FLOATS:
         return constant(math.nan, dtype)
-    if kind := kind_of(ufunc, dtype):
+    if kind := combiner_of(ufunc, dtype):
         return constant(dtypes.identity(kind, dtype), dtype)
     if ufunc in REORDERABLE:
         return build.weight(np.array(ufunc.identity).astype(dtype))
     return None
 
 
-def _never_empty(x: Value, axis: int, neutral: Value) -> Value:
+def _pad_if_empty(x: Value, axis: int, identity: Value) -> Value:
     missing = guards.larger(1 - x.shape[axis], 0)
-    return build.pad(x, [0] * x.ndim, [missing * (i == axis) for i in range(x.ndim)], neutral)
+    return build.pad(x, [0] * x.ndim, [missing * (i == axis) for i in range(x.ndim)], identity)
 
 
-def _combine(ufunc: np.ufunc, x: Value, primitive: Callable[[Value, str], Value]) -> Value | None:
-    """The reduction or scan in terms of `primitive`, where there is a way."""
-    kind = kind_of(ufunc, x.dtype)
+def _with_primitive(
+    ufunc: np.ufunc, x: Value, primitive: Callable[[Value, str], Value]
+) -> Value | None:
+    """The reduction or scan in terms of `primitive`; None if no combiner expresses it."""
+    kind = combiner_of(ufunc, x.dtype)
     if kind is None:
         if x.dtype == BOOL and ufunc in (np.logical_xor, np.bitwise_xor):
             return (primitive(x.astype(dtypes.UINT8), "sum") & 1).astype(BOOL)
@@ -133,33 +137,33 @@ def _combine(ufunc: np.ufunc, x: Value, primitive: Callable[[Value, str], Value]
     return primitive(x, kind)
 
 
-def _reduce_as_tree(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], neutral: Value) -> Value:
+def _reduce_as_tree(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], identity: Value) -> Value:
     for axis in axes:
-        length = arguments.static(x.shape[axis], f"np.{ufunc.__name__}.reduce")
+        length = arguments.static_size(x.shape[axis], f"np.{ufunc.__name__}.reduce")
         while length > 1:
             x = build.pad(
-                x, [0] * x.ndim, [length % 2 * (i == axis) for i in range(x.ndim)], neutral
+                x, [0] * x.ndim, [length % 2 * (i == axis) for i in range(x.ndim)], identity
             )
             length = (length + 1) // 2
             halves = (build.narrow(x, axis, start, length) for start in (0, length))
             x = ufuncs.apply(ufunc, *halves)
-    return ufuncs.apply(ufunc, neutral, x)
+    return ufuncs.apply(ufunc, identity, x)
 
 
 def check_unrolled(count: int, name: str) -> None:
-    if count > _MOST_UNROLLED:
+    if count > _MAX_UNROLLED:
         raise refusal(
-            f"{name} over more than {_MOST_UNROLLED} elements", "express it by a sum or a product"
+            f"{name} over more than {_MAX_UNROLLED} elements", "express it by a sum or a product"
         )
 
 
 def _fold(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], start: Value | None) -> list[Value]:
-    """The running results of a ufunc that must take the elements one after another."""
+    """The partial results of an unrolled left fold, for a ufunc that is not reorderable."""
     if len(axes) > 1:
         raise ArgumentError(f"{ufunc.__name__} is not reorderable, so it takes at most one axis")
     items, shape = [x], x.shape
     for axis in axes:
-        length = arguments.static(x.shape[axis], f"combining by np.{ufunc.__name__}")
+        length = arguments.static_size(x.shape[axis], f"combining by np.{ufunc.__name__}")
         check_unrolled(length, f"combining by np.{ufunc.__name__}")
         items = [build.narrow(x, axis, place, 1) for place in range(length)]
         shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
@@ -170,20 +174,20 @@ def _fold(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], start: Value | None)
 
 
 def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Value:
-    x = carried(ufunc, array(a), dtype, out)
+    x = as_accumulator(ufunc, array(a), dtype, out)
     if x.ndim == 0:
         raise DTypeError("cannot accumulate on a scalar")
     axis = arguments.axis(axis, x.ndim)
-    result = _combine(ufunc, x, lambda y, kind: build.scan(y, axis, kind))
+    result = _with_primitive(ufunc, x, lambda y, kind: build.scan(y, axis, kind))
     if result is not None or x.shape[axis] == 0:
         return x if result is None else result
     if ufunc not in REORDERABLE:
         return build.concat(_fold(ufunc, x, (axis,), None), axis)
-    # Each round doubles the number of elements that every place has taken in.
-    length, reach = arguments.static(x.shape[axis], f"np.{ufunc.__name__}.accumulate"), 1
-    while reach < length:
-        joined = ufuncs.apply(ufunc, section(x, axis, 0, -reach), section(x, axis, reach, None))
-        x, reach = build.concat([section(x, axis, 0, reach), joined], axis), 2 * reach
+    # A Hillis-Steele scan: each round doubles the stride.
+    length, stride = arguments.static_size(x.shape[axis], f"np.{ufunc.__name__}.accumulate"), 1
+    while stride < length:
+        joined = ufuncs.apply(ufunc, section(x, axis, 0, -stride), section(x, axis, stride, None))
+        x, stride = build.concat([section(x, axis, 0, stride), joined], axis), 2 * stride
     return x
 
 
@@ -192,7 +196,7 @@ def _without_nan(a: Any, fill: dtypes.Number) -> Value:
     return build.select(arithmetic.isnan(x), fill, x) if x.dtype in dtypes.FLOATS else x
 
 
-def _enter_total(name: str, ufunc: np.ufunc, prepare: Callable[[Any], Value]) -> None:
+def _register_total(name: str, ufunc: np.ufunc, prepare: Callable[[Any], Value]) -> None:
     @implements(name)
     def total(
         a: Any,
@@ -207,10 +211,10 @@ def _enter_total(name: str, ufunc: np.ufunc, prepare: Callable[[Any], Value]) ->
 
     @implements(name.replace("sum", "cumsum").replace("prod", "cumprod"))
     def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Value:
-        return accumulate(ufunc, *arguments.along(prepare(a), axis), dtype, out)
+        return accumulate(ufunc, *arguments.array_and_axis(prepare(a), axis), dtype, out)
 
 
-def _enter_cumulative(name: str, ufunc: np.ufunc) -> None:
+def _register_cumulative(name: str, ufunc: np.ufunc) -> None:
     @implements(name)
     def running(
         x: Any,
@@ -223,13 +227,13 @@ def _enter_cumulative(name: str, ufunc: np.ufunc) -> None:
         value = array(x)
         if axis is None and value.ndim > 1:
             raise ArgumentError("an array of more than one dimension needs `axis`")
-        value, axis = arguments.along(value, axis)
+        value, axis = arguments.array_and_axis(value, axis)
         low = [int(bool(include_initial) and each == axis) for each in range(value.ndim)]
         totals = accumulate(ufunc, value, axis, dtype, out)
         return build.pad(totals, low, [0] * value.ndim, ufunc.identity)
 
 
-def _enter_extreme(ufunc: np.ufunc, *names: str) -> None:
+def _register_extreme(ufunc: np.ufunc, *names: str) -> None:
     @implements(*names)
     def extreme(
         a: Any,
@@ -242,7 +246,7 @@ def _enter_extreme(ufunc: np.ufunc, *names: str) -> None:
         return reduce(ufunc, a, axis, None, None, keepdims, initial, where)
 
 
-def _enter_truth(name: str, ufunc: np.ufunc) -> None:
+def _register_truth(name: str, ufunc: np.ufunc) -> None:
     @implements(name)
     def truth(
         a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
@@ -250,7 +254,7 @@ def _enter_truth(name: str, ufunc: np.ufunc) -> None:
         return reduce(ufunc, a, axis, BOOL, None, keepdims, None, where)
 
 
-def _enter_position(name: str, kind: str) -> None:
+def _register_position(name: str, kind: str) -> None:
     @implements(name)
     def position(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Value:
         x = array(a)
@@ -285,18 +289,18 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Val
     return ufuncs.apply(np.subtract, *ends)
 
 
-_enter_total("sum", np.add, array)
-_enter_total("prod", np.multiply, array)
-_enter_total("nansum", np.add, lambda a: _without_nan(a, 0))
-_enter_total("nanprod", np.multiply, lambda a: _without_nan(a, 1))
-_enter_cumulative("cumulative_sum", np.add)
-_enter_cumulative("cumulative_prod", np.multiply)
-_enter_extreme(np.maximum, "max", "amax")
-_enter_extreme(np.minimum, "min", "amin")
-_enter_extreme(np.fmax, "nanmax")
-_enter_extreme(np.fmin, "nanmin")
-_enter_truth("any", np.logical_or)
-_enter_truth("all", np.logical_and)
+_register_total("sum", np.add, array)
+_register_total("prod", np.multiply, array)
+_register_total("nansum", np.add, lambda a: _without_nan(a, 0))
+_register_total("nanprod", np.multiply, lambda a: _without_nan(a, 1))
+_register_cumulative("cumulative_sum", np.add)
+_register_cumulative("cumulative_prod", np.multiply)
+_register_extreme(np.maximum, "max", "amax")
+_register_extreme(np.minimum, "min", "amin")
+_register_extreme(np.fmax, "nanmax")
+_register_extreme(np.fmin, "nanmin")
+_register_truth("any", np.logical_or)
+_register_truth("all", np.logical_and)
 for _kind in ("argmax", "argmin"):
-    _enter_position(_kind, _kind)
-    _enter_position(f"nan{_kind}", _kind)
+    _register_position(_kind, _kind)
+    _register_position(f"nan{_kind}", _kind)

@@ -1,4 +1,4 @@
-"""`x[mask]`, whose length depends on the data: kept at full length, beside the mask.
+"""`x[mask]`, whose length depends on the data, represented as all of `x` plus the mask.
 
 That is enough for element-wise work, for reductions, and for writing back under the same mask.
 """
@@ -16,7 +16,7 @@ from fusion_mlir.ir.values import Value
 
 @attrs.frozen(eq=False)
 class Selection:
-    """The places along `axis` of `values` where the vector `keep` holds."""
+    """The elements along `axis` of `values` where the vector `keep` holds."""
 
     values: Value
     keep: Value
@@ -25,7 +25,7 @@ class Selection:
     @property
     def mask(self) -> Value:
         """`keep`, ready to broadcast against `values`."""
-        return arguments.aligned(self.keep, self.axis, self.values.ndim)
+        return arguments.along_axis(self.keep, self.axis, self.values.ndim)
 
     @property
     def trailing(self) -> int:
@@ -56,8 +56,8 @@ def same_value(first: Value, second: Value) -> bool:
     return True
 
 
-def at_full_length(x: Any, like: Selection) -> Any:
-    """An operand that lines up with `like.values`, or None if that depends on the mask's count."""
+def unmasked(x: Any, like: Selection) -> Any:
+    """`x` aligned with `like.values`, or None if aligning it needs the selection's length."""
     if (other := selection_of(x)) is not None:
         matches = other.trailing == like.trailing and same_value(other.keep, like.keep)
         return other.values if matches else None
@@ -68,11 +68,11 @@ def at_full_length(x: Any, like: Selection) -> Any:
 
 
 def elementwise(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-    """`function` of inputs among which are selections; None if they do not line up."""
+    """Applies `function` to selections and plain operands; None if they do not align."""
     like = next((found for x in inputs if (found := selection_of(x))), None)
     if like is None:
         return None
-    operands = [x if x is None else at_full_length(x, like) for x in inputs]
+    operands = [x if x is None else unmasked(x, like) for x in inputs]
     if any(full is None and x is not None for full, x in zip(operands, inputs, strict=True)):
         return None
 

@@ -12,7 +12,7 @@ from fusion_mlir.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import index, section
-from fusion_mlir.frontends.numpy.table import Aliasing, Placed, implements, refusal
+from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements, refusal
 from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.values import Value, broadcast_shapes
@@ -24,8 +24,8 @@ def need_rank(x: Value, least: int) -> Value:
     return x
 
 
-def _completed(shape: Any, x: Value) -> Shape:
-    """A shape in which -1 has been replaced by what is left."""
+def _infer_shape(shape: Any, x: Value) -> Shape:
+    """`shape` with its -1 resolved from the size of `x`."""
     wanted = [arguments.size(each) for each in arguments.listed(shape)]
     unknown = [axis for axis, size in enumerate(wanted) if isinstance(size, int) and size < 0]
     if len(unknown) > 1:
@@ -48,20 +48,20 @@ def _reshaped(x: Value, shape: Shape, order: Any) -> Value:
     return x.reshape(shape)
 
 
-@implements("reshape", memory=Aliasing.RESHAPED)
-def reshape(a: Any, shape: Any, order: Any = "C", *, copy: Any = None) -> Value | Placed:
+@implements("reshape", aliasing=Aliasing.RESHAPED)
+def reshape(a: Any, shape: Any, order: Any = "C", *, copy: Any = None) -> Value | AliasedResult:
     x = array(a)
-    result = _reshaped(x, _completed(shape, x), order)
-    return Placed(result) if copy else result
+    result = _reshaped(x, _infer_shape(shape, x), order)
+    return AliasedResult(result) if copy else result
 
 
-@implements("ravel", memory=Aliasing.RAVELLED)
+@implements("ravel", aliasing=Aliasing.RAVELLED)
 def ravel(a: Any, order: Any = "C") -> Value:
     x = array(a)
     return _reshaped(x, (x.size,), order)
 
 
-@implements("transpose", memory=Aliasing.VIEW)
+@implements("transpose", aliasing=Aliasing.VIEW)
 def transpose(a: Any, axes: Any = None) -> Value:
     x = array(a)
     order = arguments.axes(axes, x.ndim)
@@ -70,19 +70,19 @@ def transpose(a: Any, axes: Any = None) -> Value:
     return x.permute(order[::-1] if axes is None else order)
 
 
-@implements("swapaxes", memory=Aliasing.VIEW)
+@implements("swapaxes", aliasing=Aliasing.VIEW)
 def swapaxes(a: Any, axis1: Any, axis2: Any) -> Value:
     x = array(a)
     first, second = arguments.axis(axis1, x.ndim), arguments.axis(axis2, x.ndim)
     return x.permute([{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
 
-@implements("matrix_transpose", "linalg.matrix_transpose", memory=Aliasing.VIEW)
+@implements("matrix_transpose", "linalg.matrix_transpose", aliasing=Aliasing.VIEW)
 def matrix_transpose(x: Any) -> Value:
     return swapaxes(need_rank(array(x), 2), -1, -2)
 
 
-@implements("moveaxis", memory=Aliasing.VIEW)
+@implements("moveaxis", aliasing=Aliasing.VIEW)
 def moveaxis(a: Any, source: Any, destination: Any) -> Value:
     x = array(a)
     sources, targets = arguments.axes(source, x.ndim), arguments.axes(destination, x.ndim)
@@ -94,7 +94,7 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Value:
     return x.permute(order)
 
 
-@implements("rollaxis", memory=Aliasing.VIEW)
+@implements("rollaxis", aliasing=Aliasing.VIEW)
 def rollaxis(a: Any, axis: Any, start: Any = 0) -> Value:
     x = array(a)
     axis, start = arguments.axis(axis, x.ndim), arguments.integer(start)
@@ -104,7 +104,7 @@ def rollaxis(a: Any, axis: Any, start: Any = 0) -> Value:
     return moveaxis(x, axis, start - (axis < start))
 
 
-@implements("expand_dims", memory=Aliasing.VIEW)
+@implements("expand_dims", aliasing=Aliasing.VIEW)
 def expand_dims(a: Any, axis: Any) -> Value:
     x = array(a)
     ndim = x.ndim + len(arguments.listed(axis))
@@ -112,7 +112,7 @@ def expand_dims(a: Any, axis: Any) -> Value:
     return x.reshape([1 if each in new else next(old) for each in range(ndim)])
 
 
-@implements("squeeze", memory=Aliasing.VIEW)
+@implements("squeeze", aliasing=Aliasing.VIEW)
 def squeeze(a: Any, axis: Any = None) -> Value:
     x = array(a)
     axes = arguments.axes(axis, x.ndim)
@@ -131,31 +131,31 @@ def at_least_3d(x: Value) -> Value:
     return x if x.ndim >= 3 else x.reshape((*at_least(x, 2).shape, 1))
 
 
-def _enter_at_least(name: str, widen: Callable[[Value], Value]) -> None:
-    @implements(name, memory=Aliasing.VIEWS)
+def _register_at_least(name: str, widen: Callable[[Value], Value]) -> None:
+    @implements(name, aliasing=Aliasing.VIEWS)
     def widened(*arys: Any) -> Value | tuple[Value, ...]:
         results = tuple(widen(array(x)) for x in arys)
         return results[0] if len(results) == 1 else results
 
 
-_enter_at_least("atleast_1d", lambda x: at_least(x, 1))
-_enter_at_least("atleast_2d", lambda x: at_least(x, 2))
-_enter_at_least("atleast_3d", at_least_3d)
+_register_at_least("atleast_1d", lambda x: at_least(x, 1))
+_register_at_least("atleast_2d", lambda x: at_least(x, 2))
+_register_at_least("atleast_3d", at_least_3d)
 
 
-@implements("broadcast_to", memory=Aliasing.READ_ONLY)
+@implements("broadcast_to", aliasing=Aliasing.READ_ONLY)
 def broadcast_to(array: Any, shape: Any, subok: Any = False) -> Value:
     return arguments.array(array).broadcast_to(arguments.shape(shape))
 
 
-@implements("broadcast_arrays", memory=Aliasing.VIEWS)
+@implements("broadcast_arrays", aliasing=Aliasing.VIEWS)
 def broadcast_arrays(*args: Any, subok: Any = False) -> tuple[Value, ...]:
     values = [array(x) for x in args]
     shape = broadcast_shapes((), *(x.shape for x in values))
     return tuple(x.broadcast_to(shape) for x in values)
 
 
-@implements("flip", memory=Aliasing.VIEW)
+@implements("flip", aliasing=Aliasing.VIEW)
 def flip(m: Any, axis: Any = None) -> Value:
     x = array(m)
     for each in arguments.axes(axis, x.ndim):
@@ -163,17 +163,17 @@ def flip(m: Any, axis: Any = None) -> Value:
     return x
 
 
-@implements("flipud", memory=Aliasing.VIEW)
+@implements("flipud", aliasing=Aliasing.VIEW)
 def flipud(m: Any) -> Value:
     return flip(need_rank(array(m), 1), 0)
 
 
-@implements("fliplr", memory=Aliasing.VIEW)
+@implements("fliplr", aliasing=Aliasing.VIEW)
 def fliplr(m: Any) -> Value:
     return flip(need_rank(array(m), 2), 1)
 
 
-@implements("rot90", memory=Aliasing.VIEW)
+@implements("rot90", aliasing=Aliasing.VIEW)
 def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Value:
     x = array(m)
     plane = arguments.axes(axes, x.ndim)
@@ -184,7 +184,7 @@ def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Value:
     return x
 
 
-@implements("lib.stride_tricks.sliding_window_view", memory=Aliasing.READ_ONLY)
+@implements("lib.stride_tricks.sliding_window_view", aliasing=Aliasing.READ_ONLY)
 def sliding_window_view(
     x: Any, window_shape: Any, axis: Any = None, *, subok: Any = False, writeable: Any = False
 ) -> Value:
@@ -202,10 +202,10 @@ def sliding_window_view(
     return value
 
 
-@implements("diagonal", memory=Aliasing.READ_ONLY)
+@implements("diagonal", aliasing=Aliasing.READ_ONLY)
 def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Value:
     x = need_rank(array(a), 2)
-    x = arguments.moved(x, arguments.axes((axis1, axis2), x.ndim), x.ndim - 2)
+    x = arguments.move_axes(x, arguments.axes((axis1, axis2), x.ndim), x.ndim - 2)
     shift, (rows, columns) = arguments.integer(offset), x.shape[-2:]
     row, column = max(-shift, 0), max(shift, 0)
     count = guards.larger(guards.smaller(rows - row, columns - column), 0)
@@ -216,12 +216,12 @@ def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Value:
     return build.take(flat, places, flat.ndim - 1, checked=False)
 
 
-@implements("linalg.diagonal", memory=Aliasing.READ_ONLY)
+@implements("linalg.diagonal", aliasing=Aliasing.READ_ONLY)
 def last_diagonal(x: Any, *, offset: Any = 0) -> Value:
     return diagonal(x, offset, -2, -1)
 
 
-def _cuts(length: Size, sections: Any, *, even: bool) -> list[Any]:
+def _split_points(length: Size, sections: Any, *, even: bool) -> list[Any]:
     if arguments.is_sequence(sections):
         return [0, *sections, None]
     count = arguments.integer(sections)
@@ -236,50 +236,52 @@ def _cuts(length: Size, sections: Any, *, even: bool) -> list[Any]:
 
 def _split(x: Value, sections: Any, axis: Any, *, even: bool) -> list[Value]:
     axis = arguments.axis(axis, x.ndim)
-    cuts = _cuts(x.shape[axis], sections, even=even)
+    cuts = _split_points(x.shape[axis], sections, even=even)
     return [section(x, axis, cuts[part], cuts[part + 1]) for part in range(len(cuts) - 1)]
 
 
-@implements("split", memory=Aliasing.VIEW)
+@implements("split", aliasing=Aliasing.VIEW)
 def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Value]:
     return _split(array(ary), indices_or_sections, axis, even=True)
 
 
-@implements("array_split", memory=Aliasing.VIEW)
+@implements("array_split", aliasing=Aliasing.VIEW)
 def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Value]:
     return _split(array(ary), indices_or_sections, axis, even=False)
 
 
-def _enter_split(name: str, least_rank: int, axis: int) -> None:
-    @implements(name, memory=Aliasing.VIEW)
-    def along_axis(ary: Any, indices_or_sections: Any) -> list[Value]:
+def _register_split(name: str, least_rank: int, axis: int) -> None:
+    @implements(name, aliasing=Aliasing.VIEW)
+    def split_axis(ary: Any, indices_or_sections: Any) -> list[Value]:
         x = need_rank(array(ary), least_rank)
         return split(x, indices_or_sections, min(axis, x.ndim - 1))
 
 
-_enter_split("vsplit", 2, 0)
-_enter_split("hsplit", 1, 1)
-_enter_split("dsplit", 3, 2)
+_register_split("vsplit", 2, 0)
+_register_split("hsplit", 1, 1)
+_register_split("dsplit", 3, 2)
 
 
-@implements("unstack", memory=Aliasing.VIEW)
+@implements("unstack", aliasing=Aliasing.VIEW)
 def unstack(x: Any, *, axis: Any = 0) -> tuple[Value, ...]:
     value = moveaxis(need_rank(array(x), 1), axis, 0)
-    return tuple(index(value, row) for row in range(arguments.static(value.shape[0], "unstack")))
+    return tuple(
+        index(value, row) for row in range(arguments.static_size(value.shape[0], "unstack"))
+    )
 
 
-@implements("copy", memory=Aliasing.ARRAY, elementwise=True)
+@implements("copy", aliasing=Aliasing.ARRAY, elementwise=True)
 def copy(a: Any, order: Any = "K", subok: Any = False) -> Value:
     return array(a)
 
 
-@implements("astype", memory=Aliasing.VIEW, elementwise=True)
-def astype(x: Any, dtype: Any, *, copy: Any = True, device: Any = None) -> Value | Placed:
+@implements("astype", aliasing=Aliasing.VIEW, elementwise=True)
+def astype(x: Any, dtype: Any, *, copy: Any = True, device: Any = None) -> Value | AliasedResult:
     value = array(x, dtype if dtype is not None else float)
-    return Placed(value) if copy else value
+    return AliasedResult(value) if copy else value
 
 
-@implements("real", "real_if_close", memory=Aliasing.VIEW)
+@implements("real", "real_if_close", aliasing=Aliasing.VIEW)
 def real(val: Any) -> Value:
     return array(val)
 

@@ -12,7 +12,7 @@ from fusion_mlir.frontends.numpy import arguments, arithmetic, joining, shapes
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.reductions import reduce
-from fusion_mlir.frontends.numpy.table import Aliasing, Placed, implements, refusal
+from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements, refusal
 from fusion_mlir.frontends.numpy.ufuncs import apply
 from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.shape_rules import replace
@@ -28,7 +28,7 @@ def _differences(x: Value, axis: int) -> Value:
 def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
     x, order = array(a), arguments.integer(n)
     if order == 0:
-        return Placed(x, Aliasing.VIEW)
+        return AliasedResult(x, Aliasing.VIEW)
     if order < 0:
         raise ArgumentError(f"order must be non-negative, got {order}")
     axis = arguments.axis(axis, shapes.need_rank(x, 1).ndim)
@@ -58,11 +58,13 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
         raise DTypeError("give one spacing, or one for each axis")
     if edge_order not in (1, 2):
         raise ArgumentError("edge_order must be 1 or 2")
-    slopes = tuple(_slope(x, *pair, edge_order) for pair in zip(axes, spacings, strict=True))
+    slopes = tuple(
+        _finite_differences(x, *pair, edge_order) for pair in zip(axes, spacings, strict=True)
+    )
     return slopes[0] if len(slopes) == 1 else slopes
 
 
-def _slope(x: Value, axis: int, spacing: Any, edge_order: int) -> Value:
+def _finite_differences(x: Value, axis: int, spacing: Any, edge_order: int) -> Value:
     message = "the array is too small for a gradient: it needs edge_order + 1 elements"
     guards.require(edge_order + 1, "<=", x.shape[axis], message)
 
@@ -74,8 +76,8 @@ def _slope(x: Value, axis: int, spacing: Any, edge_order: int) -> Value:
         return a + b + c
 
     if arguments.is_sequence(spacing):
-        places = build.conform(arguments.inexact(spacing), (x.shape[axis],))
-        gaps = arguments.aligned(_differences(places, 0), axis, x.ndim)
+        coordinates = build.conform(arguments.inexact(spacing), (x.shape[axis],))
+        gaps = arguments.along_axis(_differences(coordinates, 0), axis, x.ndim)
         g, h = part(None, -1, gaps), part(1, None, gaps)
         inner = blend(
             (-h / (g * (g + h)), part(None, -2)),
@@ -106,10 +108,10 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Value:
     heights = array(y)
     along = arguments.axis(axis, heights.ndim)
     if x is not None:
-        places = array(x)
-        if places.ndim == 1:
-            places = arguments.aligned(places, along, heights.ndim)
-        dx = _differences(places, arguments.axis(axis, places.ndim))
+        coordinates = array(x)
+        if coordinates.ndim == 1:
+            coordinates = arguments.along_axis(coordinates, along, heights.ndim)
+        dx = _differences(coordinates, arguments.axis(axis, coordinates.ndim))
     sums = apply(np.add, section(heights, along, 1, None), section(heights, along, None, -1))
     return reduce(np.add, apply(np.divide, apply(np.multiply, dx, sums), 2.0), axis)
 
@@ -128,8 +130,8 @@ def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * mat
     return build.concat([section(x, axis, 0, 1), section(x, axis, 1, None) + corrections], axis)
 
 
-def _vectors(a: Any, v: Any) -> tuple[Value, Value, bool]:
-    """The longer operand, the shorter one, and whether they changed places."""
+def _signal_and_kernel(a: Any, v: Any) -> tuple[Value, Value, bool]:
+    """The longer operand, the shorter one, and whether they were swapped."""
     x, y = (shapes.at_least(each, 1) for each in arguments.promoted(array(a), array(v)))
     if x.ndim != 1 or y.ndim != 1:
         raise ShapeError(f"both arrays must be one-dimensional, not {x.shape} and {y.shape}")
@@ -149,23 +151,23 @@ def _correlated(x: Value, kernel: Value, mode: Any) -> Value:
     if x.dtype == dtypes.BOOL:
         return _correlated(x.astype(dtypes.FLOAT32), kernel.astype(dtypes.FLOAT32), mode) > 0
     low, high = margins[mode]
-    carried = dtypes.accumulator(x.dtype)
-    windows = build.window(build.pad(x.astype(carried), [low], [high]), 0, taps)
+    accumulator = dtypes.accumulator(x.dtype)
+    windows = build.window(build.pad(x.astype(accumulator), [low], [high]), 0, taps)
     # NumPy leaves out the products beyond the ends: zero times an infinity would be NaN.
     inside = build.window(build.pad(build.full(x.shape, True, dtypes.BOOL), [low], [high]), 0, taps)
-    terms = windows * kernel.astype(carried)
+    terms = windows * kernel.astype(accumulator)
     terms = terms if mode == "valid" else build.select(inside, terms, 0)
     return build.reduce(terms, [1], "sum", keepdims=False).astype(x.dtype)
 
 
 @implements("correlate")
 def correlate(a: Any, v: Any, mode: Any = "valid") -> Value:
-    x, kernel, swapped = _vectors(a, v)
+    x, kernel, swapped = _signal_and_kernel(a, v)
     result = _correlated(x, kernel, mode)
     return shapes.flip(result) if swapped else result
 
 
 @implements("convolve")
 def convolve(a: Any, v: Any, mode: Any = "full") -> Value:
-    x, kernel, _ = _vectors(a, v)
+    x, kernel, _ = _signal_and_kernel(a, v)
     return _correlated(x, shapes.flip(kernel), mode)

@@ -1,4 +1,4 @@
-"""Means, spreads and covariances, computed in NumPy's own order of operations."""
+"""Means, variances and covariances, computed in NumPy's own order of operations."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, DType
 from fusion_mlir.ir.values import Value
 
 
-def _counted(x: Value, where: Any, *, skip_nan: bool) -> Any:
+def _participating(x: Value, where: Any, *, skip_nan: bool) -> Any:
     """The mask of the elements that take part, or True."""
     mask = ufuncs.condition(where) if given(where) and where is not True else True
     if skip_nan and x.dtype in FLOATS:
@@ -29,7 +29,7 @@ def _count(x: Value, axes: tuple[int, ...], mask: Any) -> Any:
     if mask is True:
         return sizes.product(x.shape[axis] for axis in axes)
     aligned = shapes.at_least(mask, x.ndim)
-    # Along axes where the mask is merely repeated, the count is too.
+    # Where the mask is broadcast along a kept axis, so is the count.
     spread = [size if axis in axes else aligned.shape[axis] for axis, size in enumerate(x.shape)]
     return reduce(np.add, aligned.broadcast_to(spread), axes, keepdims=True)
 
@@ -56,7 +56,7 @@ def _narrowed(result: Value, x: Value, dtype: Any) -> Value:
     return result.astype(x.dtype) if dtype is None and x.dtype in dtypes.HALVES else result
 
 
-def _enter_mean(name: str, *, skip_nan: bool) -> Callable[..., Value]:
+def _register_mean(name: str, *, skip_nan: bool) -> Callable[..., Value]:
     @implements(name)
     def mean(
         a: Any,
@@ -69,15 +69,15 @@ def _enter_mean(name: str, *, skip_nan: bool) -> Callable[..., Value]:
     ) -> Value:
         x = array(a)
         axes = reduced_axes(axis, x)
-        result = _mean(x, axes, dtype, _counted(x, where, skip_nan=skip_nan))
+        result = _mean(x, axes, dtype, _participating(x, where, skip_nan=skip_nan))
         return squeezed(_narrowed(result, x, dtype), axes, keepdims)
 
     return mean
 
 
-def _enter_spread(name: str, *, skip_nan: bool, root: bool) -> None:
+def _register_variance(name: str, *, skip_nan: bool, root: bool) -> None:
     @implements(name)
-    def spread(
+    def variance(
         a: Any,
         axis: Any = None,
         dtype: Any = None,
@@ -90,29 +90,29 @@ def _enter_spread(name: str, *, skip_nan: bool, root: bool) -> None:
         correction: Any = None,
     ) -> Value:
         x = array(a)
-        axes, mask = reduced_axes(axis, x), _counted(x, where, skip_nan=skip_nan)
+        axes, mask = reduced_axes(axis, x), _participating(x, where, skip_nan=skip_nan)
         centre = mean if given(mean) else _mean(x, axes, dtype, mask)
         deviation = ufuncs.apply(np.subtract, x, centre)
         total = reduce(np.add, deviation * deviation, axes, dtype, keepdims=True, where=mask)
-        count, lost = _count(x, axes, mask), correction if given(correction) else ddof
-        if type(count) is int and type(lost) is int:
-            freedom: Any = max(count - lost, 0)
+        count, dof_offset = _count(x, axes, mask), correction if given(correction) else ddof
+        if type(count) is int and type(dof_offset) is int:
+            degrees: Any = max(count - dof_offset, 0)
         else:
-            freedom = arithmetic.maximum(array(count, FLOAT64) - array(lost, FLOAT64), 0)
-        result = _divided(total, freedom)
+            degrees = arithmetic.maximum(array(count, FLOAT64) - array(dof_offset, FLOAT64), 0)
+        result = _divided(total, degrees)
         if skip_nan and x.dtype in FLOATS:
-            result = build.select(array(freedom) > 0, result, np.nan)
+            result = build.select(array(degrees) > 0, result, np.nan)
         if root:
             result = ufuncs.apply(np.sqrt, result).astype(result.dtype)
         return squeezed(_narrowed(result, x, dtype), axes, keepdims)
 
 
-mean = _enter_mean("mean", skip_nan=False)
-_enter_mean("nanmean", skip_nan=True)
-_enter_spread("var", skip_nan=False, root=False)
-_enter_spread("std", skip_nan=False, root=True)
-_enter_spread("nanvar", skip_nan=True, root=False)
-_enter_spread("nanstd", skip_nan=True, root=True)
+mean = _register_mean("mean", skip_nan=False)
+_register_mean("nanmean", skip_nan=True)
+_register_variance("var", skip_nan=False, root=False)
+_register_variance("std", skip_nan=False, root=True)
+_register_variance("nanvar", skip_nan=True, root=False)
+_register_variance("nanstd", skip_nan=True, root=True)
 
 
 @implements("average")
@@ -162,19 +162,19 @@ def cov(
 ) -> Value:
     wanted = FLOAT64 if dtype is None else dtypes.as_dtype(dtype)
     x = build.concat([_variables(each, rowvar, wanted) for each in (m, y) if each is not None], 0)
-    lost = int(not bias) if ddof is None else arguments.integer(ddof)
+    dof_offset = int(not bias) if ddof is None else arguments.integer(ddof)
     factors = [array(each, wanted) for each in (fweights, aweights) if each is not None]
     if any(factor.ndim != 1 for factor in factors):
         raise ArgumentError("weights must be one-dimensional")
     w = None if not factors else factors[0] if len(factors) == 1 else factors[0] * factors[1]
     centre, total = average(x, 1, w, returned=True, keepdims=True)
     if w is None or aweights is None:
-        freedom = total - lost
+        degrees = total - dof_offset
     else:
-        freedom = total - reduce(np.add, w * factors[-1]) * lost / total
+        degrees = total - reduce(np.add, w * factors[-1]) * dof_offset / total
     x = x - centre
     products_ = products.matmul(x, shapes.transpose(x if w is None else x * w))
-    return shapes.squeeze(products_ * (1 / arithmetic.maximum(freedom, 0)))
+    return shapes.squeeze(products_ * (1 / arithmetic.maximum(degrees, 0)))
 
 
 @implements("corrcoef")

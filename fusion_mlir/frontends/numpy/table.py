@@ -1,4 +1,4 @@
-"""The tables from NumPy's functions and ufuncs to their recordings."""
+"""The registry that maps NumPy's functions and ufuncs to their implementations on graph values."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ import numpy as np
 from fusion_mlir.errors import TraceError
 from fusion_mlir.ir.values import Value
 
-Recording = TypeVar("Recording", bound=Callable[..., Any])
+Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 
 class Aliasing(enum.Enum):
-    """Where NumPy keeps the result of a function."""
+    """Whether the result of a NumPy function shares memory with its arguments."""
 
     FRESH = "a new array, or a scalar at rank 0"
     ARRAY = "a new array, even at rank 0"
-    VIEW = "a view of an argument, if it is made of nothing but views"
+    VIEW = "a view of an argument, if only view primitives produce it"
     VIEWS = "a view of each argument"
     READ_ONLY = "a read-only view of the first argument"
     RESHAPED = "a view of the first argument if its strides allow, else a copy"
@@ -31,30 +31,30 @@ class Aliasing(enum.Enum):
 
 
 class Order(enum.Enum):
-    """How NumPy lays out a new result."""
+    """The memory layout that NumPy gives a new result."""
 
     ROWS = "row-major"
     KEPT = "row-major if every operand is"
-    UNKNOWN = "as its algorithm happens to"
+    UNKNOWN = "unspecified"
 
 
 @attrs.frozen
-class Placed:
-    """What a recording gives when the arguments decide where NumPy keeps the result."""
+class AliasedResult:
+    """A result whose aliasing depends on the arguments, and overrides the registered one."""
 
     value: Value
-    memory: Aliasing = Aliasing.ARRAY
+    aliasing: Aliasing = Aliasing.ARRAY
 
 
 @attrs.frozen
 class FunctionEntry:
-    """One of NumPy's functions. `record` takes its arguments, with the spec of `out` for `out`."""
+    """One of NumPy's functions. `record` has its signature, with a graph value for `out`."""
 
     name: str
     record: Callable[..., Any]
-    memory: Aliasing
+    aliasing: Aliasing
     order: Order
-    # Whether each element of the result follows from the operands' at the same place.
+    # Whether each element of the result depends only on the operands at the same index.
     elementwise: bool
     parameters: tuple[str, ...]
 
@@ -68,24 +68,26 @@ UFUNCS: dict[str, Callable[..., Any]] = {}
 
 def implements(
     *names: str,
-    memory: Aliasing = Aliasing.FRESH,
+    aliasing: Aliasing = Aliasing.FRESH,
     order: Order = Order.KEPT,
     elementwise: bool = False,
-) -> Callable[[Recording], Recording]:
-    """Enters a recording under dotted names within `numpy`, where this version has them."""
+) -> Callable[[Implementation], Implementation]:
+    """Registers an implementation under dotted names in `numpy`, if this version has them."""
 
-    def enter(record: Recording) -> Recording:
+    def register(record: Implementation) -> Implementation:
         positional = record.__code__.co_varnames[: record.__code__.co_argcount]
         for name in names:
             target: Any = np
             for part in name.split("."):
                 target = getattr(target, part, None)
             if target is not None:
-                entry = FunctionEntry(f"np.{name}", record, memory, order, elementwise, positional)
+                entry = FunctionEntry(
+                    f"np.{name}", record, aliasing, order, elementwise, positional
+                )
                 FUNCTIONS.setdefault(target, entry)
         return record
 
-    return enter
+    return register
 
 
 def refusal(what: str, advice: str = "") -> TraceError:
@@ -104,7 +106,7 @@ def find_function(function: Callable[..., Any]) -> FunctionEntry:
 
 
 def ufunc_name(ufunc: np.ufunc) -> str:
-    """The name to show for a ufunc. Another library's is not taken for ours of the same name."""
+    """A ufunc's qualified name. It is matched by identity, as libraries share ufunc names."""
     name = ufunc.__name__
     if name == "clip" or getattr(np, name, None) is ufunc:
         return f"np.{name}"

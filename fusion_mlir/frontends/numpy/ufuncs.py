@@ -30,7 +30,7 @@ def call(
     subok: bool = True,
     **core_options: Any,
 ) -> tuple[Value, ...]:
-    """Each result; where `out` has a value, the value that replaces it."""
+    """The ufunc's results. For an entry of `out`, that is the array's new contents."""
     name = ufunc_name(ufunc)
     if name not in UFUNCS:
         raise refusal(name)
@@ -59,7 +59,7 @@ def _compute(
     core_options: dict[str, Any],
 ) -> tuple[Value, ...]:
     if ufunc in _COMPARISONS:
-        if (verdict := _foregone_comparison(ufunc, operands)) is not None:
+        if (verdict := _constant_comparison(ufunc, operands)) is not None:
             return (verdict,)
         operands = _exact_integers(operands)
     elif ufunc in _LOGICAL:
@@ -80,7 +80,7 @@ def _compute(
 def _find_loop(
     ufunc: np.ufunc, dtype: DType | None, casting: str, *kinds: Any
 ) -> tuple[DType, ...]:
-    """The dtypes in which NumPy gives the operands to its loop."""
+    """The input dtypes of the inner loop that NumPy selects."""
     if all(isinstance(kind, type) for kind in kinds) and dtype is None:
         kinds = tuple(map(np.dtype, kinds))
     known = [dtypes.BOOL if kind is bool else kind for kind in kinds]
@@ -91,8 +91,8 @@ def _find_loop(
     return tuple(map(dtypes.as_dtype, loop[: ufunc.nin]))
 
 
-def _foregone_comparison(ufunc: np.ufunc, operands: list[Any]) -> Value | None:
-    """Integers compare with a Python integer beyond their range as zero does."""
+def _constant_comparison(ufunc: np.ufunc, operands: list[Any]) -> Value | None:
+    """Folds a comparison of integers with a Python integer outside their dtype's range."""
     for x, number in (operands, operands[::-1]):
         if type(number) is not int or not isinstance(x, Value) or x.dtype not in dtypes.INTEGERS:
             continue
@@ -103,7 +103,7 @@ def _foregone_comparison(ufunc: np.ufunc, operands: list[Any]) -> Value | None:
 
 
 def _exact_integers(operands: list[Any]) -> list[Any]:
-    """Makes a run-time Python integer an int64, since it may not fit the integers it meets."""
+    """Makes a traced Python integer an int64, since it may not fit the other operand's dtype."""
     if not any(isinstance(x, Value) and x.dtype in dtypes.INTEGERS for x in operands):
         return operands
     return [
@@ -121,7 +121,7 @@ def condition(where: Any) -> Value:
 
 
 def stored(result: Value, old: Value | None, where: Any, casting: str) -> Value:
-    """What an output holds after `result` is written over `old`. Unwritten new places hold 0."""
+    """`old` after a masked store of `result`. Without `old`, masked-out elements are 0."""
     if old is not None:
         arguments.check_cast(result.dtype, old.dtype, casting)
         result = result.astype(old.dtype)

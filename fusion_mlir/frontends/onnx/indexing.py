@@ -6,7 +6,7 @@ import numpy as np
 
 from fusion_mlir.errors import ShapeError
 from fusion_mlir.frontends.numpy import arithmetic
-from fusion_mlir.frontends.numpy.indexing import Places, wrapped
+from fusion_mlir.frontends.numpy.indexing import AxisIndices, wrapped
 from fusion_mlir.frontends.onnx import known
 from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
 from fusion_mlir.ir import build, dtypes, guards, sizes
@@ -19,7 +19,7 @@ from fusion_mlir.ops.common import along, widened
 _REDUCTIONS = {"none": "assign", "add": "sum", "mul": "prod", "min": "min", "max": "max"}
 
 
-def _places(indices: Value, size: Size) -> Places:
+def _places(indices: Value, size: Size) -> AxisIndices:
     """Constant indices are checked once, here."""
     array = known.contents(checks.indices(indices))
     return wrapped(indices if array is None or array.dtype == object else array, size)
@@ -55,7 +55,7 @@ def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
     return build.gather(_corner(x, indices, axis), places.indices, axis, checked=places.checked)
 
 
-def _scattered(x: Value, places: Places, updates: Value, axis: int, reduction: str) -> Value:
+def _scattered(x: Value, places: AxisIndices, updates: Value, axis: int, reduction: str) -> Value:
     def combined(into: Value, values: Value, kind: str) -> Value:
         return build.scatter(into, places.indices, values, axis, kind, checked=places.checked)
 
@@ -126,7 +126,9 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     merged, rows, shape = _rows(x, indices, 0)
     updates = checks.shaped(updates, shape, "updates").reshape(rows.shape)
-    return _scattered(merged, Places(rows, checked=True), updates, 1, reduction).reshape(x.shape)
+    return _scattered(merged, AxisIndices(rows, checked=True), updates, 1, reduction).reshape(
+        x.shape
+    )
 
 
 @operator("ReverseSequence")
