@@ -102,7 +102,7 @@ def record(cases, data=DATA, sizes="static"):
     with traced(data, sizes) as (inputs, assumptions):
         outputs = {}
         for number, case in enumerate(cases):
-            with dispatch.Call(case, get_device()):
+            with dispatch.DispatchContext(case, get_device()):
                 for part, x in enumerate(run_case(case, tensors(inputs), Recording())):
                     outputs[f"{number}.{part}"] = array(x)
     return collect(inputs, outputs, assumed=assumptions.guards)
