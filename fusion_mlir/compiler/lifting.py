@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import exponents, sizes
 from fusion_mlir.ir.descriptions import Attributes, Operation
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.values import Step
@@ -20,8 +20,6 @@ from fusion_mlir.runtime.arguments import Bits
 
 Recorded: TypeAlias = Step | Operation
 R = TypeVar("R", Step, Operation)
-
-_LARGEST_SPECIAL_EXPONENT = 16
 
 
 class Site(NamedTuple):
@@ -94,8 +92,7 @@ def _special_exponent(power: R, maker: Callable[[Any], R | None]) -> R | None:
         op = maker(op.inputs[0])
     if op is None or op.name != "constant":
         return None
-    exponent = op.attributes["value"].number
-    return op if abs(exponent) <= _LARGEST_SPECIAL_EXPONENT and 2 * exponent % 1 == 0 else None
+    return op if exponents.is_special(op.attributes["value"].number) else None
 
 
 @attrs.frozen

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import RangeError, TraceError
-from fusion_mlir.ir import dtypes, guards, locations, pytree
+from fusion_mlir.ir import dtypes, exponents, guards, locations, pytree
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.values import Value, constant, elementwise
@@ -26,8 +26,6 @@ from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tensor.traced import TracedScalar
 from fusion_mlir.tracing import host
 
-# NumPy takes short cuts for some of these, and the compiler multiplies out the whole ones.
-_SPECIAL_EXPONENTS = frozenset((-1.5, -0.5, 0.5, 1.5, *range(-4, 9)))
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -289,7 +287,7 @@ def exponent(number: Any) -> Any:
     if not isinstance(number, Replayed):
         return number
     negative = isinstance(number.example, int | np.integer) and apply(operator.lt, number, 0)
-    special = negative or apply(operator.contains, _SPECIAL_EXPONENTS, number)
+    special = negative or apply(exponents.is_special, number)
     return number.concrete() if special else number
 
 

@@ -81,7 +81,7 @@ def test_arithmetic_with_constants_keeps_its_bits(dtype):
     assert_same_bits(graph, after(graph, simplify), {"x": data})
 
 
-@pytest.mark.parametrize("exponent", [-2, -1, 0, 0.5, 1, 2, 3, 4])
+@pytest.mark.parametrize("exponent", [-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_expanded_powers_are_within_4_ulp_of_c(dtype, exponent):
     bits = np.random.default_rng(0).bytes(40_000)

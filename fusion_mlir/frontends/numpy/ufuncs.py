@@ -69,9 +69,7 @@ def _compute(
         exponent = arguments.literal(operands[1])
         if exponent is not None:
             arguments.cast(exponent, loop[1])  # It must fit, even if it is not used.
-            power = powers.special_power(arguments.cast(operands[0], loop[0]), exponent)
-            if power is not None:
-                return (power,)
+            return (powers.constant_power(arguments.cast(operands[0], loop[0]), exponent),)
     results = UFUNCS[name](*map(arguments.cast, operands, loop), **core_options)
     return results if isinstance(results, tuple) else (results,)
 

@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fusion_mlir.ir import dtypes
+from fusion_mlir.ir import dtypes, exponents
 from fusion_mlir.ir.dtypes import FLOATS, INTEGERS, DType, Literal
 from fusion_mlir.ir.primitives import COMMUTATIVE
 from fusion_mlir.ir.values import Step, Value
@@ -36,10 +36,6 @@ NEUTRAL: dict[str, Callable[[DType], Any]] = {
     "min": dtypes.highest,
     **dict.fromkeys(("sub", "or", "xor", "shl", "shr"), lambda _: 0),
 }
-
-# Each multiplication can add an ulp of error to a float.
-_FLOAT_POWERS = range(-2, 5)
-_INTEGER_POWERS = range(65)
 
 
 def fold_constants(rewriter: Rewriter, step: Step) -> Value | None:
@@ -159,13 +155,13 @@ def multiply_by_reciprocal(rewriter: Rewriter, step: Step) -> Value | None:
 
 
 def expand_power(rewriter: Rewriter, step: Step) -> Value | None:
-    """`pow` by 0.5 or a small whole literal is a square root, products or a reciprocal."""
+    """`pow` by a small whole or half literal is products, divisions and a square root."""
     x, y = step.inputs
-    if (literal := literal_of(y)) is None:
+    if (literal := literal_of(y)) is None or not exponents.is_special(literal.number):
         return None
-    if literal.number == 0.5:
-        return _half_power(rewriter, x)
-    if literal.number not in (_FLOAT_POWERS if x.dtype in FLOATS else _INTEGER_POWERS):
+    if literal.number % 1:
+        return _half_power(rewriter, x, literal.number)
+    if exponents.needs_wider_float(literal.number) if x.dtype in FLOATS else literal.number < 0:
         return None
     exponent = int(literal.number)
     if exponent == 0:
@@ -183,8 +179,14 @@ def expand_power(rewriter: Rewriter, step: Step) -> Value | None:
     return _convert(rewriter, "cast", power, x.dtype)
 
 
-def _half_power(rewriter: Rewriter, x: Value) -> Value:
+def _half_power(rewriter: Rewriter, x: Value, exponent: float) -> Value:
     """Unlike `sqrt`, C's `pow` gives 0.0 for -0.0 and infinity for minus infinity."""
-    lowest, highest = (rewriter.full(x.shape, bound, x.dtype) for bound in (-math.inf, math.inf))
-    root = rewriter.make("abs", rewriter.make("sqrt", x))
-    return rewriter.make("select", rewriter.make("eq", x, lowest), highest, root)
+    make, wide = rewriter.make, dtypes.accumulator(x.dtype)
+    base = _convert(rewriter, "cast", x, wide)
+    one, lowest, highest = (rewriter.full(x.shape, n, wide) for n in (1, -math.inf, math.inf))
+    power = make("select", make("eq", base, lowest), highest, make("abs", make("sqrt", base)))
+    if exponent == 1.5:
+        power = make("mul", make("abs", base), power)
+    elif exponent < 0:
+        power = make("div", one if exponent == -0.5 else make("div", one, make("abs", base)), power)
+    return _convert(rewriter, "cast", power, x.dtype)
