@@ -110,7 +110,7 @@ class _ConvGeometry:
         return swap_dims(gradient, 0, 1)
 
 
-def _biased(x: Value, bias: Value | None) -> Value:
+def biased(x: Value, bias: Value | None) -> Value:
     if bias is None:
         return x
     checks.same_dtype(x, bias)
@@ -135,7 +135,7 @@ def conv(
 ) -> Value:
     """Cross-correlation with zero padding. The weight is `[out, in / groups, kernel...]`."""
     geometry = _ConvGeometry.of(x, weight, stride, padding, dilation, groups)
-    return _biased(geometry.forward(x, weight), bias)
+    return biased(geometry.forward(x, weight), bias)
 
 
 @operation(NUMBERS, "conv{}d_x_backward", ranks=_RANKS)
@@ -197,7 +197,7 @@ def conv_transpose(
     """The transpose of a convolution. The weight is `[in, out / groups, kernel...]`."""
     geometry = _ConvGeometry.of(x, weight, stride, padding, dilation, groups)
     image = geometry.image_shape(x, weight, padding_out)
-    return _biased(geometry.transposed(x, weight, image), bias)
+    return biased(geometry.transposed(x, weight, image), bias)
 
 
 @operation(NUMBERS, "conv_transpose{}d_weight_backward", ranks=_RANKS)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.frontends.onnx import symbolic
 from fusion_mlir.frontends.onnx.symbolic import Ratio, UnknownError
-from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir import build, dtypes, folding
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.sizes import Expr, Size
@@ -31,15 +31,6 @@ Listed: TypeAlias = Value | Sequence[int]
 _MOST_ELEMENTS = 1 << 14
 _contents: weakref.WeakKeyDictionary[Value, Array | None] = weakref.WeakKeyDictionary()
 
-_UFUNCS: dict[str, np.ufunc] = {
-    "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "not": np.invert,
-    "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint,
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "rem": np.fmod,
-    "min": np.minimum, "max": np.maximum,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
-}  # fmt: skip
-_FLOAT_UFUNCS = {"div": np.divide, "pow": np.power, "exp": np.exp, "log": np.log}
 _COMBINING = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
 
 
@@ -137,7 +128,7 @@ def _evaluate(step: Step, operands: list[Array]) -> Any:
             rows = rows.reshape(-1, math.prod(shape)).astype(object if x.dtype == object else wide)
             name = _COMBINING[options["kind"]]
             if x.dtype != object:  # Along contiguous rows, NumPy's sum is pairwise.
-                return _UFUNCS[name].reduce(rows.T.copy(), 1).reshape(shape)
+                return folding.UFUNCS[name].reduce(rows.T.copy(), 1).reshape(shape)
             combine = functools.partial(_elementwise, name, wide, wide)
             return functools.reduce(combine, rows).reshape(shape)
         case name, _ if PRIMITIVES[name].family is Family.ELEMENTWISE:
@@ -150,27 +141,12 @@ def _are_within(indices: Array, size: int) -> bool:
 
 
 def _elementwise(name: str, source: DType, result: DType, *operands: Array) -> Any:
-    x = operands[0]
     if any(each.dtype == object for each in operands):
         rule = functools.partial(symbolic.apply, name, source, result)
         return np.frompyfunc(rule, len(operands), 1)(*(each.astype(object) for each in operands))
-    if name == "cast":
-        if source in dtypes.FLOATS and result in dtypes.INTEGERS:  # NumPy does not saturate.
-            wide = x.astype(np.float64)
-            if not (
-                (wide > int(dtypes.lowest(result)) - 1) & (wide < int(dtypes.highest(result)))
-            ).all():
-                raise UnknownError
-        return x.astype(result)
-    if name in _UFUNCS:
-        return _UFUNCS[name](*operands)
-    if source in dtypes.FLOATS and name in _FLOAT_UFUNCS:
-        return _FLOAT_UFUNCS[name](*operands)
-    if name == "div":
-        return (x - np.fmod(*operands)) // operands[1]
-    if name == "pow" and (operands[1] >= 0).all():
-        return np.power(*operands)
-    raise UnknownError
+    if (array := folding.fold(name, operands, result, exact=False)) is None:
+        raise UnknownError
+    return array
 
 
 def folded(x: Value) -> Value:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Unpack
+
 from fusion_mlir.frontends.numpy import products
-from fusion_mlir.frontends.onnx import windows
 from fusion_mlir.frontends.onnx.table import one_of, operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
-from fusion_mlir.frontends.onnx.windows import Ints
+from fusion_mlir.frontends.onnx.windows import WindowAttributes, conv
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import checks
@@ -82,20 +83,8 @@ def conv_integer(
     x_zero: Value | None = None,
     weight_zero: Value | None = None,
     *,
-    auto_pad: str,
     group: int,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-    dilations: Ints = None,
+    **window: Unpack[WindowAttributes],
 ) -> Value:
-    return windows.conv(
-        _centred(x, x_zero, 1),
-        _centred(weight, weight_zero, 0),
-        auto_pad=auto_pad,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-    )
+    x, weight = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    return conv(x, weight, group=group, **window)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -19,8 +18,9 @@ from fusion_mlir.ir import sizes as algebra
 from fusion_mlir.ir.dtypes import FLOAT64, INT64, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, constant, elementwise
-from fusion_mlir.ops import checks
+from fusion_mlir.ops import checks, filters
 from fusion_mlir.ops.common import along, clip, repeat_each, widened
+from fusion_mlir.ops.filters import Filter, Tap
 
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda x: elementwise("ceil", x - 0.5),
@@ -96,41 +96,12 @@ def _by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[
     ]
 
 
-def _linear(distance: Value) -> Value:
-    return elementwise("max", 1 - distance, 0)
-
-
-def _cubic(a: float, distance: Value) -> Value:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = a * (distance - 1) * (distance - 2) * (distance - 2)
-    return build.select(distance <= 1, near, build.select(distance < 2, far, 0))
-
-
-def _filter(mode: str, cubic_coeff_a: float) -> tuple[Callable[[Value], Value], int] | None:
-    """The weight at a distance, and how far that reaches. The nearest cell needs none."""
-    if one_of("mode", mode, "nearest", "linear", "cubic") == "cubic":
-        return functools.partial(_cubic, cubic_coeff_a), 2
-    return (_linear, 1) if mode == "linear" else None
-
-
-def _taps(
-    position: Value, weigh: Callable[[Value], Value], radius: int, scale: float = 1
-) -> list[tuple[Value, Value]]:
-    """The cells around each position, and their weights. A scale below 1 widens the filter."""
-    floor, reach = elementwise("floor", position), math.ceil(radius / scale)
-    return [
-        (floor + offset, weigh(abs(position - floor - offset) * scale))
-        for offset in range(1 - reach, 1 + reach)
-    ]
-
-
-def _total(terms: Sequence[Value]) -> Value:
-    return functools.reduce(Value.__add__, terms)
-
-
-def _at(x: Value, axis: int, cells: Value) -> Value:
-    places = known.folded(clip(cells.astype(INT64), 0, x.shape[axis] - 1))
-    return build.take(x, places, axis, checked=False)
+def _filter(mode: str, x: Value, cubic: Filter = filters.cubic) -> Filter | None:
+    """The filter of an interpolation mode; None for the nearest element."""
+    found = meaning("mode", mode, {"nearest": None, "linear": filters.linear, "cubic": cubic})
+    if found is not None:
+        one_of(f"the dtype for {mode} interpolation", x.dtype, *dtypes.FLOATS)
+    return found
 
 
 @operator("Resize")
@@ -153,7 +124,7 @@ def resize(
     transform = one_of(
         "coordinate_transformation_mode", coordinate_transformation_mode, *_TRANSFORMS
     )
-    blend = _filter(mode, cubic_coeff_a)
+    blend = _filter(mode, x, functools.partial(filters.cubic, a=cubic_coeff_a))
     rounded = meaning("nearest_mode", nearest_mode, _ROUNDINGS)
     chosen = axes_of(x, axes)
     match [None if y is None or y.size == 0 else y for y in (scales, sizes)]:
@@ -171,8 +142,6 @@ def resize(
         stretches = [
             attrs.evolve(s, region=edges[n :: len(chosen)]) for n, s in enumerate(stretches)
         ]
-    if blend is not None:
-        one_of(f"the dtype for {mode} resizing", x.dtype, *dtypes.FLOATS)
     if not crops and all(each.count == each.size for each in stretches):
         return x  # Whatever the scale, as in ONNX Runtime and PyTorch.
     repeats = blend is None and (
@@ -191,63 +160,42 @@ def resize(
         if repeats and (times := algebra.exact_quotient(each.above, each.below)) is not None:
             y = repeat_each(y, each.axis, times)
         elif blend is None:
-            y = _at(y, each.axis, rounded(position))
+            nearest = known.folded(clip(rounded(position).astype(INT64), 0, each.size - 1))
+            y = build.take(y, nearest, each.axis, checked=False)
         else:
             scale = constant(each.above, FLOAT64) / each.below
             shrink = min(known.number(scale, "the scale for antialias"), 1) if antialias else 1
-            y = _blended(y, each.axis, _taps(position, *blend, shrink), exclude_outside)
+            weigh = functools.partial(filters.antialiased, blend, shrink) if shrink < 1 else blend
+            y = _interpolated(y, each.axis, position, weigh, exclude_outside)
     return (build.select(outside, extrapolation_value, y) if crops else y).astype(x.dtype)
 
 
-def _blended(x: Value, axis: int, taps: list[tuple[Value, Value]], exclude_outside: bool) -> Value:
-    if exclude_outside:
-        taps = [(at, build.select((at >= 0) & (at < x.shape[axis]), w, 0)) for at, w in taps]
-    total = _total([weight for _, weight in taps])
-    weights = [known.folded((weight / total).astype(x.dtype)) for _, weight in taps]
-    pairs = zip(taps, weights, strict=True)
-    return _total([_at(x, axis, cells) * along(w, axis, x.ndim) for (cells, _), w in pairs])
-
-
-def _reflected(position: Value, size: Size, align_corners: bool) -> Value:
-    first, span = (0.0, size - 1) if align_corners else (-0.5, size)
-    period = elementwise("max", constant(2 * span, position.dtype), 1)
-    return span - abs(elementwise("rem", abs(position - first), period) - span) + first
+def _interpolated(
+    x: Value, axis: int, position: Value, filter_: Filter, exclude_outside: bool
+) -> Value:
+    """With static sizes the taps become constants, and no float64 is left for the device."""
+    floor = elementwise("floor", position)
+    taps = filters.taps(floor.astype(INT64), position - floor, filter_)
+    taps = filters.bounded(taps, x.shape[axis], exclude_outside=exclude_outside)
+    folded = [(known.folded(i), known.folded(weight.astype(x.dtype))) for i, weight in taps]
+    return filters.resample(x, axis, folded)
 
 
 @operator("GridSample")
 def grid_sample(
     x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: bool
 ) -> Value:
-    """Unlike Burn's, it has any rank and a cubic mode, and rounds halves to even."""
-    blend = _filter(mode.removeprefix("bi"), -0.75)
+    """Unlike Burn's, it rounds halves to even, and pads each tap rather than the position."""
+    filter_ = _filter(mode.removeprefix("bi"), x)
     one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
-    if blend is not None:
-        one_of(f"the dtype for {mode} sampling", x.dtype, *dtypes.FLOATS)
-    checks.rank(grid, x.ndim, "the grid")
-    (batch, channels, *space), places = x.shape, grid.shape[1:-1]
-    grid = widened(checks.shaped(grid, (batch, *places, len(space)), "the grid"))
-    points, planes = algebra.product(places), widened(x)
-    planes = planes.reshape((batch, channels, algebra.product(space)))
 
-    def taps(axis: int, size: Size) -> list[tuple[Value, Value]]:
-        unit = build.narrow(grid, x.ndim - 1, len(space) - 1 - axis, 1).reshape((batch, 1, points))
-        position = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
-        one = constant(1, position.dtype)
-        found = _taps(position, *blend) if blend else [(elementwise("round", position), one)]
-        if padding_mode == "reflection":
-            found = [(_reflected(cell, size, align_corners), w) for cell, w in found]
-        if padding_mode != "zeros":
-            found = [(clip(cell, 0, size - 1), w) for cell, w in found]
-        # Saturating in 32 bits leaves room for the arithmetic on far positions.
-        return [(cell.astype(dtypes.INT32).astype(INT64), w) for cell, w in found]
+    def taps_at(position: Value, size: Size) -> list[Tap]:
+        if filter_ is None:
+            taps = [(elementwise("round", position), constant(1, position.dtype))]
+        else:
+            floor = elementwise("floor", position)
+            taps = filters.taps(floor, position - floor, filter_)
+        taps = [(filters.padded_position(i, size, padding_mode, align_corners), w) for i, w in taps]
+        return [(filters.as_index(index), weight) for index, weight in taps]
 
-    terms = []
-    for corner in itertools.product(*itertools.starmap(taps, enumerate(space))):
-        place, inside = constant(0, INT64), constant(True, dtypes.BOOL)
-        for (cell, _), size in zip(corner, space, strict=True):
-            place, inside = place * size + cell, inside & (cell >= 0) & (cell < size)
-        place = build.select(inside, place, -1).broadcast_to((batch, channels, points))
-        read = build.gather(planes, place, 2, checked=False)
-        weight = functools.reduce(Value.__mul__, [w for _, w in corner])
-        terms.append(read * weight.astype(read.dtype) if blend else read)
-    return _total(terms).reshape((batch, channels, *places)).astype(x.dtype)
+    return filters.sample_grid(x, grid, align_corners, taps_at)

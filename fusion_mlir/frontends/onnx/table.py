@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import attrs
 
@@ -24,14 +24,26 @@ FIRST_OPSET, LAST_OPSET = 11, 29
 @attrs.frozen
 class Operator:
     record: Callable[..., Any]
-    parameters: Mapping[str, inspect.Parameter]
+    # The annotation of each parameter, by name.
+    parameters: Mapping[str, Any]
 
     def takes_flag(self, attribute: str) -> bool:
-        return self.parameters[attribute].annotation in ("bool", bool)
+        return self.parameters[attribute] in ("bool", bool)
 
 
 # Each operator's recordings, by the first opset that they serve.
 OPERATORS: dict[str, dict[int, Operator]] = {}
+
+
+def _parameters(record: Callable[..., Any]) -> dict[str, Any]:
+    """A group of attributes that operators share is written `**group: Unpack[SomeTypedDict]`."""
+    found: dict[str, Any] = {}
+    for name, parameter in inspect.signature(record).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            found |= get_type_hints(*get_args(get_type_hints(record)[name]))
+        else:
+            found[name] = parameter.annotation
+    return found
 
 
 def operator(*names: str, since: int = 0) -> Callable[[Recording], Recording]:
@@ -39,7 +51,7 @@ def operator(*names: str, since: int = 0) -> Callable[[Recording], Recording]:
 
     def enter(record: Recording) -> Recording:
         for name in names:
-            entry = Operator(record, inspect.signature(record).parameters)
+            entry = Operator(record, _parameters(record))
             OPERATORS.setdefault(name, {})[since] = entry
         return record
 

@@ -12,19 +12,10 @@ import numpy as np
 
 from fusion_mlir.ir import dtypes, exponents
 from fusion_mlir.ir.dtypes import FLOATS, INTEGERS, DType, Literal
+from fusion_mlir.ir.folding import fold
 from fusion_mlir.ir.primitives import COMMUTATIVE
 from fusion_mlir.ir.values import Step, Value
 from fusion_mlir.passes.rules.rewriter import Rewriter, defined_by, literal_of
-
-# The primitives that NumPy computes exactly as a kernel does, for every operand.
-_EXACT: dict[str, Callable[..., Any]] = {
-    "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "not": np.invert,
-    "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint,
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "rem": np.fmod,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "shl": np.left_shift, "shr": np.right_shift,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
-}  # fmt: skip
 
 # The right operand that changes nothing. Adding 0.0 would turn -0.0 into 0.0; adding -0.0 does not.
 NEUTRAL: dict[str, Callable[[DType], Any]] = {
@@ -46,27 +37,8 @@ def fold_constants(rewriter: Rewriter, step: Step) -> Value | None:
             return None
         operands.append(literal)
     [result] = step.results
-    with np.errstate(all="ignore"):
-        folded = _fold(step.name, [literal.scalar for literal in operands], result.dtype)
-    return None if folded is None else rewriter.full(result.shape, folded, result.dtype)
-
-
-def _fold(name: str, operands: list[Any], dtype: DType) -> Any:
-    match name, operands:
-        case "bitcast", [x]:
-            return np.asarray(x).view(dtype)[()]
-        case "cast", [x] if x.dtype in FLOATS and dtype in INTEGERS:
-            limits = np.iinfo(dtype)
-            return 0 if x != x else int(min(max(float(x), limits.min), limits.max))
-        case "cast", [x]:
-            return x.astype(dtype)
-        case "div", [x, y] if dtype in FLOATS:
-            return x / y
-        case "div", [x, y] if x >= 0 and y > 0:
-            return x // y
-        case "max" | "min", [x, y] if x != y:  # Which of 0.0 and -0.0 wins is up to the kernel.
-            return np.maximum(x, y) if name == "max" else np.minimum(x, y)
-    return _EXACT[name](*operands) if name in _EXACT else None
+    folded = fold(step.name, [literal.scalar for literal in operands], result.dtype, exact=True)
+    return None if folded is None else rewriter.full(result.shape, folded[()], result.dtype)
 
 
 def fold_size(rewriter: Rewriter, step: Step) -> Value | None:
