@@ -114,12 +114,12 @@ class Combiners:
     """Several reductions that run side by side, with their states joined into one."""
 
     def __init__(
-        self, emitter: KernelEmitter, reductions: Sequence[Reduce], width: int, *, in_blocks: bool
+        self, emitter: KernelEmitter, reductions: Sequence[Reduce], width: int, *, compensated: bool
     ) -> None:
         def kind(reduction: Reduce) -> type[Combiner]:
             if reduction.kind.startswith("arg"):
                 return _Winner
-            return _CompensatedSum if in_blocks and rounds(reduction) else Combiner
+            return _CompensatedSum if compensated and rounds(reduction) else Combiner
 
         self._emitter = emitter
         self._each = [kind(reduction)(emitter, reduction, width) for reduction in reductions]
@@ -135,9 +135,9 @@ class Combiners:
     def _map(self, state: State, change: Callable[[Combiner, State], State]) -> State:
         return [x for combiner, part in self._parts(state) for x in change(combiner, part)]
 
-    def step(self, state: State, point: Point, *, only_active: bool) -> State:
+    def step(self, state: State, point: Point, *, masked: bool) -> State:
         stepped = self._map(state, lambda combiner, part: combiner.step(part, point))
-        if not only_active or point.count is None:
+        if not masked or point.count is None:
             return stepped
         return _either(self._emitter.indices.first(point.count, point.width), stepped, state)
 

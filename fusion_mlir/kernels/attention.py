@@ -1,4 +1,4 @@
-"""Recognises three kernels that can run a few rows at a time: scores, their softmax, and a mix."""
+"""Recognises attention: three kernels, `Q @ K^T`, a row softmax and `P @ V`, that fuse by rows."""
 
 from __future__ import annotations
 
@@ -15,60 +15,70 @@ from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 ATTENTION = "attention"
-# Each strip reads both right sides whole. That beats storing the scores if those sides are
-# no deeper than this together, or else small enough to stay in the cache.
-_SHALLOW, _CACHED_BYTES = 512, 1 << 20
+# The fused kernel rereads all of K and V for each strip of queries. That beats storing the scores
+# if the two head sizes together are at most the first limit, or if K and V stay in the cache.
+_MAX_HEAD_SIZES, _CACHED_BYTES = 512, 1 << 20
 
 
 @attrs.frozen
 class Attention:
-    """Each row of `mixing` needs one row of `weighting`, which needs one row of `scoring`."""
+    """`qk` writes the scores, `softmax_kernel` turns them into weights, and `pv` reads those.
 
-    scoring: Contraction
-    weighting: Kernel
-    mixing: Contraction
+    Each stage needs only the same row of the one before. Any kernel that reduces along the rows may
+    stand for the softmax.
+    """
+
+    qk: Contraction
+    softmax_kernel: Kernel
+    pv: Contraction
 
     @property
     def scores(self) -> MemRef:
-        return self.scoring.kernel.writes[0]
+        return self.qk.kernel.writes[0]
 
     @property
     def weights(self) -> MemRef:
-        return self.weighting.writes[0]
+        return self.softmax_kernel.writes[0]
 
     @property
     def saves_traffic(self) -> bool:
-        depth = estimate(count(self.scoring.kernel.reduction_axes) + extent(self.mixing.column))
-        sides = depth * estimate(extent(self.scoring.column)) * self.scores.dtype.itemsize
-        return depth <= _SHALLOW or sides <= _CACHED_BYTES
+        """Whether fusing moves fewer bytes than storing the scores."""
+        head_sizes = estimate(count(self.qk.kernel.reduction_axes) + extent(self.pv.column))
+        kv_bytes = head_sizes * estimate(extent(self.qk.column)) * self.scores.dtype.itemsize
+        return head_sizes <= _MAX_HEAD_SIZES or kv_bytes <= _CACHED_BYTES
 
 
-def _goes_by_rows(
-    kernel: Kernel, buffer: MemRef, rows: Sequence[Symbol], within: Sequence[Symbol], length: Size
+def _is_accessed_by_rows(
+    kernel: Kernel, buffer: MemRef, rows: Sequence[Symbol], columns: Sequence[Symbol], length: Size
 ) -> bool:
-    """Whether the kernel touches `buffer` only at its own point, in rows of this length."""
+    """Whether every access to `buffer` is to element `[rows, columns]`, in rows of `length`."""
     addresses = {access.address for access in kernel.accesses if access.buffer is buffer}
-    whole = count(within) == length and count(rows) * length == buffer.size
-    return whole and addresses == {indices.position([*rows, *within])}
+    covers_buffer = count(columns) == length and count(rows) * length == buffer.size
+    return covers_buffer and addresses == {indices.position([*rows, *columns])}
 
 
 def as_attention(kernels: Sequence[Kernel], target: Target) -> Attention | None:
+    """Matches three consecutive kernels, or returns None."""
     first, second, third = kernels
-    scoring, mixing = as_contraction(first, target), as_contraction(third, target)
-    if scoring is None or mixing is None or len(first.stores) != 1 or len(second.stores) != 1:
+    qk, pv = as_contraction(first, target), as_contraction(third, target)
+    if qk is None or pv is None or len(first.stores) != 1 or len(second.stores) != 1:
         return None
-    weighting = nests.canonicalize_loops(second, reduced_only=True)
-    found = Attention(scoring, weighting, mixing)
-    length = extent(scoring.column)
-    rows = [*scoring.batch, scoring.row], weighting.parallel_axes, [*mixing.batch, mixing.row]
+    softmax_kernel = nests.canonicalize_loops(second, reduced_only=True)
+    found = Attention(qk, softmax_kernel, pv)
+    length = extent(qk.column)
+    rows = [*qk.batch, qk.row], softmax_kernel.parallel_axes, [*pv.batch, pv.row]
     fits = (
-        bool(weighting.reductions)
-        and extent(scoring.row) == extent(mixing.row)
-        and _goes_by_rows(scoring.kernel, found.scores, rows[0], [scoring.column], length)
-        and _goes_by_rows(weighting, found.scores, rows[1], weighting.reduction_axes, length)
-        and _goes_by_rows(weighting, found.weights, rows[1], weighting.reduction_axes, length)
-        and _goes_by_rows(
-            mixing.kernel, found.weights, rows[2], mixing.kernel.reduction_axes, length
+        bool(softmax_kernel.reductions)
+        and extent(qk.row) == extent(pv.row)
+        and _is_accessed_by_rows(qk.kernel, found.scores, rows[0], [qk.column], length)
+        and _is_accessed_by_rows(
+            softmax_kernel, found.scores, rows[1], softmax_kernel.reduction_axes, length
+        )
+        and _is_accessed_by_rows(
+            softmax_kernel, found.weights, rows[1], softmax_kernel.reduction_axes, length
+        )
+        and _is_accessed_by_rows(
+            pv.kernel, found.weights, rows[2], pv.kernel.reduction_axes, length
         )
     )
     return found if fits else None

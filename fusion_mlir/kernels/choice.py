@@ -27,12 +27,12 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
         return "contraction"
     kernel = nests.canonicalize_loops(kernel)
     if not kernel.reductions:
-        return "map" if transposed_variable(kernel, target) is None else "transpose"
+        return "map" if transposed_axis(kernel, target) is None else "transpose"
     if not kernel.parallel_axes:
         return "whole_reduction"
     return (
         "column_reduction"
-        if lane_variable(kernel, target) in kernel.parallel_axes
+        if vector_axis(kernel, target) in kernel.parallel_axes
         else "row_reduction"
     )
 
@@ -51,7 +51,7 @@ def _access_cost(access: Load, variable: Symbol, width: int) -> float:
     return min(abs(stride), 2 * width) if isinstance(stride, int) else 2 * width
 
 
-def lane_variable(kernel: Kernel, target: Target) -> Symbol:
+def vector_axis(kernel: Kernel, target: Target) -> Symbol:
     """The innermost reduced variable or the innermost kept one, whichever is cheaper."""
 
     def cost(variable: Symbol) -> float:
@@ -86,7 +86,7 @@ def transposed_loads(kernel: Kernel, across: Symbol) -> list[Load]:
     return [term for term in values if isinstance(term, Load) and is_transposed(term)]
 
 
-def transposed_variable(kernel: Kernel, target: Target) -> Symbol | None:
+def transposed_axis(kernel: Kernel, target: Target) -> Symbol | None:
     """The outer variable of a map along which most of its far-striding loads are contiguous."""
     if (
         len(kernel.parallel_axes) < 2

@@ -60,7 +60,7 @@ class Contraction:
     def reduction(self) -> Reduce:
         return self.kernel.reductions[0]
 
-    def side(self, variable: Symbol) -> list[Term]:
+    def operand_terms(self, variable: Symbol) -> list[Term]:
         """The largest parts of the summand that vary with just the row, or just the column."""
         both = {self.row, self.column}
         summand = self.reduction.operands[0]
@@ -75,7 +75,7 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     if len(kernel.reductions) != 1 or not kernel.parallel_axes:
         return None
     [reduction] = kernel.reductions
-    if reduction.kind != "sum" or any(map(kernel.varies_within_row, kernel.stores)):
+    if reduction.kind != "sum" or any(map(kernel.varies_along_reduction, kernel.stores)):
         return None
     found = _by_sides(kernel, target)
     if found is None or estimate(extent(found.row)) < _FEW_ROWS:
@@ -109,10 +109,10 @@ def _by_sides(kernel: Kernel, target: Target) -> Contraction | None:
         return found
     # With a few rows, packing costs more than it saves: a reduction reads the columns directly.
     few = target.kind == "cpu" and sizes.is_less(extent(row), _FEW_ROWS)
-    along_depth = all(_runs_along_depth(found, part) for part in found.side(column))
+    along_depth = all(_runs_along_depth(found, part) for part in found.operand_terms(column))
     if rows:
         return None if few and along_depth else found
-    is_direct = all(_panel_stride(found, part) is not None for part in found.side(column))
+    is_direct = all(_panel_stride(found, part) is not None for part in found.operand_terms(column))
     return found if few and is_direct and is_streamed(found) else None
 
 
@@ -127,7 +127,7 @@ def oriented(contraction: Contraction, target: Target) -> Contraction:
     if (
         is_low
         and is_large
-        and all(_runs_along_depth(contraction, t) for t in contraction.side(column))
+        and all(_runs_along_depth(contraction, t) for t in contraction.operand_terms(column))
     ):
         tile = register_tile(target, contraction.reduction.dtype, extent(row))
         return attrs.evolve(contraction, row=column, column=row, tile=tile)
@@ -166,7 +166,9 @@ def _is_in_panels(contraction: Contraction, term: Term) -> bool:
 
 
 def has_panels(contraction: Contraction) -> bool:
-    return all(_is_in_panels(contraction, part) for part in contraction.side(contraction.column))
+    return all(
+        _is_in_panels(contraction, part) for part in contraction.operand_terms(contraction.column)
+    )
 
 
 def _has_few_strips(contraction: Contraction) -> bool:
@@ -219,7 +221,7 @@ def pack(
     """
     kernel, row, column = contraction.kernel, contraction.row, contraction.column
     maps, packed = [], dict[Term, Term]()
-    for term in contraction.side(row):
+    for term in contraction.operand_terms(row):
         sources = [each.buffer for each in terms.walk([term]) if isinstance(each, Load)]
         if _needs_rows(contraction, term, in_chunks) and in_place not in sources:
             nest = _used(term, (*contraction.batch, row, *kernel.reduction_axes))
@@ -228,7 +230,7 @@ def pack(
     width = contraction.tile.columns
     panel, lane = Symbol("#panel", sizes.ceildiv(extent(column), width)), Symbol("#lane", width)
     ragged = sizes.exact_quotient(extent(column), width) is None
-    for term in contraction.side(column):
+    for term in contraction.operand_terms(column):
         if _needs_panels(contraction, term, in_chunks):
             batch, depth = _used(term, contraction.batch), _used(term, kernel.reduction_axes)
             layout = (*batch, panel, *depth, lane)

@@ -1,4 +1,4 @@
-"""Chooses a kernel's schedule on a GPU, where neighbouring threads take the place of lanes."""
+"""Chooses a kernel's schedule on a GPU, where consecutive threads play the part of SIMD lanes."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from fusion_mlir.kernels.online_softmax import OnlineAttention, as_online_attent
 from fusion_mlir.kernels.terms import Apply, Load, Scan, Sorted, Term
 from fusion_mlir.targets import Target
 
-# Some drivers end a thread's loops after 65,535 iterations in all. No schedule runs more than this
-# many in one pass over its data.
-LONGEST_LOOP = 4096
-# A row of up to this many keys is sorted in the memory that a workgroup shares.
-LONGEST_SORT = 1024
-# The 16-bit elements that one copy brings to the tensor cores' tiles.
+# Some drivers abort a thread's loops after 65,535 iterations in total. No schedule runs more than
+# this many in one pass over its data.
+MAX_LOOP_TRIPS = 4096
+# A row of up to this many keys is sorted in shared memory.
+MAX_SORT_LENGTH = 1024
+# The 16-bit elements in one `cp.async` copy into a tensor-core tile.
 CHUNK = 8
 
-# With fewer rows, a tile reuses too little to beat a reduction.
+# With fewer rows, a tiled contraction has too little reuse to beat a reduction.
 _MIN_ROWS = 4
 _MAX_STAGED_TERMS = 4
-# Threads whose addresses are this far apart share no memory transaction.
-_FAR = 8
-# Attention keeps a query and its result in registers: those of one thread, or of four.
+# Threads whose addresses are this many elements apart share no memory transaction.
+_UNCOALESCED_STRIDE = 8
+# Attention keeps a query and its output in registers: of one thread, or on tensor cores of four.
 _THREAD_HEAD_BYTES = 640
-_LONGEST_TENSOR_HEAD = 128
+_MAX_TENSOR_CORE_HEAD = 128
 # One workgroup loops over all keys, so many keys for few rows would leave the device idle.
 _MIN_QUERIES = 16
 _FEW_KEYS = 512
@@ -42,32 +42,32 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
         fits = is_short(length) or store.kind == "assign" or has_atomic(store, target)
         return "scatter" if fits else choice.PORTABLE
     if any(isinstance(term, Sorted) for term in kernel.terms):
-        return "sort" if isinstance(length, int) and length <= LONGEST_SORT else choice.PORTABLE
+        return "sort" if isinstance(length, int) and length <= MAX_SORT_LENGTH else choice.PORTABLE
     for term in kernel.terms:
         if isinstance(term, Scan):
-            return "scan" if is_regroupable(term) or is_short(length) else choice.PORTABLE
-    if as_tiled(kernel, target) is not None:
+            return "scan" if is_reassociable(term) or is_short(length) else choice.PORTABLE
+    if as_tiled_contraction(kernel, target) is not None:
         return "contraction"
     kernel = nests.canonicalize_loops(kernel)
     if not kernel.reductions:
-        return "map" if choice.transposed_variable(kernel, target) is None else "transpose"
+        return "map" if choice.transposed_axis(kernel, target) is None else "transpose"
     if not kernel.parallel_axes:
         return "whole_reduction"
-    return "row_reduction" if runs_along_rows(kernel) else "column_reduction"
+    return "row_reduction" if coalesces_along_rows(kernel) else "column_reduction"
 
 
 def is_short(length: Size) -> bool:
     """Whether one thread may loop over this many elements."""
-    return sizes.is_nonnegative(LONGEST_LOOP - length)
+    return sizes.is_nonnegative(MAX_LOOP_TRIPS - length)
 
 
-def is_regroupable(scan: Scan) -> bool:
-    """Partial products of floats could overflow where the running product does not."""
+def is_reassociable(scan: Scan) -> bool:
+    """False for float products: a partial one could overflow where the running one does not."""
     return scan.kind != "prod" or scan.dtype not in dtypes.FLOATS
 
 
 def has_atomic(store: Store, target: Target) -> bool:
-    """Whether one instruction combines a scatter's update into memory."""
+    """Whether the target has an atomic instruction for this scatter's combiner and dtype."""
     dtype = store.value.dtype
     if dtype.itemsize not in ((4, 8) if target.kind == "cuda" else (4,)):
         return False
@@ -76,25 +76,25 @@ def has_atomic(store: Store, target: Target) -> bool:
     return store.kind in ("sum", "max", "min")
 
 
-def as_tiled(kernel: Kernel, target: Target) -> Contraction | None:
+def as_tiled_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     """The kernel as a contraction, if it is one that gains from tiles in shared memory."""
     found = as_contraction(kernel, target)
     if found is None or estimate(extent(found.row)) < _MIN_ROWS:
         return None
-    staged = len(found.side(found.row)) + len(found.side(found.column))
+    staged = len(found.operand_terms(found.row)) + len(found.operand_terms(found.column))
     return found if staged <= _MAX_STAGED_TERMS else None
 
 
 def as_fused_attention(attention: Attention, target: Target) -> OnlineAttention | None:
-    """The attention as one launch, if that is possible and gains over three."""
+    """The attention in online form, if one launch is possible and faster than three."""
     if (online := as_online_attention(attention)) is None:
         return None
-    scoring = online.scoring
-    queries, keys = estimate(extent(scoring.row)), estimate(extent(scoring.column))
-    rows = queries * estimate(count(scoring.batch))
-    is_busy = queries >= _MIN_QUERIES and keys <= max(_FEW_KEYS, rows // _ROWS_PER_KEY)
-    is_small = sum(online.head_sizes) * online.dtype.itemsize <= _THREAD_HEAD_BYTES
-    return online if is_busy and (is_small or half_operands(online, target)) else None
+    qk = online.qk
+    queries, keys = estimate(extent(qk.row)), estimate(extent(qk.column))
+    rows = queries * estimate(count(qk.batch))
+    fills_device = queries >= _MIN_QUERIES and keys <= max(_FEW_KEYS, rows // _ROWS_PER_KEY)
+    fits_registers = sum(online.head_sizes) * online.dtype.itemsize <= _THREAD_HEAD_BYTES
+    return online if fills_device and (fits_registers or half_operands(online, target)) else None
 
 
 def half_operands(online: OnlineAttention, target: Target) -> list[Term]:
@@ -103,30 +103,36 @@ def half_operands(online: OnlineAttention, target: Target) -> list[Term]:
     halves = [x.operands[0] for x in wide if isinstance(x, Apply) and x.name == "cast"]
     if target.kind != "cuda" or len(halves) < len(wide) or online.dtype != dtypes.FLOAT32:
         return []
-    # The weights are rounded to this type too, which a wider result would show.
-    dtype, results = halves[0].dtype, {buffer.dtype for buffer in online.mixing.kernel.writes}
+    # Tensor cores round the softmax weights to this type too, which a wider result would show.
+    dtype, results = halves[0].dtype, {buffer.dtype for buffer in online.pv.kernel.writes}
     is_rounded = online.weights_dtype == dtype or results == {dtype}
-    fits = dtype in dtypes.HALVES and max(online.head_sizes) <= _LONGEST_TENSOR_HEAD
+    fits = dtype in dtypes.HALVES and max(online.head_sizes) <= _MAX_TENSOR_CORE_HEAD
     return halves if fits and is_rounded and all(x.dtype == dtype for x in halves) else []
 
 
-def spread(access: Load, variable: Symbol) -> int:
-    """How much memory traffic it causes, if neighbouring threads differ in `variable`."""
+def coalescing_cost(access: Load, variable: Symbol) -> int:
+    """The relative memory traffic of `access` when consecutive threads step along `variable`."""
     if variable not in access.variables:
         return 0
     stride = stride_of(access, variable)
-    return _FAR if stride is None else min(abs(estimate(stride)), _FAR)
+    return (
+        _UNCOALESCED_STRIDE if stride is None else min(abs(estimate(stride)), _UNCOALESCED_STRIDE)
+    )
 
 
-def runs_along_rows(kernel: Kernel) -> bool:
-    """Whether neighbouring threads should share a row, and not take neighbouring rows."""
+def coalesces_along_rows(kernel: Kernel) -> bool:
+    """Whether consecutive threads should step along the reduction axis, and not across rows."""
     if not kernel.parallel_axes:
         return True
     in_row = [
-        each for each in kernel.accesses if not each.variables.isdisjoint(kernel.reduction_axes)
+        access
+        for access in kernel.accesses
+        if not access.variables.isdisjoint(kernel.reduction_axes)
     ]
 
     def traffic(variable: Symbol) -> int:
-        return sum(spread(each, variable) * estimate(each.buffer.size) for each in in_row)
+        return sum(
+            coalescing_cost(access, variable) * estimate(access.buffer.size) for access in in_row
+        )
 
     return traffic(kernel.reduction_axes[-1]) <= traffic(kernel.parallel_axes[-1])

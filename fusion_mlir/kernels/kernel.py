@@ -76,7 +76,7 @@ class Kernel:
     def reductions(self) -> list[Reduce]:
         return [term for term in self.terms if isinstance(term, Reduce)]
 
-    def varies_within_row(self, store: Store) -> bool:
+    def varies_along_reduction(self, store: Store) -> bool:
         return not store.target.variables.isdisjoint(self.reduction_axes)
 
     def rewritten(

@@ -1,6 +1,6 @@
-"""Recognises attention whose softmax can be taken a few keys at a time, with a running maximum.
+"""Recognises attention that can use an online softmax, as FlashAttention does.
 
-No scores are then stored, however many keys there are.
+Keys are taken a block at a time under a running maximum, so the scores are never stored.
 """
 
 from __future__ import annotations
@@ -22,106 +22,112 @@ from fusion_mlir.kernels.terms import Apply, Constant, Load, MemRef, Reduce, Ter
 
 @attrs.frozen
 class Softmax:
-    """`exp(logit - peak) / total`, where the row's peak and total may have lower bounds."""
+    """`exp(logit - row_max) / row_sum`, with `row_max` and `row_sum` clamped to their floors."""
 
     logit: Term
-    least_peak: float
-    least_total: float
+    max_floor: float
+    sum_floor: float
 
 
 @attrs.frozen
 class OnlineAttention:
-    """Both contractions over the same batch and rows. `mixing` sums over `scoring`'s columns."""
+    """Attention as one loop nest: `qk` and `pv` share batch and row axes.
 
-    scoring: Contraction
+    The reduction axis of `pv` is the column axis of `qk`, which runs over the keys.
+    """
+
+    qk: Contraction
     softmax: Softmax
-    mixing: Contraction
+    pv: Contraction
     weights_dtype: DType
 
     @property
     def dtype(self) -> DType:
-        """Of the sums."""
-        return self.mixing.reduction.dtype
+        """The accumulator type."""
+        return self.pv.reduction.dtype
 
     @property
     def query(self) -> Term:
-        return self.scoring.side(self.scoring.row)[0]
+        return self.qk.operand_terms(self.qk.row)[0]
 
     @property
     def key(self) -> Term:
-        return self.scoring.side(self.scoring.column)[0]
+        return self.qk.operand_terms(self.qk.column)[0]
 
     @property
     def value(self) -> Term:
-        return self.mixing.side(self.mixing.column)[0]
+        return self.pv.operand_terms(self.pv.column)[0]
 
     @property
     def depth(self) -> Symbol:
-        return self.scoring.kernel.reduction_axes[0]
+        """The reduction axis of `qk`: the position within a query or key."""
+        return self.qk.kernel.reduction_axes[0]
 
     @property
     def head_sizes(self) -> tuple[int, int]:
-        """The length of a key, and that of a value."""
-        depth, features = extent(self.depth), extent(self.mixing.column)
+        """The length of a key vector, and that of a value vector."""
+        depth, features = extent(self.depth), extent(self.pv.column)
         assert isinstance(depth, int) and isinstance(features, int)
         return depth, features
 
     def reads(self, factors: Sequence[Term]) -> list[MemRef]:
-        """What the logits and the epilogue read, if the sums come from `factors`."""
-        roots = [*factors, self.softmax.logit, *(s.value for s in self.mixing.kernel.stores)]
-        found = terms.walk(roots, {self.scoring.reduction, self.mixing.reduction})
+        """The buffers that `factors` (Q, K and V), the logits and the epilogue read."""
+        roots = [*factors, self.softmax.logit, *(s.value for s in self.pv.kernel.stores)]
+        found = terms.walk(roots, {self.qk.reduction, self.pv.reduction})
         return list(dict.fromkeys(term.buffer for term in found if isinstance(term, Load)))
 
 
 def as_online_attention(attention: Attention) -> OnlineAttention | None:
-    kernel, depth = nests.merge(attention.scoring.kernel, attention.scoring.kernel.reduction_axes)
-    scoring, weighting = attrs.evolve(attention.scoring, kernel=kernel), attention.weighting
-    mixing, softmax = attention.mixing, _as_softmax(weighting.stores[0].value)
-    if softmax is None or not _is_product(scoring) or not _is_product(mixing):
+    """Rewrites the three stages onto shared axes, if they are two matmuls and a softmax."""
+    kernel, depth = nests.merge(attention.qk.kernel, attention.qk.kernel.reduction_axes)
+    qk, softmax_kernel = attrs.evolve(attention.qk, kernel=kernel), attention.softmax_kernel
+    pv, softmax = attention.pv, _as_softmax(softmax_kernel.stores[0].value)
+    if softmax is None or not _is_matmul(qk) or not _is_matmul(pv):
         return None
-    weights = _uncast(mixing.side(mixing.row)[0])
+    weights = _uncast(pv.operand_terms(pv.row)[0])
     fits = (
         isinstance(weights, Load)
-        and [x for x in mixing.kernel.accesses if x.buffer is attention.weights] == [weights]
-        and scoring.reduction.dtype == mixing.reduction.dtype
-        and dtypes.accumulator(softmax.logit.dtype) == mixing.reduction.dtype
+        and [x for x in pv.kernel.accesses if x.buffer is attention.weights] == [weights]
+        and qk.reduction.dtype == pv.reduction.dtype
+        and dtypes.accumulator(softmax.logit.dtype) == pv.reduction.dtype
         and isinstance(extent(depth), int)
-        and isinstance(extent(mixing.column), int)
+        and isinstance(extent(pv.column), int)
     )
     if not fits:
         return None
-    rows, keys = [*scoring.batch, scoring.row], [scoring.column]
-    scores = [x for x in weighting.accesses if x.buffer is attention.scores]
+    rows, keys = [*qk.batch, qk.row], [qk.column]
+    scores = [x for x in softmax_kernel.accesses if x.buffer is attention.scores]
     logit = TermRewriter(
-        _in_terms_of(weighting.parallel_axes, rows) | _in_terms_of(weighting.reduction_axes, keys),
+        _in_terms_of(softmax_kernel.parallel_axes, rows)
+        | _in_terms_of(softmax_kernel.reduction_axes, keys),
         dict.fromkeys(scores, kernel.stores[0].value),
     )(softmax.logit)
-    feature = Symbol("#feature", extent(mixing.column))
-    moved = _in_terms_of(mixing.batch, scoring.batch) | _in_terms_of(
-        mixing.kernel.reduction_axes, keys
-    )
-    moved |= {mixing.row: scoring.row.expr, mixing.column: feature.expr}
-    kernel = mixing.kernel.rewritten(moved, parallel_axes=[*rows, feature], reduction_axes=keys)
-    mixing = Contraction(kernel, scoring.batch, scoring.row, feature, mixing.tile)
-    return OnlineAttention(
-        scoring, attrs.evolve(softmax, logit=logit), mixing, attention.weights.dtype
-    )
+    feature = Symbol("#feature", extent(pv.column))
+    substitution = _in_terms_of(pv.batch, qk.batch) | _in_terms_of(pv.kernel.reduction_axes, keys)
+    substitution |= {pv.row: qk.row.expr, pv.column: feature.expr}
+    kernel = pv.kernel.rewritten(substitution, parallel_axes=[*rows, feature], reduction_axes=keys)
+    pv = Contraction(kernel, qk.batch, qk.row, feature, pv.tile)
+    return OnlineAttention(qk, attrs.evolve(softmax, logit=logit), pv, attention.weights.dtype)
 
 
 def _in_terms_of(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:
+    """Maps the axes `old` to expressions in `new`, at the same row-major position."""
     index = indices.unflatten(indices.position(new), tuple(map(extent, old)))
     return dict(zip(old, index, strict=True))
 
 
-def _is_product(contraction: Contraction) -> bool:
+def _is_matmul(contraction: Contraction) -> bool:
     summand = contraction.reduction.operands[0]
-    left, right = contraction.side(contraction.row), contraction.side(contraction.column)
+    left, right = (
+        contraction.operand_terms(contraction.row),
+        contraction.operand_terms(contraction.column),
+    )
     is_product = isinstance(summand, Apply) and summand.name == "mul"
     return is_product and len(left) == len(right) == 1 and {*left, *right} == {*summand.operands}
 
 
 def _uncast(term: Term) -> Term:
-    """Without a conversion between a 16-bit float and the float32 in which it is summed."""
+    """Strips a cast between a 16-bit float and its float32 accumulator type."""
     match term:
         case Apply(name="cast", operands=(x,)):
             if dtypes.accumulator(x.dtype) == dtypes.accumulator(term.dtype):
@@ -129,15 +135,15 @@ def _uncast(term: Term) -> Term:
     return term
 
 
-def _bounded(term: Term, kind: str) -> tuple[Term, float] | None:
-    """What a reduction of this kind takes in, and the least that its result is allowed to be."""
-    least = -np.inf
+def _clamped_reduction(term: Term, kind: str) -> tuple[Term, float] | None:
+    """Matches `max(reduce(x), floor)` or a bare `reduce(x)`. Returns `x` and the floor."""
+    floor = -np.inf
     match term:
         case Apply(name="max", operands=(x, Constant() as bound)):
-            term, least = x, float(bound.literal.number)
+            term, floor = x, float(bound.literal.number)
     match _uncast(term):
-        case Reduce(operands=(x,)) as reduction if reduction.kind == kind and least < np.inf:
-            return x, least
+        case Reduce(operands=(x,)) as reduction if reduction.kind == kind and floor < np.inf:
+            return x, floor
     return None
 
 
@@ -148,19 +154,28 @@ def _as_softmax(weight: Term) -> Softmax | None:
             operands=(
                 Apply(
                     name="exp" | terms.EXP_NONPOSITIVE,
-                    operands=(Apply(name="sub", operands=(logit, peak)),),
-                ) as power,
-                total,
+                    operands=(Apply(name="sub", operands=(logit, row_max)),),
+                ) as exponential,
+                row_sum,
             ),
         ):
-            highest, summed = _bounded(peak, "max"), _bounded(total, "sum")
+            max_match, sum_match = (
+                _clamped_reduction(row_max, "max"),
+                _clamped_reduction(row_sum, "sum"),
+            )
         case _:
             return None
-    if highest is None or summed is None or any(isinstance(t, Reduce) for t in terms.walk([logit])):
+    if (
+        max_match is None
+        or sum_match is None
+        or any(isinstance(t, Reduce) for t in terms.walk([logit]))
+    ):
         return None
-    for (taken, _), wanted in ((highest, logit), (summed, power)):
-        if taken is not wanted and (wanted.dtype == taken.dtype or _uncast(taken) is not wanted):
+    for (operand, _), expected in ((max_match, logit), (sum_match, exponential)):
+        if operand is not expected and (
+            expected.dtype == operand.dtype or _uncast(operand) is not expected
+        ):
             return None
-    # With a finite peak, a stretch of hidden keys gives zeros and not NaNs.
+    # With a finite maximum, a block of masked keys gives zeros and not NaNs.
     lowest = float(np.finfo(dtypes.accumulator(logit.dtype)).min)
-    return Softmax(logit, max(highest[1], lowest), summed[1])
+    return Softmax(logit, max(max_match[1], lowest), sum_match[1])

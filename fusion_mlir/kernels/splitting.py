@@ -16,7 +16,7 @@ from fusion_mlir.kernels.unfolding import neutral
 def separate_phases(kernel: Kernel) -> list[Kernel]:
     """Kernels of which none reads a reduction's result within a row, nor reduces twice."""
     first = [reduction for reduction in kernel.reductions if kernel.phases[reduction] == 1]
-    wide = [store for store in kernel.stores if kernel.varies_within_row(store)]
+    wide = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
     narrow = [store for store in kernel.stores if store not in wide]
     if not first:
         maps = [
@@ -53,7 +53,7 @@ def _within(variable: Symbol, chunk: Symbol, length: Size) -> Symbol:
     return Symbol(f"{variable.name}w", length)
 
 
-def longest(length: Size, kernel: Kernel) -> Size:
+def max_extent(length: Size, kernel: Kernel) -> Size:
     """The length of the first row: only the last chunk of a split row is shorter."""
     return sizes.substitute(length, dict.fromkeys(kernel.parallel_axes, 0))
 
@@ -71,7 +71,7 @@ def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tu
     rewrite = TermRewriter({variable: place}, maybe_out_of_bounds=padded)
     real = terms.inside([extent(variable) - 1 - place] if padded else [])
     parallel_axes = (chunk, *kernel.parallel_axes)
-    stores = [s.rewritten(rewrite) for s in kernel.stores if kernel.varies_within_row(s)]
+    stores = [s.rewritten(rewrite) for s in kernel.stores if kernel.varies_along_reduction(s)]
     endings: dict[Term, Term] = {}
     for reduction in kernel.reductions:
         value, *where = map(rewrite, reduction.operands)
@@ -82,9 +82,9 @@ def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tu
         saved = [scratch("partial", partial, parallel_axes) for partial in partials]
         stores += [store for store, _ in saved]
         endings[reduction] = attrs.evolve(reduction, operands=tuple(load for _, load in saved))
-    narrow = tuple(store for store in kernel.stores if not kernel.varies_within_row(store))
-    ending = Kernel(kernel.parallel_axes, (chunk,), narrow).rewritten(replaced=endings)
-    return Kernel(parallel_axes, (within, *inner), tuple(stores)), ending
+    narrow = tuple(store for store in kernel.stores if not kernel.varies_along_reduction(store))
+    final = Kernel(kernel.parallel_axes, (chunk,), narrow).rewritten(replaced=endings)
+    return Kernel(parallel_axes, (within, *inner), tuple(stores)), final
 
 
 def split_scan(kernel: Kernel, length: int) -> tuple[Kernel, Kernel, Kernel]:

@@ -48,7 +48,7 @@ def _deviation(kernel: Kernel, squares: Reduce) -> tuple[Reduce, Term] | None:
 def split_variance(kernel: Kernel, length: int) -> tuple[Kernel, Kernel] | None:
     """A kernel over chunks and one that ends them, if the second phase is a variance."""
     later = [each for each in kernel.reductions if kernel.phases[each] > 1]
-    if len(later) != 1 or any(map(kernel.varies_within_row, kernel.stores)):
+    if len(later) != 1 or any(map(kernel.varies_along_reduction, kernel.stores)):
         return None
     [squares] = later
     if kernel.phases[squares] != 2 or (found := _deviation(kernel, squares)) is None:
@@ -56,15 +56,15 @@ def split_variance(kernel: Kernel, length: int) -> tuple[Kernel, Kernel] | None:
     total, mean = found
     first = [total, *(each for each in kernel.reductions if each not in (total, squares))]
     stores = tuple(scratch("first", each, kernel.parallel_axes)[0] for each in first)
-    partial, ending = splitting.split_reduction(attrs.evolve(kernel, stores=stores), length)
-    ended = dict[Term, Term](zip(first, (store.value for store in ending.stores), strict=True))
+    partial, final = splitting.split_reduction(attrs.evolve(kernel, stores=stores), length)
+    ended = dict[Term, Term](zip(first, (store.value for store in final.stores), strict=True))
     [within] = partial.reduction_axes
     count = terms.cast(terms.Position(dtypes.INT64, indices=(extent(within),)), squares.dtype)
     moments, loads = _moments(partial.stores[0].value.operands[0], partial.parallel_axes, count)
     ended[squares] = _joined(loads, count, terms.TermRewriter(terms=ended)(mean))
     return (
         attrs.evolve(partial, stores=(*partial.stores, *moments)),
-        kernel.rewritten(replaced=ended, reduction_axes=ending.reduction_axes),
+        kernel.rewritten(replaced=ended, reduction_axes=final.reduction_axes),
     )
 
 

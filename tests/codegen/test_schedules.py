@@ -258,11 +258,11 @@ def test_few_rows_meet_large_packed_weights(rows):
 def test_depthwise_convolutions_in_either_layout(shape, stride):
     channels = shape[1]
     x = whole_numbers(shape, np.float32, 0)
-    mixing = whole_numbers((channels, channels, 3, 3), np.float32, 1)
+    pv = whole_numbers((channels, channels, 3, 3), np.float32, 1)
     filters = whole_numbers((2 * channels, 1, 3, 5), np.float32, 2)
 
-    def ours(x, mixing, filters):
-        inputs = x, fm.ops.conv2d(x, mixing, padding=1)
+    def ours(x, pv, filters):
+        inputs = x, fm.ops.conv2d(x, pv, padding=1)
         return [
             fm.ops.conv2d(y, filters, stride=stride, padding=2, groups=channels) for y in inputs
         ]
@@ -271,8 +271,8 @@ def test_depthwise_convolutions_in_either_layout(shape, stride):
         padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
         return sliding_window_view(padded, kernel, axis=(2, 3))
 
-    mixed = np.einsum("nchwij,ocij->nohw", cells(x, 1, (3, 3)), mixing)
-    for result, y in zip(fm.jit(ours)(x, mixing, filters), (x, mixed), strict=True):
+    mixed = np.einsum("nchwij,ocij->nohw", cells(x, 1, (3, 3)), pv)
+    for result, y in zip(fm.jit(ours)(x, pv, filters), (x, mixed), strict=True):
         patches = cells(y.repeat(2, axis=1), 2, (3, 5))[:, :, ::stride, ::stride]
         np.testing.assert_array_equal(result, np.einsum("nchwij,cij->nchw", patches, filters[:, 0]))
 

@@ -27,20 +27,20 @@ _MAX_PANELS = 16
 
 
 def attention_launches(attention: Attention, target: Target) -> list[Launch]:
-    first_maps, scoring = contractions.pack(attention.scoring)
-    last_maps, mixing = contractions.pack(attention.mixing, in_place=attention.weights)
+    first_maps, qk = contractions.pack(attention.qk)
+    last_maps, pv = contractions.pack(attention.pv, in_place=attention.weights)
     launches = [map_launch(each, target) for each in (*first_maps, *last_maps)]
-    return [*launches, _launch(attrs.evolve(attention, scoring=scoring, mixing=mixing), target)]
+    return [*launches, _launch(attrs.evolve(attention, qk=qk, pv=pv), target)]
 
 
 def _launch(attention: Attention, target: Target) -> Launch:
-    scoring, weighting, mixing = attention.scoring, attention.weighting, attention.mixing
-    rows, length = extent(scoring.row), extent(scoring.column)
-    height = min(scoring.tile.rows, mixing.tile.rows)
+    qk, softmax_kernel, pv = attention.qk, attention.softmax_kernel, attention.pv
+    rows, length = extent(qk.row), extent(qk.column)
+    height = min(qk.tile.rows, pv.tile.rows)
     strips = sizes.ceildiv(rows, height)
     share = even_share(strips, _STRIPS_PER_ITEM)
     matrix, down = (
-        Symbol("#matrix", count(scoring.batch)),
+        Symbol("#matrix", count(qk.batch)),
         Symbol("#down", sizes.ceildiv(strips, share)),
     )
     items = count([matrix, down])
@@ -51,7 +51,7 @@ def _launch(attention: Attention, target: Target) -> Launch:
     scratch = [MemRef("strip", buffer.dtype, workgroup_count * slot) for buffer in unstored]
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        stages = [_block(emitter, each, target) for each in (scoring, mixing)]
+        stages = [_block(emitter, each, target) for each in (qk, pv)]
 
         def multiply(block: Block, number: Size, top: Size, height: int) -> None:
             point = Point().within(block.contraction.batch, number)
@@ -69,9 +69,11 @@ def _launch(attention: Attention, target: Target) -> Launch:
                     emitter.memory.alias(buffer, place, workgroup * slot - first * length)
                 real = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
                 multiply(stages[0], number, top, height)
-                row = RowReduction(emitter, weighting, True, target)
+                row = RowReduction(emitter, softmax_kernel, True, target)
                 emitter.loops.for_each(
-                    0, real, lambda n: row.emit(Point().within(weighting.parallel_axes, first + n))
+                    0,
+                    real,
+                    lambda n: row.emit(Point().within(softmax_kernel.parallel_axes, first + n)),
                 )
                 multiply(stages[1], number, top, height)
 
@@ -83,9 +85,9 @@ def _launch(attention: Attention, target: Target) -> Launch:
         start, stop = (emitter.loops.name(bound) for bound in bounds)
         emitter.loops.for_each(start, stop, visit_item)
 
-    kernels = scoring.kernel, weighting, mixing.kernel
+    kernels = qk.kernel, softmax_kernel, pv.kernel
     reads = dict.fromkeys(b for kernel in kernels for b in kernel.reads if b not in unstored)
-    return Launch(workgroup_count, emit, list(reads), [*mixing.kernel.writes, *scratch])
+    return Launch(workgroup_count, emit, list(reads), [*pv.kernel.writes, *scratch])
 
 
 def _block(emitter: KernelEmitter, contraction: Contraction, target: Target) -> Block:

@@ -18,7 +18,7 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, contractions
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, estimate, extent, position
-from fusion_mlir.kernels.splitting import longest
+from fusion_mlir.kernels.splitting import max_extent
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
@@ -66,7 +66,7 @@ class Block:
         corner = _Corner(self, point, top, real, left, length, strips)
         outermost, *inner = contraction.kernel.reduction_axes
         depth = point.resolve(extent(outermost))
-        most = longest(extent(outermost), contraction.kernel)
+        most = max_extent(extent(outermost), contraction.kernel)
         slab = _STREAMS if contractions.is_streamed(contraction) else _SLAB
         slab = max(1, slab // estimate(count(inner)))
         if sizes.is_nonnegative(2 * slab - most):
@@ -150,7 +150,7 @@ class _Corner:
 
             self.strips(sum_strip)
 
-        right = contraction.side(contraction.column)
+        right = contraction.operand_terms(contraction.column)
         padded = all(contractions.is_padded(contraction, term) for term in right)
         emitter.loops.for_each(
             0, sizes.ceildiv(length, step) if padded else length // step, sum_panel
@@ -165,7 +165,7 @@ class _Corner:
         """What a step asks for, so that the strips together fetch the part that comes next."""
         emitter, contraction = self.block.emitter, self.block.contraction
         tile, (outermost, *inner) = contraction.tile, contraction.kernel.reduction_axes
-        found = map(contractions.as_load, contraction.side(contraction.column))
+        found = map(contractions.as_load, contraction.operand_terms(contraction.column))
         loads = [each for each in found if each and not each.lookups and prefetches.is_large(each)]
         if self.block.height <= tile.rows:  # Nothing is read twice, so the memory is never idle.
             return lambda at: None
@@ -210,7 +210,7 @@ class _Corner:
         """Each row's sum, in registers."""
         emitter, contraction = self.block.emitter, self.block.contraction
         combiner = Combiner(emitter, contraction.reduction, point.width)
-        right, total = contraction.side(contraction.column), extent(contraction.row)
+        right, total = contraction.operand_terms(contraction.column), extent(contraction.row)
         rows = [top + number for number in range(height)]
         if not isinstance(total, int):
             last = sizes.maximum(total - 1, 0)  # A row known not to be negative divides cheaply.

@@ -18,7 +18,7 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import contractions, splitting
 from fusion_mlir.kernels.contractions import Contraction, is_streamed
 from fusion_mlir.kernels.indices import count, estimate, extent
-from fusion_mlir.kernels.splitting import longest
+from fusion_mlir.kernels.splitting import max_extent
 from fusion_mlir.targets import Target
 
 # The multiply-adds of one workgroup: about a tenth of a millisecond.
@@ -42,9 +42,9 @@ def contraction_launches(contraction: Contraction, target: Target) -> list[Launc
     launches = [map_launch(each, target) for each in maps]
     if length is None:
         return [*launches, _launch(packed, target)]
-    partial, ending = splitting.split_reduction(packed.kernel, length)
+    partial, final = splitting.split_reduction(packed.kernel, length)
     chunked = attrs.evolve(packed, kernel=partial, batch=(partial.parallel_axes[0], *packed.batch))
-    return [*launches, _launch(chunked, target), *reduction_launches(ending, target)]
+    return [*launches, _launch(chunked, target), *reduction_launches(final, target)]
 
 
 def _chunk_length(contraction: Contraction) -> int | None:
@@ -75,7 +75,7 @@ def _chunk_length(contraction: Contraction) -> int | None:
 def _is_bound_by_panels(contraction: Contraction) -> bool:
     """Whether there may be too few rows to hide the time that the right side takes to arrive."""
     rows, kernel = extent(contraction.row), contraction.kernel
-    right = estimate(longest(count([*kernel.reduction_axes, contraction.column]), kernel))
+    right = estimate(max_extent(count([*kernel.reduction_axes, contraction.column]), kernel))
     is_large = right * contraction.reduction.dtype.itemsize > _PANEL_BYTES
     return is_large and not sizes.is_less(_MANY_ROWS, rows)
 
@@ -85,7 +85,7 @@ def _workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[i
     tile, kernel = contraction.tile, contraction.kernel
     strips = sizes.ceildiv(extent(contraction.row), tile.rows)
     panels = sizes.ceildiv(extent(contraction.column), tile.columns)
-    panel = estimate(longest(count(kernel.reduction_axes), kernel)) * tile.columns
+    panel = estimate(max_extent(count(kernel.reduction_axes), kernel)) * tile.columns
     tiles = _WORKGROUP_WORK // (panel * tile.rows)
 
     def across(most: int, widest: int) -> int:

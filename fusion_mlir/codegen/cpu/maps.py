@@ -20,7 +20,7 @@ _LONGEST_PERIOD = 8
 
 def map_launch(kernel: Kernel, target: Target) -> Launch:
     kernel = nests.canonicalize_loops(kernel)
-    if (across := choice.transposed_variable(kernel, target)) is not None:
+    if (across := choice.transposed_axis(kernel, target)) is not None:
         return transposing_map(kernel, across, target)
     kernel, period = _without_short_rows(kernel, target)
     division = Tiling(())

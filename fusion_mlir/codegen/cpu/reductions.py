@@ -18,7 +18,7 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, nests, splitting, terms, variance
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
-from fusion_mlir.kernels.splitting import longest
+from fusion_mlir.kernels.splitting import max_extent
 from fusion_mlir.kernels.terms import Reduce, Term
 from fusion_mlir.targets import Target
 
@@ -37,21 +37,21 @@ def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True
     kernel = nests.canonicalize_loops(kernel)
     if not kernel.reductions:
         return [map_launch(each, target) for each in splitting.separate_phases(kernel)]
-    lanes = choice.lane_variable(kernel, target)
+    lanes = choice.vector_axis(kernel, target)
     length = _chunk_length(kernel, lanes) if may_split else None
     if length is None:
         return [reduction_launch(kernel, lanes, target)]
     if len(phases := splitting.separate_phases(kernel)) == 1:
-        partial, ending = splitting.split_reduction(kernel, length)
+        partial, final = splitting.split_reduction(kernel, length)
     elif (found := variance.split_variance(kernel, length)) is not None:
-        partial, ending = found
+        partial, final = found
     else:
         return [launch for each in phases for launch in reduction_launches(each, target)]
     lanes = lanes if lanes in kernel.parallel_axes else partial.reduction_axes[-1]
-    again = isinstance(count(ending.reduction_axes), int)
+    again = isinstance(count(final.reduction_axes), int)
     return [
         reduction_launch(partial, lanes, target),
-        *reduction_launches(ending, target, may_split=again),
+        *reduction_launches(final, target, may_split=again),
     ]
 
 
@@ -86,9 +86,9 @@ def _registers(terms_: Sequence[Term], reductions: int, target: Target) -> int:
 
 
 def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
-    weight = longest(count(kernel.reduction_axes), kernel)
+    weight = max_extent(count(kernel.reduction_axes), kernel)
     if lanes in kernel.parallel_axes:
-        parks = any(map(kernel.varies_within_row, kernel.stores))
+        parks = any(map(kernel.varies_along_reduction, kernel.stores))
         registers = _registers(kernel.terms, len(kernel.reductions), target)
         width = fitted_width(choice.native_width(kernel, lanes, target), registers, extent(lanes))
         division = Tiling(
@@ -163,7 +163,7 @@ class RowReduction:
             results = self._run(each, point, self.ahead if each is dearest else Ahead())
             point.known.update(zip(each.reductions, results, strict=True))
         for store in self.kernel.stores:
-            if not self.kernel.varies_within_row(store):
+            if not self.kernel.varies_along_reduction(store):
                 self.emitter.store(store, point)
 
     def _needed(self, passes: Sequence[_Pass]) -> list[Term]:
@@ -177,7 +177,7 @@ class RowReduction:
 
     def _passes(self) -> list[_Pass]:
         kernel, phases = self.kernel, self.kernel.phases
-        wide = [store for store in kernel.stores if kernel.varies_within_row(store)]
+        wide = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
         passes = [
             _Pass(
                 [reduction for reduction in kernel.reductions if phases[reduction] == phase + 1],
@@ -219,19 +219,19 @@ class RowReduction:
             registers = _registers(self._needed([each]), len(each.reductions), self.target)
             native = choice.native_width(kernel, inner, self.target)
             width = stride = fitted_width(native, registers, length)
-        most = longest(count(kernel.reduction_axes), kernel)
-        in_blocks = any(map(rounds, each.reductions)) and not sizes.is_less(
+        most = max_extent(count(kernel.reduction_axes), kernel)
+        compensated = any(map(rounds, each.reductions)) and not sizes.is_less(
             most, BLOCK * stride + 1
         )
         size = most * len(self._needed([each]))
         unrolled = not self.lanes_within and sizes.is_less(size, _MOST_UNROLLED)
-        combiners = Combiners(emitter, each.reductions, width, in_blocks=in_blocks)
+        combiners = Combiners(emitter, each.reductions, width, compensated=compensated)
 
         def step(at: Point, state: State) -> State:
             ahead.emit(emitter, at)
             for parked in each.recalled:
                 at.known[parked.value] = emitter.evaluate(parked.target, at)
-            state = combiners.step(state, at, only_active=self.lanes_within)
+            state = combiners.step(state, at, masked=self.lanes_within)
             for store in each.stores:
                 emitter.store(store, at)
             return state
@@ -251,9 +251,9 @@ class RowReduction:
                 return combiners.flush(loops.for_loop(block * BLOCK, stop, state, numbered))
 
             steps = length // stride
-            if self.lanes_within and in_blocks and outer:
+            if self.lanes_within and compensated and outer:
                 state = combiners.flush(state)
-            if in_blocks:
+            if compensated:
                 state = loops.for_loop(0, sizes.ceildiv(steps, BLOCK), state, run_block)
             else:
                 state = loops.for_loop(0, steps, state, numbered, unrolled=unrolled)

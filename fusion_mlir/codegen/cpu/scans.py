@@ -27,7 +27,7 @@ _FEW_ROWS = 4
 def scan_launches(kernel: Kernel, target: Target) -> list[Launch]:
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     kernel = nests.coalesce(kernel)
-    lanes = choice.lane_variable(kernel, target)
+    lanes = choice.vector_axis(kernel, target)
     long = not sizes.is_less(extent(variable), 16 * GRAIN)
     # Partial products could overflow where the running product does not.
     regroupable = not _is_float_product(_scan(kernel))
@@ -57,7 +57,7 @@ def _is_float_product(scan: Scan) -> bool:
 def _launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
     [variable], scan = kernel.reduction_axes, _scan(kernel)
     native = choice.native_width(kernel, lanes, target)
-    weight = splitting.longest(extent(variable), kernel)
+    weight = splitting.max_extent(extent(variable), kernel)
     if lanes == variable:
         width = 1 if _is_float_product(scan) else fitted_width(min(native, 16), 1, extent(lanes))
         division = Tiling(kernel.parallel_axes, weight=weight)

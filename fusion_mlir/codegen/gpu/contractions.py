@@ -1,4 +1,7 @@
-"""The contraction schedule: both sides go through shared memory, and the sums stay in registers."""
+"""The contraction schedule: operand tiles in shared memory, accumulators in registers.
+
+`k` is a position along the reduction axis, and `tile_k` of those are staged at a time.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import ptx, threads
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES
-from fusion_mlir.codegen.gpu.threads import Shared, clamped, power_of_two
+from fusion_mlir.codegen.gpu.threads import SharedArray, clamped, next_power_of_two
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -25,23 +28,23 @@ from fusion_mlir.kernels.terms import Load, Term
 from fusion_mlir.targets import Target
 
 ENOUGH_TILES = 128
-# Tiles are visited in bands of this many rows, so that those in flight share their operands.
-_BAND = 8
+# Tiles are visited in bands of this many tile rows, so that those in flight share their operands.
+_BAND_ROWS = 8
 _PADDING = 4
 # Up to this depth, storing the result takes a good part of the time.
-_SHALLOW = 128
+_SHALLOW_DEPTH = 128
 
 
 @attrs.frozen
-class _Side:
-    """`threads` threads stand along a side of the tile, and each takes `share` of its elements."""
+class _TileAxis:
+    """One axis of the output tile: `threads` threads with `per_thread` elements each."""
 
     threads: int
-    share: int
+    per_thread: int
 
     @property
     def length(self) -> int:
-        return self.threads * self.share
+        return self.threads * self.per_thread
 
 
 def tile_count(contraction: Contraction, height: int, width: int) -> Size:
@@ -52,9 +55,9 @@ def tile_count(contraction: Contraction, height: int, width: int) -> Size:
 def locate_tile(
     contraction: Contraction, height: int, width: int, workgroup: Size
 ) -> tuple[Point, Size, Size]:
-    """A workgroup's place in the batch, and its tile's first row and column."""
+    """A workgroup's point in the batch, and its tile's first row and column."""
     down = sizes.ceildiv(extent(contraction.row), height)
-    band = _BAND if sizes.exact_quotient(down, _BAND) is not None else 1
+    band = _BAND_ROWS if sizes.exact_quotient(down, _BAND_ROWS) is not None else 1
     across = Symbol("#across", sizes.ceildiv(extent(contraction.column), width))
     bands, within = Symbol("#band", down // band), Symbol("#within", band)
     point = Point().within([*contraction.batch, bands, across, within], workgroup)
@@ -62,72 +65,85 @@ def locate_tile(
     return point, top, point.resolve(across.expr) * width
 
 
-def runs_along_depth(term: Term, variable: Symbol, depths: Sequence[Symbol]) -> bool:
-    """Whether the loads of a side's term are more compact along the sum than along `variable`."""
+def is_k_major(term: Term, variable: Symbol, depths: Sequence[Symbol]) -> bool:
+    """Whether an operand's loads coalesce better along the reduction axis than `variable`."""
     loads = [each for each in terms.walk([term]) if isinstance(each, Load)]
-    along, across = (sum(gpu_choice.spread(x, v) for x in loads) for v in (depths[-1], variable))
+    along, across = (
+        sum(gpu_choice.coalescing_cost(x, v) for x in loads) for v in (depths[-1], variable)
+    )
     return along <= across
 
 
-def _sides(contraction: Contraction, target: Target) -> tuple[_Side, _Side]:
+def _tile_axes(contraction: Contraction, target: Target) -> tuple[_TileAxis, _TileAxis]:
     rows, columns = extent(contraction.row), extent(contraction.column)
     is_large = (
         contraction.reduction.dtype.itemsize <= 4
         and estimate(tile_count(contraction, 128, 128)) >= ENOUGH_TILES
     )
-    across = _Side(power_of_two(sizes.ceildiv(columns, 4), 16), 4)
-    room = min(16, threads.most_threads(target) // across.threads)
-    down = _Side(power_of_two(sizes.ceildiv(rows, 4), room), 4)
+    across = _TileAxis(next_power_of_two(sizes.ceildiv(columns, 4), 16), 4)
+    max_threads = min(16, threads.max_workgroup_size(target) // across.threads)
+    down = _TileAxis(next_power_of_two(sizes.ceildiv(rows, 4), max_threads), 4)
     if is_large and estimate(rows) > down.length:
-        down = _Side(down.threads, 8)
+        down = _TileAxis(down.threads, 8)
     if is_large and estimate(columns) > across.length and target.kind == "cuda":
-        across = _Side(across.threads, 8)
-        if down.length == 128 and estimate(count(contraction.kernel.reduction_axes)) > _SHALLOW:
-            down = _Side(8, 16)  # Fewer loads from shared memory for each product.
+        across = _TileAxis(across.threads, 8)
+        if (
+            down.length == 128
+            and estimate(count(contraction.kernel.reduction_axes)) > _SHALLOW_DEPTH
+        ):
+            down = _TileAxis(8, 16)  # Fewer loads from shared memory for each product.
     return down, across
 
 
 def contraction_launch(contraction: Contraction, target: Target) -> Launch:
-    down, across = _sides(contraction, target)
+    down, across = _tile_axes(contraction, target)
     staged = [
-        (term, variable, side, runs_along_depth(term, variable, contraction.kernel.reduction_axes))
-        for variable, side in ((contraction.row, down), (contraction.column, across))
-        for term in contraction.side(variable)
+        (term, variable, axis, is_k_major(term, variable, contraction.kernel.reduction_axes))
+        for variable, axis in ((contraction.row, down), (contraction.column, across))
+        for term in contraction.operand_terms(variable)
     ]
     kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
     contraction = attrs.evolve(contraction, kernel=kernel)
-    merged = [*contraction.side(contraction.row), *contraction.side(contraction.column)]
-    itemsizes = [threads.carrier(term.dtype).itemsize for term in merged]
-    layer = 2 * max(itemsizes) * sum(side.length + _PADDING for _, _, side, _ in staged)
-    slab = power_of_two(extent(depth), 8 if across.share == 8 else 16)
-    while slab * layer > threads.shared_bytes(target):
-        slab //= 2
+    merged = [
+        *contraction.operand_terms(contraction.row),
+        *contraction.operand_terms(contraction.column),
+    ]
+    itemsizes = [threads.exchange_dtype(term.dtype).itemsize for term in merged]
+    bytes_per_k = 2 * max(itemsizes) * sum(axis.length + _PADDING for _, _, axis, _ in staged)
+    tile_k = next_power_of_two(extent(depth), 8 if across.per_thread == 8 else 16)
+    while tile_k * bytes_per_k > threads.max_shared_bytes(target):
+        tile_k //= 2
     size = down.threads * across.threads
     width = ACCESS_BYTES // max(itemsizes) if target.kind == "cuda" else 1
-    # Vectors of a ragged row are stored one lane at a time, and then should not lie side by side.
+    # Where the width does not divide a row, vectors are stored lane by lane, and scalars coalesce
+    # better.
     is_ragged = sizes.exact_quotient(extent(contraction.column), width) is None
-    run = 1 if is_ragged and estimate(extent(depth)) <= _SHALLOW else width
+    store_width = 1 if is_ragged and estimate(extent(depth)) <= _SHALLOW_DEPTH else width
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        thread = threads.thread_number(emitter, size)
+        thread = threads.thread_id(emitter, size)
         point, top, left = locate_tile(contraction, down.length, across.length, workgroup)
-        corners = {contraction.row: top, contraction.column: left}
+        origins = {contraction.row: top, contraction.column: left}
         stages = [
-            _Stage(emitter, term, variable, depth, corners[variable], side.length, slab, along)
-            for term, (_, variable, side, along) in zip(merged, staged, strict=True)
+            _StagedOperand(
+                emitter, term, variable, depth, origins[variable], axis.length, tile_k, k_major
+            )
+            for term, (_, variable, axis, k_major) in zip(merged, staged, strict=True)
         ]
         for stage in stages:
-            stage.divide(thread, size, target)
-        tile = _ThreadTile(emitter, contraction, stages, down, across, width, run, thread, point)
-        tile.finish(tile.sums(slab), top, left)
+            stage.assign_vectors(thread, size, target)
+        tile = _ThreadTile(
+            emitter, contraction, stages, down, across, width, store_width, thread, point
+        )
+        tile.finish(tile.sums(tile_k), top, left)
 
     return Launch.of(kernel, tile_count(contraction, down.length, across.length), emit, size)
 
 
-class _Stage:
-    """Brings `length` rows or columns of a term to shared memory, one slab of the depth at a time.
+class _StagedOperand:
+    """Copies `length` rows or columns of an operand to shared memory, one K tile at a time.
 
-    There is room for two slabs, so one can be filled while the other is read.
+    The copy is double-buffered: one tile is filled while the other is read.
     """
 
     def __init__(
@@ -138,50 +154,54 @@ class _Stage:
         depth: Symbol,
         first: Size,
         length: int,
-        slab: int,
-        along_depth: bool,
+        tile_k: int,
+        k_major: bool,
     ) -> None:
         self.term, self.variable = term, variable
         self._emitter, self._depth, self._first = emitter, depth, first
-        self._length, self._slab, self._along_depth = length, slab, along_depth
-        self._shared = Shared.of(emitter, term.dtype, 2 * slab * (length + _PADDING))
+        self._length, self._tile_k, self._k_major = length, tile_k, k_major
+        self._shared = SharedArray.allocate(emitter, term.dtype, 2 * tile_k * (length + _PADDING))
         self._width = 1
         self._items: list[tuple[Size, Size]] = []
 
-    def divide(self, thread: Size, size: int, target: Target) -> None:
-        """Gives the thread its vectors: the layer of each, and its place in that layer."""
-        fast, run = (
-            (self._depth, self._slab) if self._along_depth else (self.variable, self._length)
+    def assign_vectors(self, thread: Size, size: int, target: Target) -> None:
+        """Chooses the vectors that the thread copies: the `k` and the row or column of each."""
+        minor, minor_length = (
+            (self._depth, self._tile_k) if self._k_major else (self.variable, self._length)
         )
-        total = self._length * self._slab
-        self._width = min(threads.exact_width([self.term], fast, target), 4, run)
+        total = self._length * self._tile_k
+        self._width = min(threads.exact_width([self.term], minor, target), 4, minor_length)
         for first in range(0, total // self._width, size):
             start = (first + thread) * self._width % total
-            pair = start % run, start // run
-            self._items.append(pair if self._along_depth else (pair[1], pair[0]))
+            pair = start % minor_length, start // minor_length
+            self._items.append(pair if self._k_major else (pair[1], pair[0]))
 
-    def fetch(self, point: Point, number: Size) -> State:
-        fast, found = self._depth if self._along_depth else self.variable, []
-        for layer, place in self._items:
-            wanted = {self._depth: number * self._slab + layer, self.variable: self._first + place}
-            for variable, position in wanted.items():
-                step = self._width if variable == fast else 1
+    def fetch(self, point: Point, k_tile: Size) -> State:
+        """Loads the thread's vectors of one K tile into registers."""
+        minor, found = self._depth if self._k_major else self.variable, []
+        for k, position in self._items:
+            coordinates = {
+                self._depth: k_tile * self._tile_k + k,
+                self.variable: self._first + position,
+            }
+            for variable, coordinate in coordinates.items():
+                step = self._width if variable == minor else 1
                 limit = point.resolve(extent(variable)) // step
-                wanted[variable] = clamped(self._emitter, position // step, limit) * step
-            at = point.at(wanted).along(fast, wanted[fast], self._width)
+                coordinates[variable] = clamped(self._emitter, coordinate // step, limit) * step
+            at = point.at(coordinates).along(minor, coordinates[minor], self._width)
             found.append(self._emitter.vector(self.term, at))
         return found
 
-    def _address(self, number: Size, layer: Size, place: Size) -> Size:
-        return (number % 2 * self._slab + layer) * (self._length + _PADDING) + place
+    def _address(self, k_tile: Size, k: Size, position: Size) -> Size:
+        return (k_tile % 2 * self._tile_k + k) * (self._length + _PADDING) + position
 
-    def put(self, number: Size, fetched: Sequence[VectorValue]) -> None:
-        for (layer, place), x in zip(self._items, fetched, strict=True):
-            for lane, part in enumerate(threads.apart(x) if self._along_depth else [x]):
-                self._shared.put(self._address(number, layer + lane, place), part)
+    def put(self, k_tile: Size, fetched: Sequence[VectorValue]) -> None:
+        for (k, position), x in zip(self._items, fetched, strict=True):
+            for lane, part in enumerate(threads.unpack_lanes(x) if self._k_major else [x]):
+                self._shared.store(self._address(k_tile, k + lane, position), part)
 
-    def get(self, number: Size, layer: Size, place: Size, width: int) -> VectorValue:
-        return self._shared.get(self._address(number, layer, place), width)
+    def get(self, k_tile: Size, k: Size, position: Size, width: int) -> VectorValue:
+        return self._shared.load(self._address(k_tile, k, position), width)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -189,112 +209,114 @@ class _Stage:
 
 @attrs.frozen
 class _ThreadTile:
-    """One thread's part of a tile: runs of `height` rows and `width` columns, among the others'."""
+    """One thread's accumulators, interleaved with the others' in `height` x `width` pieces."""
 
     emitter: KernelEmitter
     contraction: Contraction
-    stages: Sequence[_Stage]
-    down: _Side
-    across: _Side
+    stages: Sequence[_StagedOperand]
+    down: _TileAxis
+    across: _TileAxis
     height: int
     width: int
     thread: Size
     point: Point
 
     @property
-    def _pair(self) -> int:
-        """Threads take rows in pairs: shared memory serves neighbours that read alike at once."""
+    def _row_pair(self) -> int:
+        """Threads take rows in pairs: shared memory broadcasts to neighbours that read alike."""
         return min(2, self.down.threads)
 
     def _row(self, number: Size) -> Size:
-        pair, thread = self._pair, self.thread
+        pair, thread = self._row_pair, self.thread
         own = thread // (pair * self.across.threads) * pair + thread % pair
         run = number // self.height * self.down.threads + own
         return run * self.height + number % self.height
 
     @property
     def _columns(self) -> list[Size]:
-        own = self.thread // self._pair % self.across.threads * self.width
+        own = self.thread // self._row_pair % self.across.threads * self.width
         return [own + n for n in range(0, self.across.length, self.across.threads * self.width)]
 
-    def sums(self, slab: int) -> State:
+    def sums(self, tile_k: int) -> State:
+        """The main loop. The loads of the next K tile are in flight while one is multiplied."""
         emitter, [depth] = self.emitter, self.contraction.kernel.reduction_axes
         combiner = Combiner(emitter, self.contraction.reduction, self.width)
-        zeros = [*combiner.start()] * (self.down.share * len(self._columns))
+        zeros = [*combiner.start()] * (self.down.per_thread * len(self._columns))
         length = self.point.resolve(extent(depth))
 
-        def fetch(number: Size) -> State:
-            return [x for stage in self.stages for x in stage.fetch(self.point, number)]
+        def fetch(k_tile: Size) -> State:
+            return [x for stage in self.stages for x in stage.fetch(self.point, k_tile)]
 
-        def put(number: Size, fetched: State) -> None:
+        def put(k_tile: Size, fetched: State) -> None:
             left = iter(fetched)
             for stage in self.stages:
-                stage.put(number, list(itertools.islice(left, len(stage))))
+                stage.put(k_tile, list(itertools.islice(left, len(stage))))
             threads.barrier(emitter)
 
-        def add_layer(number: Size, layer: Size, sums: State) -> State:
-            at = attrs.evolve(self.point.at({depth: number * slab + layer}), width=self.width)
-            pairs = itertools.product(*self._operands(number, layer))
+        def accumulate_k(k_tile: Size, k: Size, sums: State) -> State:
+            at = attrs.evolve(self.point.at({depth: k_tile * tile_k + k}), width=self.width)
+            pairs = itertools.product(*self._operands(k_tile, k))
             return [
                 combiner.step([total], attrs.evolve(at, known=row | column))[0]
                 for total, (row, column) in zip(sums, pairs, strict=True)
             ]
 
-        def add_layers(number: Size, layers: Size, sums: State) -> State:
+        def accumulate_range(k_tile: Size, k_count: Size, sums: State) -> State:
             return emitter.loops.for_loop(
-                0, layers, sums, lambda n, sums: add_layer(number, n, sums)
+                0, k_count, sums, lambda n, sums: accumulate_k(k_tile, n, sums)
             )
 
-        def add_slab(number: Size, state: State) -> State:
+        def accumulate_tile(k_tile: Size, state: State) -> State:
             sums = state[: len(zeros)]
-            put(number, state[len(zeros) :])
-            ahead = fetch(clamped(emitter, number + 1, sizes.ceildiv(length, slab)))
-            if self.across.share < 8:
-                return [*add_layers(number, slab, sums), *ahead]
-            for layer in range(slab):  # Compilers leave a loop of this size as it is.
-                sums = add_layer(number, layer, sums)
-            return [*sums, *ahead]
+            put(k_tile, state[len(zeros) :])
+            prefetched = fetch(clamped(emitter, k_tile + 1, sizes.ceildiv(length, tile_k)))
+            if self.across.per_thread < 8:
+                return [*accumulate_range(k_tile, tile_k, sums), *prefetched]
+            for k in range(tile_k):  # Compilers do not unroll a loop of this size.
+                sums = accumulate_k(k_tile, k, sums)
+            return [*sums, *prefetched]
 
         first = fetch(0)
         if emitter.arithmetic.machine.target.kind == "cuda":
-            # Where every round's values are loads, LLVM moves them into the round that uses them.
+            # If every incoming value of a loop-carried variable is a load, LLVM sinks the loads
+            # into the iteration that uses them, which undoes the prefetch.
             first = [ptx.opaque(x) if x.dtype in FLOATS else x for x in first]
-        state = emitter.loops.for_loop(0, length // slab, [*zeros, *first], add_slab)
-        if length % slab == 0:
+        state = emitter.loops.for_loop(0, length // tile_k, [*zeros, *first], accumulate_tile)
+        if length % tile_k == 0:
             return state[: len(zeros)]
-        put(length // slab, state[len(zeros) :])
-        return add_layers(length // slab, length % slab, state[: len(zeros)])
+        put(length // tile_k, state[len(zeros) :])
+        return accumulate_range(length // tile_k, length % tile_k, state[: len(zeros)])
 
-    def _operands(self, number: Size, layer: Size) -> tuple[list[dict[Term, VectorValue]], ...]:
-        """The staged terms in one layer, for each of the thread's rows and vectors of columns."""
-        rows: list[dict[Term, VectorValue]] = [{} for _ in range(self.down.share)]
+    def _operands(self, k_tile: Size, k: Size) -> tuple[list[dict[Term, VectorValue]], ...]:
+        """The operands at one `k`, for each of the thread's rows and column vectors."""
+        rows: list[dict[Term, VectorValue]] = [{} for _ in range(self.down.per_thread)]
         columns: list[dict[Term, VectorValue]] = [{} for _ in self._columns]
         for stage in self.stages:
             if stage.variable == self.contraction.row:
-                runs = map(self._row, range(0, self.down.share, self.height))
-                wide = (stage.get(number, layer, run, self.height) for run in runs)
-                read = [x for each in wide for x in threads.apart(each)]
+                starts = map(self._row, range(0, self.down.per_thread, self.height))
+                wide = (stage.get(k_tile, k, start, self.height) for start in starts)
+                read = [x for each in wide for x in threads.unpack_lanes(each)]
             else:
-                read = [stage.get(number, layer, run, self.width) for run in self._columns]
+                read = [stage.get(k_tile, k, start, self.width) for start in self._columns]
             side = rows if stage.variable == self.contraction.row else columns
             for known, x in zip(side, read, strict=True):
                 known[stage.term] = x
         return rows, columns
 
     def finish(self, sums: State, top: Size, left: Size) -> None:
-        """Runs the epilogue in a loop over rows, while the sums move up through their registers."""
+        """Runs the epilogue in a rolled loop over rows, shifting the accumulators each time."""
         columns = self._columns
 
         def finish_row(number: Size, sums: State) -> State:
             for column, total in zip(columns, sums, strict=False):
-                place = top + self._row(number), left + column
-                finish_vector(self.emitter, self.contraction, self.point, *place, total)
+                position = top + self._row(number), left + column
+                emit_epilogue(self.emitter, self.contraction, self.point, *position, total)
             return [*sums[len(columns) :], *sums[-len(columns) :]]
 
-        self.emitter.loops.for_loop(0, self.down.share, sums, finish_row)
+        self.emitter.loops.for_loop(0, self.down.per_thread, sums, finish_row)
 
 
-def finish_vector(
+def emit_epilogue(
     emitter: KernelEmitter,
     contraction: Contraction,
     point: Point,
@@ -304,15 +326,17 @@ def finish_vector(
     *,
     down: bool = False,
 ) -> None:
-    """Runs the epilogue on consecutive sums of a row, or `down` a column, within the result."""
-    place = {contraction.row: row, contraction.column: column}
-    left = {variable: extent(variable) - first for variable, first in place.items()}
-    fast = contraction.row if down else contraction.column
-    is_whole = sizes.exact_quotient(extent(fast), sums.width) is not None
+    """Runs the epilogue on a vector of a row, or `down` a column, where it is in bounds."""
+    first_element = {contraction.row: row, contraction.column: column}
+    remaining = {variable: extent(variable) - first for variable, first in first_element.items()}
+    minor = contraction.row if down else contraction.column
+    is_full = sizes.exact_quotient(extent(minor), sums.width) is not None
 
     def finish() -> None:
-        at = point.at(place).along(fast, place[fast], sums.width, None if is_whole else left[fast])
+        at = point.at(first_element).along(
+            minor, first_element[minor], sums.width, None if is_full else remaining[minor]
+        )
         at.known[contraction.reduction] = sums
         threads.store_if(emitter, [1], contraction.kernel.stores, at)
 
-    emitter.loops.when_positive(sizes.minimum(*left.values()), finish)
+    emitter.loops.when_positive(sizes.minimum(*remaining.values()), finish)

@@ -1,7 +1,7 @@
-"""Products of tiles in shared memory on CUDA's tensor cores, by `mma.sync` or by `wgmma`.
+"""CUDA's tensor-core instructions, `mma.sync` and `wgmma`, on tiles in shared memory.
 
-A tile is a stack of lines of 64 16-bit floats. The eight 16-byte chunks of each line are permuted
-by its number, so that no two of eight neighbouring lines keep a chunk in the same banks.
+A tile is a stack of lines of 64 16-bit floats, with the 128-byte swizzle: the eight 16-byte chunks
+of a line are permuted by an XOR with its number, which avoids bank conflicts.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from iree.compiler.dialects import arith, vector
 from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu import ptx
 from fusion_mlir.codegen.gpu.memory import gpu_memory
-from fusion_mlir.codegen.gpu.threads import Shared
+from fusion_mlir.codegen.gpu.threads import SharedArray
 from fusion_mlir.codegen.lanes import VectorValue, register_type
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes, sizes
@@ -25,37 +25,39 @@ from fusion_mlir.kernels import gpu_choice
 
 LINE, CHUNK = 64, gpu_choice.CHUNK  # In elements.
 LINE_BYTES = 2 * LINE
-# The permutation repeats after this many bytes, so tiles start at multiples of it.
-PERIOD = 8 * LINE_BYTES
-STEP = 16  # The depth of one instruction.
+# The swizzle repeats after this many bytes, so tiles start at multiples of it.
+SWIZZLE_BYTES = 8 * LINE_BYTES
+FRAGMENT = 16  # The rows, and the depth, of a warp's operand in one instruction.
 WARPGROUP = 4 * ptx.WARP
 
 
 @attrs.frozen
 class SwizzledTile:
-    """Rows or columns of an operand, `LINE` deep, from the byte address `start` on.
+    """Rows (or columns) of an operand, `LINE` deep, from the byte address `start` on.
 
-    If `along_depth`, each has a line. Else each layer has a line for every 64 of them.
+    If `k_major`, each row is a line. Otherwise each `k` has a line for every 64 rows.
     """
 
     start: Size
-    along_depth: bool
+    k_major: bool
 
-    def line_and_chunk(self, place: Size, layer: Size) -> tuple[Size, Size]:
-        if self.along_depth:
-            return place, layer // CHUNK
-        return place // LINE * LINE + layer, place % LINE // CHUNK
+    def line_and_chunk(self, row: Size, k: Size) -> tuple[Size, Size]:
+        if self.k_major:
+            return row, k // CHUNK
+        return row // LINE * LINE + k, row % LINE // CHUNK
 
-    def place_and_layer(self, line: Size, chunk: Size) -> tuple[Size, Size]:
-        if self.along_depth:
+    def row_and_k(self, line: Size, chunk: Size) -> tuple[Size, Size]:
+        if self.k_major:
             return line, chunk * CHUNK
         return line // LINE * LINE + chunk * CHUNK, line % LINE
 
     def address(self, emitter: KernelEmitter, line: Size, chunk: Size) -> ir.Value:
-        sides = [emitter.loops.index(side) for side in (chunk, line % 8)]
-        moved = emitter.loops.hoisted(sides, lambda: arith.xori(*sides), ("xor", *sides))
-        place = self.start + line * LINE_BYTES + emitter.loops.name(moved, 8) * 16
-        return emitter.indices.integers(place, 1, INT32).value
+        operands = [emitter.loops.index(size) for size in (chunk, line % 8)]
+        swizzled = emitter.loops.hoisted(
+            operands, lambda: arith.xori(*operands), ("xor", *operands)
+        )
+        address = self.start + line * LINE_BYTES + emitter.loops.name(swizzled, 8) * 16
+        return emitter.indices.integers(address, 1, INT32).value
 
 
 def type_name(dtype: DType) -> str:
@@ -66,51 +68,52 @@ def _registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + n}" for n in range(count)) + "}"
 
 
-def _sums(values: Sequence[ir.Value]) -> list[VectorValue]:
+def _accumulators(values: Sequence[ir.Value]) -> list[VectorValue]:
     return [VectorValue(value, FLOAT32, 1) for value in values]
 
 
-def place_of_sum(number: int, lane: Size) -> tuple[Size, Size]:
-    """The row and column of a thread's sum, in a strip of 16 rows that its warp holds."""
+def accumulator_coordinates(number: int, lane: Size) -> tuple[Size, Size]:
+    """The row and column of a thread's accumulator, in the 16 rows that its warp holds."""
     return lane // 4 + number // 2 % 2 * 8, number // 4 * 8 + lane % 4 * 2 + number % 2
 
 
-def load_square(
-    emitter: KernelEmitter, tile: SwizzledTile, place: Size, layer: Size, lane: Size
+def load_fragment(
+    emitter: KernelEmitter, tile: SwizzledTile, row: Size, k: Size, lane: Size
 ) -> list[ir.Value]:
-    """A warp's registers for 16 rows or columns by 16 layers."""
-    line, chunk = tile.line_and_chunk(place + lane // 8 % 2 * 8, layer + lane // 16 * 8)
-    turned = "" if tile.along_depth else ".trans"
+    """Loads a warp's 16 x 16 fragment with `ldmatrix`."""
+    line, chunk = tile.line_and_chunk(row + lane // 8 % 2 * 8, k + lane // 16 * 8)
+    transposed = "" if tile.k_major else ".trans"
     return ptx.assembly(
-        f"ldmatrix.sync.aligned.m8n8.x4{turned}.shared.b16 {_registers(0, 4)}, [$4];",
+        f"ldmatrix.sync.aligned.m8n8.x4{transposed}.shared.b16 {_registers(0, 4)}, [$4];",
         [tile.address(emitter, line + lane % 8, chunk)],
         results=[ir.IntegerType.get_signless(32)] * 4,
     )
 
 
-def multiply_squares(
-    sums: State, left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: DType
-) -> State:
-    """Adds the product of two squares to the eight sums that a thread holds of it."""
-    kind, own = type_name(dtype), _registers(0, 4)
+def mma(sums: State, left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: DType) -> State:
+    """Adds the product of two 16 x 16 fragments to the thread's eight accumulators."""
+    kind, accumulators = type_name(dtype), _registers(0, 4)
     text = (
         f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
-        f"{own}, {_registers(4, 4)}, {_registers(8, 2)}, {own};"
+        f"{accumulators}, {_registers(4, 4)}, {_registers(8, 2)}, {accumulators};"
     )
     halves = (([*left, *right[n::2]], [x.value for x in sums[4 * n : 4 * n + 4]]) for n in (0, 1))
-    return _sums([x for given, old in halves for x in ptx.assembly(text, given, updated=old)])
+    return _accumulators(
+        [x for given, old in halves for x in ptx.assembly(text, given, updated=old)]
+    )
 
 
-def _descriptor(emitter: KernelEmitter, tile: SwizzledTile, place: Size, layer: int) -> ir.Value:
-    line, chunk = tile.line_and_chunk(place, layer)
-    between_blocks, between_periods, is_permuted = LINE * LINE_BYTES // 16, PERIOD // 16, 1
-    layout = between_blocks << 16 | between_periods << 32 | is_permuted << 62
+def _descriptor(emitter: KernelEmitter, tile: SwizzledTile, row: Size, k: int) -> ir.Value:
+    """The shared-memory matrix descriptor that `wgmma` takes."""
+    line, chunk = tile.line_and_chunk(row, k)
+    leading_offset, stride_offset, swizzle_mode = LINE * LINE_BYTES // 16, SWIZZLE_BYTES // 16, 1
+    layout = leading_offset << 16 | stride_offset << 32 | swizzle_mode << 62
     start = (tile.start + line * LINE_BYTES) // 16 + chunk
-    # Widened last, the upper half is a constant.
+    # Widening last lets the upper half fold to a constant.
     return (emitter.indices.integers(start, 1, dtypes.UINT32).convert(INT64) | layout).value
 
 
-def start_product(
+def start_wgmma(
     emitter: KernelEmitter,
     sums: State | int,
     left: SwizzledTile | Sequence[ir.Value],
@@ -119,54 +122,55 @@ def start_product(
     dtype: DType,
     depth: int = LINE,
 ) -> State:
-    """A warpgroup starts to add 64 rows of `left`, times `right`, to its sums.
+    """Starts a warpgroup's asynchronous `sums += left[top : top + 64] @ right`.
 
-    Given only their number, the sums start at zero. `left` may be in registers, square by square.
+    If `sums` is a count, that many accumulators start at zero. `left` may be fragments in
+    registers.
     """
-    fresh, old = (sums, []) if isinstance(sums, int) else (0, [x.value for x in sums])
-    kind, count = type_name(dtype), fresh + len(old)
+    new_count, old = (sums, []) if isinstance(sums, int) else (0, [x.value for x in sums])
+    kind, count = type_name(dtype), new_count + len(old)
     tiles = [side for side in (left, right) if isinstance(side, SwizzledTile)]
-    turned = ", ".join(str(int(not tile.along_depth)) for tile in tiles)
+    transposed = ", ".join(str(int(not tile.k_major)) for tile in tiles)
     text, operands = ["wgmma.fence.sync.aligned;"], list[ir.Value]()
-    for step, layer in enumerate(range(0, depth, STEP)):
+    for step, k in enumerate(range(0, depth, FRAGMENT)):
         first = count + len(operands)
         if isinstance(left, SwizzledTile):
-            operands, rows = [*operands, _descriptor(emitter, left, top, layer)], f"${first}"
+            operands, rows = [*operands, _descriptor(emitter, left, top, k)], f"${first}"
         else:
             operands, rows = [*operands, *left[4 * step : 4 * step + 4]], _registers(first, 4)
         text.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
             f"{_registers(0, count)}, {rows}, ${count + len(operands)}, "
-            f"{int(step > 0 or not fresh)}, 1, 1, {turned};"
+            f"{int(step > 0 or not new_count)}, 1, 1, {transposed};"
         )
-        operands.append(_descriptor(emitter, right, 0, layer))
+        operands.append(_descriptor(emitter, right, 0, k))
     text.append("wgmma.commit_group.sync.aligned;")
-    results = [ir.F32Type.get()] * fresh
-    return _sums(ptx.assembly(" ".join(text), operands, results=results, updated=old))
+    results = [ir.F32Type.get()] * new_count
+    return _accumulators(ptx.assembly(" ".join(text), operands, results=results, updated=old))
 
 
-def await_products(sums: State, pending: int) -> State:
-    """Waits for all but the last `pending` products."""
+def wait_for_wgmma(sums: State, pending: int) -> State:
+    """Waits for all but the last `pending` groups of `wgmma`."""
     text = f"wgmma.wait_group.sync.aligned {pending};"
-    return _sums(ptx.assembly(text, updated=[x.value for x in sums]))
+    return _accumulators(ptx.assembly(text, updated=[x.value for x in sums]))
 
 
-def as_factor(sums: State, dtype: DType) -> list[ir.Value]:
-    """A strip of sums, rounded to `dtype`, as the registers of a left factor's squares."""
+def as_left_fragments(sums: State, dtype: DType) -> list[ir.Value]:
+    """Rounds accumulators to `dtype` and packs them as fragments of a left operand."""
     text, word = f"cvt.rn.{type_name(dtype)}x2.f32 $0, $2, $1;", ir.IntegerType.get_signless(32)
     pairs = ([x.value, y.value] for x, y in zip(sums[::2], sums[1::2], strict=True))
     return [ptx.assembly(text, pair, results=[word], is_pure=True)[0] for pair in pairs]
 
 
 def paired(x: VectorValue, y: VectorValue) -> VectorValue:
-    """Two neighbouring sums as a vector."""
+    """Two adjacent accumulators as a vector."""
     return VectorValue(
         vector.from_elements(register_type(FLOAT32, 2), [x.value, y.value]), FLOAT32, 2
     )
 
 
-def tile_space(emitter: KernelEmitter, size: int) -> tuple[Shared, Size]:
-    """Shared memory with room for `size` bytes of tiles, and the address at which those start."""
-    shared = Shared.of(emitter, FLOAT32, (size + PERIOD) // 4)
+def allocate_tiles(emitter: KernelEmitter, size: int) -> tuple[SharedArray, Size]:
+    """Allocates `size` bytes of shared memory. Also returns the aligned start address."""
+    shared = SharedArray.allocate(emitter, FLOAT32, (size + SWIZZLE_BYTES) // 4)
     start = gpu_memory(emitter.memory).byte_address(shared.buffer, 0)
-    return shared, sizes.ceildiv(start, PERIOD) * PERIOD
+    return shared, sizes.ceildiv(start, SWIZZLE_BYTES) * SWIZZLE_BYTES

@@ -1,4 +1,4 @@
-"""The map schedules: every point by itself, if need be with some loads turned in shared memory."""
+"""The map schedules: element-wise kernels, and those that transpose loads in shared memory."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
-from fusion_mlir.codegen.gpu.threads import Shared, clamped
+from fusion_mlir.codegen.gpu.threads import SharedArray, clamped
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
@@ -19,18 +19,18 @@ from fusion_mlir.kernels.terms import Load
 from fusion_mlir.targets import Target
 
 # Below this many points, a map gains nothing from giving a thread several.
-_SMALL = 1 << 16
-# What a thread should be loading at any time, to keep the memory busy.
+_MIN_UNROLLED_POINTS = 1 << 16
+# The bytes that each thread should have in flight to saturate memory bandwidth.
 _BYTES_IN_FLIGHT = 32
-_LONG_BODY = 150
+_MAX_UNROLLED_COST = 150
 _TILE = 32
-# Rows of an odd length keep the threads that write a column in different banks.
-_STRIDE = _TILE + 1
+# An odd row stride avoids bank conflicts when threads write a column.
+_TILE_STRIDE = _TILE + 1
 
 
 def map_launch(kernel: Kernel, target: Target) -> Launch:
     kernel = nests.canonicalize_loops(kernel)
-    across = choice.transposed_variable(kernel, target)
+    across = choice.transposed_axis(kernel, target)
     if across is not None and estimate(extent(across)) >= _TILE // 4:
         return _transposing_map(kernel, across, target)
     kernel, variable = (
@@ -39,93 +39,95 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
         else (kernel, Symbol("#", 1))
     )
     length, values = extent(variable), [store.value for store in kernel.stores]
-    width = repeats = 1
-    if not sizes.is_less(length, _SMALL):
+    width = unroll = 1
+    if not sizes.is_less(length, _MIN_UNROLLED_POINTS):
         roots = [root for store in kernel.stores for root in store.roots]
         width = threads.access_width(roots, variable, target)
         itemsize = max(store.value.dtype.itemsize for store in kernel.stores)
-        if terms.cost(kernel.terms) <= _LONG_BODY:
-            repeats = max(1, min(8, _BYTES_IN_FLIGHT // (width * max(itemsize, 2))))
-    size, items = threads.most_threads(target), length // width
+        if terms.cost(kernel.terms) <= _MAX_UNROLLED_COST:
+            unroll = max(1, min(8, _BYTES_IN_FLIGHT // (width * max(itemsize, 2))))
+    size, vector_count = threads.max_workgroup_size(target), length // width
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        thread = threads.thread_number(emitter, size)
+        thread = threads.thread_id(emitter, size)
 
         def whole_vectors() -> None:
-            places = [(workgroup * repeats + n) * size + thread for n in range(repeats)]
+            positions = [(workgroup * unroll + n) * size + thread for n in range(unroll)]
             points = [
-                Point().along(variable, clamped(emitter, place, items) * width, width)
-                for place in places
+                Point().along(variable, clamped(emitter, position, vector_count) * width, width)
+                for position in positions
             ]
-            threads.load_ahead(emitter, values, points)
-            for place, point in zip(places, points, strict=True):
-                threads.store_if(emitter, [items - place], kernel.stores, point)
+            threads.issue_loads(emitter, values, points)
+            for position, point in zip(positions, points, strict=True):
+                threads.store_if(emitter, [vector_count - position], kernel.stores, point)
 
         def remainder() -> None:
-            point = Point({variable: items * width + thread})
+            point = Point({variable: vector_count * width + thread})
             threads.store_if(emitter, [1], kernel.stores, point)
 
-        emitter.loops.when_positive(items, whole_vectors)
+        emitter.loops.when_positive(vector_count, whole_vectors)
         emitter.loops.when_positive(length % width - thread - workgroup * size, remainder)
 
-    return Launch.of(kernel, sizes.ceildiv(length, size * repeats * width), emit, size)
+    return Launch.of(kernel, sizes.ceildiv(length, size * unroll * width), emit, size)
 
 
-class _Vector(NamedTuple):
-    """A thread's elements of a tile. They are spare ones unless all margins are positive."""
+class _TileVector(NamedTuple):
+    """One thread's vector in a tile. It is in bounds if all of `remaining` are positive."""
 
     point: Point
     slot: Size
-    margins: Sequence[Size]
+    remaining: Sequence[Size]
 
 
 def _transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
-    inner, size = kernel.parallel_axes[-1], threads.most_threads(target) // 2
-    loads = _fitting(choice.transposed_loads(kernel, across), target)
+    inner, size = kernel.parallel_axes[-1], threads.max_workgroup_size(target) // 2
+    loads = _loads_that_fit(choice.transposed_loads(kernel, across), target)
     others = [access for access in kernel.accesses if access not in loads]
     read_width = threads.exact_width(loads, across, target)
     write_width = threads.exact_width(others, inner, target)
-    steps = {v: Symbol(f"{v.name}t", sizes.ceildiv(extent(v), _TILE)) for v in (across, inner)}
+    tile_axes = {v: Symbol(f"{v.name}t", sizes.ceildiv(extent(v), _TILE)) for v in (across, inner)}
     nest = [
-        *(variable for variable in kernel.parallel_axes if variable not in steps),
-        *steps.values(),
+        *(variable for variable in kernel.parallel_axes if variable not in tile_axes),
+        *tile_axes.values(),
     ]
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        thread, tile = threads.thread_number(emitter, size), Point().within(nest, workgroup)
+        thread, tile = threads.thread_id(emitter, size), Point().within(nest, workgroup)
 
-        def vector(start: Size, slow: Symbol, fast: Symbol, width: int) -> _Vector:
-            within = {slow: start // _TILE, fast: start % _TILE}
-            at = {v: tile.resolve(steps[v].expr) * _TILE + n for v, n in within.items()}
-            first = clamped(emitter, at[fast] // width, extent(fast) // width) * width
-            point = tile.at({slow: clamped(emitter, at[slow], extent(slow))}).along(
-                fast, first, width
+        def vector(start: Size, major: Symbol, minor: Symbol, width: int) -> _TileVector:
+            within = {major: start // _TILE, minor: start % _TILE}
+            at = {v: tile.resolve(tile_axes[v].expr) * _TILE + n for v, n in within.items()}
+            first = clamped(emitter, at[minor] // width, extent(minor) // width) * width
+            point = tile.at({major: clamped(emitter, at[major], extent(major))}).along(
+                minor, first, width
             )
-            slot = within[across] * _STRIDE + within[inner]
-            return _Vector(point, slot, [extent(v) - place for v, place in at.items()])
+            slot = within[across] * _TILE_STRIDE + within[inner]
+            return _TileVector(point, slot, [extent(v) - position for v, position in at.items()])
 
-        def vectors(slow: Symbol, fast: Symbol, width: int) -> list[_Vector]:
+        def vectors(major: Symbol, minor: Symbol, width: int) -> list[_TileVector]:
             firsts = range(0, _TILE * _TILE, size * width)
-            return [vector(first + thread * width, slow, fast, width) for first in firsts]
+            return [vector(first + thread * width, major, minor, width) for first in firsts]
 
         read, written = vectors(inner, across, read_width), vectors(across, inner, write_width)
-        tiles = {load: Shared.of(emitter, load.dtype, _TILE * _STRIDE) for load in loads}
-        threads.load_ahead(emitter, loads, [each.point for each in read])
+        tiles = {
+            load: SharedArray.allocate(emitter, load.dtype, _TILE * _TILE_STRIDE) for load in loads
+        }
+        threads.issue_loads(emitter, loads, [each.point for each in read])
         for (load, shared), each in itertools.product(tiles.items(), read):
-            for lane, x in enumerate(threads.apart(emitter.vector(load, each.point))):
-                shared.put(each.slot + lane * _STRIDE, x)
+            for lane, x in enumerate(threads.unpack_lanes(emitter.vector(load, each.point))):
+                shared.store(each.slot + lane * _TILE_STRIDE, x)
         threads.barrier(emitter)
         for (load, shared), each in itertools.product(tiles.items(), written):
-            each.point.known[load] = shared.get(each.slot, write_width)
+            each.point.known[load] = shared.load(each.slot, write_width)
         values = [store.value for store in kernel.stores]
-        threads.load_ahead(emitter, values, [each.point for each in written])
+        threads.issue_loads(emitter, values, [each.point for each in written])
         for each in written:
-            threads.store_if(emitter, each.margins, kernel.stores, each.point)
+            threads.store_if(emitter, each.remaining, kernel.stores, each.point)
 
     return Launch.of(kernel, count(nest), emit, size)
 
 
-def _fitting(loads: Sequence[Load], target: Target) -> Sequence[Load]:
-    """As many of `loads` as there is room to turn."""
-    itemsize = max(threads.carrier(load.dtype).itemsize for load in loads)
-    return loads[: threads.shared_bytes(target) // (_TILE * _STRIDE * itemsize)]
+def _loads_that_fit(loads: Sequence[Load], target: Target) -> Sequence[Load]:
+    """As many of `loads` as have room for a tile each in shared memory."""
+    itemsize = max(threads.exchange_dtype(load.dtype).itemsize for load in loads)
+    return loads[: threads.max_shared_bytes(target) // (_TILE * _TILE_STRIDE * itemsize)]

@@ -1,4 +1,4 @@
-"""Loads and stores on a GPU: a vector is one access if it is aligned, else one for each lane."""
+"""Loads and stores on a GPU: one access for an aligned vector, otherwise one per lane."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from fusion_mlir.kernels.terms import MemRef
 ACCESS_BYTES = 16
 
 
-def is_aligned_run(address: Size, width: int) -> bool:
-    """Whether the lanes of `address` are consecutive, from a multiple of their number."""
+def is_aligned_vector(address: Size, width: int) -> bool:
+    """Whether the lanes of `address` are consecutive and start at a multiple of `width`."""
     first = address - vectors.lane(width)
     same_in_all = sizes.symbols_of(first).isdisjoint(sizes.symbols_of(vectors.lane(width)))
     return same_in_all and sizes.exact_quotient(first, width) is not None
 
 
 class GpuMemory(Memory):
-    """No access moves out of its block, since a branch may be what keeps it in bounds."""
+    """Hoists no access out of its block, since a branch may be what keeps it in bounds."""
 
     def allocate(self, name: str, dtype: DType, size: int) -> MemRef:
-        """Memory that the threads of a workgroup share."""
+        """Allocates shared memory."""
         buffer = MemRef(name, dtype, size, "stack")
         space = ir.Attribute.parse("#gpu.address_space<workgroup>")
         type_ = ir.MemRefType.get([size], lanes.storage_type(dtype), memory_space=space)
@@ -40,7 +40,7 @@ class GpuMemory(Memory):
         return buffer
 
     def byte_address(self, buffer: MemRef, address: Size) -> Size:
-        """Where an element is, for instructions that take a pointer."""
+        """The address of an element in bytes, for instructions that take a pointer."""
         reference = self._bindings[buffer].reference
         start = self._loops.hoisted(
             (), lambda: memref.extract_aligned_pointer_as_index(reference), buffer
@@ -48,29 +48,32 @@ class GpuMemory(Memory):
         return self._loops.name(start) + address * buffer.dtype.itemsize
 
     def load_shared(self, buffer: MemRef, address: Size, width: int) -> VectorValue:
-        """An aligned vector on CUDA. Only in bytes does a constant offset join the instruction."""
-        place = self.byte_address(buffer, address)
-        offset = dict(sizes.terms_of(place)).get((), 0)
+        """Loads an aligned vector on CUDA, by bytes so that a constant offset is an immediate."""
+        byte_address = self.byte_address(buffer, address)
+        offset = dict(sizes.terms_of(byte_address)).get((), 0)
         pointer = ir.Type.parse("!llvm.ptr<3>")
-        base = llvm.inttoptr(pointer, self._indices.integers(place - offset, 1, dtypes.INT32).value)
+        base = llvm.inttoptr(
+            pointer, self._indices.integers(byte_address - offset, 1, dtypes.INT32).value
+        )
         byte = ir.IntegerType.get_signless(8)
-        moved = llvm.getelementptr(pointer, base, [], [offset], byte, llvm.GEPNoWrapFlags.none)
+        element = llvm.getelementptr(pointer, base, [], [offset], byte, llvm.GEPNoWrapFlags.none)
         type_ = lanes.register_type(buffer.dtype, width)
-        value = llvm.load(type_, moved, alignment=_alignment(buffer, width))
+        value = llvm.load(type_, element, alignment=_alignment(buffer, width))
         return VectorValue(value, buffer.dtype, width)
 
-    def _is_whole(self, address: Size, width: int, count: Size | None) -> bool:
+    def _is_single_access(self, address: Size, width: int, count: Size | None) -> bool:
         regular = self._indices.split(address)[1] == vectors.lane(width)
-        return count is None and regular and is_aligned_run(address, width)
+        return count is None and regular and is_aligned_vector(address, width)
 
-    def _each_lane(self, address: Size, width: int) -> list[Size]:
+    def _lane_addresses(self, address: Size, width: int) -> list[Size]:
         uniform, varying = self._indices.split(address)
         if (offsets := vectors.lane_offsets(varying, width)) is not None:
             return [uniform + offset for offset in offsets]
-        # A stray address may be negative, which no named size is.
-        places = self._indices.integers(sizes.maximum(address, 0), width)
+        # An out-of-bounds address may be negative, but a named size must not be.
+        addresses = self._indices.integers(sizes.maximum(address, 0), width)
         return [
-            self._indices.name(vectors.shuffle(places, places, [n]), None) for n in range(width)
+            self._indices.name(vectors.shuffle(addresses, addresses, [n]), None)
+            for n in range(width)
         ]
 
     def load(
@@ -96,14 +99,16 @@ class GpuMemory(Memory):
         clampable = isinstance(buffer.size, int) and buffer.size > 0 and buffer.size % width == 0
         if varying == 0:
             value, width = memref.load(*place(uniform, 1, maybe_out_of_bounds)), 1
-        elif self._is_whole(address, width, count) and (clampable or not maybe_out_of_bounds):
+        elif self._is_single_access(address, width, count) and (
+            clampable or not maybe_out_of_bounds
+        ):
             alignment = _alignment(buffer, width)
             value = vector.load(
                 type_, *place(uniform, width, maybe_out_of_bounds), alignment=alignment
             )
         else:
             bounded = maybe_out_of_bounds or count is not None
-            places = [place(at, 1, bounded) for at in self._each_lane(address, width)]
+            places = [place(at, 1, bounded) for at in self._lane_addresses(address, width)]
             value = vector.from_elements(type_, [memref.load(*each) for each in places])
         return self._arithmetic.from_storage(value, buffer.dtype, width)
 
@@ -118,11 +123,11 @@ class GpuMemory(Memory):
         value = self._arithmetic.to_storage(lanes.splat(x, width))
         if width == 1:
             memref.store(value, *self._place(buffer, address))
-        elif self._is_whole(address, width, count):
+        elif self._is_single_access(address, width, count):
             place = self._place(buffer, address - vectors.lane(width))
             vector.store(value, *place, alignment=_alignment(buffer, width))
         else:
-            for lane, at in enumerate(self._each_lane(address, width)):
+            for lane, at in enumerate(self._lane_addresses(address, width)):
 
                 def store_lane(lane: int = lane, at: Size = at) -> None:
                     memref.store(vector.extract(value, [], [lane]), *self._place(buffer, at))
@@ -130,24 +135,26 @@ class GpuMemory(Memory):
                 self._loops.when_positive(1 if count is None else count - lane, store_lane)
 
     def combine_atomically(self, buffer: MemRef, address: Size, kind: str, x: VectorValue) -> None:
-        def exactly(name: str) -> State:
+        def generic_atomic(name: str) -> State:
             memref.atomic_rmw(arith.AtomicRMWKind[name], x.value, *self._place(buffer, address))
             return ()
 
-        def quickly(_: State) -> State:
+        def native_add(_: State) -> State:
             pointer = self._indices.integers(self.byte_address(buffer, address), 1, dtypes.INT64)
             ptx.assembly("red.global.add.f32 [$0], $1;", [pointer.value, x.value])
             return ()
 
         if x.dtype not in dtypes.FLOATS:
-            exactly("addi" if kind == "sum" else kind + ("s" if x.dtype in dtypes.SIGNED else "u"))
+            generic_atomic(
+                "addi" if kind == "sum" else kind + ("s" if x.dtype in dtypes.SIGNED else "u")
+            )
         elif x.dtype == dtypes.FLOAT64:
-            exactly("addf")
+            generic_atomic("addf")
         else:
-            # The instruction flushes subnormals, which changes no sum with a term of this size.
+            # `red.add.f32` flushes subnormals, which is harmless unless the addend is tiny.
             is_tiny = abs(x) < 2.0**-100
-            self._loops.if_then(is_tiny.value, (), lambda _: exactly("addf"))
-            self._loops.if_then((~is_tiny).value, (), quickly)
+            self._loops.if_then(is_tiny.value, (), lambda _: generic_atomic("addf"))
+            self._loops.if_then((~is_tiny).value, (), native_add)
 
 
 def _alignment(buffer: MemRef, width: int) -> int:

@@ -1,4 +1,4 @@
-"""Instructions that only CUDA has, as inline assembly."""
+"""Inline PTX, for instructions that only CUDA has."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def assembly(
     updated: Sequence[ir.Value] = (),
     is_pure: bool = False,
 ) -> list[ir.Value]:
-    """Gives `results`, then the new values of `updated`.
+    """Emits inline PTX. Returns `results`, then the new values of the read-write `updated`.
 
-    In `text`, `$0` and on number the results, then the updated registers, then the operands.
+    In `text`, `$0` onwards number the results, then the updated registers, then the operands.
     """
     types = [*results, *(value.type for value in updated)]
     constraints = [f"={_CONSTRAINTS[str(type_)]}" for type_ in types]
@@ -44,14 +44,14 @@ def assembly(
 
 
 def instruction(text: str, *operands: VectorValue) -> VectorValue:
-    """Arithmetic on scalars, whose result is of the first operand's type."""
+    """A pure scalar instruction whose result has the first operand's type."""
     values = [x.value for x in operands]
     [value] = assembly(text, values, results=[values[0].type], is_pure=True)
     return VectorValue(value, operands[0].dtype, 1)
 
 
 def opaque(x: VectorValue) -> VectorValue:
-    """A float with its origin hidden from LLVM. It costs no instruction."""
+    """An optimisation barrier: `x`, with its definition hidden from LLVM. It costs nothing."""
     bits = x.bits
     [zero] = assembly("mov.b32 $0, 0;", results=[register_type(INT32, 1)], is_pure=True)
     hidden = splat(VectorValue(zero, INT32, 1).convert(bits.dtype), x.width)
@@ -59,7 +59,7 @@ def opaque(x: VectorValue) -> VectorValue:
 
 
 def shuffle(x: VectorValue, mode: str, operand: VectorValue, threads: int) -> VectorValue:
-    """`x` from another of the `threads` of a warp, as `shfl.sync` picks it."""
+    """`shfl.sync` in the given mode, among the first `threads` threads of a warp."""
     if x.dtype.itemsize == 8:
         bits = x.view(UINT64)
         low, high = (

@@ -1,4 +1,4 @@
-"""The scan schedule: a team goes along each row, a strip at a time, and carries its total on."""
+"""The scan schedule: a team scans each row one tile at a time, and carries the running total."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import itertools
 from fusion_mlir.codegen.combiners import combine
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import reductions, threads
-from fusion_mlir.codegen.gpu.threads import Member, Teams, clamped, power_of_two
+from fusion_mlir.codegen.gpu.threads import TeamLayout, TeamMember, clamped, next_power_of_two
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -21,28 +21,30 @@ from fusion_mlir.kernels.terms import Scan
 from fusion_mlir.targets import Target
 
 # The elements that a thread loads at once.
-_BATCH = 8
-_BATCHES_PER_CHUNK = 8
-_LARGEST_TEAM = 128
+_ITEMS_PER_THREAD = 8
+_TILES_PER_CHUNK = 8
+_MAX_TEAM_SIZE = 128
 
 
 def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     kernel = nests.coalesce(kernel)
-    length, adjacent = extent(variable), gpu_choice.runs_along_rows(kernel)
-    teams = _teams(kernel, length, adjacent, target)
-    chunk = teams.size * _BATCH * _BATCHES_PER_CHUNK
+    length, along_rows = extent(variable), gpu_choice.coalesces_along_rows(kernel)
+    teams = _teams(kernel, length, along_rows, target)
+    chunk = teams.size * _ITEMS_PER_THREAD * _TILES_PER_CHUNK
     idle = sizes.is_less(4 * count(kernel.parallel_axes) * teams.size, reductions.ENOUGH_THREADS)
     is_long = not sizes.is_nonnegative(2 * chunk - length)
-    gains = is_long and (idle or reductions.is_too_long(length, teams, target))
-    if not (may_split and gains and gpu_choice.is_regroupable(_scan(kernel))):
+    should_split = is_long and (idle or reductions.is_too_long(length, teams, target))
+    if not (may_split and should_split and gpu_choice.is_reassociable(_scan(kernel))):
         return [_launch(kernel, teams, target)]
     totals, running, chunks = splitting.split_scan(kernel, chunk)
-    spread = Teams(teams.size, threads.most_threads(target) // teams.size, adjacent)
+    chunk_teams = TeamLayout(
+        teams.size, threads.max_workgroup_size(target) // teams.size, along_rows
+    )
     return [
-        reductions.reduction_launch(totals, chunk, target, adjacent=adjacent),
+        reductions.reduction_launch(totals, chunk, target, along_rows=along_rows),
         *scan_launches(running, target, may_split=isinstance(length, int)),
-        _launch(chunks, spread, target),
+        _launch(chunks, chunk_teams, target),
     ]
 
 
@@ -50,55 +52,65 @@ def _scan(kernel: Kernel) -> Scan:
     return next(term for term in kernel.terms if isinstance(term, Scan))
 
 
-def _teams(kernel: Kernel, length: Size, adjacent: bool, target: Target) -> Teams:
-    size = reductions.teams_for(kernel, length, _BATCH, target, adjacent=adjacent).size
-    size = min(size, _LARGEST_TEAM) if gpu_choice.is_regroupable(_scan(kernel)) else 1
-    room = threads.most_threads(target) // size
-    return Teams(size, power_of_two(count(kernel.parallel_axes), room), adjacent)
+def _teams(kernel: Kernel, length: Size, along_rows: bool, target: Target) -> TeamLayout:
+    size = reductions.teams_for(
+        kernel, length, _ITEMS_PER_THREAD, target, along_rows=along_rows
+    ).size
+    size = min(size, _MAX_TEAM_SIZE) if gpu_choice.is_reassociable(_scan(kernel)) else 1
+    max_teams = threads.max_workgroup_size(target) // size
+    return TeamLayout(size, next_power_of_two(count(kernel.parallel_axes), max_teams), along_rows)
 
 
-def _launch(kernel: Kernel, teams: Teams, target: Target) -> Launch:
+def _launch(kernel: Kernel, teams: TeamLayout, target: Target) -> Launch:
     [variable], scan, rows = kernel.reduction_axes, _scan(kernel), count(kernel.parallel_axes)
-    batch = power_of_two(sizes.ceildiv(extent(variable), teams.size), _BATCH)
-    batch = batch if isinstance(extent(variable), int) else _BATCH
-    # A member joins `run` consecutive elements by itself.
-    run = batch if gpu_choice.is_regroupable(scan) else 1
-    # Neighbouring threads should touch neighbouring addresses, so runs pass through shared memory.
-    is_redealt = teams.adjacent and min(teams.size, run) > 1
+    per_thread = next_power_of_two(sizes.ceildiv(extent(variable), teams.size), _ITEMS_PER_THREAD)
+    per_thread = per_thread if isinstance(extent(variable), int) else _ITEMS_PER_THREAD
+    # Each thread scans this many consecutive elements serially.
+    serial = per_thread if gpu_choice.is_reassociable(scan) else 1
+    # Coalesced accesses are striped, so elements are rearranged in shared memory.
+    is_rearranged = teams.along_rows and min(teams.size, serial) > 1
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        member, join = (
-            Member(emitter, teams, target),
+        member, op = (
+            TeamMember(emitter, teams, target),
             functools.partial(combine, emitter, scan.kind),
         )
-        number = workgroup * teams.count + member.team
-        row = Point().within(kernel.parallel_axes, clamped(emitter, number, rows))
+        row_index = workgroup * teams.count + member.team
+        row = Point().within(kernel.parallel_axes, clamped(emitter, row_index, rows))
         length = row.resolve(extent(variable))
-        neutral = emitter.evaluate(unfolding.neutral(scan.kind, scan.dtype), Point())
+        identity = emitter.evaluate(unfolding.neutral(scan.kind, scan.dtype), Point())
         start = emitter.evaluate(scan.operands[1], row.at({}))
 
-        def step(counter: Size, state: State) -> State:
-            first = counter * batch * teams.size
-            places = [first + place for place in member.places(batch, in_runs=not is_redealt)]
-            # What lies beyond the end reaches no element before it.
-            points = [row.at({variable: clamped(emitter, place, length)}) for place in places]
-            threads.load_ahead(emitter, [scan.operands[0]], points)
-            own: State = [emitter.evaluate(scan.operands[0], point) for point in points]
-            own = member.redealt(own, into_runs=True) if is_redealt else own
-            [carry], joined = state, list[VectorValue]()
-            for begin in range(0, batch, run):
-                running = list(itertools.accumulate(own[begin : begin + run], join))
-                before, total = member.scan(running[-1], neutral, join)
-                before, carry = join(carry, before), join(carry, total)
-                joined += [join(before, x) for x in running]
-            results = member.redealt(joined, into_runs=False) if is_redealt else joined
-            for place, point, result in zip(places, points, results, strict=True):
+        def step(tile: Size, state: State) -> State:
+            first = tile * per_thread * teams.size
+            positions = [
+                first + position
+                for position in member.positions(per_thread, blocked=not is_rearranged)
+            ]
+            # Clamped elements past the end affect no earlier result.
+            points = [
+                row.at({variable: clamped(emitter, position, length)}) for position in positions
+            ]
+            threads.issue_loads(emitter, [scan.operands[0]], points)
+            items: State = [emitter.evaluate(scan.operands[0], point) for point in points]
+            items = member.rearranged(items, to_blocked=True) if is_rearranged else items
+            [carry], prefixes = state, list[VectorValue]()
+            for begin in range(0, per_thread, serial):
+                running = list(itertools.accumulate(items[begin : begin + serial], op))
+                before, total = member.scan(running[-1], identity, op)
+                before, carry = op(carry, before), op(carry, total)
+                prefixes += [op(before, x) for x in running]
+            results = member.rearranged(prefixes, to_blocked=False) if is_rearranged else prefixes
+            for position, point, result in zip(positions, points, results, strict=True):
                 point.known[scan] = result
-                threads.store_if(emitter, [rows - number, length - place], kernel.stores, point)
+                threads.store_if(
+                    emitter, [rows - row_index, length - position], kernel.stores, point
+                )
             return [carry]
 
-        # Teams exchange values in step, so one with a short row takes as many steps as the others.
-        longest = splitting.longest(extent(variable), kernel)
-        emitter.loops.for_loop(0, sizes.ceildiv(longest, batch * teams.size), [start], step)
+        # Exchanges span the workgroup, so a team with a short row takes as many steps as the
+        # others.
+        longest = splitting.max_extent(extent(variable), kernel)
+        emitter.loops.for_loop(0, sizes.ceildiv(longest, per_thread * teams.size), [start], step)
 
     return Launch.of(kernel, sizes.ceildiv(rows, teams.count), emit, teams.threads)

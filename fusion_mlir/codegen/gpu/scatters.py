@@ -1,4 +1,4 @@
-"""The scatter schedules: a thread takes the updates of a row in order, or just one, atomically."""
+"""The scatter schedules: one thread per row of updates in order, or per update with atomics."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
-# Up to this many updates in a row are quickest in order.
-_FEW = 16
+# Up to this many updates in a row are quickest in a serial loop.
+_MAX_SERIAL_UPDATES = 16
 
 
 def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
     kernel = nests.coalesce(kernel)
     [store], updates = kernel.stores, count(kernel.reduction_axes)
-    if not sizes.is_nonnegative(_FEW - updates):
+    if not sizes.is_nonnegative(_MAX_SERIAL_UPDATES - updates):
         if store.kind == "assign":
             return _last_wins(kernel, target)
         if gpu_choice.has_atomic(store, target):
@@ -41,28 +41,32 @@ def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
 
 
 def _last_wins(kernel: Kernel, target: Target) -> list[Launch]:
-    """The updates of each place vote for the last among them, which then writes."""
+    """Assignment in three launches, so that the last update of an element wins.
+
+    They clear a buffer of votes, take the atomic maximum of the update numbers there, and let only
+    that update write.
+    """
     [store] = kernel.stores
     assert store.condition is not None
     votes = MemRef("votes", INT32, store.target.buffer.size)
     vote, winner = (
         terms.load(votes, store.target.address, maybe_out_of_bounds=x) for x in (False, True)
     )
-    own = terms.Position(INT32, indices=(indices.position(kernel.reduction_axes),))
-    has_won = terms.apply("eq", winner, own, dtype=store.condition.dtype)
+    update_number = terms.Position(INT32, indices=(indices.position(kernel.reduction_axes),))
+    has_won = terms.apply("eq", winner, update_number, dtype=store.condition.dtype)
     rounds = [
         Store(vote, terms.constant(0, INT32), "assign", store.condition),
-        Store(vote, own, "max", store.condition),
+        Store(vote, update_number, "max", store.condition),
         Store(store.target, store.value, "assign", terms.apply("and", store.condition, has_won)),
     ]
     return [_in_parallel(kernel, each, target) for each in rounds]
 
 
 def _in_parallel(kernel: Kernel, store: Store, target: Target) -> Launch:
-    adjacent = gpu_choice.runs_along_rows(kernel)
+    along_rows = gpu_choice.coalesces_along_rows(kernel)
     nest = (
         kernel.parallel_axes + kernel.reduction_axes
-        if adjacent
+        if along_rows
         else kernel.reduction_axes + kernel.parallel_axes
     )
 
@@ -101,13 +105,15 @@ def _launch(
     target: Target,
 ) -> Launch:
     """A thread for each point of `nest`."""
-    size, points = threads.most_threads(target), count(nest)
+    size, points = threads.max_workgroup_size(target), count(nest)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        place = workgroup * size + threads.thread_number(emitter, size)
+        position = workgroup * size + threads.thread_id(emitter, size)
         emitter.loops.when_positive(
-            points - place,
-            lambda: visit(emitter, Point().within(nest, threads.clamped(emitter, place, points))),
+            points - position,
+            lambda: visit(
+                emitter, Point().within(nest, threads.clamped(emitter, position, points))
+            ),
         )
 
     return Launch.of(kernel, sizes.ceildiv(points, size), emit, size)

@@ -1,4 +1,4 @@
-"""Sends each kernel to the GPU schedule that was chosen for it."""
+"""Turns kernels into launches, each by the GPU schedule that was chosen for it."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import VULKAN_REACH, Target
 
-# A tile adds no more terms than this one after another, which bounds its rounding errors.
-_DEEPEST = 16384
-# A sum is cut into chunks of this depth where its tiles alone would leave the device idle.
-_SHALLOW = 1024
+# One accumulator adds at most this many terms, which bounds its rounding error.
+_MAX_DEPTH = 16384
+# The depth of a split-K chunk, used where the output tiles alone would leave the device idle.
+_SPLIT_K_DEPTH = 1024
 
 
 def launches(
@@ -40,15 +40,15 @@ def launches(
         if halves := gpu_choice.half_operands(online, target):
             return tensor_attention_launches(online, halves, target)
         launch = attention_launch(online, target)
-        _check_reach([*launch.reads, *launch.writes], [], target)
+        _check_index_range([*launch.reads, *launch.writes], [], target)
         return [launch]
     for kernel in kernels:
         loops = count(kernel.parallel_axes), count(kernel.reduction_axes)
-        _check_reach([*kernel.reads, *kernel.writes], loops, target)
+        _check_index_range([*kernel.reads, *kernel.writes], loops, target)
     return [launch for kernel in kernels for launch in _launches(kernel, target)]
 
 
-def _check_reach(buffers: Sequence[MemRef], loops: Sequence[Size], target: Target) -> None:
+def _check_index_range(buffers: Sequence[MemRef], loops: Sequence[Size], target: Target) -> None:
     if target.kind != "vulkan":
         return
     needs = {"bytes": [b.size * b.dtype.itemsize for b in buffers], "elements": loops}
@@ -66,7 +66,7 @@ def _launches(kernel: Kernel, target: Target) -> list[Launch]:
             return scan_launches(kernel, target)
         case "sort":
             return [sort_launch(kernel, target)]
-    if (contraction := gpu_choice.as_tiled(kernel, target)) is not None:
+    if (contraction := gpu_choice.as_tiled_contraction(kernel, target)) is not None:
         return _contraction_launches(kernel, contraction, target)
     return (
         reduction_launches(kernel, target)
@@ -75,21 +75,21 @@ def _launches(kernel: Kernel, target: Target) -> list[Launch]:
     )
 
 
-def _contraction_launches(kernel: Kernel, whole: Contraction, target: Target) -> list[Launch]:
+def _contraction_launches(kernel: Kernel, contraction: Contraction, target: Target) -> list[Launch]:
     depth = count(kernel.reduction_axes)
-    idle = sizes.is_less(4 * contractions.tile_count(whole, 64, 64), contractions.ENOUGH_TILES)
-    chunk = _SHALLOW if idle else _DEEPEST
-    if sizes.is_less(0, depth) and sizes.is_nonnegative(max(chunk, 2 * _SHALLOW) - depth):
-        return _tiled(whole, target)
-    partial, ending = splitting.split_reduction(
-        nests.merge(kernel, kernel.reduction_axes)[0], chunk
+    idle = sizes.is_less(
+        4 * contractions.tile_count(contraction, 64, 64), contractions.ENOUGH_TILES
     )
-    if (chunked := gpu_choice.as_tiled(partial, target)) is None:
+    chunk = _SPLIT_K_DEPTH if idle else _MAX_DEPTH
+    if sizes.is_less(0, depth) and sizes.is_nonnegative(max(chunk, 2 * _SPLIT_K_DEPTH) - depth):
+        return _tiled_launches(contraction, target)
+    partial, final = splitting.split_reduction(nests.merge(kernel, kernel.reduction_axes)[0], chunk)
+    if (chunked := gpu_choice.as_tiled_contraction(partial, target)) is None:
         return reduction_launches(kernel, target)
-    return [*_tiled(chunked, target), *reduction_launches(ending, target)]
+    return [*_tiled_launches(chunked, target), *reduction_launches(final, target)]
 
 
-def _tiled(contraction: Contraction, target: Target) -> list[Launch]:
+def _tiled_launches(contraction: Contraction, target: Target) -> list[Launch]:
     if tensor_cores.suits(contraction, target):
         return tensor_cores.tensor_core_launches(contraction, target)
     return [contractions.contraction_launch(contraction, target)]

@@ -1,7 +1,7 @@
-"""Attention on CUDA's tensor cores: each warp takes a strip of queries through all the keys.
+"""Attention on CUDA's tensor cores: each warp takes 16 queries through all the keys.
 
 A thread holds parts of two rows. The scores stay in its registers, where they become the left
-factor of the second product.
+operand of `P @ V`.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
-from fusion_mlir.codegen.gpu import attention, contractions, feeds, fragments, ptx, threads
-from fusion_mlir.codegen.gpu.feeds import Feed
-from fusion_mlir.codegen.gpu.fragments import LINE, LINE_BYTES, STEP, SwizzledTile
+from fusion_mlir.codegen.gpu import async_copies, attention, contractions, fragments, ptx, threads
+from fusion_mlir.codegen.gpu.async_copies import AsyncOperand
+from fusion_mlir.codegen.gpu.fragments import FRAGMENT, LINE, LINE_BYTES, SwizzledTile
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
@@ -30,30 +30,32 @@ from fusion_mlir.kernels.terms import Term
 from fusion_mlir.targets import Target
 
 _HEIGHT = 128
-_SCORES = LINE // 2  # Of a thread, for one slab of keys.
+_SCORES = LINE // 2  # Per thread, for one tile of keys.
 
 
 def tensor_attention_launches(
     online: OnlineAttention, halves: Sequence[Term], target: Target
 ) -> list[Launch]:
-    scoring = online.scoring
+    qk = online.qk
     axes = [
-        (scoring.row, online.depth),
-        (scoring.column, online.depth),
-        (online.mixing.column, scoring.column),
+        (qk.row, online.depth),
+        (qk.column, online.depth),
+        (online.pv.column, qk.column),
     ]
-    fed = [feeds.feed_for(x, scoring.batch, *pair) for x, pair in zip(halves, axes, strict=True)]
-    sides = [feed for _, feed in fed]
-    height = LINE if estimate(extent(scoring.row)) <= LINE else _HEIGHT
+    prepared = [
+        async_copies.async_operand(x, qk.batch, *pair) for x, pair in zip(halves, axes, strict=True)
+    ]
+    operands = [operand for _, operand in prepared]
+    height = LINE if estimate(extent(qk.row)) <= LINE else _HEIGHT
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         point, top = attention.locate_rows(online, height, workgroup)
         kind = _WgmmaAttention if target.architecture == "sm_90" else _MmaAttention
-        cores = kind(emitter, halves[0].dtype, threads.thread_number(emitter, 2 * height))
-        _Strip(emitter, online, cores, point, top, height).emit(*sides)
+        matmul = kind(emitter, halves[0].dtype, threads.thread_id(emitter, 2 * height))
+        _QueryBlock(emitter, online, matmul, point, top, height).emit(*operands)
 
-    maps = [map_launch(each, target) for kernels, _ in fed for each in kernels]
-    reads, writes = online.reads([feed.load for feed in sides]), online.mixing.kernel.writes
+    maps = [map_launch(each, target) for kernels, _ in prepared for each in kernels]
+    reads, writes = online.reads([operand.load for operand in operands]), online.pv.kernel.writes
     return [
         *maps,
         Launch(attention.workgroup_count(online, height), emit, reads, writes, 2 * height),
@@ -62,39 +64,39 @@ def tensor_attention_launches(
 
 @attrs.frozen
 class _MmaAttention:
-    """The two products by `mma.sync`."""
+    """`Q @ K^T` and `P @ V` by `mma.sync`."""
 
     emitter: KernelEmitter
     dtype: DType
     thread: Size
 
     def columns(self, features: int) -> int:
-        """How many are summed, for a result of this width."""
-        return -(-features // STEP) * STEP
+        """The accumulator's columns: `features`, rounded up to what the instruction needs."""
+        return -(-features // FRAGMENT) * FRAGMENT
 
-    def publish(self) -> None:
+    def sync_copies(self) -> None:
         threads.barrier(self.emitter)
 
-    def _add(self, sums: State, left: Sequence[ir.Value], right: SwizzledTile, layer: int) -> State:
+    def _add(self, sums: State, left: Sequence[ir.Value], right: SwizzledTile, k: int) -> State:
         lane, added = self.thread % ptx.WARP, list[VectorValue]()
         for first in range(0, len(sums), 8):
-            square = fragments.load_square(self.emitter, right, 2 * first, layer, lane)
-            added += fragments.multiply_squares(sums[first : first + 8], left, square, self.dtype)
+            fragment = fragments.load_fragment(self.emitter, right, 2 * first, k, lane)
+            added += fragments.mma(sums[first : first + 8], left, fragment, self.dtype)
         return added
 
-    def start_scores(
+    def start_qk(
         self, queries: Sequence[SwizzledTile], keys: Sequence[SwizzledTile], depth: int
     ) -> State:
         sums: State = [self.emitter.constant(0, FLOAT32, 1)] * _SCORES
-        top, lane = self.thread // ptx.WARP * STEP, self.thread % ptx.WARP
-        for part, layer in (divmod(first, LINE) for first in range(0, depth, STEP)):
-            left = fragments.load_square(self.emitter, queries[part], top, layer, lane)
-            sums = self._add(sums, left, keys[part], layer)
+        top, lane = self.thread // ptx.WARP * FRAGMENT, self.thread % ptx.WARP
+        for part, k in (divmod(first, LINE) for first in range(0, depth, FRAGMENT)):
+            left = fragments.load_fragment(self.emitter, queries[part], top, k, lane)
+            sums = self._add(sums, left, keys[part], k)
         return sums
 
-    def start_mix(self, sums: State, weights: Sequence[ir.Value], values: SwizzledTile) -> State:
-        for step in range(LINE // STEP):
-            sums = self._add(sums, weights[4 * step : 4 * step + 4], values, step * STEP)
+    def start_pv(self, sums: State, weights: Sequence[ir.Value], values: SwizzledTile) -> State:
+        for step in range(LINE // FRAGMENT):
+            sums = self._add(sums, weights[4 * step : 4 * step + 4], values, step * FRAGMENT)
         return sums
 
     def complete(self, sums: State) -> State:
@@ -102,148 +104,162 @@ class _MmaAttention:
 
 
 class _WgmmaAttention(_MmaAttention):
-    """The two products by `wgmma`."""
+    """`Q @ K^T` and `P @ V` by asynchronous `wgmma`."""
 
     def columns(self, features: int) -> int:
         return -(-features // LINE) * LINE
 
-    def publish(self) -> None:
+    def sync_copies(self) -> None:
         ptx.assembly("fence.proxy.async.shared::cta;")
         threads.barrier(self.emitter)
 
-    def start_scores(
+    def start_qk(
         self, queries: Sequence[SwizzledTile], keys: Sequence[SwizzledTile], depth: int
     ) -> State:
         sums: State = []
         top = self.thread // fragments.WARPGROUP * LINE
         for first, left, right in zip(range(0, depth, LINE), queries, keys, strict=True):
-            layers = min(LINE, depth - first)
-            sums = fragments.start_product(
-                self.emitter, sums or _SCORES, left, top, right, self.dtype, layers
+            tile_depth = min(LINE, depth - first)
+            sums = fragments.start_wgmma(
+                self.emitter, sums or _SCORES, left, top, right, self.dtype, tile_depth
             )
         return sums
 
-    def start_mix(self, sums: State, weights: Sequence[ir.Value], values: SwizzledTile) -> State:
-        return fragments.start_product(self.emitter, sums, weights, 0, values, self.dtype)
+    def start_pv(self, sums: State, weights: Sequence[ir.Value], values: SwizzledTile) -> State:
+        return fragments.start_wgmma(self.emitter, sums, weights, 0, values, self.dtype)
 
     def complete(self, sums: State) -> State:
-        return fragments.await_products(sums, 0)
+        return fragments.wait_for_wgmma(sums, 0)
 
 
 def _row_of(number: int) -> int:
-    """In which of a thread's two rows one of its sums lies."""
+    """Which of a thread's two rows holds the accumulator of this number."""
     return number // 2 % 2
 
 
-def _larger(x: VectorValue, y: VectorValue) -> VectorValue:
-    """A NaN need not become the peak: its own weight spoils the row."""
+def _max(x: VectorValue, y: VectorValue) -> VectorValue:
+    """Ignores NaN, which is safe: a NaN logit makes its row NaN through its own weight."""
     return ptx.instruction("max.f32 $0, $1, $2;", x, y)
 
 
-def _weight(logit: VectorValue, peak: VectorValue) -> VectorValue:
-    """The instruction's error is far below that of rounding the weight to 16 bits."""
-    return ptx.instruction("ex2.approx.ftz.f32 $0, $1;", (logit - peak) * math.log2(math.e))
+def _weight(logit: VectorValue, row_max: VectorValue) -> VectorValue:
+    """`exp(logit - row_max)`. The approximation errs far less than rounding to 16 bits."""
+    return ptx.instruction("ex2.approx.ftz.f32 $0, $1;", (logit - row_max) * math.log2(math.e))
 
 
 @attrs.frozen
-class _Strip:
+class _QueryBlock:
+    """One workgroup's `height` queries, from row `top` on."""
+
     emitter: KernelEmitter
     online: OnlineAttention
-    cores: _MmaAttention
+    matmul: _MmaAttention
     point: Point
     top: Size
     height: int
 
-    def _place(self, number: int) -> tuple[Size, Size]:
-        thread = self.cores.thread
-        row, column = fragments.place_of_sum(number, thread % ptx.WARP)
-        return self.top + thread // ptx.WARP * STEP + row, column
+    def _coordinates(self, number: int) -> tuple[Size, Size]:
+        thread = self.matmul.thread
+        row, column = fragments.accumulator_coordinates(number, thread % ptx.WARP)
+        return self.top + thread // ptx.WARP * FRAGMENT + row, column
 
-    def _across_row(self, x: VectorValue, join: threads.Join) -> VectorValue:
+    def _reduce_row(self, x: VectorValue, combine: threads.Combine) -> VectorValue:
+        """An all-reduce over the four threads that hold a row."""
         for distance in (1, 2):
-            x = join(x, ptx.shuffle(x, "bfly", self.emitter.constant(distance, INT32, 1), ptx.WARP))
+            x = combine(
+                x, ptx.shuffle(x, "bfly", self.emitter.constant(distance, INT32, 1), ptx.WARP)
+            )
         return x
 
-    def emit(self, query: Feed, key: Feed, value: Feed) -> None:
-        emitter, online, cores = self.emitter, self.online, self.cores
+    def emit(self, query: AsyncOperand, key: AsyncOperand, value: AsyncOperand) -> None:
+        emitter, online, matmul = self.emitter, self.online, self.matmul
         depth, features = online.head_sizes
-        layers, width = range(0, depth, LINE), -(-features // LINE) * LINE
-        query_bytes, key_bytes = (len(layers) * n * LINE_BYTES for n in (self.height, LINE))
+        k_starts, width = range(0, depth, LINE), -(-features // LINE) * LINE
+        query_bytes, key_bytes = (len(k_starts) * n * LINE_BYTES for n in (self.height, LINE))
         stage_bytes = key_bytes + width * LINE_BYTES
         stages = 3 if max(depth, features) <= LINE else 2
-        _, base = fragments.tile_space(emitter, query_bytes + stages * stage_bytes)
-        queries = [query.tile(base + layer * self.height * 2) for layer in layers]
+        _, base = fragments.allocate_tiles(emitter, query_bytes + stages * stage_bytes)
+        queries = [query.tile(base + k * self.height * 2) for k in k_starts]
 
-        def tiles(slab: Size) -> tuple[list[SwizzledTile], SwizzledTile]:
-            first = base + query_bytes + slab % stages * stage_bytes
-            return [key.tile(first + n * LINE_BYTES) for n in layers], value.tile(first + key_bytes)
+        def tiles(key_tile: Size) -> tuple[list[SwizzledTile], SwizzledTile]:
+            first = base + query_bytes + key_tile % stages * stage_bytes
+            keys = [key.tile(first + k * LINE_BYTES) for k in k_starts]
+            return keys, value.tile(first + key_bytes)
 
-        def fill(feed: Feed, tile: SwizzledTile, corner: tuple[Size, Size], length: int) -> None:
-            feed.copy(
-                emitter, self.point, tile.start, corner, length, cores.thread, 2 * self.height
+        def fill(
+            operand: AsyncOperand, tile: SwizzledTile, origin: tuple[Size, Size], length: int
+        ) -> None:
+            operand.copy(
+                emitter, self.point, tile.start, origin, length, matmul.thread, 2 * self.height
             )
 
-        def copy(slab: Size) -> None:
-            keys, values = tiles(slab)
-            for layer, tile in zip(layers, keys, strict=True):
-                fill(key, tile, (slab * LINE, layer), LINE)
-            fill(value, values, (0, slab * LINE), width)
-            feeds.end_copies()
+        def copy(key_tile: Size) -> None:
+            keys, values = tiles(key_tile)
+            for k, tile in zip(k_starts, keys, strict=True):
+                fill(key, tile, (key_tile * LINE, k), LINE)
+            fill(value, values, (0, key_tile * LINE), width)
+            async_copies.commit_copies()
 
-        def step(slab: Size, state: State) -> State:
-            keys, values = tiles(slab)
-            feeds.await_copies(stages - 2)
-            cores.publish()
-            scores = cores.start_scores(queries, keys, depth)
-            copy(slab + stages - 1)
-            return self._mix(state, self._logits(slab * LINE, cores.complete(scores)), values)
+        def step(key_tile: Size, state: State) -> State:
+            keys, values = tiles(key_tile)
+            async_copies.wait_for_copies(stages - 2)
+            matmul.sync_copies()
+            scores = matmul.start_qk(queries, keys, depth)
+            copy(key_tile + stages - 1)
+            return self._accumulate(
+                state, self._logits(key_tile * LINE, matmul.complete(scores)), values
+            )
 
-        for layer, tile in zip(layers, queries, strict=True):
-            fill(query, tile, (self.top, layer), self.height)
+        for k, tile in zip(k_starts, queries, strict=True):
+            fill(query, tile, (self.top, k), self.height)
         emitter.loops.for_each(0, stages - 1, copy)
-        start = [emitter.constant(online.softmax.least_peak, FLOAT32, 1)] * 2
-        start += [emitter.constant(0, FLOAT32, 1)] * (2 + cores.columns(features) // 2)
+        start = [emitter.constant(online.softmax.max_floor, FLOAT32, 1)] * 2
+        start += [emitter.constant(0, FLOAT32, 1)] * (2 + matmul.columns(features) // 2)
         state = emitter.loops.for_loop(
-            0, sizes.ceildiv(extent(online.scoring.column), LINE), start, step
+            0, sizes.ceildiv(extent(online.qk.column), LINE), start, step
         )
-        feeds.await_copies(0)
+        async_copies.wait_for_copies(0)
         self._finish(state[2:4], state[4 : 4 + -(-features // 8) * 4])
 
     def _logits(self, first: Size, scores: State) -> State:
-        emitter, scoring, found = self.emitter, self.online.scoring, []
-        places = (threads.clamped(emitter, self._place(n)[0], extent(scoring.row)) for n in (0, 2))
-        rows = [self.point.at({scoring.row: place}) for place in places]
+        emitter, qk, found = self.emitter, self.online.qk, []
+        positions = (
+            threads.clamped(emitter, self._coordinates(n)[0], extent(qk.row)) for n in (0, 2)
+        )
+        rows = [self.point.at({qk.row: position}) for position in positions]
         # 16-bit arithmetic takes two neighbours in one instruction.
-        width = 1 if sizes.exact_quotient(extent(scoring.column), 2) is None else 2
+        width = 1 if sizes.exact_quotient(extent(qk.column), 2) is None else 2
         for n in range(0, len(scores), width):
             run = scores[n] if width == 1 else fragments.paired(*scores[n : n + 2])
-            key = first + self._place(n)[1]
+            key = first + self._coordinates(n)[1]
             found += attention.logits(emitter, self.online, rows[_row_of(n)], key, run)
         return found
 
-    def _mix(self, state: State, logits: State, values: SwizzledTile) -> State:
-        """The state is the peak of each row, the thread's share of each total, and the sums."""
-        old_peaks, totals, sums = state[:2], state[2:4], state[4:]
+    def _accumulate(self, state: State, logits: State, values: SwizzledTile) -> State:
+        """One online-softmax update of two row maxima, two partial row sums, and the output."""
+        old_maxima, totals, sums = state[:2], state[2:4], state[4:]
 
         def by_row(numbers: State) -> list[State]:
             return [[x for n, x in enumerate(numbers) if _row_of(n) == row] for row in (0, 1)]
 
-        peaks = [
-            self._across_row(functools.reduce(_larger, row, old), _larger)
-            for row, old in zip(by_row(logits), old_peaks, strict=True)
+        maxima = [
+            self._reduce_row(functools.reduce(_max, row, old), _max)
+            for row, old in zip(by_row(logits), old_maxima, strict=True)
         ]
-        shrinks = list(map(_weight, old_peaks, peaks))
-        weights = [_weight(x, peaks[_row_of(n)]) for n, x in enumerate(logits)]
-        sums = [x * shrinks[_row_of(n)] for n, x in enumerate(sums)]
-        sums = self.cores.start_mix(sums, fragments.as_factor(weights, self.cores.dtype), values)
+        rescales = list(map(_weight, old_maxima, maxima))
+        weights = [_weight(x, maxima[_row_of(n)]) for n, x in enumerate(logits)]
+        sums = [x * rescales[_row_of(n)] for n, x in enumerate(sums)]
+        sums = self.matmul.start_pv(
+            sums, fragments.as_left_fragments(weights, self.matmul.dtype), values
+        )
         added = (functools.reduce(VectorValue.__add__, row) for row in by_row(weights))
-        totals = list(map(self.emitter.arithmetic.multiply_add, totals, shrinks, added))
-        return [*peaks, *totals, *self.cores.complete(sums)]
+        totals = list(map(self.emitter.arithmetic.multiply_add, totals, rescales, added))
+        return [*maxima, *totals, *self.matmul.complete(sums)]
 
     def _finish(self, totals: State, sums: State) -> None:
         emitter, online = self.emitter, self.online
-        whole = (self._across_row(total, VectorValue.__add__) for total in totals)
-        scales = [1 / attention.divisor(emitter, online, total) for total in whole]
+        whole = (self._reduce_row(total, VectorValue.__add__) for total in totals)
+        scales = [1 / attention.softmax_denominator(emitter, online, total) for total in whole]
         for n in range(0, len(sums), 2):
             pair = fragments.paired(*(x * scales[_row_of(n)] for x in sums[n : n + 2]))
-            contractions.finish_vector(emitter, online.mixing, self.point, *self._place(n), pair)
+            contractions.emit_epilogue(emitter, online.pv, self.point, *self._coordinates(n), pair)

@@ -1,4 +1,4 @@
-"""The contraction schedule for float16 and bfloat16 on CUDA, whose sums are float32."""
+"""The contraction schedule for float16 and bfloat16 on CUDA, with float32 accumulators."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
-from fusion_mlir.codegen.gpu import contractions, feeds, fragments, ptx, threads
-from fusion_mlir.codegen.gpu.feeds import Feed
-from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, LINE_BYTES, STEP, SwizzledTile
+from fusion_mlir.codegen.gpu import async_copies, contractions, fragments, ptx, threads
+from fusion_mlir.codegen.gpu.async_copies import AsyncOperand
+from fusion_mlir.codegen.gpu.fragments import CHUNK, FRAGMENT, LINE, LINE_BYTES, SwizzledTile
 from fusion_mlir.codegen.gpu.maps import map_launch
-from fusion_mlir.codegen.gpu.threads import Shared
+from fusion_mlir.codegen.gpu.threads import SharedArray
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
@@ -28,15 +28,15 @@ _PADDING = 8
 
 @attrs.frozen
 class _Pipeline:
-    """A tile's width; how many slabs shared memory holds, and how many of them are being copied."""
+    """A tile's width, the K tiles that shared memory holds, and how many are in flight."""
 
     width: int
     stages: int
-    ahead: int
+    prefetch_distance: int
 
     @property
     def workgroups_per_sm(self) -> int:
-        """How many workgroups share a multiprocessor."""
+        """How many workgroups should be resident on one multiprocessor."""
         return 2 if self.width <= 128 else 1
 
     @property
@@ -45,7 +45,7 @@ class _Pipeline:
 
 
 def _pipeline(contraction: Contraction, target: Target) -> _Pipeline:
-    """The first two leave room for a second workgroup, whose sums hide the other's epilogue."""
+    """Widths up to 128 leave room for a second workgroup, whose MMAs hide the epilogue."""
     columns = estimate(extent(contraction.column))
     tiles = estimate(contractions.tile_count(contraction, _HEIGHT, 128))
     if columns <= 64 or tiles < contractions.ENOUGH_TILES:
@@ -57,30 +57,35 @@ def _pipeline(contraction: Contraction, target: Target) -> _Pipeline:
 
 
 def suits(contraction: Contraction, target: Target) -> bool:
+    """Whether the contraction can run on tensor cores, and is large enough to gain."""
     lengths = extent(contraction.column), count(contraction.kernel.reduction_axes)
-    is_large = min(map(estimate, lengths)) >= STEP
-    return target.kind == "cuda" and is_large and feeds.half_factors(contraction) is not None
+    is_large = min(map(estimate, lengths)) >= FRAGMENT
+    return target.kind == "cuda" and is_large and async_copies.half_factors(contraction) is not None
 
 
 def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launch]:
     kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
     contraction = attrs.evolve(contraction, kernel=kernel)
-    factors = feeds.half_factors(contraction)
+    factors = async_copies.half_factors(contraction)
     assert factors is not None
-    left_maps, left = feeds.feed_for(factors[0], contraction.batch, contraction.row, depth)
-    right_maps, right = feeds.feed_for(factors[1], contraction.batch, contraction.column, depth)
+    left_maps, left = async_copies.async_operand(
+        factors[0], contraction.batch, contraction.row, depth
+    )
+    right_maps, right = async_copies.async_operand(
+        factors[1], contraction.batch, contraction.column, depth
+    )
     pipeline = _pipeline(contraction, target)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        thread = threads.thread_number(emitter, _THREADS)
+        thread = threads.thread_id(emitter, _THREADS)
         point, top, first = contractions.locate_tile(
             contraction, _HEIGHT, pipeline.width, workgroup
         )
         kind = _WgmmaMatmul if target.architecture == "sm_90" else _MmaMatmul
-        cores = kind(emitter, pipeline, factors[0].dtype, thread)
-        shared, base = fragments.tile_space(emitter, pipeline.stages * pipeline.stage_bytes)
-        sums = _sums(cores, base, point, (left, right), (top, first))
-        _finish(cores, shared, contraction, point, (top, first), sums)
+        matmul = kind(emitter, pipeline, factors[0].dtype, thread)
+        shared, base = fragments.allocate_tiles(emitter, pipeline.stages * pipeline.stage_bytes)
+        sums = _main_loop(matmul, base, point, (left, right), (top, first))
+        _epilogue(matmul, shared, contraction, point, (top, first), sums)
 
     epilogue = kernel.rewritten(replaced={contraction.reduction: terms.constant(0, FLOAT32)})
     reads = [*dict.fromkeys([left.load.buffer, right.load.buffer, *epilogue.reads])]
@@ -94,43 +99,49 @@ def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launc
 
 @attrs.frozen
 class _MmaMatmul:
-    """`mma.sync`: each warp sums two strips of 16 rows, across half of the tile."""
+    """The tile product by `mma.sync`: each warp takes 32 rows and half of the columns.
+
+    The main loop calls `sync_copies`, `start` and `complete` for each K tile, and `drain` at the
+    end.
+    """
 
     emitter: KernelEmitter
     pipeline: _Pipeline
     dtype: DType
     thread: Size
 
-    def _strips(self) -> tuple[list[Size], Size, int]:
-        """The first row of each of the warp's strips, their first column, and their width."""
+    def _warp_rows(self) -> tuple[list[Size], Size, int]:
+        """The first row of each of the warp's fragments, its first column, and its width."""
         warp, width = self.thread // ptx.WARP, self.pipeline.width // 2
-        return [warp // 2 * 32, warp // 2 * 32 + STEP], warp % 2 * width, width
+        return [warp // 2 * 32, warp // 2 * 32 + FRAGMENT], warp % 2 * width, width
 
-    def places(self) -> list[tuple[Size, Size]]:
-        """The row and column in the tile of each of the thread's sums."""
-        tops, left, width = self._strips()
-        within = [fragments.place_of_sum(n, self.thread % ptx.WARP) for n in range(width // 2)]
+    def coordinates(self) -> list[tuple[Size, Size]]:
+        """The row and column in the tile of each of the thread's accumulators."""
+        tops, left, width = self._warp_rows()
+        within = [
+            fragments.accumulator_coordinates(n, self.thread % ptx.WARP) for n in range(width // 2)
+        ]
         return [(top + row, left + column) for top in tops for row, column in within]
 
-    def publish(self) -> None:
+    def sync_copies(self) -> None:
         threads.barrier(self.emitter)
 
     def start(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         return sums
 
     def complete(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
-        (tops, first, width), lane = self._strips(), self.thread % ptx.WARP
-        for layer in range(0, LINE, STEP):
-            rows = [fragments.load_square(self.emitter, left, top, layer, lane) for top in tops]
-            starts = range(0, width, STEP)
+        (tops, first, width), lane = self._warp_rows(), self.thread % ptx.WARP
+        for k in range(0, LINE, FRAGMENT):
+            rows = [fragments.load_fragment(self.emitter, left, top, k, lane) for top in tops]
+            starts = range(0, width, FRAGMENT)
             columns = [
-                fragments.load_square(self.emitter, right, first + n, layer, lane) for n in starts
+                fragments.load_fragment(self.emitter, right, first + n, k, lane) for n in starts
             ]
-            squares = enumerate((a, b) for a in rows for b in columns)
+            pairs = enumerate((a, b) for a in rows for b in columns)
             sums = [
                 x
-                for n, pair in squares
-                for x in fragments.multiply_squares(sums[8 * n : 8 * n + 8], *pair, self.dtype)
+                for n, pair in pairs
+                for x in fragments.mma(sums[8 * n : 8 * n + 8], *pair, self.dtype)
             ]
         return sums
 
@@ -139,84 +150,95 @@ class _MmaMatmul:
 
 
 class _WgmmaMatmul(_MmaMatmul):
-    """`wgmma`: four warps together sum a strip each, across the tile, while they go on copying."""
+    """The tile product by asynchronous `wgmma`: each warp takes 16 rows and all columns."""
 
-    def _strips(self) -> tuple[list[Size], Size, int]:
-        return [self.thread // ptx.WARP * STEP], 0, self.pipeline.width
+    def _warp_rows(self) -> tuple[list[Size], Size, int]:
+        return [self.thread // ptx.WARP * FRAGMENT], 0, self.pipeline.width
 
-    def publish(self) -> None:
+    def sync_copies(self) -> None:
         ptx.assembly("fence.proxy.async.shared::cta;")
         threads.barrier(self.emitter)
 
     def start(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         top = self.thread // fragments.WARPGROUP * LINE
-        return fragments.start_product(self.emitter, sums, left, top, right, self.dtype)
+        return fragments.start_wgmma(self.emitter, sums, left, top, right, self.dtype)
 
     def complete(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
-        return fragments.await_products(sums, self.pipeline.stages - self.pipeline.ahead - 1)
+        return fragments.wait_for_wgmma(
+            sums, self.pipeline.stages - self.pipeline.prefetch_distance - 1
+        )
 
     def drain(self, sums: State) -> State:
-        return fragments.await_products(sums, 0)
+        return fragments.wait_for_wgmma(sums, 0)
 
 
-def _sums(
-    cores: _MmaMatmul, base: Size, point: Point, sides: Sequence[Feed], corner: Sequence[Size]
+def _main_loop(
+    matmul: _MmaMatmul,
+    base: Size,
+    point: Point,
+    operands: Sequence[AsyncOperand],
+    origin: Sequence[Size],
 ) -> State:
-    emitter, pipeline = cores.emitter, cores.pipeline
+    emitter, pipeline = matmul.emitter, matmul.pipeline
 
-    def starts(slab: Size) -> tuple[Size, Size]:
-        first = base + slab % pipeline.stages * pipeline.stage_bytes
+    def starts(k_tile: Size) -> tuple[Size, Size]:
+        first = base + k_tile % pipeline.stages * pipeline.stage_bytes
         return first, first + _HEIGHT * LINE_BYTES
 
-    def copy(slab: Size) -> None:
-        parts = zip(sides, starts(slab), corner, (_HEIGHT, pipeline.width), strict=True)
-        for feed, start, first, length in parts:
-            feed.copy(emitter, point, start, (first, slab * LINE), length, cores.thread, _THREADS)
-        feeds.end_copies()
+    def copy(k_tile: Size) -> None:
+        parts = zip(operands, starts(k_tile), origin, (_HEIGHT, pipeline.width), strict=True)
+        for operand, start, first, length in parts:
+            operand.copy(
+                emitter, point, start, (first, k_tile * LINE), length, matmul.thread, _THREADS
+            )
+        async_copies.commit_copies()
 
-    def step(slab: Size, sums: State) -> State:
-        tiles = [feed.tile(start) for feed, start in zip(sides, starts(slab), strict=True)]
-        feeds.await_copies(pipeline.ahead - 1)
-        cores.publish()
-        sums = cores.start(sums, *tiles)
-        copy(slab + pipeline.ahead)
-        return cores.complete(sums, *tiles)
+    def step(k_tile: Size, sums: State) -> State:
+        tiles = [
+            operand.tile(start) for operand, start in zip(operands, starts(k_tile), strict=True)
+        ]
+        async_copies.wait_for_copies(pipeline.prefetch_distance - 1)
+        matmul.sync_copies()
+        sums = matmul.start(sums, *tiles)
+        copy(k_tile + pipeline.prefetch_distance)
+        return matmul.complete(sums, *tiles)
 
-    emitter.loops.for_each(0, pipeline.ahead, copy)
-    slabs = sizes.ceildiv(point.resolve(extent(sides[0].depth)), LINE)
-    zeros = [emitter.constant(0, FLOAT32, 1)] * len(cores.places())
-    return cores.drain(emitter.loops.for_loop(0, slabs, zeros, step))
+    emitter.loops.for_each(0, pipeline.prefetch_distance, copy)
+    k_tiles = sizes.ceildiv(point.resolve(extent(operands[0].depth)), LINE)
+    zeros = [emitter.constant(0, FLOAT32, 1)] * len(matmul.coordinates())
+    return matmul.drain(emitter.loops.for_loop(0, k_tiles, zeros, step))
 
 
-def _finish(
-    cores: _MmaMatmul,
-    shared: Shared,
+def _epilogue(
+    matmul: _MmaMatmul,
+    shared: SharedArray,
     contraction: Contraction,
     point: Point,
-    corner: tuple[Size, Size],
+    origin: tuple[Size, Size],
     sums: State,
 ) -> None:
-    """The sums go through shared memory, so that the epilogue runs on whole vectors."""
-    emitter, width = cores.emitter, cores.pipeline.width
+    """Passes the accumulators through shared memory, so the epilogue runs on whole vectors."""
+    emitter, width = matmul.emitter, matmul.pipeline.width
     stride = width + _PADDING
-    feeds.await_copies(0)
+    async_copies.wait_for_copies(0)
     threads.barrier(emitter)
-    for (row, column), x, y in zip(cores.places()[::2], sums[::2], sums[1::2], strict=True):
-        shared.put(row * stride + column, fragments.paired(x, y))
+    for (row, column), x, y in zip(matmul.coordinates()[::2], sums[::2], sums[1::2], strict=True):
+        shared.store(row * stride + column, fragments.paired(x, y))
     threads.barrier(emitter)
 
-    # Unaligned vectors are stored lane by lane, and then neighbours should be in the same row.
+    # Unaligned vectors are stored lane by lane, so they run down a column and consecutive threads
+    # coalesce along the row.
     is_along_row = _stores_whole_chunks(contraction)
     per_row = width // CHUNK if is_along_row else width
 
-    def finish(turn: Size) -> None:
-        number = turn * _THREADS + cores.thread
+    def finish(iteration: Size) -> None:
+        number = iteration * _THREADS + matmul.thread
         row, column = number // per_row, number % per_row
         row, column = (row, column * CHUNK) if is_along_row else (row * CHUNK, column)
-        found = shared.get(row * stride + column, CHUNK, 1 if is_along_row else stride)
-        place = corner[0] + row, corner[1] + column
-        contractions.finish_vector(
-            emitter, contraction, point, *place, found, down=not is_along_row
+        found = shared.load(row * stride + column, CHUNK, 1 if is_along_row else stride)
+        position = origin[0] + row, origin[1] + column
+        contractions.emit_epilogue(
+            emitter, contraction, point, *position, found, down=not is_along_row
         )
 
     emitter.loops.for_each(0, _HEIGHT * width // (_THREADS * CHUNK), finish)
@@ -224,4 +246,4 @@ def _finish(
 
 def _stores_whole_chunks(contraction: Contraction) -> bool:
     targets = [store.target for store in contraction.kernel.stores]
-    return all(feeds.is_in_chunks(target, contraction.column) for target in targets)
+    return all(async_copies.is_chunk_aligned(target, contraction.column) for target in targets)

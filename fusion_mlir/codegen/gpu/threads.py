@@ -1,4 +1,4 @@
-"""The threads of a workgroup: how they divide work, and how they pass values to each other."""
+"""How the threads of a workgroup divide work and exchange values."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from iree.compiler.dialects import gpu, llvm
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import ptx
-from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, gpu_memory, is_aligned_run
+from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, gpu_memory, is_aligned_vector
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes, sizes
@@ -24,66 +24,66 @@ from fusion_mlir.kernels.kernel import Store
 from fusion_mlir.kernels.terms import Load, MemRef, Term
 from fusion_mlir.targets import Target
 
-Join: TypeAlias = Callable[[VectorValue, VectorValue], VectorValue]
+Combine: TypeAlias = Callable[[VectorValue, VectorValue], VectorValue]
 Merge: TypeAlias = Callable[[State, State], State]
 
-# How many partners a thread reads in one exchange through shared memory.
+# How many threads' values a thread reads in one exchange through shared memory.
 _FAN_IN = 8
 
 
-def most_threads(target: Target) -> int:
-    """Vulkan promises no more than this, and CUDA gains nothing from more."""
+def max_workgroup_size(target: Target) -> int:
+    """Vulkan guarantees no more threads than this, and CUDA gains nothing from more."""
     return 256 if target.kind == "cuda" else 128
 
 
-def shared_bytes(target: Target) -> int:
-    """What a workgroup may share on every device of the target's kind."""
+def max_shared_bytes(target: Target) -> int:
+    """The shared memory that a workgroup has on every device of the target's kind."""
     return (48 if target.kind == "cuda" else 16) << 10
 
 
-def power_of_two(size: Size, most: int) -> int:
-    """The first power of two that reaches `size`, but no more than `most`."""
-    return min(most, 1 << (max(estimate(size), 1) - 1).bit_length())
+def next_power_of_two(size: Size, limit: int) -> int:
+    """`size`, or its estimate, rounded up to a power of two and capped at `limit`."""
+    return min(limit, 1 << (max(estimate(size), 1) - 1).bit_length())
 
 
 def access_width(roots: Iterable[Term], variable: Symbol, target: Target) -> int:
-    """How many elements along `variable` a thread takes at once: more than one if that aligns."""
-    everything = [term for term in terms.walk(roots) if variable in term.variables]
-    accesses = [term for term in everything if isinstance(term, Load)]
+    """A thread's vector width along `variable`: 1 unless all large accesses are aligned."""
+    varying = [term for term in terms.walk(roots) if variable in term.variables]
+    accesses = [term for term in varying if isinstance(term, Load)]
     # IREE's SPIR-V is invalid where it takes a vector from a buffer of scalars.
     if target.kind != "cuda" or not accesses:
         return 1
-    width = ACCESS_BYTES // max(2, *(each.dtype.itemsize for each in accesses))
-    moved = {variable: Symbol("#vector").expr * width + vectors.lane(width)}
-    largest = max(estimate(each.buffer.size) for each in accesses)
+    width = ACCESS_BYTES // max(2, *(load.dtype.itemsize for load in accesses))
+    vectorised = {variable: Symbol("#vector").expr * width + vectors.lane(width)}
+    largest = max(estimate(load.buffer.size) for load in accesses)
 
-    def suits(access: Load) -> bool:
-        address = sizes.substitute(access.address, moved)
+    def allows_vector(access: Load) -> bool:
+        address = sizes.substitute(access.address, vectorised)
         is_cached = 16 * estimate(access.buffer.size) <= largest
         is_direct = all(variable not in lookup.term.variables for lookup in access.lookups)
-        return is_cached or (is_direct and is_aligned_run(address, width))
+        return is_cached or (is_direct and is_aligned_vector(address, width))
 
-    return width if all(map(suits, accesses)) else 1
+    return width if all(map(allows_vector, accesses)) else 1
 
 
 def exact_width(roots: Iterable[Term], variable: Symbol, target: Target) -> int:
-    """`access_width`, if that leaves nothing over."""
+    """`access_width` if it divides the extent of `variable`, else 1."""
     width = access_width(roots, variable, target)
     return width if sizes.exact_quotient(extent(variable), width) is not None else 1
 
 
 def clamped(emitter: KernelEmitter, position: Size, count: Size) -> Size:
-    """`position`, or if that is too far the last of `count`, which must be positive.
+    """`min(position, count - 1)`, for a positive `count`.
 
-    A spare thread repeats another's loads, so that no branch stands between loads.
+    An out-of-range thread repeats another's loads, so that loads need no branch.
     """
     if sizes.is_less(position, count):
         return position
     return emitter.loops.name(emitter.loops.index(sizes.minimum(position, count - 1)), count)
 
 
-def load_ahead(emitter: KernelEmitter, roots: Iterable[Term], points: Sequence[Point]) -> None:
-    """Starts the loads of all points before any is used, so that their waits overlap."""
+def issue_loads(emitter: KernelEmitter, roots: Iterable[Term], points: Sequence[Point]) -> None:
+    """Emits the loads of all points before any use, so that their latencies overlap."""
     loads = [term for term in terms.walk(roots, points[0].known) if isinstance(term, Load)]
     for load in loads:
         for point in points:
@@ -91,9 +91,9 @@ def load_ahead(emitter: KernelEmitter, roots: Iterable[Term], points: Sequence[P
 
 
 def store_if(
-    emitter: KernelEmitter, margins: Sequence[Size], stores: Sequence[Store], point: Point
+    emitter: KernelEmitter, remaining: Sequence[Size], stores: Sequence[Store], point: Point
 ) -> None:
-    """Stores where all `margins` are positive. The values are computed in any case."""
+    """Stores only where all of `remaining` are positive. Values are computed unconditionally."""
     values = [emitter.evaluate(store.value, point) for store in stores]
 
     def write() -> None:
@@ -101,10 +101,10 @@ def store_if(
             emitter.write(store.target, value, point)
 
     if stores:
-        emitter.loops.when_positive(functools.reduce(sizes.minimum, margins), write)
+        emitter.loops.when_positive(functools.reduce(sizes.minimum, remaining), write)
 
 
-def apart(x: VectorValue) -> list[VectorValue]:
+def unpack_lanes(x: VectorValue) -> list[VectorValue]:
     return [x] if x.width == 1 else [vectors.shuffle(x, x, [lane]) for lane in range(x.width)]
 
 
@@ -116,57 +116,59 @@ def barrier(emitter: KernelEmitter) -> None:
         llvm.call_intrinsic(None, "llvm.nvvm.barrier.cta.sync.aligned.all", [number], [], [])
 
 
-def thread_number(emitter: KernelEmitter, count: int) -> Size:
+def thread_id(emitter: KernelEmitter, count: int) -> Size:
     return 0 if count == 1 else emitter.loops.name(gpu.thread_id(gpu.Dimension.x), count)
 
 
-def carrier(dtype: DType) -> DType:
-    """The type, of 4 bytes or more, in which a value goes from thread to thread."""
+def exchange_dtype(dtype: DType) -> DType:
+    """The type, of 4 bytes or more, in which threads exchange a value of `dtype`."""
     if dtype.itemsize >= 4:
         return dtype
     return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtypes.INT32
 
 
-def carried(x: VectorValue, dtype: DType) -> VectorValue:
-    """`x` as its carrier, or a carrier as the `dtype` that it stands for."""
+def exchange_cast(x: VectorValue, dtype: DType) -> VectorValue:
+    """Converts to an exchange type, or back from one."""
     return x.differs(0) if dtype == dtypes.BOOL else x.convert(dtype)
 
 
 @attrs.frozen
-class Shared:
-    """An array that the threads of a workgroup share."""
+class SharedArray:
+    """An array in shared memory, stored in the exchange type of `dtype`."""
 
     emitter: KernelEmitter
     dtype: DType
     buffer: MemRef
 
     @staticmethod
-    def of(emitter: KernelEmitter, dtype: DType, size: int) -> Shared:
-        return Shared(emitter, dtype, emitter.memory.allocate("shared", carrier(dtype), size))
+    def allocate(emitter: KernelEmitter, dtype: DType, size: int) -> SharedArray:
+        return SharedArray(
+            emitter, dtype, emitter.memory.allocate("shared", exchange_dtype(dtype), size)
+        )
 
-    def get(self, address: Size, width: int = 1, step: int = 1) -> VectorValue:
-        memory, run = gpu_memory(self.emitter.memory), address + vectors.lane(width) * step
-        if width > 1 and is_aligned_run(run, width):
+    def load(self, address: Size, width: int = 1, stride: int = 1) -> VectorValue:
+        memory, addresses = gpu_memory(self.emitter.memory), address + vectors.lane(width) * stride
+        if width > 1 and is_aligned_vector(addresses, width):
             found = memory.load_shared(self.buffer, address, width)
         else:
-            found = memory.load(self.buffer, run, width)
-        return carried(found, self.dtype)
+            found = memory.load(self.buffer, addresses, width)
+        return exchange_cast(found, self.dtype)
 
-    def put(self, address: Size, x: VectorValue) -> None:
-        value = carried(x, self.buffer.dtype)
+    def store(self, address: Size, x: VectorValue) -> None:
+        value = exchange_cast(x, self.buffer.dtype)
         self.emitter.memory.store(self.buffer, address + vectors.lane(x.width), value, x.width)
 
 
 @attrs.frozen
-class Teams:
-    """A workgroup as `count` teams of `size` threads, each team with a row of its own.
+class TeamLayout:
+    """Divides a workgroup into `count` teams of `size` threads. A team works on one row.
 
-    Neighbouring threads are in the same team if `adjacent`, and else in neighbouring teams.
+    Consecutive threads are in the same team if `along_rows`, and otherwise in consecutive teams.
     """
 
     size: int
     count: int
-    adjacent: bool
+    along_rows: bool
 
     @property
     def threads(self) -> int:
@@ -174,96 +176,102 @@ class Teams:
 
     @property
     def stride(self) -> int:
-        return 1 if self.adjacent else self.count
+        """The difference in thread id between consecutive members of a team."""
+        return 1 if self.along_rows else self.count
 
 
-class Member:
-    """One thread's view of its team. All threads of the workgroup must make the same exchanges."""
+class TeamMember:
+    """One thread's collective operations on its team. The whole workgroup must call each."""
 
-    def __init__(self, emitter: KernelEmitter, teams: Teams, target: Target) -> None:
+    def __init__(self, emitter: KernelEmitter, teams: TeamLayout, target: Target) -> None:
         self._emitter, self._teams = emitter, teams
-        self._thread = thread_number(emitter, teams.threads)
+        self._thread = thread_id(emitter, teams.threads)
         self._warp = min(ptx.WARP, teams.threads) if target.kind == "cuda" else 1
-        self._slots: dict[tuple[DType, int], Shared] = {}
-        self._runs: Shared | None = None
+        self._slots: dict[tuple[DType, int], SharedArray] = {}
+        self._rearrange_buffer: SharedArray | None = None
         self.rank = self._thread // teams.stride % teams.size
-        self.team = self._thread // teams.size if teams.adjacent else self._thread % teams.count
+        self.team = self._thread // teams.size if teams.along_rows else self._thread % teams.count
 
-    def _publish(self, state: State) -> Callable[[Size], State]:
-        """Offers `state` to the workgroup, and gives a way to read that of any thread."""
+    def _share(self, state: State) -> Callable[[Size], State]:
+        """Writes `state` to shared memory. Returns a function that reads any thread's state."""
         slots = []
         for number, x in enumerate(state):
-            if (key := (carrier(x.dtype), number)) not in self._slots:
-                self._slots[key] = Shared.of(self._emitter, key[0], self._teams.threads)
+            if (key := (exchange_dtype(x.dtype), number)) not in self._slots:
+                self._slots[key] = SharedArray.allocate(self._emitter, key[0], self._teams.threads)
             slots.append(attrs.evolve(self._slots[key], dtype=x.dtype))
-        barrier(self._emitter)  # The last exchange may still be read.
+        barrier(self._emitter)  # Other threads may still be reading the previous exchange.
         for slot, x in zip(slots, state, strict=True):
-            slot.put(self._thread, x)
+            slot.store(self._thread, x)
         barrier(self._emitter)
-        return lambda thread: [slot.get(thread) for slot in slots]
+        return lambda thread: [slot.load(thread) for slot in slots]
 
     def _shuffled(self, x: VectorValue, mode: str, operand: Size) -> VectorValue:
         word = self._emitter.indices.integers(operand, 1, dtypes.INT32)
-        moved = ptx.shuffle(carried(x, carrier(x.dtype)), mode, word, self._warp)
-        return carried(moved, x.dtype)
+        moved = ptx.shuffle(exchange_cast(x, exchange_dtype(x.dtype)), mode, word, self._warp)
+        return exchange_cast(moved, x.dtype)
 
     def reduce(self, state: State, merge: Merge) -> State:
-        """Gives every member the merged state of all."""
+        """An all-reduce: warp shuffles as far as they reach, then shared memory."""
         step, end = self._teams.stride, self._teams.stride * self._teams.size
         while step < min(end, self._warp):
             state = merge(state, [self._shuffled(x, "bfly", step) for x in state])
             step *= 2
         while step < end:
-            fan, read = min(_FAN_IN, end // step), self._publish(state)
+            fan, read = min(_FAN_IN, end // step), self._share(state)
             first = self._thread - self._thread // step % fan * step
             state = functools.reduce(merge, (read(first + n * step) for n in range(fan)))
             step *= fan
         return state
 
-    def places(self, count: int, *, in_runs: bool) -> list[Size]:
-        """Its `count` of the team's elements: a run of them, or one for each member in turn."""
+    def positions(self, count: int, *, blocked: bool) -> list[Size]:
+        """This member's `count` elements: consecutive if `blocked`, else striped over the team."""
         size, rank = self._teams.size, self.rank
-        return [rank * count + n if in_runs else n * size + rank for n in range(count)]
+        return [rank * count + n if blocked else n * size + rank for n in range(count)]
 
-    def redealt(self, values: State, *, into_runs: bool) -> State:
-        """The team's elements, from one for each member in turn to a run for each, or back.
+    def rearranged(self, values: State, *, to_blocked: bool) -> State:
+        """Converts the team's elements from the striped arrangement to the blocked one, or back.
 
-        The two directions must alternate. A member then writes only where it last read, which
-        needs no barrier.
+        The two directions must alternate. A member then writes only where it last read, which needs
+        no barrier.
         """
-        teams, run, dtype = self._teams, len(values), values[0].dtype
-        if self._runs is None:
-            self._runs = Shared.of(self._emitter, dtype, teams.threads * (run + 1))
-        first = self.team * teams.size * (run + 1)
-        # The gap after each run keeps the members in different banks.
+        teams, count, dtype = self._teams, len(values), values[0].dtype
+        if self._rearrange_buffer is None:
+            self._rearrange_buffer = SharedArray.allocate(
+                self._emitter, dtype, teams.threads * (count + 1)
+            )
+        first = self.team * teams.size * (count + 1)
+        # One element of padding after each block avoids bank conflicts.
         old, new = (
-            [first + place + place // run for place in self.places(run, in_runs=in_runs)]
-            for in_runs in (not into_runs, into_runs)
+            [
+                first + position + position // count
+                for position in self.positions(count, blocked=blocked)
+            ]
+            for blocked in (not to_blocked, to_blocked)
         )
         for slot, x in zip(old, values, strict=True):
-            self._runs.put(slot, x)
+            self._rearrange_buffer.store(slot, x)
         barrier(self._emitter)
-        return [self._runs.get(slot) for slot in new]
+        return [self._rearrange_buffer.load(slot) for slot in new]
 
     def _from_rank(self, x: VectorValue, rank: Size) -> VectorValue:
         teams = self._teams
         thread = self._thread + (rank - self.rank) * teams.stride
         if teams.stride * teams.size <= self._warp:
             return self._shuffled(x, "idx", thread)
-        return self._publish([x])(thread)[0]
+        return self._share([x])(thread)[0]
 
     def scan(
-        self, x: VectorValue, neutral: VectorValue, join: Join
+        self, x: VectorValue, identity: VectorValue, combine: Combine
     ) -> tuple[VectorValue, VectorValue]:
-        """The join of `x` over the members before this one, and over all members."""
+        """The exclusive prefix of `x` over the team's members, and the team's total."""
 
         def earlier(x: VectorValue, distance: int) -> VectorValue:
             exists = self._emitter.indices.nonnegative(self.rank - distance, 1)
             found = self._from_rank(x, sizes.maximum(self.rank - distance, 0))
-            return lanes.select(exists, found, neutral)
+            return lanes.select(exists, found, identity)
 
         if (size := self._teams.size) == 1:
-            return neutral, x
+            return identity, x
         for level in range(size.bit_length() - 1):
-            x = join(earlier(x, 1 << level), x)
+            x = combine(earlier(x, 1 << level), x)
         return earlier(x, 1), self._from_rank(x, size - 1)

@@ -12,7 +12,7 @@ from fusion_mlir.codegen import grid, lanes
 from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu.memory import GpuMemory
-from fusion_mlir.codegen.gpu.strictness import make_strict
+from fusion_mlir.codegen.gpu.strict_math import make_strict
 from fusion_mlir.codegen.host import entry
 from fusion_mlir.codegen.host.entry import create
 from fusion_mlir.codegen.host.frames import Frame

@@ -13,7 +13,7 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.portable import structured
 from fusion_mlir.codegen.portable.regions import is_static
 from fusion_mlir.codegen.portable.structured import Structured
-from fusion_mlir.codegen.portable.sweeps import LONGEST_LOOP, Sweep, storing
+from fusion_mlir.codegen.portable.sweeps import MAX_LOOP_TRIPS, Sweep, storing
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import nests, splitting
@@ -106,8 +106,8 @@ def _structured(kernel: Kernel) -> list[Sweep | Structured]:
         return [Structured(kernel)]
     [reduction] = kernel.reductions
     store, total = scratch("totals", reduction, kernel.parallel_axes)
-    ending = kernel.rewritten(replaced={reduction: total}, reduction_axes=())
-    return [Structured(attrs.evolve(kernel, stores=(store,))), *maps(ending)]
+    final = kernel.rewritten(replaced={reduction: total}, reduction_axes=())
+    return [Structured(attrs.evolve(kernel, stores=(store,))), *maps(final)]
 
 
 def _in_blocks(kernel: Kernel, most: int) -> tuple[Kernel, Kernel] | None:
@@ -118,18 +118,18 @@ def _in_blocks(kernel: Kernel, most: int) -> tuple[Kernel, Kernel] | None:
     block = next((block for block in range(most, most // 4, -1) if length % block == 0), None)
     if block is None:
         return None
-    partial, ending = splitting.split_reduction(kernel, block, padded=True)
-    return (partial, ending) if structured.fits(partial) else None
+    partial, final = splitting.split_reduction(kernel, block, padded=True)
+    return (partial, final) if structured.fits(partial) else None
 
 
 def _looped(kernel: Kernel) -> list[Sweep | Structured]:
     """A thread for each row, or first one for each chunk of a row, where rows are long or few."""
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     length = extent(variable)
-    longest = LONGEST_LOOP if estimate(count(kernel.parallel_axes)) >= _MANY_ROWS else 4 * _CHUNK
+    longest = MAX_LOOP_TRIPS if estimate(count(kernel.parallel_axes)) >= _MANY_ROWS else 4 * _CHUNK
     if sizes.is_nonnegative(longest - length):
         return [*_loop(kernel)]
-    chunk = sizes.maximum(sizes.ceildiv(length, LONGEST_LOOP), longest // 4)
+    chunk = sizes.maximum(sizes.ceildiv(length, MAX_LOOP_TRIPS), longest // 4)
     return [sweep for half in splitting.split_reduction(kernel, chunk) for sweep in _loop(half)]
 
 
@@ -139,10 +139,10 @@ def _loop(kernel: Kernel) -> list[Sweep]:
     def compute(emitter: KernelEmitter, point: Point) -> list[VectorValue]:
         length = point.resolve(extent(variable))
         compensated = not sizes.is_nonnegative(_BLOCK - length)
-        combiners = Combiners(emitter, kernel.reductions, 1, in_blocks=compensated)
+        combiners = Combiners(emitter, kernel.reductions, 1, compensated=compensated)
 
         def step(place: Size, state: State) -> State:
-            stepped = combiners.step(state, point.at({variable: place}), only_active=False)
+            stepped = combiners.step(state, point.at({variable: place}), masked=False)
             return combiners.flush(stepped)
 
         state = emitter.loops.for_loop(0, length, combiners.start, step)

@@ -8,7 +8,7 @@ from fusion_mlir.codegen.combiners import combine
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.codegen.portable.sweeps import LONGEST_LOOP, Sweep, element, storing
+from fusion_mlir.codegen.portable.sweeps import MAX_LOOP_TRIPS, Sweep, element, storing
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, nests, terms
@@ -17,7 +17,7 @@ from fusion_mlir.kernels.kernel import Kernel, Store, scratch
 from fusion_mlir.kernels.terms import Load, MemRef, Scan, Term, TermRewriter
 
 _BLOCK = 32
-# Three levels of blocks leave `LONGEST_LOOP` totals of a row of 2**30 elements.
+# Three levels of blocks leave `MAX_LOOP_TRIPS` totals of a row of 2**30 elements.
 _LEVELS = 3
 _CHECKPOINT = 128
 
@@ -88,10 +88,10 @@ class _ScanLowering:
             return
         mark = Symbol(f"{variable.name}m", sizes.ceildiv(length, _CHECKPOINT))
         stop = mark.expr * _CHECKPOINT
-        if not sizes.is_nonnegative(LONGEST_LOOP - length):
-            block, before = self._carries(value, variable, LONGEST_LOOP, 0)
-            start = TermRewriter({block: stop // LONGEST_LOOP})(before)
-        first = stop // LONGEST_LOOP * LONGEST_LOOP
+        if not sizes.is_nonnegative(MAX_LOOP_TRIPS - length):
+            block, before = self._carries(value, variable, MAX_LOOP_TRIPS, 0)
+            start = TermRewriter({block: stop // MAX_LOOP_TRIPS})(before)
+        first = stop // MAX_LOOP_TRIPS * MAX_LOOP_TRIPS
         checkpoints = self._saved(mark, value, variable, start, first, stop)
         start = TermRewriter({mark: variable.expr // _CHECKPOINT})(checkpoints)
         first = variable.expr // _CHECKPOINT * _CHECKPOINT

@@ -26,7 +26,7 @@ from fusion_mlir.targets import Target
 Compute: TypeAlias = Callable[[KernelEmitter, Point], Sequence[VectorValue]]
 
 # Mesa's software Vulkan silently ends a thread's loops after 65,535 iterations in all.
-LONGEST_LOOP = 1 << 15
+MAX_LOOP_TRIPS = 1 << 15
 
 
 @attrs.frozen

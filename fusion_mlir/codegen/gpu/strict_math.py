@@ -1,8 +1,8 @@
-"""Rewrites emitted arithmetic so that Vulkan's drivers cannot take their liberties with it.
+"""Rewrites emitted arithmetic so that the fast-math folds of Vulkan's drivers cannot change it.
 
-NVIDIA's assumes that there is no NaN and no negative zero wherever that simplifies an expression,
-divides by a constant through its reciprocal, and approximates float32 quotients and roots.
-Mesa 22.3 gets the order of a widened 32-bit integer and a 64-bit constant wrong.
+NVIDIA's driver assumes that there is no NaN and no negative zero wherever that simplifies an
+expression, divides by a constant through its reciprocal, and approximates float32 quotients and
+roots. Mesa 22.3 miscompares a widened 32-bit integer with a 64-bit constant.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _DTYPES = {"f32": FLOAT32, "f64": FLOAT64, "i64": INT64}
 
 
 def make_strict(block: ir.Block, machine: Machine) -> None:
-    """Changes nothing on other targets."""
+    """Rewrites the ops of `block` in place. Does nothing on targets other than Vulkan."""
     if not machine.is_vulkan or machine.zero is None:
         return
     zero = VectorValue(machine.zero, INT32, 1)
@@ -45,15 +45,18 @@ def _operations(block: ir.Block) -> Iterator[ir.Operation]:
                 yield from _operations(inner)
 
 
-def _hidden(x: VectorValue, zero: VectorValue) -> VectorValue:
-    """A second exclusive or would undo that of `Machine.pin`, and NVIDIA miscompiles a sum here."""
+def _opaque(x: VectorValue, zero: VectorValue) -> VectorValue:
+    """Hides `x` from folding by an `or` with a run-time zero.
+
+    An `xor` would cancel that of `Machine.pin`, and NVIDIA miscompiles an `add` here.
+    """
     bits = x.bits
     return (bits | zero.convert(bits.dtype)).view(x.dtype)
 
 
 def _widened(x: VectorValue, zero: VectorValue) -> VectorValue:
     """A float64 quotient or root of float32 operands rounds to the exact float32 one."""
-    return _hidden(x.convert(FLOAT64), zero)
+    return _opaque(x.convert(FLOAT64), zero)
 
 
 def _is_nan(x: VectorValue) -> VectorValue:
@@ -65,18 +68,18 @@ def _is_nan(x: VectorValue) -> VectorValue:
 def _compare(
     op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue
 ) -> VectorValue | None:
-    """A choice between the very operands of its condition would become a minimum or maximum."""
+    """Hides an operand, or a select between the two would be folded to a min or max."""
     if op.attributes["predicate"].value == arith.CmpFPredicate.UNO:
         return _is_nan(x) if x.value == y.value else _is_nan(x) | _is_nan(y)
     side = int(x.known is None)
-    op.operands[side] = _hidden((x, y)[side], zero).value
+    op.operands[side] = _opaque((x, y)[side], zero).value
     return None
 
 
 def _compare_integers(
     op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue
 ) -> VectorValue | None:
-    """By halves. Hiding the sides would do for Mesa, but NVIDIA's compiler can fail on that."""
+    """Compares by 32-bit halves. Opaque operands suit Mesa, but can break NVIDIA's compiler."""
     predicate = arith.CmpIPredicate(op.attributes["predicate"].value)
     if predicate in (arith.CmpIPredicate.eq, arith.CmpIPredicate.ne):
         return None
@@ -87,8 +90,8 @@ def _compare_integers(
     return VectorValue(arith.select(high[0].equals(high[1]).value, by_low, by_high), BOOL, 1)
 
 
-def _shows_zero(x: VectorValue) -> bool:
-    """Whether it is zero, or a choice of which one side is."""
+def _is_visibly_zero(x: VectorValue) -> bool:
+    """Whether `x` is the constant zero, or a select with a constant zero operand."""
     owner, sides = x.value.owner, [x.value]
     if not isinstance(owner, ir.Block) and owner.name == "arith.select":
         sides = list(owner.operands)[1:]
@@ -96,15 +99,15 @@ def _shows_zero(x: VectorValue) -> bool:
 
 
 def _add_or_multiply(op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue) -> None:
-    """`x + 0`, `x * 0` and `x - x` would be folded."""
-    if _shows_zero(x):
-        op.operands[0] = _hidden(x, zero).value
-    if _shows_zero(y) or (op.name == "arith.subf" and x.value == y.value):
-        op.operands[1] = _hidden(y, zero).value
+    """Hides operands so that `x + 0`, `x * 0` and `x - x` are not folded."""
+    if _is_visibly_zero(x):
+        op.operands[0] = _opaque(x, zero).value
+    if _is_visibly_zero(y) or (op.name == "arith.subf" and x.value == y.value):
+        op.operands[1] = _opaque(y, zero).value
 
 
 def _divide(op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue) -> VectorValue:
-    dividend = _widened(x, zero) if _shows_zero(x) else x.convert(FLOAT64)
+    dividend = _widened(x, zero) if _is_visibly_zero(x) else x.convert(FLOAT64)
     return (dividend / _widened(y, zero)).convert(x.dtype)
 
 
