@@ -1,7 +1,7 @@
-"""Conversions between dtypes, and between the forms a dtype has in memory and in registers.
+"""Conversions between dtypes, and between a dtype's forms in memory and in registers.
 
-A 16-bit float lives in a float32 register. Where the target has no conversion instruction that
-can be trusted, integer arithmetic does the work.
+A 16-bit float is held in a float32 register. Where the target has no reliable conversion
+instruction, integer arithmetic does the work.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _SMALLEST_NORMAL = 2.0**-14  # Of float16.
 
 
 def from_storage(machine: Machine, value: ir.Value, dtype: DType, width: int) -> VectorValue:
-    """What a load gave, in register form."""
+    """Converts a loaded value to its register form."""
     if dtype == BOOL:
         return VectorValue(value, dtypes.UINT8, width).differs(0)
     if dtype == BFLOAT16:
@@ -106,34 +106,36 @@ def round_to_half(machine: Machine, x: VectorValue, dtype: DType) -> VectorValue
         return select(x.is_nan(), 0x7FC0_0000, nearest).view(dtype)
     if machine.converts_float16:
         return from_storage(machine, to_storage(machine, x.view(dtype)), dtype, x.width)
-    # Adding a power of two whose last place is the float16's rounds away the bits below it.
-    size = abs(x)
-    binade = at_most(at_least(size, _SMALLEST_NORMAL), 2.0**16).bits & _EXPONENT
+    # Adding a power of two whose ulp is that of the float16 rounds away the bits below it.
+    magnitude = abs(x)
+    binade = at_most(at_least(magnitude, _SMALLEST_NORMAL), 2.0**16).bits & _EXPONENT
     shifter = (binade + (_DROPPED_BITS << 23)).view(FLOAT32)
-    nearest = machine.pin(size + shifter) - shifter
+    nearest = machine.pin(magnitude + shifter) - shifter
     return times_sign(select(nearest >= 2.0**16, np.inf, nearest), x).view(dtype)
 
 
 def _decode_float16(half: VectorValue) -> VectorValue:
     """The float16 whose bits, sign-extended, are `half`."""
-    size = half & 0x7FFF
-    shifted = size << _DROPPED_BITS
-    normal = select(size >= 0x7C00, shifted | _EXPONENT, shifted + _REBIAS).view(FLOAT32)
-    value = select(size < 0x400, size.convert(FLOAT32) * 2.0**-24, normal)
+    magnitude = half & 0x7FFF
+    shifted = magnitude << _DROPPED_BITS
+    normal = select(magnitude >= 0x7C00, shifted | _EXPONENT, shifted + _REBIAS).view(FLOAT32)
+    value = select(magnitude < 0x400, magnitude.convert(FLOAT32) * 2.0**-24, normal)
     return times_sign(value, half).view(FLOAT16)
 
 
 def _encode_float16(x: VectorValue) -> VectorValue:
     """The bits of a value that a float16 holds exactly."""
-    size = abs(x.view(FLOAT32))
-    bits = size.bits
+    magnitude = abs(x.view(FLOAT32))
+    bits = magnitude.bits
     normal = select(bits >= _EXPONENT, bits, bits - _REBIAS) >> _DROPPED_BITS
-    subnormal = (size + 0.5).bits & 0x3FF  # The last place of 0.5 is the smallest float16.
-    return select(size < _SMALLEST_NORMAL, subnormal, normal & 0x7FFF) | ((x.bits >> 16) & 0x8000)
+    subnormal = (magnitude + 0.5).bits & 0x3FF  # The ulp of 0.5 is the least float16.
+    return select(magnitude < _SMALLEST_NORMAL, subnormal, normal & 0x7FFF) | (
+        (x.bits >> 16) & 0x8000
+    )
 
 
 def _round_to_odd(x: VectorValue) -> VectorValue:
-    """A float64 cut to float32's precision. The last bit notes any loss, so no false tie arises."""
+    """Truncates a float64 to float32's precision with a sticky bit, to avoid double rounding."""
     bits, dropped = x.bits, (1 << 29) - 1
     return ((bits | ((bits & dropped) + dropped)) & ~dropped).view(FLOAT64)
 

@@ -1,4 +1,4 @@
-"""The running state of each kind of reduction, lane by lane."""
+"""The accumulators of each kind of reduction, one per lane."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes
 from fusion_mlir.kernels.terms import Apply, Reduce
 
-# Merges a state with those of the other threads that share its row, by the given function.
+# Merges a state with those of the other threads of its row, by the given function.
 Exchange: TypeAlias = Callable[[State, Callable[[State, State], State]], State]
 
 _PRIMITIVE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -23,7 +23,7 @@ def combine(emitter: KernelEmitter, kind: str, old: VectorValue, new: VectorValu
 
 
 class Combiner:
-    """A reduction whose state is its result so far."""
+    """A reduction whose state is a single accumulator."""
 
     def __init__(self, emitter: KernelEmitter, reduction: Reduce, width: int) -> None:
         self._emitter, self._reduction, self._width = emitter, reduction, width
@@ -36,7 +36,7 @@ class Combiner:
         ]
 
     def step(self, state: State, point: Point) -> State:
-        """Takes in the element at `point`."""
+        """Accumulates the element at `point`."""
         emitter, operand, kind = self._emitter, self._operand, self._reduction.kind
         if kind == "sum" and isinstance(operand, Apply) and operand.name == "mul":
             left, right = (emitter.vector(factor, point) for factor in operand.operands)
@@ -44,10 +44,10 @@ class Combiner:
         return [combine(emitter, kind, state[0], emitter.vector(operand, point)), *state[1:]]
 
     def flush(self, state: State) -> State:
-        """Ends a block of steps."""
+        """Ends a block of steps. Only a compensated sum does anything here."""
         return state
 
-    def _settle(self, state: State) -> State:
+    def _finalize(self, state: State) -> State:
         return state
 
     def _merge(self, first: State, second: State) -> State:
@@ -56,7 +56,8 @@ class Combiner:
     def finish(
         self, state: State, *, across_lanes: bool, across_threads: Exchange | None = None
     ) -> VectorValue:
-        state = self._settle(state)
+        """The result, after reducing across lanes and then across threads, if asked to."""
+        state = self._finalize(state)
         while across_lanes and (width := state[0].width) > 1:
             halves = range(width // 2), range(width // 2, width)
             state = self._merge(*([vectors.shuffle(x, x, half) for x in state] for half in halves))
@@ -64,7 +65,7 @@ class Combiner:
 
 
 class _CompensatedSum(Combiner):
-    """Adds each block's sum to a total, and keeps the rounding error of that addition."""
+    """Adds each block's sum to a total, and accumulates that addition's rounding error."""
 
     def start(self) -> State:
         return [*super().start()] * 3
@@ -77,14 +78,14 @@ class _CompensatedSum(Combiner):
         lost = pin(total - pin(rounded - taken)) + pin(block - taken)
         return [super().start()[0], rounded, error + lost]
 
-    def _settle(self, state: State) -> State:
+    def _finalize(self, state: State) -> State:
         _, total, error = self.flush(state)
         # Once the total has overflowed, its error is NaN.
         return [lanes.select(error.is_nan(), total, total + error)]
 
 
-class _Winner(Combiner):
-    """Argmax or argmin: the best value so far, and where it was."""
+class _ArgExtremum(Combiner):
+    """Argmax or argmin: the best value so far and its index. The first NaN wins."""
 
     def start(self) -> State:
         return [*super().start(), self._emitter.constant(0, self._reduction.dtype, self._width)]
@@ -95,51 +96,54 @@ class _Winner(Combiner):
 
     def step(self, state: State, point: Point) -> State:
         new = [self._emitter.vector(operand, point) for operand in self._reduction.operands]
-        return _either(self._beats(new[0], state[0]), new, state)
+        return _select_all(self._beats(new[0], state[0]), new, state)
 
     def _merge(self, first: State, second: State) -> State:
         tied_and_earlier = ~self._beats(first[0], second[0]) & (second[1] < first[1])
-        return _either(self._beats(second[0], first[0]) | tied_and_earlier, second, first)
+        return _select_all(self._beats(second[0], first[0]) | tied_and_earlier, second, first)
 
 
-def _either(condition: VectorValue, first: State, second: State) -> State:
+def _select_all(condition: VectorValue, first: State, second: State) -> State:
     return [lanes.select(condition, x, y) for x, y in zip(first, second, strict=True)]
 
 
-def rounds(reduction: Reduce) -> bool:
+def is_float_sum(reduction: Reduce) -> bool:
     return reduction.kind == "sum" and reduction.dtype in dtypes.FLOATS
 
 
 class Combiners:
-    """Several reductions that run side by side, with their states joined into one."""
+    """Several reductions in one loop, with their states concatenated."""
 
     def __init__(
         self, emitter: KernelEmitter, reductions: Sequence[Reduce], width: int, *, compensated: bool
     ) -> None:
         def kind(reduction: Reduce) -> type[Combiner]:
             if reduction.kind.startswith("arg"):
-                return _Winner
-            return _CompensatedSum if compensated and rounds(reduction) else Combiner
+                return _ArgExtremum
+            return _CompensatedSum if compensated and is_float_sum(reduction) else Combiner
 
         self._emitter = emitter
-        self._each = [kind(reduction)(emitter, reduction, width) for reduction in reductions]
-        starts = [combiner.start() for combiner in self._each]
+        self._combiners = [kind(reduction)(emitter, reduction, width) for reduction in reductions]
+        starts = [combiner.start() for combiner in self._combiners]
         self._lengths = [len(start) for start in starts]
         self.start: State = [x for start in starts for x in start]
 
     def _parts(self, state: State) -> list[tuple[Combiner, State]]:
         left = iter(state)
-        lengths = zip(self._each, self._lengths, strict=True)
+        lengths = zip(self._combiners, self._lengths, strict=True)
         return [(combiner, [next(left) for _ in range(length)]) for combiner, length in lengths]
 
     def _map(self, state: State, change: Callable[[Combiner, State], State]) -> State:
         return [x for combiner, part in self._parts(state) for x in change(combiner, part)]
 
     def step(self, state: State, point: Point, *, masked: bool) -> State:
+        """Accumulates the element at `point`. With `masked`, inactive lanes keep their state."""
         stepped = self._map(state, lambda combiner, part: combiner.step(part, point))
         if not masked or point.count is None:
             return stepped
-        return _either(self._emitter.indices.first(point.count, point.width), stepped, state)
+        return _select_all(
+            self._emitter.indices.prefix_mask(point.count, point.width), stepped, state
+        )
 
     def flush(self, state: State) -> State:
         return self._map(state, lambda combiner, part: combiner.flush(part))
@@ -151,4 +155,4 @@ class Combiners:
             each.finish(part, across_lanes=across_lanes, across_threads=across_threads)
             for each, part in self._parts(state)
         ]
-        return self._emitter.loops.made_here(results)
+        return self._emitter.loops.mark_defined_here(results)

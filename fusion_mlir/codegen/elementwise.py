@@ -51,8 +51,8 @@ _INTEGER: dict[str, Callable[..., VectorValue]] = {
     "min": at_most,
 }
 
-# Unlike VectorValue's operators, these never disturb each other. A division needs the fence too,
-# since one by a power of two becomes a product.
+# Unlike VectorValue's operators, these are never contracted or reassociated. A division needs the
+# fence too, since one by a power of two becomes a product.
 _FLOAT: dict[str, Callable[..., VectorValue]] = {
     "add": lambda machine, x, y: machine.pin(x + y),
     "sub": lambda machine, x, y: machine.pin(x - y),
@@ -65,8 +65,8 @@ _FLOAT: dict[str, Callable[..., VectorValue]] = {
 class Arithmetic:
     """Emits element-wise primitives for one target.
 
-    `portable` says that the code goes, at width 1, into a `linalg.generic`. There `zero`, an i32
-    zero that the compiler cannot see through, keeps products from being contracted into sums.
+    `portable` says that the code is scalar and goes into a `linalg.generic`. There `zero`, an i32
+    zero that is opaque to the compiler, keeps products from being contracted into FMAs.
     """
 
     def __init__(self, target: Target, portable: bool, zero: ir.Value | None = None) -> None:
@@ -116,14 +116,14 @@ class Arithmetic:
         return casts.to_storage(self.machine, x)
 
     def _extremum(self, name: str, x: VectorValue, y: VectorValue) -> VectorValue:
-        """NaN if either is. Between zeros of both signs, it chooses as NumPy does on that CPU."""
+        """Max or min, NaN if either is. Between 0.0 and -0.0 it chooses as NumPy does."""
         if self.machine.target.architecture == "aarch64":
             return x.map(arith.maximumf if name == "max" else arith.minimumf, y)
-        if self.machine.is_vulkan:  # A driver may make the choice an instruction that drops NaNs.
+        if self.machine.is_vulkan:  # A driver may fold the select to a min or max that drops NaNs.
             chosen = at_least(y, x) if name == "max" else at_most(y, x)
             return select(x.is_nan() | y.is_nan(), -1, chosen.bits).view(x.dtype)
         if y.known is not None and not math.isnan(y.known):
             return select(x <= y if name == "max" else x >= y, y, x)
-        # x86's own instruction passes on a NaN in y. For one in x, setting every bit gives a NaN.
+        # x86's instruction propagates a NaN in y. For one in x, setting every bit gives a NaN.
         chosen = at_least(y, x) if name == "max" else at_most(y, x)
         return select(x.is_nan(), -1, chosen.bits).view(x.dtype)

@@ -1,4 +1,4 @@
-"""The one emitter of kernel bodies: it fills the holes of every schedule with terms."""
+"""Emits a kernel's terms as MLIR. Schedules choose the loops, and call this for their bodies."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ from fusion_mlir.kernels.terms import Lookup, MemRef, Term
 
 @attrs.frozen
 class Point:
-    """A place in a kernel's loop nest, for `width` lanes of which `count`, or all, are active.
+    """An iteration of a kernel's loop nest, in `width` lanes. `count` of them, or all, are active.
 
-    It remembers the terms evaluated there, so it serves only in the block for which it was made.
+    `bindings` gives each induction variable in terms of the emitted loops. `known` caches the terms
+    evaluated here, so a point is valid only in the block for which it was made.
     """
 
     bindings: dict[Symbol, Size] = attrs.Factory(dict)
@@ -36,15 +37,16 @@ class Point:
     count: Size | None = None
 
     def at(self, bindings: Mapping[Symbol, Size]) -> Point:
+        """A copy with more variables bound."""
         return Point({**self.bindings, **bindings}, dict(self.known), self.width, self.count)
 
     def within(self, variables: Sequence[Symbol], position: Size) -> Point:
-        """At the row-major `position` of the nest over `variables`."""
+        """A copy at the row-major `position` of the nest over `variables`."""
         shape = tuple(self.resolve(indices.extent(variable)) for variable in variables)
         return self.at(dict(zip(variables, indices.unflatten(position, shape), strict=True)))
 
     def along(self, variable: Symbol, first: Size, width: int, count: Size | None = None) -> Point:
-        """With lanes for `variable` from `first` on."""
+        """A copy that is vectorised along `variable`, from `first` on."""
         moved = self.at({variable: first + vectors.lane(width)})
         return attrs.evolve(moved, width=width, count=count)
 
@@ -53,7 +55,7 @@ class Point:
 
 
 class KernelEmitter:
-    """Emits at the current insertion point. A value that all lanes share has width 1."""
+    """Emits at the current insertion point. A value that is uniform across lanes has width 1."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
         self.arithmetic = arithmetic
@@ -83,6 +85,7 @@ class KernelEmitter:
         return self.loops.hoisted([x.value], lambda: lanes.splat(x, width))
 
     def apply(self, name: str, *operands: VectorValue, dtype: DType | None = None) -> VectorValue:
+        """An element-wise primitive, with scalar operands broadcast."""
         width = max(x.width for x in operands)
         wide = [self.splat(x, width) for x in operands]
         result = operands[-1].dtype if dtype is None else dtype
@@ -90,16 +93,17 @@ class KernelEmitter:
         return self.loops.hoisted(values, lambda: self.arithmetic.apply(name, wide, result))
 
     def evaluate(self, root: Term, point: Point) -> VectorValue:
+        """Emits `root` and whatever it needs that `point` does not yet know."""
         for term in terms.walk([root], point.known):
             point.known[term] = self._emit(term, point)
         return point.known[root]
 
     def vector(self, root: Term, point: Point) -> VectorValue:
-        """`evaluate`, at the full width of the point."""
+        """`evaluate`, broadcast to the width of the point."""
         return self.splat(self.evaluate(root, point), point.width)
 
     def address(self, term: Term, point: Point) -> Size:
-        """Where a load reads, in terms of the emitted loops."""
+        """The address of a load, in terms of the emitted loops."""
         for lookup in term.lookups:
             self._look_up(lookup, point)
         return point.resolve(term.indices[0])
@@ -120,7 +124,7 @@ class KernelEmitter:
     def _emit(self, term: Term, point: Point) -> VectorValue:
         for lookup in term.lookups:
             self._look_up(lookup, point)
-        places = [point.resolve(index) for index in term.indices]
+        resolved = [point.resolve(index) for index in term.indices]
         match term:
             case terms.Constant():
                 return self.constant(term.literal, term.dtype, 1)
@@ -132,16 +136,16 @@ class KernelEmitter:
             case terms.Load():
                 return self.memory.load(
                     term.buffer,
-                    places[0],
+                    resolved[0],
                     point.width,
                     point.count,
                     maybe_out_of_bounds=term.maybe_out_of_bounds,
                 )
             case terms.Position():
-                width = 1 if self.indices.split(places[0])[1] == 0 else point.width
-                counted = self.indices.integers(places[0], width)
-                return self.loops.hoisted([counted.value], lambda: counted.convert(term.dtype))
+                width = 1 if self.indices.split(resolved[0])[1] == 0 else point.width
+                position = self.indices.integers(resolved[0], width)
+                return self.loops.hoisted([position.value], lambda: position.convert(term.dtype))
             case terms.Inside():
-                tests = (self.indices.nonnegative(place, point.width) for place in places)
+                tests = (self.indices.nonnegative(margin, point.width) for margin in resolved)
                 return functools.reduce(functools.partial(self.apply, "and"), tests)
         raise AssertionError(f"the schedule gave no value for a {type(term).__name__}")

@@ -1,4 +1,4 @@
-"""The integer operations that need guards to give NumPy's values and never a signal."""
+"""The integer operations that need guards to give NumPy's values and never trap."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _safe_divisor(y: VectorValue) -> VectorValue:
 def _quotient(x: VectorValue, y: VectorValue) -> VectorValue:
     if x.width == 1 or x.dtype.itemsize == 8 or y.known is not None:
         return x / y
-    # CPUs divide vectors only of floats. With bits to spare, the truncated quotient is exact.
+    # CPUs have vector division only for floats. With spare bits, the truncated quotient is exact.
     wide = FLOAT64 if x.dtype.itemsize == 4 else FLOAT32
     return (x.convert(wide) / y.convert(wide)).convert(x.dtype)
 

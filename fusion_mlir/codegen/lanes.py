@@ -1,8 +1,8 @@
 """Typed MLIR scalars and vectors, with operators that each emit one instruction.
 
-These operators are the machine's own: a product may be contracted into a sum, a 16-bit float is
-not rounded, and nothing is guarded. `elementwise.Arithmetic` builds the contracts on top of them.
-Everything is emitted at the current insertion point and location.
+These operators are the raw hardware ones: a product may be contracted into an FMA, a 16-bit float
+is not rounded, and division and shifts are not guarded. `elementwise.Arithmetic` builds the
+numerical contracts on top of them. Everything is emitted at the current insertion point.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ class VectorValue:
     width: int
 
     def like(self, other: Operand) -> VectorValue:
-        """A Python number as a constant of this dtype and width; `VectorValue` pass through."""
+        """A Python number as a constant of this dtype and width. A `VectorValue` is unchanged."""
         return other if isinstance(other, VectorValue) else constant(other, self.dtype, self.width)
 
     def view(self, dtype: DType) -> VectorValue:
-        """The same register read as another dtype of its size."""
+        """A bitcast to another dtype with the same register size."""
         wanted = register_type(dtype, self.width)
         value = self.value if self.value.type == wanted else arith.bitcast(wanted, self.value)
         return VectorValue(value, dtype, self.width)
@@ -74,7 +74,7 @@ class VectorValue:
 
     @property
     def known(self) -> int | float | None:
-        """The number in every lane, if this is a constant."""
+        """The value of every lane, if this is a splat constant."""
         owner = self.value.owner
         if isinstance(owner, ir.Block) or owner.name != "arith.constant":
             return None
@@ -221,7 +221,7 @@ def constant(number: Number | Literal, dtype: DType, width: int) -> VectorValue:
 
 
 def splat(x: VectorValue, width: int) -> VectorValue:
-    """A scalar in every one of `width` lanes. What has that width already passes through."""
+    """Broadcasts a scalar to `width` lanes. A value of that width is unchanged."""
     if x.width == width:
         return x
     if (number := x.known) is not None:
@@ -238,13 +238,13 @@ def select(condition: VectorValue, x: Operand, y: Operand) -> VectorValue:
 
 
 def at_least(x: VectorValue, bound: Operand) -> VectorValue:
-    """`x`, raised to `bound`; a NaN stays. One instruction on x86."""
+    """`max(x, bound)`, keeping a NaN in `x`. One instruction on x86."""
     bound = x.like(bound)
     return select(bound > x, bound, x)
 
 
 def at_most(x: VectorValue, bound: Operand) -> VectorValue:
-    """`x`, lowered to `bound`; a NaN stays. One instruction on x86."""
+    """`min(x, bound)`, keeping a NaN in `x`. One instruction on x86."""
     bound = x.like(bound)
     return select(bound < x, bound, x)
 

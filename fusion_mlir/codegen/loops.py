@@ -1,4 +1,4 @@
-"""Loops, branches and index arithmetic, each emitted as far out as its operands allow."""
+"""Builds `scf` loops and branches, with loop-invariant code motion and CSE as it emits."""
 
 from __future__ import annotations
 
@@ -16,40 +16,40 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Atom, Monomial, Size, Symbol
 
 State: TypeAlias = Sequence[VectorValue]
-_Made = TypeVar("_Made", ir.Value, VectorValue)
+_Result = TypeVar("_Result", ir.Value, VectorValue)
 
 
 @attrs.define
 class _OpenBlock:
-    point: ir.InsertionPoint  # The end of the block; while a child is open, just before that.
+    point: ir.InsertionPoint  # The end of the block, or just before a nested op that is open.
     is_branch: bool = False
-    made: dict[object, Any] = attrs.Factory(dict)
+    cache: dict[object, Any] = attrs.Factory(dict)
 
 
 class Loops:
-    """Keeps track of the open blocks, and of the block in which each value was made."""
+    """Tracks the open blocks, and the nesting depth at which each value is defined."""
 
     def __init__(self) -> None:
         self._scopes = [_OpenBlock(ir.InsertionPoint.current)]
         self._depths: dict[ir.Value, int] = {}
         self._symbols: dict[Symbol, ir.Value] = {}
-        self._numbers = itertools.count()
+        self._symbol_ids = itertools.count()
 
     def bind(self, symbol: Symbol, value: ir.Value) -> None:
         self._depths.setdefault(value, len(self._scopes) - 1)
         self._symbols[symbol] = value
 
     def fresh(self, extent: Size | None) -> Symbol:
-        return Symbol(f"%{next(self._numbers):04}", extent)
+        return Symbol(f"%{next(self._symbol_ids):04}", extent)
 
     def name(self, value: ir.Value, extent: Size | None = None) -> Size:
-        """A value of type index, which is not negative, as a size to compute with."""
+        """Wraps a non-negative `index` value as a symbol, for use in size expressions."""
         symbol = self.fresh(extent)
         self.bind(symbol, value)
         return symbol.expr
 
     def named(self, size: Size) -> Size:
-        """`size`, which is not negative, as one symbol, so that what uses it stays simple."""
+        """Evaluates a non-negative `size` to one symbol, so expressions that use it stay small."""
         return size if isinstance(size, int) else self.name(self.index(size))
 
     def _depth(self, values: Iterable[ir.Value]) -> int:
@@ -60,28 +60,28 @@ class Loops:
     def hoisted(
         self,
         operands: Iterable[ir.Value],
-        emit: Callable[[], _Made],
+        emit: Callable[[], _Result],
         key: object = None,
         *,
         is_load: bool = False,
-    ) -> _Made:
-        """Emits pure code in the outermost block that has `operands`; once, if it has a key.
+    ) -> _Result:
+        """Emits pure code in the outermost block that has all `operands`; once for each `key`.
 
-        A load never leaves a branch, which may be what keeps its address in range.
+        A load is never hoisted out of a branch, which may be what keeps it in bounds.
         """
         depth = self._depth(operands)
         if is_load:
             depth = max([depth, *(n for n, scope in enumerate(self._scopes) if scope.is_branch)])
         scope = self._scopes[depth]
-        if key is not None and key in scope.made:
-            found: _Made = scope.made[key]
+        if key is not None and key in scope.cache:
+            found: _Result = scope.cache[key]
             return found
         with scope.point:
-            made = emit()
-        self._depths.setdefault(made.value if isinstance(made, VectorValue) else made, depth)
+            result = emit()
+        self._depths.setdefault(result.value if isinstance(result, VectorValue) else result, depth)
         if key is not None:
-            scope.made[key] = made
-        return made
+            scope.cache[key] = result
+        return result
 
     def _op(self, emit: Callable[..., ir.Value], *operands: ir.Value) -> ir.Value:
         return self.hoisted(operands, lambda: emit(*operands), (emit, *operands))
@@ -138,10 +138,10 @@ class Loops:
 
     def _like(self, state: State, values: Iterable[ir.Value]) -> list[VectorValue]:
         pairs = zip(state, values, strict=True)
-        return self.made_here([VectorValue(value, x.dtype, x.width) for x, value in pairs])
+        return self.mark_defined_here([VectorValue(value, x.dtype, x.width) for x, value in pairs])
 
-    def made_here(self, values: list[VectorValue]) -> list[VectorValue]:
-        """Lets what is computed from these values stay out of the loops that follow."""
+    def mark_defined_here(self, values: list[VectorValue]) -> list[VectorValue]:
+        """Records the values as defined in this block, so their users can be hoisted to it."""
         for x in values:
             self._depths.setdefault(x.value, len(self._scopes) - 1)
         return values
@@ -155,7 +155,10 @@ class Loops:
         *,
         unrolled: bool = False,
     ) -> State:
-        """A loop from `start`, which is not negative, that carries `state`. LLVM unrolls none."""
+        """An `scf.for` from `start`, which is not negative, that carries `state`.
+
+        LLVM unrolls none of these loops. With `unrolled`, a static one is unrolled here.
+        """
         if sizes.is_nonnegative(start - stop):
             return state
         if isinstance(count := stop - start, int) and (unrolled or count == 1):
@@ -170,6 +173,8 @@ class Loops:
         return self._like(state, loop.results)
 
     def for_each(self, start: Size, stop: Size, visit: Callable[[Size], object]) -> None:
+        """A `for_loop` that carries nothing."""
+
         def step(counter: Size, state: State) -> State:
             visit(counter)
             return state
@@ -177,7 +182,7 @@ class Loops:
         self.for_loop(start, stop, (), step)
 
     def if_then(self, condition: ir.Value, state: State, step: Callable[[State], State]) -> State:
-        """`step` of `state` if `condition` holds, else `state`."""
+        """`step(state)` if `condition` holds, else `state`."""
         op = scf.IfOp(condition, [x.value.type for x in state], has_else=True)
         with self._inside(op, op.then_block):
             scf.yield_([x.value for x in step(state)])
@@ -194,6 +199,7 @@ class Loops:
                 scf.yield_([])
 
     def if_positive(self, amount: Size, state: State, step: Callable[[State], State]) -> State:
+        """`if_then` on `amount > 0`, with no branch if that is known statically."""
         if sizes.is_less(0, amount):
             return step(state)
         if sizes.is_nonnegative(-amount):
@@ -201,6 +207,8 @@ class Loops:
         return self.if_then(self.compare("sgt", amount, 0), state, step)
 
     def when_positive(self, amount: Size, visit: Callable[[], object]) -> None:
+        """An `if_positive` that carries nothing."""
+
         def step(state: State) -> State:
             visit()
             return state

@@ -1,4 +1,4 @@
-"""The few operations whose best or only correct form depends on the target."""
+"""The few floating-point operations whose best or only correct form depends on the target."""
 
 from __future__ import annotations
 
@@ -47,18 +47,18 @@ class Machine:
         return a.map(math.fma, b, c) if self.target.has_fma else a * b + c
 
     def fence(self, x: VectorValue) -> VectorValue:
-        """`x`, kept from being contracted into the sum that uses it."""
+        """`x`, behind a barrier that stops it from being contracted into an FMA."""
         if self.is_vulkan or (self.target.kind == "cpu" and self.portable and self.has_fma):
-            return self._hide(x)
+            return self._opaque(x)
         if self.target.kind == "cpu" and self.has_fma:
             return x.map(lambda value: _intrinsic("llvm.arithmetic.fence", value))
         return x
 
     def pin(self, x: VectorValue) -> VectorValue:
-        """`x`, kept from algebra such as `(a + b) - b = a`, which only Vulkan's drivers do."""
-        return self._hide(x) if self.is_vulkan else x
+        """`x`, behind a barrier to reassociation, such as `(a + b) - b = a`. Only for Vulkan."""
+        return self._opaque(x) if self.is_vulkan else x
 
-    def _hide(self, x: VectorValue) -> VectorValue:
+    def _opaque(self, x: VectorValue) -> VectorValue:
         if self.zero is None:
             return x
         bits = x.bits
@@ -69,19 +69,21 @@ class Machine:
         """The square root."""
         if self.target.kind == "cuda" and x.dtype == dtypes.FLOAT32 and not self.portable:
             return x.map(_rounded_cuda_sqrt)  # `math.sqrt` would become the approximate one.
-        return self.pin(x.map(math.sqrt))  # Or the abs of the root of -0.0 would be dropped.
+        return self.pin(x.map(math.sqrt))  # Or `abs(sqrt(-0.0))` would lose its `abs`.
 
     def round(self, x: VectorValue, mode: str = "round") -> VectorValue:
-        """Rounds to a whole number, as the primitive named `mode` does."""
-        # For CUDA, IREE spells rounding to even at greater length than the code below.
+        """Rounds to an integer, as the primitive named `mode` does."""
+        # On CUDA, IREE's expansion of `roundeven` is longer than the code below.
         if self.target.kind == "cpu" or (self.target.kind == "cuda" and mode != "round"):
             return x.map(_ROUNDINGS[mode])
-        # From `whole` up floats have no fraction, so adding it rounds to nearest even.
-        whole = 2.0 ** np.finfo(dtypes.accumulator(x.dtype)).nmant
-        size = abs(x)
-        nearest = select(size < whole, self.pin(size + whole) - whole, size)
+        # From `threshold` up floats have no fraction, so adding it rounds to nearest even.
+        threshold = 2.0 ** np.finfo(dtypes.accumulator(x.dtype)).nmant
+        magnitude = abs(x)
+        nearest = select(
+            magnitude < threshold, self.pin(magnitude + threshold) - threshold, magnitude
+        )
         if mode == "trunc":
-            nearest = select(nearest > size, nearest - 1, nearest)
+            nearest = select(nearest > magnitude, nearest - 1, nearest)
         elif mode == "floor":
             signed = times_sign(nearest, x)
             nearest = abs(select(signed > x, signed - 1, signed))

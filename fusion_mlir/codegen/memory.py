@@ -1,4 +1,4 @@
-"""Loads and stores of vectors: contiguous, broadcast, shuffled or gathered, as the address says."""
+"""Vector loads and stores. The address decides: contiguous, broadcast, shuffled or gathered."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from fusion_mlir.kernels.terms import MemRef
 
 # Lanes that lie within this many vectors of each other are loaded whole and then shuffled.
 SHUFFLE_REACH = 4
-# With fewer lanes than this in each of those stretches, a gather is as fast.
+# With fewer lanes than this in each contiguous run, a gather is as fast.
 _LANES_PER_RUN = 6
 
 
@@ -32,7 +32,7 @@ class _BoundBuffer:
 
 
 class Memory:
-    """In every access, `count` is the number of active lanes, or None for all of them."""
+    """A kernel's buffers. In every access, `count` is the number of active lanes; None is all."""
 
     def __init__(self, loops: Loops, indices: LaneIndices, arithmetic: Arithmetic) -> None:
         self._loops, self._indices, self._arithmetic = loops, indices, arithmetic
@@ -42,7 +42,7 @@ class Memory:
         self._bindings[buffer] = _BoundBuffer(reference, offset, written)
 
     def allocate(self, name: str, dtype: DType, size: int) -> MemRef:
-        """Memory on the stack of the workgroup."""
+        """Allocates on the workgroup's stack."""
         buffer = MemRef(name, dtype, size, "stack")
         type_ = ir.MemRefType.get([size], lanes.storage_type(dtype))
         reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], [], alignment=64))
@@ -50,7 +50,7 @@ class Memory:
         return buffer
 
     def alias(self, buffer: MemRef, other: MemRef, offset: Size) -> None:
-        """Keeps the part of `buffer` that is used from here on in `other`, moved by `offset`."""
+        """Redirects later accesses to `buffer` into `other`, shifted by `offset`."""
         binding = self._bindings[other]
         self.bind(buffer, binding.reference, binding.offset + offset, written=True)
 
@@ -72,51 +72,53 @@ class Memory:
         if varying == 0:
             if maybe_out_of_bounds:
                 uniform = sizes.maximum(sizes.minimum(uniform, buffer.size - 1), 0)
-            return self._run(buffer, uniform, 1, None)
+            return self._load_run(buffer, uniform, 1, None)
         offsets = vectors.lane_offsets(varying, width)
         if offsets == list(range(width)) and not maybe_out_of_bounds:
-            return self._run(buffer, uniform, width, count)
+            return self._load_run(buffer, uniform, width, count)
         bounded = maybe_out_of_bounds or count is not None
-        runs = [] if offsets is None else _runs(offsets, width)
+        runs = [] if offsets is None else _contiguous_runs(offsets, width)
         if offsets is None or len(runs) > max(1, width // _LANES_PER_RUN):
             return self._gather(buffer, address, width, bounded)
         loaded = None
         for first, last in runs:
-            run = self._run(buffer, uniform + first, last - first + 1, None, bounded=bounded)
+            run = self._load_run(buffer, uniform + first, last - first + 1, None, bounded=bounded)
             inside = [first <= offset <= last for offset in offsets]
-            picks = [
+            shuffle_mask = [
                 offset - first if taken else 0
                 for offset, taken in zip(offsets, inside, strict=True)
             ]
             if run.width == 1:
                 run = self._loops.hoisted([run.value], functools.partial(lanes.splat, run, width))
-            elif picks != list(range(run.width)):
-                run = self._shuffle(run, run, picks)
+            elif shuffle_mask != list(range(run.width)):
+                run = self._shuffle(run, run, shuffle_mask)
             blend = [number + width * taken for number, taken in enumerate(inside)]
             loaded = run if loaded is None else self._shuffle(loaded, run, blend)
         assert loaded is not None
         return loaded
 
-    def _shuffle(self, first: VectorValue, second: VectorValue, picks: list[int]) -> VectorValue:
+    def _shuffle(
+        self, first: VectorValue, second: VectorValue, shuffle_mask: list[int]
+    ) -> VectorValue:
         operands = first.value, second.value
-        return self._loops.hoisted(operands, lambda: vectors.shuffle(first, second, picks))
+        return self._loops.hoisted(operands, lambda: vectors.shuffle(first, second, shuffle_mask))
 
-    def _run(
+    def _load_run(
         self, buffer: MemRef, start: Size, width: int, count: Size | None, *, bounded: bool = False
     ) -> VectorValue:
-        """`width` consecutive elements; with `bounded`, those outside the buffer are left out."""
+        """Loads `width` consecutive elements. With `bounded`, masks those outside the buffer."""
         if bounded and width == 1:
             return self.load(buffer, start, maybe_out_of_bounds=True)
         place = self._place(buffer, start)
         type_ = lanes.widened(lanes.storage_type(buffer.dtype), width)
-        mask = None if count is None else self._indices.first(count, width).value
+        mask = None if count is None else self._indices.prefix_mask(count, width).value
         limits = [self._loops.index(size) for size in (start, buffer.size)] if bounded else []
 
         def emit() -> VectorValue:
             if width == 1:
                 value = memref.load(*place)
             elif bounded:
-                value = _load_within(type_, place, *limits)
+                value = _load_in_bounds(type_, place, *limits)
             elif mask is not None:
                 value = vector.maskedload(type_, *place, mask, _zeros(type_))
             else:
@@ -138,8 +140,8 @@ class Memory:
         type_ = lanes.widened(lanes.storage_type(buffer.dtype), width)
 
         def emit() -> VectorValue:
-            everywhere = lanes.constant(True, BOOL, width).value
-            value = vector.gather(type_, *place, offsets.value, everywhere, _zeros(type_))
+            all_lanes = lanes.constant(True, BOOL, width).value
+            value = vector.gather(type_, *place, offsets.value, all_lanes, _zeros(type_))
             return self._arithmetic.from_storage(value, buffer.dtype, width)
 
         if self._bindings[buffer].written:
@@ -154,7 +156,7 @@ class Memory:
         width: int = 1,
         count: Size | None = None,
     ) -> None:
-        """The lanes' addresses are distinct."""
+        """Stores `x`. The lanes' addresses must be distinct."""
         uniform, varying = self._indices.split(address)
         place = self._place(buffer, uniform)
         value = self._arithmetic.to_storage(lanes.splat(x, width))
@@ -165,21 +167,21 @@ class Memory:
         if contiguous and count is None:
             vector.store(value, *place)
             return
-        mask = self._indices.first(width if count is None else count, width).value
+        mask = self._indices.prefix_mask(width if count is None else count, width).value
         if contiguous:
             vector.maskedstore(*place, mask, value)
         else:
             vector.scatter(None, *place, self._indices.integers(varying, width).value, mask, value)
 
     def prefetch(self, buffer: MemRef, address: Size, *, soon: bool = True) -> None:
-        """Asks for the first lane's cache line, which may lie outside the buffer."""
+        """Prefetches the first lane's cache line, which may lie outside the buffer."""
         memref.prefetch(
             *self._place(buffer, self._indices.split(address)[0]), False, 2 + soon, True
         )
 
 
-def _runs(offsets: list[int], width: int) -> list[list[int]]:
-    """The first and last offset of each stretch that is worth loading whole."""
+def _contiguous_runs(offsets: list[int], width: int) -> list[list[int]]:
+    """The first and last offset of each run that is worth loading whole."""
     runs: list[list[int]] = []
     for offset in sorted(offsets):
         if runs and offset - runs[-1][0] < SHUFFLE_REACH * width and offset - runs[-1][1] <= width:
@@ -196,7 +198,7 @@ def _zeros(type_: ir.Type) -> ir.Value:
     return arith.ConstantOp(type_, ir.DenseElementsAttr.get_splat(type_, zero)).result
 
 
-def _load_within(
+def _load_in_bounds(
     type_: ir.Type, place: tuple[ir.Value, list[ir.Value]], start: ir.Value, size: ir.Value
 ) -> ir.Value:
     """Only a run at either end of the buffer needs a mask, so the branch is well predicted."""

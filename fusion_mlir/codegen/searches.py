@@ -1,4 +1,4 @@
-"""Bisection without branches."""
+"""Branchless binary search."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ def bisect(
     steps: Size,
     is_before: Callable[[VectorValue], VectorValue],
 ) -> VectorValue:
-    """The first place from `low` to `high` that is not before the one sought.
+    """The first index from `low` to `high` for which `is_before` is false, or else `high`.
 
-    `steps` is at least the bit length of `high - low`. `is_before` may be asked about `high` too.
+    `steps` is at least the bit length of `high - low`. `is_before` may be called on `high` too.
     """
 
     def step(_: Size, state: State) -> State:

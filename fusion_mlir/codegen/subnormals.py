@@ -21,7 +21,7 @@ def _call(name: str, arguments: Sequence[ir.Value], result: ir.Type | None = Non
 
 @contextlib.contextmanager
 def keeping_subnormals(loops: Loops, target: Target) -> Iterator[None]:
-    """Code emitted inside runs in IEEE's default mode, and the earlier mode returns after it."""
+    """Code emitted inside runs in IEEE's default mode. The previous mode is restored after it."""
     if target.kind != "cpu":
         yield
         return

@@ -1,4 +1,4 @@
-"""Indices that differ from lane to lane, and moves between lanes."""
+"""Per-lane index arithmetic, and shuffles."""
 
 from __future__ import annotations
 
@@ -20,31 +20,31 @@ _LANE = "%lane"
 
 
 def lane(width: int) -> Size:
-    """The number of each lane of a vector."""
+    """The lane id, as a symbol for use in size expressions."""
     return Symbol(_LANE, width).expr if width > 1 else 0
 
 
 def lane_offsets(size: Size, width: int) -> list[int] | None:
-    """The value of `size` in each lane, if the lane's number is all that it depends on."""
+    """The value of `size` in each lane, if it depends on nothing but the lane id."""
     if any(symbol.name != _LANE for symbol in sizes.symbols_of(size)):
         return None
     return [sizes.evaluate(size, {_LANE: number}) for number in range(width)]
 
 
-def shuffle(first: VectorValue, second: VectorValue, picks: Sequence[int]) -> VectorValue:
-    """Lanes of `first` and `second`, which are numbered as if joined."""
-    if len(picks) == 1:
-        source, place = (
-            (first, picks[0]) if picks[0] < first.width else (second, picks[0] - first.width)
+def shuffle(first: VectorValue, second: VectorValue, mask: Sequence[int]) -> VectorValue:
+    """`vector.shuffle`: `mask` indexes the concatenation of `first` and `second`."""
+    if len(mask) == 1:
+        source, position = (
+            (first, mask[0]) if mask[0] < first.width else (second, mask[0] - first.width)
         )
-        return VectorValue(vector.extract(source.value, [], [place]), first.dtype, 1)
+        return VectorValue(vector.extract(source.value, [], [position]), first.dtype, 1)
     return VectorValue(
-        vector.shuffle(first.value, second.value, list(picks)), first.dtype, len(picks)
+        vector.shuffle(first.value, second.value, list(mask)), first.dtype, len(mask)
     )
 
 
 def transposed(rows: Sequence[VectorValue]) -> list[VectorValue]:
-    """Transposes a square of vectors, by shuffles that mostly stay within 16 bytes."""
+    """Transposes a square matrix of vectors, by shuffles that mostly stay within 16 bytes."""
     width = len(rows)
     piece = min(width, max(2, 16 // max(rows[0].dtype.itemsize, 4)))
     rows = list(rows)
@@ -83,14 +83,14 @@ def _fits_32_bits(size: Size) -> bool:
 
 
 class LaneIndices:
-    """Evaluates sizes in which the lane's number, or a vector of looked-up indices, occurs."""
+    """Evaluates size expressions that contain the lane id, or a vector of gathered indices."""
 
     def __init__(self, loops: Loops) -> None:
         self._loops = loops
         self._vectors: dict[Symbol, VectorValue] = {}
 
     def name(self, indices: VectorValue, extent: Size | None) -> Size:
-        """Indices that come from data, as a size to compute with."""
+        """Wraps indices that come from data as a symbol, for use in size expressions."""
         if indices.width > 1:
             symbol = self._loops.fresh(extent)
             self._vectors[symbol] = indices
@@ -103,7 +103,7 @@ class LaneIndices:
         return any(symbol.name == _LANE or symbol in self._vectors for symbol in atom.symbols)
 
     def split(self, size: Size) -> tuple[Size, Size]:
-        """The part of `size` that all lanes share, and the rest."""
+        """Splits `size` into the part that is uniform across lanes and the part that varies."""
         varying = sizes.from_terms(t for t in sizes.terms_of(size) if any(map(self._varies, t[0])))
         return size - varying, varying
 
@@ -175,6 +175,6 @@ class LaneIndices:
             return self._map(VectorValue.__ge__, *sides)
         return self._map(lambda x: x >= 0, self.integers(size, width))
 
-    def first(self, count: Size, width: int) -> VectorValue:
-        """True in the first `count` lanes."""
+    def prefix_mask(self, count: Size, width: int) -> VectorValue:
+        """A mask of the first `count` lanes."""
         return self.nonnegative(count - 1 - lane(width), width)

@@ -1,1 +1,1 @@
-"""Fused kernels as loop variables and terms, and what can be said of them without any MLIR."""
+"""Fused kernels as loop axes and terms, and the analyses of them that need no MLIR."""

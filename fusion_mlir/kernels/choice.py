@@ -1,4 +1,4 @@
-"""Chooses a kernel's schedule, and the variable that its vectors run along."""
+"""Chooses a kernel's CPU schedule, and the axis to vectorise."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from fusion_mlir.targets import Target
 
 PORTABLE = "portable"
 
-# Instructions that it takes to combine the lanes of one vector.
-_ACROSS_LANES = 12
+# The instructions in a horizontal reduction of one vector.
+_HORIZONTAL_COST = 12
 
 
 def schedule_of(kernel: Kernel, target: Target) -> str:
+    """The name of the kernel's schedule."""
     if any(store.kind is not None for store in kernel.stores):
         return "scatter"
     for kind, name in ((Sorted, "sort"), (Scan, "scan")):
@@ -52,7 +53,7 @@ def _access_cost(access: Load, variable: Symbol, width: int) -> float:
 
 
 def vector_axis(kernel: Kernel, target: Target) -> Symbol:
-    """The innermost reduced variable or the innermost kept one, whichever is cheaper."""
+    """The innermost reduction axis or the innermost parallel one, whichever costs less."""
 
     def cost(variable: Symbol) -> float:
         width, length = native_width(kernel, variable, target), estimate(extent(variable))
@@ -65,29 +66,32 @@ def vector_axis(kernel: Kernel, target: Target) -> Symbol:
             accesses = (_access_cost(t, variable, width) for t in part if isinstance(t, Load))
             return 1 + terms.cost(part) + sum(accesses)
 
-        share = -(-length // width) / length
-        row = estimate(count(kernel.reduction_axes))
+        vectors_per_element = -(-length // width) / length
+        row_length = estimate(count(kernel.reduction_axes))
         if variable in kernel.parallel_axes:
-            return share * (work(in_row) + work(per_row) / row)
-        return share * work(in_row) + (work(per_row) + _ACROSS_LANES * len(kernel.reductions)) / row
+            return vectors_per_element * (work(in_row) + work(per_row) / row_length)
+        return (
+            vectors_per_element * work(in_row)
+            + (work(per_row) + _HORIZONTAL_COST * len(kernel.reductions)) / row_length
+        )
 
     return min((*kernel.reduction_axes[-1:], *kernel.parallel_axes[-1:]), key=cost)
 
 
 def transposed_loads(kernel: Kernel, across: Symbol) -> list[Load]:
-    """The loads that run along `across`, and take long strides along the innermost variable."""
+    """The loads that are contiguous along `across` and widely strided along the innermost axis."""
 
     def is_transposed(load: Load) -> bool:
         stride = stride_of(load, kernel.parallel_axes[-1])
-        far = stride is not None and abs(estimate(stride)) > 4
-        return far and not load.lookups and stride_of(load, across) == 1
+        is_strided = stride is not None and abs(estimate(stride)) > 4
+        return is_strided and not load.lookups and stride_of(load, across) == 1
 
     values = terms.walk(store.value for store in kernel.stores)
     return [term for term in values if isinstance(term, Load) and is_transposed(term)]
 
 
 def transposed_axis(kernel: Kernel, target: Target) -> Symbol | None:
-    """The outer variable of a map along which most of its far-striding loads are contiguous."""
+    """The outer axis of a map along which most of its widely strided loads are contiguous."""
     if (
         len(kernel.parallel_axes) < 2
         or kernel.reduction_axes

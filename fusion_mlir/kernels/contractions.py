@@ -1,6 +1,8 @@
-"""Recognises a sum in which one side varies with the rows and the other with the columns.
+"""Recognises contractions, and packs their operands.
 
-Matmul and convolution are such sums, and so are pairwise distances.
+A contraction is a sum whose left operand varies with the result's row and whose right operand
+varies with its column: matmul, convolution, pairwise distances. Its *depth* is the reduction axes.
+A *strip* is the rows of one register tile (a GEMM's MR), and a *panel* is its columns (NR).
 """
 
 from __future__ import annotations
@@ -22,13 +24,13 @@ MIN_COLUMNS = 4
 _FEW_ROWS = 9
 _FEW_STRIPS = 6
 _WIDE = 256
-# A right side of up to this many bytes stays in the cache however it is laid out.
+# A right operand of up to this many bytes stays in the cache in any layout.
 _CACHED_BYTES = 32 << 10
 
 
 @attrs.frozen
 class RegisterTile:
-    """The block of the result that is summed in registers."""
+    """The part of the result whose accumulators are in registers: MR by NR."""
 
     rows: int
     columns: int
@@ -39,7 +41,7 @@ def register_tile(target: Target, dtype: DType, columns: Size) -> RegisterTile:
     vectors = target.vector_registers // 8
     while vectors > 1 and sizes.is_nonnegative(vectors // 2 * lanes - columns):
         vectors //= 2
-    # Beside the sums, registers hold one row of the right side and what is multiplied with it.
+    # Beside the accumulators, registers hold one row of a panel and what it is multiplied by.
     spare = vectors + (2 if target.has_fma else 4)
     return RegisterTile(
         min(8 if vectors < 4 else 6, (target.vector_registers - spare) // vectors), vectors * lanes
@@ -48,7 +50,7 @@ def register_tile(target: Target, dtype: DType, columns: Size) -> RegisterTile:
 
 @attrs.frozen
 class Contraction:
-    """A kernel with one sum, whose kept variables are `batch`, then `row`, then `column`."""
+    """A kernel with one sum, whose parallel axes are `batch`, `row` and `column`."""
 
     kernel: Kernel
     batch: tuple[Symbol, ...]
@@ -61,7 +63,7 @@ class Contraction:
         return self.kernel.reductions[0]
 
     def operand_terms(self, variable: Symbol) -> list[Term]:
-        """The largest parts of the summand that vary with just the row, or just the column."""
+        """The largest subterms of the summand that vary with only the row, or only the column."""
         both = {self.row, self.column}
         summand = self.reduction.operands[0]
         mixed = [term for term in terms.walk([summand]) if both <= term.variables]
@@ -77,16 +79,17 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     [reduction] = kernel.reductions
     if reduction.kind != "sum" or any(map(kernel.varies_along_reduction, kernel.stores)):
         return None
-    found = _by_sides(kernel, target)
+    found = _classify_axes(kernel, target)
     if found is None or estimate(extent(found.row)) < _FEW_ROWS:
-        # After a reshape, one variable may run through the rows and the columns or the batch.
+        # After a reshape, one axis may span both the rows and the columns or the batch.
         refined = nests.refine(kernel)
         if refined.parallel_axes != kernel.parallel_axes:
-            return _by_sides(refined, target) or found
+            return _classify_axes(refined, target) or found
     return found
 
 
-def _by_sides(kernel: Kernel, target: Target) -> Contraction | None:
+def _classify_axes(kernel: Kernel, target: Target) -> Contraction | None:
+    """Sorts the parallel axes into batch, rows and columns, by the operands that use them."""
     [reduction] = kernel.reductions
     leaves = [t for t in terms.walk(reduction.operands) if t.indices and t.variables]
     right = [leaf for leaf in leaves if kernel.parallel_axes[-1] in leaf.variables]
@@ -109,43 +112,46 @@ def _by_sides(kernel: Kernel, target: Target) -> Contraction | None:
         return found
     # With a few rows, packing costs more than it saves: a reduction reads the columns directly.
     few = target.kind == "cpu" and sizes.is_less(extent(row), _FEW_ROWS)
-    along_depth = all(_runs_along_depth(found, part) for part in found.operand_terms(column))
+    k_major = all(_is_k_major(found, part) for part in found.operand_terms(column))
     if rows:
-        return None if few and along_depth else found
+        return None if few and k_major else found
     is_direct = all(_panel_stride(found, part) is not None for part in found.operand_terms(column))
     return found if few and is_direct and is_streamed(found) else None
 
 
 def oriented(contraction: Contraction, target: Target) -> Contraction:
-    """With rows and columns exchanged, if that packs a few rows in place of a large right side."""
+    """Swaps rows and columns, if a few rows are then packed instead of a large right operand."""
     row, column = contraction.row, contraction.column
-    is_low = sizes.is_less(MIN_COLUMNS, extent(row)) and sizes.is_less(extent(row), _WIDE // 2)
+    has_few_rows = sizes.is_less(MIN_COLUMNS, extent(row)) and sizes.is_less(
+        extent(row), _WIDE // 2
+    )
     is_large = (
         min(estimate(extent(column)), estimate(indices.count(contraction.kernel.reduction_axes)))
         > _WIDE
     )
     if (
-        is_low
+        has_few_rows
         and is_large
-        and all(_runs_along_depth(contraction, t) for t in contraction.operand_terms(column))
+        and all(_is_k_major(contraction, t) for t in contraction.operand_terms(column))
     ):
         tile = register_tile(target, contraction.reduction.dtype, extent(row))
         return attrs.evolve(contraction, row=column, column=row, tile=tile)
     return contraction
 
 
-def _runs_along_depth(contraction: Contraction, term: Term) -> bool:
+def _is_k_major(contraction: Contraction, term: Term) -> bool:
     load = as_load(term)
     return load is not None and stride_of(load, contraction.kernel.reduction_axes[-1]) == 1
 
 
 def as_load(term: Term) -> Load | None:
+    """`term` as an in-bounds load, looking through one cast."""
     inner = term.operands[0] if isinstance(term, Apply) and term.name == "cast" else term
     return inner if isinstance(inner, Load) and not inner.maybe_out_of_bounds else None
 
 
 def _panel_stride(contraction: Contraction, term: Term) -> Size | None:
-    """The distance between the rows of a panel, if `term` loads each row as one vector."""
+    """The stride between the rows of a panel, if each of those is one contiguous load."""
     if (load := as_load(term)) is None or any(
         contraction.column in lookup.term.variables for lookup in load.lookups
     ):
@@ -161,13 +167,14 @@ def _panel_stride(contraction: Contraction, term: Term) -> Size | None:
     )
 
 
-def _is_in_panels(contraction: Contraction, term: Term) -> bool:
+def _is_packed(contraction: Contraction, term: Term) -> bool:
     return _panel_stride(contraction, term) == contraction.tile.columns
 
 
 def has_panels(contraction: Contraction) -> bool:
+    """Whether the whole right operand is already laid out in packed panels."""
     return all(
-        _is_in_panels(contraction, part) for part in contraction.operand_terms(contraction.column)
+        _is_packed(contraction, part) for part in contraction.operand_terms(contraction.column)
     )
 
 
@@ -177,27 +184,29 @@ def _has_few_strips(contraction: Contraction) -> bool:
 
 
 def is_streamed(contraction: Contraction) -> bool:
-    """Whether few rows meet a wide matrix that was not packed, so that reading it is the work."""
+    """Whether a few rows meet a wide, unpacked right operand, so that reading it dominates."""
     wide = estimate(extent(contraction.column)) > _WIDE
     return wide and _has_few_strips(contraction) and not has_panels(contraction)
 
 
-def _is_scattered(contraction: Contraction, term: Term) -> bool:
-    """Whether the rows of each panel of `term` lie far apart in a matrix that no cache holds."""
+def _is_cache_unfriendly(contraction: Contraction, term: Term) -> bool:
+    """Whether `term` is unpacked, and too large to stay in the cache."""
     matrix = (
         indices.count([*contraction.kernel.reduction_axes, contraction.column])
         * term.dtype.itemsize
     )
-    return estimate(matrix) > _CACHED_BYTES and not _is_in_panels(contraction, term)
+    return estimate(matrix) > _CACHED_BYTES and not _is_packed(contraction, term)
 
 
-def _needs_panels(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
+def _needs_panel_packing(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
     if _panel_stride(contraction, term) is None:
         return True
-    return not (_has_few_strips(contraction) or in_chunks) and _is_scattered(contraction, term)
+    return not (_has_few_strips(contraction) or in_chunks) and _is_cache_unfriendly(
+        contraction, term
+    )
 
 
-def _needs_rows(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
+def _needs_row_packing(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
     if not isinstance(term, Load) or term.maybe_out_of_bounds:
         return True
     stride = stride_of(term, contraction.kernel.reduction_axes[-1])
@@ -214,16 +223,16 @@ def _used(term: Term, variables: Sequence[Symbol]) -> list[Symbol]:
 def pack(
     contraction: Contraction, *, in_place: MemRef | None = None, in_chunks: bool = False
 ) -> tuple[list[Kernel], Contraction]:
-    """Maps that compute and lay out whatever the inner loop could not load directly.
+    """Maps that pack what the inner loop cannot load well, and the contraction that reads them.
 
-    Rows that come from `in_place` are left as they are. If the sum will be taken `in_chunks`, each
-    of those is cached however it is laid out.
+    A left operand that is read from `in_place` is not packed. If the sum will be split `in_chunks`,
+    each chunk fits the cache in any layout.
     """
     kernel, row, column = contraction.kernel, contraction.row, contraction.column
     maps, packed = [], dict[Term, Term]()
     for term in contraction.operand_terms(row):
         sources = [each.buffer for each in terms.walk([term]) if isinstance(each, Load)]
-        if _needs_rows(contraction, term, in_chunks) and in_place not in sources:
+        if _needs_row_packing(contraction, term, in_chunks) and in_place not in sources:
             nest = _used(term, (*contraction.batch, row, *kernel.reduction_axes))
             store, packed[term] = scratch("rows", term, nest)
             maps.append(Kernel(tuple(nest), (), (store,)))
@@ -231,15 +240,15 @@ def pack(
     panel, lane = Symbol("#panel", sizes.ceildiv(extent(column), width)), Symbol("#lane", width)
     ragged = sizes.exact_quotient(extent(column), width) is None
     for term in contraction.operand_terms(column):
-        if _needs_panels(contraction, term, in_chunks):
+        if _needs_panel_packing(contraction, term, in_chunks):
             batch, depth = _used(term, contraction.batch), _used(term, kernel.reduction_axes)
             layout = (*batch, panel, *depth, lane)
             buffer = MemRef("panels", term.dtype, indices.count(layout))
             target = terms.load(buffer, indices.position(layout))
-            place = indices.position([panel, lane])
-            value = TermRewriter({column: place}, maybe_out_of_bounds=ragged)(term)
-            real = terms.inside([extent(column) - 1 - place] if ragged else [])
-            value = terms.apply("select", real, value, terms.constant(0, value.dtype))
+            position = indices.position([panel, lane])
+            value = TermRewriter({column: position}, maybe_out_of_bounds=ragged)(term)
+            in_bounds = terms.inside([extent(column) - 1 - position] if ragged else [])
+            value = terms.apply("select", in_bounds, value, terms.constant(0, value.dtype))
             nest = [v for v in (*batch, *depth, panel, lane) if v.extent != 1]
             maps.append(Kernel(tuple(nest), (), (Store(target, value),)))
             packed[term] = TermRewriter({panel: column.expr // width, lane: column.expr % width})(
@@ -251,7 +260,7 @@ def pack(
 def is_padded(contraction: Contraction, term: Term) -> bool:
     """Whether whole panels of `term` can be loaded, even beyond the last column."""
     load, width = as_load(term), contraction.tile.columns
-    if load is None or not _is_in_panels(contraction, term):
+    if load is None or not _is_packed(contraction, term):
         return False
     whole = Symbol("#whole", sizes.ceildiv(extent(contraction.column), width) * width)
     return sizes.is_less(

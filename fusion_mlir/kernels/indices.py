@@ -1,4 +1,4 @@
-"""Views as index arithmetic: where each movement primitive reads its operands."""
+"""Index arithmetic: loop nests, row-major addresses, and where movement primitives read."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from fusion_mlir.ir.sizes import Shape, Size, Symbol
 
 Index: TypeAlias = tuple[Size, ...]
 
-# What a symbolic size is taken to be wherever a cost is estimated.
+# The value that cost estimates assume for a symbolic size.
 TYPICAL_SIZE = 256
 
 
 def estimate(size: Size) -> int:
+    """The value of `size`, with every symbol taken to be `TYPICAL_SIZE`."""
     if isinstance(size, int):
         return size
     return max(1, sizes.evaluate(size, {symbol.name: TYPICAL_SIZE for symbol in size.symbols}))
@@ -35,6 +36,7 @@ def count(variables: Sequence[Symbol]) -> Size:
 
 
 def variables_for(shape: Shape, first: int = 0) -> tuple[Symbol, ...]:
+    """An induction variable for each axis of `shape`, numbered from `first`."""
     return tuple(Symbol(f"#{axis}", size) for axis, size in enumerate(shape, first))
 
 
@@ -67,21 +69,23 @@ def position(variables: Sequence[Symbol]) -> Size:
 def layout(index: Index, shape: Shape) -> tuple[Symbol, ...] | None:
     """The loop nest, outermost first, under which `index` visits each element once and in order."""
     address = flatten(index, shape)
-    left = [symbol for symbol in sizes.symbols_of(address) if symbol.extent is not None]
-    slopes = {parts[0]: symbol for symbol in left if (parts := sizes.linear_in(address, symbol))}
+    variables = [symbol for symbol in sizes.symbols_of(address) if symbol.extent is not None]
+    by_stride = {
+        parts[0]: symbol for symbol in variables if (parts := sizes.linear_in(address, symbol))
+    }
     order: list[Symbol] = []
-    while (variable := slopes.pop(count(order), None)) is not None:
+    while (variable := by_stride.pop(count(order), None)) is not None:
         order.insert(0, variable)
     exact = count(order) == sizes.product(shape) and position(order) == address
     return tuple(order) if exact and unflatten(address, shape) == index else None
 
 
 def spread(index: Index, shape: Shape, axes: Sequence[int], variables: Sequence[Symbol]) -> Index:
-    """`index`, with `axes` of `shape` run through by `variables`."""
+    """`index`, with its `axes` replaced by the row-major position of a nest over `variables`."""
     within = dict(
         zip(axes, unflatten(position(variables), tuple(shape[a] for a in axes)), strict=True)
     )
-    return tuple(within.get(axis, parallel_axes) for axis, parallel_axes in enumerate(index))
+    return tuple(within.get(axis, at) for axis, at in enumerate(index))
 
 
 def sliced(index: Index, starts: Sequence[Size], steps: Sequence[int]) -> Index:
@@ -96,7 +100,7 @@ def factor_indices(index: Index, depth: Size) -> tuple[Index, Index]:
 
 @attrs.frozen
 class Source:
-    """An operand and where it is read. It supplies the element if no margin is negative."""
+    """An operand and the index at which it is read. It applies where no margin is negative."""
 
     operand: int
     index: Index
@@ -104,7 +108,7 @@ class Source:
 
 
 def sources(op: Operation, index: Index) -> list[Source]:
-    """Where a movement other than gather finds its element; the first supplier wins."""
+    """Where a movement other than gather reads its element. The first source that applies wins."""
     found = []
     for source in _candidates(op, index):
         shape = op.inputs[source.operand].shape
@@ -136,9 +140,9 @@ def _candidates(op: Operation, index: Index) -> list[Source]:
             ]
         case "pad":
             steps_ = [gap + 1 for gap in given["interior"]]
-            return [_placed(op, 0, index, given["low"], steps_), Source(1, ())]
+            return [_inserted(op, 0, index, given["low"], steps_), Source(1, ())]
         case "update_slice":
-            return [_placed(op, 1, index, given["starts"], given["steps"]), Source(0, index)]
+            return [_inserted(op, 1, index, given["starts"], given["steps"]), Source(0, index)]
         case "concat":
             axis = given["axis"]
             beyond = index[axis] - shape[axis]
@@ -147,7 +151,7 @@ def _candidates(op: Operation, index: Index) -> list[Source]:
 
 
 def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
-    """Axes that a reshape leaves alone keep their index, which may be out of range under a pad."""
+    """Axes that a reshape preserves keep their index, which may be out of range under a pad."""
     if not shape or not source:
         return (0,) * len(source)
     if shape[-1] == source[-1]:
@@ -157,10 +161,10 @@ def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
     return unflatten(flatten(index, shape), source)
 
 
-def _placed(
+def _inserted(
     op: Operation, operand: int, index: Index, starts: Sequence[Size], steps: Sequence[int]
 ) -> Source:
-    """An operand that stands in the result from `starts` on, `steps` apart."""
+    """The source for an operand that is inserted in the result at `starts`, with `steps`."""
     at, margins = [], []
     shapes = op.inputs[operand].shape, op.outputs[0].shape
     for i, start, step, size, whole in zip(index, starts, steps, *shapes, strict=True):

@@ -1,4 +1,4 @@
-"""A loop nest and what it stores."""
+"""A kernel: a loop nest and the stores in it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from fusion_mlir.kernels.terms import Load, MemRef, Reduce, Term, TermRewriter
 
 @attrs.frozen(eq=False)
 class Store:
-    """Writes `value` to `target`. A scatter combines it by `kind`, and only under `condition`."""
+    """Writes `value` to `target`.
+
+    In a scatter, `kind` says how it combines with the old element, and `condition` masks it.
+    """
 
     target: Load
     value: Term
@@ -35,7 +38,10 @@ class Store:
 
 @attrs.frozen(eq=False)
 class Kernel:
-    """A loop nest. Parallel in `parallel_axes`; reduced, scanned or sorted in the rest."""
+    """A loop nest that is parallel in `parallel_axes` and reduces, scans or sorts the rest.
+
+    A *row* is all the points that share one value of the parallel axes.
+    """
 
     parallel_axes: tuple[Symbol, ...]
     reduction_axes: tuple[Symbol, ...]
@@ -61,11 +67,12 @@ class Kernel:
 
     @property
     def points(self) -> Size:
+        """The number of iterations of the whole nest."""
         return indices.count(self.parallel_axes + self.reduction_axes)
 
     @functools.cached_property
     def phases(self) -> dict[Term, int]:
-        """How many passes over the reduced variables must end before each term is known."""
+        """For each term, how many passes over the reduction axes must finish before it is known."""
         phases: dict[Term, int] = {}
         for term in self.terms:
             before = max((phases[child] for child in term.children), default=0)
@@ -77,6 +84,7 @@ class Kernel:
         return [term for term in self.terms if isinstance(term, Reduce)]
 
     def varies_along_reduction(self, store: Store) -> bool:
+        """Whether the store writes at every point of a row, and not once per row."""
         return not store.target.variables.isdisjoint(self.reduction_axes)
 
     def rewritten(
@@ -87,6 +95,7 @@ class Kernel:
         parallel_axes: Sequence[Symbol] | None = None,
         reduction_axes: Sequence[Symbol] | None = None,
     ) -> Kernel:
+        """A copy with `variables` substituted and the terms in `replaced` swapped."""
         rewrite = TermRewriter(variables, replaced)
         return Kernel(
             self.parallel_axes if parallel_axes is None else tuple(parallel_axes),
@@ -96,7 +105,7 @@ class Kernel:
 
 
 def stride_of(term: Term, variable: Symbol) -> Size | None:
-    """How far the term's first index moves when `variable` grows by one, if that is regular."""
+    """The stride of the term's first index along `variable`, or None if it is not affine."""
     if any(variable in lookup.term.variables for lookup in term.lookups):
         return None
     parts = sizes.linear_in(term.indices[0], variable)
@@ -104,7 +113,7 @@ def stride_of(term: Term, variable: Symbol) -> Size | None:
 
 
 def scratch(name: str, value: Term, variables: Sequence[Symbol]) -> tuple[Store, Load]:
-    """A store that keeps `value` for each point of `variables`, and the load that gets it back."""
+    """A store of `value` to a new temporary indexed by `variables`, and the matching load."""
     buffer = MemRef(name, value.dtype, indices.count(variables))
     address = indices.position(variables)
     return Store(terms.load(buffer, address), value), terms.load(buffer, address)

@@ -1,4 +1,4 @@
-"""Sort keys: unsigned integers whose order is the order in which a sort puts its elements."""
+"""Sort keys: unsigned integers that compare as the sorted values should."""
 
 from __future__ import annotations
 
@@ -11,24 +11,27 @@ from fusion_mlir.kernels.terms import Term
 
 
 def sort_key(value: Term, *, descending: bool) -> Term:
-    """As wide as `value`. Both zeros get one key, and so do all NaNs, which are the largest."""
+    """A key as wide as `value`. Both zeros share one key, and all NaNs share the largest."""
     dtype, unsigned = value.dtype, dtypes.unsigned_like(value.dtype)
-    top = terms.constant(1 << (8 * dtype.itemsize - 1), unsigned)
+    sign_bit = terms.constant(1 << (8 * dtype.itemsize - 1), unsigned)
     if dtype in dtypes.FLOATS:
-        key = _float_key(terms.apply("bitcast", value, dtype=unsigned), dtype, top)
+        key = _float_key(terms.apply("bitcast", value, dtype=unsigned), dtype, sign_bit)
     else:
         key = terms.cast(value, unsigned)
-        key = terms.apply("xor", key, top) if dtype in dtypes.SIGNED else key
+        key = terms.apply("xor", key, sign_bit) if dtype in dtypes.SIGNED else key
     return terms.apply("not", key) if descending else key
 
 
-def _float_key(bits: Term, dtype: DType, top: Term) -> Term:
+def _float_key(bits: Term, dtype: DType, sign_bit: Term) -> Term:
     def less(left: Term, right: Term) -> Term:
         return terms.apply("lt", left, right, dtype=dtypes.BOOL)
 
     infinity = terms.constant(dtypes.Literal.of(np.inf, dtype).bits, bits.dtype)
-    size = terms.apply("and", bits, terms.apply("not", top))
-    above, below = terms.apply("add", top, size), terms.apply("sub", top, size)
-    number = terms.apply("select", less(bits, top), above, below)
+    magnitude = terms.apply("and", bits, terms.apply("not", sign_bit))
+    positive, negative = (
+        terms.apply("add", sign_bit, magnitude),
+        terms.apply("sub", sign_bit, magnitude),
+    )
+    number = terms.apply("select", less(bits, sign_bit), positive, negative)
     nan = terms.constant(dtypes.highest(bits.dtype), bits.dtype)
-    return terms.apply("select", less(infinity, size), nan, number)
+    return terms.apply("select", less(infinity, magnitude), nan, number)

@@ -1,4 +1,4 @@
-"""Reshapes a kernel's loop nest so that its addresses are as regular as they can be."""
+"""Splits and merges a kernel's loops so that its addresses become affine where they can."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel
 
 
-def _swapped(
+def _replaced(
     variables: Sequence[Symbol], old: Sequence[Symbol], new: Sequence[Symbol]
 ) -> list[Symbol]:
-    """`variables` with `new` in the place of the last of `old`, and without the others."""
+    """`variables` with `new` in the place of the last of `old`, and without the rest of `old`."""
     swapped: list[Symbol] = []
     for variable in variables:
         if variable not in old:
@@ -27,27 +27,28 @@ def _swapped(
 
 def _renest(kernel: Kernel, old: Sequence[Symbol], new: Sequence[Symbol]) -> Kernel:
     return kernel.rewritten(
-        _correspondence(old, new),
-        parallel_axes=_swapped(kernel.parallel_axes, old, new),
-        reduction_axes=_swapped(kernel.reduction_axes, old, new),
+        _substitution(old, new),
+        parallel_axes=_replaced(kernel.parallel_axes, old, new),
+        reduction_axes=_replaced(kernel.reduction_axes, old, new),
     )
 
 
-def _correspondence(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:
+def _substitution(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:
+    """Maps the axes `old` to expressions in `new`, at the same row-major position."""
     index = indices.unflatten(indices.position(new), tuple(map(extent, old)))
     return dict(zip(old, index, strict=True))
 
 
-def _joined(variables: Sequence[Symbol]) -> Symbol:
+def _merged_axis(variables: Sequence[Symbol]) -> Symbol:
     return Symbol("".join(variable.name for variable in variables), indices.count(variables))
 
 
 def merge(kernel: Kernel, variables: Sequence[Symbol]) -> tuple[Kernel, Symbol]:
-    """Runs `variables` as one loop, which takes the place of the last of them."""
+    """Collapses `variables` into one loop, which takes the place of the last of them."""
     if len(variables) == 1:
         return kernel, variables[0]
-    joined = _joined(variables)
-    return _renest(kernel, variables, [joined]), joined
+    merged_axis = _merged_axis(variables)
+    return _renest(kernel, variables, [merged_axis]), merged_axis
 
 
 def _divisions(expressions: Sequence[Size]) -> Iterator[Call]:
@@ -66,7 +67,7 @@ def _expressions(kernel: Kernel) -> list[Size]:
 def _next_split(
     expressions: Sequence[Size], candidates: Collection[Symbol]
 ) -> tuple[list[Symbol], list[Symbol]] | None:
-    """A variable that is divided by a factor of its extent, and two to take its place."""
+    """An axis that some index divides by a factor of its extent, and the two that replace it."""
     for division in _divisions(expressions):
         variable = sizes.as_symbol(division.left)
         if variable is None or variable not in candidates:
@@ -79,7 +80,7 @@ def _next_split(
 
 
 def refine(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
-    """Splits each variable that an address divides by a factor of its extent."""
+    """Splits each axis that an address divides by a factor of its extent."""
     candidates = (
         kernel.reduction_axes if reduced_only else kernel.parallel_axes + kernel.reduction_axes
     )
@@ -90,23 +91,23 @@ def refine(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
 def are_separable(parts: Sequence[Size], variables: Sequence[Symbol]) -> bool:
     """Whether no two `parts` share one of `variables`, once those are split as by `refine`."""
     if split := _next_split(parts, variables):
-        values = _correspondence(*split)
+        values = _substitution(*split)
         parts = [sizes.substitute(part, values) for part in parts]
-        return are_separable(parts, _swapped(variables, *split))
+        return are_separable(parts, _replaced(variables, *split))
     return all(sum(v in sizes.symbols_of(part) for part in parts) <= 1 for v in variables)
 
 
 def coalesce(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
-    """Merges neighbouring variables wherever every address runs straight through both."""
+    """Merges adjacent axes wherever that adds no division to any address."""
     expressions = _expressions(kernel)
-    for group in (
+    for axes in (
         (kernel.reduction_axes,) if reduced_only else (kernel.parallel_axes, kernel.reduction_axes)
     ):
-        for pair in reversed(list(itertools.pairwise(group))):
-            joined = _joined(pair)
-            values = _correspondence(pair, [joined])
+        for pair in reversed(list(itertools.pairwise(axes))):
+            merged_axis = _merged_axis(pair)
+            values = _substitution(pair, [merged_axis])
             merged = [sizes.substitute(expression, values) for expression in expressions]
-            if not any(joined in division.symbols for division in _divisions(merged)):
+            if not any(merged_axis in division.symbols for division in _divisions(merged)):
                 return coalesce(merge(kernel, pair)[0], reduced_only=reduced_only)
     return kernel
 

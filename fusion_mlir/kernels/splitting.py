@@ -1,4 +1,4 @@
-"""Turns one kernel into several, where it lacks parallelism or its sums would be too long."""
+"""Splits one kernel into several, to gain parallelism or to keep sums short and accurate."""
 
 from __future__ import annotations
 
@@ -14,17 +14,19 @@ from fusion_mlir.kernels.unfolding import neutral
 
 
 def separate_phases(kernel: Kernel) -> list[Kernel]:
-    """Kernels of which none reads a reduction's result within a row, nor reduces twice."""
+    """Splits a kernel so that none of the parts needs more than one pass over a row."""
     first = [reduction for reduction in kernel.reductions if kernel.phases[reduction] == 1]
-    wide = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
-    narrow = [store for store in kernel.stores if store not in wide]
+    per_element = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
+    per_row = [store for store in kernel.stores if store not in per_element]
     if not first:
         maps = [
-            Kernel(_in_stored_order(kernel, wide[0]), (), tuple(wide)) if wide else None,
-            Kernel(kernel.parallel_axes, (), tuple(narrow)) if narrow else None,
+            Kernel(_in_stored_order(kernel, per_element[0]), (), tuple(per_element))
+            if per_element
+            else None,
+            Kernel(kernel.parallel_axes, (), tuple(per_row)) if per_row else None,
         ]
         return [each for each in maps if each is not None]
-    now = [s for s in kernel.stores if kernel.phases[s.value] <= (0 if s in wide else 1)]
+    now = [s for s in kernel.stores if kernel.phases[s.value] <= (0 if s in per_element else 1)]
     later = [store for store in kernel.stores if store not in now]
     if not later:
         return [kernel]
@@ -42,57 +44,61 @@ def _in_stored_order(kernel: Kernel, store: Store) -> tuple[Symbol, ...]:
     )
 
 
-def _chunks(variable: Symbol, length: Size) -> Symbol:
+def _chunk_axis(variable: Symbol, length: Size) -> Symbol:
     return Symbol(f"{variable.name}c", sizes.ceildiv(extent(variable), length))
 
 
-def _within(variable: Symbol, chunk: Symbol, length: Size) -> Symbol:
-    """The place within a chunk. Its extent depends on the chunk, if the last one is shorter."""
+def _axis_within_chunk(variable: Symbol, chunk: Symbol, length: Size) -> Symbol:
+    """The axis within a chunk. Its extent depends on the chunk if the last one is shorter."""
     if sizes.exact_quotient(extent(variable), length) is None:
         length = sizes.minimum(length, extent(variable) - chunk.expr * length)
     return Symbol(f"{variable.name}w", length)
 
 
 def max_extent(length: Size, kernel: Kernel) -> Size:
-    """The length of the first row: only the last chunk of a split row is shorter."""
+    """The greatest value of `length`, which is in the first chunk: only the last is shorter."""
     return sizes.substitute(length, dict.fromkeys(kernel.parallel_axes, 0))
 
 
 def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tuple[Kernel, Kernel]:
-    """Partial results for chunks of the outermost reduced variable, and a kernel that ends them.
+    """Splits the outermost reduction axis into chunks. Returns the partial and final kernels.
 
-    The kernel has one phase. With `padded` every chunk has the full length, and what lies beyond
-    the end counts as the identity; the kernel then may store nothing within a row.
+    The kernel must have one phase. With `padded`, every chunk has the full length and elements past
+    the end count as the identity; the kernel must then store only once per row.
     """
     variable, *inner = kernel.reduction_axes
-    chunk = _chunks(variable, length)
-    within = Symbol(f"{variable.name}w", length) if padded else _within(variable, chunk, length)
-    place = chunk.expr * length + within.expr
-    rewrite = TermRewriter({variable: place}, maybe_out_of_bounds=padded)
-    real = terms.inside([extent(variable) - 1 - place] if padded else [])
+    chunk = _chunk_axis(variable, length)
+    within = (
+        Symbol(f"{variable.name}w", length)
+        if padded
+        else _axis_within_chunk(variable, chunk, length)
+    )
+    position = chunk.expr * length + within.expr
+    rewrite = TermRewriter({variable: position}, maybe_out_of_bounds=padded)
+    in_bounds = terms.inside([extent(variable) - 1 - position] if padded else [])
     parallel_axes = (chunk, *kernel.parallel_axes)
     stores = [s.rewritten(rewrite) for s in kernel.stores if kernel.varies_along_reduction(s)]
-    endings: dict[Term, Term] = {}
+    finals: dict[Term, Term] = {}
     for reduction in kernel.reductions:
         value, *where = map(rewrite, reduction.operands)
-        filler = terms.constant(dtypes.identity(reduction.kind, value.dtype), value.dtype)
-        value = terms.apply("select", real, value, filler)
+        identity = terms.constant(dtypes.identity(reduction.kind, value.dtype), value.dtype)
+        value = terms.apply("select", in_bounds, value, identity)
         partials = [Reduce(value.dtype, (value,), kind=reduction.kind.removeprefix("arg"))]
         partials += [attrs.evolve(reduction, operands=(value, *where))] if where else []
         saved = [scratch("partial", partial, parallel_axes) for partial in partials]
         stores += [store for store, _ in saved]
-        endings[reduction] = attrs.evolve(reduction, operands=tuple(load for _, load in saved))
-    narrow = tuple(store for store in kernel.stores if not kernel.varies_along_reduction(store))
-    final = Kernel(kernel.parallel_axes, (chunk,), narrow).rewritten(replaced=endings)
+        finals[reduction] = attrs.evolve(reduction, operands=tuple(load for _, load in saved))
+    per_row = tuple(store for store in kernel.stores if not kernel.varies_along_reduction(store))
+    final = Kernel(kernel.parallel_axes, (chunk,), per_row).rewritten(replaced=finals)
     return Kernel(parallel_axes, (within, *inner), tuple(stores)), final
 
 
 def split_scan(kernel: Kernel, length: int) -> tuple[Kernel, Kernel, Kernel]:
-    """The total of each chunk; the scan of those; and each chunk's scan, from the total before."""
+    """Reduce-then-scan: each chunk's total, the scan of those, and each chunk's own scan."""
     [variable] = kernel.reduction_axes
     [scan] = [term for term in kernel.terms if isinstance(term, Scan)]
-    chunk = _chunks(variable, length)
-    within = _within(variable, chunk, length)
+    chunk = _chunk_axis(variable, length)
+    within = _axis_within_chunk(variable, chunk, length)
     rewrite = TermRewriter({variable: chunk.expr * length + within.expr})
     value, start = rewrite(scan.operands[0]), neutral(scan.kind, scan.dtype)
     parallel_axes = (*kernel.parallel_axes, chunk)

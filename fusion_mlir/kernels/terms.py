@@ -1,4 +1,4 @@
-"""What a kernel computes at one point of its loop nest: an expression over loads."""
+"""Terms: the scalar expression that a kernel computes at one point of its loop nest."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ EXP_NONPOSITIVE = "exp_nonpositive"
 
 @attrs.frozen(eq=False)
 class MemRef:
-    """Flat memory. A `stack` buffer belongs to one workgroup; a `scalar` is a launch constant."""
+    """A flat buffer. A `stack` one belongs to one workgroup; a `scalar` is a launch constant."""
 
     name: str
     dtype: DType
@@ -28,12 +28,15 @@ class MemRef:
 
 @attrs.frozen(eq=False, repr=False)
 class Term:
+    """A node of the expression DAG, compared by identity. `indices` are index expressions."""
+
     dtype: DType
     operands: tuple[Term, ...] = ()
     indices: tuple[Size, ...] = ()
 
     @functools.cached_property
     def lookups(self) -> tuple[Lookup, ...]:
+        """The data-dependent indices that occur in `indices`."""
         found = (s for s in sizes.symbols_of(*self.indices) if isinstance(s, Lookup))
         return tuple(sorted(found, key=lambda lookup: lookup.name))
 
@@ -43,7 +46,7 @@ class Term:
 
     @functools.cached_property
     def variables(self) -> frozenset[Symbol]:
-        """The loop variables that the term varies with, other than through a reduction."""
+        """The induction variables that the term depends on, other than through a reduction."""
         if isinstance(self, Reduce):
             return frozenset()
         own = (s for s in sizes.symbols_of(*self.indices) if s.extent is not None)
@@ -55,7 +58,7 @@ class Term:
 
 @attrs.frozen(cache_hash=True, repr=False)
 class Lookup(Symbol):
-    """An index that comes from data. `term` is an int64 that has been forced into range."""
+    """An index that comes from data, as in a gather. `term` is an int64, already in range."""
 
     term: Term = attrs.field(kw_only=True)
 
@@ -67,17 +70,20 @@ class Constant(Term):
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Position(Term):
-    """`indices[0]` as an integer."""
+    """The value of the index expression `indices[0]`, like `linalg.index`."""
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Inside(Term):
-    """Whether none of `indices` is negative."""
+    """A bounds check: true if none of `indices` is negative.
+
+    Each of those is a *margin*, the distance to one bound: `i` and `n - 1 - i` for `0 <= i < n`.
+    """
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Load(Term):
-    """The element at `indices[0]`, which may be out of bounds only where a select drops it."""
+    """The element at `indices[0]`. It may be out of bounds only where a select discards it."""
 
     buffer: MemRef
     maybe_out_of_bounds: bool = False
@@ -96,9 +102,9 @@ class Apply(Term):
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Reduce(Term):
-    """Combines `operands[0]` over the kernel's reduced variables.
+    """Combines `operands[0]` over the kernel's reduction axes.
 
-    For argmax and argmin the result is `operands[1]` at the winning point.
+    For argmax and argmin the result is `operands[1]` at the point of the extremum.
     """
 
     kind: str
@@ -106,14 +112,14 @@ class Reduce(Term):
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Scan(Term):
-    """The running combination of `operands[0]`, which starts from `operands[1]`."""
+    """The inclusive scan of `operands[0]` along the reduction axes, starting from `operands[1]`."""
 
     kind: str
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Sorted(Term):
-    """`operands[0]` in order along the reduced variables, or where each element came from."""
+    """`operands[0]` sorted along the reduction axes, or the source index of each element."""
 
     descending: bool
     gives_indices: bool
@@ -147,14 +153,15 @@ def cast(term: Term, dtype: DType) -> Term:
 
 
 def inside(margins: Iterable[Size]) -> Term:
-    open_ = tuple(dict.fromkeys(m for m in margins if not sizes.is_nonnegative(m)))
-    if not open_ or any(sizes.is_less(margin, 0) for margin in open_):
-        return constant(not open_, dtypes.BOOL)
-    return Inside(dtypes.BOOL, indices=open_)
+    """A bounds check on `margins`, folded as far as their signs are known."""
+    undecided = tuple(dict.fromkeys(m for m in margins if not sizes.is_nonnegative(m)))
+    if not undecided or any(sizes.is_less(margin, 0) for margin in undecided):
+        return constant(not undecided, dtypes.BOOL)
+    return Inside(dtypes.BOOL, indices=undecided)
 
 
 def walk(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
-    """Every term under `roots`, children first, leaving out those in `stop` and all under them."""
+    """The terms under `roots` in post-order. It neither lists nor enters those in `stop`."""
     order: dict[Term, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
@@ -179,7 +186,11 @@ def cost(terms: Iterable[Term]) -> int:
 
 
 class TermRewriter:
-    """Copies terms, with some variables and some terms replaced, and simplifies the copies."""
+    """Copies terms with variables and terms substituted, and folds the copies.
+
+    With `maybe_out_of_bounds`, every load that changes is marked so, unless it is provably in
+    bounds.
+    """
 
     def __init__(
         self,

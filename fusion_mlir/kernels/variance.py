@@ -1,7 +1,8 @@
-"""Splits a mean and the squared deviations from it into chunks that are each read only once.
+"""Splits a variance into chunks that are each read once, and then merges their moments.
 
-A chunk sums the deviations `d` from a centre of its own. If that lies `e` above the mean, its share
-of the whole is `sum(d * d) + e * (2 * sum(d) + n * e)`, in which nothing large cancels.
+A chunk of `n` elements sums the deviations `d` from its own centre. If that lies `e` above the
+overall mean, the chunk contributes `sum(d * d) + e * (2 * sum(d) + n * e)`, in which nothing large
+cancels.
 """
 
 from __future__ import annotations
@@ -17,17 +18,17 @@ from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, Store, scratch
 from fusion_mlir.kernels.terms import Apply, Load, Reduce, Term, apply
 
-# The roundings of 16-bit deviations are large enough to be part of the answer.
-_WIDE = (dtypes.FLOAT32, dtypes.FLOAT64)
+# Not for 16-bit floats: the rounding of their deviations visibly affects the result.
+_SUPPORTED = (dtypes.FLOAT32, dtypes.FLOAT64)
 
 
 def _uncast(term: Term) -> Term:
-    is_cast = isinstance(term, Apply) and term.name == "cast" and term.dtype in _WIDE
+    is_cast = isinstance(term, Apply) and term.name == "cast" and term.dtype in _SUPPORTED
     return term.operands[0] if is_cast else term
 
 
-def _deviation(kernel: Kernel, squares: Reduce) -> tuple[Reduce, Term] | None:
-    """The sum behind a mean and that mean, if `squares` adds the squared deviations from it."""
+def _match_variance(kernel: Kernel, squares: Reduce) -> tuple[Reduce, Term] | None:
+    """If `squares` sums squared deviations from a mean, the sum in that mean and the mean."""
     match squares.kind, squares.operands[0]:
         case "sum", Apply(name="mul", operands=(Apply(name="sub") as deviation, again)):
             x, mean = deviation.operands
@@ -42,29 +43,29 @@ def _deviation(kernel: Kernel, squares: Reduce) -> tuple[Reduce, Term] | None:
     if not isinstance(total, Reduce) or total.kind != "sum" or total.operands[0] is not x:
         return None
     is_count = not count.variables and kernel.phases[count] == 0
-    return (total, mean) if is_count and x.dtype in _WIDE else None
+    return (total, mean) if is_count and x.dtype in _SUPPORTED else None
 
 
 def split_variance(kernel: Kernel, length: int) -> tuple[Kernel, Kernel] | None:
-    """A kernel over chunks and one that ends them, if the second phase is a variance."""
+    """The partial and final kernels, if the kernel's second phase is a variance."""
     later = [each for each in kernel.reductions if kernel.phases[each] > 1]
     if len(later) != 1 or any(map(kernel.varies_along_reduction, kernel.stores)):
         return None
     [squares] = later
-    if kernel.phases[squares] != 2 or (found := _deviation(kernel, squares)) is None:
+    if kernel.phases[squares] != 2 or (found := _match_variance(kernel, squares)) is None:
         return None
     total, mean = found
     first = [total, *(each for each in kernel.reductions if each not in (total, squares))]
     stores = tuple(scratch("first", each, kernel.parallel_axes)[0] for each in first)
     partial, final = splitting.split_reduction(attrs.evolve(kernel, stores=stores), length)
-    ended = dict[Term, Term](zip(first, (store.value for store in final.stores), strict=True))
+    finals = dict[Term, Term](zip(first, (store.value for store in final.stores), strict=True))
     [within] = partial.reduction_axes
     count = terms.cast(terms.Position(dtypes.INT64, indices=(extent(within),)), squares.dtype)
     moments, loads = _moments(partial.stores[0].value.operands[0], partial.parallel_axes, count)
-    ended[squares] = _joined(loads, count, terms.TermRewriter(terms=ended)(mean))
+    finals[squares] = _merge_moments(loads, count, terms.TermRewriter(terms=finals)(mean))
     return (
         attrs.evolve(partial, stores=(*partial.stores, *moments)),
-        kernel.rewritten(replaced=ended, reduction_axes=final.reduction_axes),
+        kernel.rewritten(replaced=finals, reduction_axes=final.reduction_axes),
     )
 
 
@@ -76,7 +77,7 @@ def _moments(
     x: Term, parallel_axes: tuple[Symbol, ...], count: Term
 ) -> tuple[list[Store], list[Load]]:
     """Each chunk's centre, and the sums of its deviations and of their squares."""
-    # Scaled first, the centre stays finite where the plain sum overflows.
+    # Scaling first keeps the centre finite where the plain sum overflows.
     centre = _sum(apply("mul", x, apply("div", terms.constant(1, x.dtype), count)))
     deviation = apply("sub", x, centre)
     parts = centre, _sum(deviation), _sum(apply("mul", deviation, deviation))
@@ -84,11 +85,11 @@ def _moments(
     return [store for store, _ in saved], [load for _, load in saved]
 
 
-def _joined(moments: list[Load], count: Term, mean: Term) -> Term:
+def _merge_moments(moments: list[Load], count: Term, mean: Term) -> Term:
     centre, linear, square = moments
     offset = apply("sub", centre, mean)
-    stride_of = apply("add", apply("add", linear, linear), apply("mul", count, offset))
-    share = apply("add", square, apply("mul", offset, stride_of))
+    correction = apply("add", apply("add", linear, linear), apply("mul", count, offset))
+    contribution = apply("add", square, apply("mul", offset, correction))
     zero, infinity = (terms.constant(number, mean.dtype) for number in (0, math.inf))
     has_overflowed = apply("eq", square, infinity, dtype=dtypes.BOOL)
-    return _sum(apply("select", has_overflowed, infinity, apply("max", share, zero)))
+    return _sum(apply("select", has_overflowed, infinity, apply("max", contribution, zero)))

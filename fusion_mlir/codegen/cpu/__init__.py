@@ -1,1 +1,1 @@
-"""Our own loop structures for CPUs: vectorised, and divided into workgroups for the cores."""
+"""Schedules for CPUs: vectorised loop nests, tiled into workgroups for the cores."""

@@ -1,4 +1,4 @@
-"""One block of a contraction: tiles summed in registers, and the epilogue of their totals."""
+"""One cache block of a contraction: its register tiles, and the epilogue on their totals."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import attrs
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.cpu import prefetches
-from fusion_mlir.codegen.cpu.tiling import even_share, fitted_width
+from fusion_mlir.codegen.cpu.tiling import balanced_tile_size, fitted_width
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
@@ -25,15 +25,15 @@ from fusion_mlir.targets import Target
 # Calls its argument with the first row and the height of each strip.
 Strips: TypeAlias = Callable[[Callable[[Size, int], None]], None]
 
-# The sums in registers are added to the totals after this depth, which bounds rounding errors.
-_SLAB = 512
-# A right side that is read where it lies is read this many long rows at a time.
-_STREAMS = 6
+# The accumulators are added to the totals after this depth, which bounds rounding errors.
+_BLOCK_DEPTH = 512
+# An unpacked, streamed right operand is read this many rows at a time.
+_STREAMED_DEPTH = 6
 
 
 @attrs.frozen
-class Block:
-    """Sums up to `height` rows of up to `width` columns into `totals`, then runs the epilogue."""
+class CacheBlock:
+    """Sums up to `height` x `width` results into `totals` on the stack, and runs the epilogue."""
 
     emitter: KernelEmitter
     contraction: Contraction
@@ -45,45 +45,46 @@ class Block:
     @staticmethod
     def of(
         emitter: KernelEmitter, contraction: Contraction, height: int, width: int, target: Target
-    ) -> Block:
+    ) -> CacheBlock:
         if isinstance(rows := extent(contraction.row), int):
             height = min(height, rows)
         totals = emitter.memory.allocate("totals", contraction.reduction.dtype, height * width)
-        return Block(emitter, contraction, height, width, totals, target)
+        return CacheBlock(emitter, contraction, height, width, totals, target)
 
     def emit_strip(self, point: Point, top: Size, height: int, left: Size) -> None:
+        """Emits a block that is a single strip."""
         rows = extent(self.contraction.row)
-        real = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
-        self.emit(point, top, real, left, lambda visit: visit(top, height))
+        valid_rows = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
+        self.emit(point, top, valid_rows, left, lambda visit: visit(top, height))
 
-    def emit(self, point: Point, top: Size, real: Size, left: Size, strips: Strips) -> None:
-        """The block has `real` rows. If their number is symbolic, a strip may reach beyond them."""
+    def emit(self, point: Point, top: Size, valid_rows: Size, left: Size, strips: Strips) -> None:
+        """Emits a block of `valid_rows` rows. If that is symbolic, a strip may overhang them."""
         loops, contraction = self.emitter.loops, self.contraction
         columns = extent(contraction.column)
         length = (
             self.width if columns % self.width == 0 else sizes.minimum(self.width, columns - left)
         )
-        corner = _Corner(self, point, top, real, left, length, strips)
+        placed = _PlacedBlock(self, point, top, valid_rows, left, length, strips)
         outermost, *inner = contraction.kernel.reduction_axes
         depth = point.resolve(extent(outermost))
-        most = max_extent(extent(outermost), contraction.kernel)
-        slab = _STREAMS if contractions.is_streamed(contraction) else _SLAB
-        slab = max(1, slab // estimate(count(inner)))
-        if sizes.is_nonnegative(2 * slab - most):
-            corner.sum_slab(0, depth, is_all=True)
+        max_depth = max_extent(extent(outermost), contraction.kernel)
+        block_depth = _STREAMED_DEPTH if contractions.is_streamed(contraction) else _BLOCK_DEPTH
+        block_depth = max(1, block_depth // estimate(count(inner)))
+        if sizes.is_nonnegative(2 * block_depth - max_depth):
+            placed.sum_k_block(0, depth, is_full_depth=True)
         else:
-            slab = even_share(most, slab)
-            self._clear(real)
+            block_depth = balanced_tile_size(max_depth, block_depth)
+            self._clear(valid_rows)
 
-            def sum_slab(number: Size) -> None:
-                stop = (number + 1) * slab
-                stop = stop if depth % slab == 0 else sizes.minimum(stop, depth)
-                corner.sum_slab(number * slab, stop, is_all=False)
+            def sum_k_block(number: Size) -> None:
+                stop = (number + 1) * block_depth
+                stop = stop if depth % block_depth == 0 else sizes.minimum(stop, depth)
+                placed.sum_k_block(number * block_depth, stop, is_full_depth=False)
 
-            loops.for_each(0, sizes.ceildiv(depth, slab), sum_slab)
+            loops.for_each(0, sizes.ceildiv(depth, block_depth), sum_k_block)
         loops.for_each(
             0,
-            real,
+            valid_rows,
             lambda n: self._finish_row(point.at({contraction.row: top + n}), n, left, length),
         )
 
@@ -119,19 +120,19 @@ class Block:
 
 
 @attrs.frozen
-class _Corner:
-    """A block at its place in the result."""
+class _PlacedBlock:
+    """A cache block at its position in the result."""
 
-    block: Block
+    block: CacheBlock
     point: Point
     top: Size
-    real: Size
+    valid_rows: Size
     left: Size
     length: Size
     strips: Strips
 
-    def sum_slab(self, start: Size, stop: Size, *, is_all: bool) -> None:
-        """Over part of the outermost reduced variable. Each panel meets every strip in turn."""
+    def sum_k_block(self, start: Size, stop: Size, *, is_full_depth: bool) -> None:
+        """Sums a range of the outermost reduction axis: for each panel, over all strips."""
         emitter, contraction, totals = self.block.emitter, self.block.contraction, self.block.totals
         step, length = contraction.tile.columns, self.length
 
@@ -139,12 +140,12 @@ class _Corner:
             at = self.point.along(contraction.column, self.left + number * step, step, active)
 
             def sum_strip(top: Size, height: int) -> None:
-                look_ahead = self._look_ahead(number, top, start, stop, is_all)
-                sums = self._sum_tile(at, top, height, start, stop, look_ahead)
+                prefetch = self._prefetcher(number, top, start, stop, is_full_depth)
+                sums = self._sum_tile(at, top, height, start, stop, prefetch)
                 for row, total in enumerate(sums):
                     address = (top - self.top + row) * self.block.width + number * step
                     address += vectors.lane(step)
-                    if not is_all:
+                    if not is_full_depth:
                         total += emitter.memory.load(totals, address, step)
                     emitter.memory.store(totals, address, total, step)
 
@@ -159,44 +160,50 @@ class _Corner:
             rest = length % step
             emitter.loops.when_positive(rest, lambda: sum_panel(length // step, rest))
 
-    def _look_ahead(
-        self, panel: Size, top: Size, start: Size, stop: Size, is_all: bool
+    def _prefetcher(
+        self, panel: Size, top: Size, start: Size, stop: Size, is_full_depth: bool
     ) -> Callable[[Point], None]:
-        """What a step asks for, so that the strips together fetch the part that comes next."""
+        """The prefetches of one step. Together, the strips fetch what is multiplied next."""
         emitter, contraction = self.block.emitter, self.block.contraction
         tile, (outermost, *inner) = contraction.tile, contraction.kernel.reduction_axes
         found = map(contractions.as_load, contraction.operand_terms(contraction.column))
         loads = [each for each in found if each and not each.lookups and prefetches.is_large(each)]
-        if self.block.height <= tile.rows:  # Nothing is read twice, so the memory is never idle.
+        if self.block.height <= tile.rows:  # Nothing is reread, so memory is never idle.
             return lambda at: None
         if contractions.is_streamed(contraction):
 
-            def request_below(at: Point) -> None:
+            def prefetch_next_rows(at: Point) -> None:
                 below = at.at({outermost: at.bindings[outermost] + stop - start})
                 for load in loads:
-                    prefetches.request(emitter, load, emitter.address(load, below), tile.columns)
+                    prefetches.prefetch_range(
+                        emitter, load, emitter.address(load, below), tile.columns
+                    )
 
-            return request_below
+            return prefetch_next_rows
         if not contractions.has_panels(contraction):
             return lambda at: None
 
         named = emitter.loops.named
         panels = named(sizes.ceildiv(self.length, tile.columns))
-        wraps = 0 if is_all else named((panel + 1) // panels)
+        wraps = 0 if is_full_depth else named((panel + 1) // panels)
         column = self.left + named(panel + 1 - wraps * panels) * tile.columns
         first = {contraction.column: column, outermost: start + wraps * (stop - start)}
         following = self.point.at(first | dict.fromkeys(inner, 0))
-        pace = named(sizes.ceildiv(tile.columns, sizes.ceildiv(self.real, tile.rows)))
+        elements_per_step = named(
+            sizes.ceildiv(tile.columns, sizes.ceildiv(self.valid_rows, tile.rows))
+        )
         before = ((top - self.top) // tile.rows * (stop - start) - start) * count(inner)
 
-        def request_next(at: Point) -> None:
+        def prefetch_next_panel(at: Point) -> None:
             steps = before + at.resolve(position(contraction.kernel.reduction_axes))
             for load in loads:
                 emitter.memory.prefetch(
-                    load.buffer, emitter.address(load, following) + steps * pace, soon=False
+                    load.buffer,
+                    emitter.address(load, following) + steps * elements_per_step,
+                    soon=False,
                 )
 
-        return request_next
+        return prefetch_next_panel
 
     def _sum_tile(
         self,
@@ -205,19 +212,19 @@ class _Corner:
         height: int,
         start: Size,
         stop: Size,
-        look_ahead: Callable[[Point], None],
+        prefetch: Callable[[Point], None],
     ) -> State:
-        """Each row's sum, in registers."""
+        """The microkernel: one register tile, with a vector accumulator for each row."""
         emitter, contraction = self.block.emitter, self.block.contraction
         combiner = Combiner(emitter, contraction.reduction, point.width)
         right, total = contraction.operand_terms(contraction.column), extent(contraction.row)
         rows = [top + number for number in range(height)]
         if not isinstance(total, int):
-            last = sizes.maximum(total - 1, 0)  # A row known not to be negative divides cheaply.
+            last = sizes.maximum(total - 1, 0)  # A provably non-negative row divides cheaply.
             rows = [sizes.minimum(row, last) for row in rows]
 
         def step(at: Point, sums: State) -> State:
-            look_ahead(at)
+            prefetch(at)
             for term in right:
                 emitter.evaluate(term, at)
             pairs = zip(rows, sums, strict=True)

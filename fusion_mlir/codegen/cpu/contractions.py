@@ -1,4 +1,4 @@
-"""The contraction schedule: strips of rows against panels of columns, summed in registers."""
+"""The contraction schedule: strips of rows times panels of columns, in register tiles."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import attrs
 
-from fusion_mlir.codegen.cpu.blocks import Block
+from fusion_mlir.codegen.cpu.blocks import CacheBlock
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.reductions import reduction_launches
-from fusion_mlir.codegen.cpu.tiling import even_share
+from fusion_mlir.codegen.cpu.tiling import balanced_tile_size
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
@@ -23,13 +23,13 @@ from fusion_mlir.targets import Target
 
 # The multiply-adds of one workgroup: about a tenth of a millisecond.
 _WORKGROUP_WORK = 1 << 22
-_STRIPS = 8
-# The panels of one workgroup stay in the second-level cache while its strips go by.
+_STRIPS_PER_WORKGROUP = 8
+# The panels of one workgroup stay in L2 while it loops over its strips.
 _PANEL_BYTES = 192 << 10
 _MAX_COLUMNS = 1024
 _STREAMED_TOTALS = 4096
 _MANY_ROWS = 256
-# For a block of many strips: the panels that repay fetching its rows, and its greatest width.
+# For a block of many strips: the panels that amortise loading its rows, and its maximum width.
 _BLOCK_PANELS, _BLOCK_COLUMNS = 4, 256
 _SMALL_RESULT = 1 << 15
 _CHUNK_DEPTH = 256
@@ -37,7 +37,7 @@ _CHUNK_DEPTH = 256
 
 def contraction_launches(contraction: Contraction, target: Target) -> list[Launch]:
     contraction = contractions.oriented(contraction, target)
-    length = _chunk_length(contraction)
+    length = _split_k_length(contraction)
     maps, packed = contractions.pack(contraction, in_chunks=length is not None)
     launches = [map_launch(each, target) for each in maps]
     if length is None:
@@ -47,33 +47,29 @@ def contraction_launches(contraction: Contraction, target: Target) -> list[Launc
     return [*launches, _launch(chunked, target), *reduction_launches(final, target)]
 
 
-def _chunk_length(contraction: Contraction) -> int | None:
-    """A deep sum with a small result is divided among the workgroups along its depth."""
-    parallel_axes, (outermost, *inner) = (
+def _split_k_length(contraction: Contraction) -> int | None:
+    """The chunk length, if a deep sum with a small result should be split along its depth."""
+    outputs, (outermost, *inner) = (
         count(contraction.kernel.parallel_axes),
         contraction.kernel.reduction_axes,
     )
     depth = count(contraction.kernel.reduction_axes)
     if (
-        not isinstance(parallel_axes, int)
+        not isinstance(outputs, int)
         or not isinstance(depth, int)
         or contractions.has_panels(contraction)
     ):
         return None
-    if (
-        parallel_axes > _SMALL_RESULT
-        or depth < 4 * _CHUNK_DEPTH
-        or parallel_axes * depth < _WORKGROUP_WORK
-    ):
+    if outputs > _SMALL_RESULT or depth < 4 * _CHUNK_DEPTH or outputs * depth < _WORKGROUP_WORK:
         return None
-    # One row is read in its whole width, so only chunks can share it out.
+    # A single row is read in its whole width, so chunks are the only parallelism.
     chunk = _CHUNK_DEPTH // 2 if contraction.row.extent == 1 else _CHUNK_DEPTH
     length = max(1, chunk // estimate(count(inner)))
     return length if sizes.is_less(length, extent(outermost)) else None
 
 
-def _is_bound_by_panels(contraction: Contraction) -> bool:
-    """Whether there may be too few rows to hide the time that the right side takes to arrive."""
+def _is_memory_bound(contraction: Contraction) -> bool:
+    """Whether there may be too few rows to hide the time that loading the right operand takes."""
     rows, kernel = extent(contraction.row), contraction.kernel
     right = estimate(max_extent(count([*kernel.reduction_axes, contraction.column]), kernel))
     is_large = right * contraction.reduction.dtype.itemsize > _PANEL_BYTES
@@ -81,30 +77,30 @@ def _is_bound_by_panels(contraction: Contraction) -> bool:
 
 
 def _workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[int, int]:
-    """The strips and the panels of one workgroup."""
+    """The number of strips and the number of panels in one workgroup."""
     tile, kernel = contraction.tile, contraction.kernel
     strips = sizes.ceildiv(extent(contraction.row), tile.rows)
     panels = sizes.ceildiv(extent(contraction.column), tile.columns)
     panel = estimate(max_extent(count(kernel.reduction_axes), kernel)) * tile.columns
     tiles = _WORKGROUP_WORK // (panel * tile.rows)
 
-    def across(most: int, widest: int) -> int:
-        return even_share(panels, max(1, min(most, widest // tile.columns)))
+    def across(max_panels: int, max_columns: int) -> int:
+        return balanced_tile_size(panels, max(1, min(max_panels, max_columns // tile.columns)))
 
     if is_one_block:
-        down = even_share(strips, 2 * _STRIPS)
+        down = balanced_tile_size(strips, 2 * _STRIPS_PER_WORKGROUP)
         if is_streamed(contraction):
-            widest = max(_MAX_COLUMNS, _STREAMED_TOTALS // estimate(extent(contraction.row)))
-            return down, across(widest, widest)
+            max_columns = max(_MAX_COLUMNS, _STREAMED_TOTALS // estimate(extent(contraction.row)))
+            return down, across(max_columns, max_columns)
         return down, across(max(tiles // down, _BLOCK_PANELS), _BLOCK_COLUMNS)
     cached = _PANEL_BYTES // (panel * contraction.reduction.dtype.itemsize)
-    wide = across(min(cached, tiles // min(estimate(strips), _STRIPS)), _MAX_COLUMNS)
-    return even_share(strips, max(_STRIPS, tiles // wide)), wide
+    wide = across(min(cached, tiles // min(estimate(strips), _STRIPS_PER_WORKGROUP)), _MAX_COLUMNS)
+    return balanced_tile_size(strips, max(_STRIPS_PER_WORKGROUP, tiles // wide)), wide
 
 
 def _launch(contraction: Contraction, target: Target) -> Launch:
-    """A workgroup is one block, whose rows stay cached; or a block a strip, and its panels do."""
-    tile, is_one_block = contraction.tile, _is_bound_by_panels(contraction)
+    """A workgroup is one block, which reuses its rows; or a block per strip, which reuse panels."""
+    tile, is_one_block = contraction.tile, _is_memory_bound(contraction)
     rows, columns = extent(contraction.row), extent(contraction.column)
     strips, panels = _workgroup_shape(contraction, is_one_block=is_one_block)
     height, width = strips * tile.rows, panels * tile.columns
@@ -115,32 +111,38 @@ def _launch(contraction: Contraction, target: Target) -> Launch:
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         point = Point().within(nest, workgroup)
         part, left = point.resolve(down.expr), point.resolve(across.expr) * width
-        visit_strips = functools.partial(each_strip, emitter, rows, tile.rows, part, strips)
-        block = Block.of(emitter, contraction, height if is_one_block else tile.rows, width, target)
+        visit_strips = functools.partial(for_each_strip, emitter, rows, tile.rows, part, strips)
+        block = CacheBlock.of(
+            emitter, contraction, height if is_one_block else tile.rows, width, target
+        )
         if is_one_block:
             top = part * height
-            real = height if rows % height == 0 else sizes.minimum(height, rows - top)
-            block.emit(point, top, real, left, visit_strips)
+            valid_rows = height if rows % height == 0 else sizes.minimum(height, rows - top)
+            block.emit(point, top, valid_rows, left, visit_strips)
         else:
             visit_strips(lambda top, height: block.emit_strip(point, top, height, left))
 
     return Launch.of(contraction.kernel, count(nest), emit)
 
 
-def each_strip(
+def for_each_strip(
     emitter: KernelEmitter,
     rows: Size,
     height: int,
     part: Size,
-    share: int,
+    strips_per_part: int,
     visit: Callable[[Size, int], None],
 ) -> None:
-    """Visits, by first row and height, the strips of one part; each part has `share` of them.
+    """Calls `visit` with the first row and the height of each strip of one `part` of the rows.
 
-    A static number of rows ends in a lower strip. A symbolic one ends in a strip that overhangs.
+    A static number of rows ends in a shorter strip. A symbolic one ends in a strip that overhangs.
     """
     whole = rows // height if isinstance(rows, int) else sizes.ceildiv(rows, height)
-    stop = sizes.minimum((part + 1) * share, whole)
-    emitter.loops.for_each(part * share, stop, lambda number: visit(number * height, height))
+    stop = sizes.minimum((part + 1) * strips_per_part, whole)
+    emitter.loops.for_each(
+        part * strips_per_part, stop, lambda number: visit(number * height, height)
+    )
     if isinstance(rows, int) and (rest := rows % height):
-        emitter.loops.when_positive((part + 1) * share - whole, lambda: visit(rows - rest, rest))
+        emitter.loops.when_positive(
+            (part + 1) * strips_per_part - whole, lambda: visit(rows - rest, rest)
+        )

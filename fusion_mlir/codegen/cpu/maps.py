@@ -1,10 +1,10 @@
-"""The map schedule: every point by itself."""
+"""The map schedule: element-wise kernels, vectorised along the innermost axis."""
 
 from __future__ import annotations
 
 import math
 
-from fusion_mlir.codegen.cpu.prefetches import next_rows
+from fusion_mlir.codegen.cpu.prefetches import row_prefetcher
 from fusion_mlir.codegen.cpu.tiling import Tiling, can_overlap, fitted_width
 from fusion_mlir.codegen.cpu.transposes import transposing_map
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
@@ -15,43 +15,43 @@ from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.targets import Target
 
-_LONGEST_PERIOD = 8
+_MAX_PERIOD = 8
 
 
 def map_launch(kernel: Kernel, target: Target) -> Launch:
     kernel = nests.canonicalize_loops(kernel)
     if (across := choice.transposed_axis(kernel, target)) is not None:
         return transposing_map(kernel, across, target)
-    kernel, period = _without_short_rows(kernel, target)
-    division = Tiling(())
+    kernel, period = _merge_short_rows(kernel, target)
+    tiling = Tiling(())
     if kernel.parallel_axes:
         *outer, inner = kernel.parallel_axes
-        registers = _registers(terms.cost(kernel.terms))
-        width = fitted_width(choice.native_width(kernel, inner, target), registers, extent(inner))
-        if period < _LONGEST_PERIOD and width % period and 8 * width < estimate(extent(inner)):
-            # With whole rows in each vector, every load is a fixed pattern of lanes.
+        unroll = _unroll_factor(terms.cost(kernel.terms))
+        width = fitted_width(choice.native_width(kernel, inner, target), unroll, extent(inner))
+        if period < _MAX_PERIOD and width % period and 8 * width < estimate(extent(inner)):
+            # With whole rows in each vector, every load is a constant shuffle.
             width = math.lcm(max(width // 2, 1), period)
-        division = Tiling(outer, inner, width, overlap=can_overlap(kernel, inner))
+        tiling = Tiling(outer, inner, width, overlap=can_overlap(kernel, inner))
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        def visit(case: Kernel, point: Point) -> None:
-            if division.inner is not None:
-                next_rows(case, division.inner, division.outer).emit(emitter, point)
-            for store in case.stores:
+        def visit(version: Kernel, point: Point) -> None:
+            if tiling.inner is not None:
+                row_prefetcher(version, tiling.inner, tiling.outer).emit(emitter, point)
+            for store in version.stores:
                 emitter.store(store, point)
 
-        division.visit_by_cases(emitter, workgroup, kernel, visit)
+        tiling.visit_versions(emitter, workgroup, kernel, visit)
 
-    return Launch.of(kernel, division.workgroup_count, emit)
+    return Launch.of(kernel, tiling.workgroup_count, emit)
 
 
-def _registers(cost: int) -> int:
-    """Several registers' worth of lanes hide the latency of a chain; a long one must stay small."""
+def _unroll_factor(cost: int) -> int:
+    """Registers per vector. Several hide latency, but a costly body must stay small."""
     return 2 if cost < 12 else 4 if cost < 300 else 2 if cost < 600 else 1
 
 
-def _without_short_rows(kernel: Kernel, target: Target) -> tuple[Kernel, int]:
-    """Lets vectors run on across rows that would not fill one; also gives the length of those."""
+def _merge_short_rows(kernel: Kernel, target: Target) -> tuple[Kernel, int]:
+    """Merges inner axes that would not fill a vector. Also returns the last merged length."""
     period = 1
     while len(kernel.parallel_axes) > 1:
         length = extent(kernel.parallel_axes[-1])

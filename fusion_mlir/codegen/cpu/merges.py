@@ -9,7 +9,7 @@ from iree.compiler.dialects import math, vector
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.cpu import networks
-from fusion_mlir.codegen.cpu.networks import Items
+from fusion_mlir.codegen.cpu.networks import SortItems
 from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -21,23 +21,23 @@ from fusion_mlir.kernels.terms import MemRef
 
 
 @attrs.frozen
-class Runs:
-    """Two neighbouring runs: from `start` to `middle`, and from there to `end`."""
+class RunPair:
+    """Two adjacent sorted runs: from `start` to `middle`, and from there to `end`."""
 
     start: Size
     middle: Size
     end: Size
 
     @staticmethod
-    def at(start: Size, run: Size, limit: Size) -> Runs:
-        return Runs(start, *(sizes.minimum(start + n * run, limit) for n in (1, 2)))
+    def at(start: Size, run: Size, limit: Size) -> RunPair:
+        return RunPair(start, *(sizes.minimum(start + n * run, limit) for n in (1, 2)))
 
 
 @attrs.frozen
 class Merger:
-    """Each buffer holds two copies, `half` apart, and a merge goes from one to the other.
+    """Merges between two halves of each buffer: `copy` 0, and `copy` 1 at offset `half`.
 
-    Runs are whole vectors long, and a vector beyond the last can be read.
+    Runs are a whole number of vectors long, and one vector beyond the last may be read.
     """
 
     emitter: KernelEmitter
@@ -45,19 +45,19 @@ class Merger:
     half: Size
     width: int
 
-    def load(self, copy: Size, place: Size, width: int) -> Items:
-        address = copy * self.half + place + vectors.lane(width)
+    def load(self, copy: Size, position: Size, width: int) -> SortItems:
+        address = copy * self.half + position + vectors.lane(width)
         return [self.emitter.memory.load(buffer, address, width) for buffer in self.buffers]
 
-    def store(self, copy: Size, place: Size, items: Items) -> None:
-        address = copy * self.half + place + vectors.lane(self.width)
+    def store(self, copy: Size, position: Size, items: SortItems) -> None:
+        address = copy * self.half + position + vectors.lane(self.width)
         for buffer, x in zip(self.buffers, items, strict=True):
             self.emitter.memory.store(buffer, address, x, self.width)
 
-    def padded(self, items: Items, count: Size) -> Items:
-        """The first `count` items, and after them the largest that there can be."""
+    def padded(self, items: SortItems, count: Size) -> SortItems:
+        """The first `count` items, with the maximum value in the remaining lanes."""
         largest = [self.emitter.constant(dtypes.highest(x.dtype), x.dtype, x.width) for x in items]
-        return networks.either(self.emitter.indices.first(count, self.width), items, largest)
+        return networks.either(self.emitter.indices.prefix_mask(count, self.width), items, largest)
 
     def _integer(self, size: Size) -> VectorValue:
         return self.emitter.indices.integers(size, 1, INT64)
@@ -66,46 +66,46 @@ class Merger:
         return self.emitter.indices.name(x, None)
 
     def passes(self, length: Size) -> Size:
-        """How many rounds of merges make one run of the sorted vectors in `length` items."""
+        """How many merge passes turn `length` items, sorted within each vector, into one run."""
         more = sizes.maximum(length // self.width - 1, 0)
         if isinstance(more, int):
             return more.bit_length()
         return self._size(64 - self._integer(more).map(math.ctlz))
 
     def merge_all(self, start: Size, length: Size, passes: Size) -> None:
-        """Sorts items whose vectors are sorted. They begin in copy `passes % 2`, and end in 0."""
+        """Sorts items that are sorted within each vector, from copy `passes % 2` into copy 0."""
         loops = self.emitter.loops
 
         def merge_pairs(level: Size) -> None:
             run = self._size(self._integer(self.width) << self._integer(level))
 
             def merge_pair(pair: Size) -> None:
-                runs = Runs.at(start + 2 * run * pair, run, start + length)
+                runs = RunPair.at(start + 2 * run * pair, run, start + length)
                 self.merge((passes - level) % 2, runs, runs.start, runs.start, runs.end)
 
             loops.for_each(0, sizes.ceildiv(length, 2 * run), merge_pair)
 
         loops.for_each(0, passes, merge_pairs)
 
-    def cut(self, copy: Size, runs: Runs, place: Size) -> Size:
-        """How far the merged items before `place` reach into the first run."""
-        both = self._integer(place + runs.middle)
+    def merge_path(self, copy: Size, runs: RunPair, position: Size) -> Size:
+        """Where the first run is split by the merged items before `position`: a binary search."""
+        both = self._integer(position + runs.middle)
 
-        def is_taken(cut: VectorValue) -> VectorValue:
-            other = lanes.at_least(both - cut - 1, 0)
-            return networks.in_order(*(self.load(copy, self._size(at), 1) for at in (cut, other)))
+        def is_before(split: VectorValue) -> VectorValue:
+            other = lanes.at_least(both - split - 1, 0)
+            return networks.in_order(*(self.load(copy, self._size(at), 1) for at in (split, other)))
 
-        low = self._integer(sizes.maximum(place + runs.middle - runs.end, runs.start))
-        high = self._integer(sizes.minimum(place, runs.middle))
+        low = self._integer(sizes.maximum(position + runs.middle - runs.end, runs.start))
+        high = self._integer(sizes.minimum(position, runs.middle))
         steps = self._size(64 - (high - low).map(math.ctlz))
-        return self._size(bisect(self.emitter, low, high, steps, is_taken))
+        return self._size(bisect(self.emitter, low, high, steps, is_before))
 
-    def merge(self, copy: Size, runs: Runs, cut: Size, first: Size, stop: Size) -> None:
-        """Writes the merged items from `first`, whose cut is `cut`, to `stop`.
+    def merge(self, copy: Size, runs: RunPair, split: Size, first: Size, stop: Size) -> None:
+        """Writes the merged items from `first` to `stop`. `split` is the merge path at `first`.
 
-        Of the next vector of one run and the reversed next vector of the other, the smaller in
-        each lane are the next items of the result. So only a comparison stands between one step
-        and the next, and the network that orders those items runs beside it.
+        The lane-wise minimum of one run's next vector and the other's, reversed, is the next vector
+        of the result, in bitonic order. So only one comparison is on the loop's critical path, and
+        the sorting network runs off it.
         """
         width = self.width
         ends = runs.middle, runs.end
@@ -124,7 +124,7 @@ class Merger:
             return [lanes.at_most(state[0] + taken, middle), state[1] + width - taken]
 
         middle = self._integer(runs.middle)
-        state = [self._integer(at) for at in (cut, first + runs.middle - cut)]
+        state = [self._integer(at) for at in (split, first + runs.middle - split)]
         self.emitter.loops.for_loop(0, (stop - first) // width, state, step)
 
 

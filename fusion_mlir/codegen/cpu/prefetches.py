@@ -1,4 +1,4 @@
-"""Asks for memory that the processor's own prefetchers would find too late."""
+"""Software prefetches, for what the hardware prefetchers would fetch too late."""
 
 from __future__ import annotations
 
@@ -16,25 +16,25 @@ from fusion_mlir.kernels.terms import Load, Lookup, Reduce
 
 _LINE_BYTES = 64
 _CACHED_BYTES = 256 << 10
-# How far ahead to ask, and the longest row that is still in the cache when its turn comes.
-_LEAD_BYTES = 2 << 10
-_LONGEST_ROW = 128 << 10
-_STREAM_LEAD_BYTES = 512
+# The prefetch distance, and the longest row that is still cached by the time it is used.
+_DISTANCE_BYTES = 2 << 10
+_MAX_ROW_BYTES = 128 << 10
+_STREAM_DISTANCE_BYTES = 512
 
 
 def is_large(load: Load) -> bool:
     return estimate(load.buffer.size) * load.dtype.itemsize > _CACHED_BYTES
 
 
-def request(emitter: KernelEmitter, load: Load, address: Size, width: int) -> None:
-    """Asks for `width` elements of the load's buffer, from `address` on."""
+def prefetch_range(emitter: KernelEmitter, load: Load, address: Size, width: int) -> None:
+    """Prefetches `width` elements of the load's buffer, from `address` on."""
     for offset in range(0, width, _LINE_BYTES // load.dtype.itemsize):
         emitter.memory.prefetch(load.buffer, address + offset)
 
 
 @attrs.frozen
-class Ahead:
-    """Requests what `loads` will read `distance` steps further along `variable`."""
+class Prefetcher:
+    """Prefetches what `loads` will read `distance` iterations ahead along `variable`."""
 
     loads: Sequence[Load] = ()
     variable: Symbol | None = None
@@ -43,51 +43,63 @@ class Ahead:
     def emit(self, emitter: KernelEmitter, point: Point) -> None:
         if not self.loads or self.variable is None or point.count is not None:
             return
-        place = point.bindings[self.variable] + self.distance
+        position = point.bindings[self.variable] + self.distance
         if any(load.lookups for load in self.loads):
-            # Indices are really loaded for that place, so it has to exist.
-            place = sizes.minimum(place, point.resolve(extent(self.variable)) - 1)
+            # The gather's indices are really loaded, so they must be in bounds.
+            position = sizes.minimum(position, point.resolve(extent(self.variable)) - 1)
         bindings = {v: size for v, size in point.bindings.items() if not isinstance(v, Lookup)}
-        later = Point({**bindings, self.variable: place}, {}, point.width)
+        later = Point({**bindings, self.variable: position}, {}, point.width)
         for load in self.loads:
             address = emitter.address(load, later)
-            request(emitter, load, address, point.width)
-            if load.lookups:  # No later request covers the line in which a gathered row ends.
+            prefetch_range(emitter, load, address, point.width)
+            if load.lookups:  # No later prefetch covers a gathered row's last line.
                 emitter.memory.prefetch(load.buffer, address + point.width - 1)
 
 
-def _streams(kernel: Kernel, lanes: Symbol) -> list[Load]:
-    """An access to each large buffer that is read about once, contiguously along `lanes`."""
+def _streams(kernel: Kernel, vector_axis: Symbol) -> list[Load]:
+    """One access to each large buffer that is read about once, with unit stride."""
 
-    def suits(load: Load) -> bool:
+    def is_stream(load: Load) -> bool:
         is_reread = estimate(kernel.points) > 2 * estimate(load.buffer.size) and not load.lookups
-        return stride_of(load, lanes) == 1 and is_large(load) and not is_reread
+        return stride_of(load, vector_axis) == 1 and is_large(load) and not is_reread
 
-    return list({load.buffer: load for load in filter(suits, kernel.accesses)}.values())
+    return list({load.buffer: load for load in filter(is_stream, kernel.accesses)}.values())
 
 
-def next_rows(kernel: Kernel, lanes: Symbol, outer: Sequence[Symbol]) -> Ahead:
-    """For rows that are the points of `outer`, and short enough to wait in the cache."""
+def row_prefetcher(kernel: Kernel, vector_axis: Symbol, outer: Sequence[Symbol]) -> Prefetcher:
+    """Prefetches later rows, the points of `outer`, if they are short enough to stay cached."""
     if not outer:
-        return Ahead()
+        return Prefetcher()
     rows = outer[-1]
     # Where a later row may be shorter, its indices may not exist.
-    are_alike = all(
+    rows_are_uniform = all(
         rows not in sizes.symbols_of(extent(v))
         for v in kernel.parallel_axes + kernel.reduction_axes
     )
 
-    def is_foreseen(load: Load) -> bool:
-        is_late = any(isinstance(term, Reduce) for term in terms.walk([load]))
-        return rows in load.variables and (not load.lookups or (are_alike and not is_late))
+    def is_predictable(load: Load) -> bool:
+        needs_reduction = any(isinstance(term, Reduce) for term in terms.walk([load]))
+        return rows in load.variables and (
+            not load.lookups or (rows_are_uniform and not needs_reduction)
+        )
 
-    if not (loads := list(filter(is_foreseen, _streams(kernel, lanes)))):
-        return Ahead()
-    row_bytes = estimate(count(list({lanes, *kernel.reduction_axes}))) * loads[0].dtype.itemsize
-    return Ahead() if row_bytes > _LONGEST_ROW else Ahead(loads, rows, -(-_LEAD_BYTES // row_bytes))
+    if not (loads := list(filter(is_predictable, _streams(kernel, vector_axis)))):
+        return Prefetcher()
+    row_bytes = (
+        estimate(count(list({vector_axis, *kernel.reduction_axes}))) * loads[0].dtype.itemsize
+    )
+    return (
+        Prefetcher()
+        if row_bytes > _MAX_ROW_BYTES
+        else Prefetcher(loads, rows, -(-_DISTANCE_BYTES // row_bytes))
+    )
 
 
-def along_streams(kernel: Kernel, lanes: Symbol) -> Ahead:
-    """For long rows that are read side by side."""
-    loads = [load for load in _streams(kernel, lanes) if not load.lookups]
-    return Ahead(loads, lanes, _STREAM_LEAD_BYTES // loads[0].dtype.itemsize) if loads else Ahead()
+def stream_prefetcher(kernel: Kernel, vector_axis: Symbol) -> Prefetcher:
+    """Prefetches along long rows, of which several are read at once."""
+    loads = [load for load in _streams(kernel, vector_axis) if not load.lookups]
+    return (
+        Prefetcher(loads, vector_axis, _STREAM_DISTANCE_BYTES // loads[0].dtype.itemsize)
+        if loads
+        else Prefetcher()
+    )

@@ -1,4 +1,4 @@
-"""The reduction schedules. Vectors run along a row, or across neighbouring rows (columns)."""
+"""The reduction schedules. Vectors run along a row, or across adjacent rows (columns)."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.codegen.combiners import Combiners, rounds
+from fusion_mlir.codegen.combiners import Combiners, is_float_sum
 from fusion_mlir.codegen.cpu.maps import map_launch
-from fusion_mlir.codegen.cpu.prefetches import Ahead, along_streams, next_rows
-from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, can_overlap, fitted_width, fold_tail
+from fusion_mlir.codegen.cpu.prefetches import Prefetcher, row_prefetcher, stream_prefetcher
+from fusion_mlir.codegen.cpu.tiling import (
+    GRAIN,
+    Tiling,
+    can_overlap,
+    emit_masked_tail,
+    fitted_width,
+)
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
@@ -24,43 +30,43 @@ from fusion_mlir.targets import Target
 
 # A sum adds this many terms in each lane before it moves them to a compensated total.
 BLOCK = 32
-# How many rows of a wide matrix are read side by side; prefetchers follow no more streams.
+# How many rows of a wide matrix are read at once: hardware prefetchers track no more streams.
 _STREAMS = 16
-# A term that costs this much is kept between the passes over a row, not computed again.
-_WORTH_KEEPING = 12
+# A term that costs more than this is stored between the passes over a row, not recomputed.
+_MIN_SPILL_COST = 12
 _ENOUGH_WORKGROUPS = 64
-# A row of fewer terms than this, such as a small window, gets no loop.
-_MOST_UNROLLED = 80
+# A row with fewer terms than this in all, such as a small window, is fully unrolled.
+_MAX_UNROLLED_TERMS = 80
 
 
 def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
     kernel = nests.canonicalize_loops(kernel)
     if not kernel.reductions:
         return [map_launch(each, target) for each in splitting.separate_phases(kernel)]
-    lanes = choice.vector_axis(kernel, target)
-    length = _chunk_length(kernel, lanes) if may_split else None
+    vector_axis = choice.vector_axis(kernel, target)
+    length = _chunk_length(kernel, vector_axis) if may_split else None
     if length is None:
-        return [reduction_launch(kernel, lanes, target)]
+        return [reduction_launch(kernel, vector_axis, target)]
     if len(phases := splitting.separate_phases(kernel)) == 1:
         partial, final = splitting.split_reduction(kernel, length)
     elif (found := variance.split_variance(kernel, length)) is not None:
         partial, final = found
     else:
         return [launch for each in phases for launch in reduction_launches(each, target)]
-    lanes = lanes if lanes in kernel.parallel_axes else partial.reduction_axes[-1]
-    again = isinstance(count(final.reduction_axes), int)
+    vector_axis = vector_axis if vector_axis in kernel.parallel_axes else partial.reduction_axes[-1]
+    may_split_again = isinstance(count(final.reduction_axes), int)
     return [
-        reduction_launch(partial, lanes, target),
-        *reduction_launches(final, target, may_split=again),
+        reduction_launch(partial, vector_axis, target),
+        *reduction_launches(final, target, may_split=may_split_again),
     ]
 
 
-def _chunk_length(kernel: Kernel, lanes: Symbol) -> int | None:
-    """How much of the outermost reduced variable a workgroup takes, if it is not to take all."""
+def _chunk_length(kernel: Kernel, vector_axis: Symbol) -> int | None:
+    """A workgroup's part of the outermost reduction axis, or None if that is not split."""
     if sizes.is_less(kernel.points, 4 * GRAIN):
         return None
     rows, inner = count(kernel.parallel_axes), estimate(count(kernel.reduction_axes[1:]))
-    if lanes in kernel.reduction_axes:
+    if vector_axis in kernel.reduction_axes:
         # Splitting dependent reductions costs a pass over memory for each.
         several = len(splitting.separate_phases(kernel)) > 1
         if not sizes.is_less(rows, _ENOUGH_WORKGROUPS // (4 if several else 1)):
@@ -69,63 +75,71 @@ def _chunk_length(kernel: Kernel, lanes: Symbol) -> int | None:
     else:
         if sizes.is_nonnegative(4 * _STREAMS - count(kernel.reduction_axes)):
             return None
-        narrow = sizes.is_nonnegative(4 * _STREAMS - extent(lanes))
-        is_cached = narrow or sizes.is_less(count([*kernel.reduction_axes, lanes]), 2 * GRAIN)
+        narrow = sizes.is_nonnegative(4 * _STREAMS - extent(vector_axis))
+        is_cached = narrow or sizes.is_less(count([*kernel.reduction_axes, vector_axis]), 2 * GRAIN)
         if is_cached and not sizes.is_less(count(kernel.parallel_axes[:-1]), _ENOUGH_WORKGROUPS):
             return None
-        length = max(1, (GRAIN // estimate(extent(lanes)) if narrow else _STREAMS) // inner)
+        length = max(1, (GRAIN // estimate(extent(vector_axis)) if narrow else _STREAMS) // inner)
     if length == 1 and len(kernel.reduction_axes) == 1:
         return None
     return None if sizes.is_nonnegative(length - extent(kernel.reduction_axes[0])) else length
 
 
-def _registers(terms_: Sequence[Term], reductions: int, target: Target) -> int:
-    """Independent lanes hide latency, as long as their accumulators stay in registers."""
-    crowded = terms.cost(terms_) > 100 or reductions * 12 > target.vector_registers + 8
-    return 2 if crowded else 4
+def _unroll_factor(terms_: Sequence[Term], reductions: int, target: Target) -> int:
+    """Registers per vector. Several hide latency, as long as no accumulator spills."""
+    has_register_pressure = (
+        terms.cost(terms_) > 100 or reductions * 12 > target.vector_registers + 8
+    )
+    return 2 if has_register_pressure else 4
 
 
-def reduction_launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
+def reduction_launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
     weight = max_extent(count(kernel.reduction_axes), kernel)
-    if lanes in kernel.parallel_axes:
-        parks = any(map(kernel.varies_along_reduction, kernel.stores))
-        registers = _registers(kernel.terms, len(kernel.reductions), target)
-        width = fitted_width(choice.native_width(kernel, lanes, target), registers, extent(lanes))
-        division = Tiling(
+    if vector_axis in kernel.parallel_axes:
+        stores_in_row = any(map(kernel.varies_along_reduction, kernel.stores))
+        unroll = _unroll_factor(kernel.terms, len(kernel.reductions), target)
+        width = fitted_width(
+            choice.native_width(kernel, vector_axis, target), unroll, extent(vector_axis)
+        )
+        tiling = Tiling(
             kernel.parallel_axes[:-1],
-            lanes,
+            vector_axis,
             width,
             weight,
-            can_overlap(kernel, lanes) and not parks,
+            can_overlap(kernel, vector_axis) and not stores_in_row,
         )
     else:
-        division = Tiling(_for_reuse(kernel), weight=weight)
+        tiling = Tiling(_order_for_reuse(kernel), weight=weight)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        def visit(case: Kernel, point: Point) -> None:
+        def visit(version: Kernel, point: Point) -> None:
             RowReduction(
-                emitter, case, lanes in kernel.reduction_axes, target, _ahead(case, lanes, division)
+                emitter,
+                version,
+                vector_axis in kernel.reduction_axes,
+                target,
+                _prefetcher(version, vector_axis, tiling),
             ).emit(point)
 
-        division.visit_by_cases(emitter, workgroup, kernel, visit)
+        tiling.visit_versions(emitter, workgroup, kernel, visit)
 
-    return Launch.of(kernel, division.workgroup_count, emit)
+    return Launch.of(kernel, tiling.workgroup_count, emit)
 
 
-def _ahead(kernel: Kernel, lanes: Symbol, division: Tiling) -> Ahead:
-    """The next rows. Further passes over long columns leave the memory idle too."""
-    ahead = next_rows(kernel, lanes, division.outer)
+def _prefetcher(kernel: Kernel, vector_axis: Symbol, tiling: Tiling) -> Prefetcher:
+    """Prefetches the next rows; or along long columns, whose later passes leave memory idle."""
+    prefetcher = row_prefetcher(kernel, vector_axis, tiling.outer)
     if (
-        not ahead.loads
-        and lanes in kernel.parallel_axes
+        not prefetcher.loads
+        and vector_axis in kernel.parallel_axes
         and len(splitting.separate_phases(kernel)) > 1
     ):
-        return along_streams(kernel, lanes)
-    return ahead
+        return stream_prefetcher(kernel, vector_axis)
+    return prefetcher
 
 
-def _for_reuse(kernel: Kernel) -> list[Symbol]:
-    """The kept variables, with any short one innermost along which the largest operand repeats."""
+def _order_for_reuse(kernel: Kernel) -> list[Symbol]:
+    """The parallel axes, with any short one that the largest operand ignores innermost."""
     largest = max(kernel.accesses, key=lambda access: estimate(access.buffer.size))
     return sorted(
         kernel.parallel_axes,
@@ -137,8 +151,8 @@ def _for_reuse(kernel: Kernel) -> list[Symbol]:
 class _Pass:
     reductions: Sequence[Reduce]
     stores: Sequence[Store]
-    # Terms that an earlier pass left in the place of a result.
-    recalled: Sequence[Store] = ()
+    # Terms that an earlier pass spilled to the output buffer.
+    reloads: Sequence[Store] = ()
 
     @property
     def roots(self) -> list[Term]:
@@ -148,19 +162,19 @@ class _Pass:
 
 @attrs.frozen
 class RowReduction:
-    """Makes one pass over a row for each set of reductions that need the ones before."""
+    """Reduces one row, in one pass for each phase of dependent reductions."""
 
     emitter: KernelEmitter
     kernel: Kernel
-    lanes_within: bool
+    along_row: bool
     target: Target
-    ahead: Ahead = attrs.Factory(Ahead)
+    prefetcher: Prefetcher = attrs.Factory(Prefetcher)
 
     def emit(self, point: Point) -> None:
         passes = self._passes()
-        dearest = max(passes, key=lambda each: terms.cost(self._computed(each)))
+        costliest = max(passes, key=lambda each: terms.cost(self._computed(each)))
         for each in passes:
-            results = self._run(each, point, self.ahead if each is dearest else Ahead())
+            results = self._run(each, point, self.prefetcher if each is costliest else Prefetcher())
             point.known.update(zip(each.reductions, results, strict=True))
         for store in self.kernel.stores:
             if not self.kernel.varies_along_reduction(store):
@@ -169,34 +183,34 @@ class RowReduction:
     def _needed(self, passes: Sequence[_Pass]) -> list[Term]:
         return terms.walk((r for each in passes for r in each.roots), set(self.kernel.reductions))
 
-    def _computed(self, each: _Pass) -> list[Term]:
+    def _computed(self, pass_: _Pass) -> list[Term]:
         """The terms that a pass evaluates at every step."""
-        given = {*self.kernel.reductions, *(parked.value for parked in each.recalled)}
-        found = terms.walk(each.roots, given)
+        given = {*self.kernel.reductions, *(spill.value for spill in pass_.reloads)}
+        found = terms.walk(pass_.roots, given)
         return [term for term in found if not term.variables.isdisjoint(self.kernel.reduction_axes)]
 
     def _passes(self) -> list[_Pass]:
         kernel, phases = self.kernel, self.kernel.phases
-        wide = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
+        per_element = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
         passes = [
             _Pass(
                 [reduction for reduction in kernel.reductions if phases[reduction] == phase + 1],
-                [store for store in wide if phases[store.value] == phase],
+                [store for store in per_element if phases[store.value] == phase],
             )
             for phase in range(max(phases.values()) + 1)
         ]
-        return self._keeping_costly_term([each for each in passes if each.roots])
+        return self._spill_costliest_term([each for each in passes if each.roots])
 
-    def _keeping_costly_term(self, passes: list[_Pass]) -> list[_Pass]:
-        """Parks the dearest term that two passes share where the last pass will put a result."""
+    def _spill_costliest_term(self, passes: list[_Pass]) -> list[_Pass]:
+        """Stores the costliest term that two passes share in the last pass's output buffer."""
         if not passes[-1].stores:
             return passes
         target = passes[-1].stores[0].target
-        best, saving = None, _WORTH_KEEPING
+        best, saving = None, _MIN_SPILL_COST
         for number, each in enumerate(passes[:-1]):
             now, later = set(self._needed([each])), self._needed(passes[number + 1 :])
-            edge = {child: None for term in later if term not in now for child in term.children}
-            for term in edge:
+            frontier = {child: None for term in later if term not in now for child in term.children}
+            for term in frontier:
                 if term in now and term.dtype == target.dtype:
                     below = terms.walk([term], set(self.kernel.reductions))
                     cost = terms.cost(
@@ -206,39 +220,39 @@ class RowReduction:
                         best, saving = (number, Store(target, term)), cost
         if best is None:
             return passes
-        number, parked = best
-        parking = attrs.evolve(passes[number], stores=[*passes[number].stores, parked])
-        recalling = [attrs.evolve(each, recalled=[parked]) for each in passes[number + 1 :]]
-        return [*passes[:number], parking, *recalling]
+        number, spill = best
+        spilling = attrs.evolve(passes[number], stores=[*passes[number].stores, spill])
+        reloading = [attrs.evolve(each, reloads=[spill]) for each in passes[number + 1 :]]
+        return [*passes[:number], spilling, *reloading]
 
-    def _run(self, each: _Pass, point: Point, ahead: Ahead) -> State:
+    def _run(self, pass_: _Pass, point: Point, prefetcher: Prefetcher) -> State:
         emitter, loops, kernel = self.emitter, self.emitter.loops, self.kernel
         *outer, inner = kernel.reduction_axes
         length, width, stride = point.resolve(extent(inner)), point.width, 1
-        if self.lanes_within:
-            registers = _registers(self._needed([each]), len(each.reductions), self.target)
+        if self.along_row:
+            unroll = _unroll_factor(self._needed([pass_]), len(pass_.reductions), self.target)
             native = choice.native_width(kernel, inner, self.target)
-            width = stride = fitted_width(native, registers, length)
-        most = max_extent(count(kernel.reduction_axes), kernel)
-        compensated = any(map(rounds, each.reductions)) and not sizes.is_less(
-            most, BLOCK * stride + 1
+            width = stride = fitted_width(native, unroll, length)
+        max_length = max_extent(count(kernel.reduction_axes), kernel)
+        compensated = any(map(is_float_sum, pass_.reductions)) and not sizes.is_less(
+            max_length, BLOCK * stride + 1
         )
-        size = most * len(self._needed([each]))
-        unrolled = not self.lanes_within and sizes.is_less(size, _MOST_UNROLLED)
-        combiners = Combiners(emitter, each.reductions, width, compensated=compensated)
+        size = max_length * len(self._needed([pass_]))
+        unrolled = not self.along_row and sizes.is_less(size, _MAX_UNROLLED_TERMS)
+        combiners = Combiners(emitter, pass_.reductions, width, compensated=compensated)
 
         def step(at: Point, state: State) -> State:
-            ahead.emit(emitter, at)
-            for parked in each.recalled:
-                at.known[parked.value] = emitter.evaluate(parked.target, at)
-            state = combiners.step(state, at, masked=self.lanes_within)
-            for store in each.stores:
+            prefetcher.emit(emitter, at)
+            for spill in pass_.reloads:
+                at.known[spill.value] = emitter.evaluate(spill.target, at)
+            state = combiners.step(state, at, masked=self.along_row)
+            for store in pass_.stores:
                 emitter.store(store, at)
             return state
 
         def run_inner(at: Point, state: State) -> State:
             def numbered(number: Size, state: State) -> State:
-                if self.lanes_within:
+                if self.along_row:
                     return step(at.along(inner, number * width, width), state)
                 return step(at.at({inner: number}), state)
 
@@ -251,13 +265,13 @@ class RowReduction:
                 return combiners.flush(loops.for_loop(block * BLOCK, stop, state, numbered))
 
             steps = length // stride
-            if self.lanes_within and compensated and outer:
+            if self.along_row and compensated and outer:
                 state = combiners.flush(state)
             if compensated:
                 state = loops.for_loop(0, sizes.ceildiv(steps, BLOCK), state, run_block)
             else:
                 state = loops.for_loop(0, steps, state, numbered, unrolled=unrolled)
-            return fold_tail(emitter, at, inner, width, state, step) if stride > 1 else state
+            return emit_masked_tail(emitter, at, inner, width, state, step) if stride > 1 else state
 
         def run_nest(variables: Sequence[Symbol], at: Point, state: State) -> State:
             if not variables:
@@ -269,4 +283,4 @@ class RowReduction:
             )
 
         state = run_nest(outer, point, combiners.start)
-        return combiners.finish(state, across_lanes=self.lanes_within)
+        return combiners.finish(state, across_lanes=self.along_row)

@@ -1,4 +1,4 @@
-"""The scan schedule. Vectors run along the scanned axis, or across neighbouring scans."""
+"""The scan schedule. Vectors run along the scanned axis, or across adjacent scans."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import attrs
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.combiners import combine
 from fusion_mlir.codegen.cpu import reductions
-from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, fitted_width, fold_tail
+from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, emit_masked_tail, fitted_width
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
@@ -27,17 +27,17 @@ _FEW_ROWS = 4
 def scan_launches(kernel: Kernel, target: Target) -> list[Launch]:
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     kernel = nests.coalesce(kernel)
-    lanes = choice.vector_axis(kernel, target)
-    long = not sizes.is_less(extent(variable), 16 * GRAIN)
+    vector_axis = choice.vector_axis(kernel, target)
+    is_long = not sizes.is_less(extent(variable), 16 * GRAIN)
     # Partial products could overflow where the running product does not.
-    regroupable = not _is_float_product(_scan(kernel))
+    is_reassociable = not _is_float_product(_scan(kernel))
     if not (
-        long
-        and regroupable
-        and lanes == variable
+        is_long
+        and is_reassociable
+        and vector_axis == variable
         and sizes.is_less(count(kernel.parallel_axes), _FEW_ROWS)
     ):
-        return [_launch(kernel, lanes, target)]
+        return [_launch(kernel, vector_axis, target)]
     totals, running, chunks = splitting.split_scan(kernel, GRAIN)
     return [
         reductions.reduction_launch(totals, totals.reduction_axes[0], target),
@@ -54,28 +54,33 @@ def _is_float_product(scan: Scan) -> bool:
     return scan.kind == "prod" and scan.dtype in dtypes.FLOATS
 
 
-def _launch(kernel: Kernel, lanes: Symbol, target: Target) -> Launch:
+def _launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
     [variable], scan = kernel.reduction_axes, _scan(kernel)
-    native = choice.native_width(kernel, lanes, target)
+    native = choice.native_width(kernel, vector_axis, target)
     weight = splitting.max_extent(extent(variable), kernel)
-    if lanes == variable:
-        width = 1 if _is_float_product(scan) else fitted_width(min(native, 16), 1, extent(lanes))
-        division = Tiling(kernel.parallel_axes, weight=weight)
+    if vector_axis == variable:
+        width = (
+            1 if _is_float_product(scan) else fitted_width(min(native, 16), 1, extent(vector_axis))
+        )
+        tiling = Tiling(kernel.parallel_axes, weight=weight)
     else:
         width = 1
-        division = Tiling(
-            kernel.parallel_axes[:-1], lanes, fitted_width(native, 8, extent(lanes)), weight
+        tiling = Tiling(
+            kernel.parallel_axes[:-1],
+            vector_axis,
+            fitted_width(native, 8, extent(vector_axis)),
+            weight,
         )
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        division.visit(emitter, workgroup, _Scanner(emitter, kernel, scan, variable, width).emit)
+        tiling.visit(emitter, workgroup, _Scanner(emitter, kernel, scan, variable, width).emit)
 
-    return Launch.of(kernel, division.workgroup_count, emit)
+    return Launch.of(kernel, tiling.workgroup_count, emit)
 
 
 @attrs.frozen
 class _Scanner:
-    """Takes `stride` elements of the scanned axis at a time."""
+    """Scans one row, `stride` elements at a time."""
 
     emitter: KernelEmitter
     kernel: Kernel
@@ -98,7 +103,7 @@ class _Scanner:
             0, point.resolve(extent(variable)) // stride, [start], numbered
         )
         if stride > 1:
-            fold_tail(emitter, point, variable, stride, state, self._step)
+            emit_masked_tail(emitter, point, variable, stride, state, self._step)
 
     def _step(self, point: Point, state: State) -> State:
         emitter, kind = self.emitter, self.scan.kind
@@ -108,19 +113,19 @@ class _Scanner:
             emitter.store(store, point)
         if self.stride == 1:
             return [running]
-        # Combining again keeps the shuffle out of the chain from one vector to the next.
+        # Combining again keeps the shuffle off the loop's critical path.
         last = vectors.shuffle(local, local, [self.stride - 1] * self.stride)
         return [combine(emitter, kind, state[0], last)]
 
     def _within_vector(self, x: VectorValue) -> VectorValue:
-        """Each round joins neighbouring runs: the second takes in the last lane of the first."""
+        """A Sklansky scan: in each round, a run takes in the last lane of the run before it."""
         emitter, kind, width = self.emitter, self.scan.kind, self.stride
         run = 1
         while run < width:
-            neutral = emitter.splat(
+            identity = emitter.splat(
                 emitter.evaluate(unfolding.neutral(kind, x.dtype), Point()), width
             )
-            picks = [i - i % run - 1 if i & run else width + i for i in range(width)]
-            x = combine(emitter, kind, vectors.shuffle(x, neutral, picks), x)
+            mask = [i - i % run - 1 if i & run else width + i for i in range(width)]
+            x = combine(emitter, kind, vectors.shuffle(x, identity, mask), x)
             run *= 2
         return x

@@ -1,4 +1,4 @@
-"""The scatter schedule: updates go in order along the axis, and in parallel across it."""
+"""The scatter schedule: updates run in order along the scattered axis, in parallel across it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def scatter_launch(kernel: Kernel, target: Target) -> Launch:
     [store] = kernel.stores
     assert store.condition is not None and store.kind is not None
     valid, kind, updates = store.condition, store.kind, count(kernel.reduction_axes)
-    division = Tiling(kernel.parallel_axes, weight=updates)
+    tiling = Tiling(kernel.parallel_axes, weight=updates)
     if (
         kernel.parallel_axes
         and kernel.parallel_axes[-1] not in valid.variables
@@ -27,7 +27,7 @@ def scatter_launch(kernel: Kernel, target: Target) -> Launch:
     ):
         *outer, inner = kernel.parallel_axes
         width = fitted_width(choice.native_width(kernel, inner, target), 4, extent(inner))
-        division = Tiling(outer, inner, width, updates)
+        tiling = Tiling(outer, inner, width, updates)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         def update(point: Point) -> None:
@@ -45,6 +45,6 @@ def scatter_launch(kernel: Kernel, target: Target) -> Launch:
                 0, updates, lambda n: update(point.within(kernel.reduction_axes, n))
             )
 
-        division.visit(emitter, workgroup, visit)
+        tiling.visit(emitter, workgroup, visit)
 
-    return Launch.of(kernel, division.workgroup_count, emit)
+    return Launch.of(kernel, tiling.workgroup_count, emit)

@@ -1,4 +1,4 @@
-"""Sends each kernel to the schedule that was chosen for it."""
+"""Turns kernels into launches, each by the CPU schedule that was chosen for it."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The sort schedule: a merge sort of vectors.
+"""The sort schedule: a vectorised merge sort.
 
-What is sorted are items: a key, and below it the element's position, which makes the sort stable.
-A short row is sorted on the stack. A long one is sorted in pieces, which further launches merge.
+It sorts *items*: a key with the element's position below it, which makes the sort stable. A short
+row is sorted on the stack. A long one is sorted in pieces, which further launches merge.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from fusion_mlir.codegen.cpu import networks
-from fusion_mlir.codegen.cpu.merges import Merger, Runs
-from fusion_mlir.codegen.cpu.networks import Items
-from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, fitted_width, fold_tail
+from fusion_mlir.codegen.cpu.merges import Merger, RunPair
+from fusion_mlir.codegen.cpu.networks import SortItems
+from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, emit_masked_tail, fitted_width
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
@@ -28,10 +28,10 @@ from fusion_mlir.kernels.terms import Lookup, MemRef, Sorted, Term, TermRewriter
 from fusion_mlir.targets import Target
 
 _SHORT_ROW = 1 << 13
-# A long row is cut into up to 2**_MERGES pieces, unless there are that many rows.
-_MERGES = 4
+# A long row is cut into up to 2**_MERGE_LEVELS pieces, unless there are that many rows.
+_MERGE_LEVELS = 4
 # Sorting an element costs about as much as this many of a map.
-_WEIGHT = 8
+_COST_PER_ELEMENT = 8
 
 
 def sort_launches(kernel: Kernel, target: Target) -> list[Launch]:
@@ -43,12 +43,13 @@ def sort_launches(kernel: Kernel, target: Target) -> list[Launch]:
 
 
 def _is_positive(size: Size) -> Size:
+    """1 if `size` is positive, else 0."""
     return sizes.minimum(sizes.maximum(size, 0), 1)
 
 
 @attrs.frozen
 class _Sort:
-    """`parts` make the item of an element. In the stores of `kernel`, `sorted_parts` are known."""
+    """`parts` compute an element's item. `sorted_parts` stand for the sorted one in `kernel`."""
 
     kernel: Kernel
     variable: Symbol
@@ -65,7 +66,7 @@ class _Sort:
         [value], descending = results[0].operands, results[0].descending
         key = sort_key(value, descending=descending)
         if value.dtype in dtypes.INTEGERS and not any(r.gives_indices for r in results):
-            # Equal integers cannot be told apart, and the key of their key is the integer again.
+            # Equal integers need no position, and the key function is its own inverse.
             parts = [_signed(key, INT32 if key.dtype.itemsize <= 4 else INT64)]
             items = [Term(parts[0].dtype)]
             back = terms.cast(_signed(items[0], items[0].dtype), value.dtype)
@@ -95,7 +96,7 @@ class _Sort:
     def padded_length(self) -> Size:
         return sizes.ceildiv(self.length, self.width) * self.width
 
-    def _each_vector(
+    def _for_each_vector(
         self,
         emitter: KernelEmitter,
         row: Point,
@@ -116,20 +117,20 @@ class _Sort:
         emitter.loops.for_each(first // width, sizes.minimum(stop // width, whole), visit_whole)
         emitter.loops.when_positive(
             stop - self.length,
-            lambda: fold_tail(emitter, row, self.variable, width, (), visit_tail),
+            lambda: emit_masked_tail(emitter, row, self.variable, width, (), visit_tail),
         )
 
     def sort(self, merger: Merger, row: Point, base: Size, first: Size, stop: Size) -> None:
         """Leaves a piece of a row sorted in the merger's copy 0, where the row starts at `base`."""
         emitter, passes = merger.emitter, merger.passes(stop - first)
 
-        def visit(point: Point, place: Size) -> None:
-            items: Items = [emitter.vector(part, point) for part in self.parts]
+        def visit(point: Point, offset: Size) -> None:
+            items: SortItems = [emitter.vector(part, point) for part in self.parts]
             if point.count is not None:
                 items = merger.padded(items, point.count)
-            merger.store(passes % 2, base + place, networks.sort(items))
+            merger.store(passes % 2, base + offset, networks.sort(items))
 
-        self._each_vector(emitter, row, first, stop, visit)
+        self._for_each_vector(emitter, row, first, stop, visit)
         merger.merge_all(base + first, stop - first, passes)
 
     def finish(
@@ -137,13 +138,13 @@ class _Sort:
     ) -> None:
         """Stores the results for a piece of a sorted row."""
 
-        def visit(point: Point, place: Size) -> None:
-            items = merger.load(copy, base + place, self.width)
+        def visit(point: Point, offset: Size) -> None:
+            items = merger.load(copy, base + offset, self.width)
             point.known.update(zip(self.sorted_parts, items, strict=True))
             for store in self.kernel.stores:
                 merger.emitter.store(store, point)
 
-        self._each_vector(merger.emitter, row, first, stop, visit)
+        self._for_each_vector(merger.emitter, row, first, stop, visit)
 
 
 def _signed(key: Term, dtype: DType) -> Term:
@@ -152,7 +153,7 @@ def _signed(key: Term, dtype: DType) -> Term:
 
 
 def _with_position(key: Term, variable: Symbol) -> tuple[list[Term], list[Term], Term]:
-    """The parts of an item, terms that stand for them once sorted, and the position in those."""
+    """An item's parts, placeholders for the sorted parts, and the position read from those."""
     bits = 8 * key.dtype.itemsize
     fits_32_bits = bits < 32 and sizes.is_less(extent(variable), 1 << (32 - bits))
     dtype = INT32 if fits_32_bits else INT64
@@ -166,10 +167,10 @@ def _with_position(key: Term, variable: Symbol) -> tuple[list[Term], list[Term],
     return [_signed(terms.apply("or", shifted, position), dtype)], [item], terms.cast(origin, INT64)
 
 
-def _short_rows(sort: _Sort, applies: Size) -> Launch:
+def _short_rows(sort: _Sort, enabled: Size) -> Launch:
     stop = sort.padded_length
     half = stop if isinstance(stop, int) else _SHORT_ROW
-    division = Tiling(sort.kernel.parallel_axes, weight=_WEIGHT * stop)
+    tiling = Tiling(sort.kernel.parallel_axes, weight=_COST_PER_ELEMENT * stop)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         buffers = [
@@ -181,23 +182,23 @@ def _short_rows(sort: _Sort, applies: Size) -> Launch:
             sort.sort(merger, row, 0, 0, stop)
             sort.finish(merger, 0, row, 0, 0, stop)
 
-        division.visit(emitter, workgroup, visit)
+        tiling.visit(emitter, workgroup, visit)
 
-    return Launch(applies * division.workgroup_count, emit, sort.reads, sort.kernel.writes)
+    return Launch(enabled * tiling.workgroup_count, emit, sort.reads, sort.kernel.writes)
 
 
 class _LongRows:
-    """The pieces are sorted, merged in pairs until one is left, and turned into the results."""
+    """Launches that sort the pieces, merge them in pairs, and store the results."""
 
-    def __init__(self, sort: _Sort, applies: Size) -> None:
+    def __init__(self, sort: _Sort, enabled: Size) -> None:
         self._sort, self._length = sort, sort.padded_length
-        self._rows = applies * count(sort.kernel.parallel_axes)
+        self._rows = enabled * count(sort.kernel.parallel_axes)
         self._half = self._rows * self._length
         size = 2 * self._half + sort.width
         self._buffers = [MemRef("items", part.dtype, size) for part in sort.parts]
         # A piece is a whole number of the spans that one workgroup merges.
-        is_cut = not sizes.is_nonnegative(count(sort.kernel.parallel_axes) - (1 << _MERGES))
-        self._merges = _MERGES if is_cut else 0
+        is_cut = not sizes.is_nonnegative(count(sort.kernel.parallel_axes) - (1 << _MERGE_LEVELS))
+        self._merges = _MERGE_LEVELS if is_cut else 0
         self._piece = sizes.maximum(sizes.ceildiv(self._length, GRAIN << self._merges), 1) * GRAIN
 
     def launches(self) -> list[Launch]:
@@ -217,19 +218,19 @@ class _LongRows:
             self._launch(GRAIN, 1, finish, [*sort.kernel.reads, *buffers], sort.kernel.writes),
         ]
 
-    def _merge(self, copy: int, run: Size, applies: Size) -> Launch:
+    def _merge(self, copy: int, run: Size, enabled: Size) -> Launch:
         def merge(merger: Merger, row: Point, base: Size, first: Size, stop: Size) -> None:
-            runs = Runs.at(base + first // (2 * run) * 2 * run, run, base + self._length)
+            runs = RunPair.at(base + first // (2 * run) * 2 * run, run, base + self._length)
             merger.merge(
-                copy, runs, merger.cut(copy, runs, base + first), base + first, base + stop
+                copy, runs, merger.merge_path(copy, runs, base + first), base + first, base + stop
             )
 
-        return self._launch(GRAIN, applies, merge, self._buffers, self._buffers)
+        return self._launch(GRAIN, enabled, merge, self._buffers, self._buffers)
 
     def _launch(
         self,
         span: Size,
-        applies: Size,
+        enabled: Size,
         visit: Callable[[Merger, Point, Size, Size, Size], None],
         reads: Sequence[MemRef],
         writes: Sequence[MemRef],
@@ -246,4 +247,4 @@ class _LongRows:
             point = Point().within(self._sort.kernel.parallel_axes, row)
             visit(merger, point, row * self._length, first, stop)
 
-        return Launch(applies * self._rows * spans, emit, reads, writes)
+        return Launch(enabled * self._rows * spans, emit, reads, writes)

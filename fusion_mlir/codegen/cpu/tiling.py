@@ -1,4 +1,4 @@
-"""Divides a loop nest among workgroups, and a loop into vectors."""
+"""Tiles a loop nest into workgroups, and its innermost loop into vectors."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, stride_of
-from fusion_mlir.kernels.versioning import Case, common_cases
+from fusion_mlir.kernels.versioning import KernelVersion, common_versions
 
-# The elements that one workgroup works on. It is fixed, so results do not depend on the core count.
+# The elements per workgroup. It is fixed, so results do not depend on the core count.
 GRAIN = 1 << 14
 
 
-def fitted_width(native: int, most: int, length: Size) -> int:
-    """Up to `most` registers of `native` lanes: fewer where a loop of `length` would waste them."""
-    width = native * most
+def fitted_width(native: int, unroll: int, length: Size) -> int:
+    """A width of up to `unroll` registers of `native` lanes; less if `length` wastes them."""
+    width = native * unroll
     if isinstance(length, int):
         while width > native and length % width and length < 8 * width:
             width //= 2
@@ -33,27 +33,27 @@ def fitted_width(native: int, most: int, length: Size) -> int:
     return width
 
 
-def even_share(total: Size, most: int) -> int:
-    """At most `most`, and no more than it takes to divide `total` into as few parts."""
-    return -(-total // -(-total // most)) if isinstance(total, int) else most
+def balanced_tile_size(total: Size, limit: int) -> int:
+    """The smallest tile size that covers `total` in as few tiles as `limit` does."""
+    return -(-total // -(-total // limit)) if isinstance(total, int) else limit
 
 
 def can_overlap(kernel: Kernel, variable: Symbol) -> bool:
-    """Whether a vector may start anywhere along `variable`, and compute elements a second time."""
+    """Whether vectors may start anywhere along `variable`, and recompute some elements."""
     regular = all(stride_of(access, variable) is not None for access in kernel.accesses)
     return regular and set(kernel.reads).isdisjoint(kernel.writes)
 
 
-def _suits(emitter: KernelEmitter, case: Case, point: Point) -> VectorValue:
+def _version_applies(emitter: KernelEmitter, version: KernelVersion, point: Point) -> VectorValue:
     tests = []
-    for margin in case.margins:
+    for margin in version.margins:
         uniform, varying = emitter.indices.split(point.resolve(margin))
         least = uniform + min(vectors.lane_offsets(varying, point.width) or [0])
         tests.append(emitter.indices.nonnegative(least, 1))
     return functools.reduce(functools.partial(emitter.apply, "and"), tests)
 
 
-def fold_tail(
+def emit_masked_tail(
     emitter: KernelEmitter,
     point: Point,
     variable: Symbol,
@@ -61,19 +61,19 @@ def fold_tail(
     state: State,
     step: Callable[[Point, State], State],
 ) -> State:
-    """The step for the elements of `variable` that fill no whole vector, if there are any."""
+    """Emits `step` for the last, partial vector along `variable`, if there is one."""
     length = point.resolve(extent(variable))
-    left = length % width
-    tail = point.along(variable, length // width * width, width, left)
-    return emitter.loops.if_positive(left, state, lambda state: step(tail, state))
+    remainder = length % width
+    tail = point.along(variable, length // width * width, width, remainder)
+    return emitter.loops.if_positive(remainder, state, lambda state: step(tail, state))
 
 
 @attrs.frozen
 class Tiling:
-    """Each workgroup takes some rows, the points of `outer`, or a piece of one long row.
+    """Gives each workgroup several rows (points of `outer`), or a piece of one long row.
 
-    A row runs along `inner` in vectors. `weight` is the number of elements behind each point. With
-    `overlap`, a row's last vector may repeat elements in place of having a mask.
+    A row runs along `inner` in vectors. `weight` is the elements of work for each point. With
+    `overlap`, a row's last vector overlaps the one before instead of being masked.
     """
 
     outer: Sequence[Symbol]
@@ -109,15 +109,16 @@ class Tiling:
     def visit(
         self, emitter: KernelEmitter, workgroup: Size, visit: Callable[[Point], object]
     ) -> None:
+        """Emits the loops of one workgroup, and calls `visit` for each vector."""
         named = emitter.loops.named
-        rows, pieces, share = (
+        rows, pieces, per_workgroup = (
             indices.count(self.outer),
             named(self._pieces),
             named(self._rows_per_workgroup),
         )
-        first = workgroup // pieces * share
+        first = workgroup // pieces * per_workgroup
         piece = workgroup % pieces
-        stop = first + 1 if share == 1 else sizes.minimum(first + share, rows)
+        stop = first + 1 if per_workgroup == 1 else sizes.minimum(first + per_workgroup, rows)
 
         def visit_row(row: Size) -> None:
             point = Point().within(self.outer, row)
@@ -128,27 +129,27 @@ class Tiling:
 
         emitter.loops.for_each(first, stop, visit_row)
 
-    def visit_by_cases(
+    def visit_versions(
         self,
         emitter: KernelEmitter,
         workgroup: Size,
         kernel: Kernel,
         visit: Callable[[Kernel, Point], object],
     ) -> None:
-        """Visits each vector with the simplest copy of the kernel that suits all its lanes."""
+        """Like `visit`, with the first version of the kernel that holds in all lanes."""
 
-        def visit_first(cases: Sequence[Case], point: Point) -> None:
-            if not cases or point.count is not None:
+        def visit_first(versions: Sequence[KernelVersion], point: Point) -> None:
+            if not versions or point.count is not None:
                 visit(kernel, point)
                 return
             emitter.loops.if_else(
-                _suits(emitter, cases[0], point).value,
-                lambda: visit(cases[0].kernel, point.at({})),
-                lambda: visit_first(cases[1:], point),
+                _version_applies(emitter, versions[0], point).value,
+                lambda: visit(versions[0].kernel, point.at({})),
+                lambda: visit_first(versions[1:], point),
             )
 
-        cases = [] if self.inner is None else common_cases(kernel, self.inner)
-        self.visit(emitter, workgroup, functools.partial(visit_first, cases))
+        versions = [] if self.inner is None else common_versions(kernel, self.inner)
+        self.visit(emitter, workgroup, functools.partial(visit_first, versions))
 
     def _visit_piece(
         self,
@@ -162,7 +163,7 @@ class Tiling:
         width, length = self.width, self._length
         overlap = self.overlap and sizes.is_less(width, length) and length % width != 0
         whole = self._vectors if overlap else length // width
-        share = self._vectors if pieces == 1 else sizes.ceildiv(self._vectors, pieces)
+        per_workgroup = self._vectors if pieces == 1 else sizes.ceildiv(self._vectors, pieces)
 
         def visit_vector(number: Size) -> None:
             first = sizes.minimum(number * width, length - width) if overlap else number * width
@@ -173,10 +174,10 @@ class Tiling:
             return state
 
         emitter.loops.for_each(
-            piece * share, sizes.minimum((piece + 1) * share, whole), visit_vector
+            piece * per_workgroup, sizes.minimum((piece + 1) * per_workgroup, whole), visit_vector
         )
         if not overlap and length % width != 0:
             is_last = piece - pieces + 2
             emitter.loops.when_positive(
-                is_last, lambda: fold_tail(emitter, point, inner, width, (), visit_tail)
+                is_last, lambda: emit_masked_tail(emitter, point, inner, width, (), visit_tail)
             )

@@ -1,4 +1,4 @@
-"""The map schedule for loads that run across the stores: they are turned in tiles on the stack."""
+"""The transpose schedule: a map whose strided loads are first transposed into stack tiles."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from fusion_mlir.targets import Target
 _TILE_BYTES = 256  # Along each side.
 
 
-def _side(variable: Symbol, most: int, multiple: int) -> int:
+def _tile_extent(variable: Symbol, limit: int, multiple: int) -> int:
     length = extent(variable)
-    return min(most, -(-length // multiple) * multiple) if isinstance(length, int) else most
+    return min(limit, -(-length // multiple) * multiple) if isinstance(length, int) else limit
 
 
 def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
@@ -36,11 +36,11 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
         // 16
         * 16,
     )
-    height, length = _side(across, side, width), _side(inner, side, width)
+    height, length = _tile_extent(across, side, width), _tile_extent(inner, side, width)
     down = Symbol("#down", sizes.ceildiv(extent(across), height))
     along = Symbol("#along", sizes.ceildiv(extent(inner), length))
     others = [variable for variable in kernel.parallel_axes[:-1] if variable != across]
-    division = Tiling([*others, down, along], weight=height * length)
+    tiling = Tiling([*others, down, along], weight=height * length)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         tiles = [emitter.memory.allocate("tile", load.dtype, height * length) for load in loads]
@@ -54,14 +54,16 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
             address = (across.expr - top) * length + inner.expr - left
             staged: dict[Term, Term] = {}
             for load, tile in zip(loads, tiles, strict=True):
-                staged[load] = place = terms.load(tile, address)
-                square = _Square(emitter, point, load, place, across, inner, width)
-                square.turn_all(top, rows, left, columns)
-            turned = kernel.rewritten(replaced=staged)
+                staged[load] = destination = terms.load(tile, address)
+                transposer = _TileTransposer(
+                    emitter, point, load, destination, across, inner, width
+                )
+                transposer.transpose_tile(top, rows, left, columns)
+            tiled = kernel.rewritten(replaced=staged)
 
             def visit(row: Size, first: Size, count: Size | None) -> None:
                 at = point.at({across: top + row}).along(inner, left + first, width, count)
-                for store in turned.stores:
+                for store in tiled.stores:
                     emitter.store(store, at)
 
             def visit_row(row: Size) -> None:
@@ -72,9 +74,9 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
 
             emitter.loops.for_each(0, rows, visit_row)
 
-        division.visit(emitter, workgroup, visit_tile)
+        tiling.visit(emitter, workgroup, visit_tile)
 
-    return Launch.of(kernel, division.workgroup_count, emit)
+    return Launch.of(kernel, tiling.workgroup_count, emit)
 
 
 def _clipped(length: Size, start: Size, side: int) -> Size:
@@ -82,29 +84,31 @@ def _clipped(length: Size, start: Size, side: int) -> Size:
 
 
 @attrs.frozen
-class _Square:
-    """Copies `load` to `place` in squares of `width` vectors, each turned in registers."""
+class _TileTransposer:
+    """Copies `load` to `destination` in `width` x `width` squares, transposed in registers."""
 
     emitter: KernelEmitter
     point: Point
     load: Load
-    place: Load
+    destination: Load
     across: Symbol
     inner: Symbol
     width: int
 
-    def turn_all(self, top: Size, rows: Size, left: Size, columns: Size) -> None:
+    def transpose_tile(self, top: Size, rows: Size, left: Size, columns: Size) -> None:
         width, loops = self.width, self.emitter.loops
 
-        def turn_strip(strip: Size) -> None:
+        def transpose_strip(strip: Size) -> None:
             first = left + strip * width
             loops.for_each(
-                0, sizes.ceildiv(rows, width), lambda n: self._turn(top + n * width, first)
+                0,
+                sizes.ceildiv(rows, width),
+                lambda n: self._transpose_square(top + n * width, first),
             )
 
-        loops.for_each(0, sizes.ceildiv(columns, width), turn_strip)
+        loops.for_each(0, sizes.ceildiv(columns, width), transpose_strip)
 
-    def _turn(self, top: Size, left: Size) -> None:
+    def _transpose_square(self, top: Size, left: Size) -> None:
         emitter, width = self.emitter, self.width
         ragged = any(extent(variable) % width != 0 for variable in (self.across, self.inner))
         load = attrs.evolve(self.load, maybe_out_of_bounds=self.load.maybe_out_of_bounds or ragged)
@@ -112,4 +116,4 @@ class _Square:
         read = [emitter.vector(load, column.along(self.across, top, width)) for column in columns]
         for number, row in enumerate(vectors.transposed(read)):
             at = self.point.at({self.across: top + number}).along(self.inner, left, width)
-            emitter.write(self.place, row, at)
+            emitter.write(self.destination, row, at)

@@ -19,7 +19,7 @@ from fusion_mlir.codegen.maths import (
 
 FUNCTIONS: dict[str, Callable[..., VectorValue]] = {
     "exp": exponential.exp,
-    "exp_nonpositive": exponential.exp_nonpositive,  # No primitive: `exp` of a known sign.
+    "exp_nonpositive": exponential.exp_nonpositive,  # Not a primitive: `exp` for x <= 0.
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
     "sinh": exponential.sinh,

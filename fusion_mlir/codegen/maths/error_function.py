@@ -10,14 +10,14 @@ from fusion_mlir.ir.dtypes import FLOAT32
 
 
 def erf(machine: Machine, x: VectorValue) -> VectorValue:
-    """A root of erfc is gentle enough for one polynomial, and squaring it shrinks the error.
+    """Fits one polynomial to a root of erfc, which is smoother, and squares it repeatedly.
 
     The n-th root is held as `1 - y/n`, so that small results keep their precision and subnormal
-    ones their bits. A squaring halves `n`, and the last one cannot pass 1.
+    ones their bits. Each squaring halves `n` and shrinks the error, and the result cannot exceed 1.
     """
     roots, limit = ((8, 4, 2), 4) if x.dtype == FLOAT32 else ((4, 2), 6)
-    size = at_most(abs(x), limit)  # From there on erf rounds to 1.
-    y = machine.fma(size, polynomial(machine, size, coefficients.ERF), size)
+    magnitude = at_most(abs(x), limit)  # From there on erf rounds to 1.
+    y = machine.fma(magnitude, polynomial(machine, magnitude, coefficients.ERF), magnitude)
     for n in roots:
         y = machine.fma(y * (-0.5 / n), y, y)
     return times_sign(y, x)

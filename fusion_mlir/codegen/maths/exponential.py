@@ -6,7 +6,8 @@ import math
 
 from fusion_mlir.codegen.lanes import VectorValue, at_least, at_most, select, times_sign
 from fusion_mlir.codegen.machine import Machine
-from fusion_mlir.codegen.maths import coefficients, pairs
+from fusion_mlir.codegen.maths import coefficients, double_word
+from fusion_mlir.codegen.maths.double_word import DoubleWord
 from fusion_mlir.codegen.maths.floats import (
     bias,
     clamp,
@@ -16,25 +17,24 @@ from fusion_mlir.codegen.maths.floats import (
     power_of_two,
     scale,
 )
-from fusion_mlir.codegen.maths.pairs import Pair
 
 LN2 = math.log(2)
 
 
 def _reduce(machine: Machine, x: VectorValue, offset: int) -> tuple[VectorValue, VectorValue]:
-    """`r`, and `n + offset` in the low bits of an integer."""
+    """Range reduction. Returns `r`, and `n + offset` in the low bits of an integer."""
     n = nearest(machine, x, 1 / LN2, offset)
     high, low = coefficients.LN2[x.dtype]
     return machine.fma(n.value, -low, machine.pin(machine.fma(n.value, -high, x))), n.bits
 
 
-def _within_scale(x: VectorValue, unit: float) -> VectorValue:
-    """`x`, kept to the `n` that `scale` takes. The lowest scales by 0, which is never slow."""
+def _clamp_to_scale(x: VectorValue, unit: float) -> VectorValue:
+    """Clamps `x` to the range of `scale`. The lowest value scales by 0, which is never slow."""
     return clamp(x, -2 * bias(x) * unit, (bias(x) + 3) * unit)
 
 
 def _saturation(x: VectorValue) -> float:
-    """Beyond this, 1 is lost beside `exp(x)`."""
+    """Beyond this, `exp(x) + 1` rounds to `exp(x)`."""
     return (fraction_bits(x) + 4) * LN2
 
 
@@ -44,13 +44,13 @@ def _small_expm1(machine: Machine, r: VectorValue) -> VectorValue:
 
 def exp(machine: Machine, x: VectorValue) -> VectorValue:
     """`e**x`."""
-    r, n = _reduce(machine, _within_scale(x, LN2), 2 * bias(x))
+    r, n = _reduce(machine, _clamp_to_scale(x, LN2), 2 * bias(x))
     return scale(machine, polynomial(machine, r, coefficients.EXP), n)
 
 
 def exp_nonpositive(machine: Machine, x: VectorValue) -> VectorValue:
-    """The same bits as `exp`, sooner, for an `x` that is not above 0, as in a softmax."""
-    # With no large results to hold, one factor has room for the subnormal ones.
+    """The same bits as `exp`, faster, for `x <= 0`, as in a softmax."""
+    # No result is large, so one scale factor can reach the subnormal ones.
     lift = fraction_bits(x) + 3
     r, n = _reduce(machine, at_least(x, -(bias(x) + lift) * LN2), bias(x) + lift)
     return polynomial(machine, r, coefficients.EXP, -lift) * power_of_two(n, x)
@@ -58,19 +58,19 @@ def exp_nonpositive(machine: Machine, x: VectorValue) -> VectorValue:
 
 def exp2(machine: Machine, x: VectorValue) -> VectorValue:
     """`2**x`."""
-    x = _within_scale(x, 1)
+    x = _clamp_to_scale(x, 1)
     n = nearest(machine, x, offset=2 * bias(x))
     return scale(machine, polynomial(machine, x - n.value, coefficients.EXP2), n.bits)
 
 
-def precise_exp(machine: Machine, x: Pair) -> VectorValue:
+def precise_exp(machine: Machine, x: DoubleWord) -> VectorValue:
     """`e**x` to little more than half an ulp."""
-    bounded = _within_scale(x.high, LN2)
+    bounded = _clamp_to_scale(x.high, LN2)
     n = nearest(machine, bounded, 1 / LN2, 2 * bias(bounded))
     high, low = coefficients.LN2[bounded.dtype]
     rest = machine.fma(n.value, -low, select(bounded.equals(x.high), x.low, 0))
-    r = pairs.exact_sum(machine, machine.pin(machine.fma(n.value, -high, bounded)), rest)
-    linear = pairs.ordered_sum(machine, bounded.like(1), r.high)
+    r = double_word.two_sum(machine, machine.pin(machine.fma(n.value, -high, bounded)), rest)
+    linear = double_word.fast_two_sum(machine, bounded.like(1), r.high)
     small = machine.fma(r.low, linear.high, linear.low)
     small = machine.fma(r.high * r.high, polynomial(machine, r.high, coefficients.EXPM1), small)
     return scale(machine, linear.high + machine.pin(small), n.bits)
@@ -78,18 +78,20 @@ def precise_exp(machine: Machine, x: Pair) -> VectorValue:
 
 def expm1(machine: Machine, x: VectorValue) -> VectorValue:
     """`e**x - 1`."""
-    # It is worked out halved, since 2**n may overflow where the result does not.
+    # Half of it is computed, since 2**n may overflow where the result does not.
     r, n = _reduce(machine, clamp(x, -_saturation(x), (bias(x) + 1.25) * LN2), bias(x) - 1)
     half = power_of_two(n, x)
     result = machine.pin(machine.fma(half, _small_expm1(machine, r), machine.pin(half - 0.5))) * 2
     return select(abs(x) < 2.0 ** -(fraction_bits(x) + 2), x, result)
 
 
-def _half_exp(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue, VectorValue]:
-    """`e**size / 2`, and the `expm1(r)` and `n + bias` behind it."""
-    r, n = _reduce(machine, at_most(size, (bias(size) + 3) * LN2), bias(size))
+def _half_exp(
+    machine: Machine, magnitude: VectorValue
+) -> tuple[VectorValue, VectorValue, VectorValue]:
+    """`e**magnitude / 2`, and the `expm1(r)` and `n + bias` that it was computed from."""
+    r, n = _reduce(machine, at_most(magnitude, (bias(magnitude) + 3) * LN2), bias(magnitude))
     small = _small_expm1(machine, r)
-    return scale(machine, small + 1, n + (bias(size) - 1)), small, n
+    return scale(machine, small + 1, n + (bias(magnitude) - 1)), small, n
 
 
 def cosh(machine: Machine, x: VectorValue) -> VectorValue:
@@ -100,12 +102,12 @@ def cosh(machine: Machine, x: VectorValue) -> VectorValue:
 
 def sinh(machine: Machine, x: VectorValue) -> VectorValue:
     """The hyperbolic sine."""
-    size = abs(x)
-    half, small, n = _half_exp(machine, size)
+    magnitude = abs(x)
+    half, small, n = _half_exp(machine, magnitude)
     power = power_of_two(n, x)
-    grown = machine.pin(machine.fma(power, small, machine.pin(power - 1)))  # expm1(size)
-    moderate = (grown + grown / (grown + 1)) * 0.5
-    return times_sign(select(size < _saturation(x), moderate, half), x)
+    expm1_magnitude = machine.pin(machine.fma(power, small, machine.pin(power - 1)))
+    moderate = (expm1_magnitude + expm1_magnitude / (expm1_magnitude + 1)) * 0.5
+    return times_sign(select(magnitude < _saturation(x), moderate, half), x)
 
 
 def tanh(machine: Machine, x: VectorValue) -> VectorValue:
@@ -124,5 +126,5 @@ def tanh(machine: Machine, x: VectorValue) -> VectorValue:
     numerator = machine.fma(-(0.5 - h), a, r)  # Not h - 1/2, which would lose the sign of a zero.
     if machine.has_fma:
         return numerator / machine.fma(h + 0.5, a, -r)
-    # Two more roundings would be too many. Built on the numerator, the divisor shares its errors.
+    # Without FMA, the divisor is built on the numerator, so that their rounding errors cancel.
     return times_sign(numerator / (numerator + machine.pin(a - (r + r))), x)

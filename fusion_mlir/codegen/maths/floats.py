@@ -1,4 +1,4 @@
-"""What the maths functions share: polynomials, and taking floats apart and building them."""
+"""Helpers for the maths functions: polynomials, and splitting and building floats."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fusion_mlir.ir.dtypes import FLOAT32, DType
 
 Table = Mapping[DType, Sequence[float]]
 
-# From this many terms on, the wait for each step of Horner's rule costs more than one product.
+# From this many terms on, the latency of Horner's rule costs more than one extra product.
 _LONG_POLYNOMIAL = 10
 
 
@@ -45,7 +45,7 @@ def polynomial(machine: Machine, x: VectorValue, table: Table, exponent: int = 0
     terms = [math.ldexp(term, exponent) for term in table[x.dtype]]
     if len(terms) < _LONG_POLYNOMIAL:
         return horner(x, terms)
-    # Two chains run side by side. The terms that decide the rounding still come last, in order.
+    # Even and odd terms run in parallel. The low ones, which decide the rounding, still come last.
     square = x * x
     return horner(x, [*terms[:2], horner(square, terms[2::2]), horner(square, terms[3::2])])
 
@@ -57,18 +57,18 @@ def odd_polynomial(
     return machine.fma(x * square, polynomial(machine, square, table), x)
 
 
-class Whole(NamedTuple):
-    """A whole number as a float, and, plus an offset, in the low bits of an integer."""
+class RoundedInteger(NamedTuple):
+    """An integer as a float, and, plus an offset, in the low bits of an unsigned integer."""
 
     value: VectorValue
     bits: VectorValue
 
 
-def nearest(machine: Machine, x: VectorValue, factor: float = 1, offset: int = 0) -> Whole:
-    """`x * factor` rounded, by adding a number so large that its last place is 1."""
+def nearest(machine: Machine, x: VectorValue, factor: float = 1, offset: int = 0) -> RoundedInteger:
+    """Rounds `x * factor` to an integer, by adding a number so large that its ulp is 1."""
     shifter = 1.5 * 2.0 ** fraction_bits(x) + offset
     shifted = machine.pin(x + shifter if factor == 1 else machine.fma(x, factor, shifter))
-    return Whole(machine.pin(shifted - shifter), shifted.unsigned)
+    return RoundedInteger(machine.pin(shifted - shifter), shifted.unsigned)
 
 
 def power_of_two(biased: VectorValue, like: VectorValue) -> VectorValue:
@@ -77,32 +77,32 @@ def power_of_two(biased: VectorValue, like: VectorValue) -> VectorValue:
 
 
 def scale(machine: Machine, x: VectorValue, twice_biased: VectorValue) -> VectorValue:
-    """`x * 2**n`, given `n + 2 * bias`. In two steps, it overflows and underflows properly."""
+    """`x * 2**n`, given `n + 2 * bias`. Two steps make it overflow and underflow correctly."""
     half = twice_biased >> 1
     return machine.pin(x * power_of_two(half, x)) * power_of_two(twice_biased - half, x)
 
 
-def rarely(
+def slow_path(
     machine: Machine,
     condition: VectorValue,
     then: Callable[[], Sequence[VectorValue]],
     usual: Sequence[VectorValue],
 ) -> Sequence[VectorValue]:
-    """`then()` where `condition` holds, for a `then` that is cheap and right in every lane.
+    """`then()` where `condition` holds, else `usual`. `then` must be cheap and right everywhere.
 
-    Our kernels branch around it. IREE could not vectorise a branch, so there it always runs.
+    Our schedules branch around it. IREE cannot vectorise a branch, so portable code always runs it.
     """
     return then() if machine.portable else if_any(condition, then, usual)
 
 
 def decompose(machine: Machine, x: VectorValue) -> tuple[VectorValue, VectorValue]:
-    """`m` in `[sqrt(1/2), sqrt(2))` and a whole `e`, with `x = m * 2**e`.
+    """`m` in `[sqrt(1/2), sqrt(2))` and an integer `e`, with `x = m * 2**e`.
 
-    Where there are none, `e` is `log(x)`, that is, infinite or NaN, and `m` is still in range.
+    If `x` is not positive and finite, `e` is `log(x)`, infinite or NaN, and `m` is still in range.
     """
     width, tiny = fraction_bits(x), 2.0 ** (1 - bias(x))
 
-    def irregular() -> Sequence[VectorValue]:
+    def special_cases() -> Sequence[VectorValue]:
         small = x < tiny
         m, e = _decompose_normal(machine, select(small, x * 2.0**width, x))
         e = select(x < math.inf, select(small, e - width, e), x)
@@ -110,7 +110,7 @@ def decompose(machine: Machine, x: VectorValue) -> tuple[VectorValue, VectorValu
 
     # Adding 1 to the exponent field makes infinity and NaN negative: one comparison finds all.
     condition = x.bits + (1 << width) < 2 << width
-    m, e = rarely(machine, condition, irregular, _decompose_normal(machine, x))
+    m, e = slow_path(machine, condition, special_cases, _decompose_normal(machine, x))
     return m, e
 
 
@@ -121,7 +121,7 @@ def _decompose_normal(machine: Machine, x: VectorValue) -> tuple[VectorValue, Ve
     m = ((distance & ((1 << width) - 1)) + lowest).view(x.dtype)
     if x.dtype == FLOAT32:
         return m, (distance >> width).convert(x.dtype)
-    # Few CPUs convert vectors of int64, so the field is planted in the last places of 2**52.
+    # Few CPUs convert int64 vectors, so the exponent goes into the low bits of the float 2**52.
     field = (distance + (bias(x) << width)).unsigned >> width
-    planted = (field | ((bias(x) + width) << width)).view(x.dtype)
-    return m, machine.pin(planted - (2.0**width + bias(x)))
+    embedded = (field | ((bias(x) + width) << width)).view(x.dtype)
+    return m, machine.pin(embedded - (2.0**width + bias(x)))

@@ -6,10 +6,10 @@ import math
 
 from fusion_mlir.codegen.lanes import VectorValue, select, times_sign
 from fusion_mlir.codegen.machine import Machine
-from fusion_mlir.codegen.maths import coefficients, pairs
+from fusion_mlir.codegen.maths import coefficients, double_word
+from fusion_mlir.codegen.maths.double_word import DoubleWord
 from fusion_mlir.codegen.maths.exponential import LN2
 from fusion_mlir.codegen.maths.floats import decompose, fraction_bits, polynomial
-from fusion_mlir.codegen.maths.pairs import Pair
 
 
 def _log_near_one(machine: Machine, m: VectorValue) -> VectorValue:
@@ -39,36 +39,42 @@ def log2(machine: Machine, x: VectorValue) -> VectorValue:
 def log10(machine: Machine, x: VectorValue) -> VectorValue:
     """The logarithm to base 10; exact for powers of ten, which takes extra precision."""
     m, e = decompose(machine, x)
-    result = pairs.multiply(machine, precise_log(machine, m, e), Pair.of(coefficients.LOG10_E, x))
+    result = double_word.multiply(
+        machine, precise_log(machine, m, e), DoubleWord.of(coefficients.LOG10_E, x)
+    )
     return select(abs(e) < math.inf, result.rounded(), e)
 
 
-def precise_log(machine: Machine, m: VectorValue, e: VectorValue) -> Pair:
+def precise_log(machine: Machine, m: VectorValue, e: VectorValue) -> DoubleWord:
     """`log(m * 2**e)` with about 11 more bits than the dtype has, for a finite `e`."""
     f = machine.pin(m - 1)
-    divisor = pairs.ordered_sum(machine, m.like(2), f)
+    divisor = double_word.fast_two_sum(machine, m.like(2), f)
     inverse = 1 / divisor.high
     ratio = machine.fence(f * inverse)
-    error = machine.fma(-ratio, divisor.low, pairs.residual(machine, f, ratio, divisor.high))
-    s = Pair(ratio, error * inverse)
+    error = machine.fma(-ratio, divisor.low, double_word.residual(machine, f, ratio, divisor.high))
+    s = DoubleWord(ratio, error * inverse)
 
-    square = pairs.multiply(machine, s, s)
+    square = double_word.multiply(machine, s, s)
     tail = machine.fence(square.high * polynomial(machine, square.high, coefficients.ATANH_TAIL))
-    series = pairs.add(machine, Pair.of(coefficients.TWO_THIRDS, m), Pair(tail, m.like(-0.0)))
-    cubic = pairs.multiply(machine, pairs.multiply(machine, square, s), series)
-    near_one = pairs.add(machine, Pair(s.high * 2, s.low * 2), cubic)
+    series = double_word.add(
+        machine, DoubleWord.of(coefficients.TWO_THIRDS, m), DoubleWord(tail, m.like(-0.0))
+    )
+    cubic = double_word.multiply(machine, double_word.multiply(machine, square, s), series)
+    near_one = double_word.add(machine, DoubleWord(s.high * 2, s.low * 2), cubic)
 
     high, low = coefficients.LN2[m.dtype]
-    return pairs.ordered_sum(machine, *pairs.add(machine, Pair(e * high, e * low), near_one))
+    return double_word.fast_two_sum(
+        machine, *double_word.add(machine, DoubleWord(e * high, e * low), near_one)
+    )
 
 
 def log1p(machine: Machine, x: VectorValue) -> VectorValue:
     """`log(1 + x)`."""
     x = machine.fence(x)
     rounded = machine.pin(x + 1)
-    lost = machine.pin(x - machine.pin(rounded - 1))
-    # Nothing is lost at -1, and at infinity `lost` is NaN: the comparison skips both.
-    result = log(machine, rounded) + select(abs(lost) > 0, lost / rounded, 0)
+    error = machine.pin(x - machine.pin(rounded - 1))
+    # The error is 0 at -1 and NaN at infinity: the comparison skips both.
+    result = log(machine, rounded) + select(abs(error) > 0, error / rounded, 0)
     return select(x.equals(0), x, result)
 
 
@@ -80,9 +86,11 @@ def _log_of_root_sum(machine: Machine, x: VectorValue, excess: VectorValue) -> V
 
 def asinh(machine: Machine, x: VectorValue) -> VectorValue:
     """The inverse hyperbolic sine."""
-    size = abs(x)
-    excess = machine.fma(size, size / (1 + machine.sqrt(machine.fma(size, size, 1))), size)
-    return times_sign(_log_of_root_sum(machine, size, excess), x)
+    magnitude = abs(x)
+    excess = machine.fma(
+        magnitude, magnitude / (1 + machine.sqrt(machine.fma(magnitude, magnitude, 1))), magnitude
+    )
+    return times_sign(_log_of_root_sum(machine, magnitude, excess), x)
 
 
 def acosh(machine: Machine, x: VectorValue) -> VectorValue:
@@ -94,5 +102,5 @@ def acosh(machine: Machine, x: VectorValue) -> VectorValue:
 
 def atanh(machine: Machine, x: VectorValue) -> VectorValue:
     """The inverse hyperbolic tangent."""
-    size = abs(x)
-    return times_sign(log1p(machine, (size + size) / (1 - size)) * 0.5, x)
+    magnitude = abs(x)
+    return times_sign(log1p(machine, (magnitude + magnitude) / (1 - magnitude)) * 0.5, x)

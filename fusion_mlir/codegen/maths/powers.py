@@ -6,7 +6,8 @@ import math
 
 from fusion_mlir.codegen.lanes import VectorValue, select, times_sign
 from fusion_mlir.codegen.machine import Machine
-from fusion_mlir.codegen.maths import coefficients, pairs
+from fusion_mlir.codegen.maths import coefficients, double_word
+from fusion_mlir.codegen.maths.double_word import DoubleWord
 from fusion_mlir.codegen.maths.exponential import precise_exp
 from fusion_mlir.codegen.maths.floats import (
     bias,
@@ -18,24 +19,23 @@ from fusion_mlir.codegen.maths.floats import (
     power_of_two,
 )
 from fusion_mlir.codegen.maths.logarithm import precise_log
-from fusion_mlir.codegen.maths.pairs import Pair
 
 
 def power(machine: Machine, x: VectorValue, y: VectorValue) -> VectorValue:
     """C's `pow`: `exp(y log|x|)` in extra precision, so that `10 ** 2` is exactly 100."""
     if (simple := _simple_power(machine, x, y.known)) is not None:
         return simple
-    # A larger y changes no result, and this one, which is even, cannot overflow a product.
+    # A larger y changes no result, and this limit, which is even, cannot overflow a product.
     limit = 2.0 ** (fraction_bits(x) + 12)
     y = clamp(y, -limit, limit)
     m, e = decompose(machine, abs(x))
-    high, low = pairs.multiply(machine, precise_log(machine, m, e), y)
-    result = precise_exp(machine, Pair(select(abs(e) < math.inf, high, e * y), low))
+    high, low = double_word.multiply(machine, precise_log(machine, m, e), y)
+    result = precise_exp(machine, DoubleWord(select(abs(e) < math.inf, high, e * y), low))
 
-    whole = machine.round(y).equals(y)
-    odd = whole & (machine.round(y * 0.5) * 2).differs(y)
+    is_integer = machine.round(y).equals(y)
+    odd = is_integer & (machine.round(y * 0.5) * 2).differs(y)
     result = select(odd, times_sign(result, x), result)
-    result = select(~whole & (x < 0) & (x > -math.inf), math.nan, result)
+    result = select(~is_integer & (x < 0) & (x > -math.inf), math.nan, result)
     return select(y.equals(0) | x.equals(1), 1, result)
 
 
@@ -71,9 +71,9 @@ def cbrt(machine: Machine, x: VectorValue) -> VectorValue:
     root = polynomial(machine, m, coefficients.CBRT)
     cube = root * root * root
     root = root * (cube + m + m) / (cube + cube + m)  # Halley's step triples the correct digits.
-    square = pairs.exact_product(machine, root, root)
-    error = machine.fma(-square.low, root, pairs.residual(machine, m, square.high, root))
-    root = root + error / (square.high * 3)  # Newton's, on an exact residual, settles the last.
+    square = double_word.two_product(machine, root, root)
+    error = machine.fma(-square.low, root, double_word.residual(machine, m, square.high, root))
+    root = root + error / (square.high * 3)  # Newton's step, on an exact residual.
     return select(abs(e) < math.inf, times_sign(root * power_of_two(third.bits, x), x), x)
 
 

@@ -6,7 +6,7 @@ import math
 
 from fusion_mlir.codegen.lanes import VectorValue, at_most, select, times_sign
 from fusion_mlir.codegen.machine import Machine, while_any
-from fusion_mlir.codegen.maths import pairs
+from fusion_mlir.codegen.maths import double_word
 from fusion_mlir.codegen.maths.floats import (
     bias,
     decompose,
@@ -25,13 +25,13 @@ def fmod(machine: Machine, x: VectorValue, y: VectorValue) -> VectorValue:
     divides = defined & (abs(x) >= abs(y))
 
     def step(rest: VectorValue, places: VectorValue) -> list[VectorValue]:
-        shift = at_most(places, fraction_bits(x) - 5)  # Few enough for an inexact division.
+        shift = at_most(places, fraction_bits(x) - 5)  # So a rounded quotient will do.
         rest = rest * power_of_two(nearest(machine, shift, offset=bias(x)).bits, x)
         digit = nearest(machine, rest / divisor).value
-        return [pairs.residual(machine, rest, digit, divisor), places - shift]
+        return [double_word.residual(machine, rest, digit, divisor), places - shift]
 
     first = step(dividend, select(divides, x_exponent - y_exponent, 0))
     rest, _ = while_any(lambda _, places: places > 0, step, first)
     rest = select(rest < 0, rest + divisor, rest)
-    size = scale(machine, rest, nearest(machine, y_exponent, offset=2 * bias(x)).bits)
-    return select(divides, times_sign(size, x), select(defined, x, math.nan))
+    magnitude = scale(machine, rest, nearest(machine, y_exponent, offset=2 * bias(x)).bits)
+    return select(divides, times_sign(magnitude, x), select(defined, x, math.nan))

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 from fusion_mlir.codegen.host.frames import Frame
 from fusion_mlir.codegen.portable import reductions, scans, scatters, sorts
-from fusion_mlir.codegen.portable.structured import Structured
-from fusion_mlir.codegen.portable.sweeps import Sweep, placeholders
+from fusion_mlir.codegen.portable.generics import ParallelGeneric, placeholders
+from fusion_mlir.codegen.portable.structured import StructuredReduction
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import MemRef, Scan, Sorted
 from fusion_mlir.targets import Target
@@ -21,12 +21,14 @@ from fusion_mlir.targets import Target
 def steps(
     kernels: Sequence[Kernel], results: Sequence[MemRef], target: Target
 ) -> list[Callable[[Frame], None]]:
-    """For each launch of a fused function, what emits it at the current insertion point."""
+    """One function for each dispatch of a fused function. It emits that at the insertion point."""
     launches = _launches(kernels, target) if kernels else [placeholders(results)]
     return [functools.partial(launch.dispatch, target=target) for launch in launches]
 
 
-def _launches(kernels: Sequence[Kernel], target: Target) -> Sequence[Sweep | Structured]:
+def _launches(
+    kernels: Sequence[Kernel], target: Target
+) -> Sequence[ParallelGeneric | StructuredReduction]:
     if len(kernels) == 2:
         return scatters.launches(*kernels)
     [kernel] = kernels

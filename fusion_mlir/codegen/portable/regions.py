@@ -31,7 +31,7 @@ def is_static(variables: Sequence[Symbol]) -> bool:
 
 
 def dense_axes(load: Load, nest: Sequence[Symbol]) -> tuple[Symbol, ...] | None:
-    """The variables of `nest` that are the axes of the load's whole buffer, if there are such."""
+    """The axes of `nest` that index the load's whole buffer in row-major order, if any do."""
     if load.buffer.space == "scalar" or not load.variables <= set(nest) or load.lookups:
         return None
     axes = indices.layout(load.indices, (load.buffer.size,))
@@ -39,8 +39,8 @@ def dense_axes(load: Load, nest: Sequence[Symbol]) -> tuple[Symbol, ...] | None:
 
 
 @attrs.frozen
-class Operand:
-    """A tensor of a `linalg.generic`, and the loop variable along each of its axes."""
+class GenericOperand:
+    """An operand of a `linalg.generic`, and the loop that indexes each of its dimensions."""
 
     value: ir.Value
     dtype: DType
@@ -53,8 +53,8 @@ def _shaped_type(dtype: DType, axes: Sequence[Symbol]) -> ir.Type:
     return ir.RankedTensorType.get(shape, lanes.storage_type(dtype))
 
 
-class _Extracts(Memory):
-    """Loads single elements of flat tensors."""
+class _TensorMemory(Memory):
+    """Loads single elements of flat tensors with `tensor.extract`."""
 
     def __init__(
         self, emitter: KernelEmitter, tensors: Mapping[MemRef, ir.Value], *, static: bool
@@ -71,17 +71,17 @@ class _Extracts(Memory):
         *,
         maybe_out_of_bounds: bool = False,
     ) -> VectorValue:
-        place, last = map(self._loops.index, (address, sizes.maximum(buffer.size, 1) - 1))
+        index, last = map(self._loops.index, (address, sizes.maximum(buffer.size, 1) - 1))
         # A symbolic nest runs one point even when it is empty. And MLIR's vectoriser takes any sum
         # with a loop index in it, such as `i + f(i)`, for a contiguous address.
         clamped = maybe_out_of_bounds or not self._static or not _is_affine(address)
 
         def emit() -> VectorValue:
-            at = arith.minui(place, last) if clamped else place
+            at = arith.minui(index, last) if clamped else index
             element = tensor.extract(self._tensors[buffer], [at])
             return self._arithmetic.from_storage(element, buffer.dtype, 1)
 
-        return self._loops.hoisted([place, last], emit, (buffer, place, clamped))
+        return self._loops.hoisted([index, last], emit, (buffer, index, clamped))
 
 
 def _is_affine(address: Size) -> bool:
@@ -91,22 +91,24 @@ def _is_affine(address: Size) -> bool:
     return plain and all(len(monomial) <= 1 for monomial, _ in address.terms)
 
 
-class Region:
-    """One launch while it is emitted. `settings` are symbols whose values IREE must not see."""
+class DispatchRegion:
+    """Builds one dispatch. `launch_constants` are symbols whose values IREE must not fold."""
 
-    def __init__(self, frame: Frame, target: Target, settings: Mapping[Symbol, int]) -> None:
+    def __init__(
+        self, frame: Frame, target: Target, launch_constants: Mapping[Symbol, int]
+    ) -> None:
         self._frame, self._target = frame, target
         word = ir.IntegerType.get_signless(32)
         size = word if target.kind == "vulkan" else ir.IntegerType.get_signless(64)
         self._zero = opaque(word, 0)
-        # Were the sizes in plain sight, each one that the entry point also computes from them
-        # would be passed in as one more launch constant.
+        # If IREE could see the sizes, each value that the entry point also derives from them would
+        # be passed in as one more launch constant.
         self._symbols = {Symbol(name): opaque(size, n) for name, n in frame.symbols.items()}
-        self._symbols |= {symbol: opaque(word, n) for symbol, n in settings.items()}
+        self._symbols |= {symbol: opaque(word, n) for symbol, n in launch_constants.items()}
 
     def operands(
         self, loads: Sequence[Load], nest: Sequence[Symbol], bindings: Mapping[Symbol, Size]
-    ) -> dict[Load, Operand]:
+    ) -> dict[Load, GenericOperand]:
         """The loads that indexing maps can express, each with its tensor in the shape it needs."""
         found = {}
         for load in loads:
@@ -117,16 +119,20 @@ class Region:
                     shape, groups = list(map(extent, axes)), [list(range(len(axes)))]
                     type_ = _shaped_type(load.dtype, axes)
                     value = tensor.expand_shape(type_, value, groups, [], shape)
-                found[load] = Operand(value, load.dtype, axes)
+                found[load] = GenericOperand(value, load.dtype, axes)
         return found
 
-    def empty(self, dtype: DType, axes: Sequence[Symbol], dims: Sequence[ir.Value] = ()) -> Operand:
+    def empty(
+        self, dtype: DType, axes: Sequence[Symbol], dims: Sequence[ir.Value] = ()
+    ) -> GenericOperand:
         [value] = create("tensor.empty", [_shaped_type(dtype, axes)], dims)
-        return Operand(value, dtype, axes)
+        return GenericOperand(value, dtype, axes)
 
     @contextlib.contextmanager
-    def writing(self, buffers: Sequence[MemRef], nest: Sequence[Symbol]) -> Iterator[list[Operand]]:
-        """Opens the region. The list holds its results: empty tensors, to be replaced."""
+    def writing(
+        self, buffers: Sequence[MemRef], nest: Sequence[Symbol]
+    ) -> Iterator[list[GenericOperand]]:
+        """Opens the region. Yields its results as empty tensors, which the caller replaces."""
         dims = self._frame.dynamic_dims(buffers[0])
         op = ir.Operation.create(
             "flow.dispatch.region",
@@ -151,11 +157,11 @@ class Region:
         self,
         parallel: Sequence[Symbol],
         reduction_axes: Sequence[Symbol],
-        inputs: Sequence[Operand],
-        outputs: Sequence[Operand],
+        inputs: Sequence[GenericOperand],
+        outputs: Sequence[GenericOperand],
         compute: Callable[[KernelEmitter, list[VectorValue]], Sequence[VectorValue]],
-    ) -> list[Operand]:
-        """`compute` is given the element of each input, and in a reduction of each output too."""
+    ) -> list[GenericOperand]:
+        """Emits a `linalg.generic`. `compute` gets the inputs, and in a reduction the outputs."""
         nest, operands = [*parallel, *reduction_axes], [*inputs, *outputs]
         maps = [
             ir.AffineMap.get(len(nest), 0, [ir.AffineDimExpr.get(nest.index(v)) for v in x.axes])
@@ -175,20 +181,20 @@ class Region:
             given = zip(block.arguments, operands if reduction_axes else inputs, strict=False)
             elements = [emitter.arithmetic.from_storage(value, x.dtype, 1) for value, x in given]
             stored = [emitter.arithmetic.to_storage(x) for x in compute(emitter, elements)]
-            linalg.yield_(stored if reduction_axes else self._disguised(stored))
+            linalg.yield_(stored if reduction_axes else self._opaque_results(stored))
             make_strict(block, emitter.arithmetic.machine)
         for inner in reversed(list(block.operations)[:-1]):
             _erase_if_unused(inner)
         return [attrs.evolve(x, value=value) for x, value in zip(outputs, op.results, strict=True)]
 
-    def _disguised(self, values: Sequence[ir.Value]) -> list[ir.Value]:
-        """The results, each behind a choice that is never taken.
+    def _opaque_results(self, values: Sequence[ir.Value]) -> list[ir.Value]:
+        """Wraps each result in a select whose condition is never true.
 
         IREE mixes up two results that it finds equal, and drops a map that it finds to be a copy.
         """
         zero, results = VectorValue(self._zero, dtypes.INT32, 1), []
         for number, value in enumerate(values, 1):
-            # Each has a filler of its own, since a choice between equal constants would fold.
+            # The fillers differ, since a select between equal constants would fold.
             filler = float(number) if isinstance(value.type, ir.FloatType) else number
             never = zero.equals(number).value
             results.append(arith.select(never, arith.constant(value.type, filler), value))
@@ -196,7 +202,7 @@ class Region:
 
     def _emitter(self, nest: Sequence[Symbol]) -> KernelEmitter:
         emitter = KernelEmitter(Arithmetic(self._target, portable=True, zero=self._zero))
-        emitter.memory = _Extracts(emitter, self._frame.values, static=is_static(nest))
+        emitter.memory = _TensorMemory(emitter, self._frame.values, static=is_static(nest))
         for symbol, value in self._symbols.items():
             emitter.loops.bind(symbol, arith.index_cast(ir.IndexType.get(), value))
         for axis, variable in enumerate(nest):
@@ -207,8 +213,8 @@ class Region:
         return emitter
 
 
-def point_with(known: Mapping[Load, Operand], elements: Sequence[VectorValue]) -> Point:
-    """A point at which the loads that became operands are their elements."""
+def point_with(known: Mapping[Load, GenericOperand], elements: Sequence[VectorValue]) -> Point:
+    """A point at which each load that became an operand evaluates to its block argument."""
     return Point(known=dict(zip(known, elements, strict=False)))
 
 

@@ -1,4 +1,4 @@
-"""A stable merge sort, in which each element of a merged run finds its source by bisection."""
+"""A stable merge sort, in which each element of a merged run finds its source by binary search."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import attrs
 from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.lanes import VectorValue
-from fusion_mlir.codegen.portable.sweeps import Sweep, element, storing
+from fusion_mlir.codegen.portable.generics import ParallelGeneric, element, generics_for
 from fusion_mlir.codegen.searches import bisect
 from fusion_mlir.errors import CompileError
 from fusion_mlir.ir import dtypes, sizes
@@ -22,16 +22,16 @@ from fusion_mlir.kernels.keys import sort_key
 from fusion_mlir.kernels.terms import Load, Sorted, Term
 
 # Positions within a row are int32, and the sum of two must fit.
-_MOST_MERGES = 30
+_MAX_MERGES = 30
 _RUN, _STEPS = Symbol("#run"), Symbol("#steps")
 
 
-def launches(kernel: Kernel) -> list[Sweep]:
+def launches(kernel: Kernel) -> list[ParallelGeneric]:
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     results = [term for term in kernel.terms if isinstance(term, Sorted)]
     [value] = results[0].operands
     key = sort_key(value, descending=results[0].descending)
-    sweeps, _, origins = in_order(key, kernel.parallel_axes, variable)
+    generics, _, origins = merge_sort(key, kernel.parallel_axes, variable)
 
     def compute(emitter: KernelEmitter, point: Point) -> list[VectorValue]:
         origin = emitter.evaluate(origins, point)
@@ -43,69 +43,76 @@ def launches(kernel: Kernel) -> list[Sweep]:
             for term in results
         ]
 
-    return [*sweeps, *storing(kernel.stores, results, compute)]
+    return [*generics, *generics_for(kernel.stores, results, compute)]
 
 
 def bits_of(length: Size) -> int:
-    """How many bits it takes to write `length`."""
-    return length.bit_length() if isinstance(length, int) else _MOST_MERGES + 1
+    """The bit length of `length`, or an upper bound if it is symbolic."""
+    return length.bit_length() if isinstance(length, int) else _MAX_MERGES + 1
 
 
-def in_order(
+def merge_sort(
     key: Term, parallel_axes: Sequence[Symbol], variable: Symbol
-) -> tuple[list[Sweep], Load, Load]:
-    """Launches that sort along `variable`, and loads of the keys and of where each came from."""
+) -> tuple[list[ParallelGeneric], Load, Load]:
+    """Dispatches that sort along `variable`, and loads of the keys and their source indices."""
     nest, length = (*parallel_axes, variable), extent(variable)
-    if sizes.is_less(1 << _MOST_MERGES, length):
+    if sizes.is_less(1 << _MAX_MERGES, length):
         raise CompileError(
-            f"a portable sort or scatter takes up to 2**{_MOST_MERGES} elements along its axis, "
+            f"a portable sort or scatter takes up to 2**{_MAX_MERGES} elements along its axis, "
             f"not {length}"
         )
     key = terms.cast(key, dtypes.UINT32) if key.dtype.itemsize < 4 else key
     first = key, terms.Position(INT32, indices=(variable.expr,))
     stores, (keys, origins) = zip(*(scratch("sorted", term, nest) for term in first), strict=True)
-    sweeps = storing(stores)
-    for level in range(min(bits_of(sizes.maximum(length - 1, 0)), _MOST_MERGES)):
+    generics = generics_for(stores)
+    for level in range(min(bits_of(sizes.maximum(length - 1, 0)), _MAX_MERGES)):
         merge = _Merge(keys, origins, variable)
         keys, origins = (scratch("sorted", term, nest)[1] for term in first)
-        settings = {_RUN: 1 << level, _STEPS: level + 1}
-        sweeps.append(Sweep(nest, [keys.buffer, origins.buffer], merge.compute, (), settings))
-    return sweeps, keys, origins
+        launch_constants = {_RUN: 1 << level, _STEPS: level + 1}
+        generics.append(
+            ParallelGeneric(
+                nest, [keys.buffer, origins.buffer], merge.compute, (), launch_constants
+            )
+        )
+    return generics, keys, origins
 
 
 def load_at(
-    emitter: KernelEmitter, load: Load, point: Point, variable: Symbol, place: VectorValue
+    emitter: KernelEmitter, load: Load, point: Point, variable: Symbol, position: VectorValue
 ) -> VectorValue:
-    """`load` where `variable` is `place`. If that is outside the row, any value will do."""
-    stray = attrs.evolve(load, maybe_out_of_bounds=True)
-    return element(emitter, stray, point, {variable: emitter.indices.name(place, None)})
+    """`load` with `variable` at `position`. Outside the row, the value is arbitrary."""
+    clamped = attrs.evolve(load, maybe_out_of_bounds=True)
+    return element(emitter, clamped, point, {variable: emitter.indices.name(position, None)})
 
 
 @attrs.frozen
 class _Merge:
-    """Joins neighbouring runs. Of equal keys, those of the left run come first."""
+    """Merges adjacent runs. Of equal keys, those of the left run come first."""
 
     keys: Load
     origins: Load
     variable: Symbol
 
     def compute(self, emitter: KernelEmitter, point: Point) -> list[VectorValue]:
-        def key(place: VectorValue) -> VectorValue:
-            return load_at(emitter, self.keys, point, self.variable, place)
+        def key(position: VectorValue) -> VectorValue:
+            return load_at(emitter, self.keys, point, self.variable, position)
 
         given = self.variable.expr, extent(self.variable), _RUN.expr
-        place, length, run = (emitter.indices.integers(point.resolve(n), 1, INT32) for n in given)
-        left = place & -(run + run)
+        position, length, run = (
+            emitter.indices.integers(point.resolve(n), 1, INT32) for n in given
+        )
+        left = position & -(run + run)
         right = left + lanes.at_most(length - left, run)
         end = right + lanes.at_most(length - right, run)
-        # If earlier places took the left run up to `cut`, they took the right up to `both - cut`.
-        both = place + right
-        low, high = lanes.at_least(both - end, left), lanes.at_most(place, right)
+        # If earlier positions took the left run up to `split`, they took the right run up to `both
+        # - split`.
+        both = position + right
+        low, high = lanes.at_least(both - end, left), lanes.at_most(position, right)
         # A row of symbolic length is sorted long before the last merge.
         is_needed = sizes.minimum(sizes.maximum(extent(self.variable) - _RUN.expr, 0), 1)
         steps = _STEPS.expr * is_needed
-        cut = bisect(emitter, low, high, steps, lambda cut: key(cut) <= key(both - cut - 1))
-        other = both - cut
-        from_left = (cut < right) & ((other >= end) | (key(cut) <= key(other)))
-        source = lanes.select(from_left, cut, other)
+        split = bisect(emitter, low, high, steps, lambda split: key(split) <= key(both - split - 1))
+        other = both - split
+        from_left = (split < right) & ((other >= end) | (key(split) <= key(other)))
+        source = lanes.select(from_left, split, other)
         return [key(source), load_at(emitter, self.origins, point, self.variable, source)]

@@ -15,8 +15,14 @@ from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.host.frames import Frame
 from fusion_mlir.codegen.lanes import VectorValue
-from fusion_mlir.codegen.portable.regions import Operand, Region, dense_axes, is_static, point_with
-from fusion_mlir.codegen.portable.sweeps import by_layout
+from fusion_mlir.codegen.portable.generics import group_by_layout
+from fusion_mlir.codegen.portable.regions import (
+    DispatchRegion,
+    GenericOperand,
+    dense_axes,
+    is_static,
+    point_with,
+)
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.kernels import terms
@@ -52,7 +58,7 @@ def has_combiner(reduction: Reduce) -> bool:
 
 
 def fits(kernel: Kernel) -> bool:
-    """Whether the kernel's reduction, leaving aside what is done with it, can take this form."""
+    """Whether the kernel's reduction, apart from its epilogue, can take this form."""
     nest = kernel.parallel_axes + kernel.reduction_axes
     if (
         len(kernel.reductions) != 1
@@ -62,20 +68,22 @@ def fits(kernel: Kernel) -> bool:
     ):
         return False
     [reduction] = kernel.reductions
-    # Only an operand can tell a loop how long it is.
+    # `linalg` takes each loop's extent from an operand.
     spans_loops = reduction.operands[0].variables == set(nest)
     return spans_loops and has_combiner(reduction) and is_plain(_summand(kernel), nest)
 
 
-def has_plain_ending(kernel: Kernel) -> bool:
-    return len(by_layout(kernel.stores)) == 1 and is_plain(_ending(kernel), kernel.parallel_axes)
+def has_plain_epilogue(kernel: Kernel) -> bool:
+    return len(group_by_layout(kernel.stores)) == 1 and is_plain(
+        _epilogue(kernel), kernel.parallel_axes
+    )
 
 
 def _summand(kernel: Kernel) -> list[Term]:
     return terms.walk(kernel.reductions[0].operands)
 
 
-def _ending(kernel: Kernel) -> list[Term]:
+def _epilogue(kernel: Kernel) -> list[Term]:
     return terms.walk((store.value for store in kernel.stores), kernel.reductions)
 
 
@@ -84,18 +92,18 @@ def _loads(found: Iterable[Term]) -> list[Load]:
 
 
 @attrs.frozen
-class Structured:
-    """A fill, the reduction, and a map for whatever is computed from its result."""
+class StructuredReduction:
+    """A `linalg.fill`, the reduction, and a map for the epilogue."""
 
     kernel: Kernel
 
     def dispatch(self, frame: Frame, target: Target) -> None:
-        kernel, region = self.kernel, Region(frame, target, {})
-        [reduction], [parallel_axes] = kernel.reductions, by_layout(kernel.stores)
+        kernel, region = self.kernel, DispatchRegion(frame, target, {})
+        [reduction], [parallel_axes] = kernel.reductions, group_by_layout(kernel.stores)
         inputs = region.operands(
             _loads(_summand(kernel)), parallel_axes + kernel.reduction_axes, {}
         )
-        later = region.operands(_loads(_ending(kernel)), parallel_axes, {})
+        epilogue_inputs = region.operands(_loads(_epilogue(kernel)), parallel_axes, {})
 
         def step(emitter: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
             point, [operand] = point_with(inputs, elements), reduction.operands
@@ -105,8 +113,8 @@ class Structured:
             combiner = _COMBINERS[reduction.kind][reduction.dtype not in dtypes.FLOATS]
             return [elements[-1].map(combiner, emitter.evaluate(operand, point))]
 
-        def end(emitter: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
-            point = point_with(later, elements)
+        def epilogue(emitter: KernelEmitter, elements: list[VectorValue]) -> list[VectorValue]:
+            point = point_with(epilogue_inputs, elements)
             point.known[reduction] = elements[-1]
             return [emitter.evaluate(store.value, point) for store in kernel.stores]
 
@@ -116,11 +124,13 @@ class Structured:
                 parallel_axes, kernel.reduction_axes, list(inputs.values()), [start], step
             )
             if [store.value for store in kernel.stores] != [reduction]:
-                totals = region.generic(parallel_axes, (), [*later.values(), *totals], results, end)
+                totals = region.generic(
+                    parallel_axes, (), [*epilogue_inputs.values(), *totals], results, epilogue
+                )
             results[:] = totals
 
 
-def _filled(empty: Operand, kind: str) -> Operand:
+def _filled(empty: GenericOperand, kind: str) -> GenericOperand:
     identity = lanes.constant(dtypes.identity(kind, empty.dtype), empty.dtype, 1)
     value: ir.Value = linalg.fill(identity.value, outs=[empty.value])
     return attrs.evolve(empty, value=value)

@@ -1,4 +1,4 @@
-"""A launch whose points are all independent: one parallel `linalg.generic`.
+"""A dispatch of one `linalg.generic` whose iterators are all parallel.
 
 Its body may loop and read any element of any operand, so it can express every kernel, and IREE
 compiles it for every target.
@@ -14,7 +14,7 @@ import attrs
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.frames import Frame
 from fusion_mlir.codegen.lanes import VectorValue
-from fusion_mlir.codegen.portable.regions import Region, is_static, point_with
+from fusion_mlir.codegen.portable.regions import DispatchRegion, is_static, point_with
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
@@ -25,26 +25,26 @@ from fusion_mlir.targets import Target
 
 Compute: TypeAlias = Callable[[KernelEmitter, Point], Sequence[VectorValue]]
 
-# Mesa's software Vulkan silently ends a thread's loops after 65,535 iterations in all.
+# Mesa's software Vulkan silently aborts a thread's loops after 65,535 iterations in total.
 MAX_LOOP_TRIPS = 1 << 15
 
 
 @attrs.frozen
-class Sweep:
-    """`compute` gives an element of each of `writes`, which are laid out along `nest`.
+class ParallelGeneric:
+    """`compute` gives one element of each of `writes`, which are row-major along `nest`.
 
-    It evaluates `loads` at the point that it is given, so the dense ones can become operands.
-    Launches that differ only in the values of their `settings` are compiled once.
+    It evaluates `loads` at its own point, so the dense ones can become operands. Dispatches that
+    differ only in the values of their `launch_constants` are compiled once.
     """
 
     nest: Sequence[Symbol]
     writes: Sequence[MemRef]
     compute: Compute
     loads: Sequence[Load] = ()
-    settings: Mapping[Symbol, int] = attrs.Factory(dict)
+    launch_constants: Mapping[Symbol, int] = attrs.Factory(dict)
 
     def dispatch(self, frame: Frame, target: Target) -> None:
-        region = Region(frame, target, self.settings)
+        region = DispatchRegion(frame, target, self.launch_constants)
         loops, bindings = self._loops()
         inputs = region.operands(self.loads, loops, bindings)
 
@@ -71,13 +71,13 @@ class Sweep:
         return [flat], dict(zip(self.nest, index, strict=True))
 
 
-def placeholders(buffers: Sequence[MemRef]) -> Sweep:
-    """Makes the one element that stands for each of these empty buffers."""
-    return Sweep([Symbol("#nothing", 0)], buffers, lambda emitter, point: ())
+def placeholders(buffers: Sequence[MemRef]) -> ParallelGeneric:
+    """A dispatch that creates these empty buffers, each of which has one dummy element."""
+    return ParallelGeneric([Symbol("#nothing", 0)], buffers, lambda emitter, point: ())
 
 
-def by_layout(stores: Sequence[Store]) -> dict[tuple[Symbol, ...], list[Store]]:
-    """The stores that are laid out along each nest, which is what one launch can write."""
+def group_by_layout(stores: Sequence[Store]) -> dict[tuple[Symbol, ...], list[Store]]:
+    """Groups stores by the nest that they are row-major in. A dispatch writes one group."""
     groups: dict[tuple[Symbol, ...], list[Store]] = {}
     for store in stores:
         size = store.target.buffer.size
@@ -87,32 +87,32 @@ def by_layout(stores: Sequence[Store]) -> dict[tuple[Symbol, ...], list[Store]]:
     return groups
 
 
-def storing(
+def generics_for(
     stores: Sequence[Store],
     collectives: Sequence[Term] = (),
     compute: Compute = lambda emitter, point: (),
-) -> list[Sweep]:
-    """Launches for `stores`, in which `compute` gives the values of `collectives`."""
+) -> list[ParallelGeneric]:
+    """Dispatches for `stores`. `compute` evaluates `collectives`: reductions, scans or sorts."""
 
-    def sweep(nest: Sequence[Symbol], values: list[Term], writes: list[MemRef]) -> Sweep:
+    def generic(
+        nest: Sequence[Symbol], values: list[Term], writes: list[MemRef]
+    ) -> ParallelGeneric:
         def elements(emitter: KernelEmitter, point: Point) -> list[VectorValue]:
             point.known.update(zip(collectives, compute(emitter, point), strict=True))
             return [emitter.evaluate(value, point) for value in values]
 
         outside = [t for t in terms.walk(values, collectives) if isinstance(t, Load)]
-        return Sweep(nest, writes, elements, outside)
+        return ParallelGeneric(nest, writes, elements, outside)
 
     return [
-        sweep(nest, [store.value for store in group], [store.target.buffer for store in group])
-        for nest, group in by_layout(stores).items()
+        generic(nest, [store.value for store in group], [store.target.buffer for store in group])
+        for nest, group in group_by_layout(stores).items()
     ]
 
 
 def element(
     emitter: KernelEmitter, term: Term, point: Point, moves: Mapping[Symbol, Size]
 ) -> VectorValue:
-    """`term` at another point: nothing that was evaluated or looked up at `point` is reused."""
-    parallel_axes = {
-        s: size for s, size in point.bindings.items() if not isinstance(s, terms.Lookup)
-    }
-    return emitter.evaluate(term, Point(parallel_axes | dict(moves)))
+    """`term` at `point` shifted by `moves`, reusing no value or lookup from `point`."""
+    bindings = {s: size for s, size in point.bindings.items() if not isinstance(s, terms.Lookup)}
+    return emitter.evaluate(term, Point(bindings | dict(moves)))

@@ -1,4 +1,4 @@
-"""Writes any float as `n * pi/2 + r`, with `r` at most about `pi/4` and right to its last place."""
+"""Writes any float as `n * pi/2 + r`, with `r` at most about `pi/4` and accurate to an ulp."""
 
 from __future__ import annotations
 
@@ -9,56 +9,60 @@ from iree.compiler.dialects import arith
 
 from fusion_mlir.codegen.lanes import VectorValue, select
 from fusion_mlir.codegen.machine import Machine, if_any
-from fusion_mlir.codegen.maths import coefficients, pairs
+from fusion_mlir.codegen.maths import coefficients, double_word
+from fusion_mlir.codegen.maths.double_word import DoubleWord
 from fusion_mlir.codegen.maths.floats import bias, fraction_bits, nearest
-from fusion_mlir.codegen.maths.pairs import Pair
 from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64, INT32
 
 
-def reduce(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue]:
-    """`r`, and an integer with the two low bits of `n`, for a `size` that is not negative."""
+def reduce(machine: Machine, magnitude: VectorValue) -> tuple[VectorValue, VectorValue]:
+    """`r`, and an integer with the two low bits of `n`, for a `magnitude` that is not negative."""
     # Below this, three floats hold enough of pi/2 for the argument nearest to a multiple of it.
-    limit = 2.0 ** (17 if size.dtype == FLOAT32 else 40)
-    huge = (size > limit) & (size < math.inf)
-    r, n = if_any(huge, lambda: _reduce_huge(machine, size), _reduce_moderate(machine, size))
+    limit = 2.0 ** (17 if magnitude.dtype == FLOAT32 else 40)
+    huge = (magnitude > limit) & (magnitude < math.inf)
+    r, n = if_any(huge, lambda: _payne_hanek(machine, magnitude), _cody_waite(machine, magnitude))
     return r, n
 
 
-def _reduce_moderate(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue]:
-    """Cody and Waite's way: subtracts the multiple of pi/2 piece by piece."""
-    n = nearest(machine, size, 2 / math.pi)
-    first, second, third = map(size.like, coefficients.HALF_PI[size.dtype])
-    product = pairs.exact_product(machine, n.value, -second)
-    r = pairs.exact_sum(machine, pairs.residual(machine, size, n.value, first), product.high)
+def _cody_waite(machine: Machine, magnitude: VectorValue) -> tuple[VectorValue, VectorValue]:
+    """Cody-Waite reduction: subtracts the multiple of pi/2 in three parts."""
+    n = nearest(machine, magnitude, 2 / math.pi)
+    first, second, third = map(magnitude.like, coefficients.HALF_PI[magnitude.dtype])
+    product = double_word.two_product(machine, n.value, -second)
+    r = double_word.two_sum(
+        machine, double_word.residual(machine, magnitude, n.value, first), product.high
+    )
     return r.high + machine.pin(machine.fma(n.value, -third, r.low + product.low)), n.bits
 
 
-def _reduce_huge(machine: Machine, size: VectorValue) -> tuple[VectorValue, VectorValue]:
-    """Payne and Hanek's way: multiplies, in integers, by only the bits of 2/pi that matter."""
-    word, width, bits = 8 * size.dtype.itemsize, fraction_bits(size), size.unsigned
+def _payne_hanek(machine: Machine, magnitude: VectorValue) -> tuple[VectorValue, VectorValue]:
+    """Payne-Hanek reduction: an integer product with only the bits of 2/pi that matter."""
+    word, width, bits = 8 * magnitude.dtype.itemsize, fraction_bits(magnitude), magnitude.unsigned
     significand = (bits & ((1 << width) - 1)) | (1 << width)
     # Earlier bits add whole turns. From these on, the product's top two bits are n.
-    first, second, third = _window((bits >> width) - (bias(size) + width + 2 - word))
+    first, second, third = _window((bits >> width) - (bias(magnitude) + width + 2 - word))
     low = significand * second
     carried = low + _high_product(significand, third)
     high = significand * first + _high_product(significand, second)
     high = high + (carried < low).convert(bits.dtype)
 
-    # Read as signed, the rest is the distance to the nearest n. Floats take it in exact pieces.
+    # Read as signed, the rest is the distance to the nearest n. It is converted in exact pieces.
     n = (high + (1 << word - 3)) >> (word - 2)
     high = (high << 2) | (carried >> (word - 2))
     piece = 16 if word == 32 else 22
-    turns = Pair(size.like(0), size.like(0))
+    turns = DoubleWord(magnitude.like(0), magnitude.like(0))
     for index, part in enumerate((high, carried << 2)):
         for start in range(0, word, piece):
             aligned = part << start
             digits = (aligned.bits if index == start == 0 else aligned) >> (word - piece)
-            term = digits.convert(INT32).convert(size.dtype) * 2.0 ** -(
+            term = digits.convert(INT32).convert(magnitude.dtype) * 2.0 ** -(
                 index * word + start + piece
             )
-            total = pairs.exact_sum(machine, turns.high, term)
-            turns = Pair(total.high, turns.low + total.low)
-    return pairs.multiply(machine, turns, Pair.of(coefficients.HALF_PI, size)).rounded(), n
+            total = double_word.two_sum(machine, turns.high, term)
+            turns = DoubleWord(total.high, turns.low + total.low)
+    return double_word.multiply(
+        machine, turns, DoubleWord.of(coefficients.HALF_PI, magnitude)
+    ).rounded(), n
 
 
 def _window(position: VectorValue) -> list[VectorValue]:
