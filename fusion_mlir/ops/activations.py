@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from fusion_mlir.autodiff.composites import partials_of
 from fusion_mlir.ir import build
 from fusion_mlir.ir.dtypes import FLOATS, NUMBERS
 from fusion_mlir.ir.values import Operand, Value, elementwise
@@ -15,7 +16,9 @@ from fusion_mlir.ops.registry import operation
 @operation(NUMBERS)
 def relu(input: Value) -> Value:
     """`max(input, 0)`; NaN passes."""
-    return elementwise("max", input, 0)
+    # Unlike a maximum, which shares a tie, this has the derivative 0 at 0.
+    zero = build.full(input.shape, 0, input.dtype)
+    return build.select(input <= zero, zero, input)
 
 
 @operation(NUMBERS)
@@ -59,13 +62,31 @@ def _times_gradient(slope: Value, lhs: Value, rhs: Value) -> Value:
     return (slope * widened(checks.operand(lhs, rhs))).astype(lhs.dtype)
 
 
+def logistic(x: Value) -> Value:
+    # This exponential cannot overflow, so the far negative tail keeps its digits.
+    small = elementwise("exp", -abs(x))
+    return build.select(x < 0, small, 1) / (1 + small)
+
+
+@partials_of(logistic)
+def logistic_partials(result: Value, x: Value) -> list[Value]:
+    return [result * logistic(-x)]
+
+
+def log_logistic(x: Value) -> Value:
+    excess = elementwise("log1p", elementwise("exp", -abs(x)))
+    return elementwise("min", x, 0) - excess
+
+
+@partials_of(log_logistic)
+def _log_logistic_partials(result: Value, x: Value) -> list[Value]:
+    return [logistic(-x)]
+
+
 @operation(FLOATS)
 def sigmoid(input: Value) -> Value:
     """`1 / (1 + exp(-input))`."""
-    x = widened(input)
-    # This exponential cannot overflow, so the far negative tail keeps its digits.
-    small = elementwise("exp", -abs(x))
-    return (build.select(x < 0, small, 1) / (1 + small)).astype(input.dtype)
+    return logistic(widened(input)).astype(input.dtype)
 
 
 @operation(FLOATS)
@@ -86,9 +107,7 @@ def hard_sigmoid(tensor: Value, alpha: Operand = 0.2, beta: Operand = 0.5) -> Va
 @operation(FLOATS)
 def log_sigmoid(input: Value) -> Value:
     """`log(sigmoid(input))`, without overflow."""
-    x = widened(input)
-    excess = elementwise("log1p", elementwise("exp", -abs(x)))
-    return (elementwise("min", x, 0) - excess).astype(input.dtype)
+    return log_logistic(widened(input)).astype(input.dtype)
 
 
 @operation(FLOATS)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from numpy.typing import DTypeLike
 
+from fusion_mlir.autodiff.composites import partials_of
 from fusion_mlir.errors import ArgumentError, DTypeError
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, DType
@@ -94,7 +95,10 @@ _unary(FLOATS, "trunc", "Rounds toward zero.")
 @operation(NUMBERS)
 def rem(lhs: Value, rhs: Operand) -> Value:
     """The remainder with the sign of `rhs`, as NumPy's; it does not pair with `div`."""
-    divisor = checks.operand(lhs, rhs)
+    return _floored_remainder(lhs, checks.operand(lhs, rhs))
+
+
+def _floored_remainder(lhs: Value, divisor: Value) -> Value:
     remainder = elementwise("rem", lhs, divisor)
     if lhs.dtype in dtypes.UNSIGNED:
         return remainder
@@ -102,6 +106,11 @@ def rem(lhs: Value, rhs: Operand) -> Value:
     zero = constant(0, lhs.dtype)
     signed_zero = build.select(divisor < 0, -zero, zero) if lhs.dtype in FLOATS else zero
     return build.select(remainder.equals(0), signed_zero, moved)
+
+
+@partials_of(_floored_remainder)
+def remainder_partials(result: Value, x: Value, y: Value) -> list[Operand]:
+    return [1, -elementwise("round", (x - result) / y)]
 
 
 @operation(NUMBERS)

@@ -83,7 +83,9 @@ def _logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     # The largest terms are kept apart, so that a result near them loses no digits.
     peak = a.max(axis, keepdims=True)
     count = (a == peak).sum(axis, a.dtype, keepdims=True)
-    rest = np.where(a == peak, 0, np.exp(a - peak)).sum(axis, keepdims=True)
+    # `powers - 1` is 0 at the peaks, but keeps the second derivative right where several tie.
+    powers = np.exp(np.where((a == peak) & np.isinf(peak), 0, a - peak))
+    rest = np.where(a == peak, powers - 1, powers).sum(axis, keepdims=True)
     result = np.log1p(rest / count) + np.log(count) + peak
     return result if keepdims else result.squeeze(axis)[()]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.autodiff import derivatives
+from fusion_mlir.autodiff import derivatives, rules
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.graph import collect
 from fusion_mlir.ir.primitives import PRIMITIVES, UNARY_MATHS, Family
@@ -82,7 +82,7 @@ def differentiated(name):
 def test_every_primitive_that_makes_floats_has_a_rule():
     for name, primitive in PRIMITIVES.items():
         makes_floats = dtypes.FLOAT32 in next(iter(primitive.results.values())).allowed
-        assert (name in derivatives.RULES) == (makes_floats and primitive.family != Family.SOURCE)
+        assert (name in rules.RULES) == (makes_floats and primitive.family != Family.SOURCE)
 
 
 @pytest.mark.parametrize("name", CASES)

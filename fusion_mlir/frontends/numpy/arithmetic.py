@@ -10,11 +10,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fusion_mlir.autodiff.composites import partials_of
 from fusion_mlir.frontends.numpy.table import UFUNCS
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, UNSIGNED
-from fusion_mlir.ir.values import Value, constant, elementwise
+from fusion_mlir.ir.values import Operand, Value, constant, elementwise
+from fusion_mlir.ops.activations import log_logistic, logistic, logistic_partials
+from fusion_mlir.ops.arithmetic import remainder_partials
 
 
 def _primitive(name: str) -> Callable[..., Value]:
@@ -94,6 +97,9 @@ def remainder(x: Value, y: Value) -> Value:
     return select(rest.equals(0), copysign(rest, y), rest) if x.dtype in FLOATS else rest
 
 
+partials_of(remainder)(remainder_partials)
+
+
 def floor_divide(x: Value, y: Value) -> Value:
     if x.dtype in UNSIGNED:
         return x / y
@@ -114,6 +120,11 @@ def _modf(x: Value) -> tuple[Value, Value]:
     return copysign(select(abs(x).equals(math.inf), 0, x - whole), x), whole
 
 
+@partials_of(lambda x: _modf(x)[0])
+def _fractional_part_partials(result: Value, x: Value) -> list[Operand]:
+    return [1]
+
+
 def _nextafter(x: Value, y: Value) -> Value:
     bits = _bits(x)
     moved = select((x < y).equals(x > 0), bits + 1, bits - 1).bitcast(x.dtype)
@@ -122,6 +133,11 @@ def _nextafter(x: Value, y: Value) -> Value:
     # Up to 2.4, NumPy's float16 loop differs from C in the sign of zero.
     tie = x if x.dtype == dtypes.FLOAT16 and np.lib.NumpyVersion(np.__version__) < "2.5.0" else y
     return select(isnan(x) | isnan(y), x + y, select(x.equals(y), tie, result))
+
+
+@partials_of(_nextafter)
+def _nextafter_partials(result: Value, x: Value, y: Value) -> list[Operand | None]:
+    return [1, None]
 
 
 def _spacing(x: Value) -> Value:
@@ -145,12 +161,26 @@ def _frexp(x: Value) -> tuple[Value, Value]:
     return select(ordinary, fraction, x), select(ordinary, exponent, 0).astype(dtypes.INT32)
 
 
+@partials_of(lambda x: _frexp(x)[0])
+def _significand_partials(result: Value, x: Value) -> list[Operand]:
+    return [_ldexp(constant(1, x.dtype), -_frexp(x)[1])]
+
+
 def _ldexp(x: Value, exponent: Value) -> Value:
+    return _scalbn(x.astype(FLOAT64), exponent.astype(INT64)).astype(x.dtype)
+
+
+def _scalbn(x: Value, exponent: Value) -> Value:
     # The first factor keeps the fraction normal, so that only the second can round.
-    fraction, own = _frexp(x.astype(FLOAT64))
-    total = clip(clip(exponent.astype(INT64), -4000, 4000) + own.astype(INT64), -2000, 2000)
+    fraction, own = _frexp(x)
+    total = clip(clip(exponent, -4000, 4000) + own.astype(INT64), -2000, 2000)
     half = total >> 1
-    return (fraction * _power_of_two(half) * _power_of_two(total - half)).astype(x.dtype)
+    return fraction * _power_of_two(half) * _power_of_two(total - half)
+
+
+@partials_of(_scalbn, (FLOAT64, INT64))
+def _scalbn_partials(result: Value, x: Value, exponent: Value) -> list[Operand | None]:
+    return [_scalbn(constant(1, FLOAT64), exponent), None]
 
 
 def clip(x: Value, low: Any, high: Any) -> Value:
@@ -162,6 +192,11 @@ def _logaddexp(power: str, scale: float) -> Callable[..., Value]:
         # `inf - inf` would be NaN.
         gap = select(x.equals(y), 0, -abs(x - y))
         return maximum(x, y) + elementwise("log1p", elementwise(power, gap)) * scale
+
+    @partials_of(add)
+    def partials(result: Value, x: Value, y: Value) -> list[Operand]:
+        difference = select(x.equals(y) & abs(x).equals(math.inf), 0, x - y) / scale
+        return [logistic(difference), logistic(-difference)]
 
     return widened(add)
 
@@ -232,6 +267,22 @@ def _logit(x: Value) -> Value:
     return select((x > 0.25) & (x < 0.75), central, log(x / (1 - x)))
 
 
+def _expit(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+partials_of(_expit)(logistic_partials)
+
+
+def _xlogy(x: Value, y: Value) -> Value:
+    return select(x.equals(0) & ~isnan(y), 0, x * log(y))
+
+
+@partials_of(_xlogy)
+def _xlogy_partials(result: Value, x: Value, y: Value) -> list[Operand]:
+    return [log(y), select(x.equals(0) & y.equals(0), 0, x / y)]
+
+
 _SAME_NAME = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh hypot"
 _INVERSES = "sin cos tan tan2 sinh cosh tanh"
 _NUMPY: dict[str, Callable[..., Any]] = {
@@ -292,10 +343,10 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 }
 _SCIPY: dict[str, Callable[..., Any]] = {
     **{name: _primitive(name) for name in ("erf", "cbrt", "exp2", "expm1", "log1p")},
-    "expit": lambda x: 1 / (1 + exp(-x)),
-    "log_expit": lambda x: minimum(x, 0) - elementwise("log1p", exp(-abs(x))),
+    "expit": _expit,
+    "log_expit": log_logistic,
     "logit": _logit,
-    "xlogy": lambda x, y: select(x.equals(0) & ~isnan(y), 0, x * log(y)),
+    "xlogy": _xlogy,
 }
 UFUNCS.update({f"np.{name}": record for name, record in _NUMPY.items()})
 UFUNCS.update({f"scipy.special.{name}": record for name, record in _SCIPY.items()})

@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fusion_mlir.autodiff.composites import partials_of
 from fusion_mlir.errors import ArgumentError, DTypeError
 from fusion_mlir.frontends.numpy import arguments, keys
 from fusion_mlir.frontends.numpy.arguments import array, given
@@ -130,8 +131,21 @@ def iscomplex(x: Any) -> Value:
 
 @implements("sinc", elementwise=True)
 def sinc(x: Any) -> Value:
-    angle = apply(np.multiply, array(x), math.pi)
+    return _sin_over_angle(apply(np.multiply, array(x), math.pi))
+
+
+def _sin_over_angle(angle: Value) -> Value:
     return build.select(angle.equals(0), 1, elementwise("sin", angle) / angle)
+
+
+@partials_of(_sin_over_angle)
+def _sin_over_angle_partials(result: Value, angle: Value) -> list[Value]:
+    # Near 0 the closed form cancels. Nine terms of the Taylor series reach float64's precision.
+    series, square = build.full(angle.shape, 0, angle.dtype), angle * angle
+    for n in range(9, 0, -1):
+        series = series * square + (-1) ** n * 2 * n / math.factorial(2 * n + 1)
+    closed_form = (elementwise("cos", angle) - result) / angle
+    return [build.select(abs(angle) < 1, series * angle, closed_form)]
 
 
 @implements("isclose", elementwise=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusion_mlir.autodiff.composites import partials_of
 from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, lookups, shapes, statistics
 from fusion_mlir.frontends.numpy.arguments import array, flattened
@@ -161,20 +162,34 @@ def interp(
         knots = build.concat([index(knots, last) - span, knots, index(knots, first) + span], 0)
         heights = build.concat([index(heights, last), heights, index(heights, first)], 0)
     place = insertion_index(knots, point, right=True)
-    x0, x1, y0, y1 = (
-        build.take(table, at, 0, checked=False)
-        for table in (knots, heights)
-        for at in (place - 1, place)
-    )
-    slope = (y1 - y0) / (x1 - x0)
-    # With an infinite height, NumPy tries from the other end, and then a constant.
-    result = slope * (point - x0) + y0
-    result = select(isnan(result), slope * (point - x1) + y1, result)
-    result = select(point.equals(x0) | (isnan(result) & y0.equals(y1)), y0, result)
+    # The last knot belongs to the last segment, which gives it a slope.
+    end = arithmetic.minimum(place, knots.size - 1)
+    segment = arithmetic.maximum(end - 1, 0), end
+    ends = (build.take(table, at, 0, checked=False) for table in (knots, heights) for at in segment)
+    result = _on_segment(point, *ends)
     below = index(heights, 0) if left is None else array(left, FLOAT64)
     above = index(heights, -1) if right is None else array(right, FLOAT64)
     result = select(point > index(knots, -1), above, select(place.equals(0), below, result))
     return result if knots.size == 1 else select(isnan(point), point, result)
+
+
+def _on_segment(x: Value, x0: Value, x1: Value, y0: Value, y1: Value) -> Value:
+    slope = (y1 - y0) / (x1 - x0)
+    # With an infinite height, NumPy tries from the other end, and then a constant.
+    result = slope * (x - x0) + y0
+    result = select(isnan(result), slope * (x - x1) + y1, result)
+    result = select(x.equals(x0) | (isnan(result) & y0.equals(y1)), y0, result)
+    return select(x.equals(x1), y1, result)
+
+
+@partials_of(_on_segment)
+def _on_segment_partials(
+    result: Value, x: Value, x0: Value, x1: Value, y0: Value, y1: Value
+) -> list[Value]:
+    width = x1 - x0
+    slope = select(width.equals(0), 0, (y1 - y0) / width)
+    weight = select(width.equals(0), 1, (x - x0) / width)
+    return [slope, slope * (weight - 1), -slope * weight, 1 - weight, weight]
 
 
 def _sorted_rows(a: Any, axis: Any, keepdims: Any) -> tuple[Value, Shape]:
