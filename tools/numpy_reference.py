@@ -64,7 +64,7 @@ Any other use reads the mask. On lazy Tensors that runs what is pending; inside 
 |---|---|
 | Accuracy | Arithmetic, comparisons and casts are bit for bit NumPy's. Maths functions, powers and sums have the bounds in [numerics.md](numerics.md); sums of 16-bit floats are carried in float32 |
 | `logaddexp` | As in NumPy, a result near zero has the absolute error of the two terms that cancel |
-| A float cast to an integer | Saturates, and NaN gives 0 |
+| A float cast to an integer, where NumPy warns of an invalid value | [Defined](numerics.md#contracts), and the same on every device; NaN gives 0 |
 | An integer to a negative power | A `ValueError` if the exponent is a Python number; an array's rounds toward zero |
 | Errors that depend on the data | An `IndexError` when a dependent result is read: an index out of range, and also `max` of an empty `x[mask]`, `nanargmax` of only NaN, or a bad index to `choose` |
 | `bincount` | Needs `minlength`, which is the result's length; a value beyond it is an `IndexError` |

@@ -155,7 +155,7 @@ class ArrayMethods:
         subok: bool = True,
         copy: bool = True,
     ) -> Any:
-        """As `ndarray.astype`. A float cast to an integer saturates, and NaN gives 0."""
+        """As `ndarray.astype`."""
         arguments.check_cast(self.dtype, as_dtype(dtype), casting)
         if order != "K":
             return _function(np.asarray)(self, dtype, order, copy=bool(copy) or None)

@@ -19,6 +19,7 @@ from fusion_mlir.errors import (
     RangeError,
     ShapeError,
 )
+from fusion_mlir.frontends.numpy import casts
 from fusion_mlir.frontends.numpy.table import refusal
 from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.dtypes import DType
@@ -81,7 +82,7 @@ def array(x: Any, dtype: Any = None) -> Value:
         value = _from_sequence(x, wanted)
     else:
         value = importer.get()(x)
-    return value if wanted is None else value.astype(wanted)
+    return value if wanted is None else casts.astype(value, wanted)
 
 
 def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Value:
@@ -116,12 +117,12 @@ def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> A
 def cast(x: Any, dtype: DType) -> Value:
     """A result of `operand`, cast to `dtype`. A Python integer that does not fit is an error."""
     if isinstance(x, Value):
-        return x.astype(dtype)
+        return casts.astype(x, dtype)
     if type(x) in _CONCRETE_TYPES:
         return constant(x, dtype)
     converts = dtype == dtypes.BOOL or (x.python_type is float and dtype not in dtypes.FLOATS)
     number: Value = x.__fusion_number__(_DEFAULT_DTYPES[x.python_type] if converts else dtype)
-    return number.astype(dtype)
+    return casts.astype(number, dtype)
 
 
 def kind_of(x: Any) -> Any:

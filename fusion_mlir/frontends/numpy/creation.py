@@ -61,7 +61,9 @@ def asfortranarray(a: Any, dtype: Any = None) -> Value:
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
 ) -> Value:
-    return arguments.broadcast_for_assignment(array(fill_value, dtype), arguments.shape(shape))
+    # Unlike an assignment, this wraps a Python float that does not fit.
+    fill = array(fill_value) if arguments.weak_type(fill_value) is float else fill_value
+    return arguments.broadcast_for_assignment(array(fill, dtype), arguments.shape(shape))
 
 
 @implements("full_like", aliasing=Aliasing.ARRAY)
@@ -132,7 +134,7 @@ def arange(
     compute_dtype = dtypes.accumulator(wanted)
     one, two = np.array([begin, begin + delta]).astype(wanted).astype(compute_dtype)
     positions = build.iota(max(math.ceil((end - begin) / delta), 0), compute_dtype)
-    return build.select(positions.equals(1), two, positions * (two - one) + one).astype(wanted)
+    return array(build.select(positions.equals(1), two, positions * (two - one) + one), wanted)
 
 
 @implements("linspace")
@@ -162,7 +164,7 @@ def linspace(
             points = build.select(positions.equals(sizes.maximum(intervals, 1)), last, points)
     wanted = _dtype(dtype, points.dtype)
     points = floor(points) if wanted in dtypes.INTEGERS else points
-    points = shapes.moveaxis(points, 0, axis).astype(wanted)
+    points = array(shapes.moveaxis(points, 0, axis), wanted)
     return (points, step) if retstep else points
 
 

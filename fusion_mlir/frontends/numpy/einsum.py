@@ -99,7 +99,7 @@ def einsum(
     compute_dtype, terms = common if len(values) == 1 else dtypes.accumulator(common), []
     for text, x in zip(texts, values, strict=True):
         arguments.check_cast(x.dtype, common, casting)
-        terms.append(_take_diagonals(x.astype(compute_dtype), _labels(text, x.ndim)))
+        terms.append(_take_diagonals(arguments.array(x, compute_dtype), _labels(text, x.ndim)))
     extent: dict[str, Size] = {}
     for term in terms:
         for label, size in zip(term.labels, term.value.shape, strict=True):

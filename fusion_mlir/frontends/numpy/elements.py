@@ -84,7 +84,7 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Value:
         return apply(np.rint, x)
     scale = 10.0 ** abs(digits) if abs(digits) <= 308 else math.inf
     there, back = (np.multiply, np.divide) if digits > 0 else (np.divide, np.multiply)
-    return apply(back, apply(np.rint, apply(there, x, scale)), scale).astype(x.dtype)
+    return array(apply(back, apply(np.rint, apply(there, x, scale)), scale), x.dtype)
 
 
 @implements("fix", elementwise=True)

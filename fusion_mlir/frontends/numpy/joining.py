@@ -36,7 +36,7 @@ def concatenate(
     common = arguments.result_type(*values) if dtype is None else dtypes.as_dtype(dtype)
     for x in values:
         arguments.check_cast(x.dtype, common, casting)
-    return build.concat([x.astype(common) for x in values], arguments.axis(axis, values[0].ndim))
+    return build.concat([array(x, common) for x in values], arguments.axis(axis, values[0].ndim))
 
 
 @implements("stack")

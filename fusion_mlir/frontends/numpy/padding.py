@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, arithmetic, shapes
+from fusion_mlir.frontends.numpy import arguments, arithmetic, casts, shapes
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.table import FUNCTIONS, Aliasing, implements, refusal
 from fusion_mlir.ir import build, dtypes, guards
@@ -75,11 +75,12 @@ def pad(
 def _pad_constant(x: Value, widths: list[tuple[Size, ...]], fills: Any) -> Value:
     if not arguments.is_sequence(fills):
         low, high = ([pair[side] for pair in widths] for side in (0, 1))
-        return build.pad(x, low, high, array(fills).astype(x.dtype))
+        return build.pad(x, low, high, casts.astype(array(fills), x.dtype))
     none: tuple[Size, ...] = (0,) * x.ndim
-    for axis, (before, after) in enumerate(_pairs(fills, x.ndim)):
-        x = build.pad(x, replace(none, axis, widths[axis][0]), none, array(before).astype(x.dtype))
-        x = build.pad(x, none, replace(none, axis, widths[axis][1]), array(after).astype(x.dtype))
+    for axis, pair in enumerate(_pairs(fills, x.ndim)):
+        before, after = (casts.astype(array(fill), x.dtype) for fill in pair)
+        x = build.pad(x, replace(none, axis, widths[axis][0]), none, before)
+        x = build.pad(x, none, replace(none, axis, widths[axis][1]), after)
     return x
 
 
@@ -93,7 +94,7 @@ def _repeated(slab: Value, axis: int, count: Size) -> Value:
 
 def _rounded(values: Value, like: Value, rounding: str) -> Value:
     needed = like.dtype in dtypes.INTEGERS and values.dtype in dtypes.FLOATS
-    return (elementwise(rounding, values) if needed else values).astype(like.dtype)
+    return casts.astype(elementwise(rounding, values) if needed else values, like.dtype)
 
 
 def _ramp(x: Value, axis: int, edge: Size, end: Any, count: Size) -> Value:

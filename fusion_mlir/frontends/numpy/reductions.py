@@ -55,7 +55,7 @@ def _accumulator_dtype(
 
 def as_accumulator(ufunc: np.ufunc, x: Value, dtype: Any, out: Any) -> Value:
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
-    return x.astype(_accumulator_dtype(ufunc, x.dtype, wanted, None if out is None else out.dtype))
+    return array(x, _accumulator_dtype(ufunc, x.dtype, wanted, None if out is None else out.dtype))
 
 
 def reduced_axes(axis: Any, x: Value) -> tuple[int, ...]:

@@ -88,7 +88,7 @@ def _at_by_rounds(
         ]
     for where, values in rounds:
         new = ufuncs.apply(ufunc, build.take(flat, where, 0, checked=False), *values)
-        flat = build.put(flat, where, new.astype(x.dtype), 0, "assign", checked=False)
+        flat = build.put(flat, where, arguments.array(new, x.dtype), 0, "assign", checked=False)
     return flat.reshape(x.shape)
 
 

@@ -122,7 +122,7 @@ def stored(result: Value, old: Value | None, where: Any, casting: str) -> Value:
     """`old` after a masked store of `result`. Without `old`, masked-out elements are 0."""
     if old is not None:
         arguments.check_cast(result.dtype, old.dtype, casting)
-        result = result.astype(old.dtype)
+        result = arguments.array(result, old.dtype)
     if where is not True:
         result = build.select(condition(where), result, 0 if old is None else old)
     if old is None or result.shape == old.shape:
