@@ -71,14 +71,13 @@ def build_parser() -> argparse.ArgumentParser:
     build.add_argument(
         "--emit",
         choices=("artifact", "vmfb"),
-        default="artifact",
-        help="an artifact for fm.load (the default), or a module for IREE's own tools",
+        help="an artifact for fm.load, or a module for IREE's own tools (the default for .vmfb)",
     )
     add_compiler_flags(build)
     add_graph_flags(build)
 
     run = command("run", running.run, "model.fusion --input x=x.npy --input gain=0.5 -o y.npz")
-    run.add_argument("-o", "--output", metavar="FILE.npz", help="save the outputs here")
+    run.add_argument("-o", "--output", metavar="FILE", help="save as .npz, .safetensors or .npy")
     run.add_argument("--random", action="store_true", help="make up the inputs that are not given")
     verify = command("verify", verifying.verify, "model.json --size batch=8")
     verify.add_argument(
@@ -121,10 +120,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if not (error.name or "").startswith("iree.compiler"):
             raise
-        terminal.complain("this needs the compiler: install iree-base-compiler")
+        terminal.error("this needs the compiler: install iree-base-compiler")
         return 1
     except (FusionError, OSError, MemoryError) as error:
-        terminal.complain(str(error) or "out of memory")
+        terminal.error(str(error) or "out of memory")
         return 1
     return status
 

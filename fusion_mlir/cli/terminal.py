@@ -1,16 +1,13 @@
-"""Printing: in colour on a terminal, unless NO_COLOR is set, and plain anywhere else."""
+"""Printing, in colour on a terminal. `rich` is imported only when it is needed, as that is slow."""
 
 from __future__ import annotations
 
-import os
-import re
+import io
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import TextIO
 
-_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
-
-# What to paint in each kind of text. The first pattern to match at a place wins.
+# For each kind of text, the pattern that gets each of rich's styles. The first match wins.
 IR = {
     "dim": r' loc\(".*|  # .*|//.*',
     "blue": r'"fusion\.\w+"|(?<== )[a-z_][\w.]*',
@@ -22,37 +19,44 @@ REPORT = {"bold": r"^kernel \d+: .*", "dim": r"^  [a-z]+ "}
 VERDICTS = {"green": r"\bok$", "red": r"\bDIFFERS$"}
 
 
-def _in_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+def _print(text: str, styles: Mapping[str, str] | None, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    text = text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding)
+    if not (styles and stream.isatty()):
+        print(text, file=stream)
+        return
+    from rich.console import Console
+    from rich.text import Text
 
-
-def _painted(text: str, style: object) -> str:
-    return f"\x1b[{_CODES[str(style)]}m{text}\x1b[0m"
+    pattern = "(?m)" + "|".join(f"(?P<{style}>{part})" for style, part in styles.items())
+    console = Console(file=stream, soft_wrap=True)
+    for line in map(Text, text.split("\n")):  # Splitting one styled Text takes quadratic time.
+        line.highlight_regex(pattern)
+        console.print(line)
 
 
 def show(text: str, styles: Mapping[str, str] | None = None) -> None:
-    if styles and _in_colour(sys.stdout):
-        pattern = "|".join(f"(?P<{style}>{part})" for style, part in styles.items())
-        text = re.sub(pattern, lambda m: _painted(m[0], m.lastgroup), text, flags=re.MULTILINE)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding))
+    _print(text, styles, sys.stdout)
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def complain(message: str) -> None:
-    note(f"{_painted('error:', 'red') if _in_colour(sys.stderr) else 'error:'} {message}")
+def error(message: str) -> None:
+    _print(f"error: {message}", {"red": "^error:"}, sys.stderr)
 
 
 def table(rows: Sequence[Sequence[str]], *, right: Collection[int] = ()) -> str:
-    """Aligned columns; those listed in `right` are flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(widths[n]) if n in right else cell.ljust(widths[n])
-            for n, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
-    )
+    """Aligned columns; those listed in `right` are right-aligned. No cell is wrapped or cut."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = (Column(justify="right" if n in right else "left") for n in range(len(rows[0])))
+    grid = Table.grid(*columns, padding=(0, 2))
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    rendered = io.StringIO()
+    Console(file=rendered, width=sys.maxsize, color_system=None).print(grid)
+    return "\n".join(line.rstrip() for line in rendered.getvalue().splitlines())

@@ -49,7 +49,7 @@ def verify(arguments: argparse.Namespace) -> int:
             rows.append((name, label, f"{gap:.2g}", f"{allowed:g}", verdict))
     terminal.show(terminal.table(rows, right=(2, 3)), terminal.VERDICTS)
     if failures:
-        terminal.complain(f"{failures} of {len(rows) - 1} comparisons failed")
+        terminal.error(f"{failures} of {len(rows) - 1} comparisons failed")
     return int(failures > 0)
 
 
