@@ -1,6 +1,6 @@
 """Prints the cosine similarities of sentences, from all-MiniLM-L6-v2 under `fm.jit`.
 
-pip install "fusion-mlir[examples]"
+pip install ".[examples]"
 python examples/embed.py "A cat sits on the mat." "A kitten rests on a rug." "Rates rose."
 """
 

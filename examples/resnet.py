@@ -1,6 +1,6 @@
 """Classifies images with timm's ResNet-18, written with `fm.ops` under `fm.jit`.
 
-pip install "fusion-mlir[examples]" pillow
+pip install ".[examples]" pillow
 python examples/resnet.py photo.jpg
 """
 

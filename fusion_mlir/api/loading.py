@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
@@ -15,7 +14,8 @@ import numpy as np
 
 from fusion_mlir.errors import ArgumentError, FormatError
 from fusion_mlir.files import PathLike, reading
-from fusion_mlir.frontends import documents
+from fusion_mlir.frontends import array_files, documents
+from fusion_mlir.frontends.array_files import StoredArray
 from fusion_mlir.ir import editing, graph_file
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import as_shape
@@ -121,7 +121,9 @@ def decode_graph(data: bytes, path: str, boundary: LoadOptions, burn: Mapping[st
 
 def read_bytes(path: PathLike) -> bytes:
     with reading(path), open(path, "rb") as opened:
-        documents.check_size(os.fstat(opened.fileno()).st_size, os.fspath(path))
+        # A saved graph holds weights, so it may be as large as they are.
+        if graph_file.FORMAT.encode() not in opened.peek():
+            documents.check_size(os.fstat(opened.fileno()).st_size, os.fspath(path))
         return opened.read(documents.MAX_BYTES if not opened.seekable() else -1)
 
 
@@ -165,7 +167,7 @@ def _from_onnx(data: bytes, path: str, boundary: LoadOptions) -> Graph:
         if error.name != "onnx":
             raise
         raise FormatError(
-            f"{path}: reading an ONNX model needs the onnx package: pip install 'fusion-mlir[onnx]'"
+            f"{path}: reading an ONNX model needs the onnx package: pip install onnx"
         ) from None
     return load(data, path, **_options(boundary))
 
@@ -225,36 +227,32 @@ def edited(graph: Graph, boundary: LoadOptions, *, spare_constants: bool = False
         graph = editing.with_shapes(graph, shapes)
     if (given := boundary.constants) is not None:
         arrays = given if isinstance(given, Mapping) else read_arrays(given)
-        constants = {current(name): data for name, data in arrays.items()}
-        if spare_constants or (arrays is not given and constants.keys() & known):
-            constants = {name: data for name, data in constants.items() if name in known}
-        graph = editing.with_constants(graph, constants)
+        named = {current(name): data for name, data in arrays.items()}
+        named = array_files.without_spares(named, known.__contains__)
+        if spare_constants:
+            named = {name: data for name, data in named.items() if name in known}
+        editing.check_known("constants", named, known)
+        graph = editing.with_constants(graph, {k: array_files.read(v) for k, v in named.items()})
     if boundary.outputs is not None:
         graph = editing.with_outputs(graph, [current(name) for name in boundary.outputs])
     return graph
 
 
-def read_arrays(path: PathLike) -> Mapping[str, Any]:
-    """The arrays of a safetensors or .npz file, or the weights of a graph file."""
-    import safetensors
-
-    data = read_bytes(path)
-    try:
-        if data.startswith(b"PK") and zipfile.is_zipfile(io.BytesIO(data)):
-            return dict(np.load(io.BytesIO(data)))
-        if data[4:9] == b"\0\0\0\0{":  # The upper half of the header's length, and the header.
-            return {name: _stored_array(entry) for name, entry in safetensors.deserialize(data)}
-    except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, EOFError) as error:
-        raise FormatError(f"{path}: cannot read its arrays: {error}") from None
-    if documents.is_document(data) or is_artifact(path):
-        return read_graph(path, LoadOptions(), {}).constants
-    raise FormatError(f"{path}: not a safetensors, .npz or graph file")
+def read_arrays(path: PathLike) -> Mapping[str, StoredArray]:
+    """The arrays of a safetensors or .npz file, or the weights of a graph file or an artifact."""
+    shown = os.fspath(path)
+    if (arrays := array_files.open_arrays(path)) is not None:
+        if "" in arrays:
+            raise FormatError(f"{shown}: its array has no name; give one, as in NAME={shown}")
+        return arrays
+    if not (is_artifact(path) or _is_document(path)):
+        raise FormatError(f"{shown}: not a safetensors, .npz or graph file")
+    weights = read_graph(path, LoadOptions(), {}).constants
+    return {name: StoredArray(shown, name, partial(np.asarray, x)) for name, x in weights.items()}
 
 
-def _stored_array(entry: Mapping[str, Any]) -> Any:
-    """`safetensors.numpy` would do, but it does not know bfloat16."""
-    kind = re.fullmatch(r"(BOOL|BF|F|I|U)(\d*)", entry["dtype"])
-    if kind is None:
-        raise ValueError(f"dtype {entry['dtype']} is not supported")
-    stem = {"BOOL": "bool", "BF": "bfloat", "F": "float", "I": "int", "U": "uint"}[kind[1]]
-    return np.frombuffer(entry["data"], stem + kind[2]).reshape(entry["shape"])
+def _is_document(path: PathLike) -> bool:
+    if not os.path.isfile(path):  # A pipe cannot be read a second time.
+        return False
+    with reading(path), open(path, "rb") as opened:
+        return documents.is_document(opened.read(4096))

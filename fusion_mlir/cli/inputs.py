@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
-import io
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 
 from fusion_mlir.api import loading
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError
+from fusion_mlir.frontends import array_files
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.editing import check_known
 from fusion_mlir.ir.specs import TensorSpec
@@ -68,34 +69,46 @@ def read_shape(text: str) -> tuple[int | str, ...]:
     return tuple(int(part) if part.isdecimal() else part for part in parts)
 
 
-def read_array(text: str) -> Any:
-    """The array in a .npy file, or else the number or list that `text` spells."""
-    if not os.path.exists(text):
-        for spelt in (ast.literal_eval, float):
-            try:
-                return spelt(text)
-            except (ValueError, SyntaxError):
-                continue
-    data = loading.read_bytes(text)
-    try:
-        array = np.lib.format.read_array(io.BytesIO(data))
-    except Exception as error:  # NumPy's header parser raises many kinds.
-        raise FormatError(f"{text}: not a .npy file of numbers ({error})") from None
-    # NumPy saves bfloat16 as two anonymous bytes.
-    return array.view(dtypes.BFLOAT16) if array.dtype == np.dtype("V2") else array
+def _is_file(text: str) -> bool:
+    return os.path.exists(text) and not os.path.isdir(text)
+
+
+def _named_array(name: str, text: str) -> Any:
+    """The number or list that `text` spells, or the array for `name` in the file at `text`."""
+    if not _is_file(text):
+        for parse in (ast.literal_eval, float):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError):
+                return parse(text)
+    arrays = array_files.open_arrays(os.path.expanduser(text))
+    if arrays is None:
+        raise FormatError(f"{text}: not a .npy, .npz or safetensors file")
+    if len(arrays) > 1:
+        check_known(text, [name], arrays)
+    return arrays.get(name, next(iter(arrays.values()))).read()
+
+
+def read_entries(entries: Iterable[str], sole_name: str | None = None) -> dict[str, Any]:
+    """The arrays that entries such as `x=x.npy`, `gain=0.5` and `all.npz` give, by name.
+
+    An existing file's path may hold `=`. A .npy file needs no name if there is a `sole_name`.
+    """
+    arrays: dict[str, Any] = {}
+    for entry in entries:
+        name, equals, text = entry.partition("=")
+        if equals and not _is_file(entry):
+            arrays[name] = _named_array(name, text)
+        elif sole_name is not None and entry.lower().endswith(".npy"):
+            arrays[sole_name] = _named_array(sole_name, entry)
+        else:
+            arrays |= loading.read_arrays(entry)
+    return arrays
 
 
 def given_inputs(entries: Iterable[str], specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
-    inputs: dict[str, Any] = {}
-    for entry in entries:
-        if "=" not in entry and entry.endswith(".npy") and len(specs) == 1:
-            entry = f"{next(iter(specs))}={entry}"
-        name, equals, value = entry.partition("=")
-        if not equals and entry.endswith(".npy"):
-            raise ArgumentError(f"say which input {entry} is, as in --input NAME={entry}")
-        inputs |= {name: read_array(value)} if equals else loading.read_arrays(entry)
+    inputs = read_entries(entries, next(iter(specs)) if len(specs) == 1 else None)
+    inputs = array_files.without_spares(inputs, specs.__contains__)
     check_known("--input", inputs, specs)
-    return {name: _as_array(name, value, specs[name]) for name, value in inputs.items()}
+    return {name: _as_array(name, array_files.read(x), specs[name]) for name, x in inputs.items()}
 
 
 def _as_array(name: str, value: Any, spec: TensorSpec) -> Any:

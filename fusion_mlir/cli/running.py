@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import argparse
 import os
-import zipfile
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 import fusion_mlir as fm
 from fusion_mlir.artifacts import Artifact, progress
-from fusion_mlir.cli import inputs, terminal
+from fusion_mlir.cli import inputs, outputs, terminal
 from fusion_mlir.cli.sources import graph_of, has_graph_flags, listed, one_target
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.files import replacing
 from fusion_mlir.inspection.report import format_bytes
-from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import random
 from fusion_mlir.runtime.container import is_artifact, read_manifest, understanding
 from fusion_mlir.runtime.devices import get_device
+
+# A compiled file under one of these would pass for what it is not, or overwrite its own source.
+_KNOWN_SUFFIXES = (
+    ".fusion", ".vmfb", ".onnx", ".json", ".mlir", ".py", ".npy", ".npz", ".safetensors", ".so",
+)  # fmt: skip
 
 
 def compile_(arguments: argparse.Namespace) -> None:
@@ -31,8 +32,9 @@ def compile_(arguments: argparse.Namespace) -> None:
     Name several targets to get one artifact for all. An artifact as GRAPH is built again, for
     its own targets and with its own options unless --target is given.
     """
-    graph, output = graph_of(arguments), arguments.output
-    if arguments.emit == "vmfb":
+    output = arguments.output
+    emit, graph = _emitted_format(output, arguments.emit), graph_of(arguments)
+    if emit == "vmfb":
         from fusion_mlir.compiler.standalone import build_vmfb
 
         target = one_target(arguments)
@@ -44,6 +46,16 @@ def compile_(arguments: argparse.Namespace) -> None:
         with progress.task(arguments.graph):
             fm.compile(graph, **_build_options(arguments)).save(output)
     terminal.note(f"wrote {output} ({format_bytes(os.path.getsize(output))})")
+
+
+def _emitted_format(path: str, emit: str | None) -> str:
+    """What `--emit` asks for, or else what the suffix says. They may not disagree."""
+    suffix = Path(path).suffix.lower()
+    emit = emit or ("vmfb" if suffix == ".vmfb" else "artifact")
+    fitting = ".vmfb" if emit == "vmfb" else ".fusion"
+    if path == "-" or (suffix != fitting and suffix in _KNOWN_SUFFIXES):
+        raise ArgumentError(f"cannot save the {emit} as {path}; use the suffix {fitting}")
+    return emit
 
 
 def _build_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -59,13 +71,15 @@ def _build_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     """Run a graph or an artifact, and print or save its outputs."""
     model = model_of(arguments)
+    write = outputs.writer_for(arguments.output, model.outputs) if arguments.output else None
     given = inputs_for(model, arguments, made_up=arguments.random)
     if arguments.seed is not None:
         random.seed(arguments.seed)
-    outputs = model.run(given)
-    if arguments.output:
-        _save(outputs, arguments.output)
-    for name, array in outputs.items():
+    results = model.run(given)
+    if write is not None:
+        with replacing(arguments.output) as file:
+            write(file, results)
+    for name, array in results.items():
         spec = TensorSpec(array.shape, array.dtype)
         terminal.show(f"{name}: {spec}" if arguments.output else f"{name}: {spec}\n{array}")
 
@@ -108,25 +122,3 @@ def inputs_for(model: Artifact, arguments: argparse.Namespace, *, made_up: bool)
     return given | inputs.random_inputs(
         missing, symbols, arguments.seed, lambda drawn: model.run(given | drawn)
     )
-
-
-def _save(outputs: Mapping[str, Any], path: str) -> None:
-    """As `np.savez`, which would mistake some names for its own parameters."""
-
-    def write(file: Any, name: str) -> None:
-        array = np.asarray(outputs[name])
-        if array.dtype == dtypes.BFLOAT16:
-            terminal.note(f"{name} is saved as float32, since NumPy's files have no bfloat16")
-            array = array.astype(dtypes.FLOAT32)
-        np.save(file, array)
-
-    with replacing(path) as file:
-        if path.endswith(".npy"):
-            if len(outputs) != 1:
-                raise ArgumentError(f"there are {len(outputs)} outputs; save them as .npz")
-            write(file, *outputs)
-            return
-        with zipfile.ZipFile(file, "w") as archive:
-            for name in outputs:
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    write(member, name)

@@ -18,7 +18,7 @@ from typing import Any
 
 import fusion_mlir as fm
 from fusion_mlir.api import loading
-from fusion_mlir.cli.inputs import assignments, read_array, read_shape
+from fusion_mlir.cli.inputs import assignments, read_entries, read_shape
 from fusion_mlir.errors import ArgumentError, FusionError, TraceError
 from fusion_mlir.files import reading
 from fusion_mlir.ir.graph import Graph
@@ -95,7 +95,7 @@ def graph_of(arguments: argparse.Namespace, *, need_weights: bool = True) -> Gra
     boundary = loading.LoadOptions(
         names=assignments("--name", listed(arguments.names)) or None,
         outputs=listed(arguments.outputs) or None,
-        constants=_constants(arguments.constants),
+        constants=read_entries(arguments.constants) or None,
         shapes={k: read_shape(v) for k, v in assignments("--shape", arguments.shapes).items()}
         or None,
     )
@@ -118,19 +118,6 @@ def graph_of(arguments: argparse.Namespace, *, need_weights: bool = True) -> Gra
 
 def _burn_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("float_dtype", "int_dtype", "null_as")}
-
-
-def _constants(given: list[str]) -> Any:
-    def is_file(entry: str) -> bool:
-        return "=" not in entry or os.path.exists(entry)
-
-    if len(given) == 1 and is_file(given[0]):
-        return given[0]
-    constants: dict[str, Any] = {}
-    for entry in given:
-        name, _, value = entry.partition("=")
-        constants |= loading.read_arrays(entry) if is_file(entry) else {name: read_array(value)}
-    return constants or None
 
 
 def _spec(text: str) -> TensorSpec:

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,6 @@ def is_document(data: bytes) -> bool:
 
 def decode(data: bytes, path: str) -> Any:
     """The one value in `data`; or a list, where several follow each other as in JSON Lines."""
-    check_size(len(data), path)
     with paused_collector():
         values = _unpack(data, path) if _is_packed(data) else _parse(decode_text(data, path), path)
     if not values:
@@ -120,8 +119,9 @@ def _unpack(data: bytes, path: str) -> list[Any]:
     return values
 
 
-def _map_or_pairs(pairs: list[tuple[Any, Any]]) -> Any:
+def _map_or_pairs(entries: Iterable[tuple[Any, Any]]) -> Any:
     """A map whose keys are structs, as Burn's tensor ids are, stays a list of pairs."""
+    pairs = list(entries)  # msgpack's pure-Python reader gives an iterator.
     try:
         return dict(pairs)
     except TypeError:

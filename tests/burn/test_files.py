@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import msgpack
+import msgpack.fallback
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -55,7 +56,9 @@ def test_messagepack(load_bytes):
         assert load_bytes(data) == fm.load_graph(RECORDS)
 
 
-def test_messagepack_values_as_a_map_with_binary_data(load_bytes):
+@pytest.mark.parametrize("reader", [msgpack.Unpacker, msgpack.fallback.Unpacker])
+def test_messagepack_values_as_a_map_with_binary_data(load_bytes, monkeypatch, reader):
+    monkeypatch.setattr(msgpack, "Unpacker", reader)
     packer, data = msgpack.Packer(), {"bytes": bytes(24), "shape": [2, 3], "dtype": "F32"}
     head = packer.pack_map_header(2) + b"".join(map(packer.pack, ("graph", RECORDS, "values")))
     graph = load_bytes(head + packer.pack_map_pairs([({"value": 0}, data)]))
@@ -137,7 +140,7 @@ def test_truncated(data):
             load(data[:end], path="model.bin")
 
 
-def test_limits(monkeypatch):
+def test_limits(monkeypatch, load_bytes):
     for data in (b"[" * 1_000_000, b"\x91" * 1_000_000):
         with pytest.raises(fm.FormatError, match="nested deeper than the limit"):
             load(data)
@@ -146,7 +149,7 @@ def test_limits(monkeypatch):
         load([None] * (wire.MAX_OPERATIONS + 1))
     monkeypatch.setattr(documents, "MAX_BYTES", 10)
     with pytest.raises(fm.FormatError, match="above the limit"):
-        load(LINES.encode())
+        load_bytes(LINES.encode())
 
 
 @settings(max_examples=300)

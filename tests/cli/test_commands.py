@@ -1,9 +1,11 @@
 """The command line, as a user meets it."""
 
+import contextlib
 import io
 import json
 import os
 import pty
+import select
 import shlex
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
+from fusion_mlir.artifacts import progress
 from fusion_mlir.cli import verifying
 from fusion_mlir.cli.main import main
 
@@ -30,6 +33,9 @@ def noisy(x):
 
 def broken(x):
     return {}["missing"]
+
+def twice(x):
+    return x + x
 """
 LOOK_UP = "model.py:look_up --spec rows=n:int32 --spec gain=:float32"
 EXPECTED = np.arange(80).reshape(10, 8)[[3, 0, 9]] * 0.5
@@ -75,6 +81,17 @@ def test_run(command, source):
 def test_run_prints_and_takes_the_options_of_load_graph(command):
     flags = "--name rows=ids --constant gain=0.5 --outputs total --shape ids=3"
     assert str(EXPECTED.sum(axis=1)) in command(f"run model.json {flags} --input rows.npy")
+
+
+def test_inputs_and_outputs_in_each_format(command):
+    line, x = "run model.py:twice --spec x=2:bfloat16", np.array([1.5, -2], "bfloat16")
+    np.savez("lr=0.1.npz", x=x, spare=np.array([{}]))
+    np.save("x=1.npy", x)
+    command(f"{line} --input lr=0.1.npz -o y.safetensors")
+    for entry in ("x=1.npy", "x=x=1.npy", "x=lr=0.1.npz"):
+        command(f"{line} --input {entry} -o y.NPY")
+        assert np.load("y.NPY").tolist() == [3, -4]
+    assert command(f"{line} --input x=y.safetensors") == f"out0: bfloat16[2]\n{4 * x}\n"
 
 
 def test_a_seed_repeats_random_draws(command):
@@ -131,9 +148,9 @@ def test_bench(command):
 
 
 def test_vmfb(command):
-    command("compile model.py:look_up --spec rows=3:int32 --spec gain=:float32 --emit vmfb -o m")
+    command("compile model.py:look_up --spec rows=3:int32 --spec gain=:float32 -o m.vmfb")
     tool = os.path.join(os.path.dirname(sys.executable), "iree-run-module")
-    flags = ["--module=m", "--device=local-sync", "--input=3xi32=3 0 9", "--input=f32=0.5"]
+    flags = ["--module=m.vmfb", "--device=local-sync", "--input=3xi32=3 0 9", "--input=f32=0.5"]
     assert "110 14 302" in subprocess.check_output([tool, *flags, "--function=main"], text=True)
 
 
@@ -183,6 +200,11 @@ def test_help_has_an_example(command, name):
         ("run model.fusion --input gain=1 --input rows=[0.5]", "cannot hold"),
         ("run model.fusion --input gain=1 --input rows=[10]", "out of range"),
         ("run model.fusion --input gain=rows.npy --random", "gain"),
+        ("run model.fusion --random -o out.csv", "use .npz, .safetensors or .npy"),
+        ("run model.fusion --random -o out.NPY", "there are 2 outputs"),
+        ("run model.fusion --input rows.npy", "as in NAME=rows.npy"),
+        ("compile model.json -o model.json", "use the suffix .fusion"),
+        ("compile model.json --emit vmfb -o other.fusion", "use the suffix .vmfb"),
         ("run model.fusion --device tpu", "not a device"),
         ("run model.fusion --portable", "compiled already"),
         ("info model.json", "not a .fusion artifact"),
@@ -202,3 +224,17 @@ def test_colour_only_on_a_terminal(folder):
     assert b"\x1b[" in os.read(reader, 1024)
     os.close(reader)
     os.close(writer)
+
+
+def test_progress_shows_on_a_terminal_and_is_erased(monkeypatch):
+    reader, writer = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "DELAY_S", 0)
+    with open(writer, "w") as stream, contextlib.redirect_stderr(stream):
+        with progress.task("[red]outer"), progress.task("inner"):
+            shown = b""
+            while b"[red]outer, inner" not in shown:
+                assert select.select([reader], [], [], 60)[0]
+                shown += os.read(reader, 4096)
+        assert b"\x1b[2K" in os.read(reader, 4096)
+    os.close(reader)

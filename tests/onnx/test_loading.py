@@ -52,7 +52,7 @@ def test_the_package_is_imported_only_for_a_model(tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(layer().SerializeToString())
     script = "import sys; sys.modules['onnx'] = None; from fusion_mlir.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "dump", path], capture_output=True)
-    assert b"pip install 'fusion-mlir[onnx]'" in done.stderr
+    assert b"pip install onnx" in done.stderr
     assert b"Traceback" not in done.stderr
 
 
@@ -192,6 +192,42 @@ def test_a_model_and_its_data_may_both_be_links_into_a_store(tmp_path):
     (tmp_path / "view" / "m.onnx").symlink_to(stored)
     (tmp_path / "view" / "w.bin").symlink_to(stored.parent / "2")
     np.testing.assert_array_equal(fm.load_graph(tmp_path / "view" / "m.onnx").constants["w"], W)
+
+
+@pytest.mark.parametrize(
+    ("model_at", "data_at", "is_read"),
+    [
+        ("hub/blobs/ab/1", "hub/blobs/cd/2", True),
+        ("hub/model/blobs/1", "hub/blobs/cd/2", True),
+        ("hub/model/annex/a/b/1/1", "hub/model/annex/c/d/2/2", True),
+        ("hub/model/view/inner/1", "hub/secret", False),
+        ("hub/model/blobs/1", "private/secret", False),
+    ],
+)
+def test_links_into_sharded_stores(tmp_path, model_at, data_at, is_read):
+    view = tmp_path / "hub/model/view"
+    for folder in (view, (tmp_path / model_at).parent, (tmp_path / data_at).parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "hub/blobs").mkdir(exist_ok=True)
+    (tmp_path / "hub/blobs/.huggingface-shared-blobs").touch()
+    (tmp_path / data_at).write_bytes(W.tobytes())
+    (view / "m.onnx").symlink_to(with_external_data(tmp_path / model_at, "w.bin"))
+    (view / "w.bin").symlink_to(tmp_path / data_at)
+    if is_read:
+        np.testing.assert_array_equal(fm.load_graph(view / "m.onnx").constants["w"], W)
+    else:
+        with pytest.raises(fm.FormatError, match="outside the model's folder"):
+            fm.load_graph(view / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("code", "bits"), [("BFLOAT16", [0x3FC0, 0xC000]), ("FLOAT16", [0x3E00, 0xC000])]
+)
+def test_halves_stored_as_integers(code, bits):
+    proto = model("g (float[2] x) => (float[2] y) { c = Cast<to = 1>(w)  y = Add(x, c) }")
+    data_type = onnx.TensorProto.DataType.Value(code)
+    proto.graph.initializer.add(name="w", data_type=data_type, dims=[2], int32_data=bits)
+    assert load(proto).constants["w"].tolist() == [1.5, -2]
 
 
 def test_damaged_files_raise_only_format_errors():

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
+from fusion_mlir.frontends import array_files
 from fusion_mlir.frontends.burn import free_sizes, wire
 from fusion_mlir.ir import build, sizes
 from fusion_mlir.ir.graph import Graph, collect, replay
@@ -40,7 +41,8 @@ class Boundary:
         self._ids: dict[str, int] = {}
         self._names = {self._id(old, "names"): new for old, new in names.items()}
         self._ids = {new: number for number, new in self._names.items()}
-        self._constants = {self._id(name, "constants"): data for name, data in constants.items()}
+        self._named_constants = constants
+        self._constants = {self._find_id(name): data for name, data in constants.items()}
         self._shapes = {self._id(name, "shapes"): as_shape(shape) for name, shape in shapes.items()}
         # A size that `shapes` changes to another number is symbolic until the graph is complete.
         self._resized: dict[Symbol, Size] = {}
@@ -105,7 +107,7 @@ class Boundary:
         return value
 
     def _constant(self, number: int, spec: TensorSpec) -> NDArray[Any]:
-        given, name = self._constants[number], self._name(number)
+        given, name = array_files.read(self._constants[number]), self._name(number)
         try:
             # A copy, as the graph must not change with the caller's array.
             array = np.asarray(given, None if hasattr(given, "dtype") else spec.dtype).copy()
@@ -159,10 +161,13 @@ class Boundary:
                 self._enter(number, TensorSpec(data.shape, data.dtype))
 
     def _check_options(self, outputs: Iterable[int]) -> None:
+        constants = array_files.without_spares(
+            self._named_constants, lambda name: self._find_id(name) in self._weights
+        )
         for option, numbers, known, role in (
             ("names", self._names, self._values, "a tensor"),
             ("outputs", outputs, self._values, "a tensor"),
-            ("constants", self._constants, self._weights, "an input"),
+            ("constants", [self._id(n, "constants") for n in constants], self._weights, "an input"),
             ("shapes", self._shapes, self._inputs, "an input"),
         ):
             for number in numbers:
@@ -179,11 +184,16 @@ class Boundary:
     def _name(self, number: int) -> str:
         return self._names.get(number, f"t{number}")
 
-    def _id(self, name: Any, option: str) -> int:
+    def _find_id(self, name: Any) -> int | None:
         if isinstance(name, str) and name in self._ids:
             return self._ids[name]
-        if isinstance(name, str) and re.fullmatch("t[0-9]{1,20}", name):
-            return int(name[1:])
+        return (
+            int(name[1:]) if isinstance(name, str) and re.fullmatch("t[0-9]{1,20}", name) else None
+        )
+
+    def _id(self, name: Any, option: str) -> int:
+        if (number := self._find_id(name)) is not None:
+            return number
         raise ArgumentError(f"{option}: no tensor is named {wire.shown(name)}; tensor 7 is 't7'")
 
 

@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
-from fusion_mlir.frontends import documents
+from fusion_mlir.frontends import array_files, documents
 from fusion_mlir.frontends.onnx import definitions, tensors
 from fusion_mlir.frontends.onnx.scopes import Model, Scope
 from fusion_mlir.ir import build, editing, guards, sizes
@@ -86,11 +86,12 @@ def _boundary(
     stored = {tensor.name: tensor for tensor in graph.initializer}
     declared = {x.name: _declared(x) for x in graph.input if x.name not in stored}
     editing.check_known("shapes", shapes, declared)
+    constants = array_files.without_spares(constants, (declared.keys() | stored).__contains__)
     editing.check_known("constants", constants, [*declared, *stored])
     values: dict[str, Value] = {}
     for name, data in constants.items():
         dtype = declared[name][1] if name in declared else tensors.dtype_of(stored[name].data_type)
-        values[name] = build.weight(_snapshot(name, data, dtype))
+        values[name] = build.weight(_snapshot(name, array_files.read(data), dtype))
         model.weights[values[name]] = name
         shape = declared[name][0] if name in declared else tuple(stored[name].dims)
         if shape is not None and not _fits(values[name].shape, shape):

@@ -15,6 +15,7 @@ from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType
 
+_SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 _IRREGULAR_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
 CODES: dict[DType, int] = {
     dtype: onnx.TensorProto.DataType.Value(_IRREGULAR_NAMES.get(dtype.name, dtype.name.upper()))
@@ -41,6 +42,8 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
             data = _external(tensor, math.prod(shape) * dtype.itemsize, model)
         elif tensor.HasField("raw_data"):
             data = tensor.raw_data
+        elif dtype in dtypes.HALVES:  # Before 1.19, the onnx package misreads bfloat16's bits.
+            data = np.array(tensor.int32_data, np.int32).astype(np.uint16).tobytes()
         else:
             return onnx.numpy_helper.to_array(tensor).astype(dtype, copy=False)
         if dtype == dtypes.BOOL:  # Kernels rely on true being 1.
@@ -64,6 +67,21 @@ def _external(tensor: onnx.TensorProto, size: int, model: Path | None) -> bytes:
         return file.read(size)
 
 
+def _in_same_store(data: Path, model: Path, folder: Path) -> bool:
+    """Whether a model and its data both link into a store, as of a download cache, DVC or annex.
+
+    A store must not contain the model's folder, or any two files of the user's would share one.
+    """
+    if not model.is_symlink():
+        return False
+    stored_model = Path(os.path.realpath(model))
+    # Hugging Face's cache moves large files on, to a store that all its repositories share.
+    if data.parent == stored_model.parent or (data.parent.parent / _SHARED_BLOBS_MARKER).is_file():
+        return True
+    stores = (each for each in stored_model.parents if not folder.is_relative_to(each))
+    return any(data.is_relative_to(store) for store in stores)
+
+
 def _confined(location: str, model: Path | None) -> Path:
     if model is None:
         raise FormatError(f"its data is in {location!r:.80}, so give the model as a path")
@@ -73,8 +91,7 @@ def _confined(location: str, model: Path | None) -> Path:
         raise outside
     folder = Path(os.path.realpath(model.parent))
     path = Path(os.path.realpath(folder.joinpath(*written.parts)))
-    # A download cache links a model and its data alike into one store.
-    if not path.is_relative_to(folder) and path.parent != Path(os.path.realpath(model)).parent:
+    if not path.is_relative_to(folder) and not _in_same_store(path, model, folder):
         raise outside
     if not path.is_file():
         raise FormatError(f"its data, the file {location!r:.80}, is not beside the model")
