@@ -31,20 +31,20 @@ def evaluate(
         if name.startswith(RANDOM_KEY)
     }
     numbers = {**drawn, **(scalars or {})}
-    values = {t.id: arrays[name] for name, t in graph.parameters}
-    values |= {t.id: _held(graph.constants[name]).reshape(t.shape) for name, t in graph.weights}
+    values = {t: arrays[name] for name, t in graph.parameters}
+    values |= {t: _held(graph.constants[name]).reshape(t.shape) for name, t in graph.weights}
     for op in graph.operations:
         attributes = {name: _concrete(value, symbols) for name, value in op.attributes.items()}
         with np.errstate(all="ignore"):
             if op.name == "scalar":
                 results = np.array(numbers[attributes["name"]], attributes["dtype"])
             else:
-                results = MEANINGS[op.name](*(values[t.id] for t in op.inputs), **attributes)
+                results = MEANINGS[op.name](*(values[t] for t in op.inputs), **attributes)
             results = results if isinstance(results, tuple) else (results,)
             for tensor, result in zip(op.outputs, results, strict=True):
-                values[tensor.id] = np.asarray(result).astype(tensor.dtype, copy=False)
-                assert values[tensor.id].shape == _concrete(tensor.shape, symbols), op
-    return {name: np.array(values[t.id], order="C") for name, t in graph.results}
+                values[tensor] = np.asarray(result).astype(tensor.dtype, copy=False)
+                assert values[tensor].shape == _concrete(tensor.shape, symbols), op
+    return {name: np.array(values[t], order="C") for name, t in graph.results}
 
 
 def _held(data):

@@ -16,7 +16,7 @@ from fusion_mlir.errors import ArgumentError, FormatError
 from fusion_mlir.files import PathLike, reading
 from fusion_mlir.frontends import array_files, documents
 from fusion_mlir.frontends.array_files import StoredArray
-from fusion_mlir.ir import editing, graph_file
+from fusion_mlir.ir import editing, graph_reader
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import as_shape
 from fusion_mlir.runtime.container import is_artifact
@@ -122,7 +122,7 @@ def decode_graph(data: bytes, path: str, boundary: LoadOptions, burn: Mapping[st
 def read_bytes(path: PathLike) -> bytes:
     with reading(path), open(path, "rb") as opened:
         # A saved graph holds weights, so it may be as large as they are.
-        if graph_file.FORMAT.encode() not in opened.peek():
+        if graph_reader.FORMAT.encode() not in opened.peek():
             documents.check_size(os.fstat(opened.fileno()).st_size, os.fspath(path))
         return opened.read(documents.MAX_BYTES if not opened.seekable() else -1)
 
@@ -150,10 +150,10 @@ def _as_text(data: bytes, path: str) -> str:
 def _from_document(
     document: Any, path: str, boundary: LoadOptions, burn: Mapping[str, Any]
 ) -> Graph:
-    if graph_file.is_graph_document(document):
+    if graph_reader.is_graph_document(document):
         refuse_burn_options(burn, path)
         with documents.paused_collector():
-            return edited(graph_file.from_document(document, path), boundary)
+            return edited(graph_reader.from_document(document, path), boundary)
     from fusion_mlir.frontends.burn import load
 
     options = {**_options(boundary), **burn}
@@ -182,18 +182,12 @@ def _options(boundary: LoadOptions) -> dict[str, Any]:
 def _from_mlir(text: str, path: str) -> Graph:
     from fusion_mlir import dialect
     from fusion_mlir.dialect import companions
-    from fusion_mlir.dialect.encoding import PARSED_TEXT
+    from fusion_mlir.ir.module import inline_calls
 
     with naming_text(path):
         module = dialect.parse(text)
-        graph = companions.restore(module, dialect.read(module))
-    operations = (
-        attrs.evolve(op, location=attrs.evolve(op.location, file=path))
-        if op.location.file == PARSED_TEXT
-        else op
-        for op in graph.operations
-    )
-    return attrs.evolve(graph, operations=tuple(operations))
+        graph = inline_calls(dialect.read_graph(dialect.verify(module, path)))
+    return companions.restore(module, graph)
 
 
 @contextlib.contextmanager

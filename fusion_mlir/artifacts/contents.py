@@ -92,13 +92,14 @@ def _without_folders(graph: Graph) -> Graph:
     short = {
         location: attrs.evolve(location, file=shortened(location.file)) for location in origins
     }
-    operations = (attrs.evolve(op, location=short[op.location]) for op in graph.operations)
-    return attrs.evolve(graph, operations=tuple(operations))
+    return graph.clone(
+        lambda op, inputs: attrs.evolve(op, inputs=inputs, location=short[op.location]).outputs
+    )
 
 
 def encode(contents: Contents) -> list[Bytes]:
     from fusion_mlir.compiler import checks
-    from fusion_mlir.ir.graph_file import to_document
+    from fusion_mlir.ir.graph_writer import to_document
 
     with concurrent.futures.ThreadPoolExecutor(settings.threads()) as threads:
         programs = list(threads.map(lambda get: get(), contents.programs.values()))
@@ -141,7 +142,7 @@ def decode(source: Container) -> Contents:
 
     @functools.cache
     def graph() -> Graph:
-        from fusion_mlir.ir.graph_file import from_document
+        from fusion_mlir.ir.graph_reader import from_document
 
         with container.understanding(source.name):
             document = json.loads(_inflated(source, "graph"))

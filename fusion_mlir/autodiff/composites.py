@@ -19,7 +19,7 @@ import attrs
 from fusion_mlir.ir import build
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import Operand, Step, Value, record
+from fusion_mlir.ir.values import Operand, Operation, Value, record
 
 # Takes the result and then the operands, all of one shape. None stands for a derivative of zero.
 Partials: TypeAlias = Callable[..., Sequence["Operand | None"]]
@@ -56,7 +56,7 @@ class Viewed(NamedTuple):
     """A value, and the reshapes and broadcasts through which it is read, outermost first."""
 
     source: Value
-    views: tuple[Step, ...]
+    views: tuple[Operation, ...]
 
     def same_elements(self, other: Viewed) -> bool:
         if self.source is not other.source:
@@ -72,14 +72,14 @@ class Viewed(NamedTuple):
         return value
 
 
-def beneath_views(x: Value, views: tuple[Step, ...] = ()) -> Viewed:
+def beneath_views(x: Value, views: tuple[Operation, ...] = ()) -> Viewed:
     """Looks through reshapes and broadcasts, with which element-wise operations commute."""
-    while (op := x.step) is not None and _is_order_preserving_view(op):
+    while (op := x.defining_op) is not None and _is_order_preserving_view(op):
         x, views = op.inputs[0], (*views, op)
     return Viewed(x, views)
 
 
-def _is_order_preserving_view(op: Step) -> bool:
+def _is_order_preserving_view(op: Operation) -> bool:
     if op.name == "permute":
         moved = [axis for axis in op.attributes["axes"] if op.inputs[0].shape[axis] != 1]
         return moved == sorted(moved)
@@ -104,16 +104,16 @@ def _patterns(dtype: DType) -> dict[str, list[_Pattern]]:
         if signature[0] == dtype:
             parameters = [build.placeholder(TensorSpec((), each)) for each in signature]
             root = composite.function(*parameters)
-            assert root.step is not None
+            assert root.defining_op is not None
             pattern = _Pattern(root, parameters, composite.partials)
-            by_root.setdefault(root.step.name, []).append(pattern)
+            by_root.setdefault(root.defining_op.name, []).append(pattern)
     return by_root
 
 
 def match(result: Value) -> tuple[Partials, list[Viewed]] | None:
     """The partials and the operands of the composite function that gave `result`, if one did."""
-    assert result.step is not None
-    for pattern in _patterns(result.dtype).get(result.step.name, ()):
+    assert result.defining_op is not None
+    for pattern in _patterns(result.dtype).get(result.defining_op.name, ()):
         bindings: dict[Value, Viewed] = {}
         if _unify(pattern.root, Viewed(result, ()), bindings):
             return pattern.partials, [bindings[each] for each in pattern.parameters]
@@ -124,7 +124,7 @@ def _unify(expected: Value, found: Viewed, bindings: dict[Value, Viewed]) -> boo
     if expected in bindings:
         return bindings[expected].same_elements(found)
     bindings[expected] = found
-    wanted, op = expected.step, found.source.step
+    wanted, op = expected.defining_op, found.source.defining_op
     if wanted is None:
         return expected.dtype == found.source.dtype
     if op is None or op.name != wanted.name or op.attributes != wanted.attributes:

@@ -16,7 +16,7 @@ import attrs
 from fusion_mlir.autodiff.rules import RULES, Gradients, flip
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
-from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.ir.values import Operation, Value
 
 _LINEAR = ("add", "sub", "neg", "cast")
 # The primitives that may leave elements of an operand unused.
@@ -50,7 +50,7 @@ class Cotangent:
         return Cotangent(build.select(live, product, 0), live, self.explicit)
 
 
-def scales(op: Step) -> bool:
+def scales(op: Operation) -> bool:
     """Whether the backward pass multiplies by a local derivative, and so has use for a mask."""
     if op.name in ("reduce", "scan"):
         return bool(op.attributes["kind"] == "prod")
@@ -58,12 +58,14 @@ def scales(op: Step) -> bool:
     return is_elementwise and op.name not in (*_LINEAR, "select", "max", "min")
 
 
-def mixes(op: Step) -> bool:
+def mixes(op: Operation) -> bool:
     """Whether every element of an operand counts as live, whatever the result's mask."""
     return op.name in ("matmul", "conv") or (op.name, op.attributes.get("kind")) == _SCATTER_PRODUCT
 
 
-def pull_back(op: Step, cotangent: Cotangent, *, with_masks: bool) -> Sequence[Cotangent | None]:
+def pull_back(
+    op: Operation, cotangent: Cotangent, *, with_masks: bool
+) -> Sequence[Cotangent | None]:
     """The cotangent of each operand of `op`, from that of its result."""
     if op.name == "scan" and scales(op) and cotangent.live is not None:
         op, cotangent = _without_dead_factors(op, cotangent, cotangent.live)
@@ -78,22 +80,24 @@ def pull_back(op: Step, cotangent: Cotangent, *, with_masks: bool) -> Sequence[C
     ]
 
 
-def _without_dead_factors(scan: Step, cotangent: Cotangent, live: Value) -> tuple[Step, Cotangent]:
+def _without_dead_factors(
+    scan: Operation, cotangent: Cotangent, live: Value
+) -> tuple[Operation, Cotangent]:
     """The running product with ones after its last live element, and the mask of the factors."""
     axis = scan.attributes["axis"]
     needed = flip(build.scan(flip(live, axis), axis, "max"), axis)
     product = build.scan(build.select(needed, scan.inputs[0], 1), axis, "prod")
-    assert product.step is not None
-    return product.step, attrs.evolve(cotangent, live=needed)
+    assert product.defining_op is not None
+    return product.defining_op, attrs.evolve(cotangent, live=needed)
 
 
-def _apply_rule(op: Step, g: Value) -> Gradients:
-    parts = RULES[op.name](g, Value(op.results[0], op), *op.inputs, **op.attributes)
+def _apply_rule(op: Operation, g: Value) -> Gradients:
+    parts = RULES[op.name](g, op.outputs[0], *op.inputs, **op.attributes)
     pairs = zip(parts, op.inputs, strict=False)
     return [None if part is None else build.conform(part, x.shape) for part, x in pairs]
 
 
-def _operand_masks(op: Step, cotangent: Cotangent) -> Gradients | None:
+def _operand_masks(op: Operation, cotangent: Cotangent) -> Gradients | None:
     g, live = cotangent.value, cotangent.live
     if op.name == "select":
         branches = op.inputs[0], ~op.inputs[0]

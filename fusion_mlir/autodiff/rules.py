@@ -66,7 +66,7 @@ def _is_sum_of_squares(x: Value) -> bool:
     """Whether `x` adds up squares, some of them perhaps masked out, and divides the sum."""
     pending, seen = [x], set()
     while pending:
-        op = beneath_views(pending.pop()).source.step
+        op = beneath_views(pending.pop()).source.defining_op
         if op is None:
             return False
         if op in seen:
@@ -91,7 +91,7 @@ def _is_sum_of_squares(x: Value) -> bool:
 
 
 def _constant(x: Value) -> Number | None:
-    op = beneath_views(x).source.step
+    op = beneath_views(x).source.defining_op
     return op.attributes["value"].number if op is not None and op.name == "constant" else None
 
 
@@ -285,8 +285,8 @@ def _scan(g: Value, r: Value, x: Value, *, axis: int, kind: str) -> Gradients:
 
 
 def _sort(g: Value, r: Value, x: Value, *, axis: int, descending: bool) -> Gradients:
-    assert r.step is not None
-    indices = Value(r.step.results[1], r.step, 1)
+    assert r.defining_op is not None
+    indices = r.defining_op.outputs[1]
     return [build.scatter(_zeros(x), indices, g, axis, "assign", checked=False)]
 
 

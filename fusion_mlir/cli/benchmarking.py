@@ -18,7 +18,7 @@ from fusion_mlir.cli import inputs, terminal
 from fusion_mlir.cli.running import inputs_for, model_of
 from fusion_mlir.inspection.report import KernelReport, counted
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.descriptions import Attributes
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.container import is_artifact, read_manifest

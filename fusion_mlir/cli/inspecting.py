@@ -54,9 +54,8 @@ def opt(arguments: argparse.Namespace) -> None:
 
     The passes run in the order given. Without --pass, the text is only verified and printed.
     """
-    from iree.compiler import ir
-
     from fusion_mlir import dialect
+    from fusion_mlir.dialect import companions
     from fusion_mlir.passes.pipeline import PASSES
 
     if arguments.list:
@@ -71,9 +70,12 @@ def opt(arguments: argparse.Namespace) -> None:
     text = decode_text(data, path)
     with loading.naming_text(path):
         module = dialect.parse(text)
+        functions = dialect.verify(module)
     for name in arguments.passes:
-        with module.context, ir.Location.unknown():
-            PASSES[name](module, options)
+        PASSES[name](functions, options)
+    if arguments.passes:
+        source, module = module, dialect.write_module(functions)
+        companions.copy(source, module)
         dialect.verify(module)
     locations = " loc(" in text and not arguments.no_locations
     _emit(dialect.text_of(module, locations=locations), arguments.output, is_ir=True)

@@ -13,13 +13,13 @@ from fusion_mlir.codegen.gpu import schedules as gpu_schedules
 from fusion_mlir.codegen.host import entry, launches
 from fusion_mlir.codegen.host.frames import Frame
 from fusion_mlir.dialect import encoding
-from fusion_mlir.dialect.functions import Function, read_functions
-from fusion_mlir.ir.descriptions import Operation
+from fusion_mlir.dialect.reader import read_module
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import in_place
 from fusion_mlir.kernels.choice import PORTABLE
 from fusion_mlir.kernels.terms import MemRef
-from fusion_mlir.passes.fusion.outlining import kernels_of, symbols_of
+from fusion_mlir.passes.fusion.outlining import kernels_of
 from fusion_mlir.runtime.signatures import Signature
 from fusion_mlir.targets import Options
 
@@ -44,94 +44,93 @@ class _Routine:
 
 def lower(module: ir.Module, options: Options) -> Lowered:
     """A new module, with an entry point for each public function and code for each kernel."""
-    functions = read_functions(module)
-    entries = [function for function in functions.values() if function.public]
+    functions = read_module(module)
+    kernels = (k for graph in functions.values() for op in graph.operations for k in op.regions)
     # IREE's own code generation takes every buffer to be aligned.
-    offsets = all(f.attributes["schedule"] != PORTABLE for f in functions.values() if not f.public)
+    offsets = all(kernel.attributes["schedule"] != PORTABLE for kernel in kernels)
     offsets = offsets and options.target.kind == "cpu"
     with module.context, ir.Location.unknown():
-        lowering = _Lowering(ir.Module.create(), functions, options)
-        signatures = {f.name: lowering.entry_point(f, offsets=offsets) for f in entries}
+        lowering = _Lowering(ir.Module.create(), options)
+        signatures = {
+            name: lowering.entry_point(name, graph, offsets=offsets)
+            for name, graph in functions.items()
+        }
     return Lowered(lowering.module, signatures, lowering.launches["main"])
 
 
-def _last_uses(graph: Graph) -> dict[int, Operation]:
+def _last_uses(graph: Graph) -> dict[Value, Operation]:
     """The last reader of each intermediate: a tensor that is neither given nor returned."""
-    made = {tensor.id for op in graph.operations for tensor in op.outputs}
-    made -= {tensor.id for _, tensor in graph.results}
+    made = {tensor for op in graph.operations for tensor in op.outputs}
+    made -= {tensor for _, tensor in graph.results}
     # A reshape outside a kernel only renames a result.
-    made -= {op.inputs[0].id for op in graph.operations if op.name == "reshape"}
-    return {t.id: op for op in graph.operations for t in op.inputs if t.id in made}
+    made -= {op.inputs[0] for op in graph.operations if op.name == "reshape"}
+    return {t: op for op in graph.operations for t in op.inputs if t in made}
 
 
 class _Lowering:
-    def __init__(
-        self, module: ir.Module, functions: Mapping[str, Function], options: Options
-    ) -> None:
+    def __init__(self, module: ir.Module, options: Options) -> None:
         self.module = module
         self.launches: dict[str, int] = {}
-        self._functions, self._options = functions, options
+        self._options = options
         self._routines: dict[tuple[str, tuple[str, ...]], _Routine] = {}
 
-    def entry_point(self, function: Function, *, offsets: bool) -> Signature:
-        graph = function.graph
-        self.launches[function.name] = 0
+    def entry_point(self, name: str, graph: Graph, *, offsets: bool) -> Signature:
+        self.launches[name] = 0
         return entry.define_entry(
             self.module,
-            function.name,
+            name,
             graph,
             self._options.target,
             offsets=offsets,
-            emit=lambda arguments: self._emit(function.name, graph, arguments),
-            symbols=symbols_of(function, self._functions),
+            emit=lambda arguments: self._emit(name, graph, arguments),
         )
 
     def _emit(self, name: str, graph: Graph, arguments: entry.Arguments) -> list[ir.Value]:
         values = dict(arguments.tensors)
         # Weights are always aligned.
-        offsets = {t.id: arguments.offsets[t.id] for _, t in graph.parameters if arguments.offsets}
+        offsets = {t: arguments.offsets[t] for _, t in graph.parameters if arguments.offsets}
         kinds = dict.fromkeys(offsets, "offset")
         last_uses = _last_uses(graph)
         for op in graph.operations:
             if op.name == "scalar":
-                values[op.outputs[0].id] = arguments.scalars[op.attributes["name"]]
-                kinds[op.outputs[0].id] = "scalar"
+                values[op.outputs[0]] = arguments.scalars[op.attributes["name"]]
+                kinds[op.outputs[0]] = "scalar"
             elif op.name == "reshape":
-                values[op.outputs[0].id] = values[op.inputs[0].id]
+                values[op.outputs[0]] = values[op.inputs[0]]
             else:
                 with encoding.location(op.location):
-                    spent = {t.id: "spent" for t in op.inputs if last_uses.get(t.id) is op}
+                    spent = {t: "spent" for t in op.inputs if last_uses.get(t) is op}
                     routine = self._routine(
-                        op, tuple(kinds.get(t.id) or spent.get(t.id, "") for t in op.inputs)
+                        op, tuple(kinds.get(t) or spent.get(t, "") for t in op.inputs)
                     )
                     frame = Frame(arguments.symbols)
                     for buffer, tensor in zip(routine.operands, op.inputs, strict=True):
-                        frame.values[buffer] = values[tensor.id]
-                        if tensor.id in offsets:
-                            frame.offsets[buffer] = offsets[tensor.id]
+                        frame.values[buffer] = values[tensor]
+                        if tensor in offsets:
+                            frame.offsets[buffer] = offsets[tensor]
                     frame.values.update(
                         {new: frame.values[old] for new, old in routine.reused.items()}
                     )
                     for step in routine.steps:
                         step(frame)
                 for buffer, tensor in zip(routine.results, op.outputs, strict=True):
-                    values[tensor.id] = frame.values[buffer]
+                    values[tensor] = frame.values[buffer]
                 self.launches[name] += len(routine.steps)
-        return [values[tensor.id] for _, tensor in graph.results]
+        return [values[tensor] for _, tensor in graph.results]
 
     def _routine(self, call: Operation, kinds: tuple[str, ...]) -> _Routine:
-        function = self._functions[call.attributes["callee"]]
+        [function], name = call.regions, call.attributes["callee"]
         if function.attributes["schedule"] != "scatter" and "in_place" not in function.attributes:
             kinds = tuple("" if kind == "spent" else kind for kind in kinds)
-        key = (function.name, kinds)
+        key = (name, kinds)
         if key not in self._routines:
-            self._routines[key] = self._lower(function, kinds)
+            self._routines[key] = self._lower(name, function, kinds)
         return self._routines[key]
 
-    def _lower(self, function: Function, kinds: Sequence[str]) -> _Routine:
+    def _lower(self, callee: str, function: Graph, kinds: Sequence[str]) -> _Routine:
         target, schedule = self._options.target, function.attributes["schedule"]
         scalars = [position for position, kind in enumerate(kinds) if kind == "scalar"]
-        unfolded = kernels_of(function, self._functions, scalars)
+        unfolded = kernels_of(function, scalars)
         operands, results, kernels = unfolded.operands, unfolded.results, unfolded.kernels
         if schedule == PORTABLE:
             return _Routine(operands, results, portable.steps(kernels, results, target))
@@ -143,7 +142,7 @@ class _Lowering:
         existing, steps = {*operands, *reused}, []
         schedules = cpu_schedules if target.kind == "cpu" else gpu_schedules
         for number, launch in enumerate(schedules.launches(schedule, kernels, results, target)):
-            name = f"{function.name}_{len(self._routines)}_{number}"
+            name = f"{callee}_{len(self._routines)}_{number}"
             executable = launches.define(
                 self.module,
                 name,
@@ -151,7 +150,7 @@ class _Lowering:
                 target,
                 existing=existing,
                 offset=offset,
-                symbols=unfolded.symbols,
+                symbols=function.symbols,
             )
             existing.update(launch.writes)
             steps.append(executable.dispatch)

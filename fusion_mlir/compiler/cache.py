@@ -19,6 +19,7 @@ import fusion_mlir
 from fusion_mlir import settings
 from fusion_mlir.errors import CompileError, FusionError
 from fusion_mlir.files import replacing
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime.device import iree_version
@@ -101,20 +102,16 @@ def _compiler_identity() -> str:
 
 
 def _key(graph: Graph, options: Options) -> str:
-    def exact(value: Any) -> Any:
-        return (value.dtype, value.bits) if isinstance(value, Literal) else value
+    return ascii((_compiler_identity(), options, _exact(graph.key)))
 
-    operations = [
-        (
-            op.name,
-            [tensor.id for tensor in op.inputs],
-            op.outputs,
-            sorted((name, exact(value)) for name, value in op.attributes.items()),
-        )
-        for op in graph.operations
-    ]
-    parts = graph.parameters, graph.weights, operations, graph.results, graph.assumed
-    return ascii((_compiler_identity(), options, parts))
+
+def _exact(part: Any) -> Any:
+    """A graph's key, with each constant as its bits: all NaNs print alike."""
+    if type(part) is tuple:
+        return [each if type(each) in (int, str) else _exact(each) for each in part]
+    if type(part) is Attributes:
+        return sorted((k, (v.dtype, v.bits) if type(v) is Literal else v) for k, v in part.items())
+    return part
 
 
 def _read(path: Path, key: str) -> Program | None:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
 
 import attrs
 
 from fusion_mlir.ir import build, dtypes
-from fusion_mlir.ir.descriptions import Operation, TensorDescription
-from fusion_mlir.ir.graph import Graph, collect
+from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.sizes import Size, is_less
-from fusion_mlir.ir.values import Step, Value, constant
+from fusion_mlir.ir.values import Operation, Value, constant
 from fusion_mlir.runtime.buffers import STATUS_BITS
 
 
@@ -21,7 +19,7 @@ def checked_operations(graph: Graph) -> list[Operation]:
     return [op for op in graph.operations if op.attributes.get("checked")]
 
 
-def error_message(op: Operation | Step) -> str:
+def error_message(op: Operation) -> str:
     size = op.inputs[0].shape[op.attributes["axis"]]
     return f"an index is out of range for an axis of size {size}\n  in {op.location}"
 
@@ -33,13 +31,13 @@ def error_messages(graph: Graph) -> list[str]:
 
 def dependencies(graph: Graph) -> tuple[tuple[int, int], ...]:
     """For each result, as bits: the inputs and the checked operations that it depends on."""
-    inputs = {tensor.id: 1 << n for n, (_, tensor) in enumerate(graph.parameters)}
-    checks = {op.outputs[0].id: 1 << n for n, op in enumerate(checked_operations(graph))}
+    inputs = {tensor: 1 << n for n, (_, tensor) in enumerate(graph.parameters)}
+    checks = {op.outputs[0]: 1 << n for n, op in enumerate(checked_operations(graph))}
     for op in graph.operations:
         for bits in (inputs, checks):
-            read = functools.reduce(operator.or_, (bits.get(t.id, 0) for t in op.inputs), 0)
-            bits.update((t.id, bits.get(t.id, 0) | read) for t in op.outputs)
-    return tuple((inputs.get(t.id, 0), checks.get(t.id, 0)) for _, t in graph.results)
+            read = functools.reduce(operator.or_, (bits.get(t, 0) for t in op.inputs), 0)
+            bits.update((t, bits.get(t, 0) | read) for t in op.outputs)
+    return tuple((inputs.get(t, 0), checks.get(t, 0)) for _, t in graph.results)
 
 
 def with_status(graph: Graph) -> Graph:
@@ -47,16 +45,13 @@ def with_status(graph: Graph) -> Graph:
     checked = checked_operations(graph)
     if not checked:
         return graph
-    makers = {tensor.id: op for op in graph.operations for tensor in op.outputs}
-    sources: dict[TensorDescription, Value] = {}
     words: dict[str, Value] = {}
     prefix = "status"
     while any(name.startswith(prefix) for name in graph.outputs):
         prefix += "_"
     for number, op in enumerate(checked):
         with AtLocation(op.location):
-            source = _before_repetition(op.inputs[1], makers)
-            indices = sources.setdefault(source, Value(source.spec))
+            indices = _before_repetition(op.inputs[1])
             bad = _any_outside(indices, op.inputs[0].shape[op.attributes["axis"]])
             if not is_less(0, op.inputs[1].spec.size):
                 # Indices that are repeated zero times are not used.
@@ -65,13 +60,14 @@ def with_status(graph: Graph) -> Graph:
             flag = bad.astype(dtypes.INT32) << bit
             name = f"{prefix}{word}"
             words[name] = words[name] | flag if bit else flag
-    return _joined(graph, collect({str(t.id): v for t, v in sources.items()}, words), [*sources])
+    added, _ = toposort(words.values(), graph.numbering)
+    return attrs.evolve(
+        graph, operations=(*graph.operations, *added), results=(*graph.results, *words.items())
+    )
 
 
-def _before_repetition(
-    indices: TensorDescription, makers: Mapping[int, Operation]
-) -> TensorDescription:
-    while (op := makers.get(indices.id)) and op.name in ("broadcast", "reshape", "permute"):
+def _before_repetition(indices: Value) -> Value:
+    while (op := indices.defining_op) and op.name in ("broadcast", "reshape", "permute"):
         indices = op.inputs[0]
     return indices
 
@@ -82,24 +78,3 @@ def _any_outside(indices: Value, size: Size) -> Value:
     if not is_less(0, outside.size):
         outside = build.pad(outside, [0], [1], False)  # A maximum needs an element.
     return build.reduce(outside.astype(dtypes.INT32), [0], "max", keepdims=False) > 0
-
-
-def _joined(graph: Graph, extra: Graph, operands: list[TensorDescription]) -> Graph:
-    """`graph`, followed by `extra` with `operands` as its inputs."""
-    tensors = [t for _, t in (*graph.parameters, *graph.weights)]
-    tensors += [t for op in graph.operations for t in op.outputs]
-    first = 1 + max(tensor.id for tensor in tensors)
-
-    def moved(tensor: TensorDescription) -> TensorDescription:
-        if tensor.id < len(operands):
-            return operands[tensor.id]
-        return TensorDescription(first + tensor.id, tensor.spec)
-
-    operations = [
-        attrs.evolve(op, inputs=tuple(map(moved, op.inputs)), outputs=tuple(map(moved, op.outputs)))
-        for op in extra.operations
-    ]
-    results = [(name, moved(tensor)) for name, tensor in extra.results]
-    return attrs.evolve(
-        graph, operations=(*graph.operations, *operations), results=(*graph.results, *results)
-    )

@@ -8,9 +8,9 @@ from fusion_mlir import dialect
 from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.codegen.lower import Lowered, lower
 from fusion_mlir.compiler import checks
-from fusion_mlir.compiler.symbols import merge_symbols
 from fusion_mlir.compiler.work import estimate_work
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.substitution import merge_symbols
 from fusion_mlir.passes.pipeline import optimise
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.targets import Options
@@ -22,16 +22,14 @@ def completed(graph: Graph) -> Graph:
 
 
 def optimised(graph: Graph, options: Options) -> ir.Module:
-    module = dialect.serialise(graph)
-    with module.context, ir.Location.unknown():
-        optimise(module, options)
-    return module
+    """The `fused` module. The passes read the `fusion` one once, and write their result once."""
+    module = dialect.read_module(dialect.serialise(graph))
+    optimise(module, options)
+    return dialect.write_module(module)
 
 
 def lowered(graph: Graph, options: Options) -> Lowered:
-    module = optimised(completed(graph), options)
-    with module.context, ir.Location.unknown():
-        return lower(module, options)
+    return lower(optimised(completed(graph), options), options)
 
 
 def build_program(graph: Graph, options: Options) -> Program:

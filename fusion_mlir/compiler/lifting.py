@@ -7,19 +7,17 @@ fusion. So only those are lifted that have varied, or that the caller expects to
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
 from fusion_mlir.ir import exponents, sizes
-from fusion_mlir.ir.descriptions import Attributes, Operation
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import DType
-from fusion_mlir.ir.values import Step
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime.arguments import Bits
-
-Recorded: TypeAlias = Step | Operation
-R = TypeVar("R", Step, Operation)
 
 
 class Site(NamedTuple):
@@ -45,9 +43,8 @@ class Split:
     numbers: list[int]
 
 
-def split(operations: Sequence[R], maker: Callable[[Any], R | None]) -> Split:
-    """`maker` gives the operation that makes an operand."""
-    kept = special_exponents(operations, maker)
+def split(operations: Sequence[Operation]) -> Split:
+    kept = special_exponents(operations)
     forms: list[Any] = []
     sites, numbers = [], []
     for position, op in enumerate(operations):
@@ -67,7 +64,7 @@ def split(operations: Sequence[R], maker: Callable[[Any], R | None]) -> Split:
     return Split(tuple(forms), sites, numbers)
 
 
-def _partial_axes(op: Recorded) -> list[int]:
+def _partial_axes(op: Operation) -> list[int]:
     """The axes that a slice, or an update of one, does not span."""
     if op.name not in ("slice", "update_slice"):
         return []
@@ -80,16 +77,16 @@ def _partial_axes(op: Recorded) -> list[int]:
     ]
 
 
-def special_exponents(operations: Sequence[R], maker: Callable[[Any], R | None]) -> set[int]:
+def special_exponents(operations: Sequence[Operation]) -> set[int]:
     """The `id` of each constant that must stay one."""
-    return {id(_special_exponent(op, maker)) for op in operations if op.name == "pow"}
+    return {id(_special_exponent(op)) for op in operations if op.name == "pow"}
 
 
-def _special_exponent(power: R, maker: Callable[[Any], R | None]) -> R | None:
+def _special_exponent(power: Operation) -> Operation | None:
     """The constant exponent, if it is one that has a faster or more exact form."""
-    op = maker(power.inputs[1])
+    op = power.inputs[1].defining_op
     while op is not None and op.name in ("broadcast", "reshape", "cast"):
-        op = maker(op.inputs[0])
+        op = op.inputs[0].defining_op
     if op is None or op.name != "constant":
         return None
     return op if exponents.is_special(op.attributes["value"].number) else None
@@ -112,13 +109,17 @@ class Lifting:
                 return None
         return found
 
-    def apply(self, operations: Iterable[Operation]) -> Iterator[Operation]:
-        """The operations, with scalars and symbols in place of the lifted numbers."""
-        slots: dict[int, list[Binding]] = {}
+    def apply(self, graph: Graph) -> Graph:
+        """A clone of the graph, with scalars and symbols in place of the lifted numbers."""
+        slots: dict[Operation, list[Binding]] = {}
         for site, slot in zip(self.sites, self.slots, strict=True):
-            slots.setdefault(site.position, []).append(slot)
-        for position, op in enumerate(operations):
-            yield _lifted(op, slots[position]) if position in slots else op
+            slots.setdefault(graph.operations[site.position], []).append(slot)
+
+        def lifted(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+            copy = op.with_inputs(inputs)
+            return (_lifted(copy, slots[op]) if op in slots else copy).outputs
+
+        return graph.clone(lifted)
 
 
 def _lifted(op: Operation, slots: Sequence[Binding]) -> Operation:

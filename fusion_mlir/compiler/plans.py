@@ -58,7 +58,7 @@ def plan_for(
 
 
 def _executable(graph: Graph, device: Device, options: Options, reason: str) -> Executable:
-    key = attrs.evolve(graph, constants={}, structure=None), device, options
+    key = graph.key, device, options
     with _lock:
         entry = _recent.get(key) or _recent.setdefault(key, _Entry())
         _recent.move_to_end(key)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.descriptions import Operation
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, Family
 from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Operation
 
 # Picoseconds on one core: for each byte that enters or leaves, and each byte that is computed.
 _PER_BYTE_MOVED = 25

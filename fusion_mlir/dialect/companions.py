@@ -37,6 +37,12 @@ def attach(module: ir.Module, graph: Graph) -> None:
             attributes[_DATA] = ir.DictAttr.get(data)
 
 
+def copy(source: ir.Module, target: ir.Module) -> None:
+    """Carries the module's attributes over to one in another context."""
+    for name, value in source.operation.attributes.items():
+        target.operation.attributes[name] = ir.Attribute.parse(str(value), context=target.context)
+
+
 def restore(module: ir.Module, graph: Graph) -> Graph:
     """`graph`, read from `module`, with whatever of `attach` still fits it after editing."""
     attributes = module.operation.attributes

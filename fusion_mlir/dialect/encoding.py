@@ -1,4 +1,4 @@
-"""How types, attributes and origins are spelt in MLIR. Everything here needs a current context."""
+"""How types, attributes and locations are spelt in MLIR. It needs a current context."""
 
 from __future__ import annotations
 
@@ -13,11 +13,18 @@ from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType, Literal
 from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.primitives import PRIMITIVES
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import CALL
 
 NAMESPACE = "fusion"
+MLIR_NAMES = {CALL: "func.call"} | {name: f"{NAMESPACE}.{name}" for name in PRIMITIVES}
+# Attributes of a function's arguments and results, and of the function itself.
+INPUT, WEIGHT, OUTPUT = "fusion.input", "fusion.weight", "fusion.output"
+ASSUMED = "fusion.assumed"
+MAX_NESTING = 64  # Of brackets, and of calls.
 PARSED_TEXT = "<text>"  # The file of an operation that was parsed without a location.
 
 ELEMENT_TYPES: dict[DType, str] = {
@@ -31,6 +38,13 @@ ELEMENT_TYPES: dict[DType, str] = {
 }
 _DTYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
 _SIZE_BODY = re.compile(r'expr<\s*("[^"]*")\s*>')
+
+
+def new_context() -> ir.Context:
+    context = ir.Context()
+    context.allow_unregistered_dialects = True
+    context.enable_multithreading(False)  # A thread pool would not survive a fork.
+    return context
 
 
 def element_type(dtype: DType) -> ir.Type:
@@ -129,7 +143,7 @@ def location(location: Location) -> ir.Location:
     return ir.Location.name(location.operation, place)
 
 
-def read_origin(found: ir.Location) -> Location:
+def read_location(found: ir.Location) -> Location:
     """The operation is empty where the location names none, as in hand-written text."""
     operation = ""
     if isinstance(found, ir.NameLoc):

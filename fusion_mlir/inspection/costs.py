@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.descriptions import Operation
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Operation
 
 
 def bytes_moved(kernel: Graph) -> Size:
     """Each result written once, and each argument read once, as far as it is read at all."""
-    read = {tensor.id: tensor.spec.size for _, tensor in kernel.results}
+    read = {tensor: tensor.spec.size for _, tensor in kernel.results}
     for op in reversed(kernel.operations):
         for position, tensor in enumerate(op.inputs):
             count = whole = tensor.spec.size
             if position == 0 and op.name in (*VIEWS, "gather"):
-                count = read.get(op.outputs[0].id, 0)
-            count += read.get(tensor.id, 0)
-            read[tensor.id] = count if sizes.is_nonnegative(whole - count) else whole
+                count = read.get(op.outputs[0], 0)
+            count += read.get(tensor, 0)
+            read[tensor] = count if sizes.is_nonnegative(whole - count) else whole
     arguments = kernel.parameters + kernel.weights
-    loaded = sizes.total(read.get(t.id, 0) * t.dtype.itemsize for _, t in arguments)
+    loaded = sizes.total(read.get(t, 0) * t.dtype.itemsize for _, t in arguments)
     return loaded + sizes.total(tensor.spec.nbytes for _, tensor in kernel.results)
 
 

@@ -51,13 +51,13 @@ def _dot(report: Report) -> Iterator[str]:
     yield "digraph kernels {"
     yield '  node [fontname="Helvetica", fontsize=11, shape=box, color="#555555"];'
     yield '  edge [fontname="Helvetica", fontsize=9, color="#555555"];'
-    makers = {tensor.id: f"input{tensor.id}" for _, tensor in main.parameters}
+    makers = {tensor: f"input{n}" for n, (_, tensor) in enumerate(main.parameters)}
     for name, tensor in main.parameters:
-        yield f"  {makers[tensor.id]} [shape=ellipse, label={_label(name)}];"
-    weights = {tensor.id for _, tensor in main.weights}
+        yield f"  {makers[tensor]} [shape=ellipse, label={_label(name)}];"
+    weights = {tensor for _, tensor in main.weights}
     schedules = list(dict.fromkeys(kernel.schedule for kernel in report.kernels))
     for number, kernel in enumerate(report.kernels):
-        held = sum(tensor.spec.nbytes for tensor in kernel.call.inputs if tensor.id in weights)
+        held = sum(tensor.spec.nbytes for tensor in kernel.call.inputs if tensor in weights)
         label = _label(
             f"{number}: {kernel.schedule}",
             kernel.summary,
@@ -68,11 +68,11 @@ def _dot(report: Report) -> Iterator[str]:
         style = f'style="rounded,filled", fillcolor="{colour}"'
         yield f"  kernel{number} [{style}, label={label}, tooltip={_label(kernel.boundary)}];"
         for tensor in kernel.call.inputs:
-            if tensor.id in makers:
-                yield f"  {makers[tensor.id]} -> kernel{number} [label={_label(str(tensor.spec))}];"
-        makers.update((tensor.id, f"kernel{number}") for tensor in kernel.call.outputs)
+            if tensor in makers:
+                yield f"  {makers[tensor]} -> kernel{number} [label={_label(str(tensor.spec))}];"
+        makers.update((tensor, f"kernel{number}") for tensor in kernel.call.outputs)
     for number, (name, tensor) in enumerate(main.results):
         yield f"  output{number} [shape=ellipse, peripheries=2, label={_label(name)}];"
-        if tensor.id in makers:
-            yield f"  {makers[tensor.id]} -> output{number} [label={_label(str(tensor.spec))}];"
+        if tensor in makers:
+            yield f"  {makers[tensor]} -> output{number} [label={_label(str(tensor.spec))}];"
     yield "}\n"

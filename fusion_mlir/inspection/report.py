@@ -5,20 +5,18 @@ from __future__ import annotations
 import collections
 import os
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import attrs
 
 from fusion_mlir.inspection import costs
 from fusion_mlir.inspection.subjects import graph_and_settings, options_for
-from fusion_mlir.ir.descriptions import Operation
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.module import inline_calls
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import Size
-
-if TYPE_CHECKING:
-    from fusion_mlir.dialect.functions import Function
+from fusion_mlir.ir.values import Operation
 
 
 @attrs.frozen
@@ -122,34 +120,31 @@ def explain(
     `boundary`, which says why it was not fused further.
     """
     from fusion_mlir.compiler.driver import completed, optimised
-    from fusion_mlir.dialect.functions import read_functions
+    from fusion_mlir.dialect import read_module
 
     graph, (target,) = graph_and_settings(graph, args, kwargs, {"target": target})
     options = options_for(target, fuse=fuse, portable=portable)
-    functions = read_functions(optimised(completed(graph), options))
+    functions = read_module(optimised(completed(graph), options))
     return Report(
         target=options.target.name,
         operation_count=len(graph.operations),
-        kernels=_kernels(functions, "main"),
-        preparation=_kernels(functions, "prepare") if "prepare" in functions else [],
-        main=functions["main"].graph,
+        kernels=_kernels(functions["main"]),
+        preparation=_kernels(functions["prepare"]) if "prepare" in functions else [],
+        main=functions["main"],
     )
 
 
-def _kernels(functions: Mapping[str, Function], caller: str) -> list[KernelReport]:
-    calls = (op for op in functions[caller].graph.operations if "callee" in op.attributes)
-    return [_kernel(call, functions) for call in calls]
+def _kernels(caller: Graph) -> list[KernelReport]:
+    return [_kernel(op) for op in caller.operations if op.regions]
 
 
-def _kernel(call: Operation, functions: Mapping[str, Function]) -> KernelReport:
-    from fusion_mlir.dialect.modules import inlined
-
-    function = functions[call.attributes["callee"]]
-    body = inlined(function, functions)
+def _kernel(call: Operation) -> KernelReport:
+    [function] = call.regions
+    body = inline_calls(function)
     # Equal kernels share one body, so each call lists the lines that it stands for.
     places = call.attributes.get("lines") or [op.location.place for op in body.operations]
     return KernelReport(
-        name=function.name,
+        name=call.attributes["callee"],
         schedule=function.attributes["schedule"],
         operations=tuple(op.name for op in body.operations),
         source_lines=tuple(dict.fromkeys(filter(None, places))),

@@ -57,8 +57,8 @@ def _fusion_text(graph: Graph, options: Options | None) -> str:
     """Leaves out the results that report index errors, so that the text loads as the same graph."""
     from fusion_mlir import dialect
     from fusion_mlir.compiler.driver import optimised
-    from fusion_mlir.compiler.symbols import merge_symbols
     from fusion_mlir.dialect import companions
+    from fusion_mlir.ir.substitution import merge_symbols
 
     module = optimised(merge_symbols(graph), options) if options else dialect.serialise(graph)
     companions.attach(module, graph)

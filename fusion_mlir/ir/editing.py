@@ -10,11 +10,13 @@ import numpy as np
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.descriptions import Operation, TensorDescription
-from fusion_mlir.ir.graph import Graph, Named
-from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.build import random_key
+from fusion_mlir.ir.graph import Graph, Named, draws_key
+from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.substitution import substitute_guard, substitute_sizes
+from fusion_mlir.ir.values import Operation, Value, record_all
 from fusion_mlir.ir.verifier import check_operations
 
 
@@ -98,29 +100,29 @@ def with_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
 
 
 def _substituted(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
-    def size(old: Size) -> Size:
-        return sizes.substitute(old, values)
-
-    def tensor(old: TensorDescription) -> TensorDescription:
-        return TensorDescription(old.id, TensorSpec(tuple(map(size, old.shape)), old.dtype))
-
-    def operation(op: Operation) -> Operation:
-        inputs, outputs = tuple(map(tensor, op.inputs)), tuple(map(tensor, op.outputs))
-        return Operation(op.name, inputs, outputs, op.attributes.substitute(values), op.location)
-
-    guards = {old: Guard(size(old.left), old.relation, size(old.right)) for old in graph.guards}
-    for old, new in guards.items():
-        if new.verdict() is False:
-            raise ShapeError(f"the graph needs {old}, which these shapes do not satisfy")
-    operations = tuple(map(operation, graph.operations))
+    for guard in graph.guards:
+        if substitute_guard(guard, values).verdict() is False:
+            raise ShapeError(f"the graph needs {guard}, which these shapes do not satisfy")
+    graph = substitute_sizes(graph, values)
     try:
-        check_operations(operations)
+        check_operations(graph.operations)
     except FormatError as error:
         raise ShapeError(str(error)) from None
-    return attrs.evolve(
-        graph,
-        parameters=tuple((name, tensor(old)) for name, old in graph.parameters),
-        operations=operations,
-        results=tuple((name, tensor(old)) for name, old in graph.results),
-        assumed=tuple(guards[old] for old in graph.assumed if guards[old].verdict() is None),
-    )
+    return graph
+
+
+def replay(
+    graph: Graph, inputs: Sequence[Value], values: Mapping[Symbol, Size] | None = None
+) -> dict[Value, Value]:
+    """Records the graph again on `inputs`, inferring each type anew with `values` for symbols."""
+    keys: dict[str, Value] = {}
+
+    def recorded(op: Operation, operands: tuple[Value, ...]) -> Sequence[Value]:
+        with AtLocation(op.location):
+            if draws_key(op):
+                return [keys.setdefault(op.attributes["name"], random_key())]
+            attributes = op.attributes.substitute(values) if values else op.attributes
+            return record_all(op.name, *operands, **attributes)
+
+    weights = [Value(w.spec, data=graph.constants.get(name, name)) for name, w in graph.weights]
+    return graph.inline([*inputs, *weights], recorded)

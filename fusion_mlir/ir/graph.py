@@ -1,57 +1,106 @@
-"""A finished computation: named inputs, weights and outputs, and the operations between them."""
+"""A graph: an ordered block of operations, with named arguments and results."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import attrs
 
 from fusion_mlir.errors import TraceError
-from fusion_mlir.ir import guards, sizes
-from fusion_mlir.ir.build import RANDOM_KEY, random_key
-from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir import graph_writer, guards, sizes
+from fusion_mlir.ir.attributes import NO_ATTRIBUTES, Attributes
+from fusion_mlir.ir.build import RANDOM_KEY
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.guards import Guard
-from fusion_mlir.ir.locations import AtLocation
+from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import PRIMITIVES
-from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import Step, Value, record_all
+from fusion_mlir.ir.values import CALL, Operation, Value
 
-Named: TypeAlias = tuple[tuple[str, TensorDescription], ...]
+Named: TypeAlias = tuple[tuple[str, Value], ...]
+# Given an operation and the clones of its operands, gives what stands for its results.
+Rewrite: TypeAlias = Callable[[Operation, tuple[Value, ...]], Sequence[Value]]
 
 
-@attrs.frozen(cache_hash=True, repr=False)
+def copy_operation(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+    return op.with_inputs(inputs).outputs
+
+
+@attrs.frozen(eq=False, repr=False)
 class Graph:
     """A recorded computation. Make one with `fm.record` or `fm.load_graph`.
 
-    Graphs compare by structure, without their weights' data or their source lines.
+    Graphs compare by structure, without their weights' data or their source locations.
     """
 
     parameters: Named
     weights: Named
     operations: tuple[Operation, ...]
     results: Named
-    # What the recording took for granted about symbolic sizes, beyond what the operations imply.
+    # Relations between symbolic sizes that the recording relied on, and no operation implies.
     assumed: tuple[Guard, ...] = ()
     # Each weight's ndarray, or under the JIT its buffer.
-    constants: Mapping[str, Any] = attrs.field(factory=dict, eq=False)
-    # How the recorded function nested its arguments and results, as JSON data.
-    structure: Any = attrs.field(default=None, eq=False)
+    constants: Mapping[str, Any] = attrs.Factory(dict)
+    # The pytree of the recorded function's arguments and results, as JSON data.
+    structure: Any = None
+    # As a function of a module: its attributes, such as a kernel's schedule, and where it stands.
+    attributes: Attributes = NO_ATTRIBUTES
+    location: Location | None = None
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
         """The type of each input, by name."""
-        return MappingProxyType({name: tensor.spec for name, tensor in self.parameters})
+        return MappingProxyType({name: value.spec for name, value in self.parameters})
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
         """The type of each output, by name."""
-        return MappingProxyType({name: tensor.spec for name, tensor in self.results})
+        return MappingProxyType({name: value.spec for name, value in self.results})
+
+    @property
+    def arguments(self) -> list[Value]:
+        """The block's arguments: the parameters, then the weights."""
+        return [value for _, value in (*self.parameters, *self.weights)]
+
+    @property
+    def returned(self) -> list[Value]:
+        """The operands of the block's terminator."""
+        return [value for _, value in self.results]
+
+    @functools.cached_property
+    def numbering(self) -> dict[Value, int]:
+        """The SSA number of each value."""
+        values = [*self.arguments, *(value for op in self.operations for value in op.outputs)]
+        return dict(zip(values, range(len(values)), strict=True))
+
+    @functools.cached_property
+    def wiring(self) -> tuple[Any, ...]:
+        """The names and types of the values, and the operands of each operation."""
+        number = self.numbering.__getitem__
+        boundary = [
+            tuple([(name, number(value), value.spec) for name, value in named])
+            for named in (self.parameters, self.weights, self.results)
+        ]
+        uses = [(op.result_types, *map(number, op.inputs)) for op in self.operations]
+        return (*boundary, tuple(uses))
+
+    @functools.cached_property
+    def key(self) -> tuple[Any, ...]:
+        """The structure as nested tuples, which are equal for equal programs."""
+        operations = tuple([(op.name, op.attributes) for op in self.operations])
+        regions = tuple([region.key for op in self.operations for region in op.regions])
+        return self.wiring, operations, regions, self.assumed, self.attributes
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and (self is other or self.key == other.key)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
     @functools.cached_property
     def scalars(self) -> dict[str, DType]:
@@ -63,9 +112,11 @@ class Graph:
     def symbols(self) -> tuple[Symbol, ...]:
         """Every symbolic size, ordered by name."""
         found = set[Symbol]().union(
-            *(sizes.symbols_of(*tensor.shape) for _, tensor in self.parameters),
-            *(op.attributes.symbols for op in self.operations),
+            *(sizes.symbols_of(*value.shape) for _, value in self.parameters),
+            *(each.symbols for each in {op.attributes for op in self.operations}),
+            *(region.symbols for op in self.operations for region in op.regions),
             *(sizes.symbols_of(guard.left, guard.right) for guard in self.assumed),
+            self.attributes.symbols,
         )
         return tuple(sorted(found, key=lambda symbol: symbol.name))
 
@@ -75,15 +126,57 @@ class Graph:
         if not self.symbols:
             return ()
         with guards.assuming() as implied:
+            seen = set()
             for op in self.operations:
-                PRIMITIVES[op.name].infer([tensor.spec for tensor in op.inputs], op.attributes)
+                operands = tuple([value.spec for value in op.inputs])
+                if op.name == CALL:
+                    implied.guards.update(dict.fromkeys(op.regions[0].guards))
+                elif (use := (op.name, operands, op.attributes)) not in seen:
+                    seen.add(use)
+                    PRIMITIVES[op.name].infer(operands, op.attributes)
         return tuple(dict.fromkeys((*self.assumed, *implied.guards)))
+
+    def inline(
+        self, arguments: Sequence[Value], rewrite: Rewrite = copy_operation
+    ) -> dict[Value, Value]:
+        """Repeats the operations on other arguments, and gives the new value for each old one."""
+        mapping = dict(zip(self.arguments, arguments, strict=True))
+        for op in self.operations:
+            inputs = tuple([mapping.get(value, value) for value in op.inputs])
+            mapping.update(zip(op.outputs, rewrite(op, inputs), strict=True))
+        return mapping
+
+    def clone(
+        self,
+        rewrite: Rewrite = copy_operation,
+        arguments: Sequence[Value] | None = None,
+        *,
+        prune: bool = False,
+    ) -> Graph:
+        """A copy that shares no value with this graph. `prune` leaves dead operations out.
+
+        The arguments of this graph may be values from the middle of another, so cloning also
+        extracts a subgraph.
+        """
+        if arguments is None:
+            arguments = [Value(value.spec) for value in self.arguments]
+        mapping = self.inline(arguments, rewrite)
+
+        def cloned(named: Named) -> Named:
+            return tuple((name, mapping[value]) for name, value in named)
+
+        live = map(mapping.__getitem__, self.returned) if prune else mapping.values()
+        return attrs.evolve(
+            self,
+            parameters=cloned(self.parameters),
+            weights=cloned(self.weights),
+            operations=tuple(toposort(live)[0]),
+            results=cloned(self.results),
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the graph, with its weights, as a JSON file that `fm.load_graph` reads."""
-        from fusion_mlir.ir.graph_file import save_graph
-
-        save_graph(self, path)
+        graph_writer.save_graph(self, path)
 
     def __repr__(self) -> str:
         def listed(specs: Mapping[str, TensorSpec]) -> str:
@@ -93,29 +186,24 @@ class Graph:
         return f"<Graph ({listed(self.inputs)}) -> ({listed(self.outputs)}), {count} operations>"
 
     def __str__(self) -> str:
-        lines = [f"input {name!r} = {tensor}" for name, tensor in self.parameters]
-        lines += [f"weight {name!r} = {tensor}" for name, tensor in self.weights]
-        lines += [f"assume {guard}" for guard in self.assumed]
-        lines += [f"{op}  # {op.location}" for op in self.operations]
-        lines += [f"output {name!r} = %{tensor.id}" for name, tensor in self.results]
-        return "\n".join(lines) + "\n"
+        return "".join(f"{line}\n" for line in graph_writer.listing(self))
 
 
 def toposort(
     outputs: Iterable[Value], inputs: Iterable[Value] = ()
-) -> tuple[list[Step], list[Value]]:
-    """The steps that `outputs` need, in program order, and the values beyond `inputs` they read."""
+) -> tuple[list[Operation], list[Value]]:
+    """The operations from `inputs` to `outputs` in program order, and their other leaves."""
     outputs, known = list(outputs), set(inputs)
-    steps: set[Step] = set()
+    found: set[Operation] = set()
     pending = list(outputs)
     while pending:
         value = pending.pop()
-        if value.step is not None and value.step not in steps and value not in known:
-            steps.add(value.step)
-            pending.extend(value.step.inputs)
-    ordered = sorted(steps, key=lambda step: step.serial)
-    read = [*(value for step in ordered for value in step.inputs), *outputs]
-    return ordered, list(dict.fromkeys(v for v in read if v.step is None and v not in known))
+        if (op := value.defining_op) is not None and op not in found and value not in known:
+            found.add(op)
+            pending += op.inputs
+    ordered = sorted(found, key=lambda op: op.serial)
+    read = [*(value for op in ordered for value in op.inputs), *outputs]
+    return ordered, list(dict.fromkeys(v for v in read if v.defining_op is None and v not in known))
 
 
 def collect(
@@ -126,78 +214,47 @@ def collect(
     assumed: Iterable[Guard] = (),
     structure: Any = None,
 ) -> Graph:
-    """The graph from `inputs` to `outputs`, numbered so that equal programs give equal graphs.
+    """Finishes a recording: the graph from `inputs` to `outputs`. Other leaves become weights.
 
-    Any other value that holds data becomes a weight.
+    It is a clone, because a stream replaces the values that it computes by their data.
     """
-    steps, held = toposort(outputs.values(), inputs.values())
-    if any(value.data is None for value in held):
+    operations, leaves = toposort(outputs.values(), inputs.values())
+    if any(value.data is None for value in leaves):
         raise TraceError("a tensor from another trace is used here; pass it as an argument")
-    leaves = {v: TensorDescription(n, v.spec) for n, v in enumerate([*inputs.values(), *held])}
-    made: dict[Step, tuple[TensorDescription, ...]] = {}
-
-    def described(value: Value) -> TensorDescription:
-        return (
-            leaves[value]
-            if value.step is None or value in leaves
-            else made[value.step][value.index]
-        )
-
-    operations, count = [], len(inputs) + len(held)
+    weights = _name_weights(leaves, weight_names, inputs)
     keys: dict[str, str] = {}
-    for step in steps:
-        made[step] = tuple(TensorDescription(count + n, s) for n, s in enumerate(step.results))
-        count += len(step.results)
-        attributes = step.attributes
-        if _draws_key(step.name, attributes):
-            name = keys.setdefault(attributes["name"], f"{RANDOM_KEY}{len(keys)}")
-            attributes = Attributes({**attributes, "name": name})
-        operands = tuple(map(described, step.inputs))
-        operations.append(Operation(step.name, operands, made[step], attributes, step.location))
-    weights = _name_weights(held, weight_names, inputs)
-    return Graph(
-        parameters=tuple((name, leaves[value]) for name, value in inputs.items()),
-        weights=tuple((name, leaves[value]) for name, value in weights.items()),
+
+    def with_keys_numbered(op: Operation, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if not draws_key(op):
+            return op.with_inputs(operands).outputs
+        name = keys.setdefault(op.attributes["name"], f"{RANDOM_KEY}{len(keys)}")
+        return attrs.evolve(op, attributes=Attributes({**op.attributes, "name": name})).outputs
+
+    recorded = Graph(
+        parameters=tuple(inputs.items()),
+        weights=tuple(weights.items()),
         operations=tuple(operations),
-        results=tuple((name, described(value)) for name, value in outputs.items()),
+        results=tuple(outputs.items()),
         assumed=tuple(assumed),
         constants={name: value.data for name, value in weights.items()},
         structure=structure,
     )
+    return recorded.clone(with_keys_numbered)
 
 
-def _draws_key(name: str, attributes: Attributes) -> bool:
-    return name == "scalar" and attributes["name"].startswith(RANDOM_KEY)
+def draws_key(op: Operation) -> bool:
+    return op.name == "scalar" and op.attributes["name"].startswith(RANDOM_KEY)
 
 
 def _name_weights(
-    held: Sequence[Value], given: Mapping[Value, str], taken: Iterable[str]
+    leaves: Sequence[Value], given: Mapping[Value, str], taken: Iterable[str]
 ) -> dict[str, Value]:
     used = set(taken)
     weights = {}
-    for position, value in enumerate(held):
+    for position, value in enumerate(leaves):
         name = given.get(value, f"weight{position}")
         while name in used:
             name += "_"
         used.add(name)
         weights[name] = value
     return weights
-
-
-def replay(
-    graph: Graph, inputs: Sequence[Value], sizes_: Mapping[Symbol, Size] = MappingProxyType({})
-) -> dict[int, Value]:
-    """Records the graph again on `inputs`, with symbols replaced; gives the values by id."""
-    values = {tensor.id: value for (_, tensor), value in zip(graph.parameters, inputs, strict=True)}
-    for name, tensor in graph.weights:
-        values[tensor.id] = Value(tensor.spec, data=graph.constants.get(name, name))
-    keys: dict[str, Value] = {}
-    for op in graph.operations:
-        with AtLocation(op.location):
-            if _draws_key(op.name, op.attributes):
-                results: Sequence[Value] = [keys.setdefault(op.attributes["name"], random_key())]
-            else:
-                attributes = op.attributes.substitute(sizes_) if sizes_ else op.attributes
-                results = record_all(op.name, *(values[t.id] for t in op.inputs), **attributes)
-        values.update((tensor.id, value) for tensor, value in zip(op.outputs, results, strict=True))
-    return values

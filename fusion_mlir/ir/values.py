@@ -1,53 +1,96 @@
-"""Values while they are being recorded: each points back at the step that makes it.
+"""Operations and the SSA values between them: the one node type, from recording to lowering.
 
-Nothing points forward, so a value that nobody holds is freed at once, with all that only it needs.
+A value points at its defining operation, and that at its operands. Nothing points forward strongly,
+so a value that nobody holds is freed at once, together with all that only it needs.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
 from fusion_mlir.errors import DTypeError, ShapeError
 from fusion_mlir.ir import dtypes, guards, locations
-from fusion_mlir.ir.descriptions import Attributes
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import DType, Literal, Number
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import PRIMITIVES
-from fusion_mlir.ir.sizes import Expr, Shape, Size
+from fusion_mlir.ir.sizes import Expr, Shape, Size, Symbol
 from fusion_mlir.ir.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from fusion_mlir.ir.graph import Graph
 
 Operand: TypeAlias = "Value | Number | Expr"
 
 _serials = itertools.count()
 
 
-@attrs.frozen(eq=False)
-class Step:
-    """A recorded primitive. Serial numbers give the program order."""
+# The one operation that is not a primitive. Its region is the callee, such as a fused kernel.
+CALL = "call"
+
+
+@attrs.define(eq=False, repr=False, weakref_slot=False)
+class Operation:
+    """One use of a primitive, or a call. It is immutable, so graphs may share it."""
 
     name: str
     inputs: tuple[Value, ...]
-    results: tuple[TensorSpec, ...]
+    result_types: tuple[TensorSpec, ...]
     attributes: Attributes
     location: Location
-    serial: int = attrs.field(factory=_serials.__next__)
+    regions: tuple[Graph, ...] = ()
+    serial: int = attrs.field(factory=_serials.__next__, init=False)  # Gives the program order.
+    _outputs: Sequence[weakref.ref[Value]] = attrs.field(default=(), init=False)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        """The results. One that nobody holds is made again, which nobody can tell."""
+        held = self._outputs
+        if len(held) == 1 and (only := held[0]()) is not None:
+            return (only,)
+        values = []
+        for index, spec in enumerate(self.result_types):
+            value = held[index]() if held else None
+            values.append(Value(spec, self, index) if value is None else value)
+        self._outputs = tuple(map(weakref.ref, values))
+        return tuple(values)
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbolic sizes in its attributes and regions."""
+        return self.attributes.symbols.union(*(region.symbols for region in self.regions))
+
+    def with_inputs(self, inputs: tuple[Value, ...]) -> Operation:
+        return Operation(
+            self.name, inputs, self.result_types, self.attributes, self.location, self.regions
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = self.name, self.inputs, self.result_types, self.attributes, self.location
+        return Operation, (*fields, self.regions)
+
+    def __repr__(self) -> str:
+        arguments = [str(value.spec) for value in self.inputs]
+        arguments += [f"{name}={value}" for name, value in self.attributes.items()]
+        return f"<{self.name}({', '.join(arguments)}) -> {', '.join(map(str, self.result_types))}>"
 
 
 @attrs.define(eq=False, repr=False)
 class Value:
-    """Result number `index` of `step`; or, with no step, an input or the holder of `data`.
+    """Result number `index` of `defining_op`; or else an argument, or a constant that has `data`.
 
-    Operators are the primitives of the same meaning: they broadcast and never promote, and `/`
-    truncates integers. `==` is identity; compare elements with `equals`.
+    Its operators record the primitives of the same meaning: they broadcast and never promote, and
+    `/` truncates integers. `==` is identity; compare elements with `equals`.
     """
 
     spec: TensorSpec
-    step: Step | None = None
+    defining_op: Operation | None = None
     index: int = 0
     data: Any = None
 
@@ -104,6 +147,11 @@ class Value:
 
     def __bool__(self) -> bool:
         raise DTypeError("a recorded value has no truth value yet")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.defining_op is None:
+            return Value, (self.spec, None, 0, self.data)
+        return _output, (self.defining_op, self.index)
 
     def __repr__(self) -> str:
         return f"Value({self.spec})"
@@ -166,6 +214,10 @@ class Value:
         return elementwise("ne", self, other)
 
 
+def _output(op: Operation, index: int) -> Value:
+    return op.outputs[index]
+
+
 def record_all(name: str, /, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
     """Checks and records one primitive."""
     operands = tuple([value.spec for value in inputs])
@@ -174,8 +226,7 @@ def record_all(name: str, /, *inputs: Value, **attributes: Any) -> tuple[Value, 
     except TypeError:  # An unhashable attribute, which `infer` words properly.
         known = None
     held, results = known or _infer(name, operands, attributes)
-    step = Step(name, inputs, results, held, locations.current(name))
-    return tuple([Value(spec, step, index) for index, spec in enumerate(results)])
+    return Operation(name, inputs, results, held, locations.current(name)).outputs
 
 
 def record(name: str, /, *inputs: Value, **attributes: Any) -> Value:
@@ -206,9 +257,9 @@ def constant(number: Number | Expr, dtype: DType) -> Value:
     """A number, or a symbolic size, as a value of rank 0."""
     if isinstance(number, Expr):
         return record("size", value=number).astype(dtype)
-    # Most steps are constants, whose type needs no inference.
+    # Most operations are constants, whose type needs no inference.
     held, spec = Attributes({"value": Literal.of(number, dtype)}), _scalar_spec(dtype)
-    return Value(spec, Step("constant", (), (spec,), held, locations.current("constant")))
+    return Operation("constant", (), (spec,), held, locations.current("constant")).outputs[0]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Checks on a graph that was read from a file, and so was not checked while being recorded."""
+"""Verifies a graph that was read from a file. A recorded one is checked as it is built."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ from collections import Counter
 from collections.abc import Iterable
 
 from fusion_mlir.errors import FormatError, FusionError
-from fusion_mlir.ir.descriptions import Operation
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES
+from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import CALL, Operation
 
 
-def check_operations(operations: Iterable[Operation]) -> None:
+def check_operations(operations: Iterable[Operation], checked: set[int] | None = None) -> None:
     """Raises FormatError unless each operation gives the types that it declares."""
     scalars: dict[str, object] = {}
+    checked = set() if checked is None else checked  # Callees, which many calls may share.
     for position, op in enumerate(operations):
         try:
-            inferred = PRIMITIVES[op.name].infer([t.spec for t in op.inputs], op.attributes)
-            declared = [tensor.spec for tensor in op.outputs]
+            inferred, declared = _infer(op, checked), list(op.result_types)
             if inferred != declared:
                 gives, says = (", ".join(map(str, specs)) for specs in (inferred, declared))
                 raise FormatError(f"{op.name} gives {gives} here, not {says or 'nothing'}")
@@ -27,6 +28,19 @@ def check_operations(operations: Iterable[Operation]) -> None:
                     raise FormatError(f"scalar {name!r} is both {scalars[name]} and {dtype}")
         except FusionError as error:
             raise FormatError(f"{error}\n  in operation {position}, {op.location}") from None
+
+
+def _infer(op: Operation, checked: set[int]) -> list[TensorSpec]:
+    operands = [value.spec for value in op.inputs]
+    if op.name != CALL:
+        return PRIMITIVES[op.name].infer(operands, op.attributes)
+    [callee] = op.regions
+    if operands != [value.spec for value in callee.arguments]:
+        raise FormatError("the operands of this call are not of its callee's types")
+    if id(callee) not in checked:
+        checked.add(id(callee))
+        check_operations(callee.operations, checked)
+    return [value.spec for value in callee.returned]
 
 
 def check_names(graph: Graph) -> None:

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import attrs
 
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.descriptions import Operation
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
+from fusion_mlir.ir.values import Operation
 
 Index: TypeAlias = tuple[Size, ...]
 

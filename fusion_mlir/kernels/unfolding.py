@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fusion_mlir.ir import dtypes, sizes
-from fusion_mlir.ir.descriptions import Operation, TensorDescription
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import MemRef, Term
 
 
-def unfold(
-    graph: Graph, nest: Mapping[str, Any], operands: Sequence[MemRef], results: Sequence[MemRef]
-) -> list[Kernel]:
+def unfold(graph: Graph, operands: Sequence[MemRef], results: Sequence[MemRef]) -> list[Kernel]:
     """The kernels of a fused function, in order: none if its results are empty.
 
-    `nest` holds the function's attributes: the sizes of its `domain`, the axes of those that are
+    The function's attributes give the sizes of its `domain`, the axes of those that are
     `reduced`, and for result `n` the axes along which it is laid out, as `layout<n>`.
     A scatter, or a slice update that is `in_place`, copies its base and then runs over `domain`.
     """
     if all(buffer.size == 0 for buffer in results):
         return []
+    nest = graph.attributes
     variables = indices.variables_for(nest["domain"])
     reduction_axes = _looping([variables[axis] for axis in nest["reduced"]])
     parallel_axes = _looping([variable for variable in variables if variable not in reduction_axes])
-    reader = _Reader(graph, operands, reduction_axes)
-    root = reader.producers[graph.results[0][1].id]
+    reader = _TermBuilder(graph, operands, reduction_axes)
+    root = graph.returned[0].defining_op
+    assert root is not None
     if root.name == "scatter" or nest.get("in_place"):
         update = reader.update(root, results[0], indices.index_of(variables))
         return [
@@ -72,31 +72,28 @@ def _specialised(name: str, operands: Sequence[Term]) -> str:
     return name
 
 
-class _Reader:
+class _TermBuilder:
     """Gives the term for an element of any tensor of the function."""
 
     def __init__(
         self, graph: Graph, operands: Sequence[MemRef], reduction_axes: Sequence[Symbol]
     ) -> None:
-        self.producers = {tensor.id: op for op in graph.operations for tensor in op.outputs}
-        self._buffers = {t.id: b for (_, t), b in zip(graph.parameters, operands, strict=True)}
+        self._buffers = {t: b for (_, t), b in zip(graph.parameters, operands, strict=True)}
         self._reduced = tuple(reduction_axes)
-        self._terms: dict[tuple[int, Index, bool], Term] = {}
+        self._terms: dict[tuple[Value, Index, bool], Term] = {}
         self._shared: dict[tuple[Any, ...], Term] = {}
 
-    def read(
-        self, tensor: TensorDescription, index: Index, maybe_out_of_bounds: bool = False
-    ) -> Term:
+    def read(self, tensor: Value, index: Index, maybe_out_of_bounds: bool = False) -> Term:
         """The index can be `maybe_out_of_bounds` only at points where the value is unused."""
-        key = (tensor.id, index, maybe_out_of_bounds)
+        key = (tensor, index, maybe_out_of_bounds)
         if key not in self._terms:
-            if tensor.id in self._buffers:
+            if tensor in self._buffers:
                 address = indices.flatten(index, tensor.shape)
                 term: Term = terms.load(
-                    self._buffers[tensor.id], address, maybe_out_of_bounds=maybe_out_of_bounds
+                    self._buffers[tensor], address, maybe_out_of_bounds=maybe_out_of_bounds
                 )
                 identity = (
-                    tensor.id,
+                    tensor,
                     address,
                     isinstance(term, terms.Load) and term.maybe_out_of_bounds,
                 )
@@ -105,8 +102,9 @@ class _Reader:
                 self._terms[key] = self._compute(tensor, index, maybe_out_of_bounds)
         return self._terms[key]
 
-    def _compute(self, tensor: TensorDescription, index: Index, maybe_out_of_bounds: bool) -> Term:
-        op = self.producers[tensor.id]
+    def _compute(self, tensor: Value, index: Index, maybe_out_of_bounds: bool) -> Term:
+        op = tensor.defining_op
+        assert op is not None
         match op.name, PRIMITIVES[op.name].family:
             case "constant", _:
                 return terms.Constant(tensor.dtype, literal=op.attributes["value"])
@@ -138,7 +136,7 @@ class _Reader:
             return self.read(tensor, index)
         return terms.cast(self._collective(op, tensor, index), tensor.dtype)
 
-    def _collective(self, op: Operation, tensor: TensorDescription, index: Index) -> Term:
+    def _collective(self, op: Operation, tensor: Value, index: Index) -> Term:
         x, given = op.inputs[0], op.attributes
         wide = dtypes.accumulator(x.dtype)
         along = indices.position(self._reduced)
@@ -153,7 +151,7 @@ class _Reader:
         if op.name == "scan":
             operands = terms.cast(value, wide), neutral(given["kind"], wide)
             return terms.Scan(wide, operands, kind=given["kind"]) if self._reduced else value
-        gives_indices = tensor == op.outputs[1]
+        gives_indices = tensor.index == 1
         if not self._reduced:
             return terms.constant(0, tensor.dtype) if gives_indices else value
         return terms.Sorted(
@@ -180,7 +178,7 @@ class _Reader:
         lookup = terms.Lookup(f"?{len(self._terms)}", sizes.maximum(size, 1), term=forced)
         return replace(index, axis, 0 if size == 1 else lookup.expr), valid
 
-    def copy(self, base: TensorDescription, result: MemRef, first_variable: int) -> Kernel:
+    def copy(self, base: Value, result: MemRef, first_variable: int) -> Kernel:
         variables = indices.variables_for(base.shape, first_variable)
         value = self.read(base, indices.index_of(variables))
         store = Store(terms.load(result, indices.position(variables)), value)

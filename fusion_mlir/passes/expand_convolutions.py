@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from iree.compiler import ir
-
-from fusion_mlir.dialect.functions import rewrite_graphs
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.passes.rules.permutes import Layouts, permuted
 from fusion_mlir.passes.rules.rewriter import Rewriter, apply_rules, defined_by
 from fusion_mlir.targets import Options
@@ -20,7 +18,7 @@ from fusion_mlir.targets import Options
 _SHORT_ROW = 32
 
 
-def expand_convolutions(module: ir.Module, options: Options) -> None:
+def expand_convolutions(module: Module, options: Options) -> None:
     """Rewrites each convolution as views of its input and a matmul, or if depthwise a sum.
 
     The views fold into the kernel's addresses, so no matrix of patches is stored. The matmul makes
@@ -38,18 +36,18 @@ def expand_convolutions(module: ir.Module, options: Options) -> None:
     rewrite_graphs(module, expanded)
 
 
-def _expand(layouts: Layouts, rewriter: Rewriter, step: Step) -> Value:
-    x, weight = step.inputs
-    given, spatial = step.attributes, x.ndim - 2
+def _expand(layouts: Layouts, rewriter: Rewriter, op: Operation) -> Value:
+    x, weight = op.inputs
+    given, spatial = op.attributes, x.ndim - 2
     to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
     first = permuted(rewriter, x, to_first) if given["channels_last"] else x
     is_depthwise = weight.shape[1] == 1 and given["groups"] > 1
     if is_depthwise and not _suits_channels_last(first):
-        result = _depthwise(rewriter, _windows(rewriter, first, step, 2), weight, 1)
-    elif _is_pointwise(step) and not defined_by(first, "permute"):
+        result = _depthwise(rewriter, _windows(rewriter, first, op, 2), weight, 1)
+    elif _is_pointwise(op) and not defined_by(first, "permute"):
         result = _pointwise(rewriter, first, weight)
     else:
-        windows = _windows(rewriter, permuted(rewriter, first, to_last), step, 1)
+        windows = _windows(rewriter, permuted(rewriter, first, to_last), op, 1)
         if is_depthwise:
             taps = range(x.ndim, x.ndim + spatial)
             windows = permuted(rewriter, windows, (*range(spatial + 1), *taps, spatial + 1))
@@ -67,10 +65,10 @@ def _suits_channels_last(x: Value) -> bool:
     return sizes.is_less(x.shape[-1], _SHORT_ROW) and sizes.is_less(_SHORT_ROW, x.shape[1] + 1)
 
 
-def _is_pointwise(step: Step) -> bool:
-    given = step.attributes
+def _is_pointwise(op: Operation) -> bool:
+    given = op.attributes
     ones = (
-        *step.inputs[1].shape[2:],
+        *op.inputs[1].shape[2:],
         *given["strides"],
         *given["input_dilations"],
         given["groups"],
@@ -88,9 +86,9 @@ def _pointwise(rewriter: Rewriter, x: Value, weight: Value) -> Value:
     return rewriter.reshape(product, (batch, weight.shape[0], *space))
 
 
-def _windows(rewriter: Rewriter, x: Value, step: Step, first: int) -> Value:
+def _windows(rewriter: Rewriter, x: Value, op: Operation, first: int) -> Value:
     """Pads the spatial axes, which start at `first`, and appends an axis for each kernel axis."""
-    given, kernel = step.attributes, step.inputs[1].shape[2:]
+    given, kernel = op.attributes, op.inputs[1].shape[2:]
 
     def spread(amounts: Sequence[Size]) -> tuple[Size, ...]:
         return (*[0] * first, *amounts, *[0] * (x.ndim - first - len(amounts)))
@@ -113,7 +111,7 @@ def _windows(rewriter: Rewriter, x: Value, step: Step, first: int) -> Value:
         x = rewriter.make("window", x, axis=first + axis, size=size, step=stride, dilation=dilation)
     # The convolution requires that a window fits, so the counts need no lower bound.
     last = given["channels_last"]
-    counts = step.results[0].shape[1:-1] if last else step.results[0].shape[2:]
+    counts = op.result_types[0].shape[1:-1] if last else op.result_types[0].shape[2:]
     return rewriter.broadcast(x, (*x.shape[:first], *counts, *x.shape[first + len(kernel) :]))
 
 

@@ -3,104 +3,106 @@
 from __future__ import annotations
 
 import collections
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import attrs
-from iree.compiler import ir
 
-from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_function
-from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.module import Module, rewrite_graphs
+from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.gpu_choice import as_fused_attention
-from fusion_mlir.passes.fusion.outlining import kernels_of, operands_of, outlined
-from fusion_mlir.targets import Options
+from fusion_mlir.passes.fusion.outlining import kernels_of, outline
+from fusion_mlir.targets import Options, Target
 
 # The scores, their weights, and a packed copy of each of the other three operands.
 _SCRATCH_BUFFERS = 8
 
 
-def fuse_attention(module: ir.Module, options: Options) -> None:
+def fuse_attention(module: Module, options: Options) -> None:
     """Runs matmul, softmax and matmul a few rows at a time, so that no scores are stored.
 
     Any row reduction may stand in the middle, with whatever scale or mask was fused into it. The
     new kernel's function calls the three that it replaces. Deep matmuls with large right sides,
     such as two layers around a norm, stay apart.
     """
-    functions = read_functions(module)
-    joiner = _Joiner(functions, options)
-    for function in list(functions.values()):
-        if function.public and (graph := joiner.joined(function.graph)) is not None:
-            write_function(module, attrs.evolve(function, graph=graph))
-    for function in filter(None, joiner.made.values()):
-        write_function(module, function)
+    rewrite_graphs(module, _AttentionFuser(options.target).fused)
 
 
-class _Joiner:
-    def __init__(self, functions: Mapping[str, Function], options: Options) -> None:
-        self.made: dict[Graph, Function | None] = {}
-        self._functions, self._target = functions, options.target
+def _is_contraction(op: Operation) -> bool:
+    return op.name == CALL and op.regions[0].attributes.get("schedule") == "contraction"
 
-    def _schedule(self, op: Operation) -> str:
-        callee = self._functions[op.attributes["callee"]] if op.name == CALL else None
-        return "" if callee is None else str(callee.attributes.get("schedule"))
 
-    def joined(self, graph: Graph) -> Graph | None:
-        readers: dict[TensorDescription, list[Operation | None]] = collections.defaultdict(list)
+class _AttentionFuser:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._known: dict[Graph, tuple[str, Graph] | None] = {}
+
+    def fused(self, graph: Graph) -> Graph:
+        users: dict[Value, list[Operation | None]] = collections.defaultdict(list)
         for op in graph.operations:
-            for tensor in op.inputs:
-                readers[tensor].append(op)
-        for _, tensor in graph.results:
-            readers[tensor].append(None)
+            for value in op.inputs:
+                users[value].append(op)
+        for value in graph.returned:
+            users[value].append(None)
 
-        def only_reader(op: Operation) -> Operation | None:
-            found = [reader for tensor in op.outputs for reader in readers[tensor]]
+        def only_user(op: Operation) -> Operation | None:
+            found = [user for value in op.outputs for user in users[value]]
             return found[0] if len(found) == 1 else None
 
-        replaced: dict[Operation, Operation | None] = {}
-        for first in graph.operations:
-            if self._schedule(first) != "contraction" or (second := only_reader(first)) is None:
+        chains: dict[Operation, tuple[Operation, ...]] = {}  # By their last call.
+        for first in filter(_is_contraction, graph.operations):
+            second = None if first in chains else only_user(first)
+            third = only_user(second) if second and second.name == CALL else None
+            if not (second and third and _is_contraction(third)) or {second, third} & chains.keys():
                 continue
-            if (third := only_reader(second)) is None or self._schedule(third) != "contraction":
-                continue
-            chain = first, second, third
-            if (
-                second.name == CALL
-                and replaced.keys().isdisjoint(chain)
-                and (call := self._call(chain))
-            ):
-                replaced.update({first: None, second: None, third: call})
-        kept = (replaced.get(op, op) for op in graph.operations)
-        return attrs.evolve(graph, operations=tuple(filter(None, kept))) if replaced else None
+            if self._kernel((first, second, third))[1]:
+                chains[third] = first, second, third
+        if not chains:
+            return graph
+        copies: dict[Operation, Operation] = {}
 
-    def _call(self, chain: Sequence[Operation]) -> Operation | None:
-        bare = [
-            attrs.evolve(op, attributes=Attributes({"callee": op.attributes["callee"]}))
-            for op in chain
-        ]
-        last, operands = chain[-1], operands_of(chain)
-        graph = outlined(bare, operands, last.outputs)
-        if graph not in self.made:
-            self.made[graph] = self._function(graph)
-        if (function := self.made[graph]) is None:
-            return None
+        def joined(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+            copies[op] = op.with_inputs(inputs)
+            if op not in chains:
+                return copies[op].outputs
+            return self._call([copies[each] for each in chains[op]]).outputs
+
+        return graph.clone(joined, prune=True)
+
+    def _call(self, chain: Sequence[Operation]) -> Operation:
+        operands, found = self._kernel(chain)
+        assert found is not None
+        (name, kernel), last = found, chain[-1]
         lines = dict.fromkeys(line for op in chain for line in op.attributes.get("lines", ()))
-        attributes = Attributes({**last.attributes, "callee": function.name, "lines": (*lines,)})
-        return attrs.evolve(last, inputs=operands, attributes=attributes)
+        attributes = Attributes({**last.attributes, "callee": name, "lines": (*lines,)})
+        return attrs.evolve(last, inputs=operands, attributes=attributes, regions=(kernel,))
 
-    def _function(self, graph: Graph) -> Function | None:
-        names = (f"{ATTENTION}{number}" for number in itertools.count(len(self.made)))
-        name = next(name for name in names if name not in self._functions)
-        function = Function(name, graph, {"schedule": ATTENTION})
-        unfolded = kernels_of(function, self._functions)
-        buffers, target = len(graph.parameters) + len(graph.results), self._target
+    def _kernel(
+        self, chain: Sequence[Operation]
+    ) -> tuple[tuple[Value, ...], tuple[str, Graph] | None]:
+        """The operands of the chain, and its named kernel if that is worth having."""
+
+        def bare(call: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+            callee = Attributes({"callee": call.attributes["callee"]})
+            return attrs.evolve(call, inputs=inputs, attributes=callee).outputs
+
+        body = outline(chain, chain[-1].outputs, Attributes({"schedule": ATTENTION}))
+        if (kernel := body.clone(bare)) not in self._known:
+            name = f"{ATTENTION}{len(self._known)}"
+            self._known[kernel] = (name, kernel) if self._pays(kernel) else None
+        return tuple(body.arguments), self._known[kernel]
+
+    def _pays(self, kernel: Graph) -> bool:
+        buffers, target = len(kernel.parameters) + len(kernel.results), self._target
         fits = (
             buffers + _SCRATCH_BUFFERS <= target.max_bindings
-            and 2 * (buffers + len(unfolded.symbols)) <= target.max_constant_words
+            and 2 * (buffers + len(kernel.symbols)) <= target.max_constant_words
         )
-        found = fits and len(unfolded.kernels) == 3 and as_attention(unfolded.kernels, target)
-        if not found:
-            return None
-        pays = found.saves_traffic if target.kind == "cpu" else as_fused_attention(found, target)
-        return function if pays else None
+        nests = kernels_of(kernel).kernels
+        if not (found := fits and len(nests) == 3 and as_attention(nests, target)):
+            return False
+        return bool(
+            found.saves_traffic if target.kind == "cpu" else as_fused_attention(found, target)
+        )

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from iree.compiler import ir
-
+from fusion_mlir.ir.module import Module
 from fusion_mlir.passes.cse import cse
 from fusion_mlir.passes.dce import dce
 from fusion_mlir.passes.drop_empty import drop_empty
@@ -29,12 +28,12 @@ _ORDER = (
 # What code generation cannot do without. With fusion turned off, nothing else runs.
 _REQUIRED = (dce, drop_empty, expand_convolutions, fuse)
 
-PASSES: dict[str, Callable[[ir.Module, Options], None]] = {
+PASSES: dict[str, Callable[[Module, Options], None]] = {
     each.__name__.replace("_", "-"): each for each in _ORDER
 }
 
 
-def optimise(module: ir.Module, options: Options) -> None:
+def optimise(module: Module, options: Options) -> None:
     """Takes a module of primitives to one of kernels."""
     for each in _ORDER if options.fuse else _REQUIRED:
         each(module, options)

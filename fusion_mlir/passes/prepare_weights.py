@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
-from iree.compiler import ir
 
-from fusion_mlir.dialect.functions import CALL, Function, read_functions, write_function
 from fusion_mlir.ir import dtypes
-from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import Literal
-from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import contractions
 from fusion_mlir.kernels.indices import estimate
-from fusion_mlir.passes.dce import without_dead_operations
 from fusion_mlir.passes.rules.rewriter import keeping_guards
 from fusion_mlir.targets import Options, Target
 
@@ -26,59 +25,54 @@ from fusion_mlir.targets import Options, Target
 _MAX_GROWTH = 2
 
 
-def prepare_weights(module: ir.Module, options: Options) -> None:
+def prepare_weights(module: Module, options: Options) -> None:
     """Computes what follows from weights alone in `@prepare`, and packs matmuls' weights there.
 
     `@prepare` runs once, when the weights are bound. Its results are weights of `@main`.
     """
-    functions = read_functions(module)
-    if "prepare" in functions or "main" not in functions:
-        return
-    graph = functions["main"].graph
-    if not graph.weights or any(op.name == CALL for op in graph.operations):
+    graph = module.get("main")
+    if graph is None or "prepare" in module or not graph.weights:
         return
     packs = options.target.kind == "cpu" and not options.portable
-    splitter = _Splitter(graph, options.target if packs else None)
-    main, prepare = splitter.graphs()
+    main, prepare = _Splitter(graph, options.target if packs else None).graphs()
     if prepare.results:
-        write_function(module, attrs.evolve(functions["main"], graph=keeping_guards(graph, main)))
-        write_function(module, Function("prepare", prepare, public=True))
+        module.update(main=keeping_guards(graph, main), prepare=prepare)
 
 
 class _Splitter:
+    """Sorts operations into early ones, for `@prepare`, and late ones. Views may be both."""
+
     def __init__(self, graph: Graph, packing_for: Target | None) -> None:
         self._graph, self._target = graph, packing_for
-        made = [tensor for op in graph.operations for tensor in op.outputs]
-        given = [tensor for _, tensor in (*graph.parameters, *graph.weights)]
-        self._ids = itertools.count(1 + max(tensor.id for tensor in (*given, *made)))
-        self._producers = {tensor: op for op in graph.operations for tensor in op.outputs}
-        # For each tensor that is known at load, the number of weight elements behind it.
-        self._known = {tensor: estimate(tensor.spec.size) for _, tensor in graph.weights}
+        # For each value that is known at load, the number of weight elements that it comes from.
+        self._known = {value: estimate(value.size) for _, value in graph.weights}
         self._early: list[Operation] = []
         self._late: list[Operation] = []
-        self._panels: dict[TensorDescription, TensorDescription] = {}
+        self._panels: dict[Value, Value] = {}
 
     def graphs(self) -> tuple[Graph, Graph]:
-        graph = self._graph
-        for op in graph.operations:
-            self._place(op)
-        main = without_dead_operations(attrs.evolve(graph, operations=tuple(self._late)))
-        read = {t for op in main.operations for t in op.inputs} | {t for _, t in main.results}
-        read -= {tensor for op in main.operations for tensor in op.outputs}
-        taken = {name for name, _ in (*graph.parameters, *graph.weights)}
+        graph = self._graph.clone(self._place, self._graph.arguments)
+        late = {value for op in self._late for value in op.outputs}
+        prepared = [value for op in self._early for value in op.outputs if value not in late]
+        operations, _ = toposort(graph.returned, prepared)
+        read = {*graph.returned, *(value for op in operations for value in op.inputs)}
+        taken = dict(graph.parameters + graph.weights)
         names = (name for n in itertools.count() if (name := f"prepared{n}") not in taken)
-        results = tuple((next(names), t) for op in self._early for t in op.outputs if t in read)
-        prepare = without_dead_operations(Graph((), graph.weights, tuple(self._early), results))
-        needed = {tensor for op in prepare.operations for tensor in op.inputs}
-        return (
-            attrs.evolve(main, weights=(*(w for w in graph.weights if w[1] in read), *results)),
-            attrs.evolve(prepare, weights=tuple(w for w in graph.weights if w[1] in needed)),
-        )
+        results = tuple((next(names), value) for value in prepared if value in read)
+        early, needed = toposort(value for _, value in results)
+        weights = tuple(named for named in graph.weights if named[1] in read)
+        main = attrs.evolve(graph, weights=weights + results, operations=tuple(operations))
+        read = set(needed)
+        weights = tuple(named for named in graph.weights if named[1] in read)
+        return main.clone(), Graph((), weights, tuple(early), results).clone()
 
-    def _place(self, op: Operation) -> None:
-        if op.name == "scalar" or op.attributes.symbols or not self._known.keys() >= set(op.inputs):
-            self._late.append(self._with_packed_operand(op) if op.name == "matmul" else op)
-            return
+    def _place(self, op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        if op.name == "scalar" or not self._known.keys() >= set(inputs) or op.symbols:
+            if op.name == "matmul":
+                inputs = inputs[0], self._packed(inputs[1], op.location)
+            self._late.append(op.with_inputs(inputs))
+            return self._late[-1].outputs
+        op = op.with_inputs(inputs)
         behind = sum(self._known[tensor] for tensor in set(op.inputs))
         is_small = estimate(op.outputs[0].spec.size) <= _MAX_GROWTH * behind
         # Views cost nothing where they are read, except that a permute scatters the reads.
@@ -88,32 +82,29 @@ class _Splitter:
             self._known.update(dict.fromkeys(op.outputs, behind))
         if is_free or not is_small:
             self._late.append(op)
+        return op.outputs
 
-    def _with_packed_operand(self, op: Operation) -> Operation:
-        left, right = op.inputs
+    def _packed(self, right: Value, location: Location) -> Value:
+        """A matmul's right operand, as a view of packed panels if it is a weight."""
         matrices = right
-        if (view := self._producers.get(right)) is not None and view.name == "broadcast":
+        if (view := right.defining_op) is not None and view.name == "broadcast":
             matrices = view.inputs[0]
         if self._target is None or matrices.shape[-2:] != right.shape[-2:]:
-            return op
+            return right
         size = estimate(matrices.spec.size)
         columns = estimate(matrices.shape[-1])
         if size > _MAX_GROWTH * self._known.get(matrices, 0) or columns < contractions.MIN_COLUMNS:
-            return op
+            return right
         if matrices not in self._panels:
             wide = dtypes.accumulator(right.dtype)
             width = contractions.register_tile(self._target, wide, columns).columns
-            self._panels[matrices] = self._through_panels(matrices, width, op.location)
+            self._panels[matrices] = self._through_panels(matrices, width, location)
         unpacked = self._panels[matrices]
         if unpacked.shape != right.shape:
-            unpacked = self._add(
-                self._late, op.location, "broadcast", [unpacked], shape=right.shape
-            )
-        return attrs.evolve(op, inputs=(left, unpacked))
+            unpacked = self._add(self._late, location, "broadcast", [unpacked], shape=right.shape)
+        return unpacked
 
-    def _through_panels(
-        self, x: TensorDescription, width: int, location: Location
-    ) -> TensorDescription:
+    def _through_panels(self, x: Value, width: int, location: Location) -> Value:
         """`x`, as a view of a copy in which each panel of `width` columns is contiguous."""
         shape, rank = x.shape, len(x.shape)
         panels = -(-estimate(shape[-1]) // width)
@@ -140,12 +131,9 @@ class _Splitter:
         operations: list[Operation],
         location: Location,
         name: str,
-        inputs: Sequence[TensorDescription],
+        inputs: Sequence[Value],
         **attributes: Any,
-    ) -> TensorDescription:
+    ) -> Value:
         [spec] = PRIMITIVES[name].infer([tensor.spec for tensor in inputs], attributes)
-        result = TensorDescription(next(self._ids), spec)
-        operations.append(
-            Operation(name, tuple(inputs), (result,), Attributes(attributes), location)
-        )
-        return result
+        operations.append(Operation(name, tuple(inputs), (spec,), Attributes(attributes), location))
+        return operations[-1].outputs[0]

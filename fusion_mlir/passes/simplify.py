@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from iree.compiler import ir
-
-from fusion_mlir.dialect.functions import rewrite_graphs
+from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.passes.rules import arithmetic as arithmetic
 from fusion_mlir.passes.rules import views as views
@@ -15,7 +13,7 @@ from fusion_mlir.targets import Options
 
 _ELEMENTWISE = [name for name, op in PRIMITIVES.items() if op.family is Family.ELEMENTWISE]
 
-# The first rule that applies to a step wins.
+# The first rule that applies to an operation wins.
 RULES: dict[Rule, Sequence[str]] = {
     arithmetic.fold_constants: _ELEMENTWISE,
     arithmetic.fold_size: ["size"],
@@ -51,7 +49,7 @@ _RULES_BY_PRIMITIVE = {
 }
 
 
-def simplify(module: ir.Module, options: Options) -> None:
+def simplify(module: Module, options: Options) -> None:
     """Folds constants, drops identities, merges views and moves broadcasts last.
 
     No rule changes a bit of any result, so `x + 0.0`, `x * 0.0` and `x / 3.0` stay. The one

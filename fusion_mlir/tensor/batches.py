@@ -1,19 +1,17 @@
-"""Runs recorded steps. Their key leaves out ids, constants and slice starts, as Burn's does."""
+"""Runs recorded operations. Their key leaves out constants and slice starts, as Burn's does."""
 
 from __future__ import annotations
 
 import collections
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fusion_mlir.compiler import checks, plans
 from fusion_mlir.compiler.lifting import Lifting, Site, lift, split
 from fusion_mlir.errors import TraceError
-from fusion_mlir.ir.descriptions import Operation, TensorDescription
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import Device
@@ -48,30 +46,23 @@ class Batch:
 
     def __init__(self, outputs: Iterable[Value]) -> None:
         outputs = list(outputs)
-        self.steps, leaves = toposort(outputs)
+        operations, leaves = toposort(outputs)
         self.inputs = [leaf.data for leaf in leaves]
         if any(data is None for data in self.inputs):
             raise _not_known_yet()
-        self._specs = [leaf.spec for leaf in leaves]
-        ids = {leaf: position for position, leaf in enumerate(leaves)}
-        first_ids: dict[Step, int] = {}
-
-        def id_of(value: Value) -> int:
-            return ids[value] if value.step is None else first_ids[value.step] + value.index
-
-        self._operands = []
-        for step in self.steps:
-            self._operands.append(tuple(map(id_of, step.inputs)))
-            first_ids[step] = len(self._specs)
-            self._specs += step.results
-        self.outputs = sorted(outputs, key=id_of)
-        self._results = tuple(map(id_of, self.outputs))
-        self._split = split(self.steps, operator.attrgetter("step"))
+        self.outputs = sorted(outputs, key=_program_order)
+        self.operations = tuple(operations)
+        self._graph = Graph(
+            tuple((f"in{n}", leaf) for n, leaf in enumerate(leaves)),
+            (),
+            self.operations,
+            tuple((f"out{n}", value) for n, value in enumerate(self.outputs)),
+        )
+        self._split = split(operations)
 
     def run(self, device: Device) -> list[Buffer]:
         """A buffer for each of `self.outputs`."""
-        forms, numbers = self._split.forms, self._split.numbers
-        key = device, tuple(self._specs), tuple(self._operands), self._results, forms
+        numbers, key = self._split.numbers, (device, self._graph.wiring, self._split.forms)
         with _lock:
             if (known := _known.get(key)) is not None:
                 _known.move_to_end(key)
@@ -83,8 +74,8 @@ class Batch:
                 if len(_known) > plans.MOST_PLANS:
                     _known.popitem(last=False)
         bound = known.bound
-        if checked := [step for step in self.steps if step.attributes.get("checked")]:
-            bound = bound.blaming([checks.error_message(step) for step in checked])
+        if checked := [op for op in self.operations if op.attributes.get("checked")]:
+            bound = bound.blaming([checks.error_message(op) for op in checked])
         return bound(self.inputs, arguments)
 
     def _compile(self, device: Device, history: list[list[int]]) -> _Known:
@@ -95,15 +86,17 @@ class Batch:
                 expected.add(number)
         lifting = lift(sites, history, "number", expected)
         reason = "a number in a lazy graph changed" if len(history) > 1 else "a new lazy graph"
-        plan = plans.plan_for(self._graph(lifting), device, reason=reason)
+        if self._graph.scalars or self._graph.symbols:
+            raise _not_known_yet()
+        plan = plans.plan_for(lifting.apply(self._graph), device, reason=reason)
         return _Known(history, lifting, plan.bind({}))
 
     def _expected_to_vary(self, sites: Sequence[Site]) -> Iterator[int]:
         """Random keys; and the numbers that the user seems to have written, if they are few."""
-        lengths = collections.Counter(id(step.location) for step in self.steps)
+        lengths = collections.Counter(id(op.location) for op in self.operations)
         constants, starts = list[int](), list[int]()
         for number, site in enumerate(sites):
-            location = self.steps[site.position].location
+            location = self.operations[site.position].location
             if location is RANDOM_DRAW:
                 yield number
             elif lengths[id(location)] <= _SMALL_OPERATION:
@@ -111,22 +104,9 @@ class Batch:
         yield from constants if len(constants) <= _MOST_EAGER_CONSTANTS else ()
         yield from starts if len(starts) <= _MOST_EAGER_STARTS else ()
 
-    def _graph(self, lifting: Lifting) -> Graph:
-        tensors = [TensorDescription(n, spec) for n, spec in enumerate(self._specs)]
-        unused = iter(tensors[len(self.inputs) :])
-        operations = []
-        for step, operands in zip(self.steps, self._operands, strict=True):
-            if step.name == "scalar" or step.attributes.symbols:
-                raise _not_known_yet()
-            inputs = tuple(tensors[n] for n in operands)
-            outputs = tuple(next(unused) for _ in step.results)
-            operations.append(Operation(step.name, inputs, outputs, step.attributes, step.location))
-        return Graph(
-            parameters=tuple((f"in{n}", tensors[n]) for n in range(len(self.inputs))),
-            weights=(),
-            operations=tuple(lifting.apply(operations)),
-            results=tuple((f"out{n}", tensors[id_]) for n, id_ in enumerate(self._results)),
-        )
+
+def _program_order(value: Value) -> tuple[int, int]:
+    return (-1 if value.defining_op is None else value.defining_op.serial), value.index
 
 
 def _not_known_yet() -> TraceError:

@@ -238,7 +238,7 @@ def _call(
     if named.get("order") in ("C", "F"):
         row_major = named["order"] == "C"
     elif entry.order is Order.KEPT:
-        step = result.step if isinstance(result, Value) else None
+        step = result.defining_op if isinstance(result, Value) else None
         row_major = call.row_major and not (step and step.name == "permute")
     else:
         row_major = entry.order is Order.ROWS

@@ -18,13 +18,13 @@ import numpy as np
 
 from fusion_mlir.errors import FusionError, TraceError
 from fusion_mlir.ir import build, dtypes
-from fusion_mlir.ir.descriptions import Attributes
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.graph import toposort
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import MATHS
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime import forks, random
 from fusion_mlir.runtime.buffers import Buffer, Status
 from fusion_mlir.runtime.device import Array, Device
@@ -71,7 +71,7 @@ class Cell:
                     f"the function unrolls into more than {LONGEST_TRACE:,} array operations; "
                     "jit the body of its outer loop, and call that in the loop"
                 )
-        elif value.step is not None:
+        elif value.defining_op is not None:
             _stream(self.device).add(self)
 
 
@@ -89,22 +89,22 @@ class _Stream:
 
     def add(self, cell: Cell) -> None:
         self.cells.add(cell)
-        if (step := cell.value.step) is not None and step.serial > self._newest:
-            self._measure(step)
-            self._recent.append((step.location, step.name))
+        if (op := cell.value.defining_op) is not None and op.serial > self._newest:
+            self._measure(op)
+            self._recent.append((op.location, op.name))
             if self._should_cut():
                 self.run(self._take_values())
 
-    def _measure(self, last: Step) -> None:
+    def _measure(self, last: Operation) -> None:
         new, pending = {last}, [last]
         while pending:
             for value in pending.pop().inputs:
-                if (step := value.step) is None:
+                if (op := value.defining_op) is None:
                     self._keep_alive(value)
-                elif step.serial > self._newest and step not in new:
-                    new.add(step)
-                    pending.append(step)
-        self._length += sum(_LENGTHS.get(step.name, 1) for step in new)
+                elif op.serial > self._newest and op not in new:
+                    new.add(op)
+                    pending.append(op)
+        self._length += sum(_LENGTHS.get(op.name, 1) for op in new)
         self._newest = last.serial
 
     def _keep_alive(self, leaf: Value) -> None:
@@ -148,8 +148,8 @@ class _Stream:
         """Runs what `wanted` needs, and keeps whatever has a handle on the way."""
         with _values_lock:
             needed = set(toposort(wanted)[0])
-            held = [cell.value for cell in self.cells if cell.value.step is not None]
-            on_the_way = [value for value in held if value.step in needed]
+            held = [cell.value for cell in self.cells if cell.value.defining_op is not None]
+            on_the_way = [value for value in held if value.defining_op in needed]
         if len(on_the_way) == len(held):
             self.drain(*wanted)
         else:
@@ -157,15 +157,15 @@ class _Stream:
 
     def run(self, values: Iterable[Value]) -> None:
         with _values_lock:
-            pending = [value for value in dict.fromkeys(values) if value.step is not None]
+            pending = [value for value in dict.fromkeys(values) if value.defining_op is not None]
             if not pending:
                 return
             batch = Batch(pending)
         buffers = batch.run(self.device)
         with _values_lock:
             for value, buffer in zip(batch.outputs, buffers, strict=True):
-                if value.step is not None:
-                    value.data, value.step = buffer, None
+                if value.defining_op is not None:
+                    value.data, value.defining_op = buffer, None
         self._unchecked |= dict.fromkeys(s for buffer in buffers for s, _ in buffer.pending)
         if len(self._unchecked) > _MOST_UNCHECKED:
             failed = [s for s in self._unchecked if s.failed() and not s.reported]
@@ -207,7 +207,7 @@ def borrow(array: Array, device: Device) -> Value:
 
 
 def _buffer_of(value: Value, device: Device) -> Buffer:
-    if value.step is not None:
+    if value.defining_op is not None:
         _stream(device).drain(value)
     if isinstance(value.data, Buffer):
         return value.data
@@ -223,10 +223,10 @@ def realise(cell: Cell) -> Buffer:
 def read(value: Value, device: Device) -> Array:
     """The value's contents, read-only where they are not a copy."""
     if is_tracing():
-        # The trace keeps its steps, which the compiler can see through.
+        # The trace keeps its operations, which the compiler can see through.
         with _values_lock:
             batch = Batch([value])
-        if batch.steps:
+        if batch.operations:
             return batch.run(device)[0].numpy()
     buffer = _buffer_of(value, device)
     contents = buffer.numpy()
@@ -245,7 +245,7 @@ def sync(cells: Iterable[Cell] | None = None) -> None:
     for cell in cells:
         values.setdefault(cell.device, []).append(cell.value)
     for device, wanted in values.items():
-        if any(value.step is not None for value in wanted):
+        if any(value.defining_op is not None for value in wanted):
             _stream(device).run_only(wanted)
         device.wait()
         for value in wanted:
@@ -271,4 +271,4 @@ def random_key() -> Value:
     if is_tracing():
         return build.random_key()
     attributes = Attributes({"value": Literal(_KEY.dtype, random.next_key())})
-    return Value(_KEY, Step("constant", (), (_KEY,), attributes, RANDOM_DRAW))
+    return Operation("constant", (), (_KEY,), attributes, RANDOM_DRAW).outputs[0]

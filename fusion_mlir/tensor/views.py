@@ -14,12 +14,12 @@ import attrs
 from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy.indexing import overwritten
 from fusion_mlir.ir import build, guards, sizes
-from fusion_mlir.ir.descriptions import Attributes
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.tensor.stream import Cell
 
 Chain: TypeAlias = tuple["Link", ...]
@@ -41,8 +41,8 @@ class Link:
     location: Location = attrs.field(eq=False)
 
     def apply(self, x: Value) -> Value:
-        step = Step(self.name, (x, *self.others), (self.spec,), self.attributes, self.location)
-        return Value(self.spec, step)
+        op = Operation(self.name, (x, *self.others), (self.spec,), self.attributes, self.location)
+        return op.outputs[0]
 
     def invert(self, x: Value, view: Value) -> Value:
         """`x`, once this view of it holds `view`."""
@@ -104,11 +104,11 @@ def trace(view: Value, source: Value) -> Chain | None:
     """The links from `source` to `view`; None if it is not a view of it."""
     links = []
     while view is not source:
-        step = view.step
-        if step is None or step.name not in _LINKS:
+        op = view.defining_op
+        if op is None or op.name not in _LINKS:
             return None
-        links.append(Link(step.name, step.attributes, view.spec, step.inputs[1:], step.location))
-        view = step.inputs[0]
+        links.append(Link(op.name, op.attributes, view.spec, op.inputs[1:], op.location))
+        view = op.inputs[0]
     return tuple(reversed(links))
 
 

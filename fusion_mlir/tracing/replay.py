@@ -230,7 +230,7 @@ class TraceFinalizer:
         return [
             slot
             for slot in self.trace.arrays.slots
-            if slot.initial.step is None and slot.initial.data is None
+            if slot.initial.defining_op is None and slot.initial.data is None
             if slot.initial in read or sizes.symbols_of(*slot.initial.shape)
         ]
 

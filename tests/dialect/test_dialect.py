@@ -1,15 +1,20 @@
 """Graphs survive MLIR and its text; malformed modules are refused, by us and by IREE's tools."""
 
+import copy
+import functools
+import operator
+import pickle
 import subprocess
 
 import attrs
+import numpy as np
 import pytest
 from iree.compiler.tools.binaries import find_tool
 
 import fusion_mlir as fm
 from fusion_mlir import dialect
 from fusion_mlir.dialect import companions
-from fusion_mlir.dialect.functions import Function, read_functions, write_function
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.primitives import PRIMITIVES
 from fusion_mlir.ir.sizes import symbol
 from tests.dialect.samples import assert_identical, every_primitive, every_value
@@ -27,23 +32,32 @@ def test_the_sample_has_every_primitive():
     assert {op.name for op in every_primitive().operations} == set(PRIMITIVES)
 
 
+def read(text):
+    return dialect.read_graph(dialect.verify(dialect.parse(text)))
+
+
 @pytest.mark.parametrize("make", [every_primitive, every_value])
 def test_a_graph_survives_text(make):
     graph = make()
     module = dialect.serialise(graph)
     companions.attach(module, graph)
     parsed = dialect.parse(dialect.text_of(module))
-    assert_identical(companions.restore(parsed, dialect.read(parsed)), graph)
+    assert_identical(companions.restore(parsed, dialect.read_graph(dialect.verify(parsed))), graph)
 
 
 def test_function_attributes_keep_their_kinds():
     attributes = {"a": "n", "b": symbol("n"), "c": (1, True, (symbol("n") // 2, "")), "d": -1}
-    module = dialect.serialise(every_primitive())
-    write_function(module, Function("kernel", every_primitive(), attributes))
-    function = read_functions(dialect.parse(dialect.text_of(module)))["kernel"]
-    assert repr(function.attributes) == repr(attributes)
-    write_function(module, attrs.evolve(function, name="main", public=True))
-    assert list(read_functions(module)) == ["main", "kernel"]
+    kernel = attrs.evolve(every_primitive(), attributes=Attributes(attributes))
+    module = dialect.write_module({"main": every_primitive(), "kernel": kernel})
+    functions = dialect.verify(dialect.parse(dialect.text_of(module)))
+    assert list(functions) == ["main", "kernel"]
+    assert repr(functions["kernel"].attributes) == repr(attributes)
+
+
+def test_a_long_graph_pickles_and_copies():
+    graph = fm.record(lambda x: functools.reduce(operator.add, [x] * 3000), np.ones(2))
+    assert_identical(pickle.loads(pickle.dumps(graph)), graph)
+    assert_identical(copy.deepcopy(graph), graph)
 
 
 @pytest.mark.parametrize("name", generate.FILES)
@@ -58,7 +72,7 @@ def test_iree_opt_accepts_our_modules_and_we_read_what_it_prints(make, stage):
     text = fm.dump(make(), stage)
     done = iree_opt(text)
     assert done.returncode == 0, done.stderr
-    assert dialect.read(dialect.parse(done.stdout)) == dialect.read(dialect.parse(text))
+    assert read(done.stdout) == read(text)
 
 
 def module_with(line):
@@ -104,7 +118,7 @@ AGAINST_THE_VERIFIER = [
 def test_the_frame_of_the_malformed_cases_is_sound():
     text = module_with(f'"fusion.pad"(%v, %s) {PAD} : (V, tensor<f32>) -> V')
     assert iree_opt(text).returncode == 0
-    assert len(dialect.read(dialect.parse(text)).operations) == 1
+    assert len(read(text).operations) == 1
 
 
 @pytest.mark.parametrize("line", AGAINST_IRDL)
@@ -117,7 +131,7 @@ def test_iree_opt_rejects(line):
 @pytest.mark.parametrize("line", AGAINST_IRDL + AGAINST_THE_VERIFIER)
 def test_the_verifier_rejects_briefly_and_names_the_line(line):
     with pytest.raises(fm.FormatError, match="<text>:2") as caught:
-        dialect.parse(module_with(line))
+        read(module_with(line))
     assert len(str(caught.value)) < 300
 
 
@@ -136,4 +150,4 @@ def test_the_verifier_rejects_briefly_and_names_the_line(line):
 )
 def test_modules_that_are_no_graph(text, cause):
     with pytest.raises(fm.FormatError, match=cause):
-        dialect.read(dialect.parse(text))
+        read(text)

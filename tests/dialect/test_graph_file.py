@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusion_mlir as fm
-from fusion_mlir.ir import build, graph_file
+from fusion_mlir.ir import build, graph_reader, graph_writer
 from fusion_mlir.ir.graph import collect
 from tests.dialect.samples import assert_identical, every_primitive, every_value
 
@@ -99,7 +99,7 @@ def places(value):
 
 
 JUNK = [None, True, -1, 0, 3, 2**70, 0.5, "", "n", "n +", "\ud800", "int8", [], [[]], [0, 9], {}]
-DOCUMENTS = [graph_file.to_document(every_primitive()), json.loads(VERSION_1.read_text())]
+DOCUMENTS = [graph_writer.to_document(every_primitive()), json.loads(VERSION_1.read_text())]
 
 
 @settings(max_examples=300)
@@ -112,12 +112,13 @@ def test_mutated_documents_raise_nothing_but_format_errors(random):
     else:
         container[key] = random.choice(JUNK)
     try:
-        graph = graph_file.from_document(document, "mutant")
+        graph = graph_reader.from_document(document, "mutant")
     except fm.FormatError as error:
         assert str(error).startswith("mutant: ")
     else:
         assert (
-            graph_file.from_document(graph_file.to_document(graph, weights=False), "again") == graph
+            graph_reader.from_document(graph_writer.to_document(graph, weights=False), "again")
+            == graph
         )
 
 

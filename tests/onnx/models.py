@@ -6,7 +6,8 @@ import onnx.parser
 
 import fusion_mlir as fm
 from fusion_mlir.ir import build, sizes
-from fusion_mlir.ir.graph import collect, replay
+from fusion_mlir.ir.editing import replay
+from fusion_mlir.ir.graph import collect
 
 
 def model(text, opset=18):
@@ -31,6 +32,6 @@ def run_together(jobs):
             inputs[f"{number}.{name}"] = values[-1]
             feeds[f"{number}.{name}"] = np.asarray(given[name])
         replayed = replay(graph, values, own)
-        outputs |= {f"{number}.{name}": replayed[tensor.id] for name, tensor in graph.results}
+        outputs |= {f"{number}.{name}": replayed[tensor] for name, tensor in graph.results}
     results = fm.compile(collect(inputs, outputs), targets=["cpu-host"]).run(feeds)
     return [[results[f"{n}.{name}"] for name in graph.outputs] for n, (graph, _) in enumerate(jobs)]

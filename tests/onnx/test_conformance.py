@@ -14,7 +14,7 @@ from onnx.backend.test.runner import Runner
 import fusion_mlir as fm
 from fusion_mlir.frontends.onnx import known, table
 from fusion_mlir.ir import build
-from fusion_mlir.ir.graph import replay
+from fusion_mlir.ir.editing import replay
 from tests import reference
 from tests.onnx.models import load, run_together
 
@@ -98,7 +98,7 @@ def with_results(runnable):
 def folded_results(graph, feeds):
     """What the front end itself works out when every input is known; None where it cannot."""
     values = replay(graph, [build.weight(np.asarray(feeds[name])) for name in graph.inputs])
-    return [known.contents(values[tensor.id]) for _, tensor in graph.results]
+    return [known.contents(values[tensor]) for _, tensor in graph.results]
 
 
 @pytest.mark.thorough

@@ -5,7 +5,8 @@ import numpy as np
 import fusion_mlir as fm
 from fusion_mlir import ops
 from fusion_mlir.ir import build
-from fusion_mlir.ir.graph import collect, replay
+from fusion_mlir.ir.editing import replay
+from fusion_mlir.ir.graph import collect
 from fusion_mlir.ir.specs import TensorSpec
 from tests.reference import evaluate
 
@@ -44,7 +45,7 @@ def joined(jobs):
         values = replay(graph, list(own.values()))
         inputs |= own
         arrays |= {f"{number}_{name}": given[name] for name in graph.inputs}
-        outputs |= {f"{number}_{name}": values[tensor.id] for name, tensor in graph.results}
+        outputs |= {f"{number}_{name}": values[tensor] for name, tensor in graph.results}
     return collect(inputs, outputs), arrays
 
 

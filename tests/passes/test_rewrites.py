@@ -11,6 +11,7 @@ import fusion_mlir as fm
 from fusion_mlir import dialect, targets
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.graph import collect
+from fusion_mlir.ir.module import inline_calls
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import constant, elementwise
@@ -25,10 +26,10 @@ OPTIONS = targets.Options(targets.AVX2)
 
 
 def after(graph, *passes):
-    module = dialect.serialise(graph)
+    module = {"main": graph}
     for run in passes:
         run(module, OPTIONS)
-    return dialect.read(module)
+    return inline_calls(dialect.read_graph(dialect.verify(dialect.write_module(module))))
 
 
 def assert_same_bits(before, rewritten, inputs):

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from fusion_mlir.compiler.symbols import merge_symbols
 
 import fusion_mlir as fm
 from fusion_mlir import targets
 from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.compiler.driver import lowered
-from fusion_mlir.compiler.symbols import merge_symbols
 from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.locations import AtLocation, Location
 from fusion_mlir.ir.values import record

@@ -20,6 +20,7 @@ from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.graph import Graph, Named
 from fusion_mlir.ir.sizes import Atom, Size, Symbol
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.signatures import ALIGNMENT, NamedSpecs, Signature
 from fusion_mlir.targets import Target
 
@@ -31,8 +32,8 @@ _UNBOUNDED = 1 << 48
 class Arguments:
     """What the body of an entry point works from."""
 
-    tensors: dict[int, ir.Value]  # By tensor id. Flat, and starting at the offset if there is one.
-    offsets: dict[int, ir.Value]  # By tensor id, in elements.
+    tensors: dict[Value, ir.Value]  # Flat, and starting at the offset if there is one.
+    offsets: dict[Value, ir.Value]  # In elements.
     symbols: dict[str, ir.Value]
     scalars: dict[str, ir.Value]  # Raw bits: i32, or i64 for dtypes of 8 bytes.
 
@@ -99,7 +100,7 @@ def define_entry(
         tuple(graph.scalars.items()),
         offsets,
     )
-    ids = [each.id for _, each in (*graph.parameters, *graph.weights)]
+    ids = [each for _, each in (*graph.parameters, *graph.weights)]
     with module.context, ir.Location.unknown(), ir.InsertionPoint(module.body):
         if target.standalone:
             _define_pure(signature, ids, emit)
@@ -145,7 +146,7 @@ def dynamic_dims(value: ir.Value) -> list[ir.Value]:
     return [tensor.dim(value, emit_size(axis, {})) for axis in axes]
 
 
-def _define_pure(signature: Signature, ids: Sequence[int], emit: Emit) -> None:
+def _define_pure(signature: Signature, ids: Sequence[Value], emit: Emit) -> None:
     """A private function of flat tensors, symbols and scalars, for `standalone` to wrap."""
     inputs = [
         *(flat_type(spec) for _, spec in (*signature.parameters, *signature.weights)),
@@ -165,7 +166,7 @@ def _define_pure(signature: Signature, ids: Sequence[int], emit: Emit) -> None:
         func.ReturnOp(list(emit(arguments)))
 
 
-def _define_bound(signature: Signature, ids: Sequence[int], emit: Emit, *, on_host: bool) -> None:
+def _define_bound(signature: Signature, ids: Sequence[Value], emit: Emit, *, on_host: bool) -> None:
     buffer, fence = ir.Type.parse("!hal.buffer"), ir.Type.parse("!hal.fence")
     word = ir.IntegerType.get_signless(64)
     place = word if on_host else buffer
@@ -195,7 +196,7 @@ def _define_bound(signature: Signature, ids: Sequence[int], emit: Emit, *, on_ho
 
 
 def _emit_bound(
-    signature: Signature, ids: Sequence[int], emit: Emit, *groups: list[ir.Value]
+    signature: Signature, ids: Sequence[Value], emit: Emit, *groups: list[ir.Value]
 ) -> None:
     memory, [weights], inputs, symbol_words, scalar_words, outputs, [scratch], fences = groups
     symbols = {

@@ -12,6 +12,7 @@ from fusion_mlir.compiler.rerolling.pieces import Patch, Piece
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.build import RANDOM_KEY
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime import arguments, random
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import Array, Device
@@ -28,7 +29,7 @@ class Chain:
         self,
         graph: Graph,
         pieces: Sequence[Piece],
-        results: Sequence[int],
+        results: Sequence[Value],
         device: Device,
         executable_for: Callable[[Graph], Executable],
     ) -> None:
@@ -44,19 +45,19 @@ class Chain:
                 executables[key].layouts = {}
             self._executables.append(executables[key])
         self.parameters = tuple(graph.inputs.items())
-        self.input_ids = [tensor.id for _, tensor in graph.parameters]
+        self.inputs = [tensor for _, tensor in graph.parameters]
         self.guards = graph.guards
         settled = arguments.settled_symbols(self.parameters)
         self.free_symbols = {symbol.name for symbol in graph.symbols} - settled
         self.random_keys = [name for name in graph.scalars if name.startswith(RANDOM_KEY)]
-        last_readers = {id_: n for n, piece in enumerate(pieces) for id_ in piece.reads}
-        self.last_uses: list[list[int]] = [[] for _ in pieces]
-        for id_ in last_readers.keys() - set(results):
-            self.last_uses[last_readers[id_]].append(id_)
-        self.in_place: set[int] = set()  # The results of patches that take over their base.
+        last_readers = {value: n for n, piece in enumerate(pieces) for value in piece.reads}
+        self.last_uses: list[list[Value]] = [[] for _ in pieces]
+        for value in last_readers.keys() - set(results):
+            self.last_uses[last_readers[value]].append(value)
+        self.in_place: set[Value] = set()  # The results of patches that take over their base.
         for piece, dying in zip(pieces, self.last_uses, strict=True):
             last_patches = {patch.base: patch.result for patch in piece.patches}
-            spent = last_patches.keys() & set(dying) - set(self.input_ids)
+            spent = last_patches.keys() & set(dying) - set(self.inputs)
             self.in_place.update(last_patches[base] for base in spent)
 
     def bind(self, weights: Mapping[str, Any], error_messages: Sequence[str]) -> BoundChain:
@@ -92,8 +93,8 @@ class BoundChain:
         symbols = arguments.solve_symbols(chain.parameters, chain.guards, shapes, given)
         scalars = {**scalars, **{name: random.next_key() for name in chain.random_keys}}
         live = {
-            id_: x if isinstance(x, Buffer) else Buffer.sharing(x, chain.device)
-            for id_, x in zip(chain.input_ids, inputs, strict=True)
+            value: x if isinstance(x, Buffer) else Buffer.sharing(x, chain.device)
+            for value, x in zip(chain.inputs, inputs, strict=True)
         }
         for piece, link, dying in zip(chain.pieces, self._links, chain.last_uses, strict=True):
             own = {name: scalars[outer] for name, outer in piece.scalars.items()}
@@ -107,9 +108,9 @@ class BoundChain:
                 live[patch.result] = _patched(
                     live[patch.base], live[patch.part], patch, symbols, reuse=reuse
                 )
-            for id_ in dying:
-                del live[id_]
-        return [live[id_] for id_ in chain.results]
+            for value in dying:
+                del live[value]
+        return [live[value] for value in chain.results]
 
     def arrays(self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]) -> list[Array]:
         results = self(inputs, scalars)

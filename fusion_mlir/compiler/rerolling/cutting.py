@@ -20,10 +20,10 @@ from fusion_mlir.compiler.rerolling.pieces import (
     take_apart,
     typical_bytes,
 )
-from fusion_mlir.ir.descriptions import Operation
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, Family
+from fusion_mlir.ir.values import Operation, Value
 
 # In operations. A cut ends fusion and costs a call, so shorter graphs and pieces are left whole.
 LONG_GRAPH = 2000
@@ -48,7 +48,7 @@ _MOST_KERNELS_IN_A_STATEMENT = 2
 
 class Cut(NamedTuple):
     pieces: list[Piece]
-    results: list[int]  # The id under which each result of the whole is given.
+    results: list[Value]  # The value under which each result of the whole is given.
 
 
 def cut(graph: Graph, *, patching: bool = False) -> Cut | None:
@@ -163,5 +163,5 @@ def _live_bytes(graph: Graph) -> list[int]:
         for tensor in () if is_free(op) else op.outputs:
             nbytes = typical_bytes(tensor)
             changes[position + 1] += nbytes
-            changes[last.get(tensor.id, position) + 1] -= nbytes
+            changes[last.get(tensor, position) + 1] -= nbytes
     return list(itertools.accumulate(changes))

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
-
-import attrs
 
 from fusion_mlir.compiler.lifting import Split, lift, special_exponents, split
 from fusion_mlir.compiler.rerolling.pieces import Piece
 from fusion_mlir.errors import FusionError
 from fusion_mlir.ir import guards, sizes
-from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.primitives import PRIMITIVES, Kind
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import Operation, Value, record_all
 from fusion_mlir.runtime.arguments import Bits
 
 _SIZED = {
@@ -28,17 +27,14 @@ def across_numbers(pieces: Sequence[Piece]) -> list[Piece]:
     """Shares among pieces that differ only in constants and the starts of slices."""
     groups: dict[Any, list[tuple[int, Split]]] = {}
     for position, (graph, *_) in enumerate(pieces):
-        makers = {tensor: op for op in graph.operations for tensor in op.outputs}
-        parts = split(graph.operations, makers.get)
-        wiring = tuple((op.inputs, op.outputs) for op in graph.operations)
-        key = graph.parameters, graph.weights, graph.results, wiring, parts.forms
+        parts = split(graph.operations)
+        key = graph.wiring, parts.forms
         groups.setdefault(key, []).append((position, parts))
     shared = list(pieces)
     for members in groups.values():
         last, parts = members[-1]
         lifting = lift(parts.sites, [each.numbers for _, each in members], "lifted")
-        graph = pieces[last].graph
-        graph = attrs.evolve(graph, operations=tuple(lifting.apply(graph.operations)))
+        graph = lifting.apply(pieces[last].graph)
         for position, each in members:
             lifted = lifting.arguments(each.numbers) or {}
             shared[position] = pieces[position]._replace(graph=graph, lifted=lifted)
@@ -65,8 +61,8 @@ def across_sizes(pieces: Sequence[Piece]) -> list[Piece]:
 
 def _outline(graph: Graph) -> Hashable:
     """All of a graph but its sizes and constants."""
-    makers = {tensor.id: op for op in graph.operations for tensor in op.outputs}
-    kept = special_exponents(graph.operations, lambda tensor: makers.get(tensor.id))
+    number = graph.numbering.__getitem__
+    kept = special_exponents(graph.operations)
 
     def form(op: Operation) -> Hashable:
         if op.name == "constant" and id(op) not in kept:
@@ -75,13 +71,13 @@ def _outline(graph: Graph) -> Hashable:
         others = tuple(item for item in op.attributes.items() if item[0] not in _SIZED[op.name])
         if op.name == "broadcast":
             others += tuple(("spread", size == 1) for size in op.inputs[0].shape)
-        return op.name, tuple(t.id for t in op.inputs), others, len(shape), 0 in shape
+        return op.name, tuple(map(number, op.inputs)), others, len(shape), 0 in shape
 
     return (
-        tuple((t.id, t.dtype, len(t.shape), 0 in t.shape) for _, t in graph.parameters),
-        graph.weights,
+        tuple((t.dtype, len(t.shape), 0 in t.shape) for _, t in graph.parameters),
+        tuple((name, weight.spec) for name, weight in graph.weights),
         tuple(map(form, graph.operations)),
-        tuple(tensor.id for _, tensor in graph.results),
+        tuple(map(number, graph.returned)),
     )
 
 
@@ -94,26 +90,14 @@ class _Family:
         self._arguments: dict[str, Sequence[Size]] = {}
         self._constants: dict[Hashable, str] = {}
         self._sizes = self._name_sizes()
-        self._tensors: dict[int, TensorDescription] = {}
-        self._count = 0
 
     def shared(self) -> list[Piece]:
-        first = self._graphs[0]
-        for alike in zip(
-            *(graph.parameters + graph.weights for graph in self._graphs), strict=True
-        ):
-            tensors = [tensor for _, tensor in alike]
-            self._tensors[tensors[0].id] = self._fresh(self._spec(tensors))
-        operations = tuple(
-            op
-            for alike in zip(*(graph.operations for graph in self._graphs), strict=True)
-            for op in self._operations(alike)
+        arguments = zip(*(graph.arguments for graph in self._graphs), strict=True)
+        operations = zip(*(graph.operations for graph in self._graphs), strict=True)
+        graph = self._graphs[0].clone(
+            lambda _, inputs: self._generalised(next(operations), inputs),
+            [Value(self._spec(alike)) for alike in arguments],
         )
-        parameters, weights, results = (
-            tuple((name, self._tensors[tensor.id]) for name, tensor in named)
-            for named in (first.parameters, first.weights, first.results)
-        )
-        graph = Graph(parameters, weights, operations, results, first.assumed)
         return [
             member._replace(
                 graph=graph, lifted={name: course[n] for name, course in self._arguments.items()}
@@ -148,28 +132,18 @@ class _Family:
     def _shape(self, shapes: Sequence[Shape]) -> Shape:
         return tuple(self._sizes[course] for course in zip(*shapes, strict=True))
 
-    def _spec(self, tensors: Sequence[TensorDescription]) -> TensorSpec:
+    def _spec(self, tensors: Sequence[Value]) -> TensorSpec:
         return TensorSpec(self._shape([tensor.shape for tensor in tensors]), tensors[0].dtype)
 
-    def _fresh(self, spec: TensorSpec) -> TensorDescription:
-        self._count += 1
-        return TensorDescription(self._count - 1, spec)
-
-    def _operations(self, alike: Sequence[Operation]) -> Iterator[Operation]:
-        op = alike[0]
+    def _generalised(self, alike: Sequence[Operation], inputs: tuple[Value, ...]) -> list[Value]:
         name, attributes = self._attributes(alike)
-        inputs = tuple(self._tensors[tensor.id] for tensor in op.inputs)
-        inferred = PRIMITIVES[name].infer([tensor.spec for tensor in inputs], attributes)
-        outputs = tuple(map(self._fresh, inferred))
-        yield Operation(name, inputs, outputs, Attributes(attributes), op.location)
-        for n, output in enumerate(outputs):
+        with AtLocation(alike[0].location):
+            outputs = record_all(name, *inputs, **attributes)
             # Shapes must agree in form, so a sum or product of sizes is spelt as its course is.
-            spec = self._spec([each.outputs[n] for each in alike])
-            spelt = output if spec == output.spec else self._fresh(spec)
-            if spelt is not output:
-                shape = Attributes({"shape": spec.shape})
-                yield Operation("reshape", (output,), (spelt,), shape, op.location)
-            self._tensors[op.outputs[n].id] = spelt
+            return [
+                output.reshape(self._spec([each.outputs[n] for each in alike]).shape)
+                for n, output in enumerate(outputs)
+            ]
 
     def _attributes(self, alike: Sequence[Operation]) -> tuple[str, dict[str, Any]]:
         op = alike[0]

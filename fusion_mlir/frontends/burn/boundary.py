@@ -13,7 +13,8 @@ from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeErro
 from fusion_mlir.frontends import array_files
 from fusion_mlir.frontends.burn import free_sizes, wire
 from fusion_mlir.ir import build, sizes
-from fusion_mlir.ir.graph import Graph, collect, replay
+from fusion_mlir.ir.editing import replay
+from fusion_mlir.ir.graph import Graph, collect
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
 from fusion_mlir.ir.specs import TensorSpec, as_shape
@@ -212,7 +213,7 @@ def _resized(graph: Graph, numbers: Mapping[Symbol, Size]) -> Graph:
     values = replay(graph, list(inputs.values()), numbers)
     return collect(
         inputs,
-        {name: values[tensor.id] for name, tensor in graph.results},
-        weight_names={values[tensor.id]: name for name, tensor in graph.weights},
+        {name: values[value] for name, value in graph.results},
+        weight_names={values[value]: name for name, value in graph.weights},
         assumed=[guard for guard in assumed if guard.verdict() is None],
     )

@@ -163,7 +163,7 @@ def literal(x: Any) -> Any:
     """The value of `x` if it is a compile-time constant, else None."""
     if not isinstance(x, Value):
         return x if type(x) in _DEFAULT_DTYPES else None
-    step = x.step
+    step = x.defining_op
     return step.attributes["value"].number if step and step.name == "constant" else None
 
 

@@ -47,7 +47,7 @@ def same_value(first: Value, second: Value) -> bool:
         if x is y or pair in seen:
             continue
         seen.add(pair)
-        one, other = x.step, y.step
+        one, other = x.defining_op, y.defining_op
         if one is None or other is None or x.index != y.index:
             return False
         if one.name != other.name or one.attributes != other.attributes:

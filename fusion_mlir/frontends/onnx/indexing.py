@@ -108,7 +108,9 @@ def _rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value, size
 def _coordinate(indices: Value, position: int) -> Value:
     """Exporters join the coordinates just before they are taken apart."""
     last = indices.ndim - 1
-    while (step := indices.step) and step.name == "concat" and step.attributes["axis"] == last:
+    while (
+        (step := indices.defining_op) and step.name == "concat" and step.attributes["axis"] == last
+    ):
         first, second = step.inputs
         if not isinstance(count := first.shape[last], int):
             break

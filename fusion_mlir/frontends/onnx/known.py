@@ -22,7 +22,7 @@ from fusion_mlir.ir import build, dtypes, folding
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.sizes import Expr, Size
-from fusion_mlir.ir.values import Step, Value, constant
+from fusion_mlir.ir.values import Operation, Value, constant
 
 Array: TypeAlias = NDArray[Any]
 # An input, or the attribute that it was in an earlier opset.
@@ -50,7 +50,7 @@ def contents(x: Value) -> Array | None:
             pending.pop()
         elif not isinstance(value.size, int) or value.size > _MOST_ELEMENTS:
             _contents[value] = None
-        elif (step := value.step) is None:
+        elif (step := value.defining_op) is None:
             _contents[value] = value.data
         elif missing := [each for each in step.inputs if each not in _contents]:
             pending += missing
@@ -59,7 +59,7 @@ def contents(x: Value) -> Array | None:
     return _contents[x]
 
 
-def _result(step: Step) -> Array | None:
+def _result(step: Operation) -> Array | None:
     operands = [array for x in step.inputs if (array := _contents[x]) is not None]
     if len(operands) < len(step.inputs):
         return _foregone(step)
@@ -71,17 +71,17 @@ def _result(step: Step) -> Array | None:
     if result.dtype == object and _is_symbolic(result):
         return result
     try:
-        return result.astype(step.results[0].dtype)
+        return result.astype(step.result_types[0].dtype)
     except OverflowError:
         return None
 
 
-def _foregone(step: Step) -> Array | None:
+def _foregone(step: Operation) -> Array | None:
     """A result that an unknown operand cannot change, as in the sign tests of a floor division."""
     first, *others = (_contents[x] for x in step.inputs)
     if step.name == "select" and first is not None and first.all() == first.any():
         return others[0 if first.all() else 1]
-    if step.name in ("and", "or") and step.results[0].dtype == dtypes.BOOL:
+    if step.name in ("and", "or") and step.result_types[0].dtype == dtypes.BOOL:
         given = (x for x in (first, *others) if x is not None)
         return next((x for x in given if (x == (step.name == "or")).all()), None)
     return None
@@ -91,8 +91,8 @@ def _is_symbolic(array: Array) -> bool:
     return array.dtype == object and any(isinstance(x, Expr | Ratio) for x in array.flat)
 
 
-def _evaluate(step: Step, operands: list[Array]) -> Any:
-    [spec, *_], options = step.results, step.attributes
+def _evaluate(step: Operation, operands: list[Array]) -> Any:
+    [spec, *_], options = step.result_types, step.attributes
     shape: Any = spec.shape
     if not all(isinstance(size, int) for size in shape):
         raise UnknownError
@@ -151,7 +151,7 @@ def _elementwise(name: str, source: DType, result: DType, *operands: Array) -> A
 
 def folded(x: Value) -> Value:
     """`x` as a weight, a literal or a size, if it is known to be one."""
-    array = None if x.step is None else contents(x)
+    array = None if x.defining_op is None else contents(x)
     if array is None:
         return x
     if array.dtype != object:

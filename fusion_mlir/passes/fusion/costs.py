@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.descriptions import Operation, TensorDescription
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import gpu_choice, indices
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.kernels.terms import arithmetic_cost
@@ -35,59 +35,57 @@ class Costs:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._has_gpu_schedules = options.target.kind != "cpu" and not options.portable
         self._zeros = {
-            op.outputs[0].id
+            op.outputs[0]
             for op in graph.operations
             if op.name == "constant" and op.attributes["value"].bits == 0
         }
         # The cost of computing an element from stored tensors, if nothing is shared.
-        self._cone = {t.id: _LOAD for _, t in (*graph.parameters, *graph.weights)}
+        self._cone = {t: _LOAD for _, t in (*graph.parameters, *graph.weights)}
         # The reduce or matmul of which a tensor is a function, element by element.
-        self._epilogue_of: dict[int, Operation] = {}
+        self._epilogue_of: dict[Value, Operation] = {}
         # The tensors behind which a load does not simply follow their own order.
-        self._rearranged: set[int] = set()
+        self._rearranged: set[Value] = set()
         for op in graph.operations:
             self._visit(op)
 
     def _visit(self, op: Operation) -> None:
         collective = PRIMITIVES[op.name].family is Family.COLLECTIVE
         own = 0 if op.name in VIEWS or not op.inputs else arithmetic_cost(op.name)
-        cone = _LOAD if collective else own + sum(self._cone[t.id] for t in set(op.inputs))
+        cone = _LOAD if collective else own + sum(self._cone[t] for t in set(op.inputs))
         for tensor in op.outputs:
             # A single number is computed once, outside every loop.
-            self._cone[tensor.id] = min(cone, _LOAD if tensor.spec.size == 1 else _LAUNCH)
+            self._cone[tensor] = min(cone, _LOAD if tensor.spec.size == 1 else _LAUNCH)
         [tensor, *_] = op.outputs
-        if not collective and (_rearranges(op) or any(t.id in self._rearranged for t in op.inputs)):
-            self._rearranged.add(tensor.id)
+        if not collective and (_rearranges(op) or any(t in self._rearranged for t in op.inputs)):
+            self._rearranged.add(tensor)
         if op.name in ("reduce", "matmul"):
-            self._epilogue_of[tensor.id] = op
+            self._epilogue_of[tensor] = op
         elif not collective:
-            alike = [t.id for t in op.inputs if t.spec.size == tensor.spec.size]
-            if feeding := [self._epilogue_of[id_] for id_ in alike if id_ in self._epilogue_of]:
-                self._epilogue_of[tensor.id] = max(feeding, key=lambda each: each.outputs[0].id)
+            alike = [t for t in op.inputs if t.spec.size == tensor.spec.size]
+            if feeding := [
+                self._epilogue_of[value] for value in alike if value in self._epilogue_of
+            ]:
+                self._epilogue_of[tensor] = max(feeding, key=lambda each: each.serial)
 
-    def row_length(self, tensor: TensorDescription) -> Size | None:
+    def row_length(self, tensor: Value) -> Size | None:
         """The length of the rows, if the tensor follows from a reduction of them."""
-        op = self._epilogue_of.get(tensor.id)
+        op = self._epilogue_of.get(tensor)
         return reduced_count(op) if op is not None and op.name == "reduce" else None
 
     def reason_to_store(self, op: Operation, reads: Sequence[Read]) -> str | None:
         [tensor] = op.outputs
         kernels = {group for group, _ in reads}
-        if tensor.id in self._epilogue_of and len(kernels) > 1:
+        if tensor in self._epilogue_of and len(kernels) > 1:
             return f"{len(kernels)} kernels read its result"
         if len(reads) == 1 and self._joins_rows(tensor, reads[0]):
             return None
-        size, cone = estimate(tensor.spec.size), self._cone[tensor.id]
+        size, cone = estimate(tensor.spec.size), self._cone[tensor]
         if len(reads) > 1 and len(reads) * max(cone, 1) > _MAX_COPIED:
             return f"its result is read in {len(reads)} places, too many to compute it in each"
         if any(_feeds_matmul(read) for read in reads):
             if len(reads) == 1 and self._is_masked_copy(op):
                 return None
-            if (
-                len(reads) > 1
-                or _distinct_places(reads[0]) > size
-                or tensor.id in self._epilogue_of
-            ):
+            if len(reads) > 1 or _distinct_places(reads[0]) > size or tensor in self._epilogue_of:
                 return "a matmul reads each element of its result many times"
             return None
         evaluations = sum(map(_evaluations, reads))
@@ -114,22 +112,22 @@ class Costs:
         if not self._has_gpu_schedules or op.name != "matmul":
             return False
         is_square = min(map(estimate, op.outputs[0].shape[-2:])) >= _SQUARE
-        return is_square and op.inputs[0].id not in self._epilogue_of
+        return is_square and op.inputs[0] not in self._epilogue_of
 
-    def _is_hidden(self, tensor: TensorDescription) -> bool:
+    def _is_hidden(self, tensor: Value) -> bool:
         """Whether a GPU computes it as fast as it would load it, and so saves a launch."""
-        is_plain = tensor.id not in self._rearranged and tensor.id not in self._epilogue_of
-        return self._has_gpu_schedules and is_plain and self._cone[tensor.id] <= _HIDDEN_ON_GPUS
+        is_plain = tensor not in self._rearranged and tensor not in self._epilogue_of
+        return self._has_gpu_schedules and is_plain and self._cone[tensor] <= _HIDDEN_ON_GPUS
 
     def _is_masked_copy(self, op: Operation) -> bool:
         """A GPU pads with zeros as it copies a matmul's operand, but only by whole vectors."""
-        if not self._has_gpu_schedules or op.name != "pad" or op.inputs[1].id not in self._zeros:
+        if not self._has_gpu_schedules or op.name != "pad" or op.inputs[1] not in self._zeros:
             return False
         length = op.inputs[0].shape[-1]
         is_whole = sizes.exact_quotient(length, gpu_choice.CHUNK) is not None
         return is_whole and op.outputs[0].shape[-1] == length
 
-    def _joins_rows(self, tensor: TensorDescription, read: Read) -> bool:
+    def _joins_rows(self, tensor: Value, read: Read) -> bool:
         group, index = read
         length, order = self.row_length(tensor), None
         if length is not None:

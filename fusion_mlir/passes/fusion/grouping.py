@@ -11,11 +11,11 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.descriptions import Operation, TensorDescription
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Symbol
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.passes.fusion.costs import Costs
@@ -38,10 +38,10 @@ class _Sweep:
         self._updates_in_place = options.fuse and not options.portable
         self._costs = Costs(graph, options)
         self._resources = Resources(graph, options)
-        self._results = {tensor.id for _, tensor in graph.results}
+        self._results = {tensor for _, tensor in graph.results}
         self._groups: list[FusionGroup] = []
         # For each tensor, where it is read, and how long a chain hangs on each of those reads.
-        self._reads: dict[int, dict[Read, int]] = collections.defaultdict(dict)
+        self._reads: dict[Value, dict[Read, int]] = collections.defaultdict(dict)
 
     def run(self) -> list[FusionGroup]:
         for position, op in reversed(list(enumerate(self._graph.operations))):
@@ -52,7 +52,7 @@ class _Sweep:
         groups = [group for group in self._groups if group.merged_into is None]
         return sorted(groups, key=lambda group: group.position)
 
-    def _gather_readers(self, tensor: TensorDescription) -> dict[Read, int]:
+    def _gather_readers(self, tensor: Value) -> dict[Read, int]:
         """The reads of `tensor`, after merging siblings that pass over it in the same way."""
         by_index = collections.defaultdict(list)
         for group, index in self._current_reads(tensor):
@@ -65,9 +65,9 @@ class _Sweep:
                     later = earlier
         return self._current_reads(tensor)
 
-    def _current_reads(self, tensor: TensorDescription) -> dict[Read, int]:
+    def _current_reads(self, tensor: Value) -> dict[Read, int]:
         reads: dict[Read, int] = {}
-        for (group, index), depth in self._reads[tensor.id].items():
+        for (group, index), depth in self._reads[tensor].items():
             read = (group.find(), index)
             reads[read] = max(depth, reads.get(read, 0))
         return reads
@@ -96,7 +96,7 @@ class _Sweep:
 
     def _reason_to_store(self, op: Operation, reads: dict[Read, int]) -> str | None:
         [tensor] = op.outputs
-        if tensor.id in self._results:
+        if tensor in self._results:
             return "its result is an output"
         if not op.inputs and (self._fuse or not tensor.shape):
             return None
@@ -137,9 +137,7 @@ class _Sweep:
             first.adopt_rows(order)
         return read if first.can_store(order) else None
 
-    def _store(
-        self, group: FusionGroup, tensor: TensorDescription, order: Sequence[Symbol]
-    ) -> None:
+    def _store(self, group: FusionGroup, tensor: Value, order: Sequence[Symbol]) -> None:
         group.stores[tensor] = tuple(order)
         group.readers += [
             reader for reader, _ in self._current_reads(tensor) if reader is not group
@@ -149,7 +147,7 @@ class _Sweep:
         group, index = FusionGroup.around(position, op, reason, in_place)
         self._groups.append(group)
         for tensor in op.outputs:
-            if self._reads[tensor.id] or tensor.id in self._results:
+            if self._reads[tensor] or tensor in self._results:
                 self._store(group, tensor, _used_by(index, group.variables))
         self._add(position, op, (group, index), 0)
 
@@ -158,7 +156,7 @@ class _Sweep:
         group.members[position] = op
         self._resources.add(group, op)
         for operand, at in _operand_reads(position, op, group, index):
-            reads = self._reads[operand.id]
+            reads = self._reads[operand]
             reads[group, at] = max(depth + 1, reads.get((group, at), 0))
 
 
@@ -177,7 +175,7 @@ def _used_by(index: Index, variables: Iterable[Symbol]) -> list[Symbol]:
 
 def _operand_reads(
     position: int, op: Operation, group: FusionGroup, index: Index
-) -> Iterable[tuple[TensorDescription, Index]]:
+) -> Iterable[tuple[Value, Index]]:
     match op.name, PRIMITIVES[op.name].family:
         case "reduce", _:
             along = group.take_reduction(op, index)

@@ -8,10 +8,10 @@ from typing import TypeAlias
 import attrs
 
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.descriptions import Operation, TensorDescription
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import indices, nests
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.targets import Options
@@ -49,10 +49,10 @@ class FusionGroup:
     anchor: str | None = None
     members: dict[int, Operation] = attrs.Factory(dict)
     # Each stored tensor, and the variables along which it is laid out.
-    stores: dict[TensorDescription, tuple[Symbol, ...]] = attrs.Factory(dict)
+    stores: dict[Value, tuple[Symbol, ...]] = attrs.Factory(dict)
     readers: list[FusionGroup] = attrs.Factory(list)
-    # The ids of the tensors that it must be given, and the symbolic sizes that it uses.
-    needs: set[int] = attrs.Factory(set)
+    # The tensors that it must be given, and the symbolic sizes that it uses.
+    needs: set[Value] = attrs.Factory(set)
     symbols: set[Symbol] = attrs.Factory(set)
     collectives: int = 0
     merged_into: FusionGroup | None = None
@@ -179,11 +179,11 @@ class Resources:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._target = options.target
         self._may_be_portable = options.portable or options.target.kind != "cpu"
-        self._lengths: dict[int, Size] = {}
-        self._scalars = {op.outputs[0].id for op in graph.operations if op.name == "scalar"}
+        self._lengths: dict[Value, Size] = {}
+        self._scalars = {op.outputs[0] for op in graph.operations if op.name == "scalar"}
         # What a kernel that reads a tensor needs for it, given that views always fold in.
-        self._needs: dict[int, frozenset[int]] = {}
-        self._symbols: dict[int, frozenset[Symbol]] = {}
+        self._needs: dict[Value, frozenset[Value]] = {}
+        self._symbols: dict[Value, frozenset[Symbol]] = {}
         for _, tensor in (*graph.parameters, *graph.weights):
             self._define(tensor)
         for op in graph.operations:
@@ -191,25 +191,25 @@ class Resources:
                 self._define(tensor)
             if op.name in VIEWS or (not op.inputs and op.name != "scalar"):
                 needs, symbols = self._operands(op)
-                self._needs[op.outputs[0].id], self._symbols[op.outputs[0].id] = needs, symbols
+                self._needs[op.outputs[0]], self._symbols[op.outputs[0]] = needs, symbols
 
-    def _define(self, tensor: TensorDescription) -> None:
-        self._needs[tensor.id] = frozenset([tensor.id])
-        self._lengths[tensor.id] = tensor.spec.size
-        self._symbols[tensor.id] = sizes.symbols_of(*tensor.shape)
+    def _define(self, tensor: Value) -> None:
+        self._needs[tensor] = frozenset([tensor])
+        self._lengths[tensor] = tensor.spec.size
+        self._symbols[tensor] = sizes.symbols_of(*tensor.shape)
 
-    def _operands(self, op: Operation) -> tuple[frozenset[int], frozenset[Symbol]]:
-        needs = frozenset[int]().union(*(self._needs[tensor.id] for tensor in op.inputs))
-        return needs, op.attributes.symbols.union(*(self._symbols[t.id] for t in op.inputs))
+    def _operands(self, op: Operation) -> tuple[frozenset[Value], frozenset[Symbol]]:
+        needs = frozenset[Value]().union(*(self._needs[tensor] for tensor in op.inputs))
+        return needs, op.attributes.symbols.union(*(self._symbols[t] for t in op.inputs))
 
-    def _fit(self, needs: set[int], symbols: set[Symbol], written: int, operations: int) -> bool:
+    def _fit(self, needs: set[Value], symbols: set[Symbol], written: int, operations: int) -> bool:
         scalars = len(needs & self._scalars)
         buffers = len(needs) - scalars
         # Each buffer may come with an offset; a scalar or a size takes up to two words.
         words = buffers + 2 * (scalars + len(symbols))
         if self._may_be_portable and symbols:
             # IREE's own kernels are also given each buffer's symbolic length.
-            lengths = {self._lengths[id_] for id_ in needs}
+            lengths = {self._lengths[value] for value in needs}
             dynamic = sum(not isinstance(length, int) for length in lengths)
             words = max(words, 2 * (scalars + len(symbols) + dynamic) + _PORTABLE_WORDS)
         return (
@@ -224,13 +224,13 @@ class Resources:
 
     def admits(self, group: FusionGroup, op: Operation, *, stored: bool = False) -> bool:
         needs, symbols = self._operands(op)
-        after = (group.needs - {op.outputs[0].id}) | needs
+        after = (group.needs - {op.outputs[0]}) | needs
         written = self._written(group) + stored
         return self._fit(after, group.symbols | symbols, written, len(group.members))
 
     def add(self, group: FusionGroup, op: Operation) -> None:
         needs, symbols = self._operands(op)
-        group.needs.discard(op.outputs[0].id)
+        group.needs.discard(op.outputs[0])
         group.needs |= needs
         group.symbols |= symbols
 

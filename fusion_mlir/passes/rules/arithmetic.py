@@ -14,7 +14,7 @@ from fusion_mlir.ir import dtypes, exponents
 from fusion_mlir.ir.dtypes import FLOATS, INTEGERS, DType, Literal
 from fusion_mlir.ir.folding import fold
 from fusion_mlir.ir.primitives import COMMUTATIVE
-from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.passes.rules.rewriter import Rewriter, defined_by, literal_of
 
 # The right operand that changes nothing. Adding 0.0 would turn -0.0 into 0.0; adding -0.0 does not.
@@ -29,21 +29,21 @@ NEUTRAL: dict[str, Callable[[DType], Any]] = {
 }
 
 
-def fold_constants(rewriter: Rewriter, step: Step) -> Value | None:
+def fold_constants(rewriter: Rewriter, op: Operation) -> Value | None:
     """An exact operation on constants is a constant. Maths functions are left to the kernels."""
     operands = []
-    for value in step.inputs:
+    for value in op.inputs:
         if (literal := literal_of(value)) is None:
             return None
         operands.append(literal)
-    [result] = step.results
-    folded = fold(step.name, [literal.scalar for literal in operands], result.dtype, exact=True)
+    [result] = op.result_types
+    folded = fold(op.name, [literal.scalar for literal in operands], result.dtype, exact=True)
     return None if folded is None else rewriter.full(result.shape, folded[()], result.dtype)
 
 
-def fold_size(rewriter: Rewriter, step: Step) -> Value | None:
+def fold_size(rewriter: Rewriter, op: Operation) -> Value | None:
     """A size without symbols is a constant."""
-    size = step.attributes["value"]
+    size = op.attributes["value"]
     return rewriter.full((), size, dtypes.INT64) if isinstance(size, int) else None
 
 
@@ -52,37 +52,37 @@ def _neutral(name: str, dtype: DType) -> Literal:
     return Literal.of(NEUTRAL[name](dtype), dtype)
 
 
-def drop_neutral_operand(_: Rewriter, step: Step) -> Value | None:
+def drop_neutral_operand(_: Rewriter, op: Operation) -> Value | None:
     """`x * 1`, `x - 0`, `x + -0.0`, `x | 0`, `x << 0`, `max(x, -inf)` and the like are `x`."""
-    x, y = step.inputs
-    neutral = _neutral(step.name, x.dtype)
+    x, y = op.inputs
+    neutral = _neutral(op.name, x.dtype)
     if literal_of(y) == neutral:
         return x
-    return y if step.name in (*COMMUTATIVE, "max", "min") and literal_of(x) == neutral else None
+    return y if op.name in (*COMMUTATIVE, "max", "min") and literal_of(x) == neutral else None
 
 
-def absorb_into_zero(_: Rewriter, step: Step) -> Value | None:
+def absorb_into_zero(_: Rewriter, op: Operation) -> Value | None:
     """`x * 0` and `x & 0` are 0, except among floats."""
-    if step.results[0].dtype in FLOATS:
+    if op.result_types[0].dtype in FLOATS:
         return None
-    return next((x for x in step.inputs if literal_of(x) == Literal(x.dtype, 0)), None)
+    return next((x for x in op.inputs if literal_of(x) == Literal(x.dtype, 0)), None)
 
 
-def drop_repeated_operand(_: Rewriter, step: Step) -> Value | None:
+def drop_repeated_operand(_: Rewriter, op: Operation) -> Value | None:
     """`max(x, x)`, `min(x, x)`, `x & x` and `x | x` are `x`."""
-    x, y = step.inputs
+    x, y = op.inputs
     return x if x is y else None
 
 
-def cancel_involution(_: Rewriter, step: Step) -> Value | None:
+def cancel_involution(_: Rewriter, op: Operation) -> Value | None:
     """`-(-x)` and `~(~x)` are `x`."""
-    inner = defined_by(step.inputs[0], step.name)
+    inner = defined_by(op.inputs[0], op.name)
     return inner.inputs[0] if inner else None
 
 
-def decide_select(_: Rewriter, step: Step) -> Value | None:
+def decide_select(_: Rewriter, op: Operation) -> Value | None:
     """A select with a constant condition, or with equal branches, is one branch."""
-    condition, x, y = step.inputs
+    condition, x, y = op.inputs
     if (known := literal_of(condition)) is not None:
         return x if known.bits else y
     return x if x is y else None
@@ -92,9 +92,9 @@ def _convert(rewriter: Rewriter, name: str, x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else rewriter.make(name, x, dtype=dtype)
 
 
-def merge_casts(rewriter: Rewriter, step: Step) -> Value | None:
+def merge_casts(rewriter: Rewriter, op: Operation) -> Value | None:
     """A cast to the same dtype goes, and so does one that only widens before another cast."""
-    [x], dtype = step.inputs, step.results[0].dtype
+    [x], dtype = op.inputs, op.result_types[0].dtype
     if (inner := defined_by(x, "cast")) and _widens(inner.inputs[0].dtype, x.dtype):
         return _convert(rewriter, "cast", inner.inputs[0], dtype)
     return x if x.dtype == dtype else None
@@ -107,17 +107,17 @@ def _widens(old: DType, new: DType) -> bool:
     return old == dtypes.BOOL or (new in INTEGERS and np.can_cast(old, new))
 
 
-def merge_bitcasts(rewriter: Rewriter, step: Step) -> Value | None:
+def merge_bitcasts(rewriter: Rewriter, op: Operation) -> Value | None:
     """Only the last of several bitcasts counts."""
-    [x], dtype = step.inputs, step.results[0].dtype
+    [x], dtype = op.inputs, op.result_types[0].dtype
     if inner := defined_by(x, "bitcast"):
         return _convert(rewriter, "bitcast", inner.inputs[0], dtype)
     return x if x.dtype == dtype else None
 
 
-def multiply_by_reciprocal(rewriter: Rewriter, step: Step) -> Value | None:
+def multiply_by_reciprocal(rewriter: Rewriter, op: Operation) -> Value | None:
     """Dividing a float by a power of two is multiplying by its reciprocal, if both are normal."""
-    x, y = step.inputs
+    x, y = op.inputs
     if x.dtype not in FLOATS or (divisor := literal_of(y)) is None:
         return None
     magnitude, least = abs(divisor.number), float(ml_dtypes.finfo(x.dtype).smallest_normal)
@@ -126,9 +126,9 @@ def multiply_by_reciprocal(rewriter: Rewriter, step: Step) -> Value | None:
     return rewriter.make("mul", x, rewriter.full(x.shape, 1 / divisor.number, x.dtype))
 
 
-def expand_power(rewriter: Rewriter, step: Step) -> Value | None:
+def expand_power(rewriter: Rewriter, op: Operation) -> Value | None:
     """`pow` by a small whole or half literal is products, divisions and a square root."""
-    x, y = step.inputs
+    x, y = op.inputs
     if (literal := literal_of(y)) is None or not exponents.is_special(literal.number):
         return None
     if literal.number % 1:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.primitives import PRIMITIVES, Family, Kind
-from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.passes.rules import views
 from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, defined_by
 
@@ -41,24 +41,24 @@ class Layouts:
     def carried(self, rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
         """`x` permuted, such that what reads the result works on `x` itself."""
         result = permuted(rewriter, x, axes)
-        if step := defined_by(result, "permute"):
-            self._carried[result] = step.attributes["axes"]
+        if op := defined_by(result, "permute"):
+            self._carried[result] = op.attributes["axes"]
         return result
 
-    def rules_for(self, step: Step) -> Sequence[Rule]:
-        if step.name == "permute":
+    def rules_for(self, op: Operation) -> Sequence[Rule]:
+        if op.name == "permute":
             return _PERMUTE_RULES
-        if step.name == "reshape":
+        if op.name == "reshape":
             return (self._sink_through_squeeze,)
-        family = PRIMITIVES[step.name].family if step.name in PRIMITIVES else None
-        return (self._sink,) if step.name in _ALONG_AXES or family is Family.ELEMENTWISE else ()
+        family = PRIMITIVES[op.name].family if op.name in PRIMITIVES else None
+        return (self._sink,) if op.name in _ALONG_AXES or family is Family.ELEMENTWISE else ()
 
-    def _sink(self, rewriter: Rewriter, step: Step) -> Value | None:
-        orders = {self._carried.get(x) for x in step.inputs if not _is_repeated(x)}
+    def _sink(self, rewriter: Rewriter, op: Operation) -> Value | None:
+        orders = {self._carried.get(x) for x in op.inputs if not _is_repeated(x)}
         if len(orders) != 1 or (axes := orders.pop()) is None:
             return None
-        back, given = _inverse(axes), dict(step.attributes)
-        for name, kind in PRIMITIVES[step.name].attributes.items():
+        back, given = _inverse(axes), dict(op.attributes)
+        for name, kind in PRIMITIVES[op.name].attributes.items():
             if name == "axis":
                 given[name] = axes[given[name]]
             elif name == "axes":
@@ -68,13 +68,13 @@ class Layouts:
                 given[name] = tuple(sorted(moved))
             elif kind in (Kind.INTS, Kind.SIZES):
                 given[name] = tuple(given[name][axis] for axis in back)
-        inputs = [permuted(rewriter, x, back) if x.shape else x for x in step.inputs]
-        result = rewriter.make(step.name, *inputs, **given)
+        inputs = [permuted(rewriter, x, back) if x.shape else x for x in op.inputs]
+        result = rewriter.make(op.name, *inputs, **given)
         return self.carried(rewriter, result, (*axes, *range(len(axes), result.ndim)))
 
-    def _sink_through_squeeze(self, rewriter: Rewriter, step: Step) -> Value | None:
+    def _sink_through_squeeze(self, rewriter: Rewriter, op: Operation) -> Value | None:
         """For a reshape that only drops trailing axes of size 1, as after pooling."""
-        [x], shape = step.inputs, step.attributes["shape"]
+        [x], shape = op.inputs, op.attributes["shape"]
         axes, rank = self._carried.get(x), len(shape)
         if axes is None or x.shape[:rank] != shape or sizes.product(x.shape[rank:]) != 1:
             return None

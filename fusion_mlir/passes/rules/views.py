@@ -8,7 +8,7 @@ import attrs
 
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.sizes import Shape, Size, is_less, is_nonnegative
-from fusion_mlir.ir.values import Step, Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.passes.rules.rewriter import Rewriter, defined_by, splatted
 
 # How many updates a slice looks past. The bound keeps the pass linear in time.
@@ -17,85 +17,85 @@ _LOOK_BACK = 32
 
 def _repeated(value: Value) -> Value | None:
     """What `value` is a broadcast of. One that also respells a symbolic size does not count."""
-    if (step := defined_by(value, "broadcast")) is None:
+    if (op := defined_by(value, "broadcast")) is None:
         return None
-    [x] = step.inputs
+    [x] = op.inputs
     return (
         x if all(old in (1, new) for old, new in zip(x.shape, value.shape, strict=True)) else None
     )
 
 
-def compute_before_broadcast(rewriter: Rewriter, step: Step) -> Value | None:
+def compute_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """An element-wise operation on broadcasts is computed at the smaller shape, and broadcast."""
-    shape = step.results[0].shape
-    scalars = [scalar for x in step.inputs if (scalar := splatted(x)) is not None]
-    if shape and len(scalars) == len(step.inputs):
-        return rewriter.splat(rewriter.make(step.name, *scalars, **step.attributes), shape)
-    sources = [source for x in step.inputs if (source := _repeated(x)) is not None]
-    if len(sources) < len(step.inputs):
+    shape = op.result_types[0].shape
+    scalars = [scalar for x in op.inputs if (scalar := splatted(x)) is not None]
+    if shape and len(scalars) == len(op.inputs):
+        return rewriter.splat(rewriter.make(op.name, *scalars, **op.attributes), shape)
+    sources = [source for x in op.inputs if (source := _repeated(x)) is not None]
+    if len(sources) < len(op.inputs):
         return None
     small = tuple(1 if all(x.shape[n] == 1 for x in sources) else s for n, s in enumerate(shape))
     if small == shape:
         return None
     operands = (rewriter.broadcast(x, small) for x in sources)
-    return rewriter.broadcast(rewriter.make(step.name, *operands, **step.attributes), shape)
+    return rewriter.broadcast(rewriter.make(op.name, *operands, **op.attributes), shape)
 
 
-def drop_identity_view(_: Rewriter, step: Step) -> Value | None:
+def drop_identity_view(_: Rewriter, op: Operation) -> Value | None:
     """A view that leaves every element in its place goes."""
-    x = step.inputs[0]
-    if x.shape != step.results[0].shape:
+    x = op.inputs[0]
+    if x.shape != op.result_types[0].shape:
         return None
-    if step.name == "permute":
-        return x if step.attributes["axes"] == tuple(range(x.ndim)) else None
-    if step.name == "slice":
-        return x if all(r == _Range(0, r.count, 1) for r in _ranges(step, x.shape)) else None
+    if op.name == "permute":
+        return x if op.attributes["axes"] == tuple(range(x.ndim)) else None
+    if op.name == "slice":
+        return x if all(r == _Range(0, r.count, 1) for r in _ranges(op, x.shape)) else None
     return x
 
 
-def view_of_splat(rewriter: Rewriter, step: Step) -> Value | None:
+def view_of_splat(rewriter: Rewriter, op: Operation) -> Value | None:
     """Any view of one repeated number is that number, repeated to the view's shape."""
-    [x], shape = step.inputs, step.results[0].shape
+    [x], shape = op.inputs, op.result_types[0].shape
     if (scalar := splatted(x)) is None:
         return None
     ones = (1,) * len(shape)
-    if (step.name, x.shape, shape) == ("reshape", (), ones):
+    if (op.name, x.shape, shape) == ("reshape", (), ones):
         return None
-    if (step.name, x.shape) == ("broadcast", ones):
+    if (op.name, x.shape) == ("broadcast", ones):
         return None
     return rewriter.splat(scalar, shape)
 
 
-def merge_reshapes(rewriter: Rewriter, step: Step) -> Value | None:
+def merge_reshapes(rewriter: Rewriter, op: Operation) -> Value | None:
     """Only the last of several reshapes counts."""
-    inner = defined_by(step.inputs[0], "reshape")
-    return rewriter.reshape(inner.inputs[0], step.results[0].shape) if inner else None
+    inner = defined_by(op.inputs[0], "reshape")
+    return rewriter.reshape(inner.inputs[0], op.result_types[0].shape) if inner else None
 
 
-def merge_permutes(rewriter: Rewriter, step: Step) -> Value | None:
+def merge_permutes(rewriter: Rewriter, op: Operation) -> Value | None:
     """Two permutations are one."""
-    if (inner := defined_by(step.inputs[0], "permute")) is None:
+    if (inner := defined_by(op.inputs[0], "permute")) is None:
         return None
-    axes = tuple(inner.attributes["axes"][axis] for axis in step.attributes["axes"])
+    axes = tuple(inner.attributes["axes"][axis] for axis in op.attributes["axes"])
     return rewriter.make("permute", inner.inputs[0], axes=axes)
 
 
-def merge_broadcasts(rewriter: Rewriter, step: Step) -> Value | None:
+def merge_broadcasts(rewriter: Rewriter, op: Operation) -> Value | None:
     """Only the last of several broadcasts counts."""
-    source = _repeated(step.inputs[0])
-    return None if source is None else rewriter.broadcast(source, step.results[0].shape)
+    source = _repeated(op.inputs[0])
+    return None if source is None else rewriter.broadcast(source, op.result_types[0].shape)
 
 
-def permute_to_reshape(rewriter: Rewriter, step: Step) -> Value | None:
+def permute_to_reshape(rewriter: Rewriter, op: Operation) -> Value | None:
     """A permutation that moves only axes of size 1 is a reshape."""
-    [x] = step.inputs
-    moved = [axis for axis in step.attributes["axes"] if x.shape[axis] != 1]
-    return rewriter.reshape(x, step.results[0].shape) if moved == sorted(moved) else None
+    [x] = op.inputs
+    moved = [axis for axis in op.attributes["axes"] if x.shape[axis] != 1]
+    return rewriter.reshape(x, op.result_types[0].shape) if moved == sorted(moved) else None
 
 
-def reshape_before_broadcast(rewriter: Rewriter, step: Step) -> Value | None:
+def reshape_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """A reshape that only adds or drops axes of size 1 moves before a broadcast."""
-    [x], shape = step.inputs, step.results[0].shape
+    [x], shape = op.inputs, op.result_types[0].shape
     if (source := _repeated(x)) is None:
         return None
     if [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
@@ -105,12 +105,12 @@ def reshape_before_broadcast(rewriter: Rewriter, step: Step) -> Value | None:
     return rewriter.broadcast(rewriter.reshape(source, small), shape)
 
 
-def permute_before_broadcast(rewriter: Rewriter, step: Step) -> Value | None:
+def permute_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """A permutation moves before a broadcast."""
-    if (source := _repeated(step.inputs[0])) is None:
+    if (source := _repeated(op.inputs[0])) is None:
         return None
-    permuted = rewriter.make("permute", source, **step.attributes)
-    return rewriter.broadcast(permuted, step.results[0].shape)
+    permuted = rewriter.make("permute", source, **op.attributes)
+    return rewriter.broadcast(permuted, op.result_types[0].shape)
 
 
 @attrs.frozen
@@ -140,8 +140,8 @@ class _Range:
         return _Range(self.start - other.start, self.count, self.step)
 
 
-def _ranges(step: Step, counts: Shape) -> list[_Range]:
-    axes = zip(step.attributes["starts"], counts, step.attributes["steps"], strict=True)
+def _ranges(op: Operation, counts: Shape) -> list[_Range]:
+    axes = zip(op.attributes["starts"], counts, op.attributes["steps"], strict=True)
     return [_Range(start, count, 1 if count == 1 else stride) for start, count, stride in axes]
 
 
@@ -167,29 +167,29 @@ def _disjoint(read: Sequence[_Range], place: Sequence[_Range]) -> bool:
     return any(a.misses(b) for a, b in zip(read, place, strict=True))
 
 
-def merge_slices(rewriter: Rewriter, step: Step) -> Value | None:
+def merge_slices(rewriter: Rewriter, op: Operation) -> Value | None:
     """Two slices are one."""
-    [x] = step.inputs
+    [x] = op.inputs
     if (inner := defined_by(x, "slice")) is None:
         return None
-    pairs = zip(_ranges(inner, x.shape), _ranges(step, step.results[0].shape), strict=True)
+    pairs = zip(_ranges(inner, x.shape), _ranges(op, op.result_types[0].shape), strict=True)
     merged = [_Range(a.start + b.start * a.step, b.count, a.step * b.step) for a, b in pairs]
     return _slice(rewriter, inner.inputs[0], merged)
 
 
-def slice_before_broadcast(rewriter: Rewriter, step: Step) -> Value | None:
+def slice_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """A slice moves before a broadcast, where it leaves the repeated axes alone."""
-    if (source := _repeated(step.inputs[0])) is None:
+    if (source := _repeated(op.inputs[0])) is None:
         return None
-    shape = step.results[0].shape
-    pairs = zip(source.shape, _ranges(step, shape), strict=True)
+    shape = op.result_types[0].shape
+    pairs = zip(source.shape, _ranges(op, shape), strict=True)
     read = [_Range(0, 1, 1) if size == 1 else along for size, along in pairs]
     return rewriter.broadcast(_slice(rewriter, source, read), shape)
 
 
-def slice_of_update(rewriter: Rewriter, step: Step) -> Value | None:
+def slice_of_update(rewriter: Rewriter, op: Operation) -> Value | None:
     """A slice that lies within an update reads the update; one that misses it looks past it."""
-    [x], read = step.inputs, _ranges(step, step.results[0].shape)
+    [x], read = op.inputs, _ranges(op, op.result_types[0].shape)
     for _ in range(_LOOK_BACK):
         if (write := defined_by(x, "update_slice")) is None:
             break
@@ -202,14 +202,14 @@ def slice_of_update(rewriter: Rewriter, step: Step) -> Value | None:
         x = original
     else:
         return None
-    return None if x is step.inputs[0] else _slice(rewriter, x, read)
+    return None if x is op.inputs[0] else _slice(rewriter, x, read)
 
 
-def slice_of_concat(rewriter: Rewriter, step: Step) -> Value | None:
+def slice_of_concat(rewriter: Rewriter, op: Operation) -> Value | None:
     """A slice that lies within one side of a concatenation reads that side."""
-    if (joined := defined_by(step.inputs[0], "concat")) is None:
+    if (joined := defined_by(op.inputs[0], "concat")) is None:
         return None
-    axis, read = joined.attributes["axis"], _ranges(step, step.results[0].shape)
+    axis, read = joined.attributes["axis"], _ranges(op, op.result_types[0].shape)
     first, second = joined.inputs
     for side, offset in ((first, 0), (second, first.shape[axis])):
         if inside := read[axis].within(_Range(offset, side.shape[axis], 1)):
@@ -217,29 +217,29 @@ def slice_of_concat(rewriter: Rewriter, step: Step) -> Value | None:
     return None
 
 
-def slice_of_pad(rewriter: Rewriter, step: Step) -> Value | None:
+def slice_of_pad(rewriter: Rewriter, op: Operation) -> Value | None:
     """A slice that lies within what was padded reads that; one that misses it is the fill."""
-    if (padded := defined_by(step.inputs[0], "pad")) is None:
+    if (padded := defined_by(op.inputs[0], "pad")) is None:
         return None
-    (x, fill), shape = padded.inputs, step.results[0].shape
+    (x, fill), shape = padded.inputs, op.result_types[0].shape
     axes = zip(padded.attributes["low"], x.shape, padded.attributes["interior"], strict=True)
     place = [_Range(low, size, gap + 1) for low, size, gap in axes]
-    if _disjoint(read := _ranges(step, shape), place):
+    if _disjoint(read := _ranges(op, shape), place):
         return rewriter.splat(fill, shape)
     return _slice_part(rewriter, read, x, place)
 
 
-def drop_overwritten(_: Rewriter, step: Step) -> Value | None:
+def drop_overwritten(_: Rewriter, op: Operation) -> Value | None:
     """An update of every element, in order, is the update."""
-    x, update = step.inputs
+    x, update = op.inputs
     whole = [_Range(0, size, 1) for size in x.shape]
-    return update if _ranges(step, update.shape) == whole else None
+    return update if _ranges(op, update.shape) == whole else None
 
 
-def reduce_one_element(rewriter: Rewriter, step: Step) -> Value | None:
+def reduce_one_element(rewriter: Rewriter, op: Operation) -> Value | None:
     """A reduction over axes of size 1 is its operand, or position 0."""
-    [x], kind = step.inputs, step.attributes["kind"]
-    if x.shape != step.results[0].shape:
+    [x], kind = op.inputs, op.attributes["kind"]
+    if x.shape != op.result_types[0].shape:
         return None
     if kind.startswith("arg"):
         return rewriter.full(x.shape, 0, dtypes.INT64)
@@ -247,10 +247,10 @@ def reduce_one_element(rewriter: Rewriter, step: Step) -> Value | None:
     return rewriter.make("add", x, rewriter.full(x.shape, 0, x.dtype)) if kind == "sum" else x
 
 
-def extremum_of_broadcast(rewriter: Rewriter, step: Step) -> Value | None:
+def extremum_of_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """The largest or smallest element of a broadcast is that of what it repeats."""
-    source = _repeated(step.inputs[0])
-    if source is None or step.attributes["kind"] not in ("max", "min"):
+    source = _repeated(op.inputs[0])
+    if source is None or op.attributes["kind"] not in ("max", "min"):
         return None
-    reduced = rewriter.make("reduce", source, **step.attributes)
-    return rewriter.broadcast(reduced, step.results[0].shape)
+    reduced = rewriter.make("reduce", source, **op.attributes)
+    return rewriter.broadcast(reduced, op.result_types[0].shape)

@@ -1,102 +1,34 @@
-"""The graph file: versioned JSON that round-trips exactly. docs/ir.md describes it."""
+"""Reads and verifies the graph file. docs/ir.md describes it."""
 
 from __future__ import annotations
 
 import base64
-import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import FormatError, FusionError
-from fusion_mlir.files import PathLike, replacing
 from fusion_mlir.ir import dtypes, pytree
-from fusion_mlir.ir.descriptions import Attributes, Operation, TensorDescription
+from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import DType, Literal
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.graph_writer import FORMAT, VERSION
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import PRIMITIVES, Kind
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.ir.verifier import check_names, check_operations
-
-FORMAT = "fusion-mlir graph"
-VERSION = 1
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
 
 T = TypeVar("T")
-
-
-def save_graph(graph: Graph, path: PathLike) -> None:
-    """Writes the graph with its weights, one operation to a line."""
-    with replacing(path) as file:
-        file.writelines(line.encode() for line in _lines(to_document(graph)))
-
-
-def _lines(document: Mapping[str, Any]) -> Iterator[str]:
-    for position, (key, value) in enumerate(document.items()):
-        yield f'{"," if position else "{"}\n "{key}": '
-        if isinstance(value, list) and value:
-            for n, item in enumerate(value):
-                yield f"{',' if n else '['}\n  {json.dumps(item)}"
-            yield "\n ]"
-        else:
-            yield json.dumps(value)
-    yield "\n}\n"
-
-
-def to_document(graph: Graph, *, weights: bool = True) -> dict[str, Any]:
-    """The graph as JSON data. With `weights=False` it gives their types, and not their data."""
-    origins: dict[Location, int] = {}
-    operations = [
-        {
-            "name": op.name,
-            "inputs": [tensor.id for tensor in op.inputs],
-            "outputs": [_write_tensor(tensor) for tensor in op.outputs],
-            "attributes": {name: _write(value) for name, value in op.attributes.items()},
-            "origin": origins.setdefault(op.location, len(origins)),
-        }
-        for op in graph.operations
-    ]
-    stored = [{"name": name, **_write_tensor(tensor)} for name, tensor in graph.weights]
-    for entry in stored if weights else ():
-        array = np.asarray(graph.constants[entry["name"]], order="C")
-        entry["data"] = base64.b64encode(array.tobytes()).decode()
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "inputs": [{"name": name, **_write_tensor(tensor)} for name, tensor in graph.parameters],
-        "outputs": [{"name": name, "id": tensor.id} for name, tensor in graph.results],
-        "structure": graph.structure,
-        "assumed": [_write((g.left, g.relation, g.right)) for g in graph.assumed],
-        "operations": operations,
-        "origins": [[location.operation, location.file, location.line] for location in origins],
-        "weights": stored,
-    }
-
-
-def _write_tensor(tensor: TensorDescription) -> dict[str, Any]:
-    return {"id": tensor.id, "shape": _write(tensor.shape), "dtype": tensor.dtype.name}
-
-
-def _write(value: Any) -> Any:
-    match value:
-        case tuple():
-            return [_write(item) for item in value]
-        case Expr() | np.dtype():
-            return str(value)
-        case Literal(dtype=dtype, bits=bits, number=number):
-            # As text, since JSON has no infinity, and many tools round 64-bit integers.
-            text = hex(bits) if number != number else repr(number)
-            return {"dtype": dtype.name, "value": text}
-    return value
 
 
 def is_graph_document(document: object) -> bool:
@@ -105,17 +37,17 @@ def is_graph_document(document: object) -> bool:
 
 def from_document(document: Any, path: str) -> Graph:
     """The checked graph that `to_document` gave. A weight without data is not in `constants`."""
-    reader = _Reader()
+    reader = _DocumentReader()
     try:
         return reader.graph(document)
     except FusionError as error:
         raise FormatError(f"{path}: {reader.place}{error}") from None
 
 
-class _Reader:
+class _DocumentReader:
     def __init__(self) -> None:
         self.place = ""
-        self._tensors: dict[int, TensorDescription] = {}
+        self._tensors: dict[int, Value] = {}
 
     def graph(self, document: Any) -> Graph:
         if not is_graph_document(document):
@@ -158,14 +90,14 @@ class _Reader:
             yield entry
         self.place = ""
 
-    def _define(self, entry: Any) -> TensorDescription:
+    def _define(self, entry: Any, value: Value | None = None) -> Value:
         if (number := _field(entry, "id", int)) in self._tensors:
             raise FormatError(f"tensor {number} is defined twice")
-        shape = [_read_size(size) for size in _field(entry, "shape", list)]
-        spec = TensorSpec(shape, _read_dtype(entry.get("dtype")))
-        return self._tensors.setdefault(number, TensorDescription(number, spec))
+        return self._tensors.setdefault(
+            number, Value(_read_spec(entry)) if value is None else value
+        )
 
-    def _use(self, number: object) -> TensorDescription:
+    def _use(self, number: object) -> Value:
         if type(number) is not int or number not in self._tensors:
             raise FormatError(f"tensor {number!r:.40} is used before it is defined")
         return self._tensors[number]
@@ -179,8 +111,12 @@ class _Reader:
         if not 0 <= (location := _field(entry, "origin", int)) < len(origins):
             raise FormatError(f"there is no origin {location}")
         inputs = tuple(map(self._use, _field(entry, "inputs", list)))
-        outputs = tuple(map(self._define, _field(entry, "outputs", list)))
-        return Operation(name, inputs, outputs, Attributes(attributes), origins[location])
+        outputs = _field(entry, "outputs", list)
+        types = tuple(map(_read_spec, outputs))
+        op = Operation(name, inputs, types, Attributes(attributes), origins[location])
+        for output, value in zip(outputs, op.outputs, strict=True):
+            self._define(output, value)
+        return op
 
 
 def _field(entry: Any, key: str, kind: type[T]) -> T:
@@ -189,6 +125,11 @@ def _field(entry: Any, key: str, kind: type[T]) -> T:
     if type(value := entry[key]) is not kind:
         raise FormatError(f"{key!r} must be {_JSON_NAMES[kind]}, not {value!r:.40}")
     return value
+
+
+def _read_spec(entry: Any) -> TensorSpec:
+    shape = [_read_size(size) for size in _field(entry, "shape", list)]
+    return TensorSpec(shape, _read_dtype(entry.get("dtype")))
 
 
 def _name(entry: Any) -> str:
