@@ -5,6 +5,7 @@ import pytest
 import fusion_mlir as fm
 from tests.arrays import harness
 from tests.arrays.cases import CLOSE, EXACT, FIXED_SIZES, LAYOUTS, MISTAKES
+from tests.tiers import thorough
 
 FAMILIES = {**EXACT, **CLOSE}
 CASES = [(family, case) for family, cases in FAMILIES.items() for case in cases]
@@ -34,11 +35,8 @@ def test_functions_that_need_fixed_sizes(case):
         harness.record([case], sizes="symbolic")
 
 
-def default_or_thorough(family):
-    return pytest.param(family, marks=() if family == "writes" else pytest.mark.thorough)
-
-
-@pytest.mark.parametrize("family", [*map(default_or_thorough, FAMILIES)])
+@thorough
+@pytest.mark.parametrize("family", FAMILIES)
 def test_compiled(family):
     harness.check(FAMILIES[family], harness.compiled, **tolerance(family))
 

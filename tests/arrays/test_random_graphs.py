@@ -9,6 +9,7 @@ from fusion_mlir.errors import ShapeError
 from fusion_mlir.ir.graph import collect
 from tests.arrays import harness
 from tests.arrays.programs import Program
+from tests.tiers import thorough, tiered
 
 MODES = {"fused": {}, "unfused": {"fuse": False}, "portable": {"portable": True}}
 
@@ -60,22 +61,21 @@ def test_the_recording_means_what_numpy_does(program, sizes):
     compare(program, harness.interpreted(recorded(program, sizes), program.inputs), "interpreted")
 
 
+@thorough
 @examples(1)
 @hypothesis.given(programs(8))
 def test_a_graph(program):
     check(program, "static")
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("sizes", ["static", "examples"])
+@pytest.mark.parametrize("sizes", tiered(thorough=["examples"], exhaustive=["static"]))
 @examples(2)
 @hypothesis.given(program=programs(14))
 def test_more_graphs(program, sizes):
     check(program, sizes)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("sizes", ["static", "examples"])
+@pytest.mark.parametrize("sizes", tiered(thorough=["static"], exhaustive=["examples"]))
 @examples(1)
 @hypothesis.given(program=programs(8, large=True))
 def test_a_million_elements(program, sizes):

@@ -11,6 +11,7 @@ import fusion_mlir as fm
 from fusion_mlir.frontends.numpy import UFUNCS
 from fusion_mlir.ir import dtypes
 from tests.arrays import harness
+from tests.tiers import tiered
 
 ELEMENTWISE = {
     ufunc.__name__: ufunc
@@ -79,17 +80,26 @@ def check(dtype, run):
         harness.check(cases, run, data, ulps=ulps, floor=floor)
 
 
-@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+@pytest.mark.parametrize(
+    "dtype", tiered([dtypes.BOOL, dtypes.INT8, dtypes.FLOAT32], dtypes.ALL), ids=str
+)
 def test_the_recording_means_what_numpy_does(dtype):
     check(dtype, harness.interpreted)
 
 
 @pytest.mark.parametrize(
     "dtype",
-    [
-        pytest.param(d, marks=() if d == dtypes.FLOAT32 else pytest.mark.thorough)
-        for d in dtypes.ALL
-    ],
+    tiered(
+        thorough=[
+            dtypes.BOOL,
+            dtypes.INT8,
+            dtypes.UINT64,
+            dtypes.FLOAT16,
+            dtypes.FLOAT32,
+            dtypes.FLOAT64,
+        ],
+        exhaustive=dtypes.ALL,
+    ),
     ids=str,
 )
 def test_compiled(dtype):

@@ -11,8 +11,8 @@ from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.values import constant, elementwise, record
 from fusion_mlir.targets import Options
 from tests.codegen.graphs import assert_exact, compiled, device_or_skip, graph_of, whole_numbers
+from tests.tiers import thorough, tiered
 
-thorough = pytest.mark.thorough
 on_both = pytest.mark.parametrize("device", ["cpu", "vulkan"])
 
 
@@ -77,13 +77,13 @@ def family_graph(families, shape, dtype):
     return graph_of(results, (shape, dtype), (shape, dtype), (shape, "int64"))
 
 
-def cases(default, rest):
-    return [*default, *(pytest.param(*case, marks=thorough) for case in rest)]
-
-
 @pytest.mark.parametrize(
     ("family", "device"),
-    cases([(f, "cpu") for f in FAMILIES], [(f, "vulkan") for f in FAMILIES]),
+    tiered(
+        [(maps, "cpu"), (reductions, "cpu")],
+        [(family, "cpu") for family in FAMILIES],
+        [(family, "vulkan") for family in FAMILIES],
+    ),
 )
 def test_static_sizes(family, device):
     graph = family_graph([family], (13, 160), "float32")
@@ -92,9 +92,9 @@ def test_static_sizes(family, device):
 
 @pytest.mark.parametrize(
     ("family", "device"),
-    cases(
-        [(maps, "vulkan"), (reductions, "vulkan"), (winners, "cpu"), (scans, "cpu")],
-        [(reductions, "cpu"), (indexing, "cpu"), *((f, "vulkan") for f in FAMILIES[2:])],
+    tiered(
+        thorough=[(family, "vulkan") for family in FAMILIES] + [(winners, "cpu"), (scans, "cpu")],
+        exhaustive=[(reductions, "cpu"), (indexing, "cpu")],
     ),
 )
 def test_symbolic_sizes(family, device):
@@ -109,25 +109,29 @@ def test_symbolic_sizes(family, device):
         assert_exact(graph, run, *arguments(shape, "float32"))
 
 
-@thorough
 @pytest.mark.parametrize(
     ("dtype", "device"),
-    [("int8", "vulkan"), ("uint64", "cpu"), ("float16", "cpu"), ("bfloat16", "vulkan")],
+    tiered(
+        thorough=[("float16", "cpu")],
+        exhaustive=[("int8", "vulkan"), ("uint64", "cpu"), ("bfloat16", "vulkan")],
+    ),
 )
 def test_other_dtypes(dtype, device):
     graph = family_graph(FAMILIES, (3, 6), dtypes.as_dtype(dtype))
     assert_exact(graph, portable(graph, device), *arguments((3, 6), dtype))
 
 
-@thorough
 @pytest.mark.parametrize(
-    ("shape", "device"), [((1, 1), "cpu"), ((1, 9), "vulkan"), ((0, 4), "vulkan")], ids=str
+    ("shape", "device"),
+    tiered(thorough=[((1, 1), "cpu"), ((0, 4), "vulkan")], exhaustive=[((1, 9), "vulkan")]),
+    ids=str,
 )
 def test_degenerate_static_sizes(shape, device):
     graph = family_graph(FAMILIES, shape, "int32")
     assert_exact(graph, portable(graph, device), *arguments(shape, "int32"))
 
 
+@thorough
 @on_both
 def test_extrema_with_nans_and_ties(device):
     def extrema(x, long):
@@ -148,9 +152,7 @@ def test_extrema_with_nans_and_ties(device):
 
 
 @on_both
-@pytest.mark.parametrize(
-    "length", [10_000_000, *(pytest.param(n, marks=thorough) for n in (10_000_019, "n"))]
-)
+@pytest.mark.parametrize("length", tiered(thorough=[10_000_000, "n"], exhaustive=[10_000_019]))
 def test_long_sums_are_accurate(length, device):
     graph = graph_of(lambda x: [build.reduce(x, [0], "sum")], ((length,), "float32"))
     x = np.full(10_000_000 if length == "n" else length, 0.1, np.float32)
@@ -172,6 +174,7 @@ def test_many_updates_of_one_place_and_long_contractions(device):
     assert_exact(graph, portable(graph, device), *arrays)
 
 
+@thorough
 @on_both
 def test_running_products_do_not_overflow_where_numpy_does_not(device):
     x = np.stack([np.arange(600), np.tile([2.0**-100, 2.0**100, 2.0**100, 2.0**-100], 150)])
@@ -199,6 +202,7 @@ def test_a_row_too_long_to_sort_is_refused():
         lowered(graph, Options(targets.CUDA, portable=True))
 
 
+@thorough
 @on_both
 def test_scalars_and_addresses_that_only_look_contiguous(device):
     def results(x):
@@ -241,9 +245,8 @@ def structured_graph(dtype):
     return graph_of(results, *specs), [whole_numbers(*s, n) for n, s in enumerate(specs)]
 
 
-@thorough
 @pytest.mark.parametrize("device", ["cpu", "vulkan", "cuda"])
-@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("dtype", tiered(thorough=["float32"], exhaustive=["int64"]))
 def test_dense_reductions(dtype, device):
     graph, arrays = structured_graph(dtype)
     if device == "cuda":
@@ -286,11 +289,10 @@ def every_primitive(x, y, i):
 
 @pytest.mark.parametrize(
     ("target", "shape"),
-    [
-        ("cuda-sm_80", (24, 160)),
-        pytest.param("cuda-sm_80", ("rows", "columns"), marks=thorough),
-        pytest.param("vulkan", (24, 160), marks=thorough),
-    ],
+    tiered(
+        thorough=[("cuda-sm_80", (24, 160))],
+        exhaustive=[("cuda-sm_80", ("rows", "columns")), ("vulkan", (24, 160))],
+    ),
     ids=str,
 )
 def test_every_primitive_compiles(target, shape):

@@ -18,6 +18,7 @@ from fusion_mlir.compiler.driver import build_program
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.executables import Executable
 from fusion_mlir.targets import Options
+from tests.tiers import exhaustive, thorough, tiered
 
 HOST = targets.host_cpu()
 # AVX-512's and NEON's widths and tiles, in instructions that this processor has.
@@ -181,15 +182,10 @@ def check(function, bound, arrays):
                 np.testing.assert_array_equal(result, wanted, strict=True)
 
 
-def thorough(*values, name):
-    return pytest.param(*values, id=name, marks=pytest.mark.thorough)
-
-
-each_program = pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
-
-
-@each_program
-@pytest.mark.parametrize("target", [pytest.param(HOST, id="host"), thorough(WIDE, name="wide")])
+@pytest.mark.parametrize("function", tiered([reductions], PROGRAMS))
+@pytest.mark.parametrize(
+    "target", [pytest.param(HOST, id="host"), pytest.param(WIDE, id="wide", marks=exhaustive)]
+)
 def test_symbolic_sizes(function, target):
     shapes, cases = PROGRAMS[function]
     graph = fm.record(function, *(fm.TensorSpec(tuple(shape), "float32") for shape in shapes))
@@ -199,16 +195,22 @@ def test_symbolic_sizes(function, target):
 
 
 def static_cases():
+    def case(function, sizes, target, dtype, marks):
+        name = f"{function.__name__}-{sizes}"
+        return pytest.param(function, sizes, target, dtype, id=name, marks=marks)
+
     others = [(WIDE, np.float32), (NARROW, np.float64), (HOST, np.float32), (HOST, np.float64)]
     if targets.runs_here(targets.X86_64):
         others += [(targets.X86_64, np.float32)]
     if targets.runs_here(targets.AVX2):
         others[2] = (targets.AVX2, np.float32)
     for offset, (function, (_, [first, *rest])) in enumerate(PROGRAMS.items()):
-        yield pytest.param(function, first, HOST, np.float32, id=f"{function.__name__}-{first}")
+        # `reshaped_products` is the quick check of the contraction schedule.
+        yield case(function, first, HOST, np.float32, thorough if function is contractions else ())
+        in_ci = rest[-1], rest[offset % len(rest)]
         for number, sizes in enumerate(rest, offset):
             target, dtype = others[number % len(others)]
-            yield thorough(function, sizes, target, dtype, name=f"{function.__name__}-{sizes}")
+            yield case(function, sizes, target, dtype, thorough if sizes in in_ci else exhaustive)
 
 
 @pytest.mark.parametrize(("function", "sizes", "target", "dtype"), list(static_cases()))
@@ -217,8 +219,11 @@ def test_static_sizes(function, sizes, target, dtype):
     check(function, compiled(fm.record(function, *arrays), target), arrays)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("target", [targets.AVX512, targets.NEON], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "target",
+    tiered(thorough=[targets.NEON], exhaustive=[targets.AVX512]),
+    ids=lambda target: target.name,
+)
 def test_every_schedule_compiles_for_other_processors(target):
     def everything(*arrays):
         left = iter(arrays)
@@ -231,7 +236,9 @@ def test_every_schedule_compiles_for_other_processors(target):
     assert build_program(graph, Options(target)).code
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.float16])
+@pytest.mark.parametrize(
+    "dtype", tiered(thorough=[np.int8, np.int64, np.float16], exhaustive=[np.int32])
+)
 def test_matmul_in_other_dtypes_with_packed_weights(dtype):
     x, weight = whole_numbers((13, 70), dtype, 0), whole_numbers((45, 70), dtype, 1)
     held = fm.asarray(weight)
@@ -240,7 +247,7 @@ def test_matmul_in_other_dtypes_with_packed_weights(dtype):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
-@pytest.mark.thorough
+@thorough
 @pytest.mark.parametrize("rows", [49, 101, "rows"])
 def test_few_rows_meet_large_packed_weights(rows):
     weight = whole_numbers((1100, 301), np.float32, 1)
@@ -254,6 +261,7 @@ def test_few_rows_meet_large_packed_weights(rows):
         np.testing.assert_array_equal(result, x @ weight + 1, strict=True)
 
 
+@thorough
 @pytest.mark.parametrize(("shape", "stride"), [((2, 35, 9, 7), 1), ((1, 6, 11, 40), 2)])
 def test_depthwise_convolutions_in_either_layout(shape, stride):
     channels = shape[1]
@@ -288,6 +296,7 @@ def test_long_sums_lose_no_precision():
         np.testing.assert_allclose(result, wanted, rtol=1e-6)
 
 
+@thorough
 def test_sums_overflow_and_extrema_find_the_first_nan_or_tie():
     x = np.zeros((4, 100_003), np.float32)
     x[0, [70_000, 99_999]] = np.nan

@@ -8,9 +8,9 @@ from fusion_mlir import targets
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.runtime.devices import get_device
 from tests.codegen.graphs import assert_exact, awkward_numbers, compiled, device_or_skip, graph_of
+from tests.tiers import thorough, tiered
 
 HOST = targets.host_cpu()
-thorough = pytest.mark.thorough
 
 
 def check(graph, run, *arrays):
@@ -26,7 +26,7 @@ def both_ways(x):
 
 @pytest.mark.parametrize(
     ("dtype", "descending"),
-    [("float32", False), ("int64", True), pytest.param("float64", False, marks=thorough)],
+    tiered(thorough=[("float32", False), ("int64", True)], exhaustive=[("float64", False)]),
 )
 def test_rows_of_any_length(dtype, descending):
     graph = graph_of(lambda x: build.sort(x, 1, descending=descending), (("rows", "n"), dtype))
@@ -41,13 +41,17 @@ def test_rows_of_any_length(dtype, descending):
 
 @pytest.mark.parametrize(
     "dtype",
-    [pytest.param(d, id=d.name, marks=() if d.itemsize == 2 else thorough) for d in dtypes.ALL],
+    tiered(
+        [dtypes.FLOAT16], [dtypes.BOOL, dtypes.INT16, dtypes.UINT16, dtypes.BFLOAT16], dtypes.ALL
+    ),
+    ids=str,
 )
 def test_every_dtype_along_either_axis(dtype):
     graph = graph_of(both_ways, ((7, 203), dtype))
     check(graph, compiled(graph, get_device("cpu")), awkward_numbers((7, 203), dtype))
 
 
+@thorough
 def test_values_alone_and_indices_alone():
     def alone(*inputs):
         *integers, floats = inputs
@@ -60,11 +64,13 @@ def test_values_alone_and_indices_alone():
     check(graph, compiled(graph, get_device("cpu")), *(awkward_numbers(*spec) for spec in specs))
 
 
+@thorough
 def test_padding_is_never_used_as_a_position():
     graph = graph_of(lambda x: build.sort(x > 5, 0)[:1], ((6, 84), "int64"))
     check(graph, compiled(graph, get_device("cpu")), np.arange(504).reshape(6, 84))
 
 
+@thorough
 def test_fused_prologue_and_top_k():
     def top_five(x, rows):
         scores = build.take(x, rows, 0).permute([1, 0]) * 3 - 1
@@ -78,9 +84,10 @@ def test_fused_prologue_and_top_k():
         check(graph, compiled(graph, get_device("cpu"), portable=portable), *arrays)
 
 
-@thorough
-@pytest.mark.parametrize("vector_bytes", [16, 64])
-@pytest.mark.parametrize("dtype", ["uint8", "float64"])
+@pytest.mark.parametrize(
+    ("vector_bytes", "dtype"),
+    tiered(thorough=[(16, "float64")], exhaustive=[(16, "uint8"), (64, "uint8"), (64, "float64")]),
+)
 def test_other_vector_widths(vector_bytes, dtype):
     graph = graph_of(both_ways, ((3, 40001), dtype))
     run = compiled(graph, get_device("cpu"), attrs.evolve(HOST, vector_bytes=vector_bytes))
@@ -89,11 +96,7 @@ def test_other_vector_widths(vector_bytes, dtype):
 
 @pytest.mark.parametrize(
     ("device", "dtype"),
-    [
-        ("vulkan", "float32"),
-        pytest.param("cpu", "float64", marks=thorough),
-        pytest.param("cpu", "bool", marks=thorough),
-    ],
+    tiered(thorough=[("vulkan", "float32"), ("cpu", "float64")], exhaustive=[("cpu", "bool")]),
 )
 def test_portable_rows_of_any_length(device, dtype):
     graph = graph_of(lambda x: build.sort(x, 1, descending=True), (("rows", "n"), dtype))

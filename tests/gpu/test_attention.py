@@ -8,8 +8,8 @@ from benchmarks import gpu_minilm
 from examples import minilm
 from fusion_mlir import targets
 from tests.codegen.graphs import compiled, device_or_skip
+from tests.tiers import thorough, tiered
 
-thorough = pytest.mark.thorough
 on_each = pytest.mark.parametrize("name", ["vulkan", "cuda-sm_80", "cuda-sm_90"])
 
 # In units of the largest value. The scores of these tests are exact in every dtype.
@@ -57,12 +57,11 @@ def assert_close(result, function, arrays):
 @on_each
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
-    [
-        ((3, 37, 45, 6, 5), "float32"),
-        pytest.param((2, 130, 70, 20, 12), "float64", marks=thorough),
-        pytest.param((2, 256, 512, 64, 64), "float16", marks=thorough),
-        pytest.param((3, 131, 203, 35, 21), "bfloat16", marks=thorough),
-    ],
+    tiered(
+        [((3, 37, 45, 6, 5), "float32")],
+        [((3, 131, 203, 35, 21), "bfloat16")],
+        [((2, 130, 70, 20, 12), "float64"), ((2, 256, 512, 64, 64), "float16")],
+    ),
     ids=str,
 )
 def test_static_sizes(sizes, dtype, name):
@@ -79,9 +78,8 @@ def test_long_heads(sizes, name):
     assert_close(runner(name, attention, *arrays)(*arrays), attention, arrays)
 
 
-@thorough
 @on_each
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", tiered(thorough=["float32"], exhaustive=["float16"]))
 def test_symbolic_sizes(dtype, name):
     shapes = ("b", "m", 16), ("b", "n", 16), ("b", "n", 8), ("b", "n")
     run = runner(name, attention, *(fm.TensorSpec(shape, dtype) for shape in shapes))
@@ -93,9 +91,8 @@ def test_symbolic_sizes(dtype, name):
     assert_close(run(*arrays), attention, arrays)
 
 
-@thorough
 @on_each
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", tiered(thorough=["float32"], exhaustive=["float16"]))
 def test_the_operation_gives_zeros_for_a_hidden_row(dtype, name):
     def ours(query, key, value, hidden):
         return fm.ops.attention(query, key, value, hidden, scale=0.25, is_causal=True)
@@ -111,6 +108,7 @@ def test_the_operation_gives_zeros_for_a_hidden_row(dtype, name):
     assert_close(runner(name, ours, *arrays)(*arrays), plain, arrays)
 
 
+@thorough
 @pytest.mark.parametrize("name", ["vulkan", "cuda-sm_80"])
 def test_other_weightings_are_not_taken_for_a_softmax(name):
     def normalised(query, key, value, mask):

@@ -7,6 +7,7 @@ import fusion_mlir as fm
 from fusion_mlir.ir import dtypes
 from tests.arrays import harness, test_ufuncs
 from tests.codegen.graphs import device_or_skip
+from tests.tiers import thorough, tiered
 
 TEMPTATIONS = [
     "x + 0.0, x * 0.0, x - x, x / x, 0.0 / x, x / 3, x / y, np.sqrt(x)",
@@ -25,15 +26,16 @@ def run_on(name, **options):
 
 
 @pytest.mark.parametrize("name", ["vulkan", "cuda"])
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=thorough)])
 def test_special_values_quotients_and_roots_are_numpys(dtype, name):
     numbers = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1.5, 2.5, -7.3, 0.1, 65519.996], dtype)
     x, y = np.repeat(numbers, len(numbers)), np.tile(numbers, len(numbers))
     harness.check(TEMPTATIONS, run_on(name), {"x": x, "y": y})
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("dtype", test_ufuncs.IN_FLOAT32, ids=str)
+@pytest.mark.parametrize(
+    "dtype", tiered(thorough=[dtypes.FLOAT32], exhaustive=test_ufuncs.IN_FLOAT32), ids=str
+)
 def test_every_ufunc_on_vulkan_away_from_subnormals(dtype, monkeypatch):
     """Its float32 registers may flush them, which `tests/arrays` does not allow for."""
     numbers, info = test_ufuncs.awkward(dtype), np.finfo(np.float32)

@@ -15,9 +15,8 @@ from tests.burn.test_vectors import FILES, vectors
 from tests.codegen.graphs import graph_of
 from tests.codegen.test_portable import FAMILIES, family_graph
 from tests.ops.running import joined
-from tests.ops.test_operations import job, sample
-
-thorough = pytest.mark.thorough
+from tests.ops.test_operations import SAMPLES, job, sample
+from tests.tiers import exhaustive, thorough, tiered
 
 
 def ptx_of(graph, target, folder):
@@ -41,6 +40,7 @@ def test_an_aligned_map_moves_16_bytes_at_a_time(tmp_path):
     assert all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
 
 
+@thorough
 def test_an_aligned_transpose_moves_16_bytes_at_a_time(tmp_path):
     graph = graph_of(lambda x: [x.permute([1, 0])], ((520, 1000), "float16"))
     accesses = re.findall(r"\b(?:ld|st)\.global\S+", ptx_of(graph, targets.CUDA, tmp_path))
@@ -48,11 +48,13 @@ def test_an_aligned_transpose_moves_16_bytes_at_a_time(tmp_path):
     assert all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
 
 
+@thorough
 def test_two_groups_of_a_matmul_fit_a_multiprocessor(tmp_path):
     graph = graph_of(lambda x: [build.matmul(x, x)], ((1536, 1536), "float16"))
     assert ".minnctapersm 2" in ptx_of(graph, targets.HOPPER, tmp_path)
 
 
+@thorough
 def test_many_inputs_are_spread_over_kernels(tmp_path):
     graph = graph_of(lambda *inputs: [sum(inputs[1:], inputs[0])], *[((9,), "float32")] * 20)
     text = ptx_of(graph, targets.CUDA, tmp_path)
@@ -72,6 +74,7 @@ def test_16_bit_products_use_the_tensor_cores(target, instruction, tmp_path):
     assert used == {"f16", "bf16"}
 
 
+@thorough
 def test_sums_pass_a_barrier_on_their_way_through_shared_memory(tmp_path):
     graph = graph_of(lambda x: [build.matmul(x, x)], ((256, 256), "float16"))
     text = ptx_of(graph, targets.CUDA, tmp_path)
@@ -84,14 +87,13 @@ def test_every_schedule_compiles(shape, tmp_path):
     assert ".entry" in ptx_of(family_graph(FAMILIES, shape, "float32"), targets.CUDA, tmp_path)
 
 
-@thorough
-@pytest.mark.parametrize("start", range(4))
+@pytest.mark.parametrize("start", tiered(thorough=[0], exhaustive=range(SAMPLES)))
 def test_the_operations_compile(start, tmp_path):
-    graph, _ = joined([job(case) for case in sample(dtypes.FLOAT32, start, 4)])
+    graph, _ = joined([job(case) for case in sample(dtypes.FLOAT32, start, SAMPLES)])
     assert ".entry" in ptx_of(graph, targets.CUDA, tmp_path)
 
 
-@thorough
+@exhaustive
 @pytest.mark.skipif(not FILES, reason="Burn's test vectors are not beside the checkout")
 @pytest.mark.parametrize("part", range(2))
 def test_burns_vectors_compile(part, tmp_path):

@@ -1,5 +1,7 @@
 """Our GPU schedules against NumPy, on each GPU that is present. Lavapipe counts as one."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -24,8 +26,7 @@ from tests.codegen.test_portable import (
     family_graph,
     reductions,
 )
-
-thorough = pytest.mark.thorough
+from tests.tiers import thorough, tiered
 
 
 @pytest.fixture(params=["vulkan", "cuda"])
@@ -41,8 +42,9 @@ def check(device, function, *arrays, symbolic=False):
     assert_exact(graph, compiled(graph, device), *arrays)
 
 
-def test_static_sizes(device):
-    graph = family_graph(FAMILIES, (37, 70), "float32")
+@pytest.mark.parametrize("family", tiered([reductions, contractions], FAMILIES))
+def test_static_sizes(family, device):
+    graph = family_graph([family], (37, 70), "float32")
     assert_exact(graph, compiled(graph, device), *arguments((37, 70), "float32"))
 
 
@@ -60,20 +62,20 @@ def test_symbolic_sizes(family, device):
         assert_exact(graph, run, *arguments(shape, "float32"))
 
 
-@thorough
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [
-        ((1, 9), "int32"),
-        ((9, 1), "int8"),
-        ((0, 4), "int32"),
-        ((6, 40), "int64"),
-        ((8, 24), "float16"),
-        ((5, 6), "bfloat16"),
-        ((20, 33), "float64"),
-        ((264, 256), "float32"),
-        ((67, 1031), "uint32"),
-    ],
+    tiered(
+        thorough=[((8, 24), "float16"), ((1, 9), "int32")],
+        exhaustive=[
+            ((9, 1), "int8"),
+            ((0, 4), "int32"),
+            ((6, 40), "int64"),
+            ((5, 6), "bfloat16"),
+            ((20, 33), "float64"),
+            ((264, 256), "float32"),
+            ((67, 1031), "uint32"),
+        ],
+    ),
     ids=str,
 )
 def test_other_shapes_and_dtypes(shape, dtype, device):
@@ -81,8 +83,9 @@ def test_other_shapes_and_dtypes(shape, dtype, device):
     assert_exact(graph, compiled(graph, device), *arguments(shape, dtype))
 
 
-@thorough
-@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
+@pytest.mark.parametrize(
+    "dtype", tiered(thorough=["uint8"], exhaustive=["float16", "float32", "int64"])
+)
 def test_large_maps(dtype, device):
     def maps(x, row, places):
         shifted = build.pad(x, [1, 0], [0, 0], 2)
@@ -92,8 +95,9 @@ def test_large_maps(dtype, device):
     check(device, maps, whole_numbers((301, 259), dtype), whole_numbers(259, dtype, 1), places)
 
 
-@thorough
-@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "int64"])
+@pytest.mark.parametrize(
+    "dtype", tiered(thorough=["float16"], exhaustive=["bool", "float32", "int64"])
+)
 @pytest.mark.parametrize("shape", [(2, 72, 104), (2, 72, 99), (2, 37, 104)], ids=str)
 def test_transposes_with_and_without_whole_vectors(shape, dtype, device):
     def turned(x, y):
@@ -105,8 +109,7 @@ def test_transposes_with_and_without_whole_vectors(shape, dtype, device):
     check(device, turned, whole_numbers(shape, dtype, 0, 0, 3), y)
 
 
-@thorough
-@pytest.mark.parametrize("dtype", ["int8", "float32", "int64"])
+@pytest.mark.parametrize("dtype", tiered(thorough=["float32"], exhaustive=["int8", "int64"]))
 def test_scans_of_every_team_size(dtype, device):
     def scans(*rows):
         return [build.scan(x, 1, kind) for x in rows for kind in ("sum", "max")]
@@ -129,8 +132,7 @@ def test_more_groups_than_a_side_of_the_grid_holds(device):
     check(device, lambda x: [build.reduce(x, [1], "max")], x)
 
 
-@thorough
-@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("symbolic", tiered(thorough=[False], exhaustive=[True]))
 def test_long_rows_and_columns(device, symbolic):
     def long(x):
         flat, turned = x.reshape([x.size]), x.reshape(x.shape[::-1])
@@ -151,8 +153,7 @@ def test_long_sums_are_accurate(length, device):
     np.testing.assert_allclose(total, x.sum(dtype=np.float64), rtol=1e-6)
 
 
-@thorough
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", tiered(thorough=["float32"], exhaustive=["float64"]))
 def test_long_variances_read_their_data_once(dtype, device):
     def moments(x):
         return x.mean(axis=0), x.var(axis=0), x[:, 0].var(), x[:, 1].std()
@@ -172,6 +173,7 @@ def test_long_variances_read_their_data_once(dtype, device):
     assert build_program(variance, Options(device.target)).launches == 2
 
 
+@thorough
 @pytest.mark.parametrize("portable", [False, True])
 def test_positions_are_compared_with_constants(device, portable):
     def compared(x):
@@ -183,6 +185,7 @@ def test_positions_are_compared_with_constants(device, portable):
     np.testing.assert_array_equal(fm.compile(graph, device.name, portable=portable)(x), compared(x))
 
 
+@thorough
 def test_64_bit_integers_are_ordered_by_both_halves(device):
     def compared(x):
         pairs = (x[:, None], x), (x.astype(np.uint64)[:, None], x.astype(np.uint64))
@@ -194,6 +197,7 @@ def test_64_bit_integers_are_ordered_by_both_halves(device):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+@thorough
 def test_constant_places_mix_with_computed_ones(device):
     def pivoted(x):
         pivot, y = np.argmax(x), x.copy()
@@ -204,6 +208,7 @@ def test_constant_places_mix_with_computed_ones(device):
     np.testing.assert_array_equal(fm.jit(pivoted, device=device.name)(x), [9, 2, 3, 4, 1, 5])
 
 
+@thorough
 def test_extrema_with_nans_and_ties(device):
     def extrema(x):
         kinds = ("max", "argmax", "argmin")
@@ -216,6 +221,7 @@ def test_extrema_with_nans_and_ties(device):
     check(device, extrema, x)
 
 
+@thorough
 def test_running_products_do_not_overflow_where_numpy_does_not(device):
     x = np.stack([np.arange(600), np.tile([2.0**-100, 2.0**100, 2.0**100, 2.0**-100], 150)])
     check(device, lambda x: [build.scan(x, 1, "prod")], x.astype(np.float32))
@@ -223,13 +229,10 @@ def test_running_products_do_not_overflow_where_numpy_does_not(device):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [
-        ((70, 13), "float32"),
-        *(
-            pytest.param(*case, marks=thorough)
-            for case in [((3, 1000), "int64"), ((2, 1024), "uint8"), ((2, 1500), "float16")]
-        ),
-    ],
+    tiered(
+        thorough=[((70, 13), "float32"), ((2, 1500), "float16")],
+        exhaustive=[((3, 1000), "int64"), ((2, 1024), "uint8")],
+    ),
     ids=str,
 )
 def test_sorts(shape, dtype, device):
@@ -239,8 +242,9 @@ def test_sorts(shape, dtype, device):
     check(device, sorts, awkward_numbers(shape, dtype))
 
 
-@thorough
-@pytest.mark.parametrize("dtype", ["int32", "uint64", "float32", "int8"])
+@pytest.mark.parametrize(
+    "dtype", tiered(thorough=["float32", "int8"], exhaustive=["int32", "uint64"])
+)
 def test_many_updates_of_few_places(dtype, device):
     def scatters(bins, places, x):
         return [build.put(bins, places, x, 0, kind) for kind in ("sum", "max", "min", "assign")]
@@ -263,9 +267,16 @@ def test_updates_in_place_and_scalars(device):
     assert_exact(graph, compiled(graph, device), *arrays, scalars=scalars)
 
 
-@thorough
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("sizes", [(200, 136, 264), (131, 77, 35), (1536, 24, 1408)], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    tiered(
+        thorough=[((200, 136, 264), "float32"), ((131, 77, 35), "float16")],
+        exhaustive=itertools.product(
+            [(200, 136, 264), (131, 77, 35), (1536, 24, 1408)], ["float32", "float16", "bfloat16"]
+        ),
+    ),
+    ids=str,
+)
 def test_matmuls_in_every_layout(sizes, dtype, device):
     def products(x, y, xt, yt, bias):
         pairs = (x, y), (x, yt.permute([1, 0])), (xt.permute([1, 0]), y * 2)
@@ -291,9 +302,13 @@ def test_each_kind_of_tensor_core_that_the_device_has(sizes, target):
         np.testing.assert_array_equal(result, x.astype(np.float32) @ y.astype(np.float32))
 
 
-@thorough
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "symbolic"),
+    tiered(
+        thorough=[("float32", True), ("float16", False)],
+        exhaustive=[("float32", False), ("float16", True)],
+    ),
+)
 def test_batches_and_convolutions(dtype, symbolic, device):
     def products(images, filters, x, y):
         options = {"strides": [1, 2], "low": [1, 1], "high": [1, 0], "dilations": [1, 1]}
@@ -308,12 +323,9 @@ def test_batches_and_convolutions(dtype, symbolic, device):
     assert_exact(graph, compiled(graph, device), *arrays)
 
 
-@thorough
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", tiered(thorough=["float32"], exhaustive=["float16"]))
 @pytest.mark.parametrize(
-    ("side", "symbolic"),
-    [(12, False), (7, False), (7, True)],
-    ids=["aligned", "ragged", "symbolic"],
+    ("side", "symbolic"), tiered(thorough=[(7, False)], exhaustive=[(12, False), (7, True)])
 )
 def test_products_that_are_stored_in_another_order(side, symbolic, dtype, device):
     def products(images, filters, x, y):

@@ -12,8 +12,9 @@ from fusion_mlir.ir.dtypes import BOOL, FLOATS
 from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, Family
 from fusion_mlir.ir.values import Value, elementwise
 from tests.numerics.accuracy import random_bits, special_values
-from tests.numerics.variants import HOST, Cases, Variant, any_subnormal, each_variant
+from tests.numerics.variants import HOST, VARIANTS, Cases, Variant, any_subnormal, each_variant
 from tests.reference import evaluate
+from tests.tiers import tiered
 
 COUNT = 2**16 + 5  # Every 16-bit value and every pair of 8-bit ones, and no whole vector.
 
@@ -144,11 +145,24 @@ def mismatches(label, found, expected, arrays, variant):
     return np.flatnonzero(wrong)
 
 
-GROUPS = {"floats": FLOATS, "signed": dtypes.SIGNED, "unsigned": (BOOL, *dtypes.UNSIGNED)}
+GROUPS = {
+    "float32": [dtypes.FLOAT32],
+    "narrow": [dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.INT8],
+    "wide": [dtypes.FLOAT64, dtypes.INT64],
+    "signed": [dtypes.INT16, dtypes.INT32],
+    "unsigned": [BOOL, *dtypes.UNSIGNED],
+}
 
 
-@each_variant
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    ("variant", "group"),
+    tiered(
+        [(HOST, "float32")],
+        [*itertools.product([HOST], GROUPS), *itertools.product(VARIANTS, ["float32", "narrow"])],
+        itertools.product(VARIANTS, GROUPS),
+    ),
+    ids=str,
+)
 def test_results_are_numpys_bits(variant, group):
     cases = all_cases(GROUPS[group])
     results = variant.run(cases.graph, cases.inputs)
@@ -165,7 +179,7 @@ def test_results_are_numpys_bits(variant, group):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("variant", [HOST, Variant(HOST.target, portable=True)], ids=str)
+@pytest.mark.parametrize("variant", tiered([HOST], [Variant(HOST.target, portable=True)]), ids=str)
 def test_results_with_equal_bits_stay_apart(variant):
     x = np.arange(5, dtype=np.int32)
     cases = Cases()

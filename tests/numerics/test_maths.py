@@ -13,14 +13,21 @@ from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64
 from fusion_mlir.ir.primitives import MATHS
 from fusion_mlir.ir.values import elementwise
 from tests.numerics.accuracy import arguments, true_values, ulp_errors
-from tests.numerics.variants import HOST, Cases, any_subnormal, each_variant
+from tests.numerics.variants import (
+    HOST,
+    Cases,
+    any_subnormal,
+    each_variant,
+    each_variant_exhaustively,
+)
+from tests.tiers import thorough
 
 COUNT = 20_003
 
 # NumPy's longdouble is the oracle for float64.
 needs_long_double = pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="no oracle")
 each_wide_float = pytest.mark.parametrize(
-    "dtype", [FLOAT32, pytest.param(FLOAT64, marks=needs_long_double)], ids=str
+    "dtype", [FLOAT32, pytest.param(FLOAT64, marks=[needs_long_double, thorough])], ids=str
 )
 
 
@@ -70,12 +77,14 @@ def test_error_is_within_four_ulp(variant, dtype):
     check_errors(variant, dtype, 4)
 
 
+@thorough
 @pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
 def test_every_16_bit_float_is_nearly_correctly_rounded(dtype):
     check_errors(HOST, dtype, 0.501)
 
 
-@each_variant
+@thorough
+@each_variant_exhaustively
 @each_wide_float
 def test_constant_powers(variant, dtype):
     [x] = sample("exp", dtype)
@@ -89,7 +98,8 @@ def test_constant_powers(variant, dtype):
     assert not faults, "\n".join(faults)
 
 
-@each_variant
+@thorough
+@each_variant_exhaustively
 @each_wide_float
 def test_results_that_users_expect_exactly(variant, dtype):
     n = np.arange(1, 241)
@@ -114,6 +124,7 @@ def test_results_that_users_expect_exactly(variant, dtype):
         np.testing.assert_array_equal(found, expectations[name][1], err_msg=name)
 
 
+@thorough
 @each_wide_float
 def test_exp_after_subtracting_the_maximum_has_the_same_bits(dtype):
     """The compiler knows that this argument is not positive, and takes a shorter way."""
@@ -126,6 +137,7 @@ def test_exp_after_subtracting_the_maximum_has_the_same_bits(dtype):
     np.testing.assert_array_equal(results["shifted"][:, 0], results["plain"])
 
 
+@thorough
 @each_wide_float
 def test_bounded_functions_never_pass_one(dtype):
     x = np.linspace(-20, 20, 2_000_001, dtype=dtype)
@@ -136,7 +148,7 @@ def test_bounded_functions_never_pass_one(dtype):
         assert abs(found).max() <= 1, name
 
 
-@pytest.mark.thorough
+@thorough
 def test_coefficients_are_current():
     script = Path(__file__).parents[2] / "tools/derive_coefficients.py"
     subprocess.run([sys.executable, script, "--check"], check=True)

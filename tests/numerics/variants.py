@@ -10,6 +10,7 @@ from fusion_mlir import targets
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.graph import collect
 from fusion_mlir.ir.specs import TensorSpec
+from tests.tiers import tiered
 
 
 @attrs.frozen
@@ -49,10 +50,10 @@ VARIANTS = [
     Variant(targets.VULKAN),
 ]
 
-# The host's tuned path is tested by default, and the others with --thorough.
-each_variant = pytest.mark.parametrize(
-    "variant",
-    [pytest.param(v, id=str(v), marks=() if v == HOST else pytest.mark.thorough) for v in VARIANTS],
+each_variant = pytest.mark.parametrize("variant", tiered([HOST], VARIANTS), ids=str)
+# For a check whose code is much the same in every variant.
+each_variant_exhaustively = pytest.mark.parametrize(
+    "variant", tiered([HOST], exhaustive=VARIANTS), ids=str
 )
 
 

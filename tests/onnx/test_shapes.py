@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 import fusion_mlir as fm
 from tests.onnx.models import load, model, run_together
 from tests.reference import evaluate
+from tests.tiers import tiered
 
 # Every body may use these.
 PRELUDE = """
@@ -121,14 +122,20 @@ def test_shape_is_resolved(name):
     assert str(load(chain(body)).outputs["y"]) == f"float32[{shape}]"
 
 
-@pytest.mark.parametrize("shape", [(3, 7), (4, 2)])
-def test_values(shape):
-    feeds = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+def interpreted(jobs):
+    return [evaluate(*job).values() for job in jobs]
+
+
+@pytest.mark.parametrize("run", tiered([interpreted], [run_together]))
+def test_values(run):
     models = {name: chain(body) for name, (body, _) in CHAINS.items()}
-    results = run_together([(load(proto), feeds) for proto in models.values()])
-    for (name, proto), [got] in zip(models.items(), results, strict=True):
-        [wanted] = ReferenceEvaluator(proto).run(None, feeds)
-        np.testing.assert_allclose(got, wanted, 1e-5, 1e-6, err_msg=name, strict=True)
+    graphs = [load(proto) for proto in models.values()]
+    for shape in (3, 7), (4, 2):
+        feeds = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+        results = run([(graph, feeds) for graph in graphs])
+        for (name, proto), [got] in zip(models.items(), results, strict=True):
+            [wanted] = ReferenceEvaluator(proto).run(None, feeds)
+            np.testing.assert_allclose(got, wanted, 1e-5, 1e-6, err_msg=name, strict=True)
 
 
 def test_a_length_beyond_the_table_is_refused_at_the_call():

@@ -9,8 +9,9 @@ from fusion_mlir.ops.registry import ENTRIES
 from tests.ops.cases import FAMILIES, cases
 from tests.ops.running import recorded, run_together
 from tests.reference import evaluate
+from tests.tiers import thorough, tiered
 
-_QUICK = (dtypes.BOOL, dtypes.INT8, dtypes.UINT64, dtypes.BFLOAT16, dtypes.FLOAT32)
+SAMPLES = 12  # The float32 cases are compiled in this many interleaved parts.
 # The slopes that stand for these gradients are finite differences, good to about ten digits.
 _DIFFERENCED = ("gelu_backward", "log_sigmoid_backward")
 
@@ -40,11 +41,7 @@ def check_compiled(chosen, mode, **keywords):
 
 
 @pytest.mark.parametrize(
-    "dtype",
-    [
-        pytest.param(dtype, id=dtype.name, marks=() if dtype in _QUICK else pytest.mark.thorough)
-        for dtype in dtypes.ALL
-    ],
+    "dtype", tiered([dtypes.BOOL, dtypes.INT8, dtypes.FLOAT32], dtypes.ALL), ids=str
 )
 def test_composition(dtype):
     tried = set()
@@ -54,6 +51,7 @@ def test_composition(dtype):
     assert tried == {name for name, entry in ENTRIES.items() if dtype in entry.dtypes}
 
 
+@thorough
 @pytest.mark.parametrize("family", FAMILIES)
 def test_composition_with_symbolic_sizes(family):
     for case in cases(family, dtypes.FLOAT32):
@@ -64,23 +62,18 @@ def sample(dtype, start, step, families=FAMILIES):
     return [case for family in families for case in cases(family, dtype)][start::step]
 
 
-def test_a_sample_compiled():
-    check_compiled(sample(dtypes.FLOAT32, 0, 4), "fused")
+@pytest.mark.parametrize("start", tiered([0], range(SAMPLES)))
+def test_compiled(start):
+    check_compiled(sample(dtypes.FLOAT32, start, SAMPLES), "fused")
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("start", [1, 2, 3])
-def test_the_rest_compiled(start):
-    check_compiled(sample(dtypes.FLOAT32, start, 4), "fused")
-
-
-@pytest.mark.thorough
+@thorough
 def test_other_dtypes_compiled():
     chosen = [c for n, dtype in enumerate(dtypes.ALL) for c in sample(dtype, 3 * n, 41)]
     check_compiled(chosen, "fused")
 
 
-@pytest.mark.thorough
+@thorough
 @pytest.mark.parametrize(("mode", "start"), [("fused", 0), ("portable", 4)])
 def test_symbolic_sizes_compiled(mode, start):
     check_compiled(sample(dtypes.FLOAT32, start, 13), mode, symbolic_from=5)
