@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from fusion_mlir.compiler.symbols import merge_symbols
 
 import fusion_mlir as fm
 from fusion_mlir import targets
@@ -15,6 +14,7 @@ from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.compiler.driver import lowered
 from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.locations import AtLocation, Location
+from fusion_mlir.ir.substitution import merge_symbols
 from fusion_mlir.ir.values import record
 from fusion_mlir.runtime import pool
 from fusion_mlir.runtime.buffers import Buffer
