@@ -40,7 +40,7 @@ def local_function(node: onnx.NodeProto, functions: Functions) -> onnx.FunctionP
 def _schema(name: str, domain: str, opset: int) -> Schema | None:
     try:
         return onnx.defs.get_schema(name, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
+    except (onnx.defs.SchemaError, TypeError, UnicodeError):  # The name may be damaged.
         return None
 
 
