@@ -7,7 +7,7 @@ import json
 import statistics
 import textwrap
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -20,6 +20,7 @@ from fusion_mlir.inspection.report import KernelReport, counted
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.container import is_artifact, read_manifest
 from fusion_mlir.runtime.devices import Device, get_device
@@ -88,21 +89,19 @@ def _time_kernels(
     ]
 
 
+def _unchecked(op: Operation, operands: tuple[Value, ...]) -> Sequence[Value]:
+    """The whole graph checks its indices in kernels of their own."""
+    held = {name: False if name == "checked" else value for name, value in op.attributes.items()}
+    return attrs.evolve(op, inputs=operands, attributes=Attributes(held)).outputs
+
+
 def _time_alone(
     body: Graph, symbols: Mapping[str, int], device: Device, options: Mapping[str, Any]
 ) -> float:
     from fusion_mlir.compiler.plans import plan_for  # Every other command starts sooner without it.
 
-    # The whole graph checks its indices in kernels of their own.
-    operations = (
-        attrs.evolve(op, attributes=Attributes({**op.attributes, "checked": False}))
-        if "checked" in op.attributes
-        else op
-        for op in body.operations
-    )
-    graph = attrs.evolve(
-        body, parameters=body.parameters + body.weights, weights=(), operations=tuple(operations)
-    )
+    graph = body.clone(_unchecked)
+    graph = attrs.evolve(graph, parameters=graph.parameters + graph.weights, weights=())
     arrays = inputs.random_inputs(graph.inputs, symbols, None, lambda _: None)
     buffers = [Buffer.copy_of(array, device) for array in arrays.values()]
     bound = plan_for(graph, device, **options, reason="timing one kernel").bind({})

@@ -91,7 +91,8 @@ def test_inputs_and_outputs_in_each_format(command):
     for entry in ("x=1.npy", "x=x=1.npy", "x=lr=0.1.npz"):
         command(f"{line} --input {entry} -o y.NPY")
         assert np.load("y.NPY").tolist() == [3, -4]
-    assert command(f"{line} --input x=y.safetensors") == f"out0: bfloat16[2]\n{4 * x}\n"
+    command(f"{line} --input x=y.safetensors -o z.npz")
+    assert np.load("z.npz")["out0"].tolist() == [6, -8]
 
 
 def test_a_seed_repeats_random_draws(command):
