@@ -8,7 +8,6 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import json
-import re
 import shlex
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -81,29 +80,13 @@ def _compiled(graph: Graph, options: Options, reason: str) -> Program:
         return cache.program_for(graph, options, reason)
 
 
-def _without_folders(graph: Graph) -> Graph:
-    """Where the source lay must not change the file's bytes, or be shipped with it."""
-
-    def shortened(place: str) -> str:
-        is_quoted_name = place.endswith(("'", '"'))  # Of an ONNX node, and may have slashes.
-        return place if is_quoted_name else re.split(r"[/\\]", place)[-1]
-
-    origins = {op.location for op in graph.operations}
-    short = {
-        location: attrs.evolve(location, file=shortened(location.file)) for location in origins
-    }
-    return graph.clone(
-        lambda op, inputs: attrs.evolve(op, inputs=inputs, location=short[op.location]).outputs
-    )
-
-
 def encode(contents: Contents) -> list[Bytes]:
     from fusion_mlir.compiler import checks
     from fusion_mlir.ir.graph_writer import to_document
 
     with concurrent.futures.ThreadPoolExecutor(settings.threads()) as threads:
         programs = list(threads.map(lambda get: get(), contents.programs.values()))
-    graph = _without_folders(contents.graph())
+    graph = contents.graph()
     sections = {"graph": _deflated(to_document(graph, weights=False))}
     for target, program in zip(contents.programs, programs, strict=True):
         sections[f"{target.name}.calls"] = _deflated(program.describe())
@@ -121,7 +104,10 @@ def encode(contents: Contents) -> list[Bytes]:
         "fuse": contents.fuse,
         "portable": contents.portable,
         "structure": contents.structure,
-        "index_errors": checks.error_messages(graph),
+        "index_errors": [
+            checks.error_message(op, op.location.without_folder())
+            for op in checks.checked_operations(graph)
+        ],
     }
     return container.encode(manifest, sections, contents.weights)
 

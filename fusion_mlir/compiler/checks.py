@@ -9,7 +9,7 @@ import attrs
 
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.graph import Graph, toposort
-from fusion_mlir.ir.locations import AtLocation
+from fusion_mlir.ir.locations import AtLocation, Location
 from fusion_mlir.ir.sizes import Size, is_less
 from fusion_mlir.ir.values import Operation, Value, constant
 from fusion_mlir.runtime.buffers import STATUS_BITS
@@ -19,9 +19,9 @@ def checked_operations(graph: Graph) -> list[Operation]:
     return [op for op in graph.operations if op.attributes.get("checked")]
 
 
-def error_message(op: Operation) -> str:
+def error_message(op: Operation, location: Location | None = None) -> str:
     size = op.inputs[0].shape[op.attributes["axis"]]
-    return f"an index is out of range for an axis of size {size}\n  in {op.location}"
+    return f"an index is out of range for an axis of size {size}\n  in {location or op.location}"
 
 
 def error_messages(graph: Graph) -> list[str]:

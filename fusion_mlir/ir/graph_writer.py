@@ -50,7 +50,7 @@ def to_document(graph: Graph, *, weights: bool = True) -> dict[str, Any]:
             "inputs": [number[tensor] for tensor in op.inputs],
             "outputs": [_write_tensor(tensor, number) for tensor in op.outputs],
             "attributes": {name: _write(value) for name, value in op.attributes.items()},
-            "origin": origins.setdefault(op.location, len(origins)),
+            "origin": origins.setdefault(op.location.without_folder(), len(origins)),
         }
         for op in graph.operations
     ]

@@ -1,8 +1,9 @@
-"""Where a description came from: the operation that the user asked for, and the user's line."""
+"""Where an operation came from: the operation that the user asked for, and the user's line."""
 
 from __future__ import annotations
 
 import contextvars
+import ntpath
 import os
 import sys
 from types import FrameType, TracebackType
@@ -17,9 +18,21 @@ _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in
 
 @attrs.frozen(cache_hash=True)
 class Location:
+    """An operation at a line of a file; or, with no line, at the model's node that `file` names."""
+
     operation: str
     file: str = ""
     line: int = 0
+
+    @property
+    def is_in_file(self) -> bool:
+        return self.line > 0
+
+    def without_folder(self) -> Location:
+        """The form that is saved: a source's folder is private, and must not change the bytes."""
+        if not self.is_in_file:
+            return self
+        return attrs.evolve(self, file=ntpath.basename(self.file))  # It splits at either slash.
 
     @property
     def place(self) -> str:

@@ -64,9 +64,10 @@ def every_value():
     return collect({AWKWARD: x}, outputs)
 
 
-def assert_identical(found, expected):
+def assert_identical(found, expected, *, saved=False):
     assert found == expected
-    assert [op.location for op in found.operations] == [op.location for op in expected.operations]
+    wanted = [op.location.without_folder() if saved else op.location for op in expected.operations]
+    assert [op.location for op in found.operations] == wanted
     assert found.structure == expected.structure
     assert found.constants.keys() == expected.constants.keys()
     for name, array in expected.constants.items():

@@ -42,7 +42,7 @@ def test_round_trip_is_exact_and_strict_json(make, tmp_path):
     graph = make()
     graph.save(tmp_path / "graph")
     json.loads((tmp_path / "graph").read_text(), parse_constant=pytest.fail)
-    assert_identical(fm.load_graph(tmp_path / "graph"), graph)
+    assert_identical(fm.load_graph(tmp_path / "graph"), graph, saved=True)
     assert os.listdir(tmp_path) == ["graph"]
 
 
@@ -63,7 +63,7 @@ def test_encodings_and_line_ends_do_not_matter(encoding, stage, tmp_path):
     graph = fm.load_graph(VERSION_1)
     text = VERSION_1.read_text() if stage == "saved" else "// Edited.\n" + fm.dump(graph, stage)
     (tmp_path / "graph.txt").write_text(f"\n {text}", encoding, newline="\r\n")
-    assert_identical(fm.load_graph(tmp_path / "graph.txt"), graph)
+    assert_identical(fm.load_graph(tmp_path / "graph.txt"), graph, saved=True)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
-"""Files of weights, and what saving over a file keeps."""
+"""Files of weights, what a saved file tells of its source, and what saving over one keeps."""
 
 import json
 import os
+import re
+import runpy
 import stat
 import threading
 
@@ -93,3 +95,24 @@ def test_saving_over_a_file_keeps_its_permissions(tmp_path, mode):
     assert stat.S_IMODE(after.st_mode) == mode
     assert (after.st_uid, after.st_gid) == (before.st_uid, before.st_gid)
     assert after.st_mtime > 0 and list(fm.load_graph(path).inputs) == ["x"]
+
+
+def saved_forms(folder):
+    """The bytes of graphs and an artifact whose sources lie in `folder`."""
+    folder.mkdir(parents=True)
+    (folder / "source.py").write_text("def pick(x, i):\n    return x[i] * 2\n")
+    graph = fm.record(runpy.run_path(str(folder / "source.py"))["pick"], PAIR, np.arange(1))
+    records = [op("Activation.Relu", input=T(0, (2,)), out=T(1, (2,)))]
+    (folder / "burn.json").write_text(json.dumps(records))
+    (folder / "fused.mlir").write_text(fm.dump(graph, "fused"))
+    (folder / "bare.mlir").write_text(re.sub(r" loc\(.*", "", fm.dump(graph, "dialect")))
+    loaded = [fm.load_graph(folder / name) for name in ("burn.json", "fused.mlir", "bare.mlir")]
+    for each in (graph, *loaded, fm.compile(graph, "cpu-host")):
+        each.save(folder / "saved")
+        yield (folder / "saved").read_bytes()
+
+
+def test_saved_files_are_the_same_wherever_their_source_lies(tmp_path):
+    first, second = (list(saved_forms(tmp_path / name)) for name in ("private", "other/place"))
+    assert first == second
+    assert b'"source.py", 2' in first[0] and b"burn.json, operation 0" in first[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,8 +52,9 @@ def load(
             recording = wire.recording(document)
             boundary = Boundary(recording, names or {}, constants or {}, shapes or {})
             replay = _Replay(recording, boundary, widths, null_as)
+            file_name = os.path.basename(path)  # Locations are saved, and folders are private.
             for position, data in enumerate(recording.operations):
-                replay.run(data, path, position)
+                replay.run(data, file_name, position)
             return boundary.graph(outputs, replay.assumed)
         except (FormatError, ArgumentError) as error:
             raise type(error)(f"{path}: {error}") from None
@@ -84,12 +86,12 @@ class _Replay:
         self._old_dtypes: dict[int, DType] | None = None
         self._scalars: dict[tuple[str, TensorSpec], Value] = {}
 
-    def run(self, data: Any, path: str, position: int) -> None:
+    def run(self, data: Any, file_name: str, position: int) -> None:
         name = ""
         try:
             record = wire.record(data)
             name = record.variant
-            with AtLocation(Location(name, f"{path}, operation {position}")):
+            with AtLocation(Location(name, f"{file_name}, operation {position}")):
                 try:
                     self._run(record)
                     return
