@@ -16,7 +16,7 @@ from fusion_mlir.errors import ArgumentError, FormatError
 from fusion_mlir.files import PathLike, reading
 from fusion_mlir.frontends import array_files, documents
 from fusion_mlir.frontends.array_files import StoredArray
-from fusion_mlir.ir import editing, graph_reader
+from fusion_mlir.ir import editing, graph_reader, graph_writer
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import as_shape
 from fusion_mlir.runtime.container import is_artifact
@@ -122,7 +122,7 @@ def decode_graph(data: bytes, path: str, boundary: LoadOptions, burn: Mapping[st
 def read_bytes(path: PathLike) -> bytes:
     with reading(path), open(path, "rb") as opened:
         # A saved graph holds weights, so it may be as large as they are.
-        if graph_reader.FORMAT.encode() not in opened.peek():
+        if graph_writer.FORMAT.encode() not in opened.peek():
             documents.check_size(os.fstat(opened.fileno()).st_size, os.fspath(path))
         return opened.read(documents.MAX_BYTES if not opened.seekable() else -1)
 
