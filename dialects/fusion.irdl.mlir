@@ -603,6 +603,26 @@ irdl.dialect @fusion {
     irdl.results(result: %2)
   }
 
+  // `x` itself. If `checked`, a false element of `condition` gives `error` with `message`.
+  irdl.operation @check {
+    %0 = irdl.base "!builtin.tensor"
+    %1 = irdl.base "!builtin.tensor"
+    %2 = irdl.base "!builtin.tensor"
+    %3 = irdl.is "ValueError"
+    %4 = irdl.is "IndexError"
+    %5 = irdl.is "ZeroDivisionError"
+    %6 = irdl.is "TypeError"
+    %7 = irdl.is "OverflowError"
+    %8 = irdl.any_of(%3, %4, %5, %6, %7)
+    %9 = irdl.base "#builtin.string"
+    %10 = irdl.is false
+    %11 = irdl.is true
+    %12 = irdl.any_of(%10, %11)
+    irdl.operands(x: %0, condition: %1)
+    irdl.attributes {"error" = %8, "message" = %9, "checked" = %12}
+    irdl.results(result: %2)
+  }
+
   // `x` with each update combined, in order, into the place that `gather` would read. An index outside `[0, size)` is skipped, and gives an `IndexError` if `checked`.
   irdl.operation @scatter {
     %0 = irdl.base "!builtin.tensor"

@@ -57,3 +57,20 @@ class AxisError(FusionError, ValueError, IndexError):
 
 class RangeError(FusionError, OverflowError):
     """A Python integer does not fit the dtype that it must take."""
+
+
+class DivisionError(FusionError, ZeroDivisionError):
+    """Weights that must be normalised sum to zero."""
+
+
+# What a run-time check can raise, by the name of the built-in exception.
+CHECK_ERRORS: dict[str, type[FusionError]] = {
+    error.__bases__[-1].__name__: error
+    for error in (ArgumentError, BoundsError, DivisionError, DTypeError, RangeError)
+}
+
+
+def failed_check(description: str) -> FusionError:
+    """The error for a message such as `ValueError: ...`. One that names none is a bad index."""
+    name, _, message = description.partition(": ")
+    return CHECK_ERRORS[name](message) if name in CHECK_ERRORS else BoundsError(description)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fusion_mlir.errors import BoundsError, ShapeError
+from fusion_mlir.errors import CHECK_ERRORS, BoundsError, ShapeError
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.build import RANDOM_KEY
 from fusion_mlir.ir.graph import Graph
@@ -155,6 +155,12 @@ def _gather(x, indices, *, axis, checked):
     return result
 
 
+def _check(x, condition, *, error, message, checked):
+    if checked and not condition.all():
+        raise CHECK_ERRORS[error](message)
+    return x
+
+
 _COMBINERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -251,6 +257,7 @@ MEANINGS = {
     "concat": lambda x, y, *, axis: np.concatenate([x, y], axis),
     "update_slice": _update_slice,
     "gather": _gather,
+    "check": _check,
     "scatter": _scatter,
     "reduce": _reduce,
     "scan": _scan,

@@ -58,6 +58,19 @@ fuse like other code:
 Any other use reads the mask. On lazy Tensors that runs what is pending; inside `jit` it is a
 `TraceError` if the mask depends on an argument.
 
+## Errors from data
+
+What NumPy refuses because of an array's contents raises the same kind of exception here,
+[when the result is read](runtime.md). Elements that `where=` or `x[mask]` leaves out do not count.
+
+| Exception | Cause |
+|---|---|
+| `IndexError` | An index out of range |
+| `ValueError` | An integer to a negative power; `max` or `min` of an empty `x[mask]`; `nanargmax` or `nanargmin` of only NaN; a quantile outside its range; bin edges out of order, or a range that is not finite or too narrow; a negative value in `bincount` or weight in `cov`; a bad index to `choose`, `unravel_index`, `ravel_multi_index` or in a `sorter`; a zero `period` in `interp`; a scalar NaN stored as an integer |
+| `OverflowError` | A scalar stored in an integer array that cannot hold it |
+| `ZeroDivisionError` | Weights that sum to zero in `average` or `cov` |
+| `TypeError` | `fweights` that are not whole |
+
 ## Differences from NumPy
 
 | Subject | Here |
@@ -65,8 +78,6 @@ Any other use reads the mask. On lazy Tensors that runs what is pending; inside 
 | Accuracy | Arithmetic, comparisons and casts are bit for bit NumPy's. Maths functions, powers and sums have the bounds in [numerics.md](numerics.md); sums of 16-bit floats are carried in float32 |
 | `logaddexp` | As in NumPy, a result near zero has the absolute error of the two terms that cancel |
 | A float cast to an integer, where NumPy warns of an invalid value | [Defined](numerics.md#contracts), and the same on every device; NaN gives 0 |
-| An integer to a negative power | A `ValueError` if the exponent is a Python number; an array's rounds toward zero |
-| Errors that depend on the data | An `IndexError` when a dependent result is read: an index out of range, and also `max` of an empty `x[mask]`, `nanargmax` of only NaN, or a bad index to `choose` |
 | `bincount` | Needs `minlength`, which is the result's length; a value beyond it is an `IndexError` |
 | `histogram` | Takes a number of bins or their edges, not the name of an estimator |
 | `sort`, `argsort`, `partition` | Always a full, stable sort |

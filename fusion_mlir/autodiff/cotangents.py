@@ -18,7 +18,7 @@ from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.values import Operation, Value
 
-_LINEAR = ("add", "sub", "neg", "cast")
+_LINEAR = ("add", "sub", "neg", "cast", "check")
 # The primitives that may leave elements of an operand unused.
 _SKIPPING = ("max", "min", "slice", "gather", "update_slice")
 _SCATTER_PRODUCT = "scatter", "prod"

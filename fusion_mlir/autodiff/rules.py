@@ -412,6 +412,9 @@ RULES: dict[str, Rule] = {
     "gather": lambda g, r, x, indices, axis, checked: [
         build.scatter(_zeros(x), indices, g, axis, "sum", checked=checked)
     ],
+    "check": lambda g, r, x, condition, error, message, checked: [
+        build.check(g, condition, error, message) if checked else g
+    ],
     "scatter": _scatter,
     "reduce": _reduce,
     "scan": _scan,

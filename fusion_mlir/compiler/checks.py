@@ -1,4 +1,4 @@
-"""Index errors. Kernels only mask a bad index; results added here say that there was one."""
+"""Run-time errors. Kernels mask a bad index and ignore a `check`; status results report both."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ def checked_operations(graph: Graph) -> list[Operation]:
 
 
 def error_message(op: Operation, location: Location | None = None) -> str:
+    where = f"\n  in {location or op.location}"
+    if op.name == "check":
+        return f"{op.attributes['error']}: {op.attributes['message']}{where}"
     size = op.inputs[0].shape[op.attributes["axis"]]
-    return f"an index is out of range for an axis of size {size}\n  in {location or op.location}"
+    return f"an index is out of range for an axis of size {size}{where}"
 
 
 def error_messages(graph: Graph) -> list[str]:
@@ -51,10 +54,9 @@ def with_status(graph: Graph) -> Graph:
         prefix += "_"
     for number, op in enumerate(checked):
         with AtLocation(op.location):
-            indices = _before_repetition(op.inputs[1])
-            bad = _any_outside(indices, op.inputs[0].shape[op.attributes["axis"]])
+            bad = _any(_violations(op))
             if not is_less(0, op.inputs[1].spec.size):
-                # Indices that are repeated zero times are not used.
+                # An operand that is repeated zero times is not used.
                 bad = bad & (constant(op.inputs[1].spec.size, dtypes.INT64) > 0)
             word, bit = divmod(number, STATUS_BITS)
             flag = bad.astype(dtypes.INT32) << bit
@@ -72,9 +74,17 @@ def _before_repetition(indices: Value) -> Value:
     return indices
 
 
-def _any_outside(indices: Value, size: Size) -> Value:
-    wide = indices.astype(dtypes.INT64).reshape([indices.size])
-    outside = (wide < 0) | (wide >= constant(size, dtypes.INT64))
-    if not is_less(0, outside.size):
-        outside = build.pad(outside, [0], [1], False)  # A maximum needs an element.
-    return build.reduce(outside.astype(dtypes.INT32), [0], "max", keepdims=False) > 0
+def _violations(op: Operation) -> Value:
+    """Which elements of the condition, or which indices, are bad, as a vector."""
+    tested = _before_repetition(op.inputs[1])
+    if op.name == "check":
+        return ~tested.reshape([tested.size])
+    wide = tested.astype(dtypes.INT64).reshape([tested.size])
+    size: Size = op.inputs[0].shape[op.attributes["axis"]]
+    return (wide < 0) | (wide >= size)
+
+
+def _any(flags: Value) -> Value:
+    if not is_less(0, flags.size):
+        flags = build.pad(flags, [0], [1], False)  # A maximum needs an element.
+    return build.reduce(flags.astype(dtypes.INT32), [0], "max", keepdims=False) > 0

@@ -182,6 +182,13 @@ def put(
     return scatter(x, spread, updates.reshape(spread.shape), axis, kind, checked=checked)
 
 
+def check(x: Value, condition: Value, error: str, message: str) -> Value:
+    """`x`, whose readers get the built-in exception named `error` unless `condition` holds."""
+    rows = x.reshape(x.shape or (1,))  # Like every checked operation, it has an axis.
+    checked = record("check", rows, condition, error=error, message=message, checked=True)
+    return checked.reshape(x.shape)
+
+
 def reduce(x: Value, axes: Sequence[int], kind: str, *, keepdims: bool = True) -> Value:
     reduced = record("reduce", x, axes=tuple(sorted(axes)), kind=kind)
     if keepdims:

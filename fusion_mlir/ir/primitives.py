@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fusion_mlir.errors import ArgumentError, DTypeError
+from fusion_mlir.errors import CHECK_ERRORS, ArgumentError, DTypeError
 from fusion_mlir.ir import dtypes, shape_rules
 from fusion_mlir.ir.dtypes import ALL, BITS, FLOATS, INTEGERS, NUMBERS, DType, Literal
 from fusion_mlir.ir.sizes import Expr, Shape
@@ -277,6 +277,10 @@ _define("gather", Family.MOVEMENT,
         "NumPy's `take_along_axis`. An index outside `[0, size)` gives 0, "
         "and an `IndexError` if `checked`.",
         {"x": _ANY, "indices": _INDEX}, _ANY, shape_rules.gather, axis=Kind.INT, checked=Kind.BOOL)
+_define("check", Family.MOVEMENT,
+        "`x` itself. If `checked`, a false element of `condition` gives `error` with `message`.",
+        {"x": _ANY, "condition": _BOOL}, _ANY, shape_rules.first,
+        error=tuple(CHECK_ERRORS), message=Kind.NAME, checked=Kind.BOOL)
 
 _define("scatter", Family.COLLECTIVE,
         "`x` with each update combined, in order, into the place that `gather` would read. "

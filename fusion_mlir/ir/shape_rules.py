@@ -57,6 +57,10 @@ def same(first: Shape, *others: Shape, **_: object) -> Shape:
     return first
 
 
+def first(x: Shape, *_: Shape, **__: object) -> Shape:
+    return x
+
+
 def reshape(x: Shape, *, shape: Shape) -> Shape:
     _check_least(0, shape=shape)
     require(sizes.product(x), "==", sizes.product(shape), f"cannot reshape {x} into {shape}")

@@ -14,6 +14,7 @@ from fusion_mlir.ir.dtypes import DType, as_dtype
 from fusion_mlir.ir.sizes import Expr, Shape, Size
 
 MAX_RANK = 32
+_MAX_BYTES = (1 << 63) - 1
 
 
 def _as_size(size: Any) -> Size:
@@ -46,6 +47,14 @@ class TensorSpec:
 
     shape: Shape = attrs.field(converter=as_shape)
     dtype: DType = attrs.field(converter=as_dtype)
+
+    def __attrs_post_init__(self) -> None:
+        fixed = self.dtype.itemsize
+        for size in self.shape:
+            if type(size) is int and size:
+                fixed *= size
+        if fixed > _MAX_BYTES:
+            raise ShapeError(f"{self} is above the limit of 2**63 - 1 bytes for a tensor")
 
     @property
     def ndim(self) -> int:

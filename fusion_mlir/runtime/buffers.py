@@ -1,4 +1,4 @@
-"""Tensors in a device's memory, and the index errors that may be pending on them."""
+"""Tensors in a device's memory, and the failed checks that may be pending on them."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.errors import BoundsError
+from fusion_mlir.errors import failed_check
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.pool import Allocation
 
-STATUS_BITS = 31  # Of each int32 status word, one for each operation that checks its indices.
+STATUS_BITS = 31  # Of each int32 status word, one for each checked operation.
 
 
 class Status:
-    """Which of one call's indexing operations met a bad index. On a GPU, asking waits."""
+    """Which of one call's run-time checks failed. On a GPU, asking waits."""
 
     def __init__(self, words: Sequence[Buffer], error_messages: Sequence[str]) -> None:
         self._words = words
@@ -32,10 +32,10 @@ class Status:
         return self._failed
 
     def check(self, operations: int = -1) -> None:
-        """Raises BoundsError for the first that failed among `operations`, given as bits."""
+        """Raises the error of the first that failed among `operations`, given as bits."""
         if failed := self.failed() & operations:
             self.reported = True
-            raise BoundsError(self._error_messages[(failed & -failed).bit_length() - 1])
+            raise failed_check(self._error_messages[(failed & -failed).bit_length() - 1])
 
 
 class Buffer:
@@ -72,7 +72,7 @@ class Buffer:
         return Buffer.copy_of(array, device)
 
     def check(self) -> None:
-        """Raises BoundsError if an index was out of range on the way to these contents."""
+        """Raises the error of a check that failed on the way to these contents."""
         for status, operations in self.pending:
             status.check(operations)
         self.pending = ()

@@ -182,6 +182,11 @@ class Tensor(ArrayMethods):
         """Runs what is pending, and gives the elements. Later writes to either stay apart."""
         return np.array(self._read(), order="C")
 
+    @property
+    def __fusion_scalar__(self) -> bool:
+        """Whether this stands for a NumPy scalar, not for an array of rank 0."""
+        return self._scalar
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             return np.asarray(self._read(), dtype, copy=False)  # Read-only, as it is shared.

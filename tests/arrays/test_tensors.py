@@ -133,7 +133,7 @@ def test_integer_edges_and_long_sums():
 def test_a_mask_is_read_only_outside_a_trace():
     t = fm.asarray([3.0, -1.0, 2.0])
     assert (t[t > 0] * 2).tolist() == [6, 4]
-    with pytest.raises(IndexError):
+    with pytest.raises(ValueError, match="zero-size"):
         t[t > 9].max().item()
     with pytest.raises(fm.TraceError, match="depends on the data"):
         fm.jit(lambda x: x[x > 0])(np.ones(3))

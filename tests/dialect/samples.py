@@ -37,6 +37,7 @@ def every_primitive():
         "update": build.update_slice(x, build.narrow(-x, 0, 1, 1), [0, 0]),
         "concat": build.concat([x, x], 0),
         "gather": build.gather(x, i, 1),
+        "check": build.check(x, i < 9, "ValueError", AWKWARD),
         "scatter": build.scatter(x, i, x, 1, "sum"),
         "reduce": build.reduce(x, [1], "argmax"),
         "scan": build.scan(x, 1, "max"),

@@ -88,9 +88,19 @@ def array(x: Any, dtype: Any = None) -> Value:
 def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Value:
     if is_data(items):
         return importer.get()(data(items, dtype))
-    values = promoted(*(array(item, dtype) for item in items))
+    values = promoted(*(array(element(item, dtype), dtype) for item in items))
     shape = values[0].shape
     return build.concat([build.conform(x, shape).reshape((1, *shape)) for x in values], 0)
+
+
+def element(x: Any, dtype: DType | None) -> Any:
+    """`x` for storing in an array of `dtype`. A NumPy scalar must fit a signed integer dtype."""
+    if dtype is None or dtype not in dtypes.SIGNED:
+        return x
+    if issubclass(type(x), np.generic):
+        return data([x], dtype)[0]
+    is_scalar = isinstance(x, np.generic) or getattr(x, "__fusion_scalar__", False)
+    return casts.scalar_as(array(x), dtype) if is_scalar else x
 
 
 def data(x: Any, dtype: Any = None) -> NDArray[Any]:
@@ -122,7 +132,7 @@ def cast(x: Any, dtype: DType) -> Value:
         return constant(x, dtype)
     converts = dtype == dtypes.BOOL or (x.python_type is float and dtype not in dtypes.FLOATS)
     number: Value = x.__fusion_number__(_DEFAULT_DTYPES[x.python_type] if converts else dtype)
-    return casts.astype(number, dtype)
+    return casts.scalar_as(number, dtype)
 
 
 def kind_of(x: Any) -> Any:

@@ -12,12 +12,15 @@ import numpy as np
 
 from fusion_mlir.autodiff.composites import partials_of
 from fusion_mlir.frontends.numpy.table import UFUNCS
+from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, UNSIGNED
 from fusion_mlir.ir.values import Operand, Value, constant, elementwise
 from fusion_mlir.ops.activations import log_logistic, logistic, logistic_partials
 from fusion_mlir.ops.arithmetic import remainder_partials
+
+NEGATIVE_POWER = "integers to negative integer powers are not allowed"
 
 
 def _primitive(name: str) -> Callable[..., Value]:
@@ -257,6 +260,14 @@ def _scaled(factor: Callable[[Any], Any]) -> Callable[..., Value]:
     return widened(lambda x: x * factor(x.dtype.type(math.pi)))
 
 
+def _power(x: Value, y: Value) -> Value:
+    power = elementwise("pow", x, y)
+    if y.dtype not in dtypes.SIGNED:
+        return power
+    valid = (y >= 0).broadcast_to(power.shape)
+    return require(valid, power, NEGATIVE_POWER)
+
+
 def _integer_reciprocal(x: Value) -> Value:
     return (1 / x.astype(FLOAT64)).astype(x.dtype)
 
@@ -292,7 +303,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     **{f"bitwise_{name}": _primitive(name) for name in ("and", "or", "xor")},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
     **dict.fromkeys(("positive", "conjugate"), _identity),
-    **dict.fromkeys(("power", "float_power"), _primitive("pow")),
+    **dict.fromkeys(("power", "float_power"), _power),
     **dict.fromkeys(("deg2rad", "radians"), _scaled(lambda pi: pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), _scaled(lambda pi: 180 / pi)),
     "add": _by_kind(_primitive("add"), _primitive("add"), _primitive("or")),

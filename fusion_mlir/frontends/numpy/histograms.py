@@ -10,8 +10,9 @@ from fusion_mlir.errors import ArgumentError, DTypeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, creation, ordering, signals
 from fusion_mlir.frontends.numpy.arguments import array, flattened
 from fusion_mlir.frontends.numpy.indexing import index
-from fusion_mlir.frontends.numpy.reductions import failing_unless, reduce
+from fusion_mlir.frontends.numpy.reductions import reduce
 from fusion_mlir.frontends.numpy.table import implements, refusal
+from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import FLOAT64, INT64
@@ -38,6 +39,10 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Value:
             "give a minlength above the largest value",
         )
     factors = None if weights is None else array(weights, FLOAT64)
+    if indices.dtype in dtypes.SIGNED:
+        indices = require(
+            indices >= 0, indices, "bincount's argument must have no negative elements"
+        )
     return _accumulate_bins(indices.astype(INT64), factors, length, checked=True)
 
 
@@ -54,8 +59,9 @@ def _even_edges(x: Value, bins: Any, limits: Any) -> Value:
         ends = [reduce(extreme, x) for extreme in (np.minimum, np.maximum)]
     dtype = arguments.result_type(x, *ends)
     low, high, _ = arguments.promoted(*ends, 0.0)
-    if limits is None:
-        low = failing_unless((abs(low) < np.inf) & (abs(high) < np.inf), low)
+    if limits is None or not arguments.is_data(limits):
+        valid = (low > -np.inf) & (low <= high) & (high < np.inf)
+        low = require(valid, low, "the range of the histogram must be finite and must not fall")
     margin = low.equals(high).astype(low.dtype) * 0.5
     edges: Value = creation.linspace(low - margin, high + margin, count + 1)
     return edges.astype(dtype if dtype in dtypes.FLOATS else FLOAT64)
@@ -63,13 +69,25 @@ def _even_edges(x: Value, bins: Any, limits: Any) -> Value:
 
 @implements("histogram_bin_edges")
 def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Value:
+    edges = _edges(a, bins, range)
+    if arguments.is_sequence(bins):
+        return edges
+    left, right = ordering.neighbours(edges)
+    return require(left < right, edges, "too many bins for the data's range")
+
+
+def _edges(a: Any, bins: Any, limits: Any) -> Value:
     if isinstance(bins, str):
         raise refusal(f"bins={bins!r}, whose count depends on the data,", "give a number of bins")
     if arguments.is_sequence(bins):
-        if arguments.is_data(bins) and (np.diff(bins) < 0).any():
-            raise ArgumentError("bins must increase monotonically")
-        return ordering.vector(bins, "bins")
-    return _even_edges(flattened(array(a)), bins, range)
+        edges, message = ordering.vector(bins, "bins"), "bins must increase monotonically"
+        if not arguments.is_data(bins):
+            left, right = ordering.neighbours(edges)
+            return require(~(right < left), edges, message)
+        if np.greater(bins[:-1], bins[1:]).any():
+            raise ArgumentError(message)
+        return edges
+    return _even_edges(flattened(array(a)), bins, limits)
 
 
 def _bin_index(x: Value, edges: Value, *, even: bool) -> Value:
@@ -120,9 +138,9 @@ def histogram2d(
     for sample, choice, limits in zip(
         samples, choices, (None, None) if range is None else range, strict=True
     ):
-        even = not arguments.is_sequence(choice)
-        edges.append(histogram_bin_edges(sample if limits is None else 0.0, choice, limits))
-        indices.append(_bin_index(sample, edges[-1], even=even))
+        edges.append(_edges(sample if limits is None else 0.0, choice, limits))
+        # Here NumPy allows bins so narrow that edges coincide, and only a search finds those.
+        indices.append(_bin_index(sample, edges[-1], even=False))
     rows, columns = (each.size - 1 for each in edges)
     flat = select((indices[0] < 0) | (indices[1] < 0), -1, indices[0] * columns + indices[1])
     factors = None if weights is None else array(weights, FLOAT64)

@@ -126,6 +126,7 @@ def write(x: Value, key: IndexKey, update: Any, kind: str = "assign") -> Value:
     """`x` after `x[key] = update`; or after another `kind` of scatter, as in `ufunc.at`."""
     if key.is_basic:
         assert kind == "assign"
+        update = arguments.element(update, x.dtype)
         view = arguments.broadcast_for_assignment(
             arguments.array(update, x.dtype), tuple(key.shape)
         )

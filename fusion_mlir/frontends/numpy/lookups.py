@@ -9,11 +9,11 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, creation, joining, keys, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, flattened
-from fusion_mlir.frontends.numpy.indexing import AxisIndices, read, wrapped
-from fusion_mlir.frontends.numpy.reductions import failing_unless
+from fusion_mlir.frontends.numpy.indexing import AxisIndices, read, section, wrapped
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.shapes import need_rank
 from fusion_mlir.frontends.numpy.table import Aliasing, Order, implements, refusal
+from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import BOOL, INT64
 from fusion_mlir.ir.shape_rules import replace
@@ -98,7 +98,10 @@ def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Value:
     result = result.broadcast_to(broadcast_shapes(result.shape, index.shape))
     for number, choice in enumerate(others, 1):
         result = build.select(index.equals(number), choice, result)
-    return failing_unless((index >= 0) & (index < count), result) if mode == "raise" else result
+    if mode != "raise":
+        return result
+    valid = ((index >= 0) & (index < count)).broadcast_to(result.shape)
+    return require(valid, result, "invalid entry in choice array")
 
 
 @implements("copyto", aliasing=Aliasing.IN_PLACE)
@@ -124,6 +127,8 @@ def putmask(a: Any, mask: Any, values: Any) -> Value:
 def place(arr: Any, mask: Any, vals: Any) -> Value:
     x = array(arr)
     chosen, values = _flat_mask(mask, x), flattened(array(vals, x.dtype))
+    if values.size == 0:
+        return require(~chosen, x, "cannot insert from an empty array")
     turn = arithmetic.remainder(build.scan(chosen.astype(INT64), 0, "sum") - 1, array(values.size))
     updates = build.take(values, turn, 0, checked=False)
     return build.select(chosen, updates, flattened(x)).reshape(x.shape)
@@ -170,7 +175,8 @@ _register_triangle_indices("triu")
 @implements("unravel_index")
 def unravel_index(indices: Any, shape: Any, order: Any = "C") -> tuple[Value, ...]:
     flat, lengths = integers(indices), arguments.shape(shape)
-    flat = failing_unless((flat >= 0) & (flat < sizes.product(lengths)), flat)
+    valid = (flat >= 0) & (flat < sizes.product(lengths))
+    flat = require(valid, flat, "an index is out of bounds for the shape")
     inner = (lengths[:i] if order == "F" else lengths[i + 1 :] for i in range(len(lengths)))
     return tuple(
         arithmetic.remainder(flat / sizes.product(faster), array(length))
@@ -189,7 +195,7 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: A
     for each, length, rule in axes[::-1] if order == "F" else axes:
         index = integers(each) if rule == "raise" else _axis_indices(each, length, rule).indices
         flat, valid = flat * length + index, valid & (index >= 0) & (index < length)
-    return failing_unless(valid, flat) if "raise" in modes else flat
+    return require(valid, flat, "invalid entry in coordinates array") if "raise" in modes else flat
 
 
 @implements("nonzero")
@@ -216,7 +222,12 @@ def compress(condition: Any, a: Any, axis: Any = None) -> Value | Selection:
     )
     if mask.ndim != 1:
         raise ShapeError("the condition must be one-dimensional")
-    guards.require(mask.size, "<=", x.shape[axis], "the condition is longer than the axis")
+    length, message = x.shape[axis], "the condition selects an element beyond the axis"
+    if guards.decide(length + 1, "<=", mask.size):
+        mask = array(mask)
+        x = require(~section(mask, 0, length, None), x, message, IndexError)
+        mask = section(mask, 0, None, length)
+    guards.require(mask.size, "<=", length, "the condition is longer than the axis")
     x = build.narrow(x, axis, 0, mask.size)
     return read(x, keys.parse((*[slice(None)] * axis, mask), x.shape))
 

@@ -12,9 +12,10 @@ from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, lookups, shapes, statistics
 from fusion_mlir.frontends.numpy.arguments import array, flattened
 from fusion_mlir.frontends.numpy.arithmetic import isnan
-from fusion_mlir.frontends.numpy.indexing import index
-from fusion_mlir.frontends.numpy.reductions import failing_unless, reduce, reduced_axes
+from fusion_mlir.frontends.numpy.indexing import index, section
+from fusion_mlir.frontends.numpy.reductions import reduce, reduced_axes
 from fusion_mlir.frontends.numpy.table import Order, implements, refusal
+from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import build, guards, sizes
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, INT64
@@ -112,9 +113,16 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Valu
     if side not in ("left", "right"):
         raise ArgumentError(f"side must be 'left' or 'right', not {side!r}")
     table, x = arguments.promoted(vector(a, "the sorted array"), array(v))
-    return insertion_index(
-        table if sorter is None else lookups.take(table, sorter), x, right=side == "right"
-    )
+    if sorter is not None:
+        order = build.conform(lookups.integers(sorter), table.shape)
+        order = require((order >= 0) & (order < table.size), order, "sorter index out of range")
+        table = build.take(table, order, 0, checked=False)
+    return insertion_index(table, x, right=side == "right")
+
+
+def neighbours(edges: Value) -> tuple[Value, Value]:
+    """The left and the right end of each interval."""
+    return section(edges, 0, None, -1), section(edges, 0, 1, None)
 
 
 @implements("digitize", order=Order.ROWS)
@@ -122,7 +130,9 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Value:
     edges, value = arguments.promoted(vector(bins, "bins"), array(x))
     if edges.size == 0:
         return build.full(value.shape, 0, INT64)
-    falling = index(edges, -1) < index(edges, 0)
+    falling, (left_ends, right_ends) = index(edges, -1) < index(edges, 0), neighbours(edges)
+    out_of_order = select(falling, left_ends < right_ends, right_ends < left_ends)
+    edges = require(~out_of_order, edges, "bins must be monotonically increasing or decreasing")
     count = insertion_index(select(falling, shapes.flip(edges), edges), value, right=not right)
     return select(falling, edges.size - count, count)
 
@@ -155,6 +165,7 @@ def interp(
     guards.require(1, "<=", knots.size, "the array of sample points is empty")
     if period is not None:
         span, left, right = abs(array(period, FLOAT64)), None, None
+        span = require(span.differs(0), span, "period must be a non-zero value")
         point = arithmetic.remainder(point, span)
         knots, order = build.sort(arithmetic.remainder(knots, span), 0)
         heights = build.take(heights, order, 0, checked=False)
@@ -261,7 +272,7 @@ def _register_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
         dtype = arguments.result_type(arguments.inexact(rows), arguments.operand(q))
         flat = flattened(fractions if whole == 1 else fractions / whole)
         if not arguments.is_data(q):
-            flat = failing_unless((flat >= 0) & (flat <= 1), flat)
+            flat = require((flat >= 0) & (flat <= 1), flat, f"q must be in the range [0, {whole}]")
         elif not np.all((arguments.data(q) >= 0) & (arguments.data(q) <= whole)):
             raise ArgumentError(f"q must be in the range [0, {whole}]")
         exact = (count - 1).astype(FLOAT64) * flat.astype(FLOAT64)

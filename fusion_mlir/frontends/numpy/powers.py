@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.frontends.numpy.arithmetic import sqrt
+from fusion_mlir.frontends.numpy.arithmetic import NEGATIVE_POWER, sqrt
 from fusion_mlir.ir import build, dtypes, exponents
 from fusion_mlir.ir.values import Value, elementwise
 
@@ -11,7 +11,7 @@ from fusion_mlir.ir.values import Value, elementwise
 def constant_power(x: Value, exponent: float) -> Value:
     """`x ** exponent`, with NumPy's own shortcuts, whose results differ from those of `pow`."""
     if x.dtype not in dtypes.FLOATS and exponent < 0:
-        raise ArgumentError("integers to negative integer powers are not allowed")
+        raise ArgumentError(NEGATIVE_POWER)
     if exponent in (0, 1, 2):
         return _multiplied_out(x, int(exponent))
     if exponent in (-1, 0.5):

@@ -14,7 +14,8 @@ from fusion_mlir.frontends.numpy import arguments, arithmetic, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.table import implements, refusal
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.frontends.numpy.validation import require
+from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import BOOL, DType
 from fusion_mlir.ir.values import Value, constant
 
@@ -99,10 +100,23 @@ def reduce(
             x = _pad_if_empty(x, each, identity)
     if identity is None:
         return squeezed(_fold(ufunc, x, axes, start)[-1], axes, keepdims)
+    if ufunc is np.multiply and start is not None and x.dtype in dtypes.FLOATS:
+        return squeezed(_product_from(start, x, axes), axes, keepdims)
     result = _with_primitive(ufunc, x, lambda y, kind: build.reduce(y, axes, kind) if axes else y)
     if result is None:
         result = _reduce_as_tree(ufunc, x, axes, identity)
     return squeezed(result if start is None else ufuncs.apply(ufunc, start, result), axes, keepdims)
+
+
+def _product_from(start: Value, x: Value, axes: tuple[int, ...]) -> Value:
+    """`start` counts among the factors, as the product of the others may be out of range."""
+    last = x.ndim - len(axes)
+    rows = arguments.move_axes(x, axes, last)
+    rows = rows.reshape((*rows.shape[:last], sizes.product(rows.shape[last:])))
+    product = build.reduce(
+        build.pad(rows, [0] * last + [1], [0] * rows.ndim, start), [last], "prod"
+    )
+    return product.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
 def _identity(ufunc: np.ufunc, dtype: DType) -> Value | None:
@@ -267,14 +281,7 @@ def _register_position(name: str, kind: str) -> None:
             return squeezed(build.reduce(x, axes, kind), axes, keepdims)
         found = build.reduce(_without_nan(x, dtypes.identity(kind, x.dtype)), axes, kind)
         present = build.reduce(~arithmetic.isnan(x), axes, "max")
-        return squeezed(failing_unless(present, found), axes, keepdims)
-
-
-def failing_unless(valid: Value, x: Value) -> Value:
-    """`x`; reading it is an IndexError if the data makes NumPy raise, where `valid` is false."""
-    index = (~valid).astype(dtypes.INT64).broadcast_to(x.shape)
-    column = (*x.shape, 1)
-    return build.gather(x.reshape(column), index.reshape(column), x.ndim).reshape(x.shape)
+        return squeezed(require(present, found, "All-NaN slice encountered"), axes, keepdims)
 
 
 @implements("count_nonzero")

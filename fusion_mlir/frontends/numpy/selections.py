@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from fusion_mlir.frontends.numpy import arguments
+from fusion_mlir.frontends.numpy import arguments, validation
 from fusion_mlir.ir.values import Value
 
 
@@ -79,5 +79,6 @@ def elementwise(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     def selected(values: Value) -> Selection:
         return Selection(values, like.keep, values.ndim - like.trailing)
 
-    results = function(*operands)
+    with validation.only_where(like.mask):
+        results = function(*operands)
     return tuple(map(selected, results)) if isinstance(results, tuple) else selected(results)

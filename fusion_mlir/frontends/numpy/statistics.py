@@ -12,6 +12,7 @@ from fusion_mlir.frontends.numpy import arguments, arithmetic, products, shapes,
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.reductions import reduce, reduced_axes, squeezed
 from fusion_mlir.frontends.numpy.table import implements
+from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, DType
 from fusion_mlir.ir.values import Value
@@ -137,6 +138,7 @@ def average(
             w = build.conform(w, x.shape)
         dtype = arguments.result_type(arguments.inexact(x), w)
         scale = reduce(np.add, w, axes, dtype, keepdims=keepdims)
+        scale = require(scale.differs(0), scale, "the weights sum to zero", ZeroDivisionError)
         result = reduce(np.add, x.astype(dtype) * w.astype(dtype), axes, keepdims=keepdims) / scale
     return (result, scale.broadcast_to(result.shape)) if returned else result
 
@@ -166,6 +168,10 @@ def cov(
     factors = [array(each, wanted) for each in (fweights, aweights) if each is not None]
     if any(factor.ndim != 1 for factor in factors):
         raise ArgumentError("weights must be one-dimensional")
+    if fweights is not None and array(fweights).dtype in FLOATS:
+        whole = arithmetic.floor(factors[0]).equals(factors[0])
+        factors[0] = require(whole, factors[0], "fweights must be integers", TypeError)
+    factors = [require(~(each < 0), each, "weights cannot be negative") for each in factors]
     w = None if not factors else factors[0] if len(factors) == 1 else factors[0] * factors[1]
     centre, total = average(x, 1, w, returned=True, keepdims=True)
     if w is None or aweights is None:

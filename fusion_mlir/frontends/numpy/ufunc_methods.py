@@ -12,6 +12,7 @@ from fusion_mlir.frontends.numpy import arguments, indexing, keys, reductions, s
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import FunctionEntry, refusal
+from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.values import Value
@@ -149,4 +150,4 @@ def reduce_selection(
     neutral = dtypes.identity(_EXTREMES[function.name], x.dtype)
     result = function.record(x, where=selection.mask, initial=neutral, **options)
     any_kept = build.reduce(selection.keep, [0], "max", keepdims=False)
-    return reductions.failing_unless(any_kept, result)
+    return require(any_kept, result, f"zero-size array to {function.name}, which has no identity")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import DTypeError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, powers
+from fusion_mlir.frontends.numpy import arguments, powers, validation
 from fusion_mlir.frontends.numpy.table import UFUNCS, refusal, ufunc_name
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.dtypes import DType
@@ -38,9 +38,14 @@ def call(
         raise refusal(f"{name} with {', '.join(core_options)}", "leave it out")
     operands = [arguments.operand(x) for x in inputs]
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
-    results = _compute(ufunc, name, operands, wanted, casting, core_options)
-    if out is None and where is True:
-        return results
+    if where is True:
+        results = _compute(ufunc, name, operands, wanted, casting, core_options)
+        if out is None:
+            return results
+    else:
+        where = condition(where)
+        with validation.only_where(where):
+            results = _compute(ufunc, name, operands, wanted, casting, core_options)
     targets = out or [None] * len(results)
     return tuple(stored(x, old, where, casting) for x, old in zip(results, targets, strict=True))
 
