@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.autodiff.rules import RULES, Gradients, flip
+from fusion_mlir.autodiff.rules import RULES, Gradients, constant_of, flip
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.values import Operation, Value
@@ -73,11 +73,19 @@ def pull_back(
     if scales(op):
         return [None if part is None else cotangent.masked(part) for part in parts]
     masks = _operand_masks(op, cotangent) if with_masks and not mixes(op) else None
-    explicit = cotangent.explicit or op.name == "select"
+    explicit = cotangent.explicit or (op.name == "select" and not _is_rectifier(op))
     return [
         None if part is None else Cotangent(part, masks[n] if masks else None, explicit)
         for n, part in enumerate(parts)
     ]
+
+
+def _is_rectifier(select: Operation) -> bool:
+    """Whether a select chooses a value by its size, as a maximum does."""
+    test = select.inputs[0].defining_op
+    if test is None or test.name not in ("lt", "le"):
+        return False
+    return any(x in select.inputs for x in test.inputs if constant_of(x) is None)
 
 
 def _without_dead_factors(

@@ -75,7 +75,7 @@ def _is_sum_of_squares(x: Value) -> bool:
         match op.name, op.inputs:
             case "mul", (a, b) if beneath_views(a).same_elements(beneath_views(b)):
                 pass
-            case "pow", (_, exponent) if _constant(exponent) == 2:
+            case "pow", (_, exponent) if constant_of(exponent) == 2:
                 pass
             case "constant", _ if not abs(op.attributes["value"].number) > 0:
                 pass
@@ -90,7 +90,7 @@ def _is_sum_of_squares(x: Value) -> bool:
     return True
 
 
-def _constant(x: Value) -> Number | None:
+def constant_of(x: Value) -> Number | None:
     op = beneath_views(x).source.defining_op
     return op.attributes["value"].number if op is not None and op.name == "constant" else None
 

@@ -152,6 +152,8 @@ np.where(positive[:, None], y / np.sqrt(x)[:, None], 0)
 np.where(positive[::-1], np.log(x)[::-1], 0), np.cumprod(gaps[1:])
 np.log(x)[3:], np.log(x)[[4, 3, 4]], np.log(x)[3] * np.log(x)[4], np.maximum(np.log(x * x), -3)
 t = 1 / x; t[1:3] = 0; t
+t = np.matrix_transpose(np.outer(x, y)); np.asfortranarray(t), np.real(t), np.imag(t)
+np.matvec(x[None], y), np.vecmat(x, y[:, None])
 np.nanvar(gaps), np.nanstd(gaps), np.nanmean(gaps * x), np.nansum((gaps - x) ** 2)
 np.nanprod(gaps), np.nanmax(gaps * y), np.nanmedian(gaps / x[4]), np.nanquantile(gaps * x[4], 0.3)
 np.nancumsum(np.exp(gaps)), np.nan_to_num(gaps * x), np.fmax(gaps * x, -9)
@@ -321,9 +323,9 @@ def test_symbolic_sizes():
 
 def test_a_rectifier_network_pays_nothing_for_masks():
     def loss(w, x, labels):
-        z = np.maximum(x @ w, 0) @ w
+        z = np.maximum(fm.ops.relu(x @ w / np.sqrt(w[0])) @ w, 0)
         return (z - np.log(np.exp(z).sum(1, keepdims=True)))[np.arange(4), labels].sum()
 
     graph = fm.record(fm.grad(loss), np.eye(3), np.ones((4, 3)), np.zeros(4, int))
     names = [op.name for op in graph.operations]
-    assert (names.count("scatter"), names.count("reduce")) == (1, 2)
+    assert (names.count("scatter"), names.count("reduce")) == (1, 3)

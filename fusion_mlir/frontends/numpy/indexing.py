@@ -115,7 +115,7 @@ def read(x: Value, key: IndexKey) -> Value | Selection:
         selection = Selection(merged.value, arguments.flattened(key.mask[0]), merged.axis)
         if x.dtype not in dtypes.FLOATS:
             return selection
-        # Masked-out elements become 1, or the gradient of `np.log(x[x > 0])` would be NaN.
+        # Masked-out elements become 1, which keeps `np.log(x[x > 0])` off its slow path.
         return attrs.evolve(selection, values=build.select(selection.mask, selection.values, 1))
     places = _key_indices(key)
     taken = build.take(merged.value, places.indices, merged.axis, checked=places.checked)
