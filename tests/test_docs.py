@@ -14,9 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiers import thorough
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n)?^```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
+# A page that clears the disk cache or counts compiles gets its own. The others share the run's.
+USES_THE_CACHE = re.compile(r"fusion-mlir cache|stats\(")
 
 
 def blocks(page, language):
@@ -24,25 +28,23 @@ def blocks(page, language):
     return [code for left_out, kind, code in found if kind == language and not left_out]
 
 
+WITH_CODE = [page for page in PAGES if blocks(page, "python") or blocks(page, "sh")]
+
+
 def run(command, folder):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
-        "FUSION_MLIR_CACHE_DIR": str(folder / "cache"),
     }
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-def with_code():
-    for page in PAGES:
-        if blocks(page, "python") or blocks(page, "sh"):
-            marks = () if page.name == "README.md" else pytest.mark.thorough
-            yield pytest.param(page, id=page.name, marks=marks)
-
-
-@pytest.mark.parametrize("page", list(with_code()))
-def test_the_code_runs(page, tmp_path):
+@thorough
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    if USES_THE_CACHE.search("".join(blocks(page, "python") + blocks(page, "sh"))):
+        monkeypatch.setenv("FUSION_MLIR_CACHE_DIR", str(tmp_path / "cache"))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     program = []
     for code in blocks(page, "python"):

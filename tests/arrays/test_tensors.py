@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion_mlir as fm
 from fusion_mlir.settings import default_device
+from tests.tiers import thorough
 from tools import numpy_reference
 
 
@@ -84,6 +85,7 @@ def test_dlpack_shares_memory_both_ways():
     assert_array_equal(np.from_dlpack(doubled[::-1]), source[::-1] * 2)
 
 
+@thorough
 def test_dlpack_with_pytorch():
     torch = pytest.importorskip("torch")
     doubled = fm.from_dlpack(torch.arange(64.0, dtype=torch.float64)) * 2

@@ -19,6 +19,7 @@ from fusion_mlir.compiler import cache
 from fusion_mlir.compiler.standalone import build_vmfb
 from fusion_mlir.runtime import container
 from tests.runtime.helpers import require, run_python
+from tests.tiers import thorough
 
 WEIGHT = np.arange(15, dtype=np.float32).reshape(3, 5)
 BIAS = np.float32([1, 2, 3, 4, 5])
@@ -110,7 +111,7 @@ def test_a_missing_target(tmp_path):
         fm.load(tmp_path / "gpu.fusion", "cpu")
 
 
-@pytest.mark.thorough
+@thorough
 def test_the_same_graph_builds_the_same_bytes(saved, tmp_path, monkeypatch):
     fm.load(saved).save(tmp_path / "again.fusion")
     assert (tmp_path / "again.fusion").read_bytes() == saved.read_bytes()
@@ -215,6 +216,7 @@ def test_the_runtime_requirements_follow_the_package():
     assert set((root / "requirements-runtime.txt").read_text().splitlines()[1:]) < set(declared)
 
 
+@thorough
 def test_stock_iree_runs_a_vmfb(tmp_path):
     import iree._runtime_libs
 
