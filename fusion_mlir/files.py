@@ -1,4 +1,4 @@
-"""Reading and writing whole files, with errors of ours."""
+"""Reading and atomically writing files, with the package's own error types."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class MissingFileError(FormatError, FileNotFoundError):
 
 @contextlib.contextmanager
 def reading(path: PathLike) -> Iterator[None]:
-    """Turns the operating system's errors into short ones of ours."""
+    """Turns an OSError into a FusionError with a short message."""
     try:
         yield
     except FusionError:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from fusion_mlir.errors import ArgumentError
 
-_MOST_WORKERS = 64  # IREE's limit for one pool.
+_MAX_WORKERS = 64  # IREE's limit for one pool.
 
 
 def chosen_device() -> str:
-    """The default device's name if one is set, else nothing."""
+    """The default device's name if one is set, else ""."""
     return os.environ.get("FUSION_MLIR_DEVICE", "")
 
 
@@ -35,7 +35,7 @@ def threads() -> int:
     text = os.environ.get("FUSION_MLIR_THREADS", "").strip()
     if text and not (text.isdecimal() and int(text) > 0):
         raise ArgumentError(f"FUSION_MLIR_THREADS must be a positive whole number, not {text!r}")
-    return min(int(text) if text else _usable_cores(), _MOST_WORKERS)
+    return min(int(text) if text else _usable_cores(), _MAX_WORKERS)
 
 
 def _usable_cores() -> int:

@@ -81,35 +81,35 @@ class LoadOptions:
             raise ArgumentError("names must give a string for each tensor")
 
 
-def read_graph(source: Any, boundary: LoadOptions, burn: Mapping[str, Any]) -> Graph:
+def read_graph(source: Any, options: LoadOptions, burn: Mapping[str, Any]) -> Graph:
     """`load_graph`, except that weights may lack their data, which inspection does not need."""
     if isinstance(source, str | os.PathLike) and is_artifact(source):
         from fusion_mlir.artifacts import stored_graph
 
         refuse_burn_options(burn, os.fspath(source))
-        return edited(stored_graph(source), boundary)
+        return apply_options(stored_graph(source), options)
     if isinstance(source, str | os.PathLike):
-        return decode_graph(read_bytes(source), os.fspath(source), boundary, burn)
+        return decode_graph(read_bytes(source), os.fspath(source), options, burn)
     if isinstance(source, bytes):
-        return decode_graph(source, "the recording", boundary, burn)
+        return decode_graph(source, "the recording", options, burn)
     if not isinstance(source, Sequence | Mapping):
         raise ArgumentError(f"load_graph takes a path or Burn records, not {type(source).__name__}")
-    return _from_document(source, "the recording", boundary, burn)
+    return _from_document(source, "the recording", options, burn)
 
 
-def decode_graph(data: bytes, path: str, boundary: LoadOptions, burn: Mapping[str, Any]) -> Graph:
-    """One case per format; each gives a Graph."""
+def decode_graph(data: bytes, path: str, options: LoadOptions, burn: Mapping[str, Any]) -> Graph:
+    """Detects the format of `data`, and reads it."""
     if data.startswith(np.lib.format.MAGIC_PREFIX):  # It would pass for MessagePack.
         raise FormatError(f"{path}: this is an array, not a graph")
     if _ONNX_START.match(data):
         refuse_burn_options(burn, path)
-        return _from_onnx(data, path, boundary)
+        return _from_onnx(data, path, options)
     if documents.is_document(data):
-        return _from_document(documents.decode(data, path), path, boundary, burn)
+        return _from_document(documents.decode(data, path), path, options, burn)
     if _MLIR_START.match(text := _as_text(data, path)):
         refuse_burn_options(burn, path)
         # Editing or fusing may have dropped weights that the caller still has.
-        return edited(_from_mlir(text, path), boundary, spare_constants=True)
+        return apply_options(_from_mlir(text, path), options, ignore_unknown_constants=True)
     if not text.strip() and not data.strip(b"\xef\xbb\xbf\xff\xfe \t\r\n"):
         raise FormatError(f"{path}: the file is empty")
     if text.startswith("version https://git-lfs"):
@@ -148,19 +148,19 @@ def _as_text(data: bytes, path: str) -> str:
 
 
 def _from_document(
-    document: Any, path: str, boundary: LoadOptions, burn: Mapping[str, Any]
+    document: Any, path: str, options: LoadOptions, burn: Mapping[str, Any]
 ) -> Graph:
     if graph_reader.is_graph_document(document):
         refuse_burn_options(burn, path)
         with documents.paused_collector():
-            return edited(graph_reader.from_document(document, path), boundary)
+            return apply_options(graph_reader.from_document(document, path), options)
     from fusion_mlir.frontends.burn import load
 
-    options = {**_options(boundary), **burn}
-    return load(document, path=path, **{k: v for k, v in options.items() if v is not None})
+    keywords = {**_as_keywords(options), **burn}
+    return load(document, path=path, **{k: v for k, v in keywords.items() if v is not None})
 
 
-def _from_onnx(data: bytes, path: str, boundary: LoadOptions) -> Graph:
+def _from_onnx(data: bytes, path: str, options: LoadOptions) -> Graph:
     try:
         from fusion_mlir.frontends.onnx import load
     except ModuleNotFoundError as error:
@@ -169,14 +169,14 @@ def _from_onnx(data: bytes, path: str, boundary: LoadOptions) -> Graph:
         raise FormatError(
             f"{path}: reading an ONNX model needs the onnx package: pip install onnx"
         ) from None
-    return load(data, path, **_options(boundary))
+    return load(data, path, **_as_keywords(options))
 
 
-def _options(boundary: LoadOptions) -> dict[str, Any]:
-    """The boundary as a front end takes it, with a file of constants read."""
-    if isinstance(boundary.constants, str | os.PathLike):
-        boundary = attrs.evolve(boundary, constants=read_arrays(boundary.constants))
-    return attrs.asdict(boundary, recurse=False)
+def _as_keywords(options: LoadOptions) -> dict[str, Any]:
+    """The options as a front end takes them, with a file of constants opened."""
+    if isinstance(options.constants, str | os.PathLike):
+        options = attrs.evolve(options, constants=read_arrays(options.constants))
+    return attrs.asdict(options, recurse=False)
 
 
 def _from_mlir(text: str, path: str) -> Graph:
@@ -207,8 +207,10 @@ def refuse_burn_options(burn: Mapping[str, Any], path: str) -> None:
             raise ArgumentError(f"{option} is for Burn recordings, and {path} is not one")
 
 
-def edited(graph: Graph, boundary: LoadOptions, *, spare_constants: bool = False) -> Graph:
-    names = boundary.names or {}
+def apply_options(
+    graph: Graph, options: LoadOptions, *, ignore_unknown_constants: bool = False
+) -> Graph:
+    names = options.names or {}
     if names:
         graph = editing.renamed(graph, names)
     known = dict(graph.parameters + graph.weights)
@@ -216,19 +218,19 @@ def edited(graph: Graph, boundary: LoadOptions, *, spare_constants: bool = False
     def current(name: str) -> Any:
         return name if name in known or name in graph.outputs else names.get(name, name)
 
-    if boundary.shapes:
-        shapes = {current(name): as_shape(shape) for name, shape in boundary.shapes.items()}
+    if options.shapes:
+        shapes = {current(name): as_shape(shape) for name, shape in options.shapes.items()}
         graph = editing.with_shapes(graph, shapes)
-    if (given := boundary.constants) is not None:
+    if (given := options.constants) is not None:
         arrays = given if isinstance(given, Mapping) else read_arrays(given)
         named = {current(name): data for name, data in arrays.items()}
         named = array_files.without_spares(named, known.__contains__)
-        if spare_constants:
+        if ignore_unknown_constants:
             named = {name: data for name, data in named.items() if name in known}
         editing.check_known("constants", named, known)
         graph = editing.with_constants(graph, {k: array_files.read(v) for k, v in named.items()})
-    if boundary.outputs is not None:
-        graph = editing.with_outputs(graph, [current(name) for name in boundary.outputs])
+    if options.outputs is not None:
+        graph = editing.with_outputs(graph, [current(name) for name in options.outputs])
     return graph
 
 

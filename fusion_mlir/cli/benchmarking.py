@@ -27,7 +27,7 @@ from fusion_mlir.runtime.devices import Device, get_device
 
 _CALL_SECONDS = 0.5
 _KERNEL_SECONDS = 0.1
-_FEWEST_CALLS = 3
+_MIN_CALLS = 3
 
 
 def bench(arguments: argparse.Namespace) -> None:
@@ -37,7 +37,7 @@ def bench(arguments: argparse.Namespace) -> None:
     and called by itself on random data, so its time includes the cost of one call.
     """
     model = model_of(arguments)
-    given = inputs_for(model, arguments, made_up=True)
+    given = inputs_for(model, arguments, fill_random=True)
     seconds = median_seconds(lambda: model.run(given), _CALL_SECONDS)
     symbols = inputs.symbol_values(arguments, model.inputs, given)
     kernels = [] if arguments.no_kernels else _time_kernels(model, symbols, arguments)
@@ -60,7 +60,7 @@ def median_seconds(call: Callable[[], object], budget: float) -> float:
     call()
     times: list[float] = []
     deadline = time.perf_counter() + budget
-    while (start := time.perf_counter()) < deadline or len(times) < _FEWEST_CALLS:
+    while (start := time.perf_counter()) < deadline or len(times) < _MIN_CALLS:
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)

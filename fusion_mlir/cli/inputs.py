@@ -1,4 +1,4 @@
-"""The inputs of a run: read from the command line, or made up."""
+"""The inputs of a run: read from the command line, or random."""
 
 from __future__ import annotations
 

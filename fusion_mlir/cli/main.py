@@ -1,4 +1,4 @@
-"""The commands, their flags, and what becomes of an error."""
+"""The argument parser, and the entry point that turns errors into exit statuses."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The commands compile and run, and the model that verify and bench work on too."""
+"""The commands compile and run, and the model and inputs that verify and bench use too."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Run a graph or an artifact, and print or save its outputs."""
     model = model_of(arguments)
     write = outputs.writer_for(arguments.output, model.outputs) if arguments.output else None
-    given = inputs_for(model, arguments, made_up=arguments.random)
+    given = inputs_for(model, arguments, fill_random=arguments.random)
     if arguments.seed is not None:
         random.seed(arguments.seed)
     results = model.run(given)
@@ -106,14 +106,16 @@ def compiled(
     return model if device is None else model.to(device)
 
 
-def inputs_for(model: Artifact, arguments: argparse.Namespace, *, made_up: bool) -> dict[str, Any]:
-    """The inputs on the command line and, if they may be `made_up`, random ones for the rest."""
+def inputs_for(
+    model: Artifact, arguments: argparse.Namespace, *, fill_random: bool
+) -> dict[str, Any]:
+    """The inputs on the command line and, with `fill_random`, random ones for the rest."""
     given = inputs.given_inputs(arguments.input, model.inputs)
     symbols = inputs.symbol_values(arguments, model.inputs, given)
     missing = {name: spec for name, spec in model.inputs.items() if name not in given}
     if not missing:
         return given
-    if not made_up:
+    if not fill_random:
         needed = ", ".join(f"{name} ({spec})" for name, spec in missing.items())
         raise ArgumentError(f"missing input {needed}; give --input NAME=FILE.npy, or --random")
     chosen = "".join(f", {name} = {size}" for name, size in symbols.items())

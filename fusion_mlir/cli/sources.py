@@ -1,4 +1,4 @@
-"""From the GRAPH of a command line, and its flags, to a Graph."""
+"""The GRAPH argument and its flags, and loading the Graph that they name."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def has_graph_flags(arguments: argparse.Namespace) -> bool:
 
 
 def graph_of(arguments: argparse.Namespace, *, need_weights: bool = True) -> Graph:
-    boundary = loading.LoadOptions(
+    options = loading.LoadOptions(
         names=assignments("--name", listed(arguments.names)) or None,
         outputs=listed(arguments.outputs) or None,
         constants=read_entries(arguments.constants) or None,
@@ -102,15 +102,15 @@ def graph_of(arguments: argparse.Namespace, *, need_weights: bool = True) -> Gra
     burn = _burn_options(arguments)
     if (match := _FUNCTION.fullmatch(arguments.graph)) and not os.path.exists(arguments.graph):
         loading.refuse_burn_options(burn, arguments.graph)
-        return loading.edited(_recorded(match[1], match[2], arguments.specs), boundary)
+        return loading.apply_options(_record_function(match[1], match[2], arguments.specs), options)
     if arguments.graph.endswith(".py"):
         raise ArgumentError(f"name a function too, as in {arguments.graph}:forward")
     if arguments.specs:
         raise ArgumentError("--spec is for file.py:function; --shape changes an input of a file")
     if arguments.graph == "-":
-        graph = loading.decode_graph(*read_source("-"), boundary, burn)
+        graph = loading.decode_graph(*read_source("-"), options, burn)
     else:
-        graph = loading.read_graph(arguments.graph, boundary, burn)
+        graph = loading.read_graph(arguments.graph, options, burn)
     if need_weights:
         loading.check_weights(graph, arguments.graph)
     return graph
@@ -129,13 +129,13 @@ def _spec(text: str) -> TensorSpec:
     return TensorSpec(read_shape(shape), dtype)
 
 
-def _recorded(path: str, name: str, given: list[str]) -> Graph:
+def _record_function(path: str, name: str, given: list[str]) -> Graph:
     specs = {key: _spec(text) for key, text in assignments("--spec", given).items()}
     with reading(path):
         os.stat(path)
     # What the user's code prints must not end up in a dump.
-    with _blaming(path), contextlib.redirect_stdout(sys.stderr):
-        module = _imported(path)
+    with _short_tracebacks(path), contextlib.redirect_stdout(sys.stderr):
+        module = _import_file(path)
         try:
             function = functools.reduce(getattr, name.split("."), module)
         except AttributeError:
@@ -155,7 +155,7 @@ def _check_specs(function: Any, name: str, specs: dict[str, TensorSpec]) -> None
         ) from None
 
 
-def _imported(path: str) -> Any:
+def _import_file(path: str) -> Any:
     sys.path.insert(0, str(Path(path).resolve().parent))  # As when Python runs a script.
     loader = importlib.machinery.SourceFileLoader(f"_fusion_mlir_{Path(path).stem}", path)
     spec = importlib.util.spec_from_loader(loader.name, loader)
@@ -167,7 +167,7 @@ def _imported(path: str) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(path: str) -> Iterator[None]:
+def _short_tracebacks(path: str) -> Iterator[None]:
     """Shortens an exception of the user's own code to its message and its line."""
     try:
         yield

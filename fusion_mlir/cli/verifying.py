@@ -13,7 +13,7 @@ from fusion_mlir.cli.running import compiled, inputs_for, model_of
 from fusion_mlir.ir import dtypes
 from fusion_mlir.runtime import random
 
-# Sums may be ordered otherwise, and the narrowest float on the way decides how much that shows.
+# The builds sum in different orders, so the narrowest float in the graph sets the tolerance.
 _TOLERANCES = {
     dtypes.BFLOAT16: 3e-2,
     dtypes.FLOAT16: 4e-3,
@@ -29,7 +29,7 @@ def verify(arguments: argparse.Namespace) -> int:
     may differ by a fraction of the output's largest magnitude. The status is 1 if any differs.
     """
     model = model_of(arguments)
-    graph, given = model.graph, inputs_for(model, arguments, made_up=True)
+    graph, given = model.graph, inputs_for(model, arguments, fill_random=True)
     tolerance = arguments.tolerance
     if tolerance is None:
         used = (tensor.dtype for op in graph.operations for tensor in op.outputs)

@@ -17,7 +17,7 @@ MAX_BYTES = 4 << 30
 MAX_NESTING = 200
 
 # The first bytes of MessagePack's maps and arrays. No text starts with one, in any encoding.
-_PACKED_STARTS = frozenset((*range(0x80, 0xA0), *range(0xDC, 0xE0)))
+_MSGPACK_STARTS = frozenset((*range(0x80, 0xA0), *range(0xDC, 0xE0)))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SPACE = re.compile(r"[ \t\r\n]*")
 
@@ -32,13 +32,17 @@ def is_document(data: bytes) -> bool:
     """Whether `data` starts as a JSON or MessagePack map or array does."""
     head = data[:4096]
     text = head.decode(json.detect_encoding(head), errors="ignore")
-    return _is_packed(head) or text.lstrip()[:1] in ("[", "{")
+    return _is_msgpack(head) or text.lstrip()[:1] in ("[", "{")
 
 
 def decode(data: bytes, path: str) -> Any:
     """The one value in `data`; or a list, where several follow each other as in JSON Lines."""
     with paused_collector():
-        values = _unpack(data, path) if _is_packed(data) else _parse(decode_text(data, path), path)
+        values = (
+            _parse_msgpack(data, path)
+            if _is_msgpack(data)
+            else _parse_json(decode_text(data, path), path)
+        )
     if not values:
         raise FormatError(f"{path}: the file is empty")
     return values[0] if len(values) == 1 else values
@@ -55,7 +59,7 @@ def decode_text(data: bytes, path: str) -> str:
 
 @contextlib.contextmanager
 def paused_collector() -> Iterator[None]:
-    """Loading makes millions of objects and no cycles; scanning them would double its time."""
+    """Pauses the GC. Loading makes millions of objects and no cycles, so it only costs time."""
     was_running = gc.isenabled()
     gc.disable()
     try:
@@ -65,8 +69,8 @@ def paused_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _parse(text: str, path: str) -> list[Any]:
-    if _nesting(text) > MAX_NESTING:
+def _parse_json(text: str, path: str) -> list[Any]:
+    if _nesting_depth(text) > MAX_NESTING:
         raise FormatError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels")
     decoder, position = json.JSONDecoder(), 0
     values: list[Any] = []
@@ -84,7 +88,7 @@ def _parse(text: str, path: str) -> list[Any]:
     return values
 
 
-def _nesting(text: str) -> int:
+def _nesting_depth(text: str) -> int:
     """The depth of the brackets outside strings, found without the parser's recursion."""
     unescaped = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
@@ -94,11 +98,11 @@ def _nesting(text: str) -> int:
     return int(np.cumsum(2 * opening.view(np.int8) - 1, dtype=np.int32).max(initial=0))
 
 
-def _is_packed(data: bytes) -> bool:
-    return bool(data) and data[0] in _PACKED_STARTS
+def _is_msgpack(data: bytes) -> bool:
+    return bool(data) and data[0] in _MSGPACK_STARTS
 
 
-def _unpack(data: bytes, path: str) -> list[Any]:
+def _parse_msgpack(data: bytes, path: str) -> list[Any]:
     import msgpack
 
     unpacker = msgpack.Unpacker(

@@ -53,7 +53,7 @@ def _axes(
     ]
 
 
-def _gradient(grad: Value, x: Value, space: Sequence[Size]) -> Value:
+def _checked_gradient(grad: Value, x: Value, space: Sequence[Size]) -> Value:
     checks.same_dtype(x, grad)
     return widened(checks.shaped(grad, (*x.shape[:2], *space), "grad"))
 
@@ -103,14 +103,14 @@ def max_pool_with_indices_backward(
 ) -> Value:
     """The gradient of max pooling: `grad`, added up at `indices`."""
     axes = _axes(x, kernel_size, stride, padding, dilation, ceil_mode)
-    gradient = _gradient(grad, x, [each.count() for each in axes])
-    places = checks.shaped(checks.indices(indices), gradient.shape, "indices").astype(INT64)
-    without_data = places.equals(-1)
+    gradient = _checked_gradient(grad, x, [each.count() for each in axes])
+    positions = checks.shaped(checks.indices(indices), gradient.shape, "indices").astype(INT64)
+    is_padding = positions.equals(-1)
     flat = (*x.shape[:2], sizes.product(gradient.shape[2:]))
     planes = build.scatter(
         build.full((*x.shape[:2], sizes.product(x.shape[2:])), 0, gradient.dtype),
-        build.select(without_data, 0, places).reshape(flat),
-        build.select(without_data, 0, gradient).reshape(flat),
+        build.select(is_padding, 0, positions).reshape(flat),
+        build.select(is_padding, 0, gradient).reshape(flat),
         2,
         "sum",
     )
@@ -145,25 +145,28 @@ def avg_pool_backward(
 ) -> Value:
     """The gradient of average pooling."""
     axes = _axes(x, kernel_size, stride, padding, 1, ceil_mode)
-    shares = _gradient(grad, x, [each.count() for each in axes])
+    terms = _checked_gradient(grad, x, [each.count() for each in axes])
     divisors = windows.divisors(axes, checks.flag(count_include_pad, "count_include_pad"))
-    shares = shares / divisors.astype(shares.dtype)
+    terms = terms / divisors.astype(terms.dtype)
     for each in axes:
-        shares = _sum_over_covering_windows(shares, each)
-    return shares.astype(x.dtype)
+        terms = _sum_over_covering_windows(terms, each)
+    return terms.astype(x.dtype)
 
 
-def _sum_over_covering_windows(shares: Value, window: WindowAxis) -> Value:
-    """Cell `a * stride + r` lies in window `a - t` if `r + t * stride < kernel`; no scatter."""
+def _sum_over_covering_windows(terms: Value, window: WindowAxis) -> Value:
+    """The adjoint of summing windows, without a scatter.
+
+    Element `a * stride + r` is in window `a - t` if `r + t * stride < kernel`.
+    """
     axis, stride = window.axis, window.stride
     overlap = sizes.ceildiv(window.kernel, stride)
-    recent = build.window(pad_axis(shares, axis, overlap - 1, overlap - 1), axis, overlap)
-    recent = split_axis(recent, axis, recent.shape[axis], 1)
-    rank = recent.ndim
+    neighbours = build.window(pad_axis(terms, axis, overlap - 1, overlap - 1), axis, overlap)
+    neighbours = split_axis(neighbours, axis, neighbours.shape[axis], 1)
+    rank = neighbours.ndim
     lag = along(overlap - 1 - build.iota(overlap), rank - 1, rank)
     covers = along(build.iota(stride), axis + 1, rank) + lag * stride < window.kernel
-    cells = build.reduce(build.select(covers, recent, 0), [rank - 1], "sum", keepdims=False)
-    return fit_axis(merge_axes(cells, axis), axis, window.low, window.size)
+    sums = build.reduce(build.select(covers, neighbours, 0), [rank - 1], "sum", keepdims=False)
+    return fit_axis(merge_axes(sums, axis), axis, window.low, window.size)
 
 
 def _bins(size: Size, count: Size) -> tuple[Value, Value]:
@@ -179,13 +182,13 @@ def _bin_sums(x: Value, axis: int, count: Size) -> Value:
     if (times := sizes.exact_quotient(count, size)) is not None:
         return repeat_each(x, axis, times)
     starts, ends = (along(edge, 0, 2) for edge in _bins(size, count))
-    places = starts + along(build.iota(sizes.ceildiv(size, count) + 1), 1, 2)
+    positions = starts + along(build.iota(sizes.ceildiv(size, count) + 1), 1, 2)
     # An unchecked index of -1 reads zero.
-    taken = build.take(x, build.select(places < ends, places, -1), axis, checked=False)
+    taken = build.take(x, build.select(positions < ends, positions, -1), axis, checked=False)
     return build.reduce(taken, [axis + 1], "sum", keepdims=False)
 
 
-def _over_bin_widths(pooled: Value, x: Value) -> Value:
+def _divide_by_bin_sizes(pooled: Value, x: Value) -> Value:
     widths = constant(1, INT64)
     for axis in range(2, x.ndim):
         size, count = x.shape[axis], pooled.shape[axis]
@@ -204,18 +207,18 @@ def adaptive_avg_pool(x: Value, output_size: Size | Sequence[Size]) -> Value:
     sums = widened(x)
     for axis, count in enumerate(checks.each_axis(output_size, x, "output_size"), 2):
         sums = _bin_sums(sums, axis, checks.size(count, "output_size"))
-    return _over_bin_widths(sums, x).astype(x.dtype)
+    return _divide_by_bin_sizes(sums, x).astype(x.dtype)
 
 
 @operation(FLOATS, "adaptive_avg_pool{}d_backward", ranks=(1, 2, 3))
 def adaptive_avg_pool_backward(x: Value, grad: Value) -> Value:
     """The gradient of adaptive average pooling."""
     checks.rank(grad, x.ndim, "grad")
-    shares = _over_bin_widths(_gradient(grad, x, grad.shape[2:]), x)
-    # Cell j lies in bin i of the forward pass exactly when cell i lies in bin j of this one.
+    terms = _divide_by_bin_sizes(_checked_gradient(grad, x, grad.shape[2:]), x)
+    # Element j is in bin i of the forward pass exactly when element i is in bin j of this one.
     for axis in range(2, x.ndim):
-        shares = _bin_sums(shares, axis, x.shape[axis])
-    return shares.astype(x.dtype)
+        terms = _bin_sums(terms, axis, x.shape[axis])
+    return terms.astype(x.dtype)
 
 
 @operation(ALL)

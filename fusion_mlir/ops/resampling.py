@@ -18,12 +18,12 @@ from fusion_mlir.ops.common import along, repeat_each, sum_runs, widened
 from fusion_mlir.ops.filters import Filter, Tap
 from fusion_mlir.ops.registry import operation
 
-# Up to this size, it is worth finding out whether integers pick the cells that Burn's floats do.
-_LONGEST_COMPARED = 1 << 20
+# Up to this size, we check whether integer arithmetic gives the indices that Burn's floats do.
+_MAX_COMPARED_SIZE = 1 << 20
 
 
 def _nearest(size: Size, count: Size) -> Value:
-    """Burn multiplies by a float64 ratio, which for a few sizes falls one cell short."""
+    """Burn multiplies by a float64 ratio, which for a few sizes gives an index one too low."""
     if _ratio_is_exact(size, count):
         return build.iota(count) * size / count
     ratio = constant(size, FLOAT64) / count
@@ -31,7 +31,7 @@ def _nearest(size: Size, count: Size) -> Value:
 
 
 def _ratio_is_exact(size: Size, count: Size) -> bool:
-    if isinstance(size, int) and isinstance(count, int) and max(size, count) <= _LONGEST_COMPARED:
+    if isinstance(size, int) and isinstance(count, int) and max(size, count) <= _MAX_COMPARED_SIZE:
         positions = np.arange(count)
         return count == 0 or bool(
             ((positions * (size / count)) // 1 == positions * size // count).all()
@@ -43,37 +43,37 @@ def _nearest_exact(size: Size, count: Size) -> Value:
     return (build.iota(count) * 2 + 1) * size / (2 * count)
 
 
-_PICKS: dict[str, Callable[[Size, Size], Value]] = {
+_NEAREST_MODES: dict[str, Callable[[Size, Size], Value]] = {
     "Nearest": _nearest,
     "NearestExact": _nearest_exact,
 }
-_BLENDS: dict[str, Filter] = {
+_FILTERS: dict[str, Filter] = {
     "Bilinear": filters.linear,
     "Bicubic": filters.cubic,
     "Lanczos3": filters.lanczos3,
 }
 _PADDINGS = {name: name.lower() for name in ("Zeros", "Border", "Reflection")}
-_MODES = {name: name for name in (*_PICKS, *_BLENDS)}
+_MODES = {name: name for name in (*_NEAREST_MODES, *_FILTERS)}
 
 
 def _taps(mode: str, size: Size, count: Size, align_corners: bool, dtype: DType) -> list[Tap]:
     # A position is an exact ratio of integers, so its whole part does not depend on rounding.
     if align_corners:
-        above, below = build.iota(count) * (size - 1), guards.larger(count - 1, 1)
+        numerator, denominator = build.iota(count) * (size - 1), guards.larger(count - 1, 1)
     else:
-        above, below = (build.iota(count) * 2 + 1) * size - count, 2 * count
-    floor = (above + below) / below - 1
-    fraction = (above - floor * below).astype(dtype) / below
+        numerator, denominator = (build.iota(count) * 2 + 1) * size - count, 2 * count
+    floor = (numerator + denominator) / denominator - 1
+    fraction = (numerator - floor * denominator).astype(dtype) / denominator
     if mode == "Bilinear":  # Before the first element's centre, its value is copied exactly.
         fraction = build.select(floor < 0, 0, fraction)
-    taps = filters.taps(floor, fraction, _BLENDS[mode])
+    taps = filters.taps(floor, fraction, _FILTERS[mode])
     return filters.bounded(taps, size, exclude_outside=mode == "Lanczos3")
 
 
-def _repeats(mode: str, size: Size, count: Size) -> Size | None:
-    """How often each cell is repeated, where picking the nearest is no more than that."""
+def _repeat_count(mode: str, size: Size, count: Size) -> Size | None:
+    """How often each element is repeated, if nearest interpolation is only a repetition."""
     exact = mode == "NearestExact" or _ratio_is_exact(size, count)
-    return sizes.exact_quotient(count, size) if mode in _PICKS and exact else None
+    return sizes.exact_quotient(count, size) if mode in _NEAREST_MODES and exact else None
 
 
 def _checked_options(
@@ -84,7 +84,7 @@ def _checked_options(
     for size in x.shape[2:]:
         guards.require(1, "<=", size, f"cannot interpolate the empty image {x.shape}")
     mode = checks.choice(mode, _MODES, "mode")
-    if mode in _BLENDS and x.dtype not in FLOATS:
+    if mode in _FILTERS and x.dtype not in FLOATS:
         raise DTypeError(f"{mode} interpolation takes floats, not {x.dtype}")
     counts = checks.each_axis(output_size, x, "output_size")
     return mode, [checks.size(count, "output_size") for count in counts]
@@ -100,13 +100,13 @@ def interpolate(
 ) -> Value:
     """Resizes images: Nearest or NearestExact, or for floats Bilinear, Bicubic or Lanczos3."""
     mode, counts = _checked_options(x, output_size, mode, align_corners)
-    image = x if mode in _PICKS else widened(x)
+    image = x if mode in _NEAREST_MODES else widened(x)
     for axis, count in enumerate(counts, 2):
         size = x.shape[axis]
-        if (times := _repeats(mode, size, count)) is not None:
+        if (times := _repeat_count(mode, size, count)) is not None:
             image = repeat_each(image, axis, times)
-        elif mode in _PICKS:
-            image = build.take(image, _PICKS[mode](size, count), axis, checked=False)
+        elif mode in _NEAREST_MODES:
+            image = build.take(image, _NEAREST_MODES[mode](size, count), axis, checked=False)
         else:
             taps = _taps(mode, size, count, align_corners, image.dtype)
             image = filters.resample(image, axis, taps)
@@ -128,17 +128,17 @@ def interpolate_backward(
     image = widened(checks.shaped(grad, (*x.shape[:2], *counts), "grad"))
     for axis, count in enumerate(counts, 2):
         size = x.shape[axis]
-        if (times := _repeats(mode, size, count)) is not None:
+        if (times := _repeat_count(mode, size, count)) is not None:
             image = sum_runs(image, axis, size, times)
             continue
-        if mode in _PICKS:
-            indices, shares = _PICKS[mode](size, count), image
+        if mode in _NEAREST_MODES:
+            indices, terms = _NEAREST_MODES[mode](size, count), image
         else:
             taps = _taps(mode, size, count, align_corners, image.dtype)
             indices = build.concat([index for index, _ in taps], 0)
-            shares = build.concat([image * along(weight, axis, 4) for _, weight in taps], axis)
+            terms = build.concat([image * along(weight, axis, 4) for _, weight in taps], axis)
         zeros = build.full(replace(image.shape, axis, size), 0, image.dtype)
-        image = build.put(zeros, indices, shares, axis, "sum", checked=False)
+        image = build.put(zeros, indices, terms, axis, "sum", checked=False)
     return image.astype(x.dtype)
 
 

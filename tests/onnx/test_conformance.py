@@ -98,7 +98,7 @@ def with_results(runnable):
 def folded_results(graph, feeds):
     """What the front end itself works out when every input is known; None where it cannot."""
     values = replay(graph, [build.weight(np.asarray(feeds[name])) for name in graph.inputs])
-    return [known.contents(values[tensor]) for _, tensor in graph.results]
+    return [known.constant_value(values[tensor]) for _, tensor in graph.results]
 
 
 @pytest.mark.thorough

@@ -1,4 +1,4 @@
-"""Replays a recording on graph values, and checks each result against what was declared."""
+"""Interprets a recording on graph values, and checks each result against its declared type."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, FusionError
 from fusion_mlir.frontends import documents
-from fusion_mlir.frontends.burn import free_sizes, old_dtypes, wire
-from fusion_mlir.frontends.burn.boundary import Boundary
+from fusion_mlir.frontends.burn import dtype_inference, symbolic_sizes, wire
+from fusion_mlir.frontends.burn.tensor_table import TensorTable
 from fusion_mlir.frontends.burn.variants import REFUSED, VARIANTS, Field, FieldKind, Variant
 from fusion_mlir.ir import dtypes, guards
 from fusion_mlir.ir.dtypes import DType
@@ -21,7 +21,7 @@ from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
 
 # These wrap, so a scalar beyond the dtype has a meaning: Burn negates with `MulScalar` -1.
-_MODULAR = frozenset(
+_WRAPPING = frozenset(
     f"{name}Scalar" for name in ("Add", "Sub", "Mul", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 )
 _AXES = frozenset(("axis", "axes", "dim", "dim1", "dim2"))
@@ -40,9 +40,9 @@ def load(
     null_as: float | None = None,
 ) -> Graph:
     """The graph of a recording, given as bytes or as Python data. See `fm.load_graph`."""
-    widths = (
-        _width(float_dtype, dtypes.FLOAT32, dtypes.FLOATS, "float_dtype"),
-        _width(int_dtype, dtypes.INT32, dtypes.INTEGERS, "int_dtype"),
+    default_dtypes = (
+        _dtype_option(float_dtype, dtypes.FLOAT32, dtypes.FLOATS, "float_dtype"),
+        _dtype_option(int_dtype, dtypes.INT32, dtypes.INTEGERS, "int_dtype"),
     )
     if null_as is not None and not isinstance(null_as, int | float):
         raise ArgumentError(f"null_as must be a number, not {wire.shown(null_as)}")
@@ -50,12 +50,12 @@ def load(
     def read(document: Any) -> Graph:
         try:
             recording = wire.recording(document)
-            boundary = Boundary(recording, names or {}, constants or {}, shapes or {})
-            replay = _Replay(recording, boundary, widths, null_as)
+            tensors = TensorTable(recording, names or {}, constants or {}, shapes or {})
+            interpreter = _Interpreter(recording, tensors, default_dtypes, null_as)
             file_name = os.path.basename(path)  # Locations are saved, and folders are private.
             for position, data in enumerate(recording.operations):
-                replay.run(data, file_name, position)
-            return boundary.graph(outputs, replay.assumed)
+                interpreter.run(data, file_name, position)
+            return tensors.graph(outputs, interpreter.assumed)
         except (FormatError, ArgumentError) as error:
             raise type(error)(f"{path}: {error}") from None
 
@@ -63,27 +63,27 @@ def load(
         return read(documents.decode(source, path) if isinstance(source, bytes) else source)
 
 
-def _width(given: Any, default: DType, allowed: Sequence[DType], option: str) -> DType:
+def _dtype_option(given: Any, default: DType, allowed: Sequence[DType], option: str) -> DType:
     dtype = default if given is None else dtypes.as_dtype(given)
     if dtype not in allowed:
         raise DTypeError(f"{option} must be one of {', '.join(map(str, allowed))}, not {dtype}")
     return dtype
 
 
-class _Replay:
+class _Interpreter:
     def __init__(
         self,
         recording: wire.Recording,
-        boundary: Boundary,
-        widths: tuple[DType, DType],
+        tensors: TensorTable,
+        default_dtypes: tuple[DType, DType],
         null_as: float | None,
     ) -> None:
         self.assumed: dict[Guard, None] = {}
         self._operations = recording.operations
-        self._boundary = boundary
-        self._widths = widths
+        self._tensors = tensors
+        self._default_dtypes = default_dtypes
         self._null_as = null_as
-        self._old_dtypes: dict[int, DType] | None = None
+        self._inferred_dtypes: dict[int, DType] | None = None
         self._scalars: dict[tuple[str, TensorSpec], Value] = {}
 
     def run(self, data: Any, file_name: str, position: int) -> None:
@@ -106,9 +106,9 @@ class _Replay:
         if name in VARIANTS:
             self._compute(name, VARIANTS[name], fields)
         elif name == "Init":
-            self._boundary.initialise(self._tensor(fields, "out"))
+            self._tensors.initialise(self._tensor(fields, "out"))
         elif name == "Drop":
-            self._boundary.read(self._tensor(fields, "tensor")._replace(is_last_use=True))
+            self._tensors.read(self._tensor(fields, "tensor")._replace(is_last_use=True))
         elif name in REFUSED:
             raise FormatError(f"{name} is not supported: {REFUSED[name]}")
         elif name != "ToDevice":
@@ -129,23 +129,23 @@ class _Replay:
                 arguments[field.name] = self._argument(field, wire.field(holder, field.name))
         if name.endswith(("Scalar", "Elem")) and name != "PowiScalar":
             number, spec = arguments["rhs"], arguments["lhs"].spec
-            if name in _MODULAR and spec.dtype in dtypes.INTEGERS and type(number) is int:
+            if name in _WRAPPING and spec.dtype in dtypes.INTEGERS and type(number) is int:
                 lowest = int(dtypes.lowest(spec.dtype))
                 number = (number - lowest) % (1 << 8 * spec.dtype.itemsize) + lowest
-            arguments["rhs"] = self._spread(number, spec)
-        if examples := self._boundary.examples:
+            arguments["rhs"] = self._splat(number, spec)
+        if examples := self._tensors.examples:
             with guards.assuming() as assumptions:
-                free_sizes.adapt(name, arguments, examples)
+                symbolic_sizes.restore_symbols(name, arguments, examples)
                 results = variant.function(**arguments)
-            free_sizes.check_untied(assumptions.guards, examples)
+            symbolic_sizes.check_guards(assumptions.guards, examples)
             self.assumed |= assumptions.guards
         else:
             results = variant.function(**arguments)
         for tensor, value in zip(declared, checks.listed(results), strict=True):
-            self._boundary.produce(tensor, value)
+            self._tensors.produce(tensor, value)
 
-    def _spread(self, number: float, spec: TensorSpec) -> Value:
-        """A scalar at every place of a tensor. Sharing these halves a long recording's graph."""
+    def _splat(self, number: float, spec: TensorSpec) -> Value:
+        """A scalar broadcast to `spec`. Sharing these halves the graph of a long recording."""
         key = repr(number), spec
         if key not in self._scalars:
             self._scalars[key] = checks.number_as(number, spec.dtype).broadcast_to(spec.shape)
@@ -157,11 +157,11 @@ class _Replay:
         try:
             match field.kind:
                 case FieldKind.TENSOR:
-                    return self._boundary.read(self._typed(data))
+                    return self._tensors.read(self._typed(data))
                 case FieldKind.SCALAR:
                     return wire.scalar(data, self._null_as)
                 case FieldKind.TENSORS:
-                    return [self._boundary.read(self._typed(t)) for t in wire.items(data, "it")]
+                    return [self._tensors.read(self._typed(t)) for t in wire.items(data, "it")]
                 case FieldKind.DISTRIBUTION:
                     name, payload = wire.variant(data, "a distribution")
                     numbers = [] if isinstance(data, str) else checks.listed(payload)
@@ -185,6 +185,6 @@ class _Replay:
         tensor = wire.tensor(data)
         if tensor.dtype is not None:
             return tensor
-        if self._old_dtypes is None:
-            self._old_dtypes = old_dtypes.infer(self._operations, *self._widths)
-        return tensor._replace(dtype=self._old_dtypes.get(tensor.id, self._widths[0]))
+        if self._inferred_dtypes is None:
+            self._inferred_dtypes = dtype_inference.infer(self._operations, *self._default_dtypes)
+        return tensor._replace(dtype=self._inferred_dtypes.get(tensor.id, self._default_dtypes[0]))

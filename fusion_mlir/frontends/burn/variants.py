@@ -39,9 +39,9 @@ _FLOAT = """Exp Log Log1p Sqrt Erf Recip Powf PowfScalar Sin Cos Tan Sinh Cosh T
 _MODULE = """Embedding EmbeddingBackward Linear LinearXBackward LinearWeightBackward
     LinearBiasBackward Interpolate InterpolateBackward Attention Rfft IRfft LayerNorm BatchNorm
     Unfold4d"""
-_IN_TWO_RANKS = """AvgPool{}d AvgPool{}dBackward MaxPool{}d MaxPool{}dWithIndices
+_UP_TO_2D = """AvgPool{}d AvgPool{}dBackward MaxPool{}d MaxPool{}dWithIndices
     MaxPool{}dWithIndicesBackward"""
-_IN_THREE_RANKS = """Conv{}d Conv{}dXBackward Conv{}dWeightBackward Conv{}dBiasBackward
+_UP_TO_3D = """Conv{}d Conv{}dXBackward Conv{}dWeightBackward Conv{}dBiasBackward
     ConvTranspose{}d ConvTranspose{}dWeightBackward ConvTranspose{}dBiasBackward
     AdaptiveAvgPool{}d AdaptiveAvgPool{}dBackward"""
 _ACTIVATION = """Relu ReluBackward LeakyRelu PRelu Gelu GeluBackward Sigmoid SigmoidBackward
@@ -98,7 +98,7 @@ class Variant:
     results: tuple[str, ...]
 
 
-def _draw(shape: Sequence[Size], dtype: DType, distribution: tuple[str, list[float]]) -> Value:
+def _random(shape: Sequence[Size], dtype: DType, distribution: tuple[str, list[float]]) -> Value:
     """Random and IntRandom. Integer bounds and normal samples are truncated."""
     key, is_float = build.random_key(), dtype in dtypes.FLOATS
     name, numbers = distribution
@@ -119,25 +119,25 @@ def _draw(shape: Sequence[Size], dtype: DType, distribution: tuple[str, list[flo
     raise FormatError(f"{name[:40]}{numbers[:3]} is not a distribution")
 
 
-def _power(lhs: Value, rhs: Value) -> Value:
+def _powf(lhs: Value, rhs: Value) -> Value:
     """Until v0.20, Powf served integers too."""
     powi, powf = ops.REGISTRY["powi"], ops.REGISTRY["powf"]
     result: Value = powf(lhs, rhs) if lhs.dtype in dtypes.FLOATS else powi(lhs, rhs)
     return result
 
 
-def _product(lhs: Value, rhs: Value, dtype: DType) -> Value:
-    """Matmul may mix float dtypes, and then its result's decides."""
+def _matmul(lhs: Value, rhs: Value, dtype: DType) -> Value:
+    """Matmul may mix float dtypes, and then computes in that of its result."""
     if {lhs.dtype, rhs.dtype} <= set(dtypes.FLOATS) and dtype in (lhs.dtype, rhs.dtype):
         lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
     return layers.matmul(lhs, rhs)
 
 
 _ADAPTERS: Mapping[str, Callable[..., Value]] = {
-    "Random": _draw,
-    "IntRandom": _draw,
-    "Powf": _power,
-    "Matmul": _product,
+    "Random": _random,
+    "IntRandom": _random,
+    "Powf": _powf,
+    "Matmul": _matmul,
 }
 
 
@@ -187,7 +187,7 @@ VARIANTS = {
     variant: _describe(variant)
     for variant in (
         *f"{_BASE} {_NUMERIC} {_INT_AND_BOOL} {_FLOAT} {_MODULE} {_ACTIVATION}".split(),
-        *(name.format(rank) for name in _IN_TWO_RANKS.split() for rank in (1, 2)),
-        *(name.format(rank) for name in _IN_THREE_RANKS.split() for rank in (1, 2, 3)),
+        *(name.format(rank) for name in _UP_TO_2D.split() for rank in (1, 2)),
+        *(name.format(rank) for name in _UP_TO_3D.split() for rank in (1, 2, 3)),
     )
 }

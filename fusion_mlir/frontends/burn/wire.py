@@ -1,4 +1,4 @@
-"""The pieces of a recording as serde writes them, in the spellings of every version."""
+"""Decodes Burn's serde format, in the spellings of every version."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _POSITIONAL = "; MessagePack must have named fields (rmp_serde::to_vec_named)"
 
 
 class BurnTensor(NamedTuple):
-    """One mention of a tensor. v0.13 records no dtype."""
+    """One use of a tensor, as an operand or a result. v0.13 records no dtype."""
 
     id: int
     shape: tuple[int, ...]
@@ -60,6 +60,7 @@ class Recording(NamedTuple):
 
 
 def shown(data: Any) -> str:
+    """`data`, shortened for a message."""
     return "null" if data is None else reprlib.repr(data)
 
 
@@ -90,7 +91,7 @@ def variant(data: Any, role: str) -> tuple[str, Any]:
 
 
 def recording(document: Any) -> Recording:
-    """Opens a bare list, a `GraphIr`, or a capture, which holds one of those and values."""
+    """Decodes a bare list, a `GraphIr`, or a capture, which holds one of those and values."""
     values = {}
     if isinstance(document, dict) and "graph" in document:
         values = _values(document.get("values", []))

@@ -1,4 +1,4 @@
-"""ONNX models as graphs. Importing a family enters it in the table. Needs the `onnx` package."""
+"""The ONNX front end, which needs the `onnx` package. Each module registers its operators."""
 
 from fusion_mlir.frontends.onnx import (  # noqa: F401
     arithmetic,

@@ -6,19 +6,19 @@ import functools
 import math
 
 from fusion_mlir.frontends.onnx import known, symbolic
-from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
+from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import arithmetic
 from fusion_mlir.ops.common import widened
 
-_NAMED_ALIKE = (
+_SAME_NAME = (
     "Abs Neg Sqrt Floor Ceil Round Exp Expm1 Log Log1p Erf Not And Or Xor Add Sub Mul Div "
     "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
 )
 _PRIMITIVES = {
-    **{name: name.lower() for name in _NAMED_ALIKE.split()},
+    **{name: name.lower() for name in _SAME_NAME.split()},
     **{f"Bitwise{name}": name.lower() for name in ("Not", "And", "Or", "Xor")},
     **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le"},
 }
@@ -33,17 +33,17 @@ operator("Sign")(arithmetic.sign)
 operator("IsNaN")(arithmetic.is_nan)
 
 
-def _combined(primitive: str, *operands: Value) -> Value:
+def _variadic(primitive: str, *operands: Value) -> Value:
     return functools.reduce(functools.partial(elementwise, primitive), operands)
 
 
 for _name, _primitive in {"Sum": "add", "Min": "min", "Max": "max"}.items():
-    operator(_name)(functools.partial(_combined, _primitive))
+    operator(_name)(functools.partial(_variadic, _primitive))
 
 
 @operator("Mean")
 def mean(*operands: Value) -> Value:
-    return (_combined("add", *map(widened, operands)) / len(operands)).astype(operands[0].dtype)
+    return (_variadic("add", *map(widened, operands)) / len(operands)).astype(operands[0].dtype)
 
 
 @operator("Pow")
@@ -66,18 +66,23 @@ def mod(x: Value, y: Value, *, fmod: bool) -> Value:
 
 
 def _size_remainder(x: Value, y: Value) -> Value | None:
-    """The general form compares a remainder with zero, which no symbolic size can decide."""
-    if x.size != 1 or y.size != 1 or known.contents(x) is None or known.contents(y) is None:
+    """`Mod` of sizes. The general form compares with zero, which cannot be folded on a symbol."""
+    if (
+        x.size != 1
+        or y.size != 1
+        or known.constant_value(x) is None
+        or known.constant_value(y) is None
+    ):
         return None
     dividend, divisor = known.size(x, "A"), known.size(y, "B")
-    if not symbolic.is_assured(1, divisor):
+    if not symbolic.assume_at_most(1, divisor):
         return None
     return build.full(max(x.shape, y.shape), dividend % divisor, x.dtype)
 
 
 @operator("BitShift")
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
-    return elementwise(meaning("direction", direction, {"LEFT": "shl", "RIGHT": "shr"}), x, y)
+    return elementwise(choose("direction", direction, {"LEFT": "shl", "RIGHT": "shr"}), x, y)
 
 
 @operator("IsInf")

@@ -1,4 +1,4 @@
-"""Branches and loops. The dialect has no control flow, so they are decided and unrolled here."""
+"""Branches and loops. The dialect has no control flow, so they are folded and unrolled here."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tu
     return tuple(then_branch() if known.number(condition, "the condition") else else_branch())
 
 
-def _stacked(turns: Sequence[Sequence[Value]], count: int) -> list[Value]:
-    if count and not turns:
+def _scan_outputs(iterations: Sequence[Sequence[Value]], count: int) -> list[Value]:
+    if count and not iterations:
         raise ArgumentError("a loop that never runs cannot give the shapes of its outputs")
-    return [joining.stack(list(parts)) for parts in zip(*turns, strict=True)]
+    return [joining.stack(list(parts)) for parts in zip(*iterations, strict=True)]
 
 
 @operator("Loop")
@@ -37,18 +37,18 @@ def loop(
     body: Subgraph,
     outputs: int,
 ) -> tuple[Any, ...]:
-    most = None if limit is None else known.number(limit, "the trip count")
-    going = constant(True, dtypes.BOOL) if condition is None else condition
-    state, turns = list(initial), list[list[Value]]()
-    while most is None or len(turns) < most:
-        if condition is not None and not known.number(going, "the condition"):
+    trip_count = None if limit is None else known.number(limit, "the trip count")
+    keep_going = constant(True, dtypes.BOOL) if condition is None else condition
+    state, iterations = list(initial), list[list[Value]]()
+    while trip_count is None or len(iterations) < trip_count:
+        if condition is not None and not known.number(keep_going, "the condition"):
             break
-        going, *results = body(
-            constant(sequences.unrolled(len(turns)), dtypes.INT64), going, *state
+        keep_going, *results = body(
+            constant(sequences.unroll_count(len(iterations)), dtypes.INT64), keep_going, *state
         )
         state = results[: len(state)]
-        turns.append(results[len(state) :])
-    return *state, *_stacked(turns, outputs - len(state))
+        iterations.append(results[len(state) :])
+    return *state, *_scan_outputs(iterations, outputs - len(state))
 
 
 @operator("Scan")
@@ -62,23 +62,27 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> tuple[Value, ...]:
-    def directed(x: Value, axis: int, direction: int) -> Value:
+    def oriented(x: Value, axis: int, direction: int) -> Value:
         return (
             reverse_axis(x, checks.axis(x, axis)) if one_of("a direction", direction, 0, 1) else x
         )
 
-    def each(tensors: Sequence[Value], *options: Sequence[int]) -> Iterator[Any]:
+    def with_options(tensors: Sequence[Value], *options: Sequence[int]) -> Iterator[Any]:
         return zip(tensors, *(given or [0] * len(tensors) for given in options), strict=True)
 
     carried = len(inputs) - one_of("num_scan_inputs", num_scan_inputs, *range(1, len(inputs) + 1))
     slices = [
-        sequences.split(directed(x, axis, direction), axis=axis, keepdims=False)
-        for x, axis, direction in each(inputs[carried:], scan_input_axes, scan_input_directions)
+        sequences.split(oriented(x, axis, direction), axis=axis, keepdims=False)
+        for x, axis, direction in with_options(
+            inputs[carried:], scan_input_axes, scan_input_directions
+        )
     ]
-    state, turns = list(inputs[:carried]), []
+    state, iterations = list(inputs[:carried]), []
     for items in zip(*slices, strict=True):
         results = body(*state, *items)
         state = results[:carried]
-        turns.append(results[carried:])
-    stacks = each(_stacked(turns, outputs - carried), scan_output_axes, scan_output_directions)
-    return *state, *(moveaxis(directed(x, 0, direction), 0, axis) for x, axis, direction in stacks)
+        iterations.append(results[carried:])
+    stacks = with_options(
+        _scan_outputs(iterations, outputs - carried), scan_output_axes, scan_output_directions
+    )
+    return *state, *(moveaxis(oriented(x, 0, direction), 0, axis) for x, axis, direction in stacks)

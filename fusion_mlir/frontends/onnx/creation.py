@@ -1,4 +1,4 @@
-"""Constants, ranges, patterns and random numbers."""
+"""Operators that create tensors: constants, ranges, masks and random numbers."""
 
 from __future__ import annotations
 
@@ -59,10 +59,10 @@ def _range_length(start: Value, limit: Value, delta: Value) -> Size:
         return sizes.ceildiv(symbolic.larger(span if step > 0 else -span, 0), abs(step))
     first, last = (x.astype(dtypes.FLOAT64) for x in (start, limit))
     steps = ((last - first) / step).astype(dtypes.FLOAT64)
-    if (array := known.contents(steps)) is not None and isinstance(
+    if (array := known.constant_value(steps)) is not None and isinstance(
         ratio := array.item(), symbolic.Ratio
     ):
-        return symbolic.larger(sizes.ceildiv(ratio.above, ratio.below), 0)
+        return symbolic.larger(sizes.ceildiv(ratio.numerator, ratio.denominator), 0)
     return max(math.ceil(known.number(steps, "the length")), 0)
 
 
@@ -90,10 +90,12 @@ def trilu(x: Value, k: Value | None = None, *, upper: bool) -> Value:
 @operator("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
     count = known.size(depth.astype(dtypes.INT64), "depth")
-    places = shapes.expand_dims(indices.astype(dtypes.INT64), axis)
-    classes = along(build.iota(count), axis % places.ndim, places.ndim)
+    wanted_class = shapes.expand_dims(indices.astype(dtypes.INT64), axis)
+    classes = along(build.iota(count), axis % wanted_class.ndim, wanted_class.ndim)
     off, on = (build.narrow(checks.shaped(values, (2,), "values"), 0, n, 1) for n in (0, 1))
-    return build.select(classes.equals(build.select(places < 0, places + count, places)), on, off)
+    return build.select(
+        classes.equals(build.select(wanted_class < 0, wanted_class + count, wanted_class)), on, off
+    )
 
 
 @operator("RandomUniform")

@@ -1,4 +1,4 @@
-"""What a node means: an entry of the table, or a function of the model's or of the standard's."""
+"""Resolves a node to a converter, a function of the model, or the standard's function body."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fusion_mlir.errors import FormatError
 from fusion_mlir.frontends.onnx import table, tensors
 from fusion_mlir.ir.values import Value
 
-# An `onnx.defs.OpSchema`, whose stubs lack much of it.
+# An `onnx.defs.OpSchema`, whose type stubs are incomplete.
 Schema: TypeAlias = Any
 Opsets: TypeAlias = Mapping[str, int]
 Attributes: TypeAlias = Mapping[str, onnx.AttributeProto]
@@ -45,7 +45,7 @@ def _schema(name: str, domain: str, opset: int) -> Schema | None:
 
 
 def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Schema | str:
-    """The definition of a supported node; for any other, how to list it."""
+    """The schema of a supported node; for any other, its name as an error should list it."""
     name, domain = node.op_type, _domain(node.domain)
     if domain:
         return f"{domain}.{name}"
@@ -66,7 +66,7 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Schema | str:
 def unsupported(
     nodes: Iterable[onnx.NodeProto], opsets: Opsets, functions: Functions
 ) -> collections.Counter[str]:
-    """The nodes that have no meaning here, with those in their subgraphs and functions."""
+    """Counts the unsupported nodes, including those in subgraphs and functions."""
     found: collections.Counter[str] = collections.Counter()
     pending, seen = [(node, opsets) for node in nodes], set()
     while pending:
@@ -82,6 +82,7 @@ def unsupported(
 
 
 def check(node: onnx.NodeProto, attributes: Attributes, schema: Schema) -> None:
+    """Verifies a node against its schema."""
     for role, count, least, most in (
         ("inputs", len(node.input), schema.min_input, schema.max_input),
         ("outputs", len(node.output), schema.min_output, schema.max_output),

@@ -1,4 +1,4 @@
-"""Reads and writes at indices. A negative index counts from the end."""
+"""Gathers and scatters. A negative index counts from the end."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from fusion_mlir.errors import ShapeError
 from fusion_mlir.frontends.numpy import arithmetic
 from fusion_mlir.frontends.numpy.indexing import AxisIndices, wrapped
 from fusion_mlir.frontends.onnx import known
-from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
+from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
@@ -19,30 +19,30 @@ from fusion_mlir.ops.common import along, widened
 _REDUCTIONS = {"none": "assign", "add": "sum", "mul": "prod", "min": "min", "max": "max"}
 
 
-def _places(indices: Value, size: Size) -> AxisIndices:
-    """Constant indices are checked once, here."""
-    array = known.contents(checks.indices(indices))
+def _normalised(indices: Value, size: Size) -> AxisIndices:
+    """Wraps negative indices. Constant ones are bounds-checked here, rather than at each call."""
+    array = known.constant_value(checks.indices(indices))
     return wrapped(indices if array is None or array.dtype == object else array, size)
 
 
 @operator("Gather")
 def gather(x: Value, indices: Value, *, axis: int) -> Value:
     axis = checks.axis(x, axis)
-    array, size = known.contents(checks.indices(indices)), x.shape[axis]
-    if array is not None and array.size and (array.size == 1 or _is_a_run(array)):
+    array, size = known.constant_value(checks.indices(indices)), x.shape[axis]
+    if array is not None and array.size and (array.size == 1 or _is_contiguous_range(array)):
         [first] = array.ravel()[:1].tolist()
         start = first + size if guards.decide(first, "<=", -1) else first
         run = build.narrow(x, axis, start, array.size)
         return run.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    places = _places(indices, size)
-    return build.take(x, places.indices, axis, checked=places.checked)
+    positions = _normalised(indices, size)
+    return build.take(x, positions.indices, axis, checked=positions.checked)
 
 
-def _is_a_run(array: known.Array) -> bool:
+def _is_contiguous_range(array: known.Array) -> bool:
     return array.dtype != object and array.min() >= 0 and bool((np.diff(array.ravel()) == 1).all())
 
 
-def _corner(x: Value, indices: Value, axis: int) -> Value:
+def _cropped_to_indices(x: Value, indices: Value, axis: int) -> Value:
     """The indices may cover only a part of the other axes."""
     checks.rank(indices, x.ndim, "indices")
     return build.slice_(x, (0,) * x.ndim, replace(indices.shape, axis, x.shape[axis]))
@@ -51,16 +51,18 @@ def _corner(x: Value, indices: Value, axis: int) -> Value:
 @operator("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
     axis = checks.axis(x, axis)
-    places = _places(indices, x.shape[axis])
-    return build.gather(_corner(x, indices, axis), places.indices, axis, checked=places.checked)
+    positions = _normalised(indices, x.shape[axis])
+    return build.gather(
+        _cropped_to_indices(x, indices, axis), positions.indices, axis, checked=positions.checked
+    )
 
 
-def _scattered(x: Value, places: AxisIndices, updates: Value, axis: int, reduction: str) -> Value:
+def _scatter(x: Value, positions: AxisIndices, updates: Value, axis: int, reduction: str) -> Value:
     def combined(into: Value, values: Value, kind: str) -> Value:
-        return build.scatter(into, places.indices, values, axis, kind, checked=places.checked)
+        return build.scatter(into, positions.indices, values, axis, kind, checked=positions.checked)
 
     checks.same_dtype(x, updates)
-    kind = meaning("reduction", reduction, _REDUCTIONS | {"mean": "sum"})
+    kind = choose("reduction", reduction, _REDUCTIONS | {"mean": "sum"})
     if x.dtype == dtypes.BOOL:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
     if reduction != "mean":
@@ -80,13 +82,13 @@ def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
     axis = checks.axis(x, axis)
-    places = _places(indices, x.shape[axis])
-    corner = _scattered(_corner(x, indices, axis), places, updates, axis, reduction)
-    return corner if corner.shape == x.shape else build.update_slice(x, corner, (0,) * x.ndim)
+    positions = _normalised(indices, x.shape[axis])
+    cropped = _scatter(_cropped_to_indices(x, indices, axis), positions, updates, axis, reduction)
+    return cropped if cropped.shape == x.shape else build.update_slice(x, cropped, (0,) * x.ndim)
 
 
-def _rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value, sizes.Shape]:
-    """`x` as `[batch, rows, rest]`, the row for each place of the result, and its shape."""
+def _flattened(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value, sizes.Shape]:
+    """`x` as `[batch, rows, rest]`, each result element's row, and the result's shape."""
     depth = indices.shape[-1] if checks.indices(indices).ndim else None
     if not isinstance(depth, int) or not 0 <= batch_dims <= min(x.ndim - depth, indices.ndim - 1):
         raise ShapeError(f"indices of shape {indices.shape} do not fit {x.shape}")
@@ -106,7 +108,7 @@ def _rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value, size
 
 
 def _coordinate(indices: Value, position: int) -> Value:
-    """Exporters join the coordinates just before they are taken apart."""
+    """One coordinate of each index. It looks through the concat that exporters put before it."""
     last = indices.ndim - 1
     while (
         (step := indices.defining_op) and step.name == "concat" and step.attributes["axis"] == last
@@ -120,17 +122,15 @@ def _coordinate(indices: Value, position: int) -> Value:
 
 @operator("GatherND")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    merged, rows, shape = _rows(x, indices, batch_dims)
+    merged, rows, shape = _flattened(x, indices, batch_dims)
     return build.gather(merged, rows, 1).reshape(shape)
 
 
 @operator("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    merged, rows, shape = _rows(x, indices, 0)
+    merged, rows, shape = _flattened(x, indices, 0)
     updates = checks.shaped(updates, shape, "updates").reshape(rows.shape)
-    return _scattered(merged, AxisIndices(rows, checked=True), updates, 1, reduction).reshape(
-        x.shape
-    )
+    return _scatter(merged, AxisIndices(rows, checked=True), updates, 1, reduction).reshape(x.shape)
 
 
 @operator("ReverseSequence")

@@ -1,7 +1,7 @@
-"""What small values hold, where that follows from constants and shapes alone.
+"""Constant propagation: the values of small tensors that depend only on constants and shapes.
 
-It is worked out from the recorded primitives, so any operator may take part in computing a shape.
-An array with a symbolic size in it holds Python objects.
+It evaluates the recorded primitives, so any operator may take part in computing a shape. An array
+that holds a symbolic size has the dtype `object`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.frontends.onnx import symbolic
-from fusion_mlir.frontends.onnx.symbolic import Ratio, UnknownError
+from fusion_mlir.frontends.onnx.symbolic import NotFoldableError, Ratio
 from fusion_mlir.ir import build, dtypes, folding
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
@@ -25,16 +25,16 @@ from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.values import Operation, Value, constant
 
 Array: TypeAlias = NDArray[Any]
-# An input, or the attribute that it was in an earlier opset.
-Listed: TypeAlias = Value | Sequence[int]
+# A list of integers: an input in later opsets, and an attribute in earlier ones.
+Ints: TypeAlias = Value | Sequence[int]
 
-_MOST_ELEMENTS = 1 << 14
-_contents: weakref.WeakKeyDictionary[Value, Array | None] = weakref.WeakKeyDictionary()
+_MAX_ELEMENTS = 1 << 14
+_cache: weakref.WeakKeyDictionary[Value, Array | None] = weakref.WeakKeyDictionary()
 
-_COMBINING = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
+_COMBINERS = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
 
 
-class NotKnownError(ArgumentError):
+class NotConstantError(ArgumentError):
     """A value that decides a shape, or which nodes run, is not known until the call."""
 
     def __init__(self, role: str, value: Value) -> None:
@@ -42,48 +42,49 @@ class NotKnownError(ArgumentError):
         self.value = value
 
 
-def contents(x: Value) -> Array | None:
+def constant_value(x: Value) -> Array | None:
+    """The elements of `x`, or None if they are not known at compile time."""
     pending = [x]
     while pending:
         value = pending[-1]
-        if value in _contents:
+        if value in _cache:
             pending.pop()
-        elif not isinstance(value.size, int) or value.size > _MOST_ELEMENTS:
-            _contents[value] = None
-        elif (step := value.defining_op) is None:
-            _contents[value] = value.data
-        elif missing := [each for each in step.inputs if each not in _contents]:
+        elif not isinstance(value.size, int) or value.size > _MAX_ELEMENTS:
+            _cache[value] = None
+        elif (op := value.defining_op) is None:
+            _cache[value] = value.data
+        elif missing := [each for each in op.inputs if each not in _cache]:
             pending += missing
         else:
-            _contents[value] = _result(step)
-    return _contents[x]
+            _cache[value] = _result(op)
+    return _cache[x]
 
 
-def _result(step: Operation) -> Array | None:
-    operands = [array for x in step.inputs if (array := _contents[x]) is not None]
-    if len(operands) < len(step.inputs):
-        return _foregone(step)
+def _result(op: Operation) -> Array | None:
+    operands = [array for x in op.inputs if (array := _cache[x]) is not None]
+    if len(operands) < len(op.inputs):
+        return _short_circuit(op)
     try:
         with np.errstate(all="ignore"):
-            result = np.asarray(_evaluate(step, operands))
-    except (UnknownError, OverflowError):
+            result = np.asarray(_evaluate(op, operands))
+    except (NotFoldableError, OverflowError):
         return None
     if result.dtype == object and _is_symbolic(result):
         return result
     try:
-        return result.astype(step.result_types[0].dtype)
+        return result.astype(op.result_types[0].dtype)
     except OverflowError:
         return None
 
 
-def _foregone(step: Operation) -> Array | None:
+def _short_circuit(op: Operation) -> Array | None:
     """A result that an unknown operand cannot change, as in the sign tests of a floor division."""
-    first, *others = (_contents[x] for x in step.inputs)
-    if step.name == "select" and first is not None and first.all() == first.any():
+    first, *others = (_cache[x] for x in op.inputs)
+    if op.name == "select" and first is not None and first.all() == first.any():
         return others[0 if first.all() else 1]
-    if step.name in ("and", "or") and step.result_types[0].dtype == dtypes.BOOL:
+    if op.name in ("and", "or") and op.result_types[0].dtype == dtypes.BOOL:
         given = (x for x in (first, *others) if x is not None)
-        return next((x for x in given if (x == (step.name == "or")).all()), None)
+        return next((x for x in given if (x == (op.name == "or")).all()), None)
     return None
 
 
@@ -91,52 +92,54 @@ def _is_symbolic(array: Array) -> bool:
     return array.dtype == object and any(isinstance(x, Expr | Ratio) for x in array.flat)
 
 
-def _evaluate(step: Operation, operands: list[Array]) -> Any:
-    [spec, *_], options = step.result_types, step.attributes
+def _evaluate(op: Operation, operands: list[Array]) -> Any:
+    [spec, *_], attributes = op.result_types, op.attributes
     shape: Any = spec.shape
     if not all(isinstance(size, int) for size in shape):
-        raise UnknownError
-    match step.name, operands:
+        raise NotFoldableError
+    match op.name, operands:
         case "constant", []:
-            return options["value"].scalar
+            return attributes["value"].scalar
         case "size", []:
-            return np.array(options["value"], object)
+            return np.array(attributes["value"], object)
         case "iota", []:
             return np.arange(shape[0])
         case "reshape", [x]:
             return x.reshape(shape)
         case "permute", [x]:
-            return x.transpose(options["axes"])
+            return x.transpose(attributes["axes"])
         case "broadcast", [x]:
             return np.broadcast_to(x, shape)
-        case "slice", [x] if not options.symbols:
-            axes = zip(options["starts"], shape, options["steps"], strict=True)
+        case "slice", [x] if not attributes.symbols:
+            axes = zip(attributes["starts"], shape, attributes["steps"], strict=True)
             return x[np.ix_(*(start + np.arange(n) * stride for start, n, stride in axes))]
         case "concat", _:
-            return np.concatenate(operands, options["axis"])
-        case "pad", [x, fill] if not options.symbols and not any(options["interior"]):
+            return np.concatenate(operands, attributes["axis"])
+        case "pad", [x, fill] if not attributes.symbols and not any(attributes["interior"]):
             padded = np.full(shape, fill[()], np.result_type(x, fill))
-            padded[tuple(slice(a, a + n) for a, n in zip(options["low"], x.shape, strict=True))] = x
+            padded[
+                tuple(slice(a, a + n) for a, n in zip(attributes["low"], x.shape, strict=True))
+            ] = x
             return padded
-        case "gather", [x, indices] if _are_within(indices, x.shape[options["axis"]]):
-            return np.take_along_axis(x, indices, options["axis"])
+        case "gather", [x, indices] if _are_in_bounds(indices, x.shape[attributes["axis"]]):
+            return np.take_along_axis(x, indices, attributes["axis"])
         case "select", _:
             return np.where(*operands)
-        case "reduce", [x] if options["kind"] in _COMBINING and x.size:
-            rows = np.moveaxis(x, options["axes"], range(len(options["axes"])))
+        case "reduce", [x] if attributes["kind"] in _COMBINERS and x.size:
+            rows = np.moveaxis(x, attributes["axes"], range(len(attributes["axes"])))
             wide = dtypes.accumulator(spec.dtype)
             rows = rows.reshape(-1, math.prod(shape)).astype(object if x.dtype == object else wide)
-            name = _COMBINING[options["kind"]]
+            name = _COMBINERS[attributes["kind"]]
             if x.dtype != object:  # Along contiguous rows, NumPy's sum is pairwise.
                 return folding.UFUNCS[name].reduce(rows.T.copy(), 1).reshape(shape)
             combine = functools.partial(_elementwise, name, wide, wide)
             return functools.reduce(combine, rows).reshape(shape)
         case name, _ if PRIMITIVES[name].family is Family.ELEMENTWISE:
-            return _elementwise(name, step.inputs[0].dtype, spec.dtype, *operands)
-    raise UnknownError
+            return _elementwise(name, op.inputs[0].dtype, spec.dtype, *operands)
+    raise NotFoldableError
 
 
-def _are_within(indices: Array, size: int) -> bool:
+def _are_in_bounds(indices: Array, size: int) -> bool:
     return indices.dtype != object and bool(((indices >= 0) & (indices < size)).all())
 
 
@@ -145,13 +148,13 @@ def _elementwise(name: str, source: DType, result: DType, *operands: Array) -> A
         rule = functools.partial(symbolic.apply, name, source, result)
         return np.frompyfunc(rule, len(operands), 1)(*(each.astype(object) for each in operands))
     if (array := folding.fold(name, operands, result, exact=False)) is None:
-        raise UnknownError
+        raise NotFoldableError
     return array
 
 
 def folded(x: Value) -> Value:
     """`x` as a weight, a literal or a size, if it is known to be one."""
-    array = None if x.defining_op is None else contents(x)
+    array = None if x.defining_op is None else constant_value(x)
     if array is None:
         return x
     if array.dtype != object:
@@ -163,30 +166,30 @@ def folded(x: Value) -> Value:
 
 def numbers(x: Value, role: str) -> list[Any]:
     """The elements of `x`, none of them symbolic."""
-    array = contents(x)
+    array = constant_value(x)
     if array is None or array.dtype == object:
-        raise NotKnownError(role, x)
+        raise NotConstantError(role, x)
     return list(array.ravel().tolist())
 
 
-def sizes(x: Listed, role: str) -> list[Size]:
+def sizes(x: Ints, role: str) -> list[Size]:
     """The whole numbers in `x`, which may be symbolic."""
     if not isinstance(x, Value):
         return list(x)
     if x.dtype not in dtypes.INTEGERS:
         raise DTypeError(f"{role} must hold integers, not {x.dtype}")
-    if (array := contents(x)) is None:
-        raise NotKnownError(role, x)
+    if (array := constant_value(x)) is None:
+        raise NotConstantError(role, x)
     return list(array.ravel().tolist())
 
 
-def integers(x: Listed, role: str) -> list[int]:
+def integers(x: Ints, role: str) -> list[int]:
     sizes(x, role)
     return numbers(x, role) if isinstance(x, Value) else list(x)
 
 
 def scalar(x: Value, role: str) -> Value:
-    """Exporters write a vector of one element as often as a tensor of rank 0."""
+    """`x` with rank 0. Exporters often write a scalar as a vector of one element."""
     if x.size != 1:
         raise ShapeError(f"{role} must be one number, not of shape {x.shape}")
     return x.reshape(())
@@ -200,8 +203,8 @@ def size(x: Value, role: str) -> Size:
     return sizes(scalar(x, role), role)[0]
 
 
-def fixed(length: Size, role: str) -> int:
-    """A size that the structure of the recording depends on."""
+def static_size(length: Size, role: str) -> int:
+    """A size that must not be symbolic, because the graph's structure depends on it."""
     if not isinstance(length, int):
-        raise NotKnownError(role, constant(length, dtypes.INT64))
+        raise NotConstantError(role, constant(length, dtypes.INT64))
     return length

@@ -1,4 +1,4 @@
-"""Products of matrices, activations and normalisations."""
+"""Matrix products, activations and normalisations."""
 
 from __future__ import annotations
 
@@ -85,24 +85,24 @@ def gelu(x: Value, *, approximate: str) -> Value:
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
-    """Unlike Burn's, it must keep the digits of a result near 0, so the peak is summed apart."""
+    """Unlike Burn's, it keeps the digits of a result near 0: the maximum's 1 goes into log1p."""
     shifted = widened(x) - reduced("max", widened(x), [axis])
-    is_peak = shifted.equals(0)
-    ties = reduced("sum", is_peak.astype(shifted.dtype), [axis]) - 1
-    rest = reduced("sum", build.select(is_peak, 0, elementwise("exp", shifted)), [axis])
+    is_maximum = shifted.equals(0)
+    ties = reduced("sum", is_maximum.astype(shifted.dtype), [axis]) - 1
+    rest = reduced("sum", build.select(is_maximum, 0, elementwise("exp", shifted)), [axis])
     return (shifted - elementwise("log1p", ties + rest)).astype(x.dtype)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    places = along(build.iota(x.shape[axis]), axis, x.ndim)
-    return places.equals(build.reduce(x, [axis], "argmax")).astype(x.dtype)
+    positions = along(build.iota(x.shape[axis]), axis, x.ndim)
+    return positions.equals(build.reduce(x, [axis], "argmax")).astype(x.dtype)
 
 
 def _along_axis(function: Callable[[Value, int], Value], x: Value, *, axis: int) -> Value:
     return function(x, checks.axis(x, axis))
 
 
-def _from_axis_on(function: Callable[[Value, int], Value], x: Value, *, axis: int) -> Value:
+def _flattened_from_axis(function: Callable[[Value, int], Value], x: Value, *, axis: int) -> Value:
     axis = checks.axis(x, axis)
     rows = x.reshape((*x.shape[:axis], sizes.product(x.shape[axis:])))
     return function(rows, axis).reshape(x.shape)
@@ -114,7 +114,7 @@ _ROW_FUNCTIONS: dict[str, Callable[[Value, int], Value]] = {
     "Hardmax": _hardmax,
 }
 for _name, _function in _ROW_FUNCTIONS.items():
-    operator(_name)(functools.partial(_from_axis_on, _function))
+    operator(_name)(functools.partial(_flattened_from_axis, _function))
     operator(_name, since=13)(functools.partial(_along_axis, _function))
 
 
@@ -122,22 +122,22 @@ for _name, _function in _ROW_FUNCTIONS.items():
 def dropout(
     x: Value, ratio: Value | float | None = None, training: Value | None = None, *, seed: int = 0
 ) -> tuple[Value, Value]:
-    """No generator is prescribed, so a seed could not make the mask that of another runtime."""
+    """`seed` is ignored: ONNX prescribes no generator, so no seed gives another runtime's mask."""
     if training is None or not known.number(training, "training_mode"):
         return x, build.full(x.shape, True, dtypes.BOOL)
-    share = 1 - checks.number_as(0.5 if ratio is None else ratio, widened(x).dtype)
-    kept = random.bernoulli(build.random_key(), x.shape, dtypes.BOOL, share)
-    return build.select(kept, widened(x) / share, 0).astype(x.dtype), kept
+    keep_probability = 1 - checks.number_as(0.5 if ratio is None else ratio, widened(x).dtype)
+    kept = random.bernoulli(build.random_key(), x.shape, dtypes.BOOL, keep_probability)
+    return build.select(kept, widened(x) / keep_probability, 0).astype(x.dtype), kept
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, what is left of `x`, and the variance. The standard's one-pass form cancels."""
+    """The mean, `x` minus it, and the variance. The standard's one-pass formula cancels."""
     centre = mean(x, axes)
     centred = x - centre
     return centre, centred, mean(centred * centred, axes)
 
 
-def _stashed(x: Value, stash_type: int) -> Value:
+def _to_stash_type(x: Value, stash_type: int) -> Value:
     """`x` in the dtype for its statistics, which is never narrower than its own."""
     one_of("stash_type", dtype_of(stash_type), *dtypes.FLOATS)
     return x.astype(dtypes.FLOAT64) if dtype_of(stash_type) == dtypes.FLOAT64 else widened(x)
@@ -149,7 +149,7 @@ def layer_normalization(
 ) -> tuple[Value, Value, Value]:
     checks.same_dtype(x, scale, bias)
     axes = range(checks.axis(x, axis), x.ndim)
-    centre, centred, variance = _moments(_stashed(x, stash_type), axes)
+    centre, centred, variance = _moments(_to_stash_type(x, stash_type), axes)
     inverse = 1 / elementwise("sqrt", variance + epsilon)
     y = centred * inverse * scale.astype(centred.dtype).broadcast_to(x.shape)
     if bias is not None:
@@ -163,7 +163,7 @@ def group_normalization(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float, stash_type: int = 1
 ) -> Value:
     channels, groups = x.shape[checks.axis(x, 1)], checks.whole(num_groups, "num_groups", 1)
-    grouped = _stashed(x, stash_type).reshape(
+    grouped = _to_stash_type(x, stash_type).reshape(
         (x.shape[0], groups, channels // groups, *x.shape[2:])
     )
     _, centred, variance = _moments(grouped, range(2, grouped.ndim))
@@ -176,16 +176,17 @@ def group_normalization(
 
 
 @operator("GroupNormalization")
-def scaled_by_group(
+def per_group_normalization(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float
 ) -> Value:
+    """Before opset 21, the scale and the bias have one element for each group."""
     scale, bias = (repeat_each(y, 0, x.shape[1] // num_groups) for y in (scale, bias))
     return group_normalization(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
 @operator("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
-    channels = known.fixed(x.shape[checks.axis(x, 1)], "the number of channels")
+    channels = known.static_size(x.shape[checks.axis(x, 1)], "the number of channels")
     return group_normalization(x, scale, bias, num_groups=channels, epsilon=epsilon)
 
 

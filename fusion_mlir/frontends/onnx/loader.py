@@ -1,4 +1,4 @@
-"""From a model's bytes, and the options that shape its boundary, to a Graph."""
+"""Parses an ONNX model, binds its inputs as the options say, and records it as a Graph."""
 
 from __future__ import annotations
 
@@ -34,24 +34,24 @@ def load(
 ) -> Graph:
     """The graph of the model in `data`, which was read from `path`. See `fm.load_graph`."""
     names = names or {}
-    own_names = {new: old for old, new in names.items()}
+    original_names = {new: old for old, new in names.items()}
 
-    def own(name: str) -> str:
-        return own_names.get(name, name)
+    def original(name: str) -> str:
+        return original_names.get(name, name)
 
     try:
         with documents.paused_collector():
             proto = _parsed(data)
             file = Path(path) if os.path.isfile(path) else None
             model = Model(file, definitions.functions_of(proto))
-            given = _boundary(
+            given = _bind_inputs(
                 proto.graph,
                 model,
-                {own(name): array for name, array in (constants or {}).items()},
-                {own(name): as_shape(shape) for name, shape in (shapes or {}).items()},
+                {original(name): array for name, array in (constants or {}).items()},
+                {original(name): as_shape(shape) for name, shape in (shapes or {}).items()},
             )
-            graph = _recorded(
-                proto, model, given, None if outputs is None else [*map(own, outputs)]
+            graph = _record(
+                proto, model, given, None if outputs is None else [*map(original, outputs)]
             )
     except RecursionError:
         raise FormatError(f"{path}: its functions or subgraphs are nested too deeply") from None
@@ -79,12 +79,12 @@ def _parsed(data: bytes) -> onnx.ModelProto:
     return model
 
 
-def _boundary(
+def _bind_inputs(
     graph: onnx.GraphProto, model: Model, constants: Mapping[str, Any], shapes: Mapping[str, Shape]
 ) -> dict[str, Value]:
     """A value for each input, and for each initializer that `constants` replaces."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    declared = {x.name: _declared(x) for x in graph.input if x.name not in stored}
+    declared = {x.name: _declared_type(x) for x in graph.input if x.name not in stored}
     editing.check_known("shapes", shapes, declared)
     constants = array_files.without_spares(constants, (declared.keys() | stored).__contains__)
     editing.check_known("constants", constants, [*declared, *stored])
@@ -115,7 +115,7 @@ def _boundary(
     return values
 
 
-def _declared(entry: onnx.ValueInfoProto) -> tuple[Shape | None, DType]:
+def _declared_type(entry: onnx.ValueInfoProto) -> tuple[Shape | None, DType]:
     if not entry.type.HasField("tensor_type"):
         raise FormatError(f"the input {entry.name!r} is not a tensor")
     tensor = entry.type.tensor_type
@@ -125,7 +125,7 @@ def _declared(entry: onnx.ValueInfoProto) -> tuple[Shape | None, DType]:
             raise FormatError(f"the shape of the input {entry.name!r} is damaged")
         if size.HasField("dim_value") and size.dim_value >= 0:
             shape.append(size.dim_value)
-        else:  # Sizes without a name have nothing to do with each other.
+        else:  # Each unnamed size is a symbol of its own.
             is_named = size.dim_param not in ("", "?", "None", "-1")
             shape.append(sizes.symbol(size.dim_param if is_named else f"{entry.name}_{axis}"))
     return tuple(shape) if tensor.HasField("shape") else None, tensors.dtype_of(tensor.elem_type)
@@ -146,7 +146,7 @@ def _snapshot(name: str, data: Any, dtype: DType) -> Any:
         raise DTypeError(f"constants: {name!r} is not an array of {dtype}") from None
 
 
-def _recorded(
+def _record(
     proto: onnx.ModelProto, model: Model, given: dict[str, Value], outputs: list[str] | None
 ) -> Graph:
     opsets = definitions.opsets_of(proto)
@@ -159,7 +159,7 @@ def _recorded(
         with guards.assuming() as assumptions:
             results = dict(zip(wanted, scope.results(wanted), strict=True))
     except FormatError:
-        # Only now, since an operator does no harm in a branch that is not taken.
+        # Checked only after a failure, since a branch that is not taken may hold any operator.
         nodes = proto.graph.node if outputs is None else scope.nodes_for(wanted)
         if missing := definitions.unsupported(nodes, opsets, model.functions):
             listed = (f"{name} x{n}" if n > 1 else f"{name}" for name, n in missing.items())

@@ -14,8 +14,8 @@ from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import along, clip, repeat_each, widened
 
 
-def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or a zero point: one in all, or one for each place or block along `axis`."""
+def _broadcast_parameter(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or a zero point: per tensor, or per element or block along `axis`."""
     if parameter.size == 1:
         return parameter.reshape(())
     axis = checks.axis(x, axis)
@@ -26,10 +26,14 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
     return parameter.broadcast_to(x.shape)
 
 
-def _centred(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Value:
+def _minus_zero_point(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Value:
     checks.same_dtype(checks.indices(x), zero)
     wide = x.astype(dtypes.INT32)
-    return wide if zero is None else wide - _spread(zero, x, axis, block_size).astype(wide.dtype)
+    return (
+        wide
+        if zero is None
+        else wide - _broadcast_parameter(zero, x, axis, block_size).astype(wide.dtype)
+    )
 
 
 @operator("QuantizeLinear")
@@ -47,11 +51,13 @@ def quantize_linear(
     dtype = dtype_of(output_dtype) if output_dtype else dtypes.UINT8 if zero is None else zero.dtype
     one_of("the quantised dtype", dtype, *dtypes.SIGNED[:2], *dtypes.UNSIGNED[:2])
     working = one_of("precision", dtype_of(precision) if precision else scale.dtype, *dtypes.FLOATS)
-    ratio = x.astype(working) / _spread(scale, x, axis, block_size).astype(working)
-    steps = elementwise("round", widened(ratio))
+    ratio = x.astype(working) / _broadcast_parameter(scale, x, axis, block_size).astype(working)
+    quantised = elementwise("round", widened(ratio))
     if zero is not None:
-        steps = steps + _spread(zero, x, axis, block_size).astype(steps.dtype)
-    return clip(steps, dtypes.lowest(dtype), dtypes.highest(dtype)).astype(dtype)
+        quantised = quantised + _broadcast_parameter(zero, x, axis, block_size).astype(
+            quantised.dtype
+        )
+    return clip(quantised, dtypes.lowest(dtype), dtypes.highest(dtype)).astype(dtype)
 
 
 @operator("DequantizeLinear")
@@ -64,8 +70,8 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    factor = widened(_spread(scale, x, axis, block_size))
-    real = _centred(x, zero, axis, block_size).astype(factor.dtype) * factor
+    factor = widened(_broadcast_parameter(scale, x, axis, block_size))
+    real = _minus_zero_point(x, zero, axis, block_size).astype(factor.dtype) * factor
     return real.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -73,7 +79,7 @@ def dequantize_linear(
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return products.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    return products.matmul(_minus_zero_point(a, a_zero, -2), _minus_zero_point(b, b_zero, -1))
 
 
 @operator("ConvInteger")
@@ -86,5 +92,5 @@ def conv_integer(
     group: int,
     **window: Unpack[WindowAttributes],
 ) -> Value:
-    x, weight = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    x, weight = _minus_zero_point(x, x_zero, 1), _minus_zero_point(weight, weight_zero, 0)
     return conv(x, weight, group=group, **window)

@@ -10,7 +10,7 @@ import attrs
 
 from fusion_mlir.frontends.numpy import joining, products
 from fusion_mlir.frontends.onnx import sequences, shapes
-from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
+from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import build
 from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import checks, common
@@ -24,12 +24,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "Sigmoid": sigmoid,
     "Tanh": functools.partial(elementwise, "tanh"),
 }
-_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 @attrs.frozen
-class _Direction:
-    """What the cells of one direction share."""
+class _DirectionParams:
+    """The weights and activations of one direction."""
 
     number: int
     recurrence: Value
@@ -38,7 +38,7 @@ class _Direction:
 
 
 # From the projected input and the state, whose first part is the output, to the next state.
-Cell: TypeAlias = Callable[[_Direction, Value, Sequence[Value]], Sequence[Value]]
+Cell: TypeAlias = Callable[[_DirectionParams, Value, Sequence[Value]], Sequence[Value]]
 
 
 def _row(x: Value, number: int) -> Value:
@@ -46,10 +46,10 @@ def _row(x: Value, number: int) -> Value:
 
 
 def _gates(x: Value, count: int) -> list[Value]:
-    return shapes.pieces(x, x.ndim - 1, [x.shape[-1] // count] * count)
+    return shapes.split_into(x, x.ndim - 1, [x.shape[-1] // count] * count)
 
 
-def _unrolled(
+def _unroll(
     cell: Cell,
     inputs: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
@@ -60,32 +60,35 @@ def _unrolled(
 ) -> tuple[Value, ...]:
     x, weights, recurrences, biases, lengths = inputs
     checks.rank(x, 3, "X")
-    x, backwards = swap_dims(x, 0, int(layout)), meaning("direction", direction, _BACKWARDS)
+    x, backwards = swap_dims(x, 0, int(layout)), choose("direction", direction, _IS_REVERSED)
     count, width, hidden = len(backwards), weights.shape[1], recurrences.shape[2]
     one_of("hidden_size", hidden_size or hidden, hidden)
     biases = build.full((count, 2 * width), 0, x.dtype) if biases is None else biases
     zeros = build.full((count, x.shape[1], hidden), 0, x.dtype)
     starts = [zeros if y is None else swap_dims(y, 0, int(layout)) for y in initial]
-    functions = [meaning("an activation", name, _ACTIVATIONS) for name in activations]
-    each = len(functions) // count
+    functions = [choose("an activation", name, _ACTIVATIONS) for name in activations]
+    per_direction = len(functions) // count
     outputs, finals = [], []
     for n, backward in enumerate(backwards):
         input_bias, bias = _gates(_row(biases, n), 2)
-        shared = _Direction(
-            n, _row(recurrences, n).permute((1, 0)), bias, functions[n * each :][:each]
+        params = _DirectionParams(
+            n,
+            _row(recurrences, n).permute((1, 0)),
+            bias,
+            functions[n * per_direction :][:per_direction],
         )
         projected = products.matmul(x, _row(weights, n).permute((1, 0))) + input_bias
         state, steps = [_row(build.conform(y, zeros.shape), n) for y in starts], {}
-        for time in range(sequences.unrolled(x.shape[0]))[:: -1 if backward else 1]:
-            following = list(cell(shared, _row(projected, time), state))
-            steps[time] = following[0]
+        for time in range(sequences.unroll_count(x.shape[0]))[:: -1 if backward else 1]:
+            next_state = list(cell(params, _row(projected, time), state))
+            steps[time] = next_state[0]
             if lengths is not None:
-                live = common.along(lengths, 0, 2) > time
-                steps[time] = build.select(live, steps[time], 0)
-                following = [
-                    build.select(live, *pair) for pair in zip(following, state, strict=True)
+                in_sequence = common.along(lengths, 0, 2) > time
+                steps[time] = build.select(in_sequence, steps[time], 0)
+                next_state = [
+                    build.select(in_sequence, *pair) for pair in zip(next_state, state, strict=True)
                 ]
-            state = following
+            state = next_state
         outputs.append(joining.stack([steps[time] for time in sorted(steps)]))
         finals.append(state)
     y = joining.stack(outputs, 1)
@@ -93,8 +96,8 @@ def _unrolled(
     return y.permute((2, 0, 1, 3)) if layout else y, *states
 
 
-def _defaults(direction: str, *names: str) -> Sequence[str]:
-    return names * len(meaning("direction", direction, _BACKWARDS))
+def _default_activations(direction: str, *names: str) -> Sequence[str]:
+    return names * len(choose("direction", direction, _IS_REVERSED))
 
 
 @operator("RNN")
@@ -111,11 +114,11 @@ def rnn(
     layout: bool = False,
     hidden_size: int | None = None,
 ) -> tuple[Value, ...]:
-    def cell(shared: _Direction, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
-        total = projected + build.matmul(state[0], shared.recurrence) + shared.bias
-        return [shared.activations[0](total)]
+    def cell(params: _DirectionParams, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
+        total = projected + build.matmul(state[0], params.recurrence) + params.bias
+        return [params.activations[0](total)]
 
-    return _unrolled(cell, (x, w, r, b, lengths), [h], activations, direction, layout, hidden_size)
+    return _unroll(cell, (x, w, r, b, lengths), [h], activations, direction, layout, hidden_size)
 
 
 @operator("GRU")
@@ -133,22 +136,22 @@ def gru(
     layout: bool = False,
     hidden_size: int | None = None,
 ) -> tuple[Value, ...]:
-    def cell(shared: _Direction, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
-        [old], (gate, squash) = state, shared.activations
-        new, carried = (
+    def cell(params: _DirectionParams, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
+        [hidden], (gate, activation) = state, params.activations
+        from_input, recurrent = (
             _gates(projected, 3),
-            _gates(build.matmul(old, shared.recurrence) + shared.bias, 3),
+            _gates(build.matmul(hidden, params.recurrence) + params.bias, 3),
         )
-        update, reset = gate(new[0] + carried[0]), gate(new[1] + carried[1])
+        update, reset = gate(from_input[0] + recurrent[0]), gate(from_input[1] + recurrent[1])
         if linear_before_reset:
-            memory = reset * carried[2]
+            memory = reset * recurrent[2]
         else:
-            memory = build.matmul(reset * old, _gates(shared.recurrence, 3)[2])
-            memory = memory + _gates(shared.bias, 3)[2]
-        return [(1 - update) * squash(new[2] + memory) + update * old]
+            memory = build.matmul(reset * hidden, _gates(params.recurrence, 3)[2])
+            memory = memory + _gates(params.bias, 3)[2]
+        return [(1 - update) * activation(from_input[2] + memory) + update * hidden]
 
-    names = activations or _defaults(direction, "Sigmoid", "Tanh")
-    return _unrolled(cell, (x, w, r, b, lengths), [h], names, direction, layout, hidden_size)
+    names = activations or _default_activations(direction, "Sigmoid", "Tanh")
+    return _unroll(cell, (x, w, r, b, lengths), [h], names, direction, layout, hidden_size)
 
 
 @operator("LSTM")
@@ -167,17 +170,19 @@ def lstm(
     layout: bool = False,
     hidden_size: int | None = None,
 ) -> tuple[Value, ...]:
-    def cell(shared: _Direction, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
-        (hidden, memory), (gate, squash, emit) = state, shared.activations
-        totals = _gates(projected + build.matmul(hidden, shared.recurrence) + shared.bias, 4)
+    def cell(params: _DirectionParams, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
+        (hidden, memory), (gate, activation, output_activation) = state, params.activations
+        totals = _gates(projected + build.matmul(hidden, params.recurrence) + params.bias, 4)
 
-        def opened(number: int, seen: Value) -> Value:
+        def gate_value(number: int, cell_state: Value) -> Value:
             if peepholes is None:
                 return gate(totals[number])
-            return gate(totals[number] + _gates(_row(peepholes, shared.number), 3)[number] * seen)
+            return gate(
+                totals[number] + _gates(_row(peepholes, params.number), 3)[number] * cell_state
+            )
 
-        memory = opened(2, memory) * memory + opened(0, memory) * squash(totals[3])
-        return opened(1, memory) * emit(memory), memory
+        memory = gate_value(2, memory) * memory + gate_value(0, memory) * activation(totals[3])
+        return gate_value(1, memory) * output_activation(memory), memory
 
-    names = activations or _defaults(direction, "Sigmoid", "Tanh", "Tanh")
-    return _unrolled(cell, (x, w, r, b, lengths), [h, c], names, direction, layout, hidden_size)
+    names = activations or _default_activations(direction, "Sigmoid", "Tanh", "Tanh")
+    return _unroll(cell, (x, w, r, b, lengths), [h, c], names, direction, layout, hidden_size)

@@ -1,4 +1,4 @@
-"""Reductions, scans and selections of the largest."""
+"""Reductions, scans and top-k."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from fusion_mlir.frontends.numpy import ufuncs
 from fusion_mlir.frontends.numpy.reductions import squeezed
 from fusion_mlir.frontends.onnx import known
-from fusion_mlir.frontends.onnx.known import Listed
+from fusion_mlir.frontends.onnx.known import Ints
 from fusion_mlir.frontends.onnx.shapes import axes_of
 from fusion_mlir.frontends.onnx.table import operator
 from fusion_mlir.ir import build, dtypes, guards
@@ -23,20 +23,20 @@ Reduction = Callable[[Value, Sequence[int]], Value]
 
 
 def reduced(kind: str, x: Value, axes: Sequence[int]) -> Value:
-    """Reducing nothing gives the identity, of extrema too."""
+    """Unlike NumPy's, an empty reduction gives the identity for min and max too."""
     if any(x.shape[axis] == 0 for axis in axes):
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return build.full(shape, dtypes.identity(kind, x.dtype), x.dtype)
     return build.reduce(x, axes, kind) if axes else x
 
 
-def _inexact(x: Value) -> Value:
+def _as_float(x: Value) -> Value:
     return widened(x) if x.dtype in dtypes.FLOATS else x.astype(dtypes.FLOAT64)
 
 
 def norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
-    """The `p`-norm, in a dtype wide enough for it, given how to sum."""
-    wide = _inexact(x)
+    """The `p`-norm, in a dtype wide enough for it, where `total` takes the sum."""
+    wide = _as_float(x)
     if checks.whole(p, "p", 1) == 1:
         return total(abs(wide))
     if p == 2:
@@ -45,9 +45,9 @@ def norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    x = _inexact(x)
-    peak = reduced("max", x, axes)
-    shift = build.select(abs(peak) < math.inf, peak, 0)
+    x = _as_float(x)
+    maximum = reduced("max", x, axes)
+    shift = build.select(abs(maximum) < math.inf, maximum, 0)
     return elementwise("log", reduced("sum", elementwise("exp", x - shift), axes)) + shift
 
 
@@ -57,7 +57,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "SumSquare": lambda x, axes: reduced("sum", widened(x) * widened(x), axes),
     "L1": lambda x, axes: reduced("sum", abs(x), axes),
     "L2": lambda x, axes: norm(x, 2, lambda terms: reduced("sum", terms, axes)),
-    "LogSum": lambda x, axes: elementwise("log", reduced("sum", _inexact(x), axes)),
+    "LogSum": lambda x, axes: elementwise("log", reduced("sum", _as_float(x), axes)),
     "LogSumExp": _log_sum_exp,
 }
 
@@ -65,7 +65,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 def _reduce(
     reduction: Reduction,
     x: Value,
-    axes: Listed | None = None,
+    axes: Ints | None = None,
     *,
     keepdims: bool,
     noop_with_empty_axes: bool = False,
@@ -80,7 +80,7 @@ for _name, _reduction in _REDUCTIONS.items():
     operator(f"Reduce{_name}")(functools.partial(_reduce, _reduction))
 
 
-def _position(
+def _arg_reduce(
     kind: str, x: Value, *, axis: int, keepdims: bool, select_last_index: bool = False
 ) -> Value:
     axis = checks.axis(x, axis)
@@ -101,17 +101,17 @@ def _scan(kind: str, x: Value, axis: Value, *, exclusive: bool, reverse: bool) -
     return reverse_axis(totals, along) if reverse else totals
 
 
-operator("ArgMax")(functools.partial(_position, "argmax"))
-operator("ArgMin")(functools.partial(_position, "argmin"))
+operator("ArgMax")(functools.partial(_arg_reduce, "argmax"))
+operator("ArgMin")(functools.partial(_arg_reduce, "argmin"))
 operator("CumSum")(functools.partial(_scan, "sum"))
 operator("CumProd")(functools.partial(_scan, "prod"))
 
 
 @operator("LogCumSumExp")
 def log_cum_sum_exp(x: Value, *, axis: int) -> Value:
-    """A scan by doubling. One shift for the whole row would lose its early, small terms."""
+    """A Hillis-Steele scan. Subtracting the row's maximum would lose its early, small terms."""
     axis, totals = checks.axis(x, axis), widened(x)
-    length = known.fixed(x.shape[axis], "the length of the axis")
+    length = known.static_size(x.shape[axis], "the length of the axis")
     for level in range(max(length - 1, 0).bit_length()):
         earlier = build.narrow(pad_axis(totals, axis, 1 << level, 0, -math.inf), axis, 0, length)
         totals = ufuncs.apply(np.logaddexp, earlier, totals)

@@ -12,11 +12,10 @@ import attrs
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.shapes import axes_of
-from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
+from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import build, dtypes, guards
-from fusion_mlir.ir import sizes as algebra
 from fusion_mlir.ir.dtypes import FLOAT64, INT64, DType
-from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.sizes import Size, exact_quotient
 from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.ops import checks, filters
 from fusion_mlir.ops.common import along, clip, repeat_each, widened
@@ -33,72 +32,80 @@ _TRANSFORMS = (*_CENTRED, "asymmetric", "align_corners", "tf_crop_and_resize")
 
 
 @attrs.frozen
-class _Stretch:
-    """One axis, whose `size` elements become `count`, at the scale `above / below`."""
+class _ResizedAxis:
+    """One axis, whose `size` elements become `count`, at the scale `numerator / denominator`."""
 
     axis: int
     size: Size
     count: Size
-    above: Size
-    below: Size
+    numerator: Size
+    denominator: Size
     region: Sequence[float] = (0.0, 1.0)
     precision: DType = FLOAT64
 
-    def _unscaled(self, places: Value) -> Value:
-        """Rounded as the scale was, or 1 over a float32 0.2 would fall short of 5."""
-        return (places * self.below / self.above).astype(self.precision).astype(FLOAT64)
+    def _unscaled(self, positions: Value) -> Value:
+        """Divides by the scale in its own dtype: in float64, 1 over a float32 0.2 is below 5."""
+        return (
+            (positions * self.denominator / self.numerator).astype(self.precision).astype(FLOAT64)
+        )
 
     def positions(self, transform: str) -> Value:
         """Where each element of the result lies in the input. Dividing last keeps ties exact."""
-        steps, last = build.iota(self.count, FLOAT64), self.size - 1
+        indices, last = build.iota(self.count, FLOAT64), self.size - 1
         intervals = symbolic.larger(self.count - 1, 1)
-        several = constant(self.count, INT64) > 1
+        has_several = constant(self.count, INT64) > 1
         if transform == "asymmetric":
-            return self._unscaled(steps)
+            return self._unscaled(indices)
         if transform == "align_corners":
-            return steps * last / intervals
+            return indices * last / intervals
         if transform == "tf_crop_and_resize":
             start, end = self.region
-            offsets = build.select(several, steps * (end - start) / intervals, (end - start) / 2)
+            offsets = build.select(
+                has_several, indices * (end - start) / intervals, (end - start) / 2
+            )
             return (offsets + start) * last
-        centres = self._unscaled(steps + 0.5) - 0.5
+        centres = self._unscaled(indices + 0.5) - 0.5
         if transform == "half_pixel_symmetric":
-            covered = constant(self.count, FLOAT64) * self.below / self.above
+            covered = constant(self.count, FLOAT64) * self.denominator / self.numerator
             return centres + (self.size - covered) / 2
-        return build.select(several, centres, 0) if transform == "pytorch_half_pixel" else centres
+        return (
+            build.select(has_several, centres, 0) if transform == "pytorch_half_pixel" else centres
+        )
 
 
-def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_Stretch]:
-    stretches = []
+def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_ResizedAxis]:
+    resized = []
     for axis, scale in zip(axes, known.numbers(scales, "scales"), strict=True):
         if not 0 < scale < math.inf:
             raise ArgumentError(f"a scale must be positive, not {scale}")
         # The product is rounded as a float32, which makes 10 times 0.7 come to 7.
         product = constant(x.shape[axis], scales.dtype) * scale
         count = known.size(product.astype(INT64), "the size at this scale")
-        above, below = scale.as_integer_ratio()
-        stretches.append(_Stretch(axis, x.shape[axis], count, above, below, precision=scales.dtype))
-    return stretches
+        numerator, denominator = scale.as_integer_ratio()
+        resized.append(
+            _ResizedAxis(axis, x.shape[axis], count, numerator, denominator, precision=scales.dtype)
+        )
+    return resized
 
 
-def _by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[_Stretch]:
-    choose = meaning(
+def _by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[_ResizedAxis]:
+    pick_scale = choose(
         "keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max}
     )
-    if choose is None:
+    if pick_scale is None:
         pairs = zip(axes, known.sizes(sizes, "sizes"), strict=True)
-        return [_Stretch(axis, x.shape[axis], n, n, x.shape[axis]) for axis, n in pairs]
-    olds = [known.fixed(x.shape[axis], "the aspect ratio") for axis in axes]
-    scale = choose(map(Fraction, known.integers(sizes, "sizes"), olds))
+        return [_ResizedAxis(axis, x.shape[axis], n, n, x.shape[axis]) for axis, n in pairs]
+    old_sizes = [known.static_size(x.shape[axis], "the aspect ratio") for axis in axes]
+    scale = pick_scale(map(Fraction, known.integers(sizes, "sizes"), old_sizes))
     return [
-        _Stretch(axis, old, int(scale * old + Fraction(1, 2)), *scale.as_integer_ratio())
-        for axis, old in zip(axes, olds, strict=True)
+        _ResizedAxis(axis, old, int(scale * old + Fraction(1, 2)), *scale.as_integer_ratio())
+        for axis, old in zip(axes, old_sizes, strict=True)
     ]
 
 
 def _filter(mode: str, x: Value, cubic: Filter = filters.cubic) -> Filter | None:
     """The filter of an interpolation mode; None for the nearest element."""
-    found = meaning("mode", mode, {"nearest": None, "linear": filters.linear, "cubic": cubic})
+    found = choose("mode", mode, {"nearest": None, "linear": filters.linear, "cubic": cubic})
     if found is not None:
         one_of(f"the dtype for {mode} interpolation", x.dtype, *dtypes.FLOATS)
     return found
@@ -124,49 +131,52 @@ def resize(
     transform = one_of(
         "coordinate_transformation_mode", coordinate_transformation_mode, *_TRANSFORMS
     )
-    blend = _filter(mode, x, functools.partial(filters.cubic, a=cubic_coeff_a))
-    rounded = meaning("nearest_mode", nearest_mode, _ROUNDINGS)
+    filter_ = _filter(mode, x, functools.partial(filters.cubic, a=cubic_coeff_a))
+    round_ = choose("nearest_mode", nearest_mode, _ROUNDINGS)
     chosen = axes_of(x, axes)
     match [None if y is None or y.size == 0 else y for y in (scales, sizes)]:
         case [Value() as given, None]:
-            stretches = _by_scales(x, chosen, checks.shaped(given, [len(chosen)], "scales"))
+            resized = _by_scales(x, chosen, checks.shaped(given, [len(chosen)], "scales"))
         case [None, Value() as given]:
             given = checks.shaped(given, [len(chosen)], "sizes")
-            stretches = _by_sizes(x, chosen, given, keep_aspect_ratio_policy)
+            resized = _by_sizes(x, chosen, given, keep_aspect_ratio_policy)
         case _:
             raise ArgumentError("it needs either scales or sizes")
     if crops := transform == "tf_crop_and_resize":
         if roi is None or scales is given:
             raise ArgumentError("tf_crop_and_resize is supported with roi and sizes")
         edges = known.numbers(checks.shaped(roi, [2 * len(chosen)], "roi"), "roi")
-        stretches = [
-            attrs.evolve(s, region=edges[n :: len(chosen)]) for n, s in enumerate(stretches)
-        ]
-    if not crops and all(each.count == each.size for each in stretches):
+        resized = [attrs.evolve(s, region=edges[n :: len(chosen)]) for n, s in enumerate(resized)]
+    if not crops and all(each.count == each.size for each in resized):
         return x  # Whatever the scale, as in ONNX Runtime and PyTorch.
-    repeats = blend is None and (
+    is_repetition = filter_ is None and (
         (transform, nearest_mode) == ("asymmetric", "floor")
         or (transform in _CENTRED and nearest_mode.startswith("round"))
     )
-    y, outside = x if blend is None else widened(x), constant(False, dtypes.BOOL)
-    for each in stretches:
-        if each.above == each.below and tuple(each.region) == (0, 1):
+    y, outside = x if filter_ is None else widened(x), constant(False, dtypes.BOOL)
+    for each in resized:
+        if each.numerator == each.denominator and tuple(each.region) == (0, 1):
             continue
         guards.require(1, "<=", each.size, f"cannot resize the empty axis {each.axis}")
         position = each.positions(transform)
         if crops:
             beyond = known.folded((position < 0) | (position > each.size - 1))
             outside = outside | along(beyond, each.axis, x.ndim)
-        if repeats and (times := algebra.exact_quotient(each.above, each.below)) is not None:
+        if (
+            is_repetition
+            and (times := exact_quotient(each.numerator, each.denominator)) is not None
+        ):
             y = repeat_each(y, each.axis, times)
-        elif blend is None:
-            nearest = known.folded(clip(rounded(position).astype(INT64), 0, each.size - 1))
+        elif filter_ is None:
+            nearest = known.folded(clip(round_(position).astype(INT64), 0, each.size - 1))
             y = build.take(y, nearest, each.axis, checked=False)
         else:
-            scale = constant(each.above, FLOAT64) / each.below
+            scale = constant(each.numerator, FLOAT64) / each.denominator
             shrink = min(known.number(scale, "the scale for antialias"), 1) if antialias else 1
-            weigh = functools.partial(filters.antialiased, blend, shrink) if shrink < 1 else blend
-            y = _interpolated(y, each.axis, position, weigh, exclude_outside)
+            scaled_filter = (
+                functools.partial(filters.antialiased, filter_, shrink) if shrink < 1 else filter_
+            )
+            y = _interpolated(y, each.axis, position, scaled_filter, exclude_outside)
     return (build.select(outside, extrapolation_value, y) if crops else y).astype(x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Records the nodes of a graph, a subgraph or a function, as far as their results are needed."""
+"""Converts the nodes of a graph, a subgraph or a function on demand, so dead nodes are skipped."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from fusion_mlir.ir.locations import AtLocation, Location
 from fusion_mlir.ir.values import Value
 
 # Functions and loops let a small file ask for any number of nodes.
-_MOST_NODES = 200_000
+_MAX_NODES = 200_000
 
 
 @attrs.frozen
@@ -33,15 +33,17 @@ class Model:
     functions: Functions
     inputs: dict[Value, str] = attrs.Factory(dict)
     weights: dict[Value, str] = attrs.Factory(dict)
-    recorded: Iterator[int] = attrs.Factory(itertools.count)
+    node_counter: Iterator[int] = attrs.Factory(itertools.count)
 
 
-def _is_one_number(x: Any) -> bool:
-    """A truth value is left alone, since deciding it may take a guard that nothing needs."""
+def _is_numeric_scalar(x: Any) -> bool:
+    """Bools are left out, since folding a comparison may add a guard that nothing needs."""
     return isinstance(x, Value) and x.size == 1 and x.dtype != dtypes.BOOL
 
 
 class Scope:
+    """The named tensors of one graph or function body. A subgraph also sees its `outer` one."""
+
     def __init__(
         self,
         model: Model,
@@ -57,16 +59,16 @@ class Scope:
         self._values = dict(given)
         self._nodes = list(body.node)
         self._started: set[int] = set()
-        self._stored = {t.name: t for t in getattr(body, "initializer", ())}
-        self._makers: dict[str, int] = {}
+        self._initializers = {t.name: t for t in getattr(body, "initializer", ())}
+        self._producers: dict[str, int] = {}
         for position, node in enumerate(self._nodes):
             for name in filter(None, node.output):
                 if name in self:
                     raise FormatError(f"two tensors are named {name!r:.80}")
-                self._makers[name] = position
+                self._producers[name] = position
 
     def __contains__(self, name: str) -> bool:
-        return name in self._values or name in self._stored or name in self._makers
+        return name in self._values or name in self._initializers or name in self._producers
 
     def nodes_for(self, names: Iterable[str]) -> list[onnx.NodeProto]:
         return [self._nodes[position] for position in self._needed(names, done=())]
@@ -81,7 +83,7 @@ class Scope:
         needed: set[int] = set()
         pending = list(names)
         while pending:
-            position = self._makers.get(pending.pop())
+            position = self._producers.get(pending.pop())
             if position is not None and position not in needed and position not in done:
                 needed.add(position)
                 pending += self._nodes[position].input
@@ -90,14 +92,14 @@ class Scope:
     def _read(self, name: str) -> Any:
         if name in self._values or not name:
             return self._values.get(name)
-        if name in self._stored:
-            array = tensors.array_of(self._stored[name], self._model.file)
+        if name in self._initializers:
+            array = tensors.array_of(self._initializers[name], self._model.file)
             with AtLocation(Location("initializer", f"tensor {name!r}")):
                 weight = build.weight(array)
             self._model.weights[weight] = name
             return self._values.setdefault(name, weight)
-        if name in self._makers:
-            if self._makers[name] in self._started:
+        if name in self._producers:
+            if self._producers[name] in self._started:
                 raise FormatError(f"the tensor {name!r:.80} depends on itself")
             return self.results([name])[0]
         if self._outer is None:
@@ -107,27 +109,29 @@ class Scope:
     def _run(self, position: int) -> None:
         self._started.add(position)
         node = self._nodes[position]
-        if next(self._model.recorded) > _MOST_NODES:
-            raise FormatError(f"the model expands to more than {_MOST_NODES} nodes")
+        if next(self._model.node_counter) > _MAX_NODES:
+            raise FormatError(f"the model expands to more than {_MAX_NODES} nodes")
         inputs = [self._read(name) for name in node.input]
         label = repr(node.name) if node.name else position
         try:
             results = self._record(node, inputs, f"node {label}")
             if any(node.output[len(results) :]):
                 raise FormatError(f"only {len(results)} of its outputs are supported")
-        # Beyond what the schema says, a damaged node can be wrong in any way.
+        # A damaged node can pass the schema's checks, and then raise any of these.
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             cause = str(error).partition("\n")[0] + self._advice(error)
             raise FormatError(f"node {label!s:.120} ({node.op_type!s:.60}): {cause}") from None
         self._values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
 
     def _advice(self, error: Exception) -> str:
-        if not isinstance(error, known.NotKnownError):
+        if not isinstance(error, known.NotConstantError):
             return ""
-        steps, leaves = toposort([error.value])
+        operations, leaves = toposort([error.value])
         if inputs := [repr(name) for x, name in self._model.inputs.items() if x in leaves]:
             return f", but depends on {', '.join(inputs)}; give that with constants= (--constant)"
-        symbols = sizes.symbols_of(error.value.size).union(*(s.attributes.symbols for s in steps))
+        symbols = sizes.symbols_of(error.value.size).union(
+            *(s.attributes.symbols for s in operations)
+        )
         if symbols:
             listed = ", ".join(sorted(map(str, symbols)))
             return f", but depends on the size {listed}; fix that with shapes= (--shape)"
@@ -145,7 +149,7 @@ class Scope:
         if isinstance(schema := definitions.schema_of(node, self._opsets), str):
             raise FormatError(f"the operator {schema} is not supported")
         definitions.check(node, given, schema)
-        # The nodes of a subgraph answer for themselves.
+        # The nodes of a subgraph keep their own locations.
         has_subgraph = any(each.type == AttributeProto.GRAPH for each in given.values())
         with (
             contextlib.nullcontext() if has_subgraph else AtLocation(Location(node.op_type, place))
@@ -157,10 +161,10 @@ class Scope:
             options = dict(self._options(operator, attributes, schema))
             if "outputs" in operator.parameters:
                 options["outputs"] = len(node.output)
-            results = operator.record(*inputs, **options)
-            # Scales and counts that are worked out from shapes become literals.
+            results = operator.convert(*inputs, **options)
+            # Scales and counts that are computed from shapes become literals.
             return [
-                known.folded(x) if _is_one_number(x) else x
+                known.folded(x) if _is_numeric_scalar(x) else x
                 for x in (results if isinstance(results, tuple) else [results])
             ]
 
@@ -189,7 +193,7 @@ class Scope:
                 if default is None or value != self._decoded(default):
                     raise FormatError(f"the attribute {name}={value!r:.60} is not supported")
             elif operator.takes_flag(name):
-                yield name, table.meaning(name, value, {0: False, 1: True})
+                yield name, table.choose(name, value, {0: False, 1: True})
             else:
                 yield name, value
 

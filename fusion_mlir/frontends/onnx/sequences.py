@@ -11,22 +11,22 @@ from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, constant
 from fusion_mlir.ops import checks
 
-# Each piece, and each turn of a loop, is recorded by itself.
-MOST_PIECES = 4096
+# Each item of a sequence, and each iteration of a loop, adds its own operations to the graph.
+MAX_UNROLL = 4096
 
 
-def unrolled(size: Size) -> int:
-    length = known.fixed(size, "the length of the sequence")
-    if length > MOST_PIECES:
-        raise BoundsError(f"a sequence of {length} is longer than the limit of {MOST_PIECES}")
+def unroll_count(size: Size) -> int:
+    length = known.static_size(size, "the length of the sequence")
+    if length > MAX_UNROLL:
+        raise BoundsError(f"a sequence of {length} is longer than the limit of {MAX_UNROLL}")
     return length
 
 
 def _position(position: Value | None, length: int, last: int) -> int:
-    place: int = last if position is None else known.number(position, "the position")
-    if not -length <= place <= last:
-        raise BoundsError(f"position {place} is out of range for a sequence of {length}")
-    return place + length if place < 0 else place
+    index: int = last if position is None else known.number(position, "the position")
+    if not -length <= index <= last:
+        raise BoundsError(f"position {index} is out of range for a sequence of {length}")
+    return index + length if index < 0 else index
 
 
 @operator("SequenceEmpty", "SequenceConstruct")
@@ -46,28 +46,28 @@ def at(items: list[Value], position: Value) -> Value:
 
 @operator("SequenceInsert")
 def insert(items: list[Value], item: Value, position: Value | None = None) -> list[Value]:
-    place = _position(position, len(items), len(items))
-    return [*items[:place], item, *items[place:]]
+    index = _position(position, len(items), len(items))
+    return [*items[:index], item, *items[index:]]
 
 
 @operator("SequenceErase")
 def erase(items: list[Value], position: Value | None = None) -> list[Value]:
-    place = _position(position, len(items), len(items) - 1)
-    return [*items[:place], *items[place + 1 :]]
+    index = _position(position, len(items), len(items) - 1)
+    return [*items[:index], *items[index + 1 :]]
 
 
 @operator("SplitToSequence")
 def split(x: Value, split: Value | None = None, *, axis: int, keepdims: bool) -> list[Value]:
     axis = checks.axis(x, axis)
     if split is None:
-        slices = shapes.pieces(x, axis, [1] * unrolled(x.shape[axis]))
+        slices = shapes.split_into(x, axis, [1] * unroll_count(x.shape[axis]))
         return slices if keepdims else [shapes.squeeze(each, [axis]) for each in slices]
     if split.ndim:
-        return shapes.pieces(x, axis, known.sizes(split, "the split"))
+        return shapes.split_into(x, axis, known.sizes(split, "the split"))
     each = checks.size(known.size(split, "the split"), "the split", 1)
-    count = unrolled(x.shape[axis] // each)
+    count = unroll_count(x.shape[axis] // each)
     rest = x.shape[axis] - each * count
-    return shapes.pieces(x, axis, [each] * count + [rest] * (rest != 0))
+    return shapes.split_into(x, axis, [each] * count + [rest] * (rest != 0))
 
 
 @operator("ConcatFromSequence")

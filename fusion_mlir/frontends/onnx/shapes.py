@@ -1,4 +1,4 @@
-"""Operators that read shapes, or rearrange elements in a way that shapes decide."""
+"""Operators that read shapes or move data: reshapes, slices, splits and padding."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, joining, padding, shapes
 from fusion_mlir.frontends.onnx import known, symbolic
-from fusion_mlir.frontends.onnx.known import Listed
-from fusion_mlir.frontends.onnx.table import meaning, one_of, operator
+from fusion_mlir.frontends.onnx.known import Ints
+from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import as_shape
@@ -19,10 +19,10 @@ from fusion_mlir.ir.values import Value, broadcast_shapes, constant
 from fusion_mlir.ops import checks, movement
 
 # Exporters write "to the end" as the largest integer of 32 or 64 bits, or one near it.
-_ENDLESS = (1 << 31) - 2
+_TO_THE_END = (1 << 31) - 2
 
 
-def axes_of(x: Value, axes: Listed | None) -> tuple[int, ...]:
+def axes_of(x: Value, axes: Ints | None) -> tuple[int, ...]:
     """Distinct axes of `x`; all of them by default."""
     return arguments.axes(None if axes is None else known.integers(axes, "axes"), x.ndim)
 
@@ -64,7 +64,7 @@ def flatten(x: Value, *, axis: int) -> Value:
 
 
 @operator("Squeeze")
-def squeeze(x: Value, axes: Listed | None = None) -> Value:
+def squeeze(x: Value, axes: Ints | None = None) -> Value:
     if axes is None:
         chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
         for size in x.shape:
@@ -78,7 +78,7 @@ def squeeze(x: Value, axes: Listed | None = None) -> Value:
 
 
 @operator("Unsqueeze")
-def unsqueeze(x: Value, axes: Listed) -> Value:
+def unsqueeze(x: Value, axes: Ints) -> Value:
     return shapes.expand_dims(x, known.integers(axes, "axes"))
 
 
@@ -100,11 +100,11 @@ def tile(x: Value, repeats: Value) -> Value:
 @operator("Concat")
 def concat(*parts: Value, axis: int) -> Value:
     axis = checks.axis(parts[0], axis)
-    filled = [x for x in parts if x.ndim != parts[0].ndim or x.shape[axis] != 0]
-    return movement.cat(filled or parts, axis)
+    nonempty = [x for x in parts if x.ndim != parts[0].ndim or x.shape[axis] != 0]
+    return movement.cat(nonempty or parts, axis)
 
 
-def pieces(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
+def split_into(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
     message = f"the parts {list(lengths)} do not add up to {x.shape[axis]}"
     guards.require(sizes.total(lengths), "==", x.shape[axis], message)
     starts = itertools.accumulate(lengths, initial=0)
@@ -113,7 +113,7 @@ def pieces(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
 
 @operator("Split")
 def split(
-    x: Value, split: Listed | None = None, *, axis: int, outputs: int, num_outputs: int = 0
+    x: Value, split: Ints | None = None, *, axis: int, outputs: int, num_outputs: int = 0
 ) -> tuple[Value, ...]:
     axis = checks.axis(x, axis)
     if split is not None:
@@ -125,25 +125,25 @@ def split(
         lengths = [x.shape[axis] // outputs] * outputs
     if len(lengths) != outputs:
         raise ArgumentError(f"{len(lengths)} parts do not make {outputs} outputs")
-    return tuple(pieces(x, axis, lengths))
+    return tuple(split_into(x, axis, lengths))
 
 
-def _place(bound: Size, size: Size, low: Size, high: Size) -> Size:
-    """A bound of a slice, counted from the start and kept in `[low, high]`."""
-    if isinstance(bound, int) and not isinstance(size, int) and abs(bound) >= _ENDLESS:
+def _slice_bound(bound: Size, size: Size, low: Size, high: Size) -> Size:
+    """A bound of a slice, counted from the start and clamped to `[low, high]`."""
+    if isinstance(bound, int) and not isinstance(size, int) and abs(bound) >= _TO_THE_END:
         return high if bound > 0 else low
-    from_end = symbolic.is_assured(bound, -1)
+    from_end = symbolic.assume_at_most(bound, -1)
     if not from_end:
         guards.require(0, "<=", bound, f"the bound {bound} must keep its sign")
-    place = bound + size if from_end else bound
+    index = bound + size if from_end else bound
     if not isinstance(bound, int):
-        # `positions[:length]` must be known to have that length, or nothing lines up with it.
-        for lesser, greater in ((low, place), (place, high)):
-            if sizes.is_nonnegative(lesser - greater):  # As at the end of the last of `chunk`.
+        # `positions[:length]` must be known to have that length, or it will not broadcast.
+        for lesser, greater in ((low, index), (index, high)):
+            if sizes.is_nonnegative(lesser - greater):  # As for the last part of `torch.chunk`.
                 return low if lesser is low else high
             guards.require(lesser, "<=", greater, f"{bound} lies outside an axis of {size}")
-        return place
-    return symbolic.smaller(symbolic.larger(place, low), high)
+        return index
+    return symbolic.smaller(symbolic.larger(index, low), high)
 
 
 @operator("Slice")
@@ -158,18 +158,18 @@ def slice_(
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
         if step > 0:
-            first = _place(start, size, 0, size)
-            span = _place(end, size, 0, size) - first
+            first = _slice_bound(start, size, 0, size)
+            span = _slice_bound(end, size, 0, size) - first
         else:
-            first = _place(start, size, 0, size - 1)
-            span = first - _place(end, size, -1, size - 1)
+            first = _slice_bound(start, size, 0, size - 1)
+            span = first - _slice_bound(end, size, -1, size - 1)
         count = sizes.ceildiv(symbolic.larger(span, 0), abs(step))
         x = build.narrow(x, axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step)
     return x
 
 
 def cropped(x: Value, axis: int, low: Size, high: Size) -> Value:
-    """`x` without what margins take off where they are negative."""
+    """Applies the negative amounts of a padding, which remove elements."""
     before, after = symbolic.larger(-low, 0), symbolic.larger(-high, 0)
     return build.narrow(x, axis, before, x.shape[axis] - before - after)
 
@@ -180,17 +180,17 @@ def pad(
 ) -> Value:
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
     chosen = axes_of(x, axes)
-    margins = known.sizes(checks.shaped(pads, (2 * len(chosen),), "pads"), "pads")
+    amounts = known.sizes(checks.shaped(pads, (2 * len(chosen),), "pads"), "pads")
     value = 0 if fill is None or fill.size == 0 else known.scalar(fill, "constant_value")
-    cuts = list(zip(chosen, margins, margins[len(chosen) :], strict=False))
-    widths = {axis: [symbolic.larger(margin, 0) for margin in pair] for axis, *pair in cuts}
+    axis_pads = list(zip(chosen, amounts, amounts[len(chosen) :], strict=False))
+    widths = {axis: [symbolic.larger(amount, 0) for amount in pair] for axis, *pair in axis_pads}
 
     def crop(y: Value) -> Value:
-        return functools.reduce(lambda y, cut: cropped(y, *cut), cuts, y)
+        return functools.reduce(lambda y, axis_pad: cropped(y, *axis_pad), axis_pads, y)
 
-    if not cuts:
+    if not axis_pads:
         return x
-    if mode == "constant":  # One end may cut into what the other adds.
+    if mode == "constant":  # One end may crop what the other adds.
         return crop(padding.pad(x, widths, constant_values=value))
     return padding.pad(crop(x), widths, mode)
 
@@ -200,7 +200,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str) -> Value:
     checks.rank(x, 4, "the input")
     (batch, channels, height, width), block = x.shape, checks.whole(blocksize, "blocksize", 1)
     depth = channels // (block * block)
-    parts, order = meaning(
+    parts, order = choose(
         "mode",
         mode,
         {
@@ -216,7 +216,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str) -> Value:
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     checks.rank(x, 4, "the input")
     (batch, channels, height, width), block = x.shape, checks.whole(blocksize, "blocksize", 1)
-    order = meaning("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     blocks = x.reshape((batch, channels, height // block, block, width // block, block))
     shape = (batch, channels * block * block, height // block, width // block)
     return blocks.permute(order).reshape(shape)

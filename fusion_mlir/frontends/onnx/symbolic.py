@@ -1,4 +1,4 @@
-"""The element-wise primitives on single numbers, some of which are symbolic sizes."""
+"""Constant folding of element-wise primitives on scalars that may be symbolic sizes."""
 
 from __future__ import annotations
 
@@ -11,28 +11,28 @@ from fusion_mlir.ir import dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Size
 
-# Floats of no more binary digits than this multiply sizes without rounding.
-_FINEST = 1 << 8
+# A float that is a multiple of 1/256 multiplies a size without rounding.
+_MAX_DENOMINATOR = 1 << 8
 
 
-class UnknownError(Exception):
-    """The result is no size, or depends on what the symbols are."""
+class NotFoldableError(Exception):
+    """The result cannot be written as a size, or depends on the symbols' values."""
 
 
 @attrs.frozen
 class Ratio:
-    """A float that exporters make of a size on the way to another, as in `int(height * 0.5)`."""
+    """A float computed from sizes, held exactly. Exporters write them in `int(height * 0.5)`."""
 
-    above: Size
-    below: Size = 1
+    numerator: Size
+    denominator: Size = 1
 
 
-def is_assured(lesser: Size, greater: Size) -> bool:
-    """Whether `lesser <= greater`. If only empty inputs could break that, it becomes a guard."""
-    raised = {symbol: symbol.expr + 1 for symbol in sizes.symbols_of(greater - lesser)}
+def assume_at_most(lesser: Size, greater: Size) -> bool:
+    """Whether `lesser <= greater` is provable, if need be under a guard that no size is 0."""
+    nonzero = {symbol: symbol.expr + 1 for symbol in sizes.symbols_of(greater - lesser)}
     if not (
         sizes.is_nonnegative(greater - lesser)
-        or sizes.is_nonnegative(sizes.substitute(greater - lesser, raised))
+        or sizes.is_nonnegative(sizes.substitute(greater - lesser, nonzero))
     ):
         return False
     guards.require(lesser, "<=", greater, f"{lesser} is above {greater}")
@@ -42,7 +42,7 @@ def is_assured(lesser: Size, greater: Size) -> bool:
 def _ordered(x: Size, y: Size) -> tuple[Size, Size] | None:
     if sizes.is_nonnegative(x - y):
         return y, x
-    return (x, y) if is_assured(x, y) else (y, x) if is_assured(y, x) else None
+    return (x, y) if assume_at_most(x, y) else (y, x) if assume_at_most(y, x) else None
 
 
 def smaller(x: Size, y: Size) -> Size:
@@ -54,35 +54,35 @@ def larger(x: Size, y: Size) -> Size:
 
 
 def _at_most(x: Size, y: Size) -> bool:
-    if is_assured(x, y):
+    if assume_at_most(x, y):
         return True
-    if is_assured(y + 1, x):
+    if assume_at_most(y + 1, x):
         return False
-    raise UnknownError
+    raise NotFoldableError
 
 
 def _equal(x: Size, y: Size) -> bool:
-    if x != y and not (is_assured(x + 1, y) or is_assured(y + 1, x)):
-        raise UnknownError
+    if x != y and not (assume_at_most(x + 1, y) or assume_at_most(y + 1, x)):
+        raise NotFoldableError
     return x == y
 
 
 def _sign(x: Size) -> int:
-    return 1 if is_assured(0, x) or not _at_most(x, 0) else -1
+    return 1 if assume_at_most(0, x) or not _at_most(x, 0) else -1
 
 
 def _quotient(x: Size, y: Size) -> Size:
     """Division toward zero."""
     if (exact := sizes.exact_quotient(x, y)) is not None:
         return exact
-    if isinstance(y, int) and y > 0 and not is_assured(0, x):
+    if isinstance(y, int) and y > 0 and not assume_at_most(0, x):
         return sizes.maximum(x, 0) // y - sizes.maximum(-x, 0) // y
     return sizes.floordiv(x * _sign(x), y * _sign(y)) * (_sign(x) * _sign(y))
 
 
 def _power(x: Size, y: Size) -> Size:
     if not isinstance(y, int) or not 0 <= y <= 4:
-        raise UnknownError
+        raise NotFoldableError
     return sizes.product([x] * y)
 
 
@@ -114,38 +114,43 @@ def _exact_ratio(x: Any) -> Ratio:
     if isinstance(x, int | Expr):
         return Ratio(x)
     if isinstance(x, Ratio):
-        if isinstance(x.below, int) and _FINEST % x.below == 0:
+        if isinstance(x.denominator, int) and _MAX_DENOMINATOR % x.denominator == 0:
             return x
-    elif (float(x) * _FINEST).is_integer():
+    elif (float(x) * _MAX_DENOMINATOR).is_integer():
         return Ratio(*float(x).as_integer_ratio())
-    raise UnknownError
+    raise NotFoldableError
 
 
 def _on_ratios(name: str, *operands: Any) -> Any:
     if name in _ROUNDINGS:
         x = operands[0] if isinstance(operands[0], Ratio) else _exact_ratio(operands[0])
-        return Ratio(_ROUNDINGS[name](x.above, x.below))
+        return Ratio(_ROUNDINGS[name](x.numerator, x.denominator))
     match name, [_exact_ratio(x) for x in operands]:
         case "neg" | "abs", [x]:
-            return Ratio(_ON_SIZES[name](x.above), x.below)
+            return Ratio(_ON_SIZES[name](x.numerator), x.denominator)
         case "mul", [x, y]:
-            return Ratio(x.above * y.above, x.below * y.below)
-        case "div", [x, y] if y.above != 0:
-            return Ratio(x.above * y.below * _sign(y.above), x.below * y.above * _sign(y.above))
+            return Ratio(x.numerator * y.numerator, x.denominator * y.denominator)
+        case "div", [x, y] if y.numerator != 0:
+            return Ratio(
+                x.numerator * y.denominator * _sign(y.numerator),
+                x.denominator * y.numerator * _sign(y.numerator),
+            )
         case "add" | "sub" | "min" | "max" | "eq" | "ne" | "le" | "lt", [x, y]:
-            result = _ON_SIZES[name](x.above * y.below, y.above * x.below)
-            return result if isinstance(result, bool) else Ratio(result, x.below * y.below)
-    raise UnknownError
+            result = _ON_SIZES[name](x.numerator * y.denominator, y.numerator * x.denominator)
+            return (
+                result if isinstance(result, bool) else Ratio(result, x.denominator * y.denominator)
+            )
+    raise NotFoldableError
 
 
 def _cast(x: Any, dtype: DType) -> Any:
     if dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
         return x if isinstance(x, Ratio) else _exact_ratio(x)
     if dtype in (dtypes.INT32, dtypes.INT64):
-        return x if isinstance(x, int | Expr) else _on_ratios("trunc", x).above
+        return x if isinstance(x, int | Expr) else _on_ratios("trunc", x).numerator
     if dtype == dtypes.BOOL:
         return _on_ratios("ne", x, 0)
-    raise UnknownError
+    raise NotFoldableError
 
 
 def apply(name: str, source: DType, result: DType, *operands: Any) -> Any:
@@ -155,5 +160,5 @@ def apply(name: str, source: DType, result: DType, *operands: Any) -> Any:
     if source in dtypes.FLOATS:
         return _on_ratios(name, *operands)
     if name not in _ON_SIZES:
-        raise UnknownError
+        raise NotFoldableError
     return _ON_SIZES[name](*operands)

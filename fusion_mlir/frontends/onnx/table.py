@@ -1,6 +1,6 @@
-"""The table from ONNX's operators to their recordings.
+"""The table from ONNX's operators to their converters, the functions that record them.
 
-A recording takes a node's inputs by position and its attributes by name, with the schema's
+A converter takes a node's inputs by position and its attributes by name, with the schema's
 defaults filled in. An attribute that became an input in a later opset is one parameter for both.
 """
 
@@ -14,16 +14,16 @@ import attrs
 
 from fusion_mlir.errors import ArgumentError
 
-Recording = TypeVar("Recording", bound=Callable[..., Any])
+Converter = TypeVar("Converter", bound=Callable[..., Any])
 T = TypeVar("T")
 
-# The recordings follow the definitions in these opsets. A later one could mean something else.
+# The converters follow the definitions in these opsets. A later one could mean something else.
 FIRST_OPSET, LAST_OPSET = 11, 29
 
 
 @attrs.frozen
 class Operator:
-    record: Callable[..., Any]
+    convert: Callable[..., Any]
     # The annotation of each parameter, by name.
     parameters: Mapping[str, Any]
 
@@ -31,31 +31,31 @@ class Operator:
         return self.parameters[attribute] in ("bool", bool)
 
 
-# Each operator's recordings, by the first opset that they serve.
+# Each operator's converters, by the first opset that they serve.
 OPERATORS: dict[str, dict[int, Operator]] = {}
 
 
-def _parameters(record: Callable[..., Any]) -> dict[str, Any]:
+def _parameters(convert: Callable[..., Any]) -> dict[str, Any]:
     """A group of attributes that operators share is written `**group: Unpack[SomeTypedDict]`."""
     found: dict[str, Any] = {}
-    for name, parameter in inspect.signature(record).parameters.items():
+    for name, parameter in inspect.signature(convert).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
-            found |= get_type_hints(*get_args(get_type_hints(record)[name]))
+            found |= get_type_hints(*get_args(get_type_hints(convert)[name]))
         else:
             found[name] = parameter.annotation
     return found
 
 
-def operator(*names: str, since: int = 0) -> Callable[[Recording], Recording]:
-    """Enters a recording. One with a parameter `outputs` is told how many the node has."""
+def operator(*names: str, since: int = 0) -> Callable[[Converter], Converter]:
+    """Registers a converter. A parameter `outputs` is given the node's number of outputs."""
 
-    def enter(record: Recording) -> Recording:
+    def register(convert: Converter) -> Converter:
         for name in names:
-            entry = Operator(record, _parameters(record))
+            entry = Operator(convert, _parameters(convert))
             OPERATORS.setdefault(name, {})[since] = entry
-        return record
+        return convert
 
-    return enter
+    return register
 
 
 def find(name: str, opset: int) -> Operator | None:
@@ -63,13 +63,13 @@ def find(name: str, opset: int) -> Operator | None:
     return next((versions[v] for v in sorted(versions, reverse=True) if v <= opset), None)
 
 
-def meaning(attribute: str, value: Any, meanings: Mapping[Any, T]) -> T:
-    """What an attribute's value stands for. Any other value is refused."""
-    if value not in meanings:
-        listed = ", ".join(map(str, meanings))
+def choose(attribute: str, value: Any, choices: Mapping[Any, T]) -> T:
+    """Looks an attribute's value up in `choices`, and refuses any other value."""
+    if value not in choices:
+        listed = ", ".join(map(str, choices))
         raise ArgumentError(f"{attribute}={value!r:.60} is not supported; it may be {listed}")
-    return meanings[value]
+    return choices[value]
 
 
 def one_of(attribute: str, value: T, *allowed: T) -> T:
-    return meaning(attribute, value, {each: each for each in allowed})
+    return choose(attribute, value, {each: each for each in allowed})

@@ -39,7 +39,7 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
         if any(size < 0 for size in shape):
             raise FormatError(f"{shape} is not a shape")
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            data = _external(tensor, math.prod(shape) * dtype.itemsize, model)
+            data = _read_external(tensor, math.prod(shape) * dtype.itemsize, model)
         elif tensor.HasField("raw_data"):
             data = tensor.raw_data
         elif dtype in dtypes.HALVES:  # Before 1.19, the onnx package misreads bfloat16's bits.
@@ -54,9 +54,9 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
         raise FormatError(f"tensor {tensor.name!r:.80}: {cause}") from None
 
 
-def _external(tensor: onnx.TensorProto, size: int, model: Path | None) -> bytes:
+def _read_external(tensor: onnx.TensorProto, size: int, model: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _confined(entries.get("location", ""), model)
+    path = _external_path(entries.get("location", ""), model)
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
     if length != size:
         raise FormatError(f"its external data has {length} bytes, where {size} are needed")
@@ -82,7 +82,8 @@ def _in_same_store(data: Path, model: Path, folder: Path) -> bool:
     return any(data.is_relative_to(store) for store in stores)
 
 
-def _confined(location: str, model: Path | None) -> Path:
+def _external_path(location: str, model: Path | None) -> Path:
+    """A model is untrusted, so it may not name an arbitrary file."""
     if model is None:
         raise FormatError(f"its data is in {location!r:.80}, so give the model as a path")
     written = PureWindowsPath(location)  # Either slash separates, whoever wrote the model.

@@ -95,30 +95,33 @@ def conv_transpose(
     **window: Unpack[WindowAttributes],
 ) -> Value:
     axes, auto_pad = _axes(x, window, weight), window["auto_pad"]
-    extras = checks.per_axis(output_padding or 0, x, "output_padding", 0)
+    output_pads = checks.per_axis(output_padding or 0, x, "output_padding", 0)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-len(axes) :] if output_shape else [a.size * a.stride for a in axes]
-        for n, (axis, extra, size) in enumerate(zip(axes, extras, wanted, strict=True)):
-            total = (axis.size - 1) * axis.stride + axis.span + extra - size
-            # What the windows do not reach is added at the end.
-            short = guards.decide(total, "<=", 0)
+        for n, (axis, output_pad, size) in enumerate(zip(axes, output_pads, wanted, strict=True)):
+            total = (axis.size - 1) * axis.stride + axis.span + output_pad - size
+            # An output beyond the windows' reach is filled with zeros at its end.
+            is_short = guards.decide(total, "<=", 0)
             axes[n] = (
-                attrs.evolve(axis, low=0, high=total) if short else _padded(axis, total, auto_pad)
+                attrs.evolve(axis, low=0, high=total)
+                if is_short
+                else _padded(axis, total, auto_pad)
             )
-    shared = [
+    # `ops` pads both ends alike. What differs between them is cropped or added afterwards.
+    symmetric = [
         axis.low if isinstance(axis.low, int) and axis.low == axis.high else 0 for axis in axes
     ]
     y = convolutions.conv_transpose(
         x,
         weight,
         stride=[axis.stride for axis in axes],
-        padding=shared,
-        padding_out=extras,
+        padding=symmetric,
+        padding_out=output_pads,
         dilation=[axis.dilation for axis in axes],
         groups=group,
     )
-    for axis, done in zip(axes, shared, strict=True):
-        low, high = done - axis.low, done - axis.high
+    for axis, applied in zip(axes, symmetric, strict=True):
+        low, high = applied - axis.low, applied - axis.high
         y = cropped(pad_axis(y, axis.axis, 0, symbolic.larger(high, 0)), axis.axis, low, high)
     return convolutions.biased(y, bias)
 

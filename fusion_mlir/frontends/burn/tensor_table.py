@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from fusion_mlir.frontends import array_files
-from fusion_mlir.frontends.burn import free_sizes, wire
+from fusion_mlir.frontends.burn import symbolic_sizes, wire
 from fusion_mlir.ir import build, sizes
 from fusion_mlir.ir.editing import replay
 from fusion_mlir.ir.graph import Graph, collect
@@ -21,8 +21,8 @@ from fusion_mlir.ir.specs import TensorSpec, as_shape
 from fusion_mlir.ir.values import Value
 
 
-class Boundary:
-    """Follows the declared boundary, or else Burn's rule.
+class TensorTable:
+    """The inputs and outputs are those that the recording declares, or else follow Burn's rule.
 
     By that rule the inputs are the tensors that nothing computes, in order of first mention, and
     the outputs are the computed ones that are neither consumed nor dropped.
@@ -41,7 +41,7 @@ class Boundary:
         self._declared_inputs = dict.fromkeys(recording.inputs or ())
         self._ids: dict[str, int] = {}
         self._names = {self._id(old, "names"): new for old, new in names.items()}
-        self._ids = {new: number for number, new in self._names.items()}
+        self._ids = {new: tensor_id for tensor_id, new in self._names.items()}
         self._named_constants = constants
         self._constants = {self._find_id(name): data for name, data in constants.items()}
         self._shapes = {self._id(name, "shapes"): as_shape(shape) for name, shape in shapes.items()}
@@ -56,33 +56,37 @@ class Boundary:
     def read(self, tensor: wire.BurnTensor) -> Value:
         value = self._values.get(tensor.id)
         if value is None:
-            value = self._enter(tensor.id, TensorSpec(tensor.shape, tensor.dtype))
+            value = self._define_leaf(tensor.id, TensorSpec(tensor.shape, tensor.dtype))
         self._check(tensor, value, "was")
         if tensor.is_last_use:
             self._unconsumed.pop(tensor.id, None)
         return value
 
     def initialise(self, tensor: wire.BurnTensor) -> None:
-        self._claim(tensor.id)
+        self._mark_produced(tensor.id)
         self.read(tensor)
 
     def produce(self, tensor: wire.BurnTensor, value: Value) -> None:
-        self._claim(tensor.id)
+        self._mark_produced(tensor.id)
         if tensor.id in self._declared_inputs:
             raise FormatError(f"t{tensor.id} is computed here, but declared as an input")
         self._check(tensor, value, "works out as")
         self._values[tensor.id] = value
         self._unconsumed[tensor.id] = None
 
-    def _claim(self, number: int) -> None:
-        if number in self._produced:
-            raise FormatError(f"t{number} is produced twice")
-        if number in self._values:
-            raise FormatError(f"t{number} is produced here, but was read before")
-        self._produced.add(number)
+    def _mark_produced(self, tensor_id: int) -> None:
+        if tensor_id in self._produced:
+            raise FormatError(f"t{tensor_id} is produced twice")
+        if tensor_id in self._values:
+            raise FormatError(f"t{tensor_id} is produced here, but was read before")
+        self._produced.add(tensor_id)
 
     def _check(self, tensor: wire.BurnTensor, value: Value, verb: str) -> None:
-        shape = free_sizes.recorded(value.shape, self.examples) if self.examples else value.shape
+        shape = (
+            symbolic_sizes.recorded_shape(value.shape, self.examples)
+            if self.examples
+            else value.shape
+        )
         if shape != tensor.shape or value.dtype != tensor.dtype:
             aspect = "dtype" if shape == tensor.shape else "shape"
             raise FormatError(
@@ -90,25 +94,29 @@ class Boundary:
                 f"but {verb} {value.dtype}{list(shape)}"
             )
 
-    def _enter(self, number: int, spec: TensorSpec) -> Value:
+    def _define_leaf(self, tensor_id: int, spec: TensorSpec) -> Value:
         """Makes a tensor that nothing computes a weight if its data is known, else an input."""
-        data = self._recording.values.get(number)
+        data = self._recording.values.get(tensor_id)
         if data is not None and (found := TensorSpec(data.shape, data.dtype)) != spec:
-            raise FormatError(f"t{number} is declared as {spec}, but its value is {found}")
-        if number in self._constants:
-            data = self._constant(number, spec)
-        elif number in self._declared_inputs:
+            raise FormatError(f"t{tensor_id} is declared as {spec}, but its value is {found}")
+        if tensor_id in self._constants:
+            data = self._constant(tensor_id, spec)
+        elif tensor_id in self._declared_inputs:
             data = None
         if data is not None:
-            value = self._weights[number] = build.weight(data)
+            value = self._weights[tensor_id] = build.weight(data)
         else:
-            shape = self._freed(number, spec.shape) if number in self._shapes else spec.shape
-            value = self._inputs[number] = build.placeholder(TensorSpec(shape, spec.dtype))
-        self._values[number] = value
+            shape = (
+                self._symbolic_shape(tensor_id, spec.shape)
+                if tensor_id in self._shapes
+                else spec.shape
+            )
+            value = self._inputs[tensor_id] = build.placeholder(TensorSpec(shape, spec.dtype))
+        self._values[tensor_id] = value
         return value
 
-    def _constant(self, number: int, spec: TensorSpec) -> NDArray[Any]:
-        given, name = array_files.read(self._constants[number]), self._name(number)
+    def _constant(self, tensor_id: int, spec: TensorSpec) -> NDArray[Any]:
+        given, name = array_files.read(self._constants[tensor_id]), self._name(tensor_id)
         try:
             # A copy, as the graph must not change with the caller's array.
             array = np.asarray(given, None if hasattr(given, "dtype") else spec.dtype).copy()
@@ -120,14 +128,14 @@ class Boundary:
             raise DTypeError(f"constants: {name} must be {spec}, but is {array.dtype}")
         return array
 
-    def _freed(self, number: int, recorded: Shape) -> Shape:
-        wanted = self._shapes[number]
+    def _symbolic_shape(self, tensor_id: int, recorded: Shape) -> Shape:
+        wanted = self._shapes[tensor_id]
         shape: list[Size] = []
         if len(wanted) != len(recorded):
             raise ShapeError(
-                f"shapes: {self._name(number)} is {recorded}; {wanted} has another rank"
+                f"shapes: {self._name(tensor_id)} is {recorded}; {wanted} has another rank"
             )
-        for size, example in zip(wanted, free_sizes.recorded(recorded, {}), strict=True):
+        for size, example in zip(wanted, symbolic_sizes.recorded_shape(recorded, {}), strict=True):
             if size == example:
                 shape.append(size)
                 continue
@@ -141,7 +149,7 @@ class Boundary:
         return tuple(shape)
 
     def graph(self, outputs: Sequence[str] | None, assumed: Iterable[Guard]) -> Graph:
-        self._enter_unmentioned()
+        self._define_unmentioned()
         wanted = self._recording.outputs
         if outputs is not None:
             wanted = [self._id(name, "outputs") for name in outputs]
@@ -150,51 +158,54 @@ class Boundary:
         if not results:
             raise FormatError("the recording has no outputs; name some with outputs= (--outputs)")
         inputs = self._named(n for n in self._declared_inputs | self._inputs if n in self._inputs)
-        weights = {value: self._name(number) for number, value in self._weights.items()}
+        weights = {value: self._name(tensor_id) for tensor_id, value in self._weights.items()}
         graph = collect(inputs, results, weight_names=weights, assumed=assumed)
         return _resized(graph, self._resized) if self._resized else graph
 
-    def _enter_unmentioned(self) -> None:
-        for number in (*self._declared_inputs, *(self._recording.outputs or ())):
-            if number not in self._values:
-                if (data := self._recording.values.get(number)) is None:
-                    raise FormatError(f"t{number} is in the boundary, but in no operation or value")
-                self._enter(number, TensorSpec(data.shape, data.dtype))
+    def _define_unmentioned(self) -> None:
+        for tensor_id in (*self._declared_inputs, *(self._recording.outputs or ())):
+            if tensor_id not in self._values:
+                if (data := self._recording.values.get(tensor_id)) is None:
+                    raise FormatError(
+                        f"t{tensor_id} is in the boundary, but in no operation or value"
+                    )
+                self._define_leaf(tensor_id, TensorSpec(data.shape, data.dtype))
 
     def _check_options(self, outputs: Iterable[int]) -> None:
         constants = array_files.without_spares(
             self._named_constants, lambda name: self._find_id(name) in self._weights
         )
-        for option, numbers, known, role in (
+        for option, ids, known, role in (
             ("names", self._names, self._values, "a tensor"),
             ("outputs", outputs, self._values, "a tensor"),
             ("constants", [self._id(n, "constants") for n in constants], self._weights, "an input"),
             ("shapes", self._shapes, self._inputs, "an input"),
         ):
-            for number in numbers:
-                if number not in known:
-                    raise ArgumentError(f"{option}: t{number} is not {role} of the recording")
+            for tensor_id in ids:
+                if tensor_id not in known:
+                    raise ArgumentError(f"{option}: t{tensor_id} is not {role} of the recording")
         owners: dict[str, int] = {}
-        for number in self._values if self._names else ():
-            if (other := owners.setdefault(self._name(number), number)) != number:
-                raise ArgumentError(f"names: t{other} and t{number} are both {self._name(number)}")
+        for tensor_id in self._values if self._names else ():
+            if (other := owners.setdefault(self._name(tensor_id), tensor_id)) != tensor_id:
+                raise ArgumentError(
+                    f"names: t{other} and t{tensor_id} are both {self._name(tensor_id)}"
+                )
 
-    def _named(self, numbers: Iterable[int]) -> dict[str, Value]:
-        return {self._name(number): self._values[number] for number in numbers}
+    def _named(self, ids: Iterable[int]) -> dict[str, Value]:
+        return {self._name(tensor_id): self._values[tensor_id] for tensor_id in ids}
 
-    def _name(self, number: int) -> str:
-        return self._names.get(number, f"t{number}")
+    def _name(self, tensor_id: int) -> str:
+        return self._names.get(tensor_id, f"t{tensor_id}")
 
     def _find_id(self, name: Any) -> int | None:
         if isinstance(name, str) and name in self._ids:
             return self._ids[name]
-        return (
-            int(name[1:]) if isinstance(name, str) and re.fullmatch("t[0-9]{1,20}", name) else None
-        )
+        is_default_name = isinstance(name, str) and re.fullmatch("t[0-9]{1,20}", name)
+        return int(name[1:]) if is_default_name else None
 
     def _id(self, name: Any, option: str) -> int:
-        if (number := self._find_id(name)) is not None:
-            return number
+        if (tensor_id := self._find_id(name)) is not None:
+            return tensor_id
         raise ArgumentError(f"{option}: no tensor is named {wire.shown(name)}; tensor 7 is 't7'")
 
 

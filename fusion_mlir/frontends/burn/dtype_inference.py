@@ -1,4 +1,4 @@
-"""v0.13 records no dtypes. A tensor's kind follows from the operations that mention it."""
+"""Infers dtypes for Burn v0.13, which records none, from the operations that use each tensor."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from fusion_mlir.frontends.burn import wire
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType
 
-# Burn files these under BaseInt whatever they move, so their group is only a last resort.
-_MISFILED = ("Permute", "Flip")
+# Burn lists these under BaseInt for any dtype, so their group is only a last resort.
+_ALWAYS_BASE_INT = ("Permute", "Flip")
 _RESULT_KINDS = {"ArgMax": "Int", "ArgMin": "Int", "IntoInt": "Int", "IntoFloat": "Float"}
 _FIELD_KINDS = {"indices": "Int", "out_indices": "Int", "mask": "Bool"}
 _COMPARISONS = ("Equal", "Greater", "Lower")
@@ -20,11 +20,11 @@ _COMPARISONS = ("Equal", "Greater", "Lower")
 def infer(operations: Iterable[Any], float_dtype: DType, int_dtype: DType) -> dict[int, DType]:
     """The dtype of each tensor. Malformed records are skipped, for the loader to report."""
     kinds: dict[int, str] = {}
-    sources: dict[int, int] = {}  # For the result of a misfiled operation, the tensor it began as.
+    sources: dict[int, int] = {}  # From the result of a Permute or Flip to its first source.
     for data in operations:
         try:
             record = wire.record(data)
-            if record.variant in _MISFILED and record.group == "BaseInt":
+            if record.variant in _ALWAYS_BASE_INT and record.group == "BaseInt":
                 source, result = (_id(wire.field(record.fields, name)) for name in ("input", "out"))
                 sources[result] = sources.get(source, source)
             elif record.variant not in ("Init", "Drop", "ToDevice"):

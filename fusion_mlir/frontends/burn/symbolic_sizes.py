@@ -1,8 +1,7 @@
-"""Carries symbolic sizes through a recording, which spells every size out as a number.
+"""Propagates symbolic sizes through a recording, in which every size is a number.
 
-Most operations work their result's shape out from their operands'. Those here are told it, so we
-must find which of the recorded numbers stand for the freed sizes. `examples` gives each symbol's
-recorded value.
+Most operations infer their result's shape. Reshape, Expand and Slice take sizes as arguments, so we
+must find which of those numbers stand for symbols. `examples` gives each symbol's recorded value.
 """
 
 from __future__ import annotations
@@ -22,11 +21,11 @@ from fusion_mlir.ops.movement import bounds
 Examples: TypeAlias = Mapping[str, int]
 
 
-def recorded(shape: Shape, examples: Examples) -> tuple[int, ...]:
+def recorded_shape(shape: Shape, examples: Examples) -> tuple[int, ...]:
     return tuple(sizes.evaluate(size, examples) for size in shape)
 
 
-def _tied(size: Size, examples: Examples, cause: str) -> FormatError:
+def _tie_error(size: Size, examples: Examples, cause: str) -> FormatError:
     symbols = sorted(symbol.name for symbol in sizes.symbols_of(size))
     values = " and ".join(f"{name} to {examples[name]}" for name in symbols)
     return FormatError(
@@ -35,17 +34,18 @@ def _tied(size: Size, examples: Examples, cause: str) -> FormatError:
     )
 
 
-def check_untied(guards: Iterable[Guard], examples: Examples) -> None:
+def check_guards(guards: Iterable[Guard], examples: Examples) -> None:
+    """Refuses a guard that the recorded sizes fail, or that pins a symbol to a number."""
     for guard in guards:
         if not guard.holds(examples):
             raise FormatError(f"it needs {guard}, which the recorded sizes do not meet")
         if guard.relation == "==" and not all(
             isinstance(s, Expr) for s in (guard.left, guard.right)
         ):
-            raise _tied(guard.left - guard.right, examples, f"it needs {guard}")
+            raise _tie_error(guard.left - guard.right, examples, f"it needs {guard}")
 
 
-def adapt(variant: str, arguments: dict[str, Any], examples: Examples) -> None:
+def restore_symbols(variant: str, arguments: dict[str, Any], examples: Examples) -> None:
     """Puts symbols back into the arguments that name sizes."""
     if variant == "Reshape":
         arguments["shape"] = _reshaped(arguments["input"].shape, arguments["shape"], examples)
@@ -66,44 +66,50 @@ def _expanded(source: Shape, target: Sequence[int], examples: Examples) -> list[
 
 
 def _range(entry: Any, size: Size, examples: Examples) -> Any:
-    """A range over a whole axis grows with it; one that ends at a fixed place would be a guess."""
+    """A range over a whole axis grows with it; one that ends anywhere else is ambiguous."""
     start, end, step = bounds(entry)
     if isinstance(size, int) or end is None or sizes.is_less(end, 0):
         return entry
     if start == 0 and sizes.is_nonnegative(end - sizes.evaluate(size, examples)):
         return 0, None, step
-    raise _tied(size, examples, f"it takes {start}..{end} of an axis of size {size}")
+    raise _tie_error(size, examples, f"it takes {start}..{end} of an axis of size {size}")
 
 
 def _reshaped(source: Shape, target: Sequence[int], examples: Examples) -> Sequence[Size]:
-    """Follows each symbolic axis by the stretch of row-major strides that it covers."""
-    before = recorded(source, examples)
+    """Maps each symbolic axis to the target's axes that cover the same row-major strides."""
+    before = recorded_shape(source, examples)
     if before == source or math.prod(before) != math.prod(target):
         return target
-    edges = list(itertools.accumulate(target, operator.mul, initial=1))
+    prefix_products = list(itertools.accumulate(target, operator.mul, initial=1))
     shape: list[Size] = list(target)
     for axis, size in enumerate(source):
         if isinstance(size, int):
             continue
         low, high = math.prod(before[:axis]), math.prod(before[: axis + 1])
-        inside = [n for n in range(len(target)) if low <= edges[n] and edges[n + 1] <= high]
+        inside = [
+            n
+            for n in range(len(target))
+            if low <= prefix_products[n] and prefix_products[n + 1] <= high
+        ]
         # An axis merges with those after it in preference to those before it.
         around = [
             n
-            for n in sorted(range(len(target)), key=lambda n: edges[n] != low)
-            if 0 not in edges and low % edges[n] == 0 and edges[n + 1] % high == 0
+            for n in sorted(range(len(target)), key=lambda n: prefix_products[n] != low)
+            if 0 not in prefix_products
+            and low % prefix_products[n] == 0
+            and prefix_products[n + 1] % high == 0
         ]
-        if places := _factor_places(size, {n: shape[n] for n in inside}, examples):
-            for place, factor in places.items():
-                shape[place] = factor
+        if factors := _factor_axes(size, {n: shape[n] for n in inside}, examples):
+            for position, factor in factors.items():
+                shape[position] = factor
         elif around:
             shape[around[0]] = shape[around[0]] // before[axis] * size
         else:
-            raise _tied(size, examples, f"it reshapes {source} into {tuple(target)}")
+            raise _tie_error(size, examples, f"it reshapes {source} into {tuple(target)}")
     return shape
 
 
-def _factor_places(size: Expr, axes: Mapping[int, Size], examples: Examples) -> dict[int, Size]:
+def _factor_axes(size: Expr, axes: Mapping[int, Size], examples: Examples) -> dict[int, Size]:
     """For each symbolic factor of `size`, the first of `axes` that has its recorded value."""
     atoms = size.terms[0][0] if len(size.terms) == 1 else ()
     factors = {sizes.evaluate(atom.expr, examples): atom.expr for atom in atoms}
