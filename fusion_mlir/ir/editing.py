@@ -11,10 +11,10 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.build import random_key
+from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.graph import Graph, Named, draws_key
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
-from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.substitution import substitute_guard, substitute_sizes
 from fusion_mlir.ir.values import Operation, Value, record_all
 from fusion_mlir.ir.verifier import check_operations
@@ -59,7 +59,7 @@ def with_constants(graph: Graph, constants: Mapping[str, Any]) -> Graph:
     """The graph with this data for its weights. An input that is named becomes a weight."""
     known = dict(graph.parameters + graph.weights)
     check_known("constants", constants, known)
-    arrays = {name: _snapshot(name, data, known[name].spec) for name, data in constants.items()}
+    arrays = {name: snapshot(name, data, known[name].dtype) for name, data in constants.items()}
     graph = with_shapes(graph, {name: array.shape for name, array in arrays.items()})
     fixed = tuple((name, tensor) for name, tensor in graph.parameters if name in arrays)
     return attrs.evolve(
@@ -71,14 +71,14 @@ def with_constants(graph: Graph, constants: Mapping[str, Any]) -> Graph:
     )
 
 
-def _snapshot(name: str, data: Any, spec: TensorSpec) -> Any:
-    """Arrays must have the right dtype; Python numbers and lists take it."""
-    if hasattr(data, "dtype") and (found := np.asarray(data).dtype).name != spec.dtype.name:
-        raise DTypeError(f"constants: {name!r} must be {spec.dtype}, not {found}")
+def snapshot(name: str, data: Any, dtype: DType) -> Any:
+    """A copy of a constant. Arrays must have the dtype; Python numbers and lists take it."""
+    if hasattr(data, "dtype") and (found := np.asarray(data).dtype).name != dtype.name:
+        raise DTypeError(f"constants: {name!r} must be {dtype}, not {found}")
     try:
-        return np.array(data, spec.dtype, order="C")
+        return np.array(data, dtype, order="C")
     except (TypeError, ValueError, OverflowError):
-        raise DTypeError(f"constants: {name!r} is not an array of {spec.dtype}") from None
+        raise DTypeError(f"constants: {name!r} is not an array of {dtype}") from None
 
 
 def with_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:

@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
+from fusion_mlir.errors import ArgumentError, FormatError, ShapeError
 from fusion_mlir.frontends import array_files, documents
 from fusion_mlir.frontends.onnx import definitions, tensors
 from fusion_mlir.frontends.onnx.scopes import Model, Scope
@@ -91,7 +90,7 @@ def _bind_inputs(
     values: dict[str, Value] = {}
     for name, data in constants.items():
         dtype = declared[name][1] if name in declared else tensors.dtype_of(stored[name].data_type)
-        values[name] = build.weight(_snapshot(name, array_files.read(data), dtype))
+        values[name] = build.weight(editing.snapshot(name, array_files.read(data), dtype))
         model.weights[values[name]] = name
         shape = declared[name][0] if name in declared else tuple(stored[name].dims)
         if shape is not None and not _fits(values[name].shape, shape):
@@ -134,16 +133,6 @@ def _declared_type(entry: onnx.ValueInfoProto) -> tuple[Shape | None, DType]:
 def _fits(shape: Shape, declared: Shape) -> bool:
     pairs = zip(shape, declared, strict=True)
     return len(shape) == len(declared) and all(a == b or not isinstance(b, int) for a, b in pairs)
-
-
-def _snapshot(name: str, data: Any, dtype: DType) -> Any:
-    """A copy, as the graph must not change with the caller's array. Lists take the dtype."""
-    if hasattr(data, "dtype") and (found := np.asarray(data).dtype).name != dtype.name:
-        raise DTypeError(f"constants: {name!r} must be {dtype}, not {found}")
-    try:
-        return np.array(data, dtype)
-    except (TypeError, ValueError, OverflowError):
-        raise DTypeError(f"constants: {name!r} is not an array of {dtype}") from None
 
 
 def _record(
