@@ -17,6 +17,7 @@ from fusion_mlir.ir import build
 from fusion_mlir.ir.editing import replay
 from tests import reference
 from tests.onnx.models import load, run_together
+from tests.tiers import tiered
 
 DOCS = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
 CASES_PER_COMPILE = 60
@@ -82,15 +83,19 @@ def outcome(case, results, expected):
     return "Pass" if agree(case, results, expected) else f"{case.name} is wrong"
 
 
-def with_results(runnable):
-    """An expanded case only repeats operators that others compile, so it is interpreted."""
-    compiled = [entry for entry in runnable if "_expanded" not in entry[0].name]
+def with_results(runnable, stride):
+    """Compiles one case in `stride` and interprets the others.
+
+    An expanded case only repeats operators that others compile, so it is always interpreted.
+    """
+    compiled = [entry for entry in runnable if "_expanded" not in entry[0].name][::stride]
     for start in range(0, len(compiled), CASES_PER_COMPILE):
         batch = compiled[start : start + CASES_PER_COMPILE]
         yield from zip(batch, run_together([entry[1:3] for entry in batch]), strict=True)
+    done = {entry[0].name for entry in compiled}
     for entry in runnable:
         case, graph, feeds, _ = entry
-        if "_expanded" in case.name:
+        if case.name not in done:
             results = reference.evaluate(graph, feeds)
             yield entry, [np.asarray(results[name]) for name in graph.outputs]
 
@@ -101,8 +106,8 @@ def folded_results(graph, feeds):
     return [known.constant_value(values[tensor]) for _, tensor in graph.results]
 
 
-@pytest.mark.thorough
-def test_node_cases():
+@pytest.mark.parametrize("stride", tiered(thorough=[5], exhaustive=[1]))
+def test_node_cases(stride):
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
     counts, runnable = collections.Counter(), []
@@ -118,7 +123,7 @@ def test_node_cases():
             counts[next(rows, f"{case.name}: {error}")] += 1
         else:
             runnable.append((case, graph, feeds, [np.asarray(array_of(y)) for y in outputs]))
-    for (case, graph, feeds, expected), got in with_results(runnable):
+    for (case, graph, feeds, expected), got in with_results(runnable, stride):
         counts[outcome(case, got, expected)] += 1
         folded = folded_results(graph, feeds)
         if all(x is not None for x in folded) and not agree(case, folded, got):
