@@ -3,7 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fusion_mlir.errors import CompileError, DeviceError, FormatError, FusionError, TraceError
+from fusion_mlir.errors import (
+    CompileError,
+    DeviceError,
+    FormatError,
+    FusionError,
+    NotCompiledWarning,
+    TraceError,
+)
 
 __version__ = "0.1.0"
 
@@ -14,6 +21,7 @@ __all__ = [
     "FormatError",
     "FusionError",
     "Graph",
+    "NotCompiledWarning",
     "Tensor",
     "TensorSpec",
     "TraceError",

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import contextvars
 
-# Every TraceError of the trace in progress, so that it can tell whether the user's code caught one.
-refusals: contextvars.ContextVar[list[TraceError] | None] = contextvars.ContextVar(
-    "refusals", default=None
+# The errors raised during the trace in progress, so that it can tell which the user's code caught.
+raised: contextvars.ContextVar[list[BaseException] | None] = contextvars.ContextVar(
+    "raised", default=None
 )
 
 
-class FusionError(Exception):
+class Recorded(BaseException):
+    """An exception that the trace in progress learns of, even if it is caught."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if (seen := raised.get()) is not None:
+            seen.append(self)
+
+
+class FusionError(Recorded, Exception):
     """The base of every error that fusion-mlir raises."""
+
+
+class NotCompiledWarning(UserWarning):
+    """A jitted function reaches state that cannot be traced, so it runs as plain Python."""
 
 
 class TraceError(FusionError, TypeError):
     """The function does something that cannot be recorded faithfully."""
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
-        if (seen := refusals.get()) is not None:
-            seen.append(self)
 
 
 class FormatError(FusionError, ValueError):

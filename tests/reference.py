@@ -24,7 +24,7 @@ def evaluate(
 ) -> dict[str, np.ndarray]:
     """Each output by name. Random keys that `scalars` leaves out are drawn afresh."""
     arrays = {name: np.asarray(inputs[name], t.dtype) for name, t in graph.parameters}
-    symbols = _solve(graph, arrays)
+    symbols = _solve(graph, arrays, scalars or {})
     drawn = {
         name: _keys.integers(1 << 64, dtype=np.uint64)
         for name in graph.scalars
@@ -51,8 +51,8 @@ def _held(data):
     return np.asarray(data.numpy() if hasattr(data, "numpy") else data)
 
 
-def _solve(graph, arrays):
-    symbols = {}
+def _solve(graph, arrays, scalars):
+    symbols = {each.name: scalars[each.name] for each in graph.symbols if each.name in scalars}
     for name, tensor in graph.parameters:
         for size, found in zip(tensor.shape, arrays[name].shape, strict=False):
             if symbol := sizes.as_symbol(size):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.api.jit import jit
+from fusion_mlir.api.jit import Choices, Jitted
 from fusion_mlir.autodiff import derivatives
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from fusion_mlir.ir import dtypes, pytree
@@ -16,7 +16,8 @@ from fusion_mlir.ir.values import Value
 from fusion_mlir.tensor.tensor import Tensor, as_value
 from fusion_mlir.tracing import numbers
 from fusion_mlir.tracing.containers import opened
-from fusion_mlir.tracing.trace import Trace, Transformed, active
+from fusion_mlir.tracing.context import Tracer, active
+from fusion_mlir.tracing.stand_ins import Transformed
 
 
 class Gradient(Transformed):
@@ -33,17 +34,16 @@ class Gradient(Transformed):
         return functools.partial(Gradient._differentiate, self, function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        trace = active.get()
-        if trace is None:
+        if active.get() is None:
             return self._compiled(*args, **kwargs)
-        return self._differentiate(trace.callable(self.__wrapped__), *args, **kwargs)
+        return self._differentiate(self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gradient, (self.__wrapped__, self._argnums, self._with_value)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        return jit(self)
+        return Jitted(self, Choices(has_plain_form=False))
 
     def _differentiate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trace = active.get()
@@ -82,7 +82,7 @@ def _positions(argnums: Any, count: int) -> list[int]:
     return [n % count for n in listed]
 
 
-def _floats(x: Any, role: str, trace: Trace) -> Value:
+def _floats(x: Any, role: str, trace: Tracer) -> Value:
     if isinstance(x, numbers.TracedNumber):
         value = x.__fusion_number__(np.dtype(x.python_type))
     elif isinstance(x, int | float | np.generic):

@@ -5,27 +5,37 @@ from __future__ import annotations
 import functools
 import inspect
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, overload
 
 import attrs
 
-from fusion_mlir import settings
 from fusion_mlir.compiler.plans import plan_for
-from fusion_mlir.errors import DTypeError, FusionError, TraceError
+from fusion_mlir.errors import DeviceError, DTypeError, FusionError, NotCompiledWarning, TraceError
 from fusion_mlir.ir import guards
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.devices import Device, get_device
-from fusion_mlir.tensor.stream import EndlessTrace
-from fusion_mlir.tracing import blame
-from fusion_mlir.tracing.arrays import Relocation, TraceOptions
+from fusion_mlir.tracing import library, running
+from fusion_mlir.tracing.attempts import NotCompiled, TraceOptions
+from fusion_mlir.tracing.context import active
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import GuardFailure
-from fusion_mlir.tracing.replay import TraceFinalizer, holds_array, make_store
-from fusion_mlir.tracing.sequences import ItemsNeeded
-from fusion_mlir.tracing.trace import Trace, Transformed, active, tracing
+from fusion_mlir.tracing.replay import Replay, TraceFinalizer
+from fusion_mlir.tracing.stand_ins import Transformed
+from fusion_mlir.tracing.trace import Trace
 
-MOST_TRACES = 64  # For one function. The one used least lately makes room.
+MOST_TRACES = 64  # For one function. The least recently used one makes room.
+# After this many traces in a row with no reuse, tracing only makes the function slower.
+MOST_UNUSED_TRACES = 200
+_MOST_TRACES_OF_ONE_CALL = 3
+
+_UNTRIED = GuardFailure("first call")
+
+
+def _never(args: Any, kwargs: Any) -> GuardFailure:
+    """Goes before a new trace, so that the first reuse of any trace reorders the list."""
+    return _UNTRIED
 
 
 @attrs.frozen
@@ -33,6 +43,7 @@ class Choices:
     device: str | None = None
     fuse: bool = True
     portable: bool = False
+    has_plain_form: bool = True  # A gradient has none: it exists only as a trace.
 
 
 class Jitted(Transformed):
@@ -41,19 +52,21 @@ class Jitted(Transformed):
     def __init__(self, function: Callable[..., Any], choices: Choices) -> None:
         functools.update_wrapper(self, function, updated=())
         self._choices = choices
-        self._replays: tuple[Callable[..., Any], ...] = ()  # The latest to be used comes first.
+        self._replays: tuple[Replay, ...] = ()  # The latest to be used comes first.
         self._history = ShapeProfile()
+        self._unused_traces = 0
+        self._has_warned = False
         self._lock = forks.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.get() is not None:
-            return self._inline(args, kwargs)
+            return self.__wrapped__(*args, **kwargs)
         replays = self._replays
         for replay in replays:
             result = replay(args, kwargs)
             if type(result) is not GuardFailure:
                 if replay is not replays[0]:
-                    self._put_first(replay)
+                    self._note_reuse(replay)
                 return result
         return self._call_cold(replays, args, kwargs)
 
@@ -81,95 +94,114 @@ class Jitted(Transformed):
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
-    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        trace, function = active.get(), self.__wrapped__
-        assert trace is not None
-        return trace.callable(function)(*args, **kwargs)
-
-    def _put_first(self, replay: Callable[..., Any]) -> None:
-        others = (other for other in self._replays if other is not replay)
-        self._replays = (replay, *others)[:MOST_TRACES]
+    def _note_reuse(self, replay: Replay) -> None:
+        others = (other for other in self._replays if other is not replay and other is not _never)
+        self._replays, self._unused_traces = (replay, *others), 0
 
     def _call_cold(
-        self, tried: tuple[Callable[..., Any], ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, tried: tuple[Replay, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        with self._lock:
-            reason = "first call"
-            # Another thread may have traced meanwhile. The latest trace gives the reason.
-            for replay in reversed([r for r in self._replays if r not in tried[1:]]):
+        # The latest trace is tried again, for the reason that it gives.
+        tried = tuple(replay for replay in tried if replay is not _never)[1:]
+        reason, traces = _UNTRIED.reason, 0
+        while traces < _MOST_TRACES_OF_ONE_CALL:
+            with self._lock:
+                # Another thread may have traced meanwhile.
+                untried = [r for r in self._replays if r not in tried and r is not _never]
+                if not untried:
+                    if self._unused_traces >= MOST_UNUSED_TRACES and self._choices.has_plain_form:
+                        break
+                    untried, traces = [self._trace(args, kwargs, reason)], traces + 1
+            for replay in untried:
                 result = replay(args, kwargs)
                 if type(result) is not GuardFailure:
                     return result
-                reason = result.reason
-            ending = self._trace(args, kwargs)
-            trace, name = ending.trace, getattr(self, "__qualname__", repr(self.__wrapped__))
-            plan = None
-            if ending.outputs:
-                plan = plan_for(
-                    ending.graph,
-                    trace.arrays.device,
-                    fuse=self._choices.fuse,
-                    portable=self._choices.portable,
-                    reason=f"{name}: {reason}",
-                )
-            finished = ending.replay(plan)
-            if trace.volatile is None:
-                self._put_first(finished.warm)
-            elif not self._history.is_volatile:
-                settings.log(
-                    "compiles", f"{name} is traced at every call, because {trace.volatile}"
-                )
-            trace.arrays.history.is_volatile |= trace.volatile is not None
-            self._history = trace.arrays.history
-        ending.make_side_effects()
-        trace.close()
-        return finished.first()
+                reason, tried = result.reason, (*tried, replay)
+        self._warn(NotCompiled(f"each call needs a new trace: {reason}", "pass that as an array"))
+        return self.__wrapped__(*args, **kwargs)
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TraceFinalizer:
-        """Tries the most general trace first, then ones that fix sizes and captured contents."""
-        device = self._choices.device
-        attempt = TraceOptions(
-            get_device(device), device is not None, symbolic=True, open_integers=True
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Replay:
+        """The code for calls like this one: compiled, or else plain."""
+        function, choices = self.__wrapped__, self._choices
+        options = TraceOptions(
+            get_device(choices.device),
+            choices.device is not None,
+            symbolic=True,
+            open_integers=True,
         )
-        while True:
-            trace = Trace.start(self.__wrapped__, attempt, self._history.copy())
-            try:
-                return _run(trace, self.__wrapped__, args, kwargs)
-            except Relocation as relocation:
-                attempt = attrs.evolve(attempt, device=relocation.device, device_is_fixed=True)
-            except EndlessTrace as error:
-                raise blame.without_our_frames(error) from None
-            except ItemsNeeded:
-                attempt = attrs.evolve(attempt, open_integers=False)
-            except Exception as error:
-                if trace.arrays.has_open_integers:
-                    attempt = attrs.evolve(attempt, open_integers=False)
-                    continue
-                if trace.arrays.sizes:
-                    attempt = attrs.evolve(attempt, symbolic=False)
-                    continue
-                if trace.arrays.could_pin and isinstance(error, TraceError):
-                    attempt = attrs.evolve(attempt, pinned=True)
-                    continue
-                if isinstance(error, FusionError):
-                    raise blame.without_our_frames(error) from None
-                _make_plain_stores(trace)
-                raise
+        run = functools.partial(_run, function, args, kwargs)
+        trace, outcome = running.attempt(function, options, self._history, run)
+        try:
+            if isinstance(outcome, TraceFinalizer):
+                replay = self._compile(outcome, reason)
+            elif isinstance(outcome, TraceError | DeviceError) or not choices.has_plain_form:
+                raise running.as_error(outcome, "grad") from None
+            else:
+                plain = trace.program.call(function, "*args", "**kwargs")
+                replay = trace.program.define([f"return {trace.program.rewound(plain)}"])
+                if not isinstance(outcome, NotCompiled):
+                    return functools.partial(self._call_after_error, outcome, replay)
+                self._warn(outcome)
+            self._history = trace.arrays.history
+            self._keep(replay)
+            return replay
+        finally:
+            trace.close()
+
+    def _keep(self, replay: Replay) -> None:
+        others = (other for other in self._replays if other is not _never)
+        self._replays = (_never, replay, *others)[: MOST_TRACES + 1]
+        self._unused_traces += 1
+
+    def _compile(self, finished: TraceFinalizer, reason: str) -> Replay:
+        choices, plan = self._choices, None
+        if finished.graph is not None:
+            plan = plan_for(
+                finished.graph,
+                finished.trace.arrays.device,
+                fuse=choices.fuse,
+                portable=choices.portable,
+                reason=f"{self._name}: {reason}",
+            )
+        return finished.replay(plan, self.__wrapped__ if choices.has_plain_form else None)
+
+    def _call_after_error(
+        self, error: BaseException, plain: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Only the function itself can show if the error is its own, and make the effects first."""
+        try:
+            result = self.__wrapped__(*args, **kwargs)
+        except Exception as own:
+            if isinstance(error, FusionError) and isinstance(error, type(own)):
+                raise error from None  # Ours names the operation, the shapes and the line.
+            raise
+        self._warn(NotCompiled(f"only its trace raises {running.describe(error)}", ""))
+        self._keep(plain)
+        return result
+
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__qualname__", repr(self.__wrapped__))
+
+    def _warn(self, cause: NotCompiled) -> None:
+        if not self._choices.has_plain_form:
+            raise running.as_error(cause, "grad")
+        if not self._has_warned:
+            message = f"{self._name} runs as plain Python, because {cause}"
+            warnings.warn(NotCompiledWarning(message), stacklevel=running.stack_level())
+            self._has_warned = True
 
 
 def _run(
-    trace: Trace, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace
 ) -> TraceFinalizer:
     program = trace.program
-    with (
-        blame.blaming(function),
-        tracing(trace),
-        guards.assuming(trace.arrays.sizes) as assumptions,
-    ):
+    with guards.assuming(trace.arrays.sizes) as assumptions:
         program.guard(f"len(args) == {len(args)}", "the number of arguments changed")
-        same_keywords = f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs"
+        same_keywords = f"[*kwargs] == {program.constant([*kwargs])}" if kwargs else "not kwargs"
         program.guard(same_keywords, "the keywords changed")
-        if args and hasattr(args[0], "__dict__"):
+        library.guard_error_state(program)
+        if args and type(args[0]).__dictoffset__:
             trace.arrays.owner = id(args[0])
         positional = [
             trace.read(f"args[{position}]", value, name, argument=True)
@@ -179,17 +211,8 @@ def _run(
             name: trace.read(f"kwargs[{program.literal(name)}]", value, name, argument=True)
             for name, value in kwargs.items()
         }
-        trace.passed.add(program.let(program.constant(function), function))  # If it is `self`.
-        result = trace.callable(function)(*positional, **keywords)
-        return TraceFinalizer(trace, result, assumptions.guards)
-
-
-def _make_plain_stores(trace: Trace) -> None:
-    """The side effects of a function that raised an error of its own."""
-    with tracing(trace):
-        for store in trace.finish_stores():
-            if not holds_array(store.value):
-                make_store(store, trace)
+        stand_in = trace.adopt(function, getattr(function, "__name__", type(function).__name__))
+        return TraceFinalizer(trace, stand_in(*positional, **keywords), assumptions.guards)
 
 
 def _names(function: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
@@ -229,7 +252,8 @@ def jit(
 ) -> Any:
     """Compiles a function of NumPy arrays or Tensors, as `@jit` or `@jit(device="cuda")`.
 
-    A call gives what `function` would give, with its writes to arguments, or raises TraceError.
+    A call gives what `function` would give, with the same effects, or raises TraceError. One that
+    reaches state which cannot be traced runs `function` itself, after a NotCompiledWarning.
     `fuse=False` makes one kernel of each primitive; `portable=True` uses only the linalg lowering.
     """
     choices = Choices(None if device is None else str(device), fuse, portable)

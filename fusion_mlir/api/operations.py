@@ -22,7 +22,7 @@ def _option(x: Any, *, symbolic: bool) -> Any:
     if isinstance(x, slice):
         start, stop = _option((x.start, x.stop), symbolic=symbolic)
         return slice(start, stop, _option(x.step, symbolic=False))
-    if type(x) in (list, tuple):
+    if isinstance(x, list) or type(x) is tuple:
         return type(x)(_option(item, symbolic=symbolic) for item in x)
     if symbolic and isinstance(x, numbers.TracedSize):
         return x.expr

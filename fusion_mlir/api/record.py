@@ -15,12 +15,12 @@ from fusion_mlir.ir.graph import Graph, collect
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor.tensor import Tensor, as_value
-from fusion_mlir.tracing import blame, numbers, proxies
-from fusion_mlir.tracing.arrays import TraceOptions
+from fusion_mlir.tracing import numbers, running
+from fusion_mlir.tracing.attempts import TraceOptions
 from fusion_mlir.tracing.containers import opened
 from fusion_mlir.tracing.history import ShapeProfile
-from fusion_mlir.tracing.replay import holds_array, make_store
-from fusion_mlir.tracing.trace import Trace, tracing
+from fusion_mlir.tracing.library import apparent_type
+from fusion_mlir.tracing.trace import Trace
 
 
 def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
@@ -34,35 +34,57 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     examples: dict[str, Any] = {}
     arguments = [[n, pytree.flatten(value, n, _is_input, examples)] for n, value in named.items()]
     inputs = {name: build.placeholder(TensorSpec(x.shape, x.dtype)) for name, x in examples.items()}
-    trace = Trace.start(function, TraceOptions(get_device(None)), ShapeProfile(), frozen=True)
-    remaining = iter(inputs.items())
 
-    def stand_in(leaf: Any, path: str) -> Any:
-        if not _is_input(leaf):
-            return trace.adopt(leaf, path)
-        name, value = next(remaining)
-        example = leaf if isinstance(leaf, Tensor) else np.empty(0)
-        return trace.arrays.add(example, name, name, value)
+    def run(trace: Trace) -> Graph:
+        remaining = iter(inputs.items())
 
-    with blame.blaming(function), tracing(trace), guards.assuming() as assumptions:
-        given = pytree.map_leaves(stand_in, named)
-        values = list(given.values())
-        keywords = {name: given[name] for name in kwargs}
-        result = opened(trace.callable(function)(*values[: len(args)], **keywords))
-        _refuse_writes(trace)
-        results: dict[str, Any] = {}
-        returned = pytree.flatten_results(_checked(result), _is_output, results)
-        outputs = {name: _as_output(value, trace) for name, value in results.items()}
-    if not outputs:
-        raise TraceError("the function returns no array, so there is nothing to record")
-    graph = collect(
-        inputs,
-        outputs,
-        weight_names={slot.initial: slot.label for slot in trace.arrays.slots},
-        assumed=assumptions.guards,
-        structure={"arguments": arguments, "results": returned},
-    )
+        def stand_in(leaf: Any, path: str) -> Any:
+            if not _is_input(leaf):
+                return trace.adopt(leaf, path)
+            name, value = next(remaining)
+            example = leaf if isinstance(leaf, Tensor) else np.empty(0)
+            return trace.arrays.add(example, name, name, value)
+
+        with guards.assuming() as assumptions:
+            given = {name: _with_stand_ins(x, name, stand_in) for name, x in named.items()}
+            keywords = {name: given[name] for name in kwargs}
+            traced = trace.adopt(function, getattr(function, "__name__", type(function).__name__))
+            result = opened(traced(*list(given.values())[: len(args)], **keywords))
+            _refuse_writes(trace)
+            results: dict[str, Any] = {}
+            returned = pytree.flatten_results(_checked(result, trace), _is_output, results)
+            outputs = {name: _as_output(value, trace) for name, value in results.items()}
+        if not outputs:
+            raise TraceError("the function returns no array, so there is nothing to record")
+        return collect(
+            inputs,
+            outputs,
+            weight_names={slot.initial: slot.label for slot in trace.arrays.slots},
+            assumed=assumptions.guards,
+            structure={"arguments": arguments, "results": returned},
+        )
+
+    options = TraceOptions(get_device(None), frozen=True)
+    trace, graph = running.attempt(function, options, ShapeProfile(), run)
+    trace.close()
+    if isinstance(graph, BaseException):
+        raise running.as_error(graph, "record")
     return attrs.evolve(graph, constants={n: _array(d) for n, d in graph.constants.items()})
+
+
+def _with_stand_ins(value: Any, path: str, stand_in: Callable[[Any, str], Any]) -> Any:
+    """An argument that holds no input is adopted whole, so that the function gets a copy."""
+    if not any(map(_is_input, pytree.leaves(value))):
+        return stand_in(value, path)
+    items = pytree.children(value)
+    if items is None:
+        return stand_in(value, path)
+    made = [_with_stand_ins(item, f"{path}.{key}", stand_in) for key, item in items]
+    if isinstance(value, dict):
+        return dict(zip(value, made, strict=True))
+    return (
+        stand_in(type(value), path)._make(made) if hasattr(value, "_fields") else type(value)(made)
+    )
 
 
 def _name_arguments(
@@ -102,16 +124,15 @@ def _as_output(value: Any, trace: Trace) -> Any:
     return as_value(value, trace.arrays.device)
 
 
-def _checked(result: Any) -> Any:
+def _checked(result: Any, trace: Trace) -> Any:
     """`result`, if an artifact can give all of it back."""
 
     def leaf(value: Any, _: str) -> Any:
-        if isinstance(real := proxies.unwrapped(value), tuple):
-            return _checked(real)
-        if _is_output(value) or value is None or isinstance(value, int | float | str):
+        is_text = isinstance(value, str) and len(trace.deferred_text.split(value)) == 1
+        if _is_output(value) or is_text or value is None or isinstance(value, int | float):
             return value
         raise TraceError(
-            f"a recorded function cannot return a {type(real).__name__}; "
+            f"a recorded function cannot return a {apparent_type(value).__name__}; "
             "use arrays, tuples, lists and dicts"
         )
 
@@ -119,16 +140,15 @@ def _checked(result: Any) -> Any:
 
 
 def _refuse_writes(trace: Trace) -> None:
-    stores = trace.finish_stores()
     changed = [slot.label for slot in trace.arrays.slots if slot.is_written]
-    changed += [f"{s.key} of {s.owner.label}" for s in stores if holds_array(s.value)]
+    for mirror, changes in trace.changes().items():
+        stored = pytree.leaves([change[1:] for change in changes])
+        changed += [mirror.label] * any(type(value) is Tensor for value in stored)
     if changed:
         raise TraceError(
             f"the function writes to {changed[0]}, which a recorded graph cannot do; "
             "write to a copy, and return it"
         )
-    for store in stores:
-        make_store(store, trace)
 
 
 def _array(data: Any) -> Any:

@@ -31,6 +31,12 @@ from fusion_mlir.tensor import hooks, stream, tensor, traced, views
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor
 
+# These give the array itself, not a view, where they have nothing to change.
+_IDENTITIES = frozenset(f"np.{name}" for name in (
+    "array", "asarray", "asanyarray", "ascontiguousarray", "astype", "atleast_1d", "atleast_2d",
+    "atleast_3d", "real", "squeeze",
+))  # fmt: skip
+
 
 class DispatchContext(AtLocation):
     """The context of one recorded call: the front end reads arrays through it."""
@@ -246,7 +252,14 @@ def _call(
         return call.fresh(result, row_major=row_major, scalar=memory is Aliasing.FRESH)
     if memory is Aliasing.VIEWS and isinstance(result, tuple):
         return tuple(_place(call, memory, x, [y], True) for x, y in zip(result, args, strict=True))
-    return _place(call, memory, result, [first, *args], row_major)
+    placed = _place(call, memory, result, [first, *args], row_major)
+    return first if entry.name in _IDENTITIES and _is_whole_view(placed, first) else placed
+
+
+def _is_whole_view(view: Any, base: Any) -> bool:
+    if type(view) is not Tensor or type(base) is not Tensor:
+        return False
+    return view._storage is base._storage and view._chain == base._chain
 
 
 def _record(entry: FunctionEntry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

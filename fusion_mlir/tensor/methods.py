@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.frontends.numpy import arguments
-from fusion_mlir.ir.dtypes import FLOATS, as_dtype
+from fusion_mlir.ir.dtypes import as_dtype
 from fusion_mlir.tensor import hooks
 
 Method = Callable[..., Any]
@@ -110,10 +110,6 @@ class ArrayMethods:
         if type(other) is int and other == 2 and not self._scalar:
             return hooks.call_ufunc(np.square, "__call__", (self,), {})  # bool gives int8.
         return _binary(np.power)(self, other)
-
-    def __round__(self, ndigits: int | None = None) -> Any:
-        rounded = self.round(ndigits or 0)
-        return rounded.astype(int) if ndigits is None and rounded.dtype in FLOATS else rounded
 
     all, any = _function(np.all), _function(np.any)
     sum, prod = _function(np.sum), _function(np.prod)

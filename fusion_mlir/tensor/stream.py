@@ -7,12 +7,9 @@ handles are gone is never stored, and a computed value lets go of everything tha
 from __future__ import annotations
 
 import collections
-import contextlib
-import contextvars
-import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -28,6 +25,7 @@ from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime import forks, random
 from fusion_mlir.runtime.buffers import Buffer, Status
 from fusion_mlir.runtime.device import Array, Device
+from fusion_mlir.tensor import traced
 from fusion_mlir.tensor.batches import RANDOM_DRAW, Batch
 
 # A stream runs by itself after at least this many primitives, and at most twice as many.
@@ -42,10 +40,6 @@ _KEY = TensorSpec((), dtypes.UINT64)
 # A trace is unrolled, and beyond this many results it takes minutes and gigabytes.
 LONGEST_TRACE = 500_000
 
-# Counts the results of the trace in progress.
-_tracing: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar(
-    "tracing", default=None
-)
 # Held while values are walked or marked as computed, never while compiling or running.
 _values_lock = forks.Lock()
 
@@ -65,8 +59,9 @@ class Cell:
 
     def assign(self, value: Value) -> None:
         self.value = value
-        if (results := _tracing.get()) is not None:
-            if next(results) > LONGEST_TRACE:
+        if (trace := traced.observer.get()) is not None:
+            trace.values.append(value)
+            if len(trace.values) > LONGEST_TRACE:
                 raise EndlessTrace(
                     f"the function unrolls into more than {LONGEST_TRACE:,} array operations; "
                     "jit the body of its outer loop, and call that in the loop"
@@ -252,18 +247,9 @@ def sync(cells: Iterable[Cell] | None = None) -> None:
             _buffer_of(value, device).check()
 
 
-@contextlib.contextmanager
-def tracing() -> Iterator[None]:
-    """Inside, cells belong to a trace and no stream runs them."""
-    token = _tracing.set(itertools.count())
-    try:
-        yield
-    finally:
-        _tracing.reset(token)
-
-
 def is_tracing() -> bool:
-    return _tracing.get() is not None
+    """Whether new cells belong to a trace, so that no stream runs them."""
+    return traced.observer.get() is not None
 
 
 def random_key() -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.cuda import DLPACK_CUDA, Cuda
 from fusion_mlir.runtime.devices import Device, get_device
-from fusion_mlir.tensor import hooks, stream, views
+from fusion_mlir.tensor import hooks, stream, traced, views
+from fusion_mlir.tensor.batches import UnknownValue
 from fusion_mlir.tensor.methods import ArrayMethods
 from fusion_mlir.tensor.traced import TracedScalar
 
@@ -103,6 +104,18 @@ class Tensor(ArrayMethods):
         """The size of each axis."""
         return tuple(map(public_size, self._spec.shape))
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        view = self.reshape(shape)
+        if view._storage is not self._storage:
+            raise refusal("setting the shape of an array that is not contiguous", "use reshape")
+        self._chain, self._spec = view._chain, view._spec
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        trace = traced.observer.get()
+        return Tensor if trace is None else trace.class_of(self)
+
     @property
     def dtype(self) -> DType:
         """The NumPy dtype of the elements."""
@@ -143,10 +156,10 @@ class Tensor(ArrayMethods):
         return hooks.call_entry(_VIEW, (self, dtype), {})
 
     def __getitem__(self, key: Any) -> Any:
-        return hooks.get_item(self, key)
+        return hooks.get_item(self, traced.index(key))
 
     def __setitem__(self, key: Any, update: Any) -> None:
-        hooks.set_item(self, key, update)
+        hooks.set_item(self, traced.index(key), update)
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -160,7 +173,9 @@ class Tensor(ArrayMethods):
         return bool((self == item).any())
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and hasattr(np.ndarray, name):
+        if not name.startswith("_") and hasattr(
+            self.dtype.type if self._scalar else np.ndarray, name
+        ):
             raise _MissingAttribute(str(refusal(f"ndarray.{name}")))
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
@@ -178,6 +193,24 @@ class Tensor(ArrayMethods):
         with AtLocation("reading a tensor"):
             return stream.read(self._value, self._cell.device)
 
+    def _read_for(self, use: str, advice: str) -> NDArray[Any]:
+        """`_read`, with the advice that fits this use where a trace cannot know the elements."""
+        try:
+            return self._read()
+        except UnknownValue:
+            raise UnknownValue(
+                f"{use} needs a value that depends on an argument of a traced function; {advice}"
+            ) from None
+
+    def _to_python(self, kind: type, convert: Callable[..., Any], *args: Any) -> Any:
+        """`convert(elements, *args)`, which a trace puts off until its kernels have run."""
+        try:
+            return convert(self._read()[()], *args)
+        except UnknownValue:
+            if (trace := traced.observer.get()) is None:
+                raise
+        return trace.defer(kind, convert, self, *args)
+
     def numpy(self) -> NDArray[Any]:
         """Runs what is pending, and gives the elements. Later writes to either stay apart."""
         return np.array(self._read(), order="C")
@@ -190,40 +223,49 @@ class Tensor(ArrayMethods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             return np.asarray(self._read(), dtype, copy=False)  # Read-only, as it is shared.
-        return np.array(self._read(), dtype, order="C")
+        elements = self._read_for("making an ndarray", "do that outside the function")
+        return np.array(elements, dtype, order="C")
 
     def item(self, *index: Any) -> Any:
         """Runs what is pending, and gives one element as a Python number."""
         if not index and self.size != 1:
             raise ShapeError(f"only an array of one element is a number, not shape {self.shape}")
-        return self._read().item(*index)
+        if self.dtype == dtypes.BOOL:  # No stand-in could pass for True or False.
+            return self._read_for("a bool", "keep the array").item(*index)
+        kind = int if self.dtype in dtypes.INTEGERS else float
+        return self._to_python(kind, operator.methodcaller("item", *index))
 
     def tolist(self) -> Any:
         """Runs what is pending, and gives nested lists of Python numbers."""
-        return self._read().tolist()
+        return self._to_python(list, operator.methodcaller("tolist")) if self.ndim else self.item()
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        if ndigits is None and self.ndim == 0:
+            return self._to_python(int, round)  # Python's integer, which has no limit.
+        return self.round(ndigits or 0)
 
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ShapeError(
                 f"the truth value of shape {self.shape} is ambiguous; use any() or all()"
             )
-        return bool(self.item())
+        return bool(self._read_for("a condition", "choose between values with np.where").item())
 
     def __int__(self) -> int:
-        return int(self._number())
+        return int(self._number("an int", "use astype(int)"))
 
     def __float__(self) -> float:
-        return float(self._number())
+        return float(self._number("a float", "use NumPy's function in place of Python's"))
 
     def __index__(self) -> int:
         if self.dtype not in dtypes.INTEGERS:
             raise DTypeError(f"an array of {self.dtype} cannot serve as an integer")
-        return int(self._number())
+        return int(self._number("a size or a count", "pass it as a Python int"))
 
-    def _number(self) -> Any:
+    def _number(self, use: str, advice: str) -> Any:
         if self.ndim:
             raise DTypeError(f"only an array of rank 0 is a number, not shape {self.shape}")
-        return self.item()
+        return self._read_for(use, advice).item()
 
     def __dlpack__(self, **options: Any) -> Any:
         """Shares the computed elements. Later writes to the tensor do not reach the consumer."""
@@ -255,15 +297,18 @@ class Tensor(ArrayMethods):
         return _unpickled, (self._read(), self.device, self._scalar)
 
     def __repr__(self) -> str:
-        if stream.is_tracing():
-            return f"Tensor({self._spec}, traced)"
+        if (trace := traced.observer.get()) is not None:
+            return trace.text(repr, self) or f"Tensor({self._spec}, traced)"
         elements = np.array2string(self._read(), separator=", ", prefix="Tensor(")
         return f"Tensor({elements}, dtype={self.dtype}, device={self.device!r})"
 
     def __str__(self) -> str:
-        return repr(self) if stream.is_tracing() else str(self._read())
+        trace = traced.observer.get()
+        return str(self._read()) if trace is None else trace.text(str, self) or repr(self)
 
     def __format__(self, spec: str) -> str:
+        if (trace := traced.observer.get()) is not None:
+            return trace.text(format, self, spec) or repr(self)
         return format(self._read()[()], spec) if spec else str(self)
 
 

@@ -1,8 +1,30 @@
-"""What Tensors need to know of traced numbers, which `tracing.numbers` implements."""
+"""What Tensors need to know of a trace and its numbers, which `tracing` implements."""
 
 from __future__ import annotations
 
-from typing import Any
+import contextvars
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from fusion_mlir.ir.values import Value
+
+
+class Observer(Protocol):
+    """The trace in progress, as the arrays and numbers in it see it."""
+
+    values: list[Value]  # Every value that an array has had.
+
+    def defer(self, kind: type, function: Callable[..., Any], *operands: Any) -> Any:
+        """Stands for a Python object of type `kind` that is computed after the kernels have run."""
+
+    def text(self, function: Callable[..., str], *operands: Any) -> str | None:
+        """Stands for text that is formatted then. None if the caller may look at its characters."""
+
+    def class_of(self, value: Any) -> type:
+        """What `value.__class__` gives."""
+
+
+observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("trace", default=None)
 
 
 class TracedScalar:
@@ -13,6 +35,16 @@ class TracedScalar:
     def as_exponent(self) -> Any:
         """The number itself, or its value if a power by that value has a special lowering."""
         return self
+
+    def as_index(self) -> Any:
+        """The number itself, or a Tensor of rank 0 if only the graph knows it."""
+        return self
+
+
+def index(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(index, key))
+    return key.as_index() if isinstance(key, TracedScalar) else key
 
 
 def exponent(number: Any) -> Any:

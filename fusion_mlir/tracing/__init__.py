@@ -1,6 +1,7 @@
-"""Runs a Python function on stand-ins, and notes everything that its result depended on.
+"""Runs a Python function on copies and stand-ins, and notes everything that it read and changed.
 
-`trace` turns each value that the function can reach into a stand-in: `arrays` makes tensors,
-`proxies` and `containers` watch objects, and `scopes` watches globals and cells. `library` decides
-what a call to code that is not traced means. `replay` turns the finished trace into a warm call.
+`stand_ins` and `provenance` hold the closed list of what a trace models. `containers`, `classes`
+and `functions` copy the caller's objects lazily; `arrays` and `numbers` make what the graph takes;
+`library`, `draws` and `messages` model calls out of the user's code. Anything else is `opaque`.
+`running` settles the outcome, and `replay` turns a finished trace into the code of a warm call.
 """

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, TraceError
+from fusion_mlir.errors import ArgumentError, DeviceError
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import TensorSpec
@@ -16,6 +16,7 @@ from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.devices import Device
 from fusion_mlir.tensor import stream
 from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tracing.attempts import NotCompiled, Pinning, Restart, TraceOptions
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import HostProgram
 from fusion_mlir.tracing.numbers import TracedSize
@@ -23,25 +24,6 @@ from fusion_mlir.tracing.sequences import OpenList
 
 _LARGEST_PINNED = 1 << 20  # In bytes; each call compares them all.
 _LARGEST_OPEN = 1 << 31  # A larger integer is no size, and its products could overflow.
-
-
-@attrs.frozen
-class TraceOptions:
-    """How one try at a trace treats arrays. A try that fails gives way to a more specific one."""
-
-    device: Device
-    device_is_fixed: bool = True
-    symbolic: bool = False  # Whether axes that have varied become symbolic.
-    # Whether integers and lists of them that have varied do too.
-    open_integers: bool = False
-    pinned: bool = False  # Whether captured ndarrays are constants, guarded by their contents.
-
-
-class Relocation(BaseException):
-    """Restarts a trace on the device of a tensor that it met. No user's `except` catches it."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
 
 
 @attrs.frozen(eq=False)
@@ -56,7 +38,7 @@ class ArrayInput:
 
     @property
     def is_written(self) -> bool:
-        return self.tensor._value is not self.initial
+        return self.tensor._cell.value is not self.initial
 
 
 def buffer_of(tensor: Tensor) -> Buffer:
@@ -71,14 +53,6 @@ def _is_contiguous(array: Any) -> bool:
     return bool(array.flags.c_contiguous)
 
 
-def _supported_dtype(array: Any, label: str) -> dtypes.DType:
-    try:
-        return TensorSpec((), array.dtype).dtype
-    except DTypeError as error:
-        split = "; keep the real and imaginary parts in two arrays" * (array.dtype.kind == "c")
-        raise TraceError(f"{label}: {error}{split}") from None
-
-
 def overlap(first: Any, second: Any) -> bool:
     """Whether a write to one array could show in the other."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
@@ -86,12 +60,22 @@ def overlap(first: Any, second: Any) -> bool:
     return np.may_share_memory(first, second) and np.shares_memory(first, second)
 
 
+def _overlaps_itself(array: Any) -> bool:
+    """Whether two elements may have one address, as those of a sliding window do."""
+    span = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
 @attrs.define
 class Arrays:
     """Under `jit` every array is an input of the graph, except for steady captured tensors."""
 
     program: HostProgram
-    attempt: TraceOptions
+    options: TraceOptions
     history: ShapeProfile
     owner: int = 0  # Tells apart the objects that one method is called on.
     slots: list[ArrayInput] = attrs.Factory(list)
@@ -100,24 +84,29 @@ class Arrays:
     free_symbols: list[str] = attrs.Factory(list)  # Those that are integers, not axes.
     has_open_integers: bool = False
     has_tensors: bool = False
-    could_pin: bool = False
+    could_pin: Pinning = Pinning.NONE  # The most that a later attempt could pin.
+    _by_storage: dict[int, ArrayInput] = attrs.Factory(dict)
 
     @property
     def device(self) -> Device:
-        return self.attempt.device
+        return self.options.device
 
-    def stand_in(self, array: Any, variable: str, label: str, *, argument: bool) -> Tensor:
-        kind = self.program.constant(type(array))
-        self.program.guard(f"type({variable}) is {kind}", f"the type of {label} changed")
+    def stand_in(
+        self, array: Any, variable: str, label: str, *, argument: bool, drawn: bool = False
+    ) -> Tensor:
+        self.program.guard_type(variable, array, label)
         if isinstance(array, Tensor):
             self._check_device(array, variable, label)
             weight = None if argument else self._weight(array, variable, label)
             value = self._placeholder(array, variable, label) if weight is None else weight
         else:
             can_pin = not argument and array.nbytes <= _LARGEST_PINNED
-            self.could_pin |= can_pin and not self.attempt.pinned
-            make = self._pinned if can_pin and self.attempt.pinned else self._placeholder
-            value = make(array, variable, label)
+            level = Pinning.DRAWS if drawn else Pinning.CAPTURED
+            self.could_pin = max(self.could_pin, level if can_pin else Pinning.NONE)
+            if not can_pin or self.options.pinning < level:
+                value = self._placeholder(array, variable, label)
+            else:
+                value = build.weight(array) if drawn else self._pinned(array, variable, label)
         if array.ndim > 1 and not isinstance(value.data, Buffer):
             self._guard_layout(array, variable, label)
         return self.add(array, variable, label, value)
@@ -134,7 +123,22 @@ class Arrays:
         scalar = isinstance(array, Tensor) and array._scalar
         tensor = Tensor._of(value, self.device, scalar=scalar, contiguous=_is_contiguous(array))
         self.slots.append(ArrayInput(array, variable, label, tensor, value))
+        self._by_storage[id(tensor._storage)] = self.slots[-1]
         return tensor
+
+    def base_of(self, tensor: Tensor) -> ArrayInput | None:
+        """The caller's array that `tensor` is, or is a view of."""
+        return self._by_storage.get(id(tensor._storage))
+
+    def may_be_view(self, tensor: Tensor) -> bool:
+        """Whether only the layout decides if `tensor` is a view of one of the caller's arrays."""
+        group = tensor._storage._may_alias
+        is_unknown = group is not None and self.base_of(tensor) is None
+        return is_unknown and any(slot.tensor._storage._may_alias is group for slot in self.slots)
+
+    def close(self) -> None:
+        self.slots.clear()
+        self._by_storage.clear()
 
     def frozen(self, array: Any, variable: str, label: str) -> Tensor:
         """The array as a constant, which is what `record` makes of all that it captures."""
@@ -144,9 +148,9 @@ class Arrays:
     def _check_device(self, tensor: Tensor, variable: str, label: str) -> None:
         device = tensor._cell.device
         if device is not self.device:
-            if self.attempt.device_is_fixed or self.has_tensors:
+            if self.options.device_is_fixed or self.has_tensors:
                 raise DeviceError(f"{label} is on {device}, but this call runs on {self.device}")
-            raise Relocation(device)
+            raise Restart(device=device, device_is_fixed=True)
         self.has_tensors = True
 
     def _weight(self, tensor: Tensor, variable: str, label: str) -> Value | None:
@@ -169,7 +173,7 @@ class Arrays:
 
     def _placeholder(self, array: Any, variable: str, label: str) -> Value:
         program, shape = self.program, array.shape
-        dtype = _supported_dtype(array, label)
+        dtype = dtypes.as_dtype(array.dtype)
         if isinstance(array, Tensor):
             device = program.constant(self.device)
             program.guard(f"{variable}._cell.device is {device}", f"{label} changed device")
@@ -178,7 +182,7 @@ class Arrays:
         program.guard(same_dtype, f"the dtype of {label} changed")
         varying = self.history.varying_axes(label, dtype, shape)
         reason = f"the shape of {label} changed"
-        if not (self.attempt.symbolic and any(varying)):
+        if not (self.options.symbolic and any(varying)):
             program.guard(f"{variable}.shape == {tuple(map(int, shape))}", reason)
             return build.placeholder(TensorSpec(shape, dtype))
         held = program.let(f"{variable}.shape", shape)
@@ -198,7 +202,7 @@ class Arrays:
     def open_integer(self, value: int, variable: str, label: str) -> TracedSize | None:
         """A symbolic size for an integer that has varied as a size or a position."""
         self.integers[variable] = label
-        is_open = self.attempt.open_integers and self.history.integer_varies(label, value)
+        is_open = self.options.open_integers and self.history.integer_varies(label, value)
         if not (is_open and 1 < value < _LARGEST_OPEN):
             return None
         self.has_open_integers = True
@@ -212,7 +216,7 @@ class Arrays:
         if {*map(type, items)} != {int} or max(map(abs, items)) >= _LARGEST_OPEN:
             return None
         [varies] = self.history.varying_axes(label, dtypes.INT64, (len(items),))
-        if not (varies and self.attempt.open_integers):
+        if not (varies and self.options.open_integers):
             return None
         self.has_open_integers = True
         condition = f"type({variable}) is list and {{*map(type, {variable})}} == {{int}}"
@@ -227,22 +231,25 @@ class Arrays:
 
     def written(self) -> list[ArrayInput]:
         """The arrays that were written, after guarding that nothing else sees their memory."""
-        written = [slot for slot in self.slots if slot.is_written]
-        test = self.program.constant(overlap)
+        program, written = self.program, [slot for slot in self.slots if slot.is_written]
+
+        def guard_apart(test: Any, *slots: ArrayInput, problem: str) -> None:
+            condition = program.call(test, *sorted(slot.variable for slot in slots))
+            if test(*(slot.real for slot in slots)):
+                program.guard(condition, f"no longer: {problem}")
+                raise NotCompiled(f"{problem}, which is written", "pass a copy, or the base array")
+            program.guard(f"not {condition}", problem)
+
         for slot in written:
             self._guard_layout(slot.real, slot.variable, slot.label)
             if isinstance(slot.real, np.ndarray):
                 if not slot.real.flags.writeable:
                     raise ArgumentError(f"{slot.label} is read-only, and the function writes to it")
-                self.program.guard(f"{slot.variable}.flags.writeable", f"{slot.label} is read-only")
+                program.guard(f"{slot.variable}.flags.writeable", f"{slot.label} is read-only")
+                if not slot.real.flags.c_contiguous:
+                    guard_apart(_overlaps_itself, slot, problem=f"elements overlap in {slot.label}")
             for other in self.slots:
-                if other is slot:
-                    continue
-                both = f"{slot.label} and {other.label} share memory"
-                if overlap(slot.real, other.real):
-                    raise TraceError(
-                        f"{both}, and {slot.label} is written; pass a copy, or their base"
-                    )
-                pair = ", ".join(sorted((slot.variable, other.variable)))
-                self.program.guard(f"not {test}({pair})", both)
+                if other is not slot:
+                    problem = f"{other.label} shares memory with {slot.label}"
+                    guard_apart(overlap, slot, other, problem=problem)
         return written

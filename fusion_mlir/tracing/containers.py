@@ -1,151 +1,330 @@
-"""Captured lists, dicts and sets. Only the items that the function reads are guarded."""
+"""Copies of lists, dicts and sets. Only the items that the function reads are guarded."""
 
 from __future__ import annotations
 
 import collections
 import operator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import pytree
-from fusion_mlir.tensor.tensor import Tensor
-from fusion_mlir.tracing import numbers, proxies
-from fusion_mlir.tracing.proxies import ProxyHandler
+from fusion_mlir.tracing import context, numbers
+from fusion_mlir.tracing.context import ABSENT, REAL_CLASS, Change, Mirror, Origin, Tracer
 
-CONTAINERS = (list, tuple, dict, set, collections.deque)
-
-_MUTATORS = frozenset((
-    "add", "append", "appendleft", "clear", "difference_update", "discard", "extend", "extendleft",
-    "insert", "intersection_update", "move_to_end", "pop", "popitem", "popleft", "remove",
-    "reverse", "rotate", "setdefault", "sort", "symmetric_difference_update", "update",
-    "__delitem__", "__setitem__", "__iadd__", "__imul__", "__ior__", "__iand__", "__isub__",
-    "__ixor__",
-))  # fmt: skip
+_UNREAD = object()  # An item that exists, and that the function overwrote without reading it.
+_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_UNHOOKED = ("__getattribute__", "__init__", "__sizeof__")
 
 
-class ContainerProxy(ProxyHandler):
-    """A change other than to one item is a side effect, unless the contents are read as well."""
+def _is_plain_key(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_plain_key, key))
+    return key is None or type(key) in (str, int, bool, bytes)
 
-    was_read = False
-    was_changed = False
-    keys: list[Any] | None = None
 
-    def attribute(self, name: str) -> Any:
-        member = getattr(type(self.real), name, None)
-        is_method = callable(member) and name != "__class__"
-        if is_method and not proxies.is_users_method(member, self.trace):
-            return lambda *args, **kwargs: self.builtin_special(name, args, kwargs)
-        return super().attribute(name)
+def _read_keys(trace: Tracer, expression: str, keys: list[Any], label: str) -> list[Any]:
+    """The stand-ins for the keys of a dict or a set, which `expression` lists."""
+    program, reason = trace.program, f"{label} holds other keys"
+    listed = program.let(expression, keys)
+    if all(type(key) is str for key in keys):
+        program.guard(f"{listed} == {program.constant(keys)}", reason)
+        return keys
+    program.guard(f"len({listed}) == {len(keys)}", reason)
+    read = (trace.read(f"{listed}[{n}]", key, f"a key of {label}") for n, key in enumerate(keys))
+    return [numbers.concrete(key) for key in read]
 
-    def builtin_special(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_dict = isinstance(self.real, dict)
-        one_item = bool(args) and (is_dict or not isinstance(args[0], slice))
-        if name == "__getitem__" and one_item:
-            return self.item(self._key(args[0]))
-        if name == "__setitem__" and one_item:
-            return self.store(operator.setitem, self._key(args[0]), args[1])
-        if name == "__contains__" and isinstance(self.real, dict | set):
-            return self._has(self._key(args[0]))
-        if name == "get" and is_dict:
-            key = self._key(args[0])
-            return self.item(key) if self._has(key) else (*args, None)[1]
-        if name == "__len__":
-            return len(self._keys())
-        if name in _MUTATORS:
-            return self._change(name, args, kwargs)
-        return self.followed(getattr(self.snapshot(), name)(*map(opened, args), **kwargs))
 
-    def snapshot(self) -> Any:
-        """A real container of stand-ins."""
-        keys = self._keys()
-        if isinstance(self.real, set):
-            return set(keys)
-        if isinstance(self.real, dict):
-            return {key: self.item(key) for key in keys}
-        plain = tuple if isinstance(self.real, tuple) else list
-        return getattr(self.real, "_make", plain)(map(self.item, keys))
+class DictMirror(Mirror):
+    """A dict, or the attributes of an object, or a module's globals. `base` has its methods."""
+
+    def __init__(
+        self, trace: Tracer, origin: Origin, copy: Any, base: Any = dict, *, argument: bool = False
+    ) -> None:
+        super().__init__(trace, origin, copy)
+        self.base, self.argument, self.complete = base, argument, False
+        self.loaded: dict[Any, Any] = {}  # What each key held when it was read.
+        self.prefix: str | None = None  # If the keys are names: what precedes them in messages.
+
+    def load(self, key: Any) -> None:
+        key = numbers.concrete(key)
+        if not _is_plain_key(key):
+            self.load_all()
+        elif not (self.complete or key in self.loaded or dict.__contains__(self.copy, key)):
+            if key in self.real:
+                self.loaded[key] = self._read(key, self.real[key])
+                dict.__setitem__(self.copy, key, self.loaded[key])
+            else:
+                self.loaded[key] = ABSENT
+                absent = f"{self.program.literal(key)} not in {self.variable}"
+                self.program.guard(absent, f"{self._label(key)} exists now")
+
+    def _label(self, key: Any) -> str:
+        if self.prefix is not None:
+            return f"{self.prefix}{key}"
+        return f"{self.label}[{key!r}]" if _is_plain_key(key) else f"an item of {self.label}"
+
+    def _read(self, key: Any, value: Any, position: int = 0) -> Any:
+        expression = f"{self.variable}[{self.program.literal(key)}]"
+        if type(self.real) is not dict or not _is_plain_key(key):
+            values = f"[*{self.program.call(self.base.values, self.variable)}]"
+            expression = f"{self.program.let(values, None)}[{position}]"
+        return self.trace.read(expression, value, self._label(key), argument=self.argument)
+
+    def load_all(self) -> None:
+        if self.complete:
+            return
+        self.complete, base = True, self.base
+        listed = f"[*{self.variable}]"
+        if type(self.real) is not dict:
+            listed = f"[*{self.program.call(base.keys, self.variable)}]"
+        keys = _read_keys(self.trace, listed, list(base.keys(self.real)), self.label)
+        held, earlier, self.loaded = dict(base.items(self.copy)), self.loaded, {}
+        base.clear(self.copy)
+        for position, (key, value) in enumerate(zip(keys, base.values(self.real), strict=True)):
+            if key not in held and key not in earlier:
+                earlier[key] = held[key] = self._read(key, value, position)
+            self.loaded[key] = earlier.get(key, _UNREAD)
+            if key in held:
+                base.__setitem__(self.copy, key, held.pop(key))
+        for key, value in held.items():
+            base.__setitem__(self.copy, key, value)
+
+    def changes(self) -> Iterator[Change]:
+        now = dict(self.base.items(self.copy))
+        now.pop("__warningregistry__", None)  # Python adds it to the globals of code that warns.
+        before = {key: value for key, value in self.loaded.items() if value is not ABSENT}
+        before.pop("__warningregistry__", None)
+        kept = [key for key in before if key in now]
+        if self.complete and list(now)[: len(kept)] != kept:
+            yield (self.base.clear,)
+            before = {}
+        yield from ((self.base.__delitem__, key) for key in before if key not in now)
+        store = operator.setitem if type(self.real) is dict else self.base.__setitem__
+        yield from ((store, k, v) for k, v in now.items() if before.get(k, ABSENT) is not v)
+
+
+class ListMirror(Mirror):
+    """A list or a deque. Until it is read whole, the copy holds only what has been appended."""
+
+    def __init__(
+        self, trace: Tracer, origin: Origin, copy: Any, base: Any, *, argument: bool = False
+    ) -> None:
+        super().__init__(trace, origin, copy)
+        self.base, self.argument, self.complete = base, argument, False
+        self.loaded: list[Any] = []
+
+    def length(self) -> Any:
+        """A traced number, so that a list may grow from call to call."""
+        if self.complete or self.base is not list:
+            return len(self.copy)
+        real = self.trace.read(f"len({self.variable})", len(self.real), f"len({self.label})")
+        return real + list.__len__(self.copy)
 
     def item(self, key: Any) -> Any:
-        if (store := self.trace.stores.get((id(self.real), (key,)))) is not None:
-            return store.value
-        self._note(read=True)
-        label = self.item_label(key)
-        if self.was_changed:
-            return self.trace.adopt(self.real[key], label)
-        if (key,) not in self.reads:
-            try:
-                value = self.real[key]
-            except LookupError:
-                self._has(key) if isinstance(self.real, dict) else self._keys()
-                raise
-            expression = f"{self.variable}[{self.trace.program.literal(key)}]"
-            self.reads[key,] = self.trace.read(expression, value, label, through=self.variable)
-        return self.reads[key,]
+        """`copy[key]`, if that can be told without reading the rest; else ABSENT."""
+        appended = self.base.__len__(self.copy)
+        if self.complete or self.base is not list or not context.is_a(key, int | numbers.Replayed):
+            return ABSENT
+        if type(key) is int and -appended <= key < 0:
+            return list.__getitem__(self.copy, key)
+        if isinstance(key, numbers.Replayed) and not appended:
+            index, text = key.example, key.variable
+        else:
+            index = operator.index(key)
+            index += appended if index < 0 else 0
+            text = str(index)
+        if not (isinstance(index, int) and -len(self.real) <= index < len(self.real)):
+            return ABSENT
+        label = f"{self.label}[{getattr(key, 'label', index)}]"
+        expression = f"{self.variable}[{text}]"
+        return self.trace.read(expression, self.real[index], label, argument=self.argument)
 
-    def item_label(self, key: Any) -> str:
-        return f"{self.label}[{key!r}]"
+    def load_all(self) -> None:
+        if self.complete:
+            return
+        self.complete, base, variable = True, self.base, self.variable
+        items = list(base.__iter__(self.real))
+        if type(self.real) is not list:
+            variable = self.program.let(f"[*{self.program.call(base.__iter__, variable)}]", items)
+        self.loaded = read_items(self.trace, Origin(items, variable, self.label), self.argument)
+        appended = list(base.__iter__(self.copy))
+        base.clear(self.copy)
+        base.extend(self.copy, self.loaded + appended)
 
-    def _key(self, key: Any) -> Any:
-        if isinstance(self.real, dict | set):
-            hash(key)  # It guards the identity of a proxy.
-            return pytree.map_leaves(lambda x, _: proxies.unwrapped(x), numbers.concrete(key))
-        index = operator.index(key)
-        return self._keys()[index] if index < 0 else index
+    def changes(self) -> Iterator[Change]:
+        now, count = list(self.base.__iter__(self.copy)), len(self.loaded)
+        if len(now) < count:
+            yield (self.base.clear,)
+            count = 0
+        for position, (new, old) in enumerate(zip(now[:count], self.loaded, strict=False)):
+            if new is not old:
+                yield self.base.__setitem__, position, new
+        yield from ((self.base.append, item) for item in now[count:])
 
-    def _has(self, key: Any) -> bool:
-        if (id(self.real), (key,)) in self.trace.stores:
-            return True
-        self._note(read=True)
-        found, program = key in self.real, self.trace.program
-        condition = f"{program.literal(key)} {'in' if found else 'not in'} {self.variable}"
-        program.guard(condition, f"{self.label} holds other keys")
-        return found
 
-    def _keys(self) -> Any:
-        self._note(read=True)
-        program, reason = self.trace.program, f"{self.label} holds other items"
-        if not isinstance(self.real, dict | set):
-            program.guard(f"len({self.variable}) == {len(self.real)}", reason)
-            return range(len(self.real))
-        if self.keys is None or self.was_changed:
-            self.keys = list(self.real)
-            program.guard(f"list({self.variable}) == {program.constant(self.keys)}", reason)
-        return list(dict.fromkeys([*self.keys, *(s.key for s in self._item_stores())]))
+class SetMirror(Mirror):
+    """A set is read whole at once, as Python's C code reads it without calling any hook."""
 
-    def _item_stores(self) -> list[proxies.Assignment]:
-        stores = self.trace.stores.values()
-        return [s for s in stores if s.owner is self and s.setter is operator.setitem]
+    def __init__(self, trace: Tracer, origin: Origin, copy: Any) -> None:
+        super().__init__(trace, origin, copy)
+        self.loaded = read_members(trace, origin, set)
+        set.update(copy, self.loaded)
 
-    def _change(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._item_stores():
-            raise TraceError(f"cannot both assign items of {self.label} and call its {name}")
-        args, kwargs = self.trace.release((args, kwargs))
-        if self.is_passed:
-            if any(type(leaf) is Tensor for leaf in pytree.leaves((args, kwargs))):
-                raise TraceError(f"{self.label}.{name} cannot take a traced array; return that")
-            self.trace.give_up_reuse(f"{self.label}.{name} is called")
-        result = getattr(self.real, name)(*args, **kwargs)
-        self._note(changed=True, read=result is not None and result is not self.real)
-        return self.trace.adopt(result, self.label)
+    def changes(self) -> Iterator[Change]:
+        before, now = set(self.loaded), set(self.copy)
+        yield from ((set.discard, member) for member in before - now)
+        yield from ((set.add, member) for member in now - before)
 
-    def _note(self, *, read: bool = False, changed: bool = False) -> None:
-        self.was_read |= read
-        self.was_changed |= changed
-        if self.was_read and self.was_changed:
-            self.trace.give_up_reuse(f"{self.label} is both read and changed")
+
+def read_members(trace: Tracer, origin: Origin, base: Any) -> list[Any]:
+    listed = f"[*{trace.program.call(base.__iter__, origin.variable)}]"
+    return _read_keys(trace, listed, list(base.__iter__(origin.real)), origin.label)
+
+
+def read_items(trace: Tracer, origin: Origin, argument: bool) -> list[Any]:
+    """The stand-ins for all items of a tuple or a list."""
+    items, variable, label = origin
+    trace.program.guard(f"len({variable}) == {len(items)}", f"the length of {label} changed")
+    return [
+        trace.read(f"{variable}[{position}]", item, f"{label}[{position}]", argument=argument)
+        for position, item in enumerate(items)
+    ]
+
+
+def _after_loading(base: Any, name: str) -> Callable[..., Any]:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context.load_all(self, *(arg for arg in args if context.is_a(arg, base)))
+        return getattr(base, name)(self, *args, **kwargs) if name in vars(base) else NotImplemented
+
+    return method
+
+
+def _after_loading_key(name: str) -> Callable[..., Any]:
+    def method(self: Any, key: Any, /, *rest: Any) -> Any:
+        for mirror in context.mirrors_of(self):
+            mirror.load(key)
+        return getattr(dict, name)(self, key, *rest)
+
+    return method
+
+
+def list_mirror(copy: Any) -> Any:
+    return context.mirrors_of(copy)[0]
+
+
+def _list_item(self: Any, key: Any) -> Any:
+    if (item := list_mirror(self).item(key)) is not ABSENT:
+        return item
+    context.load_all(self)
+    return real_type(self).__getitem__(self, key)
+
+
+def _append(self: Any, item: Any) -> None:
+    real_type(self).append(self, context.current().keep_text(item))
+
+
+def _extend(self: Any, items: Any) -> None:
+    list.extend(self, [*items])
+
+
+def _extended(self: Any, items: Any) -> Any:
+    _extend(self, items)
+    return self
+
+
+def _in_real_order(self: Any) -> Iterator[Any]:
+    """Equal sets may list their members differently, and stand-ins hash differently too."""
+    members, base = context.current().origins.get(id(self)), real_type(self)
+    if members is None:
+        return iter([*base.__iter__(self)])
+    kept = [key for key in read_members(context.current(), members, base) if key in self]
+    return iter(dict.fromkeys([*kept, *base.__iter__(self)]))
+
+
+def real_type(copy: Any) -> Any:
+    return context.real_class(type(copy))
+
+
+def _lazy_class(base: type, **members: Any) -> Any:
+    """A subclass whose methods read the real container first. `members` need less of it."""
+    hooked = [name for name, member in vars(base).items() if isinstance(member, _METHODS)]
+    hooked += ["__radd__"] if "__add__" in hooked else []
+    return type(base.__name__, (base,), {
+        **{name: _after_loading(base, name) for name in hooked if name not in _UNHOOKED},
+        REAL_CLASS: base,
+        "__slots__": (),
+        "__class__": base,
+        # What libraries make by `type(x)(...)` or `copy.copy(x)` is a plain container.
+        "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),
+        "__reduce_ex__": lambda self, _: (base, (self.copy(),)),
+        "__hash__": base.__hash__,
+        **members,
+    })  # fmt: skip
+
+
+_GROWING = {
+    "append": _append,
+    "__getitem__": _list_item,
+    "__bool__": lambda self: bool(list_mirror(self).length() > 0),
+}
+_Deque: Any = collections.deque
+LAZY: dict[type, Any] = {
+    dict: _lazy_class(
+        dict,
+        __setitem__=dict.__setitem__,
+        **{name: _after_loading_key(name) for name in ("__getitem__", "__contains__", "get")},
+    ),
+    list: _lazy_class(list, extend=_extend, __iadd__=_extended, **_GROWING),
+    _Deque: _lazy_class(_Deque, __reduce_ex__=_after_loading(_Deque, "__reduce_ex__"), **_GROWING),
+    set: _lazy_class(set, __iter__=_in_real_order),
+    frozenset: _lazy_class(frozenset, __iter__=_in_real_order),
+}
+# The classes whose instances hold items, each before its own bases.
+BASES = (collections.OrderedDict, collections.defaultdict, dict, list, _Deque, set)
+
+
+def fill(trace: Tracer, origin: Origin, copy: Any, base: Any, argument: bool) -> None:
+    """Gives an empty copy its mirror. A subclass has no hooks, so it is read whole."""
+    mirror: Mirror
+    if base is _Deque:
+        limit = origin.real.maxlen
+        trace.program.guard(f"{origin.variable}.maxlen == {limit}", f"{origin.label} changed")
+        base.__init__(copy, (), limit)
+    if base is set:
+        mirror = SetMirror(trace, origin, copy)
+    else:
+        kind = DictMirror if issubclass(base, dict) else ListMirror
+        mirror = kind(trace, origin, copy, base, argument=argument)
+    if type(origin.real) not in LAZY or base.__name__ in trace.options.eager:
+        mirror.load_all()
+
+
+def container(trace: Tracer, origin: Origin, argument: bool) -> Any:
+    """The copy of a container of one of the types in LAZY."""
+    base: Any = type(origin.real)
+    if base is frozenset:
+        return base.__new__(LAZY[base], read_members(trace, origin, base))
+    copy = trace.remember(origin, base.__new__(LAZY[base]))
+    fill(trace, origin, copy, base, argument)
+    return copy
+
+
+def namespace(trace: Tracer, origin: Origin, prefix: str, copy: Any = None) -> Any:
+    """The copy of a `__dict__`. Its owner calls `load`, so any dict can serve as `copy`."""
+    if trace.known(origin.real) or type(origin.real) is not dict:
+        return trace.read(origin.variable, origin.real, origin.label)
+    copy = trace.remember(origin, dict.__new__(LAZY[dict]) if copy is None else copy)
+    DictMirror(trace, origin, copy).prefix = prefix
+    return copy
 
 
 def opened(value: Any) -> Any:
-    """`value` with captured containers made real, for code that cannot work with a proxy."""
-
-    def leaf(item: Any, _: str) -> Any:
-        watched = proxies.watched(item)
-        return opened(watched.snapshot()) if isinstance(watched, ContainerProxy) else item
-
-    return pytree.map_leaves(leaf, value)
-
-
-def same_items(now: Any, before: Any) -> bool:
-    if isinstance(now, dict):
-        return list(now) == list(before) and same_items(list(now.values()), list(before.values()))
-    return len(now) == len(before) and all(map(operator.is_, now, before))
+    """`value` with plain lists and dicts in place of lazy ones, for code that tests exact types."""
+    items = pytree.children(value)
+    if items is None or not (type(value) in (list, tuple, dict) or real_type(value) in LAZY):
+        return value
+    rebuild = real_type(value)
+    if isinstance(value, dict):
+        return rebuild((key, opened(item)) for key, item in items)
+    return rebuild(opened(item) for _, item in items)

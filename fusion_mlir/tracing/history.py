@@ -20,15 +20,12 @@ class ShapeProfile:
     weights: dict[tuple[str, int], tuple[int, int]] = attrs.Factory(dict)
     # The value of each integer that a trace had to fix, or None once it has had two.
     integers: dict[str, int | None] = attrs.Factory(dict)
-    is_volatile: bool = False  # Whether some trace could not be reused.
 
     def copy(self) -> ShapeProfile:
         """A copy for one trace to update, which is kept only if that trace succeeds."""
         if len(self.shapes) + len(self.weights) + len(self.integers) > _MOST_ENTRIES:
             return ShapeProfile()
-        return ShapeProfile(
-            dict(self.shapes), dict(self.weights), dict(self.integers), self.is_volatile
-        )
+        return ShapeProfile(dict(self.shapes), dict(self.weights), dict(self.integers))
 
     def varying_axes(self, label: str, dtype: DType, shape: tuple[int, ...]) -> list[bool]:
         """Notes a shape, and says which axes to leave symbolic. Sizes 0 and 1 never are."""

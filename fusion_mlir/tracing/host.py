@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.dtypes import DType
@@ -40,14 +41,14 @@ class HostProgram:
         self.examples: dict[str, Any] = {}
         self.symbols: dict[str, str] = {}  # The variable that holds each symbolic size.
         self.scalars: dict[tuple[str, DType], Value] = {}
-        self.needed: set[str] = set()  # The variables that a guard or the graph depends on.
-        self.fixed: set[str] = set()  # Those whose very value was needed.
+        self.fixed: set[str] = set()  # The variables whose very value was needed.
         self._namespace: dict[str, Any] = {"floordiv": sizes.floordiv}
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}
-        self._lines: dict[str, None] = {}
+        self._lines: list[str] = []
         self._guards: set[str] = set()
         self._counter = itertools.count()
+        self.can_rewind = False  # Whether the code has changed something that `rewind` undoes.
 
     def constant(self, value: Any) -> str:
         """A name for this very object."""
@@ -56,11 +57,17 @@ class HostProgram:
             self._namespace[name] = value
         return self._constants[id(value)]
 
+    def is_constant(self, name: str) -> bool:
+        return name in self._namespace
+
     def literal(self, key: Any) -> str:
         """The text for a key or an index. Equal keys of the usual types have equal texts."""
         if type(key) is int:
             return str(key)
         return self.constant(sys.intern(key) if type(key) is str else key)
+
+    def call(self, function: Callable[..., Any], *arguments: str) -> str:
+        return f"{self.constant(function)}({', '.join(arguments)})"
 
     def attribute(self, variable: str, name: str) -> str:
         if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
@@ -68,20 +75,46 @@ class HostProgram:
         return f"getattr({variable}, {self.literal(name)})"
 
     def let(self, expression: str, example: Any) -> str:
-        """A variable that holds `expression` at each call."""
+        """A variable that holds `expression` at each call. Equal expressions share one."""
+        if expression in self._namespace or expression in self.examples:
+            self.examples[expression] = example
+            return expression
         if expression not in self._variables:
-            name = self._variables[expression] = f"v{next(self._counter)}"
-            self.examples[name] = example
-            self._lines[f"{name} = {expression}"] = None
+            self._variables[expression] = self.evaluate(expression, example)
         return self._variables[expression]
+
+    def evaluate(self, expression: str, example: Any) -> str:
+        """`let`, for an expression that may give something else each time."""
+        name = f"v{next(self._counter)}"
+        self.examples[name] = example
+        self._lines.append(f"{name} = {expression}")
+        return name
+
+    def checkpoint(self, expression: str) -> None:
+        """`expression` gives a function that undoes what follows, should a later guard fail."""
+        self._lines.append(f"undo.append({expression})")
+        self.can_rewind = True
+
+    def rewound(self, expression: str) -> str:
+        """`expression`, evaluated once the checkpoints are restored."""
+        return f"{self.call(_rewind, 'undo')} or {expression}" if self.can_rewind else expression
 
     def guard(self, condition: str, reason: str) -> None:
         """The trace serves only those calls in which `condition` holds."""
         if condition not in self._guards:
             self._guards.add(condition)
-            self._lines[f"if not ({condition}): return {self.constant(GuardFailure(reason))}"] = (
-                None
-            )
+            failure = self.rewound(self.constant(GuardFailure(reason)))
+            self._lines.append(f"if not ({condition}): return {failure}")
+
+    def guard_type(self, variable: str, value: Any, label: str) -> None:
+        kind = self.constant(type(value))
+        self.guard(f"type({variable}) is {kind}", f"the type of {label} changed")
+
+    def guard_same(self, variable: str, value: Any, label: str) -> str:
+        """Guards an object's identity, and gives its name as a constant."""
+        if (name := self.let(self.constant(value), value)) != variable:
+            self.guard(f"{variable} is {name}", f"{label} changed")
+        return name
 
     def guard_equal(self, variable: str, value: Any, reason: str) -> None:
         """Guards the type too, and tells 0.0 from -0.0."""
@@ -90,7 +123,7 @@ class HostProgram:
             self.guard(f"{variable} is {name}", reason)
             return
         same = f"{variable} == {name}"
-        if not isinstance(value, int | str) and (value != value or value == 0):
+        if not isinstance(value, int | str | bytes | np.dtype):
             same = f"repr({variable}) == {self.constant(repr(value))}"
         self.guard(f"type({variable}) is {self.constant(type(value))} and {same}", reason)
 
@@ -122,17 +155,33 @@ class HostProgram:
         """Forgets the traced call. The functions already defined keep their constants."""
         self.examples, self._namespace, self.scalars = {}, {}, {}
 
-    def define(self, parameters: Sequence[str], body: Sequence[str]) -> Callable[..., Any]:
-        """Compiles a function that sees the constants."""
-        text = "\n    ".join([f"def function({', '.join(parameters)}):", *body])
-        defined: dict[str, Any] = {}
-        exec(compile(text, __file__ + " (generated)", "exec"), self._namespace, defined)
-        function: Callable[..., Any] = defined["function"]
-        return function
+    def define(self, body: Sequence[str]) -> Callable[..., Any]:
+        """The function of `(args, kwargs)` that gives a GuardFailure, or else runs `body`."""
+        lines = [
+            "def replay(args, kwargs):",
+            *["undo = []"] * self.can_rewind,
+            "try:",
+            *(f"    {line}" for line in self._lines),
+            # Where a read fails, tracing again lets the user's own code meet the error.
+            f"except Exception: return {self.rewound(self.constant(_UNREADABLE))}",
+            *body,
+        ]
+        defined: dict[str, Callable[..., Any]] = {}
+        code = compile("\n    ".join(lines), __file__ + " (generated)", "exec")
+        exec(code, self._namespace, defined)
+        return defined["replay"]
 
-    def guarded(self, action: str) -> Callable[..., Any]:
-        """The function of `(args, kwargs)` giving a GuardFailure, or else evaluates `action`."""
-        # Where a read fails, tracing again lets the user's own code meet the error.
-        checks = ["try:", *(f"    {line}" for line in self._lines), "except Exception:"]
-        failure = f"    return {self.constant(_UNREADABLE)}"
-        return self.define(["args", "kwargs"], [*checks, failure, f"return {action}"])
+
+def spell(value: Any, leaf: Callable[[Any], tuple[str, Any]]) -> tuple[str, Any]:
+    """The expression and the example for nested tuples and lists, given those of their leaves."""
+    if type(value) not in (tuple, list):
+        return leaf(value)
+    parts = [spell(item, leaf) for item in value]
+    text = "".join(f"{text}, " for text, _ in parts)
+    example = type(value)(example for _, example in parts)
+    return f"({text})" if type(value) is tuple else f"[{text}]", example
+
+
+def _rewind(undo: list[Callable[[], None]]) -> None:
+    for restore in reversed(undo):
+        restore()

@@ -1,199 +1,215 @@
-"""Calls from traced code into libraries.
+"""Calls from traced code into pure libraries.
 
-NumPy records its work on tensors. A pure function of numbers is replayed on the host. Anything
-else that gives a result, such as a random draw or the time, makes each call trace again.
+NumPy records its work on tensors, and a function of traced numbers is replayed on the host. The
+standard library just runs, since all that it is given is a copy or a stand-in.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import typing
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy import FUNCTIONS
-from fusion_mlir.ir import build, dtypes, locations, pytree
+from fusion_mlir.ir import pytree
 from fusion_mlir.tensor import dispatch
 from fusion_mlir.tensor.batches import UnknownValue
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor
-from fusion_mlir.tracing import equivalents, numbers, provenance, proxies
-from fusion_mlir.tracing.containers import opened, same_items
-from fusion_mlir.tracing.proxies import ProxyHandler
+from fusion_mlir.tracing import containers, context, equivalents, numbers, opaque, provenance
+from fusion_mlir.tracing.attempts import NotCompiled
+from fusion_mlir.tracing.context import REAL_CLASS, StandIn, is_a
+from fusion_mlir.tracing.host import HostProgram
 from fusion_mlir.tracing.sequences import Indices, OpenList, OpenRange
-
-if TYPE_CHECKING:
-    from fusion_mlir.tracing.trace import Trace
 
 # Recorded even without a tensor among their arguments, so that they fuse and take no memory.
 _FILLS = (np.zeros, np.ones, np.empty, np.full)
-_SEEDED = ("default_rng", "RandomState", "PCG64", "Philox", "SFC64", "MT19937", "Generator")
-_MUTABLE = (list, dict)
-MEMOISED = type(functools.cache(print))
+_CONVERSIONS = (np.array, np.asarray, np.ascontiguousarray)
+_FROM_NUMBERS = (np.array, np.asarray, np.arange, np.linspace, np.eye, np.identity, np.tri)
+QUIET_ERRORS = ("ignore", "warn")  # The modes of `np.errstate` that kernels can honour.
+_NO_FLOAT_ERRORS = "np.errstate asks for floating-point errors, which kernels do not report"
+_TEST_RESULTS = "test the result with np.isfinite instead"
 
 
-def apparent_type(value: Any, trace: Trace) -> type:
-    """The type that `value` would have in the undecorated function."""
-    if isinstance(value, numbers.TracedNumber | Indices):
-        return value.python_type
-    if type(value) is Tensor:
-        slots = (slot for slot in trace.arrays.slots if slot.tensor is value)
-        if (slot := next(slots, None)) is not None:
-            return type(slot.real)
-        if not trace.has_tensor_arguments:
-            return value.dtype.type if value._scalar else np.ndarray
-    return type(
-        trace.release(value) if isinstance(value, numbers.Traced) else proxies.unwrapped(value)
+def _reports_errors() -> bool:
+    return any(mode not in QUIET_ERRORS for mode in np.geterr().values())
+
+
+def guard_error_state(program: HostProgram) -> None:
+    """Kernels serve only callers whose `np.errstate` neither raises nor calls anything."""
+    if _reports_errors():
+        program.guard(program.call(_reports_errors), "np.errstate changed")
+        raise NotCompiled(_NO_FLOAT_ERRORS, _TEST_RESULTS)
+    # `np.geterr` takes a microsecond, so NumPy's own variable is asked first where it is found.
+    state = getattr(sys.modules.get("numpy._core._ufunc_config"), "_extobj_contextvar", None)
+    same = (
+        "" if state is None else f"{program.call(state.get)} is {program.constant(state.get())} or "
     )
+    program.guard(f"{same}not {program.call(_reports_errors)}", "np.errstate changed")
 
 
-class Library(ProxyHandler):
-    """A library's module, function, class or object."""
-
-    def attribute(self, name: str) -> Any:
-        real = self.real
-        if name == "dtype" and isinstance(real, type):
-            return np.dtype(real)  # This is how NumPy makes a dtype of any object.
-        if name.startswith("__") or not (provenance.is_pure(real) or _is_random_module(real)):
-            return super().attribute(name)
-        value = getattr(real, name)
-        if isinstance(value, int | float | str | types.NoneType):
-            return value
-        is_scalar_type = isinstance(value, type) and issubclass(value, np.generic)
-        if is_scalar_type and provenance.compares_identity(sys._getframe(2).f_code):
-            return value  # For `x.dtype.type is np.float32`.
-        if name not in self.reads:
-            self.reads[name] = self.trace.adopt(value, f"{self.label}.{name}")
-        return self.reads[name]
-
-    def builtin_special(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        real, trace = self.real, self.trace
-        if isinstance(real, type):
-            if name != "__call__":
-                return super().builtin_special(name, args, kwargs)
-            if real is range:
-                return _range(*args, **kwargs)
-            if real is np.nditer:
-                raise TraceError("np.nditer is not supported; loop over np.ndindex(a.shape)")
-            if real is np.ndarray:
-                return _blank_array(trace, *_plain(args), **_plain(kwargs))
-            if len(args) == 1 and not kwargs and provenance.is_pure(real):
-                return self._convert(args[0])
-        if name == "__getitem__":
-            args = numbers.concrete(args)
-        if real is np.isscalar:
-            return issubclass(apparent_type(args[0], trace), (np.generic, *np.ScalarType))
-        function = real if name == "__call__" else getattr(real, name)
-        if provenance.is_pure(real) or _is_seeded(real, args, kwargs):
-            plain_args, plain_kwargs = _plain((args, kwargs))
-            with self._refusing_lost_changes(args, plain_args):
-                return _call_pure(trace, function, plain_args, plain_kwargs)
-        if isinstance(real, MEMOISED):
-            args, kwargs = numbers.concrete(_plain((args, kwargs)))
-            return trace.adopt(function(*args, **kwargs), self.label)
-        is_foreign = isinstance(real, types.FunctionType) and provenance.is_third_party(real)
-        if is_foreign and _has(Tensor, (args, kwargs)):
-            return trace.follow(real, self.label)(*args, **kwargs)
-        return self._call_impure(function, args, kwargs)
-
-    def _convert(self, value: Any) -> Any:
-        """`type(x)`, `float(x)`, `np.float32(x)` and their like."""
-        if self.real is type:
-            kind = apparent_type(value, self.trace)
-            return self.trace.adopt(kind, kind.__name__)
-        if isinstance(value, numbers.Traced):
-            return numbers.apply(self.real, value)
-        if type(value) is Tensor and issubclass(self.real, np.generic):
-            return value.astype(self.real)
-        return _as_tensors(self.real(opened(value)), self.trace)
-
-    def _call_impure(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        trace, is_random = self.trace, provenance.is_random(self.real)
-        if is_random and trace.frozen:
-            raise TraceError(f"{self.label} would be drawn only once; use fm.random")
-        # Tensors stay as they are: the library could write to the real array, unseen.
-        released = pytree.map_leaves(
-            lambda x, _: x if type(x) is Tensor else trace.release(x), opened((args, kwargs))
-        )
-        with self._refusing_lost_changes(args, released[0]):
-            result = function(*released[0], **released[1])
-        reason = f"{self.label} is called at {locations.caller('').place}"
-        if is_random:
-            trace.give_up_reuse(reason)
-        result = trace.adopt(result, f"{self.label}()")
-        trace.impure_calls.append((reason, result, getattr(function, "__self__", self.real)))
-        return result
-
-    @contextlib.contextmanager
-    def _refusing_lost_changes(self, given: Any, passed: Any) -> Iterator[None]:
-        """The library gets copies of containers that hold stand-ins, and must not change those."""
-        pairs = zip(given, passed, strict=True)
-        copies = [
-            (new, new.copy()) for old, new in pairs if new is not old and type(new) in _MUTABLE
-        ]
-        yield
-        if not all(same_items(*pair) for pair in copies):
-            raise TraceError(f"{self.label} changes a container of traced values in place")
+def apparent_type(value: Any) -> type:
+    """The type that `value` would have in the undecorated function."""
+    trace = context.current()
+    if (origin := trace.origins.get(id(value))) is not None:
+        return type(origin.real)
+    if is_a(value, numbers.TracedNumber | Indices):
+        kind: type = value.python_type
+        return kind
+    if is_a(value, numbers.HostScalar):
+        return type(value.example)
+    if is_a(value, Tensor | Masked) and not trace.has_tensor_arguments:
+        kind = value.dtype.type if value._scalar else np.ndarray
+        return kind
+    return type(value)
 
 
-def _range(*ends: Any) -> Any:
-    is_open = len(ends) < 3 and any(isinstance(end, numbers.TracedSize) for end in ends)
-    whole = all(type(end) is int or isinstance(end, numbers.TracedSize) for end in ends)
-    return OpenRange(*ends) if is_open and whole else range(*ends)
+def real_of(stand_in: Any) -> Any:
+    """The class, or the library's function, that something stands for; else itself."""
+    origin = context.current().origins.get(id(stand_in))
+    is_fixed = origin is not None and (isinstance(origin.real, type) or type(stand_in) is Function)
+    return origin.real if origin is not None and is_fixed else context.real_class(stand_in)
 
 
-def _blank_array(trace: Trace, shape: Any, dtype: Any = float, *rest: Any, **options: Any) -> Any:
-    """`np.ndarray(shape)`, which older programs write for `np.empty`."""
-    if rest or options.keys() - {"order"}:
-        raise TraceError("np.ndarray over a buffer is not supported; slice or reshape an array")
-    return _call_pure(trace, np.empty, (shape, dtype), options)
+def is_subclass(kind: Any, kinds: Any) -> bool:
+    if type(kinds) is tuple or type(kinds) is types.UnionType:
+        return any(is_subclass(kind, each) for each in typing.get_args(kinds) or cast(Any, kinds))
+    if issubclass(real_of(kind), real_of(kinds)):
+        return True
+    # A class that the function has made derives from copies.
+    return is_a(kind, type) and bool(context.mirrors_of(kinds)) and issubclass(kind, kinds)
 
 
-def _is_random_module(thing: Any) -> bool:
-    return isinstance(thing, types.ModuleType) and provenance.is_random(thing)
+def is_instance(value: Any, kinds: Any) -> bool:
+    origin, real = context.current().origins.get(id(value)), real_of(kinds)
+    if origin is not None and is_a(real, type) and type(value) is opaque.Opaque:
+        return isinstance(origin.real, real)  # A library's class may have a test of its own.
+    return is_subclass(apparent_type(value), kinds)
 
 
-def _is_seeded(maker: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether this makes a generator that draws the same numbers in every call."""
-    seeds = [*args, *kwargs.values()]
-    is_fixed = bool(seeds) and seeds[0] is not None and proxies.watched(seeds[0]) is None
-    return is_fixed and provenance.is_random(maker) and getattr(maker, "__name__", "") in _SEEDED
+class Function(StandIn):
+    """A pure function of a library, or an object such as `np.r_`."""
+
+    __slots__ = ("_real",)
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call(self._real, args, kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return call(self._real.__getitem__, (numbers.concrete(key),), {})
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._real, name)
+        return Function(value) if isinstance(value, types.BuiltinMethodType) else value
 
 
-def _has(kind: Any, value: Any) -> bool:
-    return any(issubclass(type(leaf), kind) for leaf in pytree.leaves(value))
+class _Converter(type):
+    """The class of stand-ins for `float`, `type`, `np.float32` and others whose call we record."""
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        real = context.real_class(cls)
+        return super().__call__(*args, **kwargs) if real is cls else _construct(real, args, kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return is_instance(value, cls) if cls is not real_of(cls) else cls in type(value).__mro__
+
+    def __getattr__(cls, name: str) -> Any:
+        real = context.real_class(cls)
+        if real is cls:
+            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+        return np.dtype(real) if name == "dtype" else getattr(real, name)
+
+    def __eq__(cls, other: Any) -> Any:
+        return context.real_class(cls) is context.real_class(other) or NotImplemented
+
+    def __hash__(cls) -> int:
+        return type.__hash__(context.real_class(cls))
+
+    def __repr__(cls) -> str:
+        return type.__repr__(context.real_class(cls))
 
 
-def _plain(value: Any) -> Any:
-    """Arguments as a library expects them: real containers, and its own classes."""
-
-    def leaf(item: Any, _: str) -> Any:
-        real = proxies.unwrapped(item)
-        return real if isinstance(proxies.watched(item), Library) and type(real) is type else item
-
-    return pytree.map_leaves(leaf, opened(value))
+def is_converter(kind: type) -> bool:
+    is_scalar = issubclass(kind, np.number | np.bool_) or kind.__module__ == "ml_dtypes"
+    is_scalar = is_scalar and kind in np.sctypeDict.values()
+    return is_scalar or kind in (int, float, type, range, np.ndarray, np.nditer, np.errstate)
 
 
-def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+@functools.cache
+def converter(kind: type) -> type:
+    """It derives from `kind` where it can, so that `match` and `class` accept it."""
+    members = {REAL_CLASS: kind, "__module__": kind.__module__, "__slots__": ()}
+    can_derive = kind.__flags__ & 1 << 10 and kind not in (type, np.nditer)
+    return _Converter(kind.__name__, (kind,) if can_derive else (), members)
+
+
+def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trace = context.current()
+    if kind is range:
+        whole = all(type(end) in (int, numbers.TracedSize) for end in args)
+        is_open = len(args) < 3 and numbers.TracedSize in map(type, args)
+        return OpenRange(*args) if is_open and whole else range(*args)
+    if kind is np.nditer:
+        raise TraceError("np.nditer is not supported; loop over np.ndindex(a.shape)")
+    if kind is np.errstate:
+        if any(mode not in (None, *QUIET_ERRORS) for mode in kwargs.values()):
+            raise NotCompiled(_NO_FLOAT_ERRORS, _TEST_RESULTS)
+        return np.errstate(**kwargs)
+    if kind is np.ndarray:  # Older programs write `np.ndarray(shape)` for `np.empty`.
+        if len(args) > 2 or kwargs.keys() - {"shape", "dtype", "order"}:
+            raise TraceError("np.ndarray over a buffer is not supported; slice or reshape an array")
+        return call(np.empty, args, kwargs)
+    if len(args) != 1 or kwargs:
+        return kind(*args, **kwargs)
+    [value] = args
+    if kind is type:
+        return class_stand_in(apparent_type(value))
+    if is_a(value, numbers.Traced):
+        return numbers.apply(kind, value)
+    if type(value) is Tensor and kind in (int, float) and value.ndim == 0:
+        return value._to_python(kind, kind)
+    if type(value) is Tensor and issubclass(kind, np.generic):
+        return value.astype(kind)
+    return trace.constant(kind(containers.opened(value)))
+
+
+def class_stand_in(kind: type) -> Any:
+    """What the function holds for a class. One that it has made itself stays as it is."""
+    trace, real = context.current(), context.real_class(kind)
+    is_local = any(map(context.mirrors_of, kind.__mro__)) or trace.has_made(kind)
+    return kind if is_local else trace.adopt(real, real.__name__)
+
+
+def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    trace, package = context.current(), provenance.package(function)
+    if package not in (*provenance.NUMERIC_PACKAGES, "fusion_mlir") or function is math.prod:
+        context.load_all(*args)  # C code such as `heapq` reads a list without calling its hooks.
+        return function(*args, **kwargs)
+    if function is np.isscalar:
+        return is_instance(args[0], (np.generic, *np.ScalarType))
+    if function is np.iterable and is_a(args[0], Tensor):
+        return args[0].ndim > 0
+    args, kwargs = containers.opened((args, kwargs))
+    if package == "fusion_mlir":
+        return function(*args, **kwargs)
+    args, kwargs = pytree.map_leaves(lambda x, _: _for_numpy(x), (args, kwargs))
+    if function in _CONVERSIONS and args:
+        if [*map(type, args)] == [OpenList] and not kwargs:
+            return args[0].items_as_array.copy()
+        args = pytree.map_leaves(lambda x, _: _read_array_like(x), args[0]), *args[1:]
     everything = args, kwargs
-    is_numeric = provenance.package(function) in ("numpy", "scipy", "math", "cmath")
-    if not is_numeric or function is math.prod:
-        result = function(*args, **kwargs)
-        made_by_library = proxies.watched(result) is None and not trace.is_library(type(result))
-        if made_by_library and provenance.package(function) in ("attr", "copy", "dataclasses"):
-            return proxies.Made(trace, result, None, type(result).__name__).proxy
-        return result
-    if function in (np.array, np.asarray) and [*map(type, args)] == [OpenList] and not kwargs:
-        return args[0].items_as_array.copy()
-    has_tensor, has_traced = _has(Tensor | Masked, everything), _has(numbers.Traced, everything)
-    is_recordable = function in FUNCTIONS
-    if has_tensor:
+    has_traced, is_recordable = _has(numbers.Traced, everything), function in FUNCTIONS
+    if _has(Tensor | Masked, everything):
         try:
             if is_recordable:
                 return dispatch.call_function(function, args, kwargs, trace.arrays.device)
@@ -202,15 +218,39 @@ def _call_pure(trace: Trace, function: Callable[..., Any], args: Any, kwargs: An
                 return function(*args, **kwargs)
             return _call_unlisted(function, args, kwargs)
         except TraceError as error:
-            everything = _evaluated(everything, error)
-    elif is_recordable and (function in _FILLS or (has_traced and _makes_array(function, args))):
+            args, kwargs = _evaluated(everything, error)
+    elif is_recordable and (function in _FILLS or (has_traced and function in _FROM_NUMBERS)):
         try:
             return dispatch.call_function(function, args, kwargs, trace.arrays.device)
         except TypeError:
             pass  # NumPy may have what we lack, such as a dtype of strings.
-    args, kwargs = everything
     result = numbers.apply(function, *args, **kwargs) if has_traced else function(*args, **kwargs)
-    return _as_tensors(result, trace)
+    return trace.constant(result)
+
+
+def _for_numpy(value: Any) -> Any:
+    return real_of(value) if is_a(value, _Converter) else value
+
+
+def _read_array_like(value: Any) -> Any:
+    """`np.asarray(value)` as a tensor, if `value` has its own way to give an array."""
+    trace = context.current()
+    if type(value) is opaque.Opaque and opaque.is_array_like(real := context.origin(value).real):
+        if isinstance(real, np.ndarray) and real.dtype.kind not in "biuf":
+            return value
+        _, variable, label = context.origin(value)
+        array = trace.outside(np.asarray, real)
+        read = trace.program.evaluate(trace.program.call(np.asarray, variable), array)
+        return trace.read(read, array, label, argument=True)
+    if not is_a(
+        value, Tensor | Masked | numbers.Traced | Indices | np.ndarray | np.generic | StandIn
+    ):
+        return value.__array__() if hasattr(type(value), "__array__") else value
+    return value
+
+
+def _has(kind: Any, value: Any) -> bool:
+    return any(is_a(leaf, kind) for leaf in pytree.leaves(value))
 
 
 def _call_unlisted(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -221,10 +261,12 @@ def _call_unlisted(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
     except UnknownValue:
         name = getattr(function, "__qualname__", type(function).__name__)
+        package = provenance.package(function)
+        advice = "call it outside the jitted function, or write it with NumPy's array functions"
+        if package == "math":
+            advice = f"use np.{name}" if hasattr(np, name) else "use NumPy's functions"
         raise TraceError(
-            f"{provenance.package(function)}'s {name} needs the values of an array that depends "
-            "on an argument; call it outside the jitted function, or write it with NumPy's "
-            "array functions"
+            f"{package}'s {name} needs the values of an array that depends on an argument; {advice}"
         ) from None
 
 
@@ -236,10 +278,6 @@ def _with_lists_stacked(args: tuple[Any, ...], *, at: bool) -> tuple[Any, ...]:
         else x
         for position, x in enumerate(args)
     )
-
-
-def _makes_array(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    return function in (np.array, np.asarray, np.arange, np.linspace, np.eye, np.identity, np.tri)
 
 
 def _evaluated(arguments: Any, error: TraceError) -> Any:
@@ -256,15 +294,3 @@ def _evaluated(arguments: Any, error: TraceError) -> Any:
         return pytree.map_leaves(leaf, arguments)
     except TraceError:
         raise error from None
-
-
-def _as_tensors(result: Any, trace: Trace) -> Any:
-    """What NumPy computed while tracing, as tensors, so that the function may write to them."""
-
-    def leaf(item: Any, _: str) -> Any:
-        if type(item) is not np.ndarray or item.dtype not in dtypes.ALL:
-            return item
-        value, contiguous = build.weight(np.array(item)), item.flags.c_contiguous
-        return Tensor._of(value, trace.arrays.device, scalar=False, contiguous=contiguous)
-
-    return pytree.map_leaves(leaf, result)

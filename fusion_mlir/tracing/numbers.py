@@ -10,24 +10,31 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fusion_mlir.errors import RangeError, TraceError
-from fusion_mlir.ir import dtypes, exponents, guards, locations, pytree
+from fusion_mlir.frontends.numpy import arguments, casts
+from fusion_mlir.ir import dtypes, exponents, guards, locations, pytree, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.runtime.devices import get_device
-from fusion_mlir.tensor import hooks
+from fusion_mlir.tensor import hooks, traced
 from fusion_mlir.tensor.creation import asarray
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tensor.traced import TracedScalar
 from fusion_mlir.tracing import host
+from fusion_mlir.tracing.attempts import NotCompiled
 
+_LARGEST_SAFE_FACTOR = 1 << 15  # No size that fits in memory wraps when multiplied by it.
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_FLOAT_OPERATIONS: dict[Any, str] = {
+    operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div",
+    operator.neg: "neg", operator.abs: "abs",
+}  # fmt: skip
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -66,13 +73,22 @@ class Traced(TracedScalar):
         return hash(self.concrete())
 
     def __format__(self, form: str) -> str:
-        return format(self.concrete(), form)
+        return self._text(format, form)
 
     def __repr__(self) -> str:
-        return repr(self.concrete())
+        return self._text(repr)
 
     def __str__(self) -> str:
-        return str(self.concrete())
+        return self._text(str)
+
+    def _text(self, function: Callable[..., str], *args: Any) -> str:
+        trace = traced.observer.get()
+        return (trace and trace.text(function, self, *args)) or function(self.concrete(), *args)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        trace = traced.observer.get()
+        return type(self) if trace is None else trace.class_of(self)
 
     def __round__(self, digits: Any = None) -> Any:
         return apply(round, self, digits)
@@ -83,8 +99,10 @@ class Traced(TracedScalar):
     def __rdivmod__(self: Any, other: Any) -> Any:
         return other // self, other % self
 
-    def __deepcopy__(self, memo: Any) -> Traced:
+    def __deepcopy__(self, memo: Any = None) -> Traced:
         return self
+
+    __copy__ = __deepcopy__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self.concrete(), dtype)
@@ -136,7 +154,6 @@ class Replayed(Traced):
     def concrete(self) -> Any:
         if self.program is host.current.get() and not self.pinned:
             self.pinned = True
-            self.program.needed |= self.roots
             self.program.fixed |= self.roots
             reason = f"the value of {self.label} is needed at {locations.caller('').place}"
             self.program.guard_equal(self.variable, self.example, reason)
@@ -145,7 +162,6 @@ class Replayed(Traced):
     def as_value(self, dtype: DType) -> Value:
         if self.on_host().pinned:
             return constant(self.example, dtype)
-        self.program.needed |= self.roots
         return self.program.scalar(self.variable, dtype)
 
 
@@ -203,9 +219,12 @@ class TracedSize(TracedNumber):
         return self.expr
 
     def __fusion_number__(self, dtype: DType) -> Value:
-        number = self.on_host()
-        if isinstance(number, HostNumber) and dtype in dtypes.BITS and dtype != dtypes.INT64:
-            return number.__fusion_number__(dtype)  # It checks the range.
+        """Kernels compute a size in int64, so whatever could wrap there is left to Python."""
+        is_narrow = dtype in dtypes.BITS and dtype != dtypes.INT64
+        if is_narrow or sizes.as_symbol(self.expr) is None:
+            if isinstance(number := self.on_host(), HostNumber):
+                return number.__fusion_number__(dtype)
+            _require_int64(self.expr)
         return constant(self.expr, dtype)
 
     def on_host(self) -> Replayed | None:
@@ -223,10 +242,21 @@ class TracedSize(TracedNumber):
             )
         return size
 
-    def __repr__(self) -> str:
-        return str(self.expr if host.current.get() is None else self.concrete())
+    def _text(self, function: Callable[..., str], *args: Any) -> str:
+        return str(self.expr) if host.current.get() is None else super()._text(function, *args)
 
-    __str__ = __repr__
+
+def _require_int64(size: Size) -> None:
+    """Makes a recorded graph refuse the sizes for which `size`, or a part of it, would wrap."""
+    terms = sizes.terms_of(size)
+    for atom in (
+        atom for atoms, _ in terms for atom in atoms if not isinstance(atom, sizes.Symbol)
+    ):
+        _require_int64(atom.left)
+        _require_int64(atom.right)
+    bound = sizes.from_terms((atoms, abs(scale)) for atoms, scale in terms)
+    if any(len(atoms) > 1 or abs(scale) > _LARGEST_SAFE_FACTOR for atoms, scale in terms):
+        guards.require(bound, "<=", _RANGES[dtypes.INT64][-1], f"{size} does not fit in int64")
 
 
 class GraphNumber(TracedNumber):
@@ -251,11 +281,53 @@ class GraphNumber(TracedNumber):
         raise TraceError("the value of a number that follows from a symbolic size is needed")
 
 
+class Deferred(TracedNumber):
+    """A Python object made from an array, as by `float(x[0])`: known once the kernels have run."""
+
+    __slots__ = ("kind", "value", "variable")
+
+    def __init__(self, kind: type, variable: str, value: Value | None) -> None:
+        self.kind, self.variable = kind, variable
+        self.value = value  # The same number in the graph, if it is there.
+
+    @property
+    def python_type(self) -> type:
+        return self.kind
+
+    def __fusion_number__(self, dtype: DType) -> Value:
+        return self.concrete() if self.value is None else casts.scalar_as(self.value, dtype)
+
+    def as_index(self) -> Any:
+        if self.kind is not int:
+            return self
+        return Tensor._of(self.__fusion_number__(dtypes.INT64), get_device(None))
+
+    def on_host(self) -> None:
+        return None
+
+    def concrete(self, *_: Any) -> NoReturn:
+        if self.kind is str:
+            raise NotCompiled("it reads text that it has formatted", "only print or return that")
+        raise TraceError(
+            f"this {self.kind.__name__} depends on an argument's elements, so it can only be "
+            "printed, stored or returned; compute with the array, and choose with np.where"
+        )
+
+    __len__ = __iter__ = __getitem__ = concrete
+
+
 _RANGES = {d: range(np.iinfo(d).min, np.iinfo(d).max + 1) for d in dtypes.INTEGERS}
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, Traced | int | float | np.number | np.bool_)
+
+
+def on_host(number: Traced) -> Replayed:
+    """`number.on_host()`; or, if the host cannot know it, the error that says why."""
+    held = number.on_host()
+    result: Replayed = number.concrete() if held is None else held
+    return result
 
 
 def replayed(program: host.HostProgram, variable: str, label: str, roots: frozenset[str]) -> Any:
@@ -293,6 +365,8 @@ def exponent(number: Any) -> Any:
 
 def apply(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     """Calls a pure function of numbers, some of them traced."""
+    if any(type(x) is Deferred for x in operands):
+        return _apply_later(function, operands, options)
     result = _apply_to_sizes(function, operands)
     if result is not None:
         return result
@@ -302,23 +376,45 @@ def apply(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     return _replay(program, function, operands, options)
 
 
+def _apply_later(function: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The type of the result is that which ones of the operands' types give."""
+
+    def one(x: Any) -> Any:
+        return x.python_type(1) if isinstance(x, TracedNumber) else getattr(x, "example", x)
+
+    trace, deferred = traced.observer.get(), [x for x in operands if type(x) is Deferred]
+    if trace is None or options or any(x.kind not in (int, float) for x in deferred):
+        deferred[0].concrete()
+    if getattr(function, "__name__", "") == "pow" and isinstance(operands[1], Traced):
+        deferred[0].concrete()  # The exponent's value decides the type.
+    with np.errstate(all="ignore"):
+        kind = type(function(*map(one, operands)))
+    if kind not in (int, float):
+        deferred[0].concrete()
+    result = trace.defer(kind, function, *operands)
+    # The host raises Python's errors, such as for a division by zero, before any result is seen.
+    name = _FLOAT_OPERATIONS.get(function)
+    is_weak = all(map(arguments.weak_type, operands))
+    if name and kind is float and is_weak and all(x.value is not None for x in deferred):
+        result.value = elementwise(name, *(arguments.cast(x, dtypes.FLOAT64) for x in operands))
+    return result
+
+
 def _replay(
     program: host.HostProgram, function: Any, operands: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     found: list[Replayed] = []
 
-    def spelt(value: Any) -> tuple[str, Any]:
-        if type(value) in (tuple, list):
-            parts = [spelt(item) for item in value]
-            text = "".join(f"{text}, " for text, _ in parts)
-            brackets = "({})" if type(value) is tuple else "[{}]"
-            return brackets.format(text), type(value)(example for _, example in parts)
-        if isinstance(value, Traced) and (number := value.on_host()) is not None:
-            found.extend([] if number.pinned else [number])
-            return number.variable, number.example
-        return program.constant(value), value
+    def leaf(value: Any) -> tuple[str, Any]:
+        if not isinstance(value, Traced):
+            return program.constant(value), value
+        number = on_host(value)
+        found.extend([] if number.pinned else [number])
+        return number.variable, number.example
 
-    text, examples = spelt(operands)
+    if any(callable(x) and not isinstance(x, type) for x in pytree.leaves((operands, options))):
+        return function(*concrete(operands), **concrete(options))  # A callback runs only now.
+    text, examples = host.spell(operands, leaf)
     options = concrete(options)
     try:
         with np.errstate(all="ignore"):

@@ -1,10 +1,10 @@
-"""Tells the user's code, which is traced, from libraries, which are only called."""
+"""The closed list: which code a trace follows, and which libraries it may call.
+
+Whatever is in neither group is opaque, and using it makes the function run as plain Python.
+"""
 
 from __future__ import annotations
 
-import dis
-import functools
-import inspect
 import os
 import sys
 import types
@@ -12,14 +12,28 @@ from typing import Any
 
 import numpy as np
 
-_ARRAY_PACKAGES = ("numpy", "scipy", "ml_dtypes", "fusion_mlir")
-# What these give follows from their arguments alone.
-_PURE_PACKAGES = frozenset((
-    *_ARRAY_PACKAGES, "_functools", "_operator", "abc", "attr", "attrs", "bisect", "builtins",
-    "cmath", "collections", "copy", "dataclasses", "enum", "fractions", "functools", "itertools",
-    "logging", "math", "numbers", "operator", "re", "string", "types", "typing", "warnings",
+NUMERIC_PACKAGES = ("numpy", "scipy", "ml_dtypes", "math", "cmath")
+# What these modules and their submodules give follows from the arguments alone.
+_PURE_MODULES = (
+    "_abc", "_bisect", "_collections", "_functools", "_heapq", "_operator", "abc", "attr", "bisect",
+    "builtins", "cmath", "collections", "contextlib", "copy", "dataclasses", "enum", "fractions",
+    "functools", "heapq", "itertools", "math", "ml_dtypes", "numbers", "numpy", "operator", "re",
+    "scipy.fft", "scipy.linalg", "scipy.ndimage", "scipy.signal", "scipy.spatial", "scipy.special",
+    "string", "textwrap", "types", "typing",
+    "fusion_mlir.api.grad", "fusion_mlir.api.jit", "fusion_mlir.api.random", "fusion_mlir.errors",
+    "fusion_mlir.api.operations", "fusion_mlir.ir", "fusion_mlir.ops", "fusion_mlir.tensor",
+)  # fmt: skip
+_STATEFUL_MODULES = ("numpy.ctypeslib", "numpy.matlib", "numpy.random", "numpy.testing")
+# The members of pure modules that read or change files, settings, the clock or addresses.
+_STATEFUL_NAMES = frozenset((
+    "__import__", "breakpoint", "chdir", "compile", "eval", "exec", "hash", "input", "memoryview",
+    "open", "redirect_stderr", "redirect_stdout",
+    "DataSource", "array2string", "array_repr", "array_str", "datetime64", "from_dlpack",
+    "fromfile", "fromregex", "genfromtxt", "get_printoptions", "getbufsize", "geterr", "geterrcall",
+    "info", "load", "loadtxt", "memmap", "open_memmap", "printoptions", "read_array", "save",
+    "savetxt", "savez", "savez_compressed", "set_printoptions", "setbufsize", "seterr",
+    "seterrcall", "show_config", "show_runtime", "sync", "write_array",
 ))  # fmt: skip
-_FILE_READERS = (np.load, np.loadtxt, np.fromfile, np.genfromtxt, np.fromregex, open, input)
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
@@ -30,64 +44,67 @@ def module_name(thing: Any) -> str:
         return thing.__name__
     if isinstance(thing, types.FunctionType):
         return str(thing.__globals__.get("__name__"))
-    if isinstance(thing, types.MethodType | types.BuiltinMethodType):
+    owner = getattr(thing, "__objclass__", None) if is_routine(thing) else None
+    if isinstance(thing, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
         owner = thing.__self__
-        return str(thing.__module__) if owner is None else module_name(owner)
-    if isinstance(thing, type) or inspect.isroutine(thing):
-        return str(getattr(thing, "__module__", "builtins"))
-    return str(type(thing).__module__)
+    if owner is not None:
+        return module_name(owner)
+    is_named = isinstance(thing, type) or is_routine(thing)
+    return str(getattr(thing if is_named else type(thing), "__module__", None))
+
+
+def is_routine(thing: Any) -> bool:
+    kind = type(thing)
+    return callable(thing) and (kind.__module__ == "builtins" or hasattr(kind, "__get__"))
 
 
 def package(thing: Any) -> str:
     return module_name(thing).partition(".")[0]
 
 
+def is_installed(file: str) -> bool:
+    return any(folder in file for folder in _INSTALLED) or file.startswith(_STANDARD_FOLDER)
+
+
+def is_standard(thing: Any) -> bool:
+    """Whether `thing` belongs to Python itself, to NumPy and its like, or to us."""
+    name = package(thing)
+    if name in (*NUMERIC_PACKAGES, "fusion_mlir", "attr", *sys.builtin_module_names):
+        return True
+    return name in sys.stdlib_module_names and is_installed(_file(thing))
+
+
+def is_users(thing: Any, own_package: str) -> bool:
+    """Whether `thing` is defined in the user's code, which may itself be installed."""
+    return not is_standard(thing) and (
+        package(thing) == own_package or not is_installed(_file(thing))
+    )
+
+
 def _file(thing: Any) -> str:
     return getattr(sys.modules.get(module_name(thing)), "__file__", None) or ""
 
 
-def is_third_party(thing: Any) -> bool:
-    return package(thing) not in _ARRAY_PACKAGES and any(p in _file(thing) for p in _INSTALLED)
-
-
-def is_library(thing: Any, own_package: str) -> bool:
-    """Whether `thing` is defined outside the user's code, which may itself be installed."""
-    name = package(thing)
-    if name in _ARRAY_PACKAGES or name in sys.builtin_module_names:
-        return True
-    if is_third_party(thing):
-        return name != own_package
-    return _file(thing).startswith(_STANDARD_FOLDER)
-
-
-def is_random(thing: Any) -> bool:
-    return module_name(thing).startswith("numpy.random") or package(thing) in ("random", "secrets")
-
-
 def is_pure(thing: Any) -> bool:
-    """Whether a library's callable, class or module holds and reads no state that may change."""
-    if isinstance(thing, types.MethodType | types.BuiltinMethodType) and thing.__self__ is not None:
-        return is_pure(thing.__self__)
-    if isinstance(thing, np.ufunc) or module_name(thing).startswith("numpy.lib._index_tricks"):
+    """Whether a library's function or class reads and changes nothing but its arguments."""
+    if isinstance(thing, np.ufunc):
+        return "O->O" not in thing.types[:1] and "OO->O" not in thing.types[:1]
+    if not is_standard(thing):
+        return False
+    module = f"{module_name(thing)}."
+    return (
+        module.startswith(tuple(f"{name}." for name in _PURE_MODULES))
+        and not module.startswith(_STATEFUL_MODULES)
+        and (module == "re." or getattr(thing, "__name__", None) not in _STATEFUL_NAMES)
+    )
+
+
+def is_followed(function: types.FunctionType) -> bool:
+    """Whether a trace runs a copy of the function. A closure may hold the user's state."""
+    if not is_standard(function):
         return True
-    stateless = types.ModuleType | types.FunctionType | types.BuiltinFunctionType | type
-    if not isinstance(thing, stateless | type(np.sum) | types.MethodDescriptorType):
-        return package(thing) in ("typing", "operator")
-    reads_files = any(thing is reader for reader in _FILE_READERS)
-    return package(thing) in _PURE_PACKAGES and not reads_files and not is_random(thing)
-
-
-def compares_identity(code: types.CodeType) -> bool:
-    """Whether the code uses `is`, other than to branch on None. No stand-in can intercept it."""
-    return uses(code, "IS_OP")
-
-
-@functools.lru_cache(1024)
-def uses(code: types.CodeType, instruction: str) -> bool:
-    nested = (item for item in code.co_consts if isinstance(item, types.CodeType))
-    return dis.opmap[instruction] in code.co_code[::2] or any(uses(c, instruction) for c in nested)
-
-
-def is_at(frame: types.FrameType, *instructions: str) -> bool:
-    """Whether the frame is running one of these, and not a C function that it called."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in instructions
+    holds_state = function.__closure__ and package(function) not in (
+        *NUMERIC_PACKAGES,
+        "fusion_mlir",
+    )
+    return bool(holds_state) and is_pure(function)

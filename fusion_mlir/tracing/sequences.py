@@ -9,13 +9,10 @@ from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.values import Value
 from fusion_mlir.tensor.tensor import Tensor, public_size
+from fusion_mlir.tracing.attempts import Restart
 
 _READING = "bool contains eq getitem hash iter len ne repr reversed"
 _ON_LISTS = "add array delitem format ge gt iadd imul le lt mul radd reduce_ex rmul setitem"
-
-
-class ItemsNeeded(BaseException):
-    """Restarts a trace with a real list. No user's `except` catches it."""
 
 
 class Indices:
@@ -67,7 +64,7 @@ class OpenList(Indices):
         return self.items_as_array.shape[0]
 
     def real(self) -> NoReturn:
-        raise ItemsNeeded
+        raise Restart(open_integers=False)
 
     def __fusion_indices__(self) -> Value:
         return self.items_as_array._value

@@ -18,7 +18,10 @@ from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.ir import build, guards
 from fusion_mlir.ir.graph import collect
 from fusion_mlir.runtime.devices import get_device
-from fusion_mlir.tensor import dispatch, stream
+from fusion_mlir.tensor import dispatch
+from fusion_mlir.tracing.attempts import TraceOptions
+from fusion_mlir.tracing.history import ShapeProfile
+from fusion_mlir.tracing.trace import Trace
 from tests.reference import evaluate
 
 _rng = np.random.default_rng(0)
@@ -84,7 +87,7 @@ def traced(data=DATA, sizes="static"):
     """
     examples = {f"n{size}": size for x in data.values() for size in x.shape}
     with (
-        stream.tracing(),
+        Trace(traced, TraceOptions(get_device(), frozen=True), ShapeProfile()).activated(),
         guards.assuming(examples if sizes == "examples" else None) as assumptions,
     ):
         inputs = {}

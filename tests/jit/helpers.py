@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import numpy as np
 
 import fusion_mlir as fm
+from fusion_mlir.tracing import running
 
 X = np.array([1.0, 2.0])
 
@@ -41,6 +43,13 @@ class Both:
             if isinstance(pair[0], np.ndarray | list | dict):
                 assert_same(*pair)
         return found
+
+
+@contextlib.contextmanager
+def tracing_exactly(count):
+    with mock.patch.object(running, "attempt", wraps=running.attempt) as attempt:
+        yield
+    assert attempt.call_count == count
 
 
 @contextlib.contextmanager

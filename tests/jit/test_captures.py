@@ -4,9 +4,6 @@ import collections
 import copy
 import dataclasses
 import functools
-import heapq
-import itertools
-import random
 import sys
 import types
 import typing
@@ -15,11 +12,11 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from tests.jit.helpers import Both, X, assert_same, compiling_at_most
+from tests.jit.helpers import Both, X, assert_same, compiling_at_most, tracing_exactly
 
 GAIN = 2.0
 MATRIX = np.arange(4.0).reshape(2, 2)
-TRACES = 0
+CALLS = 0
 settings = types.ModuleType("settings")
 
 
@@ -89,17 +86,15 @@ def test_an_array_edited_in_place_and_rebound(set_global):
 
 def test_defaults_partials_and_fresh_lambdas():
     table = {"gain": 2.0}
-    traces = []
 
     def scale(x, f, by=table, *, plus=1.0):
-        traces.append(None)
         return f(x, by["gain"] + plus)
 
     jitted = fm.jit(functools.partial(scale, plus=3.0))
-    for k in (1.0, 2.0, 3.0):
-        table["gain"] = k
-        assert_same(jitted(X, lambda x, g, k=k: x * (g * k)), X * ((k + 3) * k))
-    assert len(traces) == 1
+    with tracing_exactly(1):
+        for k in (1.0, 2.0, 3.0):
+            table["gain"] = k
+            assert_same(jitted(X, lambda x, g, k=k: x * (g * k)), X * ((k + 3) * k))
 
 
 class Layer:
@@ -182,55 +177,42 @@ def test_state_that_results_depend_on_advances():
         assert_same(vars(traced), vars(plain))
 
 
-def test_other_side_effects_happen_only_while_tracing(set_global, capsys):
-    set_global("TRACES", 0)
-    cell, box = 0, [0]
+def test_effects_happen_at_every_call_of_one_trace(set_global, capsys):
+    set_global("CALLS", 0)
+    cell, box, log = 0, [0], []
 
     @fm.jit
     def scale(x, k):
-        global TRACES
+        global CALLS
         nonlocal cell
-        TRACES, cell, box[0] = TRACES + 1, cell + 1, box[0] + 1
-        print("tracing", k)
-        return x * k
+        CALLS, cell, box[0] = CALLS + 1, cell + 1, box[0] + 1
+        log.append(f"call {cell}")
+        y = x * k
+        print(f"{len(log)}: {y[1]:.1f}", k)
+        return y
 
-    for k in (1.0, 2.0, 3.0):
-        scale(X, k)
-    assert (TRACES, cell, box, capsys.readouterr().out) == (1, 1, [1], "tracing 1.0\n")
-
-
-def test_containers_and_iterators_that_are_consumed():
-    stack, counter, seen = [1.0, 2.0, 3.0], iter([1.0, 10.0, 100.0]), []
-
-    def count(x):
-        seen.append(None)
-        return x * float(len(seen))
-
-    for function, factors in (
-        (lambda x: x * stack.pop(), (3, 2, 1)),
-        (lambda x: x * next(counter), (1, 10, 100)),
-        (count, (1, 2, 3)),
-    ):
-        jitted = fm.jit(function)
-        assert_same([jitted(X) for _ in factors], [X * factor for factor in factors])
+    with tracing_exactly(1):
+        for k in (1.0, 2.0, 3.0):
+            scale(X, k)
+    assert (CALLS, cell, box, log) == (3, 3, [3], ["call 1", "call 2", "call 3"])
+    assert capsys.readouterr().out == "1: 2.0 1.0\n2: 4.0 2.0\n3: 6.0 3.0\n"
 
 
-def test_random_draws_are_those_of_the_undecorated_function():
+def test_random_draws_follow_numpys_stream_in_one_trace():
     rng = None
 
     def draws(function):
         nonlocal rng
         rng = np.random.default_rng(0)
         np.random.seed(0)
-        random.seed(0)
         return [function(X) for _ in range(5)]
 
     for noisy in (
         lambda x: x + np.random.rand(2),
         lambda x: x + rng.normal(size=x.shape),
-        lambda x: x * random.random(),
+        lambda x: x * rng.random(),
     ):
-        with compiling_at_most(1):
+        with compiling_at_most(1), tracing_exactly(1):
             assert_same(draws(fm.jit(noisy)), draws(noisy))
     unseeded = fm.jit(lambda x: x + np.random.default_rng().random(2))
     assert (unseeded(X) != unseeded(X)).all()
@@ -245,36 +227,17 @@ def test_our_own_random_numbers_are_fresh_and_repeatable():
     assert_same(noisy(X), first)
 
 
-def test_the_environment_and_imports_inside(monkeypatch):
-    def scale(x):
-        import os
-
-        return x * float(os.environ["FUSION_TEST_GAIN"])
-
-    both = Both(scale)
-    for gain in ("2", "2"):
-        monkeypatch.setenv("FUSION_TEST_GAIN", gain)
-        both(X)
-    monkeypatch.setenv("FUSION_TEST_GAIN", "3")
-    both(X)
-
-
 def test_captured_tensors_follow_writes_and_rebinding():
-    weights, traces = {"w": fm.asarray(X)}, []
-
-    @fm.jit
-    def shift(x):
-        traces.append(None)
-        return x + weights["w"]
-
-    assert_same([shift(X), shift(X)], [2 * X, 2 * X])
-    assert len(traces) == 1
-    weights["w"] = fm.asarray(5 * X)
-    assert_same(shift(X), 6 * X)
-    for step in range(6):
-        weights["w"][...] = step * X
-        assert_same(shift(X), (step + 1) * X)
-    assert len(traces) == 3  # A tensor that keeps changing becomes an input.
+    weights = {"w": fm.asarray(X)}
+    shift = fm.jit(lambda x: x + weights["w"])
+    with tracing_exactly(1):
+        assert_same([shift(X), shift(X)], [2 * X, 2 * X])
+    with tracing_exactly(2):  # A tensor that keeps changing becomes an input.
+        weights["w"] = fm.asarray(5 * X)
+        assert_same(shift(X), 6 * X)
+        for step in range(6):
+            weights["w"][...] = step * X
+            assert_same(shift(X), (step + 1) * X)
 
 
 def test_identity_and_type_tests_see_the_real_things():
@@ -319,39 +282,6 @@ def test_copies_of_captured_objects(set_global):
         replaced()
 
 
-def test_an_unused_result_of_a_library_is_a_side_effect():
-    counter = itertools.count()
-    jitted = fm.jit(lambda x, k: (next(counter), x * k)[1])
-    for k in (1.0, 2.0, 3.0):
-        jitted(X, k)
-    assert next(counter) == 1
-
-
-def test_what_cannot_be_followed_is_refused():
-    order = [1, 2, 3]
-
-    def swallow(x):
-        try:
-            return x * float(x[0])
-        except TypeError:
-            return x
-
-    def count(x):
-        Layer.offset = 1.0
-        return x * first.offset
-
-    def match(x):
-        match x:
-            case np.ndarray():
-                return x
-
-    first = Layer(1.0)
-    for function in (swallow, count, match, lambda x: heapq.heappush(order, 0)):
-        with pytest.raises(fm.TraceError, match=r"test_captures\.py"):
-            fm.jit(function)(X)
-    assert (Layer.offset, order) == (0, [1, 2, 3])
-
-
 def test_contents_of_a_captured_array_join_the_key_when_needed():
     keep, matrix = np.array([True, False]), np.diag([2.0, 4.0])
     both = Both(lambda x: (x[keep], x * np.linalg.inv(matrix)[0, 0]))
@@ -378,9 +308,10 @@ def test_named_tuples_with_methods(set_global):
 
 
 def test_a_memoised_helper_is_called_once():
-    table, traces = functools.cache(lambda n: np.arange(float(n))), []
-    jitted = fm.jit(lambda x: traces.append(None) or x + table(len(x)))
-    assert_same(jitted(X), X + table(2))
-    table(2)[0] = 5
-    assert_same(jitted(X), X + table(2))
-    assert len(traces) == 1
+    table = functools.cache(lambda n: np.arange(float(n)))
+    jitted = fm.jit(lambda x: x + table(len(x)))
+    with tracing_exactly(1):
+        assert_same(jitted(X), X + table(2))
+        table(2)[0] = 5
+        assert_same(jitted(X), X + table(2))
+    assert table.cache_info().misses == 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from tests.jit.helpers import Both, X, assert_same, compiling_at_most
+from tests.jit.helpers import Both, X, assert_same, compiling_at_most, tracing_exactly
 
 
 def test_equal_numbers_of_different_types_are_told_apart():
@@ -16,17 +16,10 @@ def test_equal_numbers_of_different_types_are_told_apart():
 
 
 def test_a_thousand_floats_compile_once():
-    traces = []
-
-    @fm.jit
-    def update(w, g, rate, decay):
-        traces.append(None)
-        return w - (rate * decay) * g
-
-    with compiling_at_most(1):
+    update = fm.jit(lambda w, g, rate, decay: w - (rate * decay) * g)
+    with compiling_at_most(1), tracing_exactly(1):
         for step in range(1000):
             assert_same(update(X, X, step / 7, 0.9), X - (step / 7 * 0.9) * X)
-    assert len(traces) == 1
 
 
 @pytest.mark.parametrize(
@@ -38,33 +31,22 @@ def test_a_thousand_floats_compile_once():
         lambda k: divmod(k, 0.3)[1] + math.floor(k),
         lambda k: np.exp(-k) * np.float32(k),
         lambda k: np.clip(k, 2, 3) + np.sum([k, k]),
+        lambda k: np.float64(tuple(k * n for n in range(3))[2]),
         lambda k: k if isinstance(k, float) and type(k) is float else None,
     ],
 )
 def test_arithmetic_among_numbers_is_replayed(formula):
-    traces = []
-
-    def scale(x, k):
-        traces.append(None)
-        return x * formula(k)
-
-    jitted = fm.jit(scale)
-    for k in (1.5, 2.25, 7.75):
-        assert_same(jitted(X, k), X * formula(k))
-    assert len(traces) == 1
+    both = Both(lambda x, k: x * formula(k))
+    with tracing_exactly(1):
+        for k in (1.5, 2.25, 7.75):
+            both(X, k)
 
 
 def test_a_branch_guards_only_its_outcome():
-    traces = []
-
-    @fm.jit
-    def scale(x, k):
-        traces.append(None)
-        return x * (k if k > 0 else -2 * k)
-
-    for k in (1.0, 2.0, -1.0, -3.0, 5.0):
-        assert_same(scale(X, k), X * (k if k > 0 else -2 * k))
-    assert len(traces) == 2
+    both = Both(lambda x, k: x * (k if k > 0 else -2 * k))
+    with tracing_exactly(2):
+        for k in (1.0, 2.0, -1.0, -3.0, 5.0):
+            both(X, k)
 
 
 def test_a_needed_value_joins_the_key():

@@ -1,0 +1,53 @@
+"""The options of one attempt at a trace, and the two ways in which an attempt is abandoned.
+
+Neither is an Exception, and the trace learns of both even where a bare `except` catches them.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import attrs
+
+from fusion_mlir.errors import Recorded
+from fusion_mlir.runtime.devices import Device
+
+
+class Pinning(enum.IntEnum):
+    """Which small ndarrays become constants, guarded by their contents."""
+
+    NONE = 0
+    CAPTURED = 1
+    DRAWS = 2  # Random ones too, only to learn whether it is those that the function needs.
+
+
+@attrs.frozen
+class TraceOptions:
+    """The first attempt is the most general. One that fails gives way to a more specific one."""
+
+    device: Device
+    device_is_fixed: bool = True
+    frozen: bool = False  # Whether captured values are constants, as in `record`.
+    symbolic: bool = False  # Whether axes that have varied become symbolic.
+    open_integers: bool = False  # Whether integers and lists of them that have varied do too.
+    pinning: Pinning = Pinning.NONE
+    eager: frozenset[str] = frozenset()  # Which of "dict", "list" and "object" are read whole.
+    shares_floats: bool = False  # Whether one float object has one stand-in, for `is`.
+    real_scalar_types: bool = False  # Whether `np.float32` is itself, for `dtype.type is ...`.
+    inspected_text: frozenset[Any] = frozenset()  # Formatting sites that cannot be deferred.
+
+
+class Restart(Recorded):
+    """Starts the trace again with these options changed."""
+
+    def __init__(self, **changes: Any) -> None:
+        super().__init__()
+        self.changes = changes
+
+
+class NotCompiled(Recorded):
+    """The function is about to leave what a trace models, so it has to run as plain Python."""
+
+    def __init__(self, cause: str, advice: str = "do that outside, and pass the result in") -> None:
+        super().__init__(f"{cause}; {advice}" if advice else cause)

@@ -1,0 +1,111 @@
+"""The built-ins of traced code. Most are Python's own; these few would see through a stand-in."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.tensor.masked import Masked
+from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tracing import bytecode, containers, context, library, numbers, opaque
+from fusion_mlir.tracing.context import ABSENT, Origin, is_a
+from fusion_mlir.tracing.sequences import Indices
+
+# What has the attributes of its apparent type, whatever attributes the stand-in has.
+_VALUES = (Tensor, Masked, numbers.Traced, Indices)
+
+
+class Builtins(dict[str, Any]):
+    def __init__(self) -> None:
+        super().__init__(__import__=_import, __build_class__=_build_class)
+
+    def __missing__(self, name: str) -> Any:
+        trace = context.current()
+        held = trace.program.let(trace.program.constant(vars(builtins)), vars(builtins))
+        return containers.namespace(trace, Origin(vars(builtins), held, "builtins"), "")[name]
+
+
+def _import(name: str, scope: Any = None, *args: Any, **kwargs: Any) -> Any:
+    trace, mirrors = context.current(), context.mirrors_of(scope)
+    module = trace.outside(__import__, name, mirrors[0].real if mirrors else scope, *args, **kwargs)
+    # NumPy's C code, too, imports its helpers through the built-ins of the running frame.
+    is_statement = bytecode.running(sys._getframe(1)).opname == "IMPORT_NAME"
+    return trace.adopt(module, module.__name__) if is_statement else module
+
+
+def _build_class(*args: Any, **kwargs: Any) -> Any:
+    made = builtins.__build_class__(*args, **kwargs)
+    context.current().made_classes.append(made)
+    return made
+
+
+def _length(value: Any) -> Any:
+    if is_a(value, Indices):
+        return value.length()
+    if type(value) is containers.LAZY[list]:
+        return containers.list_mirror(value).length()
+    return value.shape[0] if type(value) is Tensor and value.ndim else len(value)
+
+
+def _extreme(builtin: Any, beats: Any, /, *args: Any, **options: Any) -> Any:
+    """`max` or `min`. Among scalars of one dtype, which of them wins need not be known."""
+    if options or not args:
+        return builtin(*args, **options)
+    items = list(args[0] if len(args) == 1 else args)
+    if numbers.Deferred in map(type, items) and len({*map(library.apparent_type, items)}) == 1:
+        return numbers.apply(builtin, *items) if len(items) > 1 else items[0]
+    tensors = [item for item in items if type(item) is Tensor and item._scalar]
+    scalars = [*tensors, *(item for item in items if is_a(item, np.generic | numbers.HostScalar))]
+    if not tensors or len(scalars) < len(items) or len({item.dtype for item in scalars}) > 1:
+        return builtin(items)
+    best, *rest = items
+    for item in rest:
+        best = np.where(beats(item, best), item, best)[()]
+    return best
+
+
+def _has_attribute(value: Any, name: str) -> bool:
+    if is_a(value, _VALUES):
+        return hasattr(library.apparent_type(value), name)
+    if type(value) is opaque.Opaque and hasattr(library.apparent_type(value), name):
+        return True
+    return hasattr(value, name)
+
+
+def _get_attribute(value: Any, name: str, default: Any = ABSENT) -> Any:
+    if name == "__class__":
+        return library.class_stand_in(library.apparent_type(value))
+    if default is ABSENT or is_a(value, _VALUES):
+        is_absent = default is not ABSENT and not _has_attribute(value, name)
+        return default if is_absent else getattr(value, name)
+    return getattr(value, name, default)
+
+
+def _is_callable(value: Any) -> bool:
+    origin = context.current().origins.get(id(value))
+    return callable(value if origin is None else origin.real)
+
+
+def _identity(value: Any) -> Any:
+    trace = context.current()
+    if (origin := trace.origins.get(id(value))) is None:
+        return id(value)
+    return trace.read(f"id({origin.variable})", id(origin.real), f"id({origin.label})")
+
+
+REPLACEMENTS: dict[Any, Any] = {
+    callable: _is_callable,
+    getattr: _get_attribute,
+    hasattr: _has_attribute,
+    id: _identity,
+    isinstance: library.is_instance,
+    issubclass: library.is_subclass,
+    len: _length,
+    max: functools.partial(_extreme, max, operator.gt),
+    min: functools.partial(_extreme, min, operator.lt),
+}

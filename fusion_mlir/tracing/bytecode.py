@@ -1,0 +1,194 @@
+"""What a trace reads from code objects: the habits that no stand-in can intercept."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from dis import Instruction
+
+import attrs
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+# These read or delete a global without calling the dict's hooks.
+_RAW_GLOBALS = ("LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
+# Called on the class, as in `dict.get(table, key)`, these bypass a lazy copy's hooks.
+_RAW_METHODS = {
+    "dict": {*vars(dict)} - {"fromkeys"},
+    "list": {*vars(list)},
+    "object": {"__getstate__", "__reduce__", "__reduce_ex__", "__delattr__"},
+}
+_FORMATTERS = ("__format__", "__repr__", "__str__", "__mod__", "_text", "method")
+_NO_OPERANDS = ("NOP", "KW_NAMES", "PRECALL", "EXTENDED_ARG")
+_PUSHES = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+# These leave a value that holds their operands unchanged.
+_JOINS = ("BUILD_STRING", "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
+
+
+@attrs.frozen
+class Habits:
+    """Those of a code object and the ones nested in it."""
+
+    attributes: frozenset[str] = frozenset()  # The names that it reads from objects.
+    globals: frozenset[str] = frozenset()
+    raw_globals: frozenset[str] = frozenset()
+    compares_identity: bool = False
+    handles_errors: bool = False
+    compares_equality: bool = False
+    bypassed: frozenset[str] = frozenset()  # The built-in classes whose hooks it avoids.
+
+    def __or__(self, other: Habits) -> Habits:
+        pairs = zip(*(attrs.astuple(x, recurse=False) for x in (self, other)), strict=True)
+        return Habits(*(mine | theirs for mine, theirs in pairs))
+
+
+@functools.lru_cache(1024)
+def instructions(code: types.CodeType) -> list[Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in _NO_OPERANDS]
+
+
+@functools.lru_cache(1024)
+def habits(code: types.CodeType) -> Habits:
+    listed = instructions(code)
+    pairs = list(itertools.pairwise(listed))
+    found = Habits(
+        frozenset(each.argval for each in listed if each.opname in _ATTRIBUTE_LOADS),
+        frozenset(each.argval for each in listed if each.opname == "LOAD_GLOBAL"),
+        frozenset(each.argval for each in listed if each.opname in _RAW_GLOBALS),
+        # `x is True` needs no help, nor does the check that Python 3.14 puts in `tuple(...)`.
+        any(now.opname == "IS_OP" and "CONST" not in before.opname for before, now in pairs)
+        or not {"deepcopy", "id", "is_", "is_not"}.isdisjoint(code.co_names),
+        any(each.opname == "PUSH_EXC_INFO" for each in listed),
+        any(now.argval in ("==", "!=") and "CONST" not in before.opname for before, now in pairs),
+        frozenset(
+            before.argval
+            for before, now in pairs
+            if before.opname == "LOAD_GLOBAL" and now.opname in _ATTRIBUTE_LOADS
+            if now.argval in _RAW_METHODS.get(before.argval, ())
+        )
+        | ({"object"} if "__getattribute__" in code.co_names else set()),
+    )
+    nested = (habits(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return functools.reduce(Habits.__or__, nested, found)
+
+
+def is_traced(frame: types.FrameType) -> bool:
+    """Whether the frame runs a copy of a function, whose globals are a lazy dict."""
+    return type(frame.f_globals) is not dict
+
+
+def is_ours(frame: types.FrameType) -> bool:
+    return not is_traced(frame) and _module(frame).startswith("fusion_mlir.")
+
+
+def _module(frame: types.FrameType) -> str:
+    return str(dict.get(frame.f_globals, "__name__"))
+
+
+def caller() -> types.FrameType:
+    """The innermost frame that is not ours."""
+    frame = sys._getframe(1)
+    while is_ours(frame) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def text_caller() -> types.FrameType | None:
+    """The frame that is formatting a stand-in, or None if that is for a message of our own."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name in _FORMATTERS and is_ours(frame) and frame.f_back is not None:
+        frame = frame.f_back
+    return None if is_ours(frame) else frame
+
+
+def asks_for_class() -> bool:
+    """Whether the `__class__` being read is for the user's code or the standard library."""
+    frame = sys._getframe(3)
+    while _module(frame) in ("abc", "functools") and frame.f_back is not None:
+        frame = frame.f_back
+    return not (is_ours(frame) or _module(frame).startswith(("numpy", "scipy")))
+
+
+def is_outermost(frame: types.FrameType) -> bool:
+    """Whether what the frame returns is the result of the trace."""
+    callers = (each for each, _ in traceback.walk_stack(frame.f_back))
+    return not any(map(is_traced, callers))
+
+
+def running(frame: types.FrameType) -> Instruction:
+    """The instruction that the frame is in. Python 3.11 may make a call from its PRECALL."""
+    listed: list[Instruction] = instructions(frame.f_code)
+    if dis.opname[frame.f_code.co_code[frame.f_lasti]] == "PRECALL":
+        return next(each for each in listed if each.offset > frame.f_lasti)
+    return [each for each in listed if each.offset <= frame.f_lasti][-1]
+
+
+def gives_text_unchanged(code: types.CodeType, at: Instruction, *, has_format: bool) -> bool:
+    """Whether the result of `at` is the very text that it got from `__format__` or `__str__`."""
+    if at.opname == "FORMAT_VALUE":
+        return has_format or not int(at.arg or 0) & 4  # That bit says that it is padded afterwards.
+    if at.opname.startswith("FORMAT_") or at.opname == "CONVERT_VALUE":
+        return True
+    if has_format or at.positions is None:
+        return has_format
+    start = at.positions.lineno, at.positions.col_offset
+    return at.opname == "CALL" and any(
+        each.argval in ("str", "repr") and (place.lineno, place.col_offset) == start
+        for each in instructions(code)
+        if each.opname == "LOAD_GLOBAL" and (place := each.positions) is not None
+    )
+
+
+def consumers(code: types.CodeType, source: Instruction) -> Iterator[Instruction]:
+    """The instructions that take the result of `source`, alone or joined to other values.
+
+    It follows local variables, and stops at any instruction that it does not understand.
+    """
+    listed = instructions(code)
+    pending, followed = [source], set()
+    while pending:
+        above = 0  # The number of values above it on the stack.
+        for each in listed[listed.index(pending.pop()) + 1 :]:
+            effect = _stack_effect(each)
+            moves = each.opcode in dis.hasjrel or each.opname in ("SWAP", "COPY")
+            if each.opname.startswith(_PUSHES) or (above and above + effect > 0 and not moves):
+                above += effect
+            elif _joins(each):
+                above = 0
+            elif each.opname.startswith("STORE_FAST") and not above and _is_plain_store(each):
+                name = each.argval if isinstance(each.argval, str) else each.argval[0]
+                loads = [] if name in followed else [x for x in listed if _loads(x, name)]
+                followed.add(name)
+                # An instruction may load two variables, of which only the second ends up on top.
+                yield from (x for x in loads if isinstance(x.argval, tuple) and x.argval[1] != name)
+                pending += loads
+                break
+            else:
+                yield each
+                break
+
+
+def _joins(each: Instruction) -> bool:
+    formats_plainly = each.opname in ("FORMAT_SIMPLE", "FORMAT_VALUE") and not each.arg
+    adds = each.opname == "BINARY_OP" and each.argrepr in ("+", "+=")
+    return each.opname in _JOINS or formats_plainly or adds
+
+
+def _is_plain_store(each: Instruction) -> bool:
+    return each.opname in ("STORE_FAST", "STORE_FAST_LOAD_FAST")
+
+
+def _loads(each: Instruction, name: str) -> bool:
+    names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+    return "LOAD_FAST" in each.opname and name in names
+
+
+def _stack_effect(each: Instruction) -> int:
+    effect = dis.stack_effect(each.opcode, each.arg, jump=False)
+    if each.opname == "CALL" and "PRECALL" in dis.opmap:
+        effect += dis.stack_effect(dis.opmap["PRECALL"], each.arg)
+    return effect

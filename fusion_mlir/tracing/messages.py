@@ -1,0 +1,124 @@
+"""`print`, logging and warnings, and the text that is formatted for them.
+
+Text made from a traced value is a marker while tracing, and is filled in at each call. That is
+sound only if nothing looks at its characters, which the bytecode has to show.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from fusion_mlir.tracing import bytecode, context, opaque
+from fusion_mlir.tracing.attempts import NotCompiled, Restart
+from fusion_mlir.tracing.context import Origin, Tracer
+
+_MARKER = re.compile("\U000f0000([0-9]+)\U000f0001")  # Characters for private use.
+_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
+_QUERIES = ("isEnabledFor", "getEffectiveLevel", "getChild")
+Site = tuple[types.CodeType, int]
+
+
+class DeferredText:
+    """The markers of one trace, and the calls that they are passed to."""
+
+    def __init__(self, inspected: frozenset[Site]) -> None:
+        self.inspected = inspected
+        self.variables: list[str] = []  # The host variable for each marker's text.
+        self._receivers: dict[Site, set[Site]] = {}
+        self._harmless: set[Site] = set()
+
+    def can_defer(self, frame: types.FrameType, *, has_format: bool) -> bool:
+        """Whether the text that `frame` is asking for goes only to calls, or is the result."""
+        code, source = frame.f_code, bytecode.running(frame)
+        if (code, source.offset) in self.inspected:
+            return False
+        if not bytecode.gives_text_unchanged(code, source, has_format=has_format):
+            return False
+        receivers = set()
+        for each in bytecode.consumers(code, source):
+            if each.opname in ("CALL", "CALL_KW"):
+                receivers.add((code, each.offset))
+            elif each.opname != "RETURN_VALUE" or not bytecode.is_outermost(frame):
+                return False
+        self._receivers[code, source.offset] = receivers
+        return True
+
+    def marker(self, variable: str) -> str:
+        self.variables.append(variable)
+        return f"\U000f0000{len(self.variables) - 1}\U000f0001"
+
+    def note_harmless_call(self) -> None:
+        """The call in progress keeps its arguments as they are."""
+        frame = bytecode.caller()
+        self._harmless.add((frame.f_code, bytecode.running(frame).offset))
+
+    def check(self) -> None:
+        """Starts again if a marker may have reached any other call."""
+        sites = {site for site, calls in self._receivers.items() if not calls <= self._harmless}
+        if sites:
+            raise Restart(inspected_text=self.inspected | sites)
+
+    def split(self, text: str) -> list[str]:
+        """Literal parts, with the variable of a marker between each two."""
+        parts = _MARKER.split(text) if self.variables else [text]
+        parts[1::2] = [self.variables[int(number)] for number in parts[1::2]]
+        return parts
+
+
+def _send(function: Any, args: Any, kwargs: Any) -> None: function(*args, **kwargs)  # fmt: skip
+
+
+def sender(frame: types.FrameType) -> Callable[..., None]:
+    """A function that makes a call from the frame's file and line, which log records name."""
+    code = _send.__code__.replace(
+        co_filename=frame.f_code.co_filename,
+        co_name=frame.f_code.co_name,
+        co_firstlineno=frame.f_lineno,
+    )
+    mirrors = context.mirrors_of(frame.f_globals)
+    return types.FunctionType(code, mirrors[0].real if mirrors else frame.f_globals)
+
+
+def _message(callee: str, /, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("exc_info") or kwargs.get("stack_info"):
+        raise NotCompiled("it logs a traceback", "log that outside the function")
+    context.current().message(callee, args, kwargs)
+
+
+def _query(function: Any, callee: str, label: str, /, *args: Any) -> Any:
+    return context.current().read(*opaque.read_call(function, args, {}, callee), label)
+
+
+class LoggerStandIn(opaque.Opaque):
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        real, variable, label = context.origin(self)
+        member, label = f"{variable}.{name}", f"{label}.{name}"
+        if name in ("level", "name", "disabled"):
+            return context.current().read(member, getattr(real, name), label)
+        if name in _QUERIES:
+            return functools.partial(_query, getattr(real, name), member, label)
+        if name in _LEVELS:
+            return functools.partial(_message, member)
+        return opaque.use(getattr, self, name)
+
+
+def stand_in(trace: Tracer, origin: Origin) -> Any:
+    """The stand-in for a logger or a function that sends messages, or None for anything else."""
+    real, variable, label = origin
+    if isinstance(real, logging.Logger | logging.LoggerAdapter):
+        trace.program.guard_type(variable, real, label)
+        return LoggerStandIn()
+    if real is logging.getLogger:
+        callee = trace.program.guard_same(variable, real, label)
+        return functools.partial(_query, real, callee, "a logger")
+    if any(real is each for each in (print, warnings.warn, *map(vars(logging).get, _LEVELS))):
+        return functools.partial(_message, trace.program.guard_same(variable, real, label))
+    return None

@@ -1,0 +1,164 @@
+"""Runs attempts at a trace until one settles the outcome, and points errors at the user's line."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import attrs
+
+from fusion_mlir import errors
+from fusion_mlir.errors import FusionError, TraceError
+from fusion_mlir.tensor.stream import EndlessTrace
+from fusion_mlir.tracing import bytecode, context, provenance
+from fusion_mlir.tracing.attempts import NotCompiled, Pinning, Restart, TraceOptions
+from fusion_mlir.tracing.history import ShapeProfile
+from fusion_mlir.tracing.trace import Trace
+
+Result = TypeVar("Result")
+
+# NumPy raises these in the same cases as we do, so a handler for one takes the right path.
+_FAITHFUL = (errors.ShapeError, errors.BoundsError, errors.AxisError, errors.RangeError)
+
+
+def attempt(
+    function: Callable[..., Any],
+    options: TraceOptions,
+    history: ShapeProfile,
+    run: Callable[[Trace], Result],
+) -> tuple[Trace, Result | BaseException]:
+    """The last trace, with what `run` gave for it, or else its NotCompiled or its error."""
+    while True:
+        trace = Trace(function, options, history.copy())
+        try:
+            with _reviewing(trace), trace.activated():
+                result = run(trace)
+            if options.pinning is Pinning.DRAWS:
+                raise NotCompiled("it needs the elements of a random array", "choose with np.where")
+            return trace, result
+        except (Exception, NotCompiled, Restart) as error:
+            if not (changes := _next_options(trace, error)):
+                return trace, _located(error, function)
+        options = attrs.evolve(options, **changes)
+        trace.close()
+
+
+def _next_options(trace: Trace, error: BaseException) -> dict[str, Any]:
+    """What a failed attempt suggests: to fix integers, then sizes, then the contents of arrays."""
+    arrays, options = trace.arrays, trace.options
+    if isinstance(error, Restart):
+        return error.changes
+    if isinstance(error, NotCompiled | EndlessTrace):
+        return {}
+    if arrays.has_open_integers:
+        return {"open_integers": False}
+    if arrays.sizes:
+        return {"symbolic": False}
+    if isinstance(error, TraceError) and arrays.could_pin > options.pinning:
+        return {"pinning": Pinning(options.pinning + 1)}
+    return {}
+
+
+@contextlib.contextmanager
+def _reviewing(trace: Trace) -> Iterator[None]:
+    """Raises again whatever the function caught, and would not have met without the trace."""
+    raised: list[BaseException] = []
+    token, escaped = errors.raised.set(raised), None
+    try:
+        yield
+    except (Exception, NotCompiled, Restart) as error:
+        # NumPy words a refusal as its own error when an element of a plain array is assigned.
+        is_masked = type(error) is ValueError and isinstance(error.__cause__, TraceError)
+        cause: Any = error.__cause__
+        escaped = cause.with_traceback(error.__traceback__) if is_masked else error
+    finally:
+        errors.raised.reset(token)
+    try:
+        trace.deferred_text.check()
+        for each in raised:
+            _review(trace, each, caught=each is not escaped)
+        if escaped is not None:
+            raise escaped
+    finally:
+        raised.clear()
+        each = escaped = cause = None  # type: ignore[assignment]
+
+
+def _review(trace: Trace, error: BaseException, *, caught: bool) -> None:
+    if isinstance(error, NotCompiled | Restart):
+        raise error
+    entry = error.__traceback__
+    if not caught or entry is None or bytecode.is_ours(entry.tb_frame):
+        return
+    # With symbolic sizes, the error has left no guard.
+    if isinstance(error, TraceError) or trace.arrays.sizes:
+        raise error
+    if not isinstance(error, _FAITHFUL):
+        cause = f"it catches an error that NumPy may not raise ({str(error).splitlines()[0]})"
+        raise NotCompiled(cause, "test for that case with `if`").with_traceback(entry)
+
+
+def _users_entries(error: BaseException) -> list[types.TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries += [entry] * bytecode.is_traced(entry.tb_frame)
+        entry = entry.tb_next
+    own = [
+        each for each in entries if not provenance.is_installed(each.tb_frame.f_code.co_filename)
+    ]
+    return own or entries
+
+
+def _located(error: BaseException, function: Callable[..., Any]) -> BaseException:
+    """The error, with the user's line in its message and only their frames in its traceback."""
+    entries, text = _users_entries(error), str(error) if _is_ours(error) else ""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if text and entries:
+        # The place that the error names may be inside a library.
+        file, line = entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno
+        error.args = error.args if f"{file}:" in text else (f"{text}\n  at {file}:{line}",)
+    elif text and code is not None and "\n  in " not in text:
+        error.args = (f"{text}\n  in the call of {code.co_filename}:{code.co_firstlineno}",)
+    if not text:
+        return error
+    shortened = None
+    for entry in reversed(entries):
+        shortened = types.TracebackType(shortened, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return error.with_traceback(shortened)
+
+
+def _is_ours(error: BaseException) -> bool:
+    return isinstance(error, FusionError | NotCompiled)
+
+
+def describe(error: BaseException) -> str:
+    """An error of the trace's, with the user's line."""
+    places = [
+        f"\n  at {e.tb_frame.f_code.co_filename}:{e.tb_lineno}" for e in _users_entries(error)
+    ]
+    place = "" if _is_ours(error) else "".join(places[-1:])
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def stack_level() -> int:
+    """For `warnings.warn` in our caller: the level of the first frame that is not ours."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return 1 + sum(1 for _ in itertools.takewhile(lambda pair: bytecode.is_ours(pair[0]), frames))
+
+
+def as_error(failure: BaseException, user: str) -> BaseException:
+    """What to raise where there is no plain function to fall back on."""
+    if isinstance(failure, NotCompiled):
+        refusal = TraceError(f"{user} has to trace the function, but {failure}")
+        return refusal.with_traceback(failure.__traceback__)
+    kind = context.real_class(type(failure))
+    if kind is type(failure):
+        return failure
+    error: BaseException = kind.__new__(kind, *failure.args)  # The trace raised a copy's instance.
+    return error.with_traceback(failure.__traceback__)

@@ -1,0 +1,376 @@
+"""The closed list: a call is compiled, or runs as plain Python after a warning, or is refused."""
+
+import itertools
+import textwrap
+
+import numpy as np
+import pytest
+
+import fusion_mlir as fm
+from fusion_mlir.api.jit import MOST_UNUSED_TRACES
+from tests.jit import generator
+from tests.jit.helpers import Both, X, assert_same, tracing_exactly
+from tests.jit.interpreter import interpreting
+from tests.jit.observing import compare
+
+PROGRAM = """
+import abc, argparse, bisect, collections, contextlib, copy, dataclasses, enum, functools, heapq
+import io, itertools, json, logging, math, numbers, operator, os, random, sys, time, types, typing
+G, N, LOG, D, W = 2.0, 0, [], dict(a=1.0, b=2.0), np.ones(4)
+RNG = np.random.default_rng(0)
+class Box:
+    def __init__(self, v=1.0): self.v = v
+BOX = Box()
+{setup}
+@jit
+def f(x, k):
+    global G, N
+{body}
+def run():
+    global G
+    for n, k in enumerate([1.0, 2.0, 2.0, -0.5]):
+        x = np.arange(1.0, 5.0) * (n + 1)
+        yield call(f, x, k), x
+        G, D["a"], BOX.v = G + 1, D["a"] + 1, BOX.v * 2
+        W[0] += 1
+        {between}
+"""
+
+
+def program(body, setup="", between="pass"):
+    return PROGRAM.format(setup=setup, body=textwrap.indent(body, "    "), between=between)
+
+
+# The body of `f`; then what it needs defined, and what changes between calls.
+COMPILED = {
+    "asking for types": (
+        "return (x.__class__ is np.ndarray, type(k).__name__, k.__class__.__name__,\n"
+        "  isinstance(x[0], np.floating), isinstance(x[0], float), isinstance(k, numbers.Real),\n"
+        "  isinstance(x, collections.abc.Iterable), np.isscalar(x[0]), np.iterable(x[0]),\n"
+        "  type(D) is dict, LOG.__class__ is list, type(BOX) is Box, callable(BOX), callable(f),\n"
+        "  hasattr(x, 'numpy'), hasattr(x, 'flags'), hasattr(x[0], '__len__'), type(x), type(k),\n"
+        "  getattr(k, 'shape', 7), isinstance(k, int | float), type(x[0]) == np.float64)",
+    ),
+    "the scalar type of a dtype": ("return x.dtype.type is np.float64, x.dtype == float",),
+    "class patterns": (
+        "def kind(v):\n  match v:\n    case np.ndarray(): return 'array'\n"
+        "    case np.floating(): return 'scalar'\n    case float(w): return w\n"
+        "    case Box(v=w): return w\n    case {'a': w}: return w\n    case []: return 'empty'\n"
+        "return [kind(v) for v in (x, x[0], k, BOX, D, LOG)]",
+    ),
+    "identities": (
+        "return (np.asarray(x) is x, x.astype(float, copy=False) is x, np.array(x) is x,\n"
+        "  x[:] is x, id(x) == id(np.atleast_1d(x)), k is DEFAULT, x.ravel() is x)",
+        "DEFAULT = 1.0",
+    ),
+    "views of arguments": (
+        "m = x.reshape(2, 2)\n"
+        "return (m.T, m[1], x[::-2], m[x.argmin()], x[None], x[...], x.view(np.int64), W[1:],\n"
+        "  np.broadcast_to(x, (2, 4)), m.diagonal(), x[4:],\n"
+        "  np.lib.stride_tricks.sliding_window_view(x, 2))",
+    ),
+    "views of results": ("y = x * k\nBOX.view = y[1:]\nreturn y, y[::2], y, y[0], np.zeros(())",),
+    "a new shape": ("y = x * k\ny.shape = (2, 2)\nreturn y",),
+    "Python numbers from arrays": (
+        "BOX.v += float(x[0]) * 2\nLOG.append(x[1].item())\n"
+        "return (round(x[0] * 1e20), int(x[2]) + 1, x.tolist(), x / float(x[0]),\n"
+        "  round(float(x[0]), 1), x[int(x.argmax())], x * round(x[0] / 3), x * (1 / -float(x[1])))",
+    ),
+    "an error in such a number": ("N += 1\nreturn 1 / float(x[0] - 2)",),
+    "text": (
+        "print('a ' + str(x[0]), repr(x), f'{x=}', '{:.2f}'.format(x[1]), '%d %s' % (x[2], k))\n"
+        "print([x[0], k], D, sep='|', file=sys.stdout)\nx[0] = 9\nprint(x)\n"
+        "return f'total={x.sum()}'",
+    ),
+    "text that is looked at": ("return len(f'{k}'), D.get(f'{k}'), getattr(BOX, f'v{k}', 0)",),
+    "logging": (
+        "logging.getLogger('program').warning('%s at %.1f', x * k, k)\nlog.log(30, f'{x[0]}')",
+    ),
+    "a dataclass": (
+        "s = dataclasses.replace(STATE, w=STATE.w * k)\n"
+        "return s, s == s, dataclasses.asdict(S(x)), S(x).more",
+        "@dataclasses.dataclass(frozen=True)\nclass S:\n  w: object\n"
+        "  more: list = dataclasses.field(default_factory=list)\nSTATE = S(3.0)",
+    ),
+    "an attrs class": (
+        "return attrs.evolve(STATE, w=x * STATE.w).w",
+        "import attrs\n@attrs.define\nclass S:\n  w: object\n  n: int = 3\nSTATE = S(3.0)",
+    ),
+    "abstract and generic bases": (
+        "return LAYER(x), isinstance(LAYER, Base), Layer.made",
+        "class Base(abc.ABC, typing.Generic[typing.TypeVar('T')]):\n  made = 0\n"
+        "  def __init_subclass__(cls): Base.made += 1\n"
+        "  @abc.abstractmethod\n  def gain(self): ...\n"
+        "  def __call__(self, x): return x * self.gain()\n"
+        "class Layer(Base):\n  @classmethod\n  def gain(cls): return G\nLAYER = Layer()",
+    ),
+    "a descriptor and a decorator class": (
+        "return C().gain * scale(x)",
+        "class Gain:\n  def __get__(self, obj, owner): return G\nclass C: gain = Gain()\n"
+        "class Counted:\n  def __init__(self, f): self.f, self.n = f, 0\n"
+        "  def __get__(self, obj, owner): return self\n"
+        "  def __call__(self, x): self.n += 1; return self.f(x) * self.n\nscale = Counted(abs)",
+    ),
+    "attributes that are items": (
+        "S.w = S.w * k\nreturn S['w'] * x",
+        "class A(dict):\n  def __init__(self, **k): super().__init__(**k); self.__dict__ = self\n"
+        "S = A(w=1.0)",
+    ),
+    "hooks that are bypassed": (
+        "list.append(LOG, dict.get(D, 'a'))\nreturn object.__getattribute__(BOX, 'v') * x",
+    ),
+    "class attributes": (
+        "type(BOX).count = getattr(Box, 'count', 0) + 1\n"
+        "return BOX.count, {n: v for n, v in vars(C).items() if n[0] != '_'}",
+        "class C: a = 1.0",
+        "C.a += 1",
+    ),
+    "a method that is replaced": (
+        "return x * bool(BOX) * LAYER.gain()",
+        "class A:\n  def gain(self): return 2\nclass B(A): pass\nLAYER = B()",
+        "B.gain = lambda self, n=n: n; Box.__bool__ = lambda self: n != 1",
+    ),
+    "a cached property": (
+        "C0.w = C0.w * k\nreturn C0.total * x",
+        "class C:\n  w = 2.0\n  @functools.cached_property\n  def total(self): return self.w + G\n"
+        "C0 = C()",
+    ),
+    "enums": (
+        "return x * E.A.gain() * P.B.value, E(1), [e.name for e in E], P['A'], I.A + 1",
+        "class E(enum.Enum):\n  A = 1\n  def gain(self): return G\n"
+        "P = enum.Enum('P', 'A B')\nclass I(enum.IntEnum):\n  A = 1\n  def f(self): ...",
+    ),
+    "subclasses of numbers and tuples": (
+        "return x * Q0 * Q0.unit, T(1, 2)._replace(a=k), T0.a * T0.gain",
+        "class Q(float): unit = 2.0\nclass T(collections.namedtuple('T', 'a b')): gain = 2.0\n"
+        "Q0, T0 = Q(3), T(1.0, 2)",
+        "Q0.unit = T.gain = G",
+    ),
+    "objects as keys and members": (
+        "for box in SET:\n  x = x + box.v\n"
+        "return x * KEYS[BOX], [key * 1 for key in TYPED], [*SET] == order",
+        "SET, KEYS, TYPED = {BOX, Box(3), Box(5)}, {BOX: 2.0}, {2: 0}\norder = [*SET]",
+        "TYPED.clear(); TYPED[2.0 if n % 2 else 2] = 0",
+    ),
+    "a class made inside": ("class C:\n  g = G\n  def f(self): return self.g\nreturn x * C().f()",),
+    "context managers and decorators": (
+        "with scaled(k), contextlib.suppress(KeyError), np.errstate(all='ignore'):\n"
+        "  x = quiet(x) * BOX.v\n  D['missing']\nreturn x",
+        "@contextlib.contextmanager\ndef scaled(k):\n  BOX.v *= k\n  yield\n  BOX.v += 1\n"
+        "@np.errstate(divide='ignore')\ndef quiet(x): return x * G",
+    ),
+    "single dispatch": (
+        "return x * gain(x) * gain(k)",
+        "gain = functools.singledispatch(lambda v: 2.0)\ngain.register(np.ndarray, lambda v: G)",
+    ),
+    "a cache that is cleared": (
+        "return x * gain()",
+        "gain = functools.cache(lambda: G)",
+        "n % 2 and gain.cache_clear()",
+    ),
+    "a cache after an effect": (
+        "N += 1\nreturn x * ramp(len(x))",
+        "ramp = functools.cache(lambda n: np.arange(n))",
+    ),
+    "the standard library on captured containers": (
+        "heapq.heappush(HEAP, k)\nbisect.insort(LOG, k)\n"
+        "return (functools.reduce(operator.add, HEAP), list(itertools.chain(LOG, D)),\n"
+        "  copy.deepcopy(D), dict(D), ','.join(D), (lambda a, b: a)(**D), D | {'c': 1})",
+        "HEAP = [0.0, 4.0]",
+    ),
+    "bound methods and imports": (
+        "import math as m\nfrom numpy.linalg import norm\nadd(m.floor(k))\n"
+        "return get('a') * x, norm(x[:1]), ARGS.rate",
+        "add, get, ARGS = LOG.append, D.get, argparse.Namespace(rate=0.5)",
+    ),
+    "names that come and go": (
+        "try:\n  return x * LATER * abs(k)\nexcept NameError:\n  return x",
+        "",
+        "globals().update(LATER=2.0) if n == 0 else globals().update(abs=lambda v: 7)",
+    ),
+    "a schedule read by a counter": (
+        "N += 1\nreturn x * RATES[N]",
+        "RATES = [1.0, 0.5, 0.25, 0.125]",
+    ),
+    "draws": (
+        "np.random.seed(N)\nN += 1\nlocal = np.random.default_rng(N)\n"
+        "m = x.reshape(2, 2)\nRNG.shuffle(m)\nnp.random.shuffle(m)\n"
+        "return (x + RNG.normal(W, abs(k)), local.integers(9), RNG.choice(W, 2),\n"
+        "  RNG.choice(['a', 'b']),\n"
+        "  np.random.default_rng(0).random(2).tolist(), x[RNG.integers(4)], np.random.sample())",
+    ),
+    "attributes of the jitted function": (
+        "f.calls = getattr(f, 'calls', 0) + 1\nbox.f = f\nreturn f.calls, f.__name__",
+        "box = Box()",
+        "assert box.f is f and f.calls == n + 1",
+    ),
+    "a format that is captured": ("print(FORMAT % x[0])", "FORMAT = '%.2f'"),
+    "a subclass compared with a dict": ("return collections.defaultdict(int, a=2.0, b=2.0) == D",),
+    "special names on an instance": (
+        "return getattr(BOX, '__version__', 0), Box.__count__",
+        "Box.__count__ = 0",
+        "BOX.__version__ = Box.__count__ = n",
+    ),
+    "an unused index": ("N += 1\nW[(x * k).astype(int) // 4]\nreturn x",),
+    "a row of a structured array": (
+        "return x * ROW['s']",
+        "ROWS = np.array([(2.0, 1)], dtype=[('s', 'f8'), ('n', 'i4')]); ROW = ROWS[0]",
+        "ROWS['s'] += 1",
+    ),
+    "a library's object that is only passed on": (
+        "BOX.file = OUT\nreturn OUT, OUT is None, isinstance(OUT, io.StringIO)",
+        "OUT = io.StringIO()",
+    ),
+}
+
+PLAIN = {
+    "an iterator": ("N += 1\nreturn x * next(TICKS)", "TICKS = itertools.count()"),
+    "the environment": ("return x * len(os.environ.get('NO_SUCH_NAME', 'ab'))",),
+    "the clock": ("x += 1\nreturn x * (time.time() > 0)",),
+    "Python's random": ("print(k)\nreturn x * R.random()", "R = random.Random(0)"),
+    "a file": ("with open(os.devnull) as file:\n  return x * len(file.read())",),
+    "an escape that is caught": (
+        "try:\n  return json.dumps(D)\nexcept BaseException:\n  return 'failed'",
+    ),
+    "floating-point errors": ("with np.errstate(divide='raise'):\n  return 1 / (x - 2)",),
+    "a dtype that we lack": (
+        "try:\n  return x.astype(np.longdouble).astype(float)\nexcept TypeError:\n  return -x",
+    ),
+    "text of an array that is read": ("return f'{x[0]:.1f}'.split('.')",),
+    "a closure as the result": ("BOX.f = lambda: 1\nN += 1",),
+    "a finaliser": ("C()", "class C:\n  def __del__(self): LOG.append(1)"),
+    "a generator function": ("return (v for v in LOG)",),
+    "a draw that needs a computed array": ("return RNG.normal(x * 2)",),
+    "a draw whose elements are needed": ("return x[RNG.random(4) < 0.5]",),
+    "a byte order that shows": ("return BIG.view(np.uint32)", "BIG = np.array([1, 2], '>u4')"),
+    "elements that overlap": (
+        "WINDOWS[0, 1] += 5",
+        "WINDOWS = np.lib.stride_tricks.sliding_window_view(W, 2, writeable=True)",
+    ),
+}
+
+
+@pytest.fixture
+def interpreted():
+    with interpreting():
+        yield
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled(name, interpreted):
+    assert compare(program(*COMPILED[name])) == []
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_plain_after_one_warning_that_names_the_line(name, interpreted):
+    [message] = compare(program(*PLAIN[name]))
+    assert "program.py:" in message
+
+
+def test_generated_programs(interpreted):
+    assert sum(map(generator.check, range(150))) > 130
+
+
+@pytest.mark.parametrize("seed", range(150, 153))
+def test_generated_programs_on_the_compiler(seed):
+    generator.check(seed)
+
+
+def test_a_warning_that_is_an_error_leaves_the_state_alone():
+    ticks, log = itertools.count(), []
+    jitted = fm.jit(lambda x: (log.append(1), x * next(ticks)))
+    for _ in range(2):
+        with pytest.raises(fm.NotCompiledWarning, match=r"(?s)ticks.*test_outcomes"):
+            jitted(X)
+    assert (log, next(ticks)) == ([], 0)
+
+
+def test_only_the_calls_that_escape_run_plain(interpreted):
+    ticks = itertools.count()
+    jitted = fm.jit(lambda x, step: x * next(ticks) if step % 2 else x * 2)
+    with pytest.warns(fm.NotCompiledWarning), tracing_exactly(2):
+        assert [jitted(X, step)[0] for step in range(6)] == [2, 0, 2, 1, 2, 2]
+
+
+def test_a_function_that_is_never_reused_stops_tracing():
+    jitted = fm.jit(lambda label: label)
+    with pytest.warns(fm.NotCompiledWarning, match="label"), tracing_exactly(MOST_UNUSED_TRACES):
+        assert all(jitted(str(n)) == str(n) for n in range(2 * MOST_UNUSED_TRACES))
+
+
+def test_the_callers_errstate_is_honoured(interpreted):
+    inverse = fm.jit(lambda x: 1 / x)
+    assert inverse(X - 1)[0] == np.inf
+    warns, raises = pytest.warns(fm.NotCompiledWarning), pytest.raises(FloatingPointError)
+    with np.errstate(divide="raise"), warns, raises:
+        inverse(X - 1)
+    assert inverse(X - 1)[0] == np.inf
+
+
+def test_an_unused_index_is_checked_by_the_kernels():
+    jitted = fm.jit(lambda x, i: (x[i], x * 2.0)[1])
+    for wrap in (np.asarray, fm.asarray):
+        assert_same(np.asarray(jitted(wrap(X), np.array([1]))), 2 * X)
+        with pytest.raises(IndexError, match="test_outcomes"):
+            jitted(wrap(X), np.array([2]))
+
+
+def test_sizes_do_not_wrap(interpreted):
+    def function(x):
+        n = len(x)
+        return x[0] / (n * (n - 1) * (n - 2) * (n - 3) // 24), n**5
+
+    both = Both(function)
+    for n in (10, 20, 100_000):
+        both(np.ones(n))
+    graph = fm.record(
+        lambda x: x / (len(x) * len(x) * len(x) * len(x)), fm.TensorSpec(("n",), float)
+    )
+    assert [guard.holds({"n": 100_000}) for guard in graph.guards] == [False]
+
+
+@pytest.mark.parametrize(
+    ("module", "make"),
+    [
+        ("pandas", lambda pandas, x: pandas.Series(x)),
+        ("pandas", lambda pandas, x: pandas.DataFrame({"a": x})),
+        ("xarray", lambda xarray, x: xarray.DataArray(x)),
+        ("torch", lambda torch, x: torch.tensor(x)),
+        ("jax.numpy", lambda jnp, x: jnp.asarray(x)),
+        ("array", lambda array, x: memoryview(array.array("d", x))),
+    ],
+)
+def test_array_likes_are_read_at_every_call(module, make, interpreted):
+    library = pytest.importorskip(module)
+    jitted = fm.jit(lambda data: np.asarray(data) * np.array([data, data])[0])
+    with tracing_exactly(1):
+        for data in (make(library, X), make(library, 5 * X)):
+            assert_same(jitted(data), np.asarray(data) ** 2)
+
+
+def test_a_pytorch_module_runs_plain():
+    torch = pytest.importorskip("torch")
+    module, x = torch.nn.Linear(2, 2), torch.ones(2)
+    with pytest.warns(fm.NotCompiledWarning, match="Linear"):
+        assert torch.equal(fm.jit(module)(x), module(x))
+
+
+def test_a_gradient_has_no_plain_form():
+    ticks = itertools.count()
+    with pytest.raises(fm.TraceError, match=r"(?s)grad.*ticks.*test_outcomes"):
+        fm.grad(lambda x: x.sum() * next(ticks))(X)
+
+
+def test_a_recording_changes_nothing_and_may_read_anything(capsys, monkeypatch):
+    import os
+
+    monkeypatch.setenv("FUSION_TEST_COUNT", "3")
+    log = []
+
+    def function(x):
+        log.append(1)
+        print(f"{x.sum():.1f}")
+        return x[: int(os.environ["FUSION_TEST_COUNT"])]
+
+    assert fm.record(function, np.ones(5)).outputs["out0"].shape == (3,)
+    assert (log, capsys.readouterr().out) == ([], "")
