@@ -1,0 +1,1 @@
+"""Families of work whose shapes and dtypes are drawn from a seed, timed beside their peers."""

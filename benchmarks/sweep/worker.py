@@ -1,0 +1,119 @@
+"""A process of the sweep. It compiles and checks some cases, and later times them."""
+
+import dataclasses
+import functools
+import statistics
+import time
+
+import torch
+
+from benchmarks import timing
+from benchmarks.sweep import cases, compute_bound, entrants, memory_bound, networks
+from benchmarks.sweep.entrants import OURS, parts
+
+FAMILIES = memory_bound.FAMILIES | compute_bound.FAMILIES | networks.FAMILIES
+
+_GPU_ROUNDS, _GPU_SECONDS_PER_ROUND = 3, 0.008
+
+_prepared = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    device: str
+    seed: int
+    draws: int
+    peers: tuple[str, ...]
+
+    def cases(self):
+        return cases.drawn(FAMILIES, self.seed, self.device, self.draws)
+
+
+def _inputs(case, device):
+    generator = torch.Generator(device).manual_seed(0)
+    return [entrants.random_tensor(array, generator) for array in case.arrays]
+
+
+def _widened(x):
+    if not x.is_floating_point():
+        return x
+    return x.float() if x.element_size() < 4 else x.double()
+
+
+def _check(results, expected, tolerance):
+    for got, wanted in zip(results, expected, strict=True):
+        if got.shape != wanted.shape:
+            raise AssertionError(f"gave shape {got.shape}, not {wanted.shape}")
+        error = (got.double() - wanted.double()).abs().max()
+        if not error <= tolerance * wanted.abs().max():
+            raise AssertionError(f"is off by {error:.3g}")
+
+
+@functools.cache
+def _configure():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    # The cases share the code of their formulas, which must not count as recompiling.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+
+
+def prepare(sweep, number):
+    """Keeps each entrant whose result is right. Gives the reason for each that is left out."""
+    _configure()
+    case, device = sweep.cases()[number], sweep.device
+    tensors = _inputs(case, device)
+    expected = parts(entrants.torch_function(case, device, _widened)(*map(_widened, tensors)))
+    peers = {n: entrants.PEERS[n] for n in entrants.peers_for(case, device) if n in sweep.peers}
+    _prepared[number], failures = {}, {}
+    for name, make in ({OURS: entrants.ours} | peers).items():
+        try:
+            entrant = make(case, device, tensors)
+            results = parts(entrant.function(*map(entrant.from_torch, tensors)))
+            _check([*map(entrant.to_torch, results)], expected, case.tolerance)
+            _prepared[number][name] = entrant
+        except Exception as error:
+            failures[name] = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+    del tensors, expected
+    torch.cuda.empty_cache()  # The other workers allocate from the same memory.
+    return failures
+
+
+def _seconds(call, wait, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = call()
+    wait(result)
+    return (time.perf_counter() - start) / calls
+
+
+def _race_on_gpu(calls):
+    """The median of rounds in which all take turns. A round is many calls and one wait."""
+    timers = {}
+    for name, (call, wait) in calls.items():
+        _seconds(call, wait, 2)
+        count = max(2, int(_GPU_SECONDS_PER_ROUND / _seconds(call, wait, 2)))
+        timers[name] = functools.partial(_seconds, call, wait, count)
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_GPU_ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in timers}
+
+
+def calls_of(sweep, number):
+    """For each entrant of a prepared case, a call without arguments and a way to wait for it."""
+    tensors = _inputs(sweep.cases()[number], sweep.device)
+    return {
+        name: (functools.partial(each.function, *map(each.from_torch, tensors)), each.wait)
+        for name, each in _prepared[number].items()
+    }
+
+
+def measure(sweep, number):
+    """Seconds per call for each entrant of a prepared case."""
+    calls = calls_of(sweep, number)
+    del _prepared[number]
+    if sweep.device != "cpu":
+        return _race_on_gpu(calls)
+    return timing.race({n: functools.partial(_seconds, *pair, 1) for n, pair in calls.items()})
