@@ -141,17 +141,18 @@ class _Lowering:
         kernels, reused = in_place.without_copy(kernels, spent)
         existing, steps = {*operands, *reused}, []
         schedules = cpu_schedules if target.kind == "cpu" else gpu_schedules
+        defined: dict[int, launches.Dispatch] = {}  # A schedule may repeat a launch.
         for number, launch in enumerate(schedules.launches(schedule, kernels, results, target)):
-            name = f"{callee}_{len(self._routines)}_{number}"
-            executable = launches.define(
-                self.module,
-                name,
-                launch,
-                target,
-                existing=existing,
-                offset=offset,
-                symbols=function.symbols,
-            )
+            if id(launch) not in defined:
+                defined[id(launch)] = launches.define(
+                    self.module,
+                    f"{callee}_{len(self._routines)}_{number}",
+                    launch,
+                    target,
+                    existing=existing,
+                    offset=offset,
+                    symbols=function.symbols,
+                )
             existing.update(launch.writes)
-            steps.append(executable.dispatch)
+            steps.append(defined[id(launch)].dispatch)
         return _Routine(operands, results, steps, reused)

@@ -16,8 +16,6 @@ from fusion_mlir.targets import Target
 # Some drivers abort a thread's loops after 65,535 iterations in total. No schedule runs more than
 # this many in one pass over its data.
 MAX_LOOP_TRIPS = 4096
-# A row of up to this many keys is sorted in shared memory.
-MAX_SORT_LENGTH = 1024
 # The 16-bit elements in one `cp.async` copy into a tensor-core tile.
 CHUNK = 8
 
@@ -42,7 +40,7 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
         fits = is_short(length) or store.kind == "assign" or has_atomic(store, target)
         return "scatter" if fits else choice.PORTABLE
     if any(isinstance(term, Sorted) for term in kernel.terms):
-        return "sort" if isinstance(length, int) and length <= MAX_SORT_LENGTH else choice.PORTABLE
+        return "sort"
     for term in kernel.terms:
         if isinstance(term, Scan):
             return "scan" if is_reassociable(term) or is_short(length) else choice.PORTABLE

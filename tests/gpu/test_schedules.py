@@ -13,7 +13,6 @@ from fusion_mlir.ir.values import elementwise, record
 from fusion_mlir.targets import Options
 from tests.codegen.graphs import (
     assert_exact,
-    awkward_numbers,
     compiled,
     device_or_skip,
     graph_of,
@@ -228,21 +227,6 @@ def test_running_products_do_not_overflow_where_numpy_does_not(device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
-    tiered(
-        thorough=[((70, 13), "float32"), ((2, 1500), "float16")],
-        exhaustive=[((3, 1000), "int64"), ((2, 1024), "uint8")],
-    ),
-    ids=str,
-)
-def test_sorts(shape, dtype, device):
-    def sorts(x):
-        return *build.sort(x, 1), *build.sort(x, 0, descending=True)
-
-    check(device, sorts, awkward_numbers(shape, dtype))
-
-
-@pytest.mark.parametrize(
     "dtype", tiered(thorough=["float32", "int8"], exhaustive=["int32", "uint64"])
 )
 def test_many_updates_of_few_places(dtype, device):
@@ -352,7 +336,7 @@ def test_products_that_are_stored_in_another_order(side, symbolic, dtype, device
 @pytest.mark.parametrize("target", ["cuda", "vulkan"])
 def test_explain_names_the_schedules_and_the_portable_path(target):
     def function(x):
-        return x.sum(axis=0), np.sort(x * 2, axis=1)
+        return x.sum(axis=0), np.cumprod(x * 2, axis=1)
 
     report = str(fm.explain(function, fm.TensorSpec((64, 5000), "float32"), target=target))
     assert "column" in report

@@ -10,7 +10,7 @@ from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.reductions import reduction_launches
 from fusion_mlir.codegen.gpu.scans import scan_launches
 from fusion_mlir.codegen.gpu.scatters import scatter_launches
-from fusion_mlir.codegen.gpu.sorts import sort_launch
+from fusion_mlir.codegen.gpu.sorts import sort_launches
 from fusion_mlir.codegen.gpu.tensor_attention import tensor_attention_launches
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.errors import DeviceError
@@ -65,7 +65,7 @@ def _launches(kernel: Kernel, target: Target) -> list[Launch]:
         case "scan":
             return scan_launches(kernel, target)
         case "sort":
-            return [sort_launch(kernel, target)]
+            return sort_launches(kernel, target)
     if (contraction := gpu_choice.as_tiled_contraction(kernel, target)) is not None:
         return _contraction_launches(kernel, contraction, target)
     return (
