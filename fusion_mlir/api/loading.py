@@ -112,8 +112,7 @@ def decode_graph(data: bytes, path: str, options: LoadOptions, burn: Mapping[str
         return apply_options(_from_mlir(text, path), options, ignore_unknown_constants=True)
     if not text.strip() and not data.strip(b"\xef\xbb\xbf\xff\xfe \t\r\n"):
         raise FormatError(f"{path}: the file is empty")
-    if text.startswith("version https://git-lfs"):
-        raise FormatError(f"{path}: this only points to a file in Git LFS; run `git lfs pull`")
+    documents.refuse_lfs_pointer(data, path)
     raise FormatError(
         f"{path}: not a saved graph, an ONNX model, fusion MLIR text or a Burn recording"
     )

@@ -75,6 +75,8 @@ def _is_file(text: str) -> bool:
 
 def _named_array(name: str, text: str) -> Any:
     """The number or list that `text` spells, or the array for `name` in the file at `text`."""
+    if not text:
+        raise ArgumentError(f"{name}= needs a file or a number")
     if not _is_file(text):
         for parse in (ast.literal_eval, float):
             with contextlib.suppress(ValueError, SyntaxError, TypeError):

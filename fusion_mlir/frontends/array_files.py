@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from fusion_mlir.errors import FormatError
 from fusion_mlir.files import PathLike, reading
+from fusion_mlir.frontends import documents
 from fusion_mlir.ir import dtypes
 
 
@@ -51,7 +52,8 @@ def open_arrays(path: PathLike) -> dict[str, StoredArray] | None:
     shown = os.fspath(path)
     with reading(path), _seekable(shown) as regular:
         with open(regular, "rb") as file:
-            head = file.read(9)
+            head = file.read(64)
+        documents.refuse_lfs_pointer(head, shown)
         with _decoding(shown, "its arrays"):
             if head.startswith(np.lib.format.MAGIC_PREFIX):
                 array = np.load(regular)
@@ -61,7 +63,7 @@ def open_arrays(path: PathLike) -> dict[str, StoredArray] | None:
                 members = archive.zip.namelist()
                 names = [name.removesuffix(".npy") for name in members if name.endswith(".npy")]
                 load = archive.__getitem__
-            elif head[4:] == b"\0\0\0\0{":  # The upper half of the header's length, and the header.
+            elif head[4:9] == b"\0\0\0\0{":  # The top of the header's length, and its start.
                 import safetensors
 
                 tensors = safetensors.safe_open(regular, "numpy")

@@ -28,6 +28,11 @@ def check_size(size: int, path: str) -> None:
         raise FormatError(f"{path}: {size} bytes is above the limit of {MAX_BYTES >> 30} GiB")
 
 
+def refuse_lfs_pointer(data: bytes, path: str) -> None:
+    if data.startswith(b"version https://git-lfs"):
+        raise FormatError(f"{path}: this only points to a file in Git LFS; run `git lfs pull`")
+
+
 def is_document(data: bytes) -> bool:
     """Whether `data` starts as a JSON or MessagePack map or array does."""
     head = data[:4096]

@@ -68,6 +68,12 @@ def test_a_weight_that_cannot_be_read_is_named(source, tmp_path):
         fm.load_graph(source, constants=tmp_path / "weights.npz")
 
 
+def test_a_pointer_to_weights_in_git_lfs_is_recognised(source, tmp_path):
+    (tmp_path / "weights").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    with pytest.raises(fm.FormatError, match="git lfs pull"):
+        fm.load_graph(source, constants=tmp_path / "weights")
+
+
 def test_weights_from_a_pipe(source, tmp_path):
     data = write_safetensors(tmp_path / "weights", "t1").read_bytes()
     os.mkfifo(pipe := tmp_path / "pipe")
