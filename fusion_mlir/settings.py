@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import os
 import sys
@@ -38,14 +38,14 @@ def threads() -> int:
     return min(int(text) if text else _usable_cores(), _MAX_WORKERS)
 
 
+@functools.cache
 def _usable_cores() -> int:
+    import proclimits
+
     allowed = getattr(os, "sched_getaffinity", None)
     cores = len(allowed(0)) if allowed else os.cpu_count() or 1
     # A container may see every core of its host and be granted the time of a few.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return min(cores, math.ceil(proclimits.get_cpu_limit() or cores))
 
 
 def log(topic: str, message: str) -> None:
