@@ -643,6 +643,18 @@ irdl.dialect @fusion {
     irdl.results(result: %0)
   }
 
+  // `update_slice`, only where `mask` holds. It is a kernel of its own, which writes into the memory of `x` and touches no other element.
+  irdl.operation @store {
+    %0 = irdl.base "!builtin.tensor"
+    %1 = irdl.base "!builtin.tensor"
+    %2 = irdl.base "!builtin.tensor"
+    %3 = irdl.base "#builtin.array"
+    %4 = irdl.base "#builtin.array"
+    irdl.operands(x: %0, update: %1, mask: %2)
+    irdl.attributes {"starts" = %3, "steps" = %4}
+    irdl.results(result: %0)
+  }
+
   // Combines along `axes`, which stay with size 1. NaN propagates. `argmax` and `argmin` give the int64 row-major position within `axes` of the first NaN, else of the first tie.
   irdl.operation @reduce {
     %0 = irdl.base "!builtin.tensor"

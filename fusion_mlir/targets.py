@@ -34,6 +34,8 @@ class Options:
     target: Target
     fuse: bool = True
     portable: bool = False
+    # Whether a failed check prevents the writes to inputs. Lazy Tensors carry the error instead.
+    guard_writes: bool = True
 
 
 # The x86 variants are the psABI's levels v2, v3 and v4. NumPy itself needs the first.

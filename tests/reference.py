@@ -15,6 +15,7 @@ from fusion_mlir.errors import CHECK_ERRORS, BoundsError, ShapeError
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.build import RANDOM_KEY
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.module import inline_calls
 
 _keys = np.random.default_rng(0)
 
@@ -22,7 +23,8 @@ _keys = np.random.default_rng(0)
 def evaluate(
     graph: Graph, inputs: Mapping[str, np.ndarray], scalars: Mapping[str, object] | None = None
 ) -> dict[str, np.ndarray]:
-    """Each output by name. Random keys that `scalars` leaves out are drawn afresh."""
+    """Each output and written input by name. Random keys not in `scalars` are drawn afresh."""
+    graph = inline_calls(graph)
     arrays = {name: np.asarray(inputs[name], t.dtype) for name, t in graph.parameters}
     symbols = _solve(graph, arrays, scalars or {})
     drawn = {
@@ -44,7 +46,7 @@ def evaluate(
             for tensor, result in zip(op.outputs, results, strict=True):
                 values[tensor] = np.asarray(result).astype(tensor.dtype, copy=False)
                 assert values[tensor].shape == _concrete(tensor.shape, symbols), op
-    return {name: np.array(values[t], order="C") for name, t in graph.results}
+    return {name: np.array(values[t], order="C") for name, t in graph.results + graph.writes}
 
 
 def _held(data):
@@ -114,6 +116,11 @@ def _cast(x, *, dtype):
 
 def _places(starts, shape, steps):
     return np.ix_(*(s + np.arange(n) * t for s, n, t in zip(starts, shape, steps, strict=True)))
+
+
+def _store(x, update, mask, *, starts, steps):
+    old = x[_places(starts, update.shape, steps)]
+    return _update_slice(x, np.where(mask, update, old), starts=starts, steps=steps)
 
 
 def _update_slice(x, update, *, starts, steps):
@@ -256,6 +263,7 @@ MEANINGS = {
     "window": _window,
     "concat": lambda x, y, *, axis: np.concatenate([x, y], axis),
     "update_slice": _update_slice,
+    "store": _store,
     "gather": _gather,
     "check": _check,
     "scatter": _scatter,

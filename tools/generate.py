@@ -67,7 +67,7 @@ _BUILT_IN = {
 
 
 def has_shape_of_result(op: Primitive, role: str) -> bool:
-    if op.shape_rule in (shape_rules.update_slice, shape_rules.scatter):
+    if op.shape_rule in (shape_rules.update_slice, shape_rules.store, shape_rules.scatter):
         return role in ("x", "result")
     return op.shape_rule in (shape_rules.same, shape_rules.along_axis)
 

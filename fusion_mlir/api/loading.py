@@ -181,11 +181,12 @@ def _as_keywords(options: LoadOptions) -> dict[str, Any]:
 def _from_mlir(text: str, path: str) -> Graph:
     from fusion_mlir import dialect
     from fusion_mlir.dialect import companions
-    from fusion_mlir.ir.module import inline_calls
+    from fusion_mlir.passes.fusion.verifier import verified_kernels
 
     with naming_text(path):
         module = dialect.parse(text)
-        graph = inline_calls(dialect.read_graph(dialect.verify(module, path)))
+        graph = dialect.read_graph(dialect.verify(module, path))
+        graph = verified_kernels(graph, companions.target_of(module))
     return companions.restore(module, graph)
 
 

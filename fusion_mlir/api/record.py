@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fusion_mlir.errors import DTypeError, TraceError
-from fusion_mlir.ir import build, guards, pytree
+from fusion_mlir.ir import build, guards, pytree, values
 from fusion_mlir.ir.graph import Graph, collect
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor.tensor import Tensor, as_value
 from fusion_mlir.tracing import numbers, running
@@ -50,15 +51,18 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             keywords = {name: given[name] for name in kwargs}
             traced = trace.adopt(function, getattr(function, "__name__", type(function).__name__))
             result = opened(traced(*list(given.values())[: len(args)], **keywords))
-            _refuse_writes(trace)
+            writes = _writes(trace, inputs)
             results: dict[str, Any] = {}
             returned = pytree.flatten_results(_checked(result, trace), _is_output, results)
             outputs = {name: _as_output(value, trace) for name, value in results.items()}
-        if not outputs:
-            raise TraceError("the function returns no array, so there is nothing to record")
+        if not outputs and not writes:
+            raise TraceError(
+                "the function returns and writes no array, so there is nothing to record"
+            )
         return collect(
             inputs,
             outputs,
+            writes=writes,
             weight_names={slot.initial: slot.label for slot in trace.arrays.slots},
             assumed=assumptions.guards,
             structure={"arguments": arguments, "results": returned},
@@ -121,7 +125,11 @@ def _as_output(value: Any, trace: Trace) -> Any:
         return value.__fusion_number__(np.dtype(value.python_type))
     if isinstance(value, np.ndarray | np.generic):
         return build.weight(np.array(value))
-    return as_value(value, trace.arrays.device)
+    output = as_value(value, trace.arrays.device)
+    # An output that is the very value of a write is that input, so a copy must differ from it.
+    written = (slot.tensor for slot in trace.arrays.slots if slot.is_written)
+    is_copy = any(tensor._value is output and tensor is not value for tensor in written)
+    return values.record("reshape", output, shape=output.shape) if is_copy else output
 
 
 def _checked(result: Any, trace: Trace) -> Any:
@@ -139,16 +147,20 @@ def _checked(result: Any, trace: Trace) -> Any:
     return pytree.map_leaves(leaf, result)
 
 
-def _refuse_writes(trace: Trace) -> None:
-    changed = [slot.label for slot in trace.arrays.slots if slot.is_written]
+def _writes(trace: Trace, inputs: Mapping[str, Value]) -> dict[str, Value]:
+    """The final value of each input that was written. Writes to anything else are refused."""
+    names = {value: name for name, value in inputs.items()}
+    written = [slot for slot in trace.arrays.slots if slot.is_written]
+    changed = [slot.label for slot in written if slot.initial not in names]
     for mirror, changes in trace.changes().items():
         stored = pytree.leaves([change[1:] for change in changes])
         changed += [mirror.label] * any(type(value) is Tensor for value in stored)
     if changed:
         raise TraceError(
             f"the function writes to {changed[0]}, which a recorded graph cannot do; "
-            "write to a copy, and return it"
+            "pass that array as an argument, or write to a copy"
         )
+    return {names[slot.initial]: slot.tensor._cell.value for slot in written}
 
 
 def _array(data: Any) -> Any:

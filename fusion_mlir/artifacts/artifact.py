@@ -19,9 +19,11 @@ from fusion_mlir.files import PathLike, replacing
 from fusion_mlir.ir import dtypes, pytree
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import container, forks
+from fusion_mlir.runtime.calls import Bound
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.devices import get_device
-from fusion_mlir.runtime.executables import Bound, Executable
+from fusion_mlir.runtime.executables import Executable
+from fusion_mlir.runtime.in_place import bind
 from fusion_mlir.targets import Target
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class Artifact:
         self._wanted = device
         self._bound: Bound | None = None
         self._lock = forks.Lock()
-        self._output_names = [name for name, _ in held.outputs]
+        self._output_names = [name for name, _ in held.outputs if name not in held.aliases]
         plain = [[name, ["tensor", name]] for name, _ in held.inputs]
         self._is_flat = [list(each) for each in held.structure["arguments"]] == plain
 
@@ -49,6 +51,11 @@ class Artifact:
     def outputs(self) -> Mapping[str, TensorSpec]:
         """The type of each output, by name."""
         return MappingProxyType(dict(self._contents.outputs))
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """The inputs that a call updates in place."""
+        return self._contents.writes
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -82,7 +89,7 @@ class Artifact:
             args = tuple(given[name] for name, _ in held.inputs)
         results = self._run(args, {}, keep_tensors=True)
         results = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in results]
-        return pytree.rebuild(held.structure, dict(zip(self._output_names, results, strict=True)))
+        return pytree.rebuild(held.structure, self._named(results, args))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs it on inputs by name, and gives ndarrays by name."""
@@ -96,8 +103,11 @@ class Artifact:
             wrong += [f"there is no {name!r}" for name in scalars if name not in known]
         if wrong:
             raise ArgumentError(f"the inputs are ({', '.join(names)}), but {' and '.join(wrong)}")
-        results = self._run([inputs[name] for name in names], scalars, keep_tensors=False)
-        return dict(zip(self._output_names, results, strict=True))
+        values = [inputs[name] for name in names]
+        named = self._named(self._run(values, scalars, keep_tensors=False), values)
+        return (
+            {name: np.asarray(x) for name, x in named.items()} if self._contents.aliases else named
+        )
 
     def save(self, path: PathLike) -> None:
         """Writes the one file that `fm.load` needs. The same graph gives the same bytes."""
@@ -118,6 +128,15 @@ class Artifact:
         )
         return f"<Artifact ({inputs}) -> ({outputs}) for {', '.join(self.targets)}>"
 
+    def _named(self, results: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
+        held, named = self._contents, dict(zip(self._output_names, results, strict=True))
+        if not held.aliases:
+            return named
+        given = dict(zip(dict(held.inputs), values, strict=True))
+        return {
+            n: given[held.aliases[n]] if n in held.aliases else named[n] for n, _ in held.outputs
+        }
+
     def _run(
         self, values: Sequence[Any], scalars: Mapping[str, Any], *, keep_tensors: bool
     ) -> list[Any]:
@@ -130,15 +149,50 @@ class Artifact:
             if type(value) is np.ndarray:
                 inputs.append(value)
             elif tensors is not None and isinstance(value, tensors.Tensor):
-                inputs.append(_buffer_of(value))
+                inputs.append(value)
                 any_tensor = True
             else:
                 inputs.append(_as_array(value, name, spec))
-        if tensors is None or not (any_tensor and keep_tensors):
+        for position in bound.written:
+            self._check_writable(position, values[position], inputs)
+        if tensors is None or not any_tensor:
             return bound.arrays(inputs, scalars)
-        from fusion_mlir.tensor import stream
+        from fusion_mlir.tensor import donation, stream
 
-        return [tensors.Tensor._of(stream.held(b), b.device) for b in bound(inputs, scalars)]
+        results = donation.call_with_tensors(bound, inputs, scalars)
+        if keep_tensors:
+            return [tensors.Tensor._of(stream.held(b), b.device) for b in results]
+        for result in results:
+            result.check()
+        return [result.contents() for result in results]
+
+    def _check_writable(self, position: int, value: Any, inputs: Sequence[Any]) -> None:
+        names, x = self._contents.inputs, inputs[position]
+        name = names[position][0]
+        if isinstance(value, np.ndarray):
+            is_writable = value.flags.writeable
+            others = (
+                n
+                for n, y in enumerate(inputs)
+                if type(y) is np.ndarray and np.may_share_memory(x, y)
+            )
+            shared = [n for n in others if n != position and np.shares_memory(x, inputs[n])]
+        elif x is value:
+            from fusion_mlir.tensor import donation
+
+            is_writable = donation.is_writable(x)
+            shared = [n for n, y in enumerate(inputs) if n != position and donation.overlap(x, y)]
+        else:
+            kind = type(value).__name__
+            raise DTypeError(
+                f"input {name!r} is written, so it must be an ndarray or a Tensor, not a {kind}"
+            )
+        if not is_writable:
+            raise ArgumentError(f"input {name!r} is read-only, and the function writes to it")
+        if shared:
+            raise ArgumentError(
+                f"input {name!r} is written, and shares memory with {names[shared[0]][0]!r}"
+            )
 
     def _ready(self) -> Bound:
         with self._lock:
@@ -167,7 +221,7 @@ class Artifact:
                 continue
             # Weights and their packed forms are then not both resident.
             with pages.reading_once(held.weights.values()):
-                return executable.bind(held.weights, held.error_messages)
+                return bind(executable, held.weights, held.error_messages)
         name = held.source.name if held.source else "the artifact"
         if not refusals:
             listed = ", ".join(self.targets)
@@ -185,12 +239,6 @@ def _check_processor(target: Target, own: Target) -> None:
     present = known_targets.host_features()
     lacking = ", ".join(feature for feature in target.features if feature not in present)
     raise DeviceError(f"needs {lacking}, and this processor has {', '.join(sorted(present))}")
-
-
-def _buffer_of(tensor: Any) -> Any:
-    from fusion_mlir.tensor import stream
-
-    return stream.realise(stream.Cell(tensor._value, tensor._cell.device))
 
 
 def _as_array(value: Any, name: str, spec: TensorSpec) -> Array:

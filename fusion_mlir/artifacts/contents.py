@@ -38,6 +38,8 @@ class Contents:
 
     inputs: NamedSpecs
     outputs: NamedSpecs
+    writes: tuple[str, ...]  # The inputs that a call updates in place.
+    aliases: Mapping[str, str]  # For each output that is one of those, its name. No code gives it.
     structure: pytree.Structure
     error_messages: Sequence[str]
     fuse: bool
@@ -58,6 +60,8 @@ def from_graph(graph: Graph, variants: Sequence[Target], *, fuse: bool, portable
     return Contents(
         inputs=tuple(graph.inputs.items()),
         outputs=tuple(graph.outputs.items()),
+        writes=tuple(dict(graph.writes)),
+        aliases=_aliases(graph),
         structure=graph.structure or pytree.plain(list(graph.inputs), list(graph.outputs)),
         error_messages=checks.error_messages(graph),
         fuse=fuse,
@@ -73,9 +77,16 @@ def from_graph(graph: Graph, variants: Sequence[Target], *, fuse: bool, portable
     )
 
 
+def _aliases(graph: Graph) -> dict[str, str]:
+    written = {value: name for name, value in graph.writes}
+    return {name: written[value] for name, value in graph.results if value in written}
+
+
 def _compiled(graph: Graph, options: Options, reason: str) -> Program:
     from fusion_mlir.compiler import cache
 
+    aliases = _aliases(graph)
+    graph = attrs.evolve(graph, results=tuple(r for r in graph.results if r[0] not in aliases))
     with progress.task(f"compiling for {options.target.name}"):
         return cache.program_for(graph, options, reason)
 
@@ -97,6 +108,8 @@ def encode(contents: Contents) -> list[Bytes]:
         "convention": CONVENTION,
         "inputs": describe_specs(contents.inputs),
         "outputs": describe_specs(contents.outputs),
+        "writes": list(contents.writes),
+        "aliases": dict(contents.aliases),
         "targets": [
             {"name": t.name, "kind": t.kind, "architecture": t.architecture, "features": t.features}
             for t in contents.programs
@@ -147,6 +160,8 @@ def decode(source: Container) -> Contents:
         return Contents(
             inputs=inputs,
             outputs=outputs,
+            writes=tuple(manifest.get("writes", ())),
+            aliases=dict(manifest.get("aliases", {})),
             structure=manifest["structure"],
             error_messages=list(manifest["index_errors"]),
             fuse=bool(manifest["fuse"]),

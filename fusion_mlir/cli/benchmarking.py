@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 import fusion_mlir as fm
 from fusion_mlir.artifacts import Artifact
@@ -18,7 +19,7 @@ from fusion_mlir.cli import inputs, terminal
 from fusion_mlir.cli.running import inputs_for, model_of
 from fusion_mlir.inspection.report import KernelReport, counted
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.attributes import Attributes
+from fusion_mlir.ir.attributes import NO_ATTRIBUTES, Attributes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime.buffers import Buffer
@@ -38,6 +39,7 @@ def bench(arguments: argparse.Namespace) -> None:
     """
     model = model_of(arguments)
     given = inputs_for(model, arguments, fill_random=True)
+    given |= {name: np.array(given[name]) for name in model.writes}
     seconds = median_seconds(lambda: model.run(given), _CALL_SECONDS)
     symbols = inputs.symbol_values(arguments, model.inputs, given)
     kernels = [] if arguments.no_kernels else _time_kernels(model, symbols, arguments)
@@ -100,7 +102,7 @@ def _time_alone(
 ) -> float:
     from fusion_mlir.compiler.plans import plan_for  # Every other command starts sooner without it.
 
-    graph = body.clone(_unchecked)
+    graph = attrs.evolve(body.clone(_unchecked), attributes=NO_ATTRIBUTES)
     graph = attrs.evolve(graph, parameters=graph.parameters + graph.weights, weights=())
     arrays = inputs.random_inputs(graph.inputs, symbols, None, lambda _: None)
     buffers = [Buffer.copy_of(array, device) for array in arrays.values()]

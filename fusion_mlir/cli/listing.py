@@ -34,6 +34,7 @@ def info(arguments: argparse.Namespace) -> None:
         ]
         for side in ("input", "output"):
             rows += [(side, f"{name}: {spec}") for name, spec in read_specs(manifest[f"{side}s"])]
+        rows += [("writes", f"{name}, in place") for name in manifest.get("writes", ())]
         weights = container.open_container(path).weights().values()
         held = format_bytes(sum(array.nbytes for array in weights))
         rows.append(("weights", f"{counted(len(weights), 'tensor')}, {held}"))

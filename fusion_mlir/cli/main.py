@@ -65,6 +65,12 @@ def build_parser() -> argparse.ArgumentParser:
     opt.add_argument("--no-locations", action="store_true", help="leave out source lines")
     opt.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
     add_compiler_flags(opt)
+    for each in (dump, opt):
+        each.add_argument(
+            "--print-ir-after-all",
+            action="store_true",
+            help="print the module and the time after each pass, to standard error",
+        )
 
     build = command("compile", running.compile_, "model.json --target cpu,cuda -o model.fusion")
     build.add_argument("-o", "--output", metavar="FILE", required=True)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import fusion_mlir as fm
 from fusion_mlir.artifacts import Artifact, progress
@@ -71,17 +74,24 @@ def _build_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     """Run a graph or an artifact, and print or save its outputs."""
     model = model_of(arguments)
-    write = outputs.writer_for(arguments.output, model.outputs) if arguments.output else None
+    shown = {**model.outputs, **{name: model.inputs[name] for name in model.writes}}
+    write = outputs.writer_for(arguments.output, shown) if arguments.output else None
     given = inputs_for(model, arguments, fill_random=arguments.random)
     if arguments.seed is not None:
         random.seed(arguments.seed)
-    results = model.run(given)
+    results = run_on_copies(model, given)
     if write is not None:
         with replacing(arguments.output) as file:
             write(file, results)
     for name, array in results.items():
         spec = TensorSpec(array.shape, array.dtype)
         terminal.show(f"{name}: {spec}" if arguments.output else f"{name}: {spec}\n{array}")
+
+
+def run_on_copies(model: Artifact, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The outputs, and the new contents of each input that the model writes."""
+    written = {name: np.array(given[name]) for name in model.writes}
+    return model.run({**given, **written}) | written
 
 
 def model_of(arguments: argparse.Namespace) -> Artifact:
@@ -122,5 +132,5 @@ def inputs_for(
     advice = "; --size NAME=N changes a size" if symbols and not arguments.size else ""
     terminal.note(f"using random values for {', '.join(missing)}{chosen}{advice}")
     return given | inputs.random_inputs(
-        missing, symbols, arguments.seed, lambda drawn: model.run(given | drawn)
+        missing, symbols, arguments.seed, lambda drawn: run_on_copies(model, given | drawn)
     )

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.cli import terminal
-from fusion_mlir.cli.running import compiled, inputs_for, model_of
+from fusion_mlir.cli.running import compiled, inputs_for, model_of, run_on_copies
 from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.module import inline_calls
 from fusion_mlir.runtime import random
 
 # The builds sum in different orders, so the narrowest float in the graph sets the tolerance.
@@ -32,16 +33,16 @@ def verify(arguments: argparse.Namespace) -> int:
     graph, given = model.graph, inputs_for(model, arguments, fill_random=True)
     tolerance = arguments.tolerance
     if tolerance is None:
-        used = (tensor.dtype for op in graph.operations for tensor in op.outputs)
+        used = (tensor.dtype for op in inline_calls(graph).operations for tensor in op.outputs)
         tolerance = max((_TOLERANCES.get(dtype, 0.0) for dtype in used), default=0.0)
     random.seed(arguments.seed or 0)
-    found = model.run(given)
+    found = run_on_copies(model, given)
     arguments.device = model.device
     rows, failures = [("output", "against", "difference", "allowed", "")], 0
     for label, fuse, portable in (("portable", True, True), ("unfused", False, False)):
         baseline = compiled(graph, arguments, fuse=fuse, portable=portable)
         random.seed(arguments.seed or 0)
-        for name, expected in baseline.run(given).items():
+        for name, expected in run_on_copies(baseline, given).items():
             allowed = tolerance if expected.dtype in dtypes.FLOATS else 0.0
             gap = difference(found[name], expected)
             failures += gap > allowed

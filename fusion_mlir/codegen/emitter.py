@@ -12,7 +12,7 @@ from iree.compiler.dialects import arith
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.lanes import VectorValue
-from fusion_mlir.codegen.loops import Loops
+from fusion_mlir.codegen.loops import Loops, State
 from fusion_mlir.codegen.memory import Memory
 from fusion_mlir.codegen.vectors import LaneIndices
 from fusion_mlir.ir import dtypes, sizes
@@ -109,7 +109,20 @@ class KernelEmitter:
         return point.resolve(term.indices[0])
 
     def store(self, store: Store, point: Point) -> None:
-        self.write(store.target, self.evaluate(store.value, point), point)
+        value = self.evaluate(store.value, point)
+        if store.condition is None:
+            self.write(store.target, value, point)
+            return
+        mask, address = self.evaluate(store.condition, point), self.address(store.target, point)
+
+        def write(state: State) -> State:
+            self.write(store.target, value, point)
+            return state
+
+        if mask.width > 1:
+            self.memory.masked_store(store.target.buffer, address, value, mask, point.count)
+        else:
+            self.loops.if_then(mask.value, (), write)
 
     def write(self, target: terms.Load, value: VectorValue, point: Point) -> None:
         address = self.address(target, point)

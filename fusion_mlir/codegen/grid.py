@@ -7,7 +7,7 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from fusion_mlir.codegen.emitter import KernelEmitter
-from fusion_mlir.codegen.host import entry
+from fusion_mlir.codegen.host.builders import create
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.targets import Target
@@ -48,7 +48,7 @@ def for_each_workgroup(
 
     def coordinate(axis: int, side: Size) -> Size:
         dimension = ir.IntegerAttr.get(index, axis)
-        [value] = entry.create("stream.dispatch.workgroup.id", [index], dimension=dimension)
+        [value] = create("stream.dispatch.workgroup.id", [index], dimension=dimension)
         return 0 if side == 1 else loops.name(value, side)
 
     cell = coordinate(0, width) + (0 if height == 1 else coordinate(1, height) * width)

@@ -75,9 +75,11 @@ def compile_module(module: ir.Module, target: Target, stop_at: str | None = None
     command = [find_tool("iree-compile"), *_FLAGS, *_cpu_flags(target)]
     # Our runtime has checked every argument; IREE's own tools have not.
     command.append(f"--iree-opt-strip-assertions={str(not target.standalone).lower()}")
-    if stop_at != "flow" and _only_dispatches(module):
-        # IREE has no kernels to form, and it verifies what it is given. This saves two fifths.
-        command += ["--compile-from=flow", "--verify=false"]
+    if (stage := _stage_of(module)) == stop_at == "stream":
+        return str(module).encode()
+    if stage is not None and stop_at != stage:
+        # IREE verifies what it is given. Skipping its earlier stages saves two fifths of the time.
+        command += [f"--compile-from={stage}", "--verify=false"]
     if stop_at is None:
         return _run(command, module)
     if stop_at != "asm":
@@ -89,16 +91,17 @@ def compile_module(module: ir.Module, target: Target, stop_at: str | None = None
         return b"\n".join(path.read_bytes() for path in sorted(Path(folder).glob(suffix)))
 
 
-def _only_dispatches(module: ir.Operation) -> bool:
-    """Whether the entry points do nothing but launch kernels that are already scheduled."""
-
-    def is_scheduled(op: ir.Operation) -> bool:
-        if op.name != "util.func":
-            return bool(op.name == "stream.executable")
-        names = (inner.operation.name for inner in op.regions[0].blocks[0].operations)
-        return all(name in _DISPATCHING or name.startswith(_BOOKKEEPING) for name in names)
-
-    return all(is_scheduled(op.operation) for op in module.regions[0].blocks[0].operations)
+def _stage_of(module: ir.Operation) -> str | None:
+    """The last of IREE's stages whose work is done. Rerunning one would delete our commands."""
+    names = set[str]()
+    for op in (each.operation for each in module.regions[0].blocks[0].operations):
+        if op.name == "util.func":
+            names.update(inner.operation.name for inner in op.regions[0].blocks[0].operations)
+        elif op.name != "stream.executable":
+            return None
+    if "stream.cmd.execute" in names:
+        return "stream"
+    return "flow" if all(n in _DISPATCHING or n.startswith(_BOOKKEEPING) for n in names) else None
 
 
 def _cpu_flags(target: Target) -> list[str]:

@@ -1,8 +1,9 @@
-"""From a module of fused kernels to one that IREE compiles."""
+"""Lowers the `fused` module to one that IREE compiles: executables, and entry points."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Sequence
 
 import attrs
 from iree.compiler import ir
@@ -10,149 +11,151 @@ from iree.compiler import ir
 from fusion_mlir.codegen import portable
 from fusion_mlir.codegen.cpu import schedules as cpu_schedules
 from fusion_mlir.codegen.gpu import schedules as gpu_schedules
-from fusion_mlir.codegen.host import entry, launches
-from fusion_mlir.codegen.host.frames import Frame
-from fusion_mlir.dialect import encoding
-from fusion_mlir.dialect.reader import read_module
-from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.values import Operation, Value
-from fusion_mlir.kernels import in_place
+from fusion_mlir.codegen.host import flow, launches
+from fusion_mlir.codegen.host.commands import CommandBuffer
+from fusion_mlir.codegen.host.entry import define_entry
+from fusion_mlir.codegen.host.flow import FlowStep, PortableCall
+from fusion_mlir.codegen.host.launches import Dispatch, KernelExecutable, Launch
+from fusion_mlir.dialect import encoding, read_module
+from fusion_mlir.ir.graph import Graph, Named
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.kernels.choice import PORTABLE
 from fusion_mlir.kernels.terms import MemRef
-from fusion_mlir.passes.fusion.outlining import kernels_of
-from fusion_mlir.runtime.signatures import Signature
-from fusion_mlir.targets import Options
+from fusion_mlir.passes.buffers.assignment import (
+    BufferizedFunction,
+    Routine,
+    RoutineCall,
+    Routines,
+    assign_buffers,
+)
+from fusion_mlir.passes.buffers.footprints import find_footprints
+from fusion_mlir.runtime.footprints import Footprint
+from fusion_mlir.runtime.signatures import NamedSpecs, Signature
+from fusion_mlir.targets import Target
 
 
 @attrs.frozen
 class Lowered:
     module: ir.Module
     signatures: dict[str, Signature]
+    footprints: Sequence[Footprint]  # Of the inputs that `main` writes.
     launches: int  # In one call of `main`.
 
 
-@attrs.frozen
-class _Routine:
-    """A fused function, lowered: each step makes one launch."""
+def lower(module: ir.Module, target: Target, *, at_flow: bool = False) -> Lowered:
+    """A new module, with an entry point for each public function and code for each kernel.
 
-    operands: Sequence[MemRef]
-    results: Sequence[MemRef]
-    steps: Sequence[Callable[[Frame], None]]
-    # The operand that a result starts from, and whose memory it takes over.
-    reused: Mapping[MemRef, MemRef] = attrs.Factory(dict)
-
-
-def lower(module: ir.Module, options: Options) -> Lowered:
-    """A new module, with an entry point for each public function and code for each kernel."""
-    functions = read_module(module)
-    kernels = (k for graph in functions.values() for op in graph.operations for k in op.regions)
-    # IREE's own code generation takes every buffer to be aligned.
-    offsets = all(kernel.attributes["schedule"] != PORTABLE for kernel in kernels)
-    offsets = offsets and options.target.kind == "cpu"
+    Entry points are at IREE's `stream` stage, unless something needs them `at_flow`.
+    """
+    graphs, routines = read_module(module), Routines(target)
+    functions = {name: assign_buffers(graph, routines) for name, graph in graphs.items()}
+    calls = (call for function in functions.values() for call in function.calls)
+    at_flow = at_flow or target.standalone or any(map(_is_portable, calls))
+    footprints, indices = find_footprints(functions["main"], with_indices=not at_flow)
+    signatures = {name: _signature(name, graphs[name], each) for name, each in functions.items()}
+    if indices is not None:
+        results = tuple(
+            (each.name, TensorSpec((each.size,), each.dtype)) for each in indices.results
+        )
+        functions["indices"] = indices
+        signatures["indices"] = attrs.evolve(
+            signatures["main"], name="indices", results=results, written=()
+        )
     with module.context, ir.Location.unknown():
-        lowering = _Lowering(ir.Module.create(), options)
-        signatures = {
-            name: lowering.entry_point(name, graph, offsets=offsets)
-            for name, graph in functions.items()
+        lowering = _Lowering(ir.Module.create(), target, at_flow)
+        defined = {
+            name: lowering.define(signatures[name], each) for name, each in functions.items()
         }
-    return Lowered(lowering.module, signatures, lowering.launches["main"])
+    return Lowered(lowering.module, defined, footprints, lowering.launch_counts["main"])
 
 
-def _last_uses(graph: Graph) -> dict[Value, Operation]:
-    """The last reader of each intermediate: a tensor that is neither given nor returned."""
-    made = {tensor for op in graph.operations for tensor in op.outputs}
-    made -= {tensor for _, tensor in graph.results}
-    # A reshape outside a kernel only renames a result.
-    made -= {op.inputs[0] for op in graph.operations if op.name == "reshape"}
-    return {t: op for op in graph.operations for t in op.inputs if t in made}
+def _is_portable(call: RoutineCall) -> bool:
+    return call.routine.stages[0].schedule == PORTABLE
+
+
+def _signature(name: str, graph: Graph, function: BufferizedFunction) -> Signature:
+    def specs(named: Named) -> NamedSpecs:
+        return tuple((name, value.spec) for name, value in named)
+
+    return Signature(
+        name,
+        specs(graph.parameters),
+        specs(graph.weights),
+        specs(graph.results),
+        tuple(symbol.name for symbol in graph.symbols),
+        tuple(graph.scalars.items()),
+        written=tuple(map(function.parameters.index, function.written)),
+    )
 
 
 class _Lowering:
-    def __init__(self, module: ir.Module, options: Options) -> None:
+    def __init__(self, module: ir.Module, target: Target, at_flow: bool) -> None:
         self.module = module
-        self.launches: dict[str, int] = {}
-        self._options = options
-        self._routines: dict[tuple[str, tuple[str, ...]], _Routine] = {}
+        self.launch_counts: dict[str, int] = {}
+        self._target, self._at_flow = target, at_flow
+        self._launches = functools.cache(self._schedule)
+        self._executables: dict[tuple[int, frozenset[MemRef]], KernelExecutable] = {}
 
-    def entry_point(self, name: str, graph: Graph, *, offsets: bool) -> Signature:
-        self.launches[name] = 0
-        return entry.define_entry(
-            self.module,
-            name,
-            graph,
-            self._options.target,
-            offsets=offsets,
-            emit=lambda arguments: self._emit(name, graph, arguments),
-        )
+    def define(self, signature: Signature, function: BufferizedFunction) -> Signature:
+        """Adds the entry point, and gives its signature complete."""
+        on_host = self._target.kind == "cpu"
+        # IREE's own code generation takes every buffer to be aligned.
+        unaligned = set(function.parameters if on_host and not self._at_flow else ())
+        defined = {*function.parameters, *function.weights}
+        steps = [step for call in function.calls for step in self._steps(call, defined, unaligned)]
+        counts = (len(step.launches) if isinstance(step, PortableCall) else 1 for step in steps)
+        self.launch_counts[signature.name] = sum(counts)
+        with ir.InsertionPoint(self.module.body):
+            if self._target.standalone:
+                flow.define_pure(signature, function, steps)
+                return signature
+            if self._at_flow:
+                body = functools.partial(flow.emit_entry_body, function, steps)
+                define_entry(signature, function, body, on_host=on_host)
+                return signature
+            dispatches = [step for step in steps if isinstance(step, Dispatch)]
+            commands = CommandBuffer(function, dispatches, unaligned)
+            define_entry(signature, function, commands.emit, on_host=on_host)
+        return attrs.evolve(signature, offsets=on_host, scratch=commands.layout.size)
 
-    def _emit(self, name: str, graph: Graph, arguments: entry.Arguments) -> list[ir.Value]:
-        values = dict(arguments.tensors)
-        # Weights are always aligned.
-        offsets = {t: arguments.offsets[t] for _, t in graph.parameters if arguments.offsets}
-        kinds = dict.fromkeys(offsets, "offset")
-        last_uses = _last_uses(graph)
-        for op in graph.operations:
-            if op.name == "scalar":
-                values[op.outputs[0]] = arguments.scalars[op.attributes["name"]]
-                kinds[op.outputs[0]] = "scalar"
-            elif op.name == "reshape":
-                values[op.outputs[0]] = values[op.inputs[0]]
-            else:
-                with encoding.location(op.location):
-                    spent = {t: "spent" for t in op.inputs if last_uses.get(t) is op}
-                    routine = self._routine(
-                        op, tuple(kinds.get(t) or spent.get(t, "") for t in op.inputs)
+    def _steps(
+        self, call: RoutineCall, defined: set[MemRef], unaligned: set[MemRef]
+    ) -> list[FlowStep]:
+        """`defined` is the memory that holds something so far, and gains what the call writes."""
+        routine, actual = call.routine, dict(call.arguments)
+        if _is_portable(call):
+            defined.update(call.writes)
+            [stage] = routine.stages
+            return [
+                PortableCall(call, portable.steps(stage.kernels, routine.results, self._target))
+            ]
+        steps: list[FlowStep] = []
+        for launch in self._launches(routine):
+            # A schedule's own temporaries are new in each call.
+            actual |= {each: attrs.evolve(each) for each in launch.writes if each not in actual}
+            fresh = [
+                each for each in launch.writes if self._at_flow and actual[each] not in defined
+            ]
+            moved = [each for each, memory in actual.items() if memory in unaligned]
+            if (key := (id(launch), frozenset((*fresh, *moved)))) not in self._executables:
+                with encoding.location(call.location):
+                    self._executables[key] = launches.define(
+                        self.module,
+                        f"{routine.name}_{len(self._executables)}",
+                        launch,
+                        self._target,
+                        fresh=fresh,
+                        unaligned=moved,
+                        symbols=routine.symbols,
                     )
-                    frame = Frame(arguments.symbols)
-                    for buffer, tensor in zip(routine.operands, op.inputs, strict=True):
-                        frame.values[buffer] = values[tensor]
-                        if tensor in offsets:
-                            frame.offsets[buffer] = offsets[tensor]
-                    frame.values.update(
-                        {new: frame.values[old] for new, old in routine.reused.items()}
-                    )
-                    for step in routine.steps:
-                        step(frame)
-                for buffer, tensor in zip(routine.results, op.outputs, strict=True):
-                    values[tensor] = frame.values[buffer]
-                self.launches[name] += len(routine.steps)
-        return [values[tensor] for _, tensor in graph.results]
+            defined.update(actual[each] for each in launch.writes)
+            steps.append(Dispatch(self._executables[key], actual, call.location))
+        return steps
 
-    def _routine(self, call: Operation, kinds: tuple[str, ...]) -> _Routine:
-        [function], name = call.regions, call.attributes["callee"]
-        if function.attributes["schedule"] != "scatter" and "in_place" not in function.attributes:
-            kinds = tuple("" if kind == "spent" else kind for kind in kinds)
-        key = (name, kinds)
-        if key not in self._routines:
-            self._routines[key] = self._lower(name, function, kinds)
-        return self._routines[key]
-
-    def _lower(self, callee: str, function: Graph, kinds: Sequence[str]) -> _Routine:
-        target, schedule = self._options.target, function.attributes["schedule"]
-        scalars = [position for position, kind in enumerate(kinds) if kind == "scalar"]
-        unfolded = kernels_of(function, scalars)
-        operands, results, kernels = unfolded.operands, unfolded.results, unfolded.kernels
-        if schedule == PORTABLE:
-            return _Routine(operands, results, portable.steps(kernels, results, target))
-        offset, spent = (
-            {b for b, k in zip(operands, kinds, strict=True) if k == kind}
-            for kind in ("offset", "spent")
-        )
-        kernels, reused = in_place.without_copy(kernels, spent)
-        existing, steps = {*operands, *reused}, []
-        schedules = cpu_schedules if target.kind == "cpu" else gpu_schedules
-        defined: dict[int, launches.Dispatch] = {}  # A schedule may repeat a launch.
-        for number, launch in enumerate(schedules.launches(schedule, kernels, results, target)):
-            if id(launch) not in defined:
-                defined[id(launch)] = launches.define(
-                    self.module,
-                    f"{callee}_{len(self._routines)}_{number}",
-                    launch,
-                    target,
-                    existing=existing,
-                    offset=offset,
-                    symbols=function.symbols,
-                )
-            existing.update(launch.writes)
-            steps.append(defined[id(launch)].dispatch)
-        return _Routine(operands, results, steps, reused)
+    def _schedule(self, routine: Routine) -> list[Launch]:
+        schedules = cpu_schedules if self._target.kind == "cpu" else gpu_schedules
+        return [
+            launch
+            for schedule, kernels in routine.stages
+            for launch in schedules.launches(schedule, kernels, routine.results, self._target)
+        ]

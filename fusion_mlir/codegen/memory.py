@@ -163,15 +163,34 @@ class Memory:
         if width == 1:
             memref.store(value, *place)
             return
-        contiguous = varying == vectors.lane(width)
-        if contiguous and count is None:
+        if varying == vectors.lane(width) and count is None:
             vector.store(value, *place)
             return
-        mask = self._indices.prefix_mask(width if count is None else count, width).value
-        if contiguous:
-            vector.maskedstore(*place, mask, value)
+        mask = self._indices.prefix_mask(width if count is None else count, width)
+        self._store_lanes(place, varying, value, mask)
+
+    def masked_store(
+        self, buffer: MemRef, address: Size, x: VectorValue, mask: VectorValue, count: Size | None
+    ) -> None:
+        """Stores the lanes of `x` where `mask` holds, and does not touch the others' memory."""
+        uniform, varying = self._indices.split(address)
+        value = self._arithmetic.to_storage(lanes.splat(x, mask.width))
+        if count is not None:
+            mask = mask & self._indices.prefix_mask(count, mask.width)
+        self._store_lanes(self._place(buffer, uniform), varying, value, mask)
+
+    def _store_lanes(
+        self,
+        place: tuple[ir.Value, list[ir.Value]],
+        offsets: Size,
+        value: ir.Value,
+        mask: VectorValue,
+    ) -> None:
+        if offsets == vectors.lane(mask.width):
+            vector.maskedstore(*place, mask.value, value)
         else:
-            vector.scatter(None, *place, self._indices.integers(varying, width).value, mask, value)
+            offset_vector = self._indices.integers(offsets, mask.width).value
+            vector.scatter(None, *place, offset_vector, mask.value, value)
 
     def prefetch(self, buffer: MemRef, address: Size, *, soon: bool = True) -> None:
         """Prefetches the first lane's cache line, which may lie outside the buffer."""

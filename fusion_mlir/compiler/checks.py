@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
-from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.checks import failure, is_checked
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import AtLocation, Location
-from fusion_mlir.ir.sizes import Size, is_less
-from fusion_mlir.ir.values import Operation, Value, constant
+from fusion_mlir.ir.module import inline_calls
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime.buffers import STATUS_BITS
 
 
 def checked_operations(graph: Graph) -> list[Operation]:
-    return [op for op in graph.operations if op.attributes.get("checked")]
+    return list(filter(is_checked, inline_calls(graph).operations))
 
 
 def error_message(op: Operation, location: Location | None = None) -> str:
@@ -32,59 +34,71 @@ def error_messages(graph: Graph) -> list[str]:
     return [error_message(op) for op in checked_operations(graph)]
 
 
-def dependencies(graph: Graph) -> tuple[tuple[int, int], ...]:
-    """For each result, as bits: the inputs and the checked operations that it depends on."""
-    inputs = {tensor: 1 << n for n, (_, tensor) in enumerate(graph.parameters)}
+def dependencies(graph: Graph, *, guard_writes: bool) -> tuple[tuple[int, int], ...]:
+    """For each result and write, as bits: the inputs and the checks that it depends on."""
+    graph = inline_calls(graph)
+    inputs = {value: 1 << n for n, (_, value) in enumerate(graph.parameters)}
     checks = {op.outputs[0]: 1 << n for n, op in enumerate(checked_operations(graph))}
+    # Any check may prevent a write, and so change what is read afterwards.
+    everywhere = (1 << len(checks)) - 1 if guard_writes and graph.writes else 0
     for op in graph.operations:
+        outputs = op.outputs
         for bits in (inputs, checks):
-            read = functools.reduce(operator.or_, (bits.get(t, 0) for t in op.inputs), 0)
-            bits.update((t, bits.get(t, 0) | read) for t in op.outputs)
-    return tuple((inputs.get(t, 0), checks.get(t, 0)) for _, t in graph.results)
+            read = functools.reduce(operator.or_, [bits.get(value, 0) for value in op.inputs], 0)
+            bits.update((value, bits.get(value, 0) | read) for value in outputs)
+    return tuple((inputs.get(v, 0), checks.get(v, 0) | everywhere) for v in graph.returned)
 
 
 def with_status(graph: Graph) -> Graph:
     """The graph with int32 results added, in which each checked operation has a bit."""
-    checked = checked_operations(graph)
-    if not checked:
-        return graph
     words: dict[str, Value] = {}
     prefix = "status"
     while any(name.startswith(prefix) for name in graph.outputs):
         prefix += "_"
-    for number, op in enumerate(checked):
+    for number, op in enumerate(_checked_in_caller(graph.operations)):
+        word, bit = divmod(number, STATUS_BITS)
         with AtLocation(op.location):
-            bad = _any(_violations(op))
-            if not is_less(0, op.inputs[1].spec.size):
-                # An operand that is repeated zero times is not used.
-                bad = bad & (constant(op.inputs[1].spec.size, dtypes.INT64) > 0)
-            word, bit = divmod(number, STATUS_BITS)
-            flag = bad.astype(dtypes.INT32) << bit
-            name = f"{prefix}{word}"
+            flag, name = failure(op).astype(dtypes.INT32) << bit, f"{prefix}{word}"
             words[name] = words[name] | flag if bit else flag
+    if not words:
+        return graph
     added, _ = toposort(words.values(), graph.numbering)
     return attrs.evolve(
         graph, operations=(*graph.operations, *added), results=(*graph.results, *words.items())
     )
 
 
-def _before_repetition(indices: Value) -> Value:
-    while (op := indices.defining_op) and op.name in ("broadcast", "reshape", "permute"):
-        indices = op.inputs[0]
-    return indices
+def with_conditions(graph: Graph) -> tuple[Graph, list[Operation]]:
+    """The graph with a result added for whether each `check` passes, and those operations."""
+    found = [op for op in graph.operations if op.name == "check" and is_checked(op)]
+    conditions = []
+    for op in found:
+        with AtLocation(op.location):
+            is_reduced = op.inputs[1].shape == (1,)
+            conditions.append(op.inputs[1] if is_reduced else (~failure(op)).reshape([1]))
+    added, _ = toposort(conditions, graph.numbering)
+    results = (*graph.results, *((f"check{n}", value) for n, value in enumerate(conditions)))
+    return attrs.evolve(graph, operations=(*graph.operations, *added), results=results), found
 
 
-def _violations(op: Operation) -> Value:
-    """Which elements of the condition, or which indices, are bad, as a vector."""
-    tested = _before_repetition(op.inputs[1])
-    if op.name == "check":
-        return ~tested.reshape([tested.size])
-    wide = tested.astype(dtypes.INT64).reshape([tested.size])
-    size: Size = op.inputs[0].shape[op.attributes["axis"]]
-    return (wide < 0) | (wide >= size)
+def with_checks_restored(graph: Graph, found: Sequence[Operation]) -> Graph:
+    """Undoes `with_conditions` after the passes, so that `fused` text still has the checks."""
+    count = len(graph.results) - len(found)
+    restored = [
+        attrs.evolve(op, inputs=(passed, passed), result_types=(passed.spec,))
+        for op, (_, passed) in zip(found, graph.results[count:], strict=True)
+    ]
+    return attrs.evolve(
+        graph, operations=(*graph.operations, *restored), results=graph.results[:count]
+    )
 
 
-def _any(flags: Value) -> Value:
-    if not is_less(0, flags.size):
-        flags = build.pad(flags, [0], [1], False)  # A maximum needs an element.
-    return build.reduce(flags.astype(dtypes.INT32), [0], "max", keepdims=False) > 0
+def _checked_in_caller(operations: Iterable[Operation]) -> Iterator[Operation]:
+    """The checked operations. One inside a kernel is repeated on the operands of its call."""
+    for op in operations:
+        if is_checked(op):
+            yield op
+        for kernel in op.regions:
+            if checked_operations(kernel):
+                repeated = toposort(kernel.inline(op.inputs).values(), op.inputs)[0]
+                yield from _checked_in_caller(repeated)

@@ -10,26 +10,38 @@ from fusion_mlir.codegen.lower import Lowered, lower
 from fusion_mlir.compiler import checks
 from fusion_mlir.compiler.work import estimate_work
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.module import inline_calls
 from fusion_mlir.ir.substitution import merge_symbols
-from fusion_mlir.passes.pipeline import optimise
+from fusion_mlir.passes import pipeline
+from fusion_mlir.passes.fusion.verifier import fitted_kernels
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.targets import Options
 
 
-def completed(graph: Graph) -> Graph:
-    """The graph that is compiled: equal symbols are merged, and index checks are results."""
-    return checks.with_status(merge_symbols(graph))
+def fused(
+    graph: Graph,
+    options: Options,
+    observer: pipeline.Observer | None = None,
+    *,
+    with_status: bool = True,
+) -> ir.Module:
+    """The `fused` module. The passes read the `fusion` one once, and write their result once.
 
-
-def optimised(graph: Graph, options: Options) -> ir.Module:
-    """The `fused` module. The passes read the `fusion` one once, and write their result once."""
+    Kernels that the graph already has are kept, unless the options ask for other kernels.
+    """
+    graph = merge_symbols(graph)
+    is_tuned = options.fuse and not options.portable
+    graph = fitted_kernels(graph, options.target) if is_tuned else inline_calls(graph)
+    graph, found = (checks.with_status(graph), []) if with_status else checks.with_conditions(graph)
     module = dialect.read_module(dialect.serialise(graph))
-    optimise(module, options)
+    pipeline.run_passes(module, pipeline.default_passes(module, options), options, observer)
+    if found:
+        module["main"] = checks.with_checks_restored(module["main"], found)
     return dialect.write_module(module)
 
 
 def lowered(graph: Graph, options: Options) -> Lowered:
-    return lower(optimised(completed(graph), options), options)
+    return lower(fused(graph, options), options.target)
 
 
 def build_program(graph: Graph, options: Options) -> Program:
@@ -38,9 +50,11 @@ def build_program(graph: Graph, options: Options) -> Program:
         code=compile_module(result.module, options.target),
         main=result.signatures["main"],
         prepare=result.signatures.get("prepare"),
+        indices=result.signatures.get("indices"),
+        footprints=tuple(result.footprints),
         parameters=tuple(graph.inputs.items()),
         guards=graph.guards,
-        dependencies=checks.dependencies(graph),
+        dependencies=checks.dependencies(graph, guard_writes=options.guard_writes),
         launches=result.launches,
-        work=estimate_work(graph),
+        work=estimate_work(inline_calls(graph)),
     )

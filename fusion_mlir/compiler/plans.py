@@ -13,8 +13,10 @@ from fusion_mlir.compiler.rerolling import cutting
 from fusion_mlir.compiler.rerolling.chains import BoundChain, Chain
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime import forks
+from fusion_mlir.runtime.calls import Bound
 from fusion_mlir.runtime.device import Device
-from fusion_mlir.runtime.executables import Bound, Executable
+from fusion_mlir.runtime.executables import Executable
+from fusion_mlir.runtime.in_place import bind
 from fusion_mlir.targets import Options
 
 MOST_PLANS = 512
@@ -31,7 +33,9 @@ class Plan:
 
     def bind(self, constants: Mapping[str, Any]) -> Runner:
         """Gives the plan its weights, as ndarrays or Buffers, and does the work on those."""
-        return self.shared.bind(constants, self.error_messages)
+        if isinstance(self.shared, Chain):
+            return self.shared.bind(constants, self.error_messages)
+        return bind(self.shared, constants, self.error_messages)
 
 
 class _Entry:
@@ -45,15 +49,30 @@ _recent: collections.OrderedDict[Any, _Entry] = collections.OrderedDict()
 
 
 def plan_for(
-    graph: Graph, device: Device, *, fuse: bool = True, portable: bool = False, reason: str = ""
+    graph: Graph,
+    device: Device,
+    *,
+    fuse: bool = True,
+    portable: bool = False,
+    guard_writes: bool = True,
+    reason: str = "",
 ) -> Plan:
     """The plan for `graph`, from memory, the disk or the compiler. `reason` is for the log."""
 
     def executable_for(whole: Graph) -> Executable:
-        return _executable(whole, device, Options(device.target, fuse, portable), reason)
+        return _executable(
+            whole, device, Options(device.target, fuse, portable, guard_writes), reason
+        )
 
-    cuts = cutting.cut(graph, patching=device.is_host)
-    shared = executable_for(graph) if cuts is None else Chain(graph, *cuts, device, executable_for)
+    functional = attrs.evolve(graph, results=graph.results + graph.writes, writes=())
+    # Pieces cannot take a lazy Tensor's buffer over, and a stream is short anyway.
+    cuts = cutting.cut(functional, patching=device.is_host) if guard_writes else None
+    shared: Executable | Chain
+    if cuts is None:
+        shared = executable_for(graph)
+    else:
+        written = tuple(list(graph.inputs).index(name) for name, _ in graph.writes)
+        shared = Chain(functional, *cuts, device, executable_for, written)
     return Plan(shared, checks.error_messages(graph))
 
 

@@ -6,7 +6,8 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, Family
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import Operation
+from fusion_mlir.ir.updates import UPDATES, chain_of
+from fusion_mlir.ir.values import Operation, Value
 
 # Picoseconds on one core: for each byte that enters or leaves, and each byte that is computed.
 _PER_BYTE_MOVED = 25
@@ -24,9 +25,21 @@ _PER_BYTE_MULTIPLIED = 6
 
 def estimate_work(graph: Graph) -> Size:
     """About how many picoseconds one core needs for a call."""
-    boundary = (*graph.parameters, *graph.results)
-    moved = sizes.total(tensor.spec.nbytes for _, tensor in boundary)
+    moved = sizes.total(value.spec.nbytes for value in _touched(graph))
     return sizes.total([moved * _PER_BYTE_MOVED, *map(_price, graph.operations)])
+
+
+def _touched(graph: Graph) -> list[Value]:
+    """The inputs and results. Of an input that is written, only the parts that are accessed."""
+    written = dict(graph.writes)
+    touched = [value for name, value in graph.parameters if name not in written]
+    touched += [value for _, value in graph.results]
+    for name, final in graph.writes:
+        if (chain := chain_of(final, dict(graph.parameters)[name])) is None:
+            touched += final, final
+        else:
+            touched += [op.inputs[1] for op in chain if op.name in UPDATES]
+    return touched
 
 
 def _price(op: Operation) -> Size:

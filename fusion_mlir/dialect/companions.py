@@ -1,6 +1,7 @@
 """What a dump carries beside its functions, so that it loads back as the graph it came from.
 
-No pass looks at these module attributes: the nesting of arguments and results, and tiny weights.
+No pass looks at these module attributes: the pytree of arguments and results, tiny weights, and the
+target of the kernels.
 """
 
 from __future__ import annotations
@@ -12,20 +13,25 @@ import attrs
 import numpy as np
 from iree.compiler import ir
 
+from fusion_mlir import targets
 from fusion_mlir.dialect import encoding
+from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import dtypes, pytree
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.targets import Target
 
 LARGEST_WEIGHT = 64
 
-_STRUCTURE, _DATA = "fusion.structure", "fusion.data"
+_STRUCTURE, _DATA, _TARGET = "fusion.structure", "fusion.data", "fusion.target"
 
 
-def attach(module: ir.Module, graph: Graph) -> None:
+def attach(module: ir.Module, graph: Graph, target: Target | None = None) -> None:
     attributes = module.operation.attributes
     plain = pytree.plain(list(graph.inputs), list(graph.outputs))
     with module.context, ir.Location.unknown():
+        if target is not None:
+            attributes[_TARGET] = ir.StringAttr.get(target.name)
         if graph.structure not in (None, plain):
             attributes[_STRUCTURE] = ir.StringAttr.get(ascii(graph.structure))
         data = {
@@ -35,6 +41,15 @@ def attach(module: ir.Module, graph: Graph) -> None:
         }
         if data:
             attributes[_DATA] = ir.DictAttr.get(data)
+
+
+def target_of(module: ir.Module) -> Target:
+    """What the module's kernels were made for; by default this machine's processor."""
+    if _TARGET not in (attributes := module.operation.attributes):
+        return targets.host_cpu()
+    if (target := targets.BY_NAME.get(str(attributes[_TARGET]).strip('"'))) is None:
+        raise FormatError(f"{_TARGET} must be one of {', '.join(targets.BY_NAME)}")
+    return target
 
 
 def copy(source: ir.Module, target: ir.Module) -> None:

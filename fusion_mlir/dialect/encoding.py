@@ -23,6 +23,7 @@ NAMESPACE = "fusion"
 MLIR_NAMES = {CALL: "func.call"} | {name: f"{NAMESPACE}.{name}" for name in PRIMITIVES}
 # Attributes of a function's arguments and results, and of the function itself.
 INPUT, WEIGHT, OUTPUT = "fusion.input", "fusion.weight", "fusion.output"
+WRITES = "fusion.writes"  # On a result that is the final value of the input that it names.
 ASSUMED = "fusion.assumed"
 MAX_NESTING = 64  # Of brackets, and of calls.
 PARSED_TEXT = "<text>"  # The file of an operation that was parsed without a location.

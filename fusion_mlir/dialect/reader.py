@@ -158,7 +158,7 @@ class _ModuleReader:
         returned: Sequence[Value],
     ) -> Graph:
         header = function.attributes
-        parameters, weights, results = [], [], []
+        parameters, weights, results, writes = [], [], [], []
         for position, value in enumerate(arguments):
             if (name := _label(header, "arg_attrs", position, encoding.WEIGHT)) is not None:
                 weights.append((name, value))
@@ -168,8 +168,13 @@ class _ModuleReader:
             name = _label(header, "arg_attrs", position, encoding.INPUT)
             parameters.append((f"in{position}" if name is None else name, value))
         for position, value in enumerate(returned):
+            if (name := _label(header, "res_attrs", position, encoding.WRITES)) is not None:
+                writes.append((name, value))
+                continue
             name = _label(header, "res_attrs", position, encoding.OUTPUT)
             results.append((f"out{position}" if name is None else name, value))
+        if writes and not _is_public(function):
+            raise FormatError("only a public function writes to its inputs")
         attributes = self._attributes(header, _BUILT_IN)
         assumed = _read_guards(attributes.pop(encoding.ASSUMED, ()))
         name = f"@{header['sym_name'].value}"
@@ -179,6 +184,7 @@ class _ModuleReader:
             tuple(operations),
             tuple(results),
             assumed,
+            writes=tuple(writes),
             attributes=Attributes(attributes),
             location=attrs.evolve(self._location(function.location), operation=name),
         )

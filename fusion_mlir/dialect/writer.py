@@ -105,5 +105,7 @@ def _header(
         **_write_attributes(values),
         "function_type": ir.TypeAttr.get(signature),
         "arg_attrs": ir.ArrayAttr.get(arguments),
-        "res_attrs": ir.ArrayAttr.get(labels(encoding.OUTPUT, graph.results, "out")),
+        "res_attrs": ir.ArrayAttr.get(
+            labels(encoding.OUTPUT, graph.results, "out") + labels(encoding.WRITES, graph.writes)
+        ),
     }

@@ -119,12 +119,12 @@ def explain(
     Each of its `kernels` has `schedule`, `operations`, `source_lines`, `bytes_moved` and
     `boundary`, which says why it was not fused further.
     """
-    from fusion_mlir.compiler.driver import completed, optimised
+    from fusion_mlir.compiler.driver import fused
     from fusion_mlir.dialect import read_module
 
     graph, (target,) = graph_and_settings(graph, args, kwargs, {"target": target})
     options = options_for(target, fuse=fuse, portable=portable)
-    functions = read_module(optimised(completed(graph), options))
+    functions = read_module(fused(graph, options))
     return Report(
         target=options.target.name,
         operation_count=len(graph.operations),
@@ -150,7 +150,7 @@ def _kernel(call: Operation) -> KernelReport:
         source_lines=tuple(dict.fromkeys(filter(None, places))),
         bytes_moved=costs.bytes_moved(body),
         flops=costs.flops(body),
-        boundary=call.attributes["boundary"],
+        boundary=call.attributes.get("boundary", "it was given so"),
         call=call,
         body=body,
     )

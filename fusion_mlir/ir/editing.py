@@ -42,6 +42,7 @@ def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
         parameters=rename(graph.parameters),
         weights=rename(graph.weights),
         results=rename(graph.results),
+        writes=rename(graph.writes),
         constants={names.get(name, name): data for name, data in graph.constants.items()},
         structure=None,
     )
@@ -59,6 +60,8 @@ def with_constants(graph: Graph, constants: Mapping[str, Any]) -> Graph:
     """The graph with this data for its weights. An input that is named becomes a weight."""
     known = dict(graph.parameters + graph.weights)
     check_known("constants", constants, known)
+    if written := sorted(constants.keys() & dict(graph.writes)):
+        raise ArgumentError(f"constants: the graph writes to {written[0]!r}, so it stays an input")
     arrays = {name: snapshot(name, data, known[name].dtype) for name, data in constants.items()}
     graph = with_shapes(graph, {name: array.shape for name, array in arrays.items()})
     fixed = tuple((name, tensor) for name, tensor in graph.parameters if name in arrays)

@@ -48,6 +48,8 @@ class Graph:
     constants: Mapping[str, Any] = attrs.Factory(dict)
     # The pytree of the recorded function's arguments and results, as JSON data.
     structure: Any = None
+    # The final value of each input that the graph updates in place, by the input's name.
+    writes: Named = ()
     # As a function of a module: its attributes, such as a kernel's schedule, and where it stands.
     attributes: Attributes = NO_ATTRIBUTES
     location: Location | None = None
@@ -69,8 +71,8 @@ class Graph:
 
     @property
     def returned(self) -> list[Value]:
-        """The operands of the block's terminator."""
-        return [value for _, value in self.results]
+        """The operands of the block's terminator: the results, then the writes."""
+        return [value for _, value in (*self.results, *self.writes)]
 
     @functools.cached_property
     def numbering(self) -> dict[Value, int]:
@@ -84,7 +86,7 @@ class Graph:
         number = self.numbering.__getitem__
         boundary = [
             tuple([(name, number(value), value.spec) for name, value in named])
-            for named in (self.parameters, self.weights, self.results)
+            for named in (self.parameters, self.weights, self.results, self.writes)
         ]
         uses = [(op.result_types, *map(number, op.inputs)) for op in self.operations]
         return (*boundary, tuple(uses))
@@ -172,6 +174,7 @@ class Graph:
             weights=cloned(self.weights),
             operations=tuple(toposort(live)[0]),
             results=cloned(self.results),
+            writes=cloned(self.writes),
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -210,6 +213,7 @@ def collect(
     inputs: Mapping[str, Value],
     outputs: Mapping[str, Value],
     *,
+    writes: Mapping[str, Value] = MappingProxyType({}),
     weight_names: Mapping[Value, str] = MappingProxyType({}),
     assumed: Iterable[Guard] = (),
     structure: Any = None,
@@ -218,7 +222,7 @@ def collect(
 
     It is a clone, because a stream replaces the values that it computes by their data.
     """
-    operations, leaves = toposort(outputs.values(), inputs.values())
+    operations, leaves = toposort([*outputs.values(), *writes.values()], inputs.values())
     if any(value.data is None for value in leaves):
         raise TraceError("a tensor from another trace is used here; pass it as an argument")
     weights = _name_weights(leaves, weight_names, inputs)
@@ -238,6 +242,7 @@ def collect(
         assumed=tuple(assumed),
         constants={name: value.data for name, value in weights.items()},
         structure=structure,
+        writes=tuple(writes.items()),
     )
     return recorded.clone(with_keys_numbered)
 

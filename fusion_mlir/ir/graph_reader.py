@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,7 +23,7 @@ from fusion_mlir.ir.primitives import PRIMITIVES, Kind
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.ir.verifier import check_names, check_operations
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
@@ -52,11 +53,10 @@ class _DocumentReader:
     def graph(self, document: Any) -> Graph:
         if not is_graph_document(document):
             raise FormatError("this is not a fusion-mlir graph")
-        if (version := _field(document, "version", int)) != VERSION:
+        if not 1 <= (version := _field(document, "version", int)) <= VERSION:
             raise FormatError(
-                f"the file has version {version}, and this fusion-mlir reads version {VERSION}"
+                f"the file has version {version}, and this fusion-mlir reads up to {VERSION}"
             )
-        inputs = [(_name(e), self._define(e)) for e in self._each(document, "inputs")]
         weights, constants = [], {}
         for entry in self._each(document, "weights"):
             weights.append((name := _name(entry), tensor := self._define(entry)))
@@ -65,23 +65,33 @@ class _DocumentReader:
             if "data" in entry:
                 constants[name] = _read_array(_field(entry, "data", str), tensor.spec)
         origins = [_read_origin(entry) for entry in self._each(document, "origins")]
-        operations = [self._operation(e, origins) for e in self._each(document, "operations")]
-        outputs = [(_name(e), self._use(e.get("id"))) for e in self._each(document, "outputs")]
-        assumed = [_read_guard(entry) for entry in self._each(document, "assumed")]
-        graph = Graph(
-            parameters=tuple(inputs),
+        graph = attrs.evolve(
+            self._block(document, origins),
             weights=tuple(weights),
-            operations=tuple(operations),
-            results=tuple(outputs),
-            assumed=tuple(assumed),
             constants=constants,
             structure=document.get("structure"),
         )
         check_names(graph)
-        check_operations(operations)
+        check_operations(graph.operations)
         if graph.structure is not None:
             pytree.check(graph.structure, list(graph.inputs), list(graph.outputs))
         return graph
+
+    def _block(self, block: Any, origins: list[Location]) -> Graph:
+        inputs = [(_name(e), self._define(e)) for e in self._each(block, "inputs")]
+        operations = [self._operation(e, origins) for e in self._each(block, "operations")]
+        outputs = [(_name(e), self._use(e.get("id"))) for e in self._each(block, "outputs")]
+        written = self._each(block, "writes") if "writes" in block else ()
+        attributes = _field(block, "attributes", dict) if "attributes" in block else {}
+        return Graph(
+            parameters=tuple(inputs),
+            weights=(),
+            operations=tuple(operations),
+            results=tuple(outputs),
+            writes=tuple((_name(e), self._use(e.get("id"))) for e in written),
+            assumed=tuple(_read_guard(entry) for entry in self._each(block, "assumed")),
+            attributes=_read_function_attributes(attributes),
+        )
 
     def _each(self, document: Any, key: str) -> Iterator[Any]:
         """The entries of a list, keeping track of the place for errors."""
@@ -103,17 +113,25 @@ class _DocumentReader:
         return self._tensors[number]
 
     def _operation(self, entry: Any, origins: list[Location]) -> Operation:
-        if (name := _field(entry, "name", str)) not in PRIMITIVES:
+        name, given = _field(entry, "name", str), _field(entry, "attributes", dict)
+        regions: tuple[Graph, ...] = ()
+        if name == CALL:
+            _field(given, "callee", str)
+            attributes = _read_function_attributes(given)
+            if len(blocks := _field(entry, "regions", list)) != 1:
+                raise FormatError("a call has one region")
+            regions = (_DocumentReader()._block(blocks[0], origins),)
+        elif name in PRIMITIVES:
+            kinds = PRIMITIVES[name].attributes
+            attributes = Attributes({str(k): _read(v, kinds.get(k)) for k, v in given.items()})
+        else:
             raise FormatError(f"{name!r:.60} is not a primitive")
-        kinds = PRIMITIVES[name].attributes
-        given = _field(entry, "attributes", dict)
-        attributes = {str(key): _read(value, kinds.get(key)) for key, value in given.items()}
         if not 0 <= (location := _field(entry, "origin", int)) < len(origins):
             raise FormatError(f"there is no origin {location}")
         inputs = tuple(map(self._use, _field(entry, "inputs", list)))
         outputs = _field(entry, "outputs", list)
         types = tuple(map(_read_spec, outputs))
-        op = Operation(name, inputs, types, Attributes(attributes), origins[location])
+        op = Operation(name, inputs, types, attributes, origins[location], regions)
         for output, value in zip(outputs, op.outputs, strict=True):
             self._define(output, value)
         return op
@@ -158,6 +176,24 @@ def _read(value: Any, kind: Kind | tuple[str, ...] | None) -> Any:
         case Kind.NAME, str():
             return _read_text(value)
     return value
+
+
+def _read_function_attributes(given: dict[str, Any]) -> Attributes:
+    """Those of a call or of its callee: text, whole numbers and lists of them; or a `domain`."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(plain, value))
+        if isinstance(value, bool):
+            return value
+        return _read_text(value) if isinstance(value, str) else _read_size(value)
+
+    return Attributes(
+        {
+            _read_text(key): _read(value, Kind.SIZES) if key == "domain" else plain(value)
+            for key, value in given.items()
+        }
+    )
 
 
 def _read_size(value: object) -> Size:

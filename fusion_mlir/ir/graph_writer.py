@@ -13,13 +13,14 @@ from fusion_mlir.files import PathLike, replacing
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.sizes import Expr
-from fusion_mlir.ir.values import Value
+from fusion_mlir.ir.values import CALL, Operation, Value
 
 if TYPE_CHECKING:
     from fusion_mlir.ir.graph import Graph
 
 FORMAT = "fusion-mlir graph"
-VERSION = 1
+VERSION = 2
+_SINCE_2 = (CALL, "store", "check")
 
 
 def save_graph(graph: Graph, path: PathLike) -> None:
@@ -42,34 +43,50 @@ def _lines(document: Mapping[str, Any]) -> Iterator[str]:
 
 def to_document(graph: Graph, *, weights: bool = True) -> dict[str, Any]:
     """The graph as JSON data. With `weights=False` it gives their types, and not their data."""
-    origins: dict[Location, int] = {}
-    number = graph.numbering
-    operations = [
-        {
-            "name": op.name,
-            "inputs": [number[tensor] for tensor in op.inputs],
-            "outputs": [_write_tensor(tensor, number) for tensor in op.outputs],
-            "attributes": {name: _write(value) for name, value in op.attributes.items()},
-            "origin": origins.setdefault(op.location.without_folder(), len(origins)),
-        }
-        for op in graph.operations
-    ]
-    stored = [{"name": name, **_write_tensor(tensor, number)} for name, tensor in graph.weights]
+    locations: dict[Location, int] = {}
+    block = _write_block(graph, locations)
+    stored = [{"name": name, **_write_tensor(w, graph.numbering)} for name, w in graph.weights]
     for entry in stored if weights else ():
         array = np.asarray(graph.constants[entry["name"]], order="C")
         entry["data"] = base64.b64encode(array.tobytes()).decode()
+    # Each file has the lowest version that can hold it, so that older readers take what they can.
+    is_plain = not graph.writes and all(op.name not in _SINCE_2 for op in graph.operations)
     return {
         "format": FORMAT,
-        "version": VERSION,
-        "inputs": [
-            {"name": name, **_write_tensor(tensor, number)} for name, tensor in graph.parameters
-        ],
-        "outputs": [{"name": name, "id": number[tensor]} for name, tensor in graph.results],
+        "version": 1 if is_plain else VERSION,
+        **block,
         "structure": graph.structure,
-        "assumed": [_write((g.left, g.relation, g.right)) for g in graph.assumed],
-        "operations": operations,
-        "origins": [[location.operation, location.file, location.line] for location in origins],
+        "origins": [[each.operation, each.file, each.line] for each in locations],
         "weights": stored,
+    }
+
+
+def _write_block(graph: Graph, locations: dict[Location, int]) -> dict[str, Any]:
+    number = graph.numbering
+
+    def operation(op: Operation) -> dict[str, Any]:
+        # A call's source lines name folders, and its callee's locations say nearly as much.
+        attributes = {name: value for name, value in op.attributes.items() if name != "lines"}
+        regions = [_write_block(region, locations) for region in op.regions]
+        return {
+            "name": op.name,
+            "inputs": [number[value] for value in op.inputs],
+            "outputs": [_write_tensor(value, number) for value in op.outputs],
+            "attributes": {name: _write(value) for name, value in attributes.items()},
+            "origin": locations.setdefault(op.location.without_folder(), len(locations)),
+            **({"regions": regions} if regions else {}),
+        }
+
+    optional = {
+        "writes": [{"name": name, "id": number[value]} for name, value in graph.writes],
+        "attributes": {name: _write(value) for name, value in graph.attributes.items()},
+    }
+    return {
+        "inputs": [{"name": name, **_write_tensor(v, number)} for name, v in graph.parameters],
+        "outputs": [{"name": name, "id": number[value]} for name, value in graph.results],
+        **{key: value for key, value in optional.items() if value},
+        "assumed": [_write((g.left, g.relation, g.right)) for g in graph.assumed],
+        "operations": list(map(operation, graph.operations)),
     }
 
 
@@ -103,3 +120,4 @@ def listing(graph: Graph) -> Iterator[str]:
         yield f"{defined} = {op.name}({', '.join(arguments)})  # {op.location}"
         yield from (f"  {line}" for region in op.regions for line in listing(region))
     yield from (f"output {name!r} = %{number[value]}" for name, value in graph.results)
+    yield from (f"write {name!r} = %{number[value]}" for name, value in graph.writes)

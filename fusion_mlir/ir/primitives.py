@@ -287,6 +287,11 @@ _define("scatter", Family.COLLECTIVE,
         "An index outside `[0, size)` is skipped, and gives an `IndexError` if `checked`.",
         {"x": _ANY, "indices": _INDEX, "updates": _ANY}, _ANY, shape_rules.scatter,
         _scattered_dtype, axis=Kind.INT, kind=("assign", *_COMBINERS), checked=Kind.BOOL)
+_define("store", Family.COLLECTIVE,
+        "`update_slice`, only where `mask` holds. It is a kernel of its own, which writes into the "
+        "memory of `x` and touches no other element.",
+        {"x": _ANY, "update": _ANY, "mask": _BOOL}, _ANY, shape_rules.store,
+        starts=Kind.SIZES, steps=Kind.INTS)
 _define("reduce", Family.COLLECTIVE,
         "Combines along `axes`, which stay with size 1. NaN propagates. `argmax` and `argmin` give "
         "the int64 row-major position within `axes` of the first NaN, else of the first tie.",

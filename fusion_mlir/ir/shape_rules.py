@@ -105,6 +105,10 @@ def update_slice(x: Shape, update: Shape, *, starts: Shape, steps: tuple[int, ..
     return x
 
 
+def store(x: Shape, update: Shape, mask: Shape, *, starts: Shape, steps: tuple[int, ...]) -> Shape:
+    return update_slice(x, same(update, mask), starts=starts, steps=steps)
+
+
 def dilated(size: Size, dilation: int) -> Size:
     """The span of `size` elements that stand `dilation` apart."""
     return size if dilation == 1 else sizes.maximum((size - 1) * dilation + 1, 0)

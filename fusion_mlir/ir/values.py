@@ -71,6 +71,12 @@ class Operation:
             self.name, inputs, self.result_types, self.attributes, self.location, self.regions
         )
 
+    def adopt(self, value: Value) -> None:
+        """Becomes the defining operation of `value`, in place of one that computes the same."""
+        outputs = list(self.outputs)
+        outputs[value.index], value.defining_op = value, self
+        self._outputs = tuple(map(weakref.ref, outputs))
+
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.name, self.inputs, self.result_types, self.attributes, self.location
         return Operation, (*fields, self.regions)

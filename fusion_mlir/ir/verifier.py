@@ -44,8 +44,15 @@ def _infer(op: Operation, checked: set[int]) -> list[TensorSpec]:
 
 
 def check_names(graph: Graph) -> None:
-    """Raises FormatError if two inputs or weights, or two outputs, share a name."""
+    """Raises FormatError if two inputs or weights, or two outputs, share a name.
+
+    So it does if a write does not fit the input that it names.
+    """
     for kind, named in (("input", graph.parameters + graph.weights), ("output", graph.results)):
         for name, count in Counter(name for name, _ in named).items():
             if count > 1:
                 raise FormatError(f"there are {count} {kind}s named {name!r}")
+    unwritten = dict(graph.inputs)
+    for name, value in graph.writes:
+        if unwritten.pop(name, None) != value.spec:
+            raise FormatError(f"{name!r} is written as {value.spec}, but there is no such input")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_mlir.ir import dtypes, sizes
@@ -23,7 +23,8 @@ def unfold(graph: Graph, operands: Sequence[MemRef], results: Sequence[MemRef]) 
 
     The function's attributes give the sizes of its `domain`, the axes of those that are
     `reduced`, and for result `n` the axes along which it is laid out, as `layout<n>`.
-    A scatter, or a slice update that is `in_place`, copies its base and then runs over `domain`.
+    A scatter, a store, or a slice update that is `in_place`, gives two kernels: a copy of its base,
+    and the update, which runs over `domain`.
     """
     if all(buffer.size == 0 for buffer in results):
         return []
@@ -31,10 +32,9 @@ def unfold(graph: Graph, operands: Sequence[MemRef], results: Sequence[MemRef]) 
     variables = indices.variables_for(nest["domain"])
     reduction_axes = _looping([variables[axis] for axis in nest["reduced"]])
     parallel_axes = _looping([variable for variable in variables if variable not in reduction_axes])
-    reader = _TermBuilder(graph, operands, reduction_axes)
+    reader = TermBuilder(graph, operands, reduction_axes)
     root = graph.returned[0].defining_op
-    assert root is not None
-    if root.name == "scatter" or nest.get("in_place"):
+    if root is not None and is_update(root, nest):
         update = reader.update(root, results[0], indices.index_of(variables))
         return [
             reader.copy(root.inputs[0], results[0], len(variables)),
@@ -46,6 +46,11 @@ def unfold(graph: Graph, operands: Sequence[MemRef], results: Sequence[MemRef]) 
         value = reader.read(tensor, indices.unflatten(address, tensor.shape))
         stores.append(Store(terms.load(buffer, address), value))
     return [Kernel(parallel_axes, reduction_axes, tuple(stores))]
+
+
+def is_update(op: Operation, nest: Mapping[str, Any]) -> bool:
+    """Whether a kernel that ends in `op` changes a part of the operation's first operand."""
+    return op.name in ("scatter", "store") or (op.name == "update_slice" and "in_place" in nest)
 
 
 def _looping(variables: Sequence[Symbol]) -> tuple[Symbol, ...]:
@@ -72,13 +77,13 @@ def _specialised(name: str, operands: Sequence[Term]) -> str:
     return name
 
 
-class _TermBuilder:
+class TermBuilder:
     """Gives the term for an element of any tensor of the function."""
 
     def __init__(
         self, graph: Graph, operands: Sequence[MemRef], reduction_axes: Sequence[Symbol]
     ) -> None:
-        self._buffers = {t: b for (_, t), b in zip(graph.parameters, operands, strict=True)}
+        self._buffers = dict(zip(graph.arguments, operands, strict=True))
         self._reduced = tuple(reduction_axes)
         self._terms: dict[tuple[Value, Index, bool], Term] = {}
         self._shared: dict[tuple[Any, ...], Term] = {}
@@ -134,9 +139,9 @@ class _TermBuilder:
         # Fusion reads a collective only at the kernel's own point, which is always in range.
         if maybe_out_of_bounds:
             return self.read(tensor, index)
-        return terms.cast(self._collective(op, tensor, index), tensor.dtype)
+        return terms.cast(self.collective(op, tensor, index), tensor.dtype)
 
-    def _collective(self, op: Operation, tensor: Value, index: Index) -> Term:
+    def collective(self, op: Operation, tensor: Value, index: Index) -> Term:
         x, given = op.inputs[0], op.attributes
         wide = dtypes.accumulator(x.dtype)
         along = indices.position(self._reduced)
@@ -186,10 +191,16 @@ class _TermBuilder:
 
     def update(self, op: Operation, result: MemRef, index: Index) -> Store:
         """What a scatter or a slice update does with the element of its updates at `index`."""
-        value, shape = self.read(op.inputs[-1], index), op.inputs[0].shape
-        if op.name == "update_slice":
+        value, shape = (
+            self.read(op.inputs[2 if op.name == "scatter" else 1], index),
+            op.inputs[0].shape,
+        )
+        if op.name != "scatter":
             at = indices.sliced(index, op.attributes["starts"], op.attributes["steps"])
-            return Store(terms.load(result, indices.flatten(at, shape)), value)
+            mask = self.read(op.inputs[2], index) if op.name == "store" else None
+            if isinstance(mask, terms.Constant) and mask.literal.number:
+                mask = None
+            return Store(terms.load(result, indices.flatten(at, shape)), value, condition=mask)
         at, valid = self._look_up(op, index, False)
         return Store(
             terms.load(result, indices.flatten(at, shape)), value, op.attributes["kind"], valid

@@ -24,8 +24,10 @@ def without_repeats(graph: Graph) -> Graph:
     seen: dict[Hashable, Sequence[Value]] = {}
 
     def numbered(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        if op.regions:  # Kernels that were given stay as they are.
+            return op.with_inputs(inputs).outputs
         operands = frozenset(inputs) if op.name in COMMUTATIVE else inputs
-        key = op.name, op.attributes, operands, op.regions and id(op.regions[0])
+        key = op.name, op.attributes, operands
         return seen.get(key) or seen.setdefault(key, op.with_inputs(inputs).outputs)
 
     return graph.clone(numbered)

@@ -38,7 +38,7 @@ def _empty_operand(rewriter: Rewriter, op: Operation) -> Value:
     match op.name, op.inputs:
         case "concat", (first, second):
             return second if 0 in first.shape else first
-        case "update_slice" | "scatter", (unchanged, *_):
+        case "update_slice" | "scatter" | "store", (unchanged, *_):
             return unchanged
         case "pad", (_, fill):
             return rewriter.splat(fill, result.shape)

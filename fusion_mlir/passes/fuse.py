@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
 from fusion_mlir.ir.attributes import Attributes
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir.graph import Graph, Named, toposort
 from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.module import Module
+from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.values import CALL, Operation, Value
-from fusion_mlir.kernels import choice, gpu_choice, indices
+from fusion_mlir.kernels import choice, schedules
 from fusion_mlir.passes.fusion.grouping import group_operations
 from fusion_mlir.passes.fusion.groups import FusionGroup
+from fusion_mlir.passes.fusion.ordering import in_place_links
 from fusion_mlir.passes.fusion.outlining import kernels_of, outline
 from fusion_mlir.passes.rules.rewriter import defined_by
 from fusion_mlir.targets import Options
@@ -24,30 +25,41 @@ def fuse(module: Module, options: Options) -> None:
     """Groups operations into kernels by a cost model, and chooses each kernel's schedule.
 
     A kernel is a private function. Its attributes give its loop nest: the sizes of its `domain`,
-    the axes of those that are `reduced`, and the axes along which each result is laid out.
+    the axes of those that are `reduced`, and the axes along which each result is laid out. Calls
+    that are there already stay as they are.
     """
-    kernels = _KernelTable(options)
-    for name, graph in module.items():
-        if all(op.name != CALL for op in graph.operations):
-            module[name] = _fused(graph, kernels, options)
+    given = (op for graph in module.values() for op in graph.operations if op.name == CALL)
+    kernels = _KernelTable(options, taken={op.attributes["callee"] for op in given})
+    rewrite_graphs(module, lambda graph: _fused(graph, kernels, options))
 
 
 def _fused(graph: Graph, kernels: _KernelTable, options: Options) -> Graph:
     stored = _with_distinct_results(graph)
     scalars = tuple(op for op in stored.operations if op.name == "scalar")
     values = {value: value for value in (*graph.arguments, *(op.outputs[0] for op in scalars))}
-    operations = list(scalars)
+    operations, links = list(scalars), in_place_links(stored)
     for group in group_operations(stored, options):
-        operations.append(kernels.call(group, values))
-        values.update(zip(group.stores, operations[-1].outputs, strict=True))
-    results = []
-    for (name, wanted), source in zip(graph.results, stored.returned, strict=True):
-        result = values[source]
-        if result.shape != wanted.shape:  # Outside a kernel, a reshape only renames a buffer.
-            operations.append(_reshape(result, wanted))
-            [result] = operations[-1].outputs
-        results.append((name, result))
-    return attrs.evolve(graph, operations=tuple(operations), results=tuple(results))
+        last = group.members[group.position]
+        if group.anchor == CALL:
+            operations.append(last.with_inputs(tuple(values[value] for value in last.inputs)))
+        else:
+            # IREE's own kernels cannot update anything in place.
+            portable = options.portable and last not in links and last.name != "store"
+            operations.append(kernels.call(group, values, portable))
+        values.update(zip(group.stores or last.outputs, operations[-1].outputs, strict=True))
+
+    def reshaped(wanted: Named, found: Named) -> Named:
+        named = []
+        for (name, value), (_, source) in zip(wanted, found, strict=True):
+            result = values[source]
+            if result.shape != value.shape:  # Outside a kernel, a reshape only renames a buffer.
+                operations.append(_reshape(result, value))
+                [result] = operations[-1].outputs
+            named.append((name, result))
+        return tuple(named)
+
+    results, writes = reshaped(graph.results, stored.results), reshaped(graph.writes, stored.writes)
+    return attrs.evolve(graph, operations=tuple(operations), results=results, writes=writes)
 
 
 def _reshape(source: Value, like: Value) -> Operation:
@@ -62,34 +74,47 @@ def _with_distinct_results(graph: Graph) -> Graph:
 
     A result that is an argument, or is returned twice, gets a copy.
     """
-    results: dict[Value, str] = {}
-    for name, value in graph.results:
+    taken: set[Value] = set()
+
+    def stored(value: Value, unchanged: Value | None = None) -> Value:
         source = value
         while op := defined_by(source, "reshape"):
             [source] = op.inputs
-        if source in results or source.defining_op is None or defined_by(source, "scalar"):
+        is_computed = source.defining_op is not None and not defined_by(source, "scalar")
+        # Buffer assignment copies what a given kernel computes, and what is written unchanged.
+        if source is unchanged or defined_by(source, CALL):
+            return source
+        if source in taken or not is_computed:
             [source] = _reshape(source, value).outputs
-        results[source] = name
-    named = tuple((name, value) for value, name in results.items())
-    return attrs.evolve(graph, operations=tuple(toposort(results)[0]), results=named)
+        taken.add(source)
+        return source
+
+    inputs = dict(graph.parameters)
+    writes = tuple((name, stored(value, inputs[name])) for name, value in graph.writes)
+    results = tuple((name, stored(value)) for name, value in graph.results)
+    graph = attrs.evolve(graph, results=results, writes=writes)
+    return attrs.evolve(graph, operations=tuple(toposort(graph.returned)[0]))
 
 
 class _KernelTable:
     """The kernel functions outlined so far, with their names. Equal kernels share one."""
 
-    def __init__(self, options: Options) -> None:
-        self._known: dict[Graph, tuple[str, Graph]] = {}
+    def __init__(self, options: Options, taken: set[str]) -> None:
+        self._taken = taken
+        self._known: dict[tuple[Graph, bool], tuple[str, Graph]] = {}
         self._options = options
 
-    def call(self, group: FusionGroup, values: Mapping[Value, Value]) -> Operation:
+    def call(self, group: FusionGroup, values: Mapping[Value, Value], portable: bool) -> Operation:
         operations = [op for _, op in sorted(group.members.items())]
-        body = outline(operations, list(group.stores), Attributes(_nest(group)))
-        if (known := self._known.get(body)) is None:
+        body = outline(operations, list(group.stores), Attributes(group.nest(group.stores)))
+        if (known := self._known.get((body, portable))) is None:
             kernel = body.clone()
-            schedule = self._schedule(kernel)
+            schedule = choice.PORTABLE if portable else self._schedule(kernel)
             attributes = Attributes({"schedule": schedule, **body.attributes})
-            name = f"{schedule}{len(self._known)}"
-            known = self._known[body] = name, attrs.evolve(kernel, attributes=attributes)
+            names = (f"{schedule}{number}" for number in itertools.count(len(self._known)))
+            name = next(name for name in names if name not in self._taken)
+            self._taken.add(name)
+            known = self._known[body, portable] = name, attrs.evolve(kernel, attributes=attributes)
         name, kernel = known
         places = dict.fromkeys(
             each.place for each in dict.fromkeys(op.location for op in operations)
@@ -105,21 +130,5 @@ class _KernelTable:
         )
 
     def _schedule(self, kernel: Graph) -> str:
-        if self._options.portable:
-            return choice.PORTABLE
-        nests, target = kernels_of(kernel).kernels, self._options.target
-        chooser = choice if target.kind == "cpu" else gpu_choice
-        return chooser.schedule_of(nests[-1], target) if nests else "map"
-
-
-def _nest(group: FusionGroup) -> dict[str, Any]:
-    axes = {variable: axis for axis, variable in enumerate(group.variables)}
-    nest: dict[str, Any] = {
-        "domain": tuple(map(indices.extent, group.variables)),
-        "reduced": tuple(axes[variable] for variable in group.reduction_axes),
-    }
-    for number, order in enumerate(group.stores.values()):
-        nest[f"layout{number}"] = tuple(axes[variable] for variable in order)
-    if group.anchor == "update_slice":
-        nest["in_place"] = True
-    return nest
+        nests = kernels_of(kernel).kernels
+        return schedules.best(nests[-1], self._options.target) if nests else "map"

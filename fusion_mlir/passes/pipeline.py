@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 from fusion_mlir.ir.module import Module
 from fusion_mlir.passes.cse import cse
@@ -12,12 +14,14 @@ from fusion_mlir.passes.drop_empty import drop_empty
 from fusion_mlir.passes.expand_convolutions import expand_convolutions
 from fusion_mlir.passes.fuse import fuse
 from fusion_mlir.passes.fuse_attention import fuse_attention
+from fusion_mlir.passes.narrow_writes import narrow_writes
 from fusion_mlir.passes.prepare_weights import prepare_weights
 from fusion_mlir.passes.scale_products import scale_products
 from fusion_mlir.passes.simplify import simplify
 from fusion_mlir.targets import Options
 
 _ORDER = (
+    narrow_writes,
     dce,
     drop_checks,
     drop_empty,
@@ -30,14 +34,31 @@ _ORDER = (
     fuse_attention,
 )
 # What code generation cannot do without. With fusion turned off, nothing else runs.
-_REQUIRED = (dce, drop_checks, drop_empty, expand_convolutions, scale_products, fuse)
+_REQUIRED = (narrow_writes, dce, drop_checks, drop_empty, expand_convolutions, scale_products, fuse)
 
 PASSES: dict[str, Callable[[Module, Options], None]] = {
     each.__name__.replace("_", "-"): each for each in _ORDER
 }
 
 
-def optimise(module: Module, options: Options) -> None:
-    """Takes a module of primitives to one of kernels."""
-    for each in _ORDER if options.fuse else _REQUIRED:
-        each(module, options)
+# Is told of each pass that has run: its name, its seconds, and the module after it.
+Observer: TypeAlias = Callable[[str, float, Module], None]
+
+
+def default_passes(module: Module, options: Options) -> list[str]:
+    """The passes that take a module of primitives to one of kernels."""
+    chosen = _ORDER if options.fuse else _REQUIRED
+    # Kernels that were given are neither split nor joined.
+    is_given = any(op.regions for graph in module.values() for op in graph.operations)
+    skipped = fuse_attention if is_given else None
+    return [name for name, each in PASSES.items() if each in chosen and each is not skipped]
+
+
+def run_passes(
+    module: Module, names: Iterable[str], options: Options, observer: Observer | None = None
+) -> None:
+    for name in names:
+        start = time.perf_counter()
+        PASSES[name](module, options)
+        if observer is not None:
+            observer(name, time.perf_counter() - start, module)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.pool import Allocation
 
 STATUS_BITS = 31  # Of each int32 status word, one for each checked operation.
+_MOST_UNREPORTED = 64
 
 
 class Status:
@@ -38,10 +41,55 @@ class Status:
             raise failed_check(self._error_messages[(failed & -failed).bit_length() - 1])
 
 
-class Buffer:
-    """A tensor of known sizes on a device. It does not change once it is filled."""
+class SkippedWrite(Status):
+    """The status of a call, as the input that it did not write sees it: an error to raise once."""
 
-    __slots__ = ("__weakref__", "device", "dtype", "memory", "pending", "place", "shape", "spec")
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def failed(self) -> int:
+        return 0 if self._status.reported else self._status.failed()
+
+    def check(self, operations: int = -1) -> None:
+        if not self._status.reported:
+            self._status.check(operations)
+
+
+class _Unreported(threading.local):
+    """This thread's statuses that no read has raised yet."""
+
+    def __init__(self) -> None:
+        self._statuses: list[Status] = []
+
+    def add(self, status: Status) -> None:
+        self._statuses.append(status)
+        if len(self._statuses) > _MOST_UNREPORTED:
+            self._statuses = [s for s in self._statuses if not s.reported and s.failed()][:1]
+
+    def check(self) -> None:
+        statuses, self._statuses = self._statuses, []
+        for status in statuses:
+            if not status.reported:
+                status.check()
+
+
+unreported = _Unreported()
+
+
+class Buffer:
+    """A tensor of known sizes on a device. It changes only after it has been donated."""
+
+    __slots__ = (
+        "__weakref__",
+        "_export",
+        "device",
+        "dtype",
+        "memory",
+        "pending",
+        "place",
+        "shape",
+        "spec",
+    )
 
     def __init__(self, spec: TensorSpec, device: Device, memory: Allocation | Array) -> None:
         self.spec = spec
@@ -54,6 +102,7 @@ class Buffer:
         )
         # The statuses, each with the operations in it, that these contents depend on.
         self.pending: tuple[tuple[Status, int], ...] = ()
+        self._export: Callable[[], Any] | None = None  # Gives what shares the memory, if it lives.
 
     @staticmethod
     def copy_of(array: Array, device: Device) -> Buffer:
@@ -81,7 +130,44 @@ class Buffer:
         """Like `numpy`, but unchecked and writable. On the CPU a write changes the buffer."""
         if isinstance(self.memory, np.ndarray):
             return self.memory.view(np.ndarray)
-        return self.device.read(self.memory, self.spec)
+        if not self.device.is_host:
+            return self.device.read(self.memory, self.spec)
+        # Every array on the memory is a view of this one, and so keeps it alive.
+        if self._export is None or (shared := self._export()) is None:
+            self._export = weakref.ref(shared := self.device.read(self.memory, self.spec))
+        view: Array = shared.view()
+        return view
+
+    def share_forever(self) -> Buffer:
+        """Notes that another library can reach the memory."""
+        self._export = lambda: True
+        return self
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether anything but a Buffer can reach the memory."""
+        exported = self._export is not None and self._export() is not None
+        return exported or isinstance(self.memory, np.ndarray)
+
+    def alias(self) -> Buffer:
+        """Another Buffer on the same memory."""
+        other = Buffer(self.spec, self.device, self.memory)
+        other.pending = self.pending
+        return other
+
+    def copy(self) -> Buffer:
+        if isinstance(self.memory, np.ndarray):
+            other = Buffer.copy_of(self.memory, self.device)
+        else:
+            other = Buffer(self.spec, self.device, self.device.pool.lease(self.memory.nbytes))
+            other.assign(self)
+        other.pending = self.pending
+        return other
+
+    def assign(self, source: Buffer) -> None:
+        """Overwrites the contents with those of an equal buffer on the same device."""
+        assert isinstance(source.memory, Allocation) and isinstance(self.memory, Allocation)
+        self.device.copy(source.memory, self.memory)
 
     def numpy(self) -> Array:
         """The contents. On the CPU they are not copied, and so are read-only."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from fusion_mlir import settings, targets
 from fusion_mlir.errors import DeviceError
+from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.device import Array, Device, failure, iree
@@ -157,6 +158,15 @@ class Cpu(Device):
 
     def read(self, lease: Allocation, spec: TensorSpec) -> Array:
         return view(spec.shape, spec.dtype, lease)
+
+    def copy(self, source: Allocation, target: Allocation) -> None:
+        ctypes.memmove(target.block.place, source.block.place, source.nbytes)
+
+    def put(self, target: Allocation, addresses: Array, elements: Array) -> None:
+        view(target.nbytes // elements.itemsize, elements.dtype, target)[addresses] = elements
+
+    def take(self, source: Allocation, addresses: Array, dtype: DType) -> Array:
+        return view(source.nbytes // dtype.itemsize, dtype, source)[addresses]
 
     def wait(self) -> None:
         """Launches on the CPU return when they are done."""

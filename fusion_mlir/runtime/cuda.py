@@ -97,10 +97,10 @@ class Cuda(Gpu):
         self._await_other_libraries()
         spec, nbytes = TensorSpec(view.shape, dtype), view.byte_length
         if nbytes and address % _ALIGNMENT == 0:
-            return Buffer(spec, self, self._outside_pool(view.get_buffer(), nbytes))
+            return Buffer(spec, self, self._outside_pool(view.get_buffer(), nbytes)).share_forever()
         lease = self.pool.lease(nbytes)
         if nbytes:
-            self._copy(view.get_buffer(), lease.block.owner, nbytes)
+            self._copy(view.get_buffer(), lease.block.owner, [(0, 0, nbytes)])
             self.wait()
         return Buffer(spec, self, lease)
 
@@ -108,7 +108,7 @@ class Cuda(Gpu):
         """A DLPack capsule of the buffer's own memory, once that is filled."""
         buffer.check()
         self.wait()
-        lease = buffer.memory
+        lease = buffer.share_forever().memory
         assert isinstance(lease, Allocation)
         lease.size_class = self._new_pool(lambda _: lease.block).size_class(lease.nbytes)
         element = getattr(iree().HalElementType, _ELEMENT_TYPES[buffer.dtype])

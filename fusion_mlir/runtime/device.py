@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import DeviceError
+from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.pool import Allocation, Pool
@@ -58,6 +59,7 @@ class Device(abc.ABC):
     """A processor with its memory. There is one object for each, and `str` gives its name."""
 
     is_host = False
+    is_lost = False  # Whether it was opened before a fork that it does not survive.
 
     def __init__(self, name: str, target: Target, pool: Pool) -> None:
         self.name = name
@@ -98,6 +100,18 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def read(self, lease: Allocation, spec: TensorSpec) -> Array:
         """The contents, once they are computed; on the host, not a copy."""
+
+    @abc.abstractmethod
+    def copy(self, source: Allocation, target: Allocation) -> None:
+        """Copies between two allocations of one size."""
+
+    @abc.abstractmethod
+    def put(self, target: Allocation, addresses: Array, elements: Array) -> None:
+        """Writes elements at sorted, distinct addresses. Other elements become undefined."""
+
+    @abc.abstractmethod
+    def take(self, source: Allocation, addresses: Array, dtype: DType) -> Array:
+        """Reads the elements at sorted, distinct addresses."""
 
     @abc.abstractmethod
     def wait(self) -> None:

@@ -44,6 +44,11 @@ def get_device(name: str | Device | None = None) -> Device:
         return _opened.setdefault(name, _opened[canonical])
 
 
+def opened_devices() -> list[Device]:
+    """Those that this process can use: a GPU does not survive a fork."""
+    return [device for device in dict.fromkeys(_opened.copy().values()) if not device.is_lost]
+
+
 def _open(kind: str, number: int) -> Device:
     if kind == "cpu":
         return Cpu()

@@ -7,13 +7,14 @@ import collections
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusion_mlir import targets
 from fusion_mlir.errors import DeviceError
+from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.device import Array, Device, failure, iree, vm_instance
@@ -23,6 +24,9 @@ _MOST_IN_FLIGHT = 64
 # Freeing and allocating stall a GPU, and its tensors are large.
 _MOST_IDLE_BYTES = 8 << 30
 _IREE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
+_LARGEST_GAP = 1 << 16  # Copying this many bytes takes no longer than one more command.
+
+Range: TypeAlias = tuple[int, int, int]  # A source offset, a target offset and a length, in bytes.
 
 
 class _GpuAllocation(Allocation):
@@ -46,6 +50,16 @@ def discover(kind: str) -> tuple[Any, list[dict[str, Any]]]:
         raise DeviceError(f"no {kind} driver is usable here: {reason}") from None
 
 
+def _coalesced(addresses: Array, itemsize: int) -> tuple[list[Range], Array]:
+    """Ranges of a packed buffer that cover the addresses, and each one's position in that."""
+    is_first = np.r_[True, np.diff(addresses) * itemsize > _LARGEST_GAP]
+    firsts = addresses[is_first]
+    lengths = addresses[np.r_[is_first[1:], True]] + 1 - firsts
+    starts = np.cumsum(lengths) - lengths
+    ranges = zip(*((each * itemsize).tolist() for each in (starts, firsts, lengths)), strict=True)
+    return list(ranges), addresses + (starts - firsts)[np.cumsum(is_first) - 1]
+
+
 class Gpu(Device):
     def __init__(self, kind: str, number: int) -> None:
         driver, found = discover(kind)
@@ -65,7 +79,6 @@ class Gpu(Device):
         self._staged: collections.deque[tuple[int, Allocation]] = collections.deque()
         self._staging = self._new_pool(self._allocate_staging)
         self._lock = forks.Lock()
-        self._inherited = False
         super().__init__(name, self._find_target(), self._new_pool(self._allocate))
         self.pool.limit = _MOST_IDLE_BYTES
 
@@ -79,7 +92,7 @@ class Gpu(Device):
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._inherited = True
+        self.is_lost = True
 
     def _close(self) -> None:
         super()._close()
@@ -87,7 +100,7 @@ class Gpu(Device):
             self.wait()
 
     def _enter(self) -> None:
-        if self._inherited:
+        if self.is_lost:
             raise DeviceError(
                 f"{self} was opened before this process was forked; "
                 "start workers with multiprocessing's 'spawn' method"
@@ -205,12 +218,14 @@ class Gpu(Device):
                 self._staged.popleft()
 
     def _copy(
-        self, source: Any, target: Any, nbytes: int, staged: Allocation | None = None
+        self, source: Any, target: Any, ranges: Iterable[Range], staged: Allocation | None = None
     ) -> None:
         """Keeps `staged` from being reused until the copy is done."""
         with self._calling("copy a tensor"), self._lock:
             commands = iree().HalCommandBuffer(self._hal)
-            commands.copy(source, target, length=nbytes, end=True)
+            for each in ranges:
+                commands.copy(source, target, *each)
+            commands.end()
             # Vulkan may put a copy on another queue than the kernels.
             self._hal.queue_execute(commands, *self._next_fences(False))
             self._time += 1
@@ -221,17 +236,35 @@ class Gpu(Device):
         if lease.nbytes:
             staged, room = self._stage(lease.nbytes)
             room.view(spec.dtype).reshape(array.shape)[...] = array
-            self._copy(staged.block.place, lease.block.owner, lease.nbytes, staged)
+            self._copy(staged.block.place, lease.block.owner, [(0, 0, lease.nbytes)], staged)
 
     def read(self, lease: Allocation, spec: TensorSpec) -> Array:
         shape: Any = spec.shape
         result: Array = np.empty(shape, spec.dtype)
         if lease.nbytes:
             staged, room = self._stage(lease.nbytes)
-            self._copy(lease.block.owner, staged.block.place, lease.nbytes, staged)
+            self._copy(lease.block.owner, staged.block.place, [(0, 0, lease.nbytes)], staged)
             self.wait()
             result.reshape(-1).view(np.uint8)[:] = room
         return result
+
+    def copy(self, source: Allocation, target: Allocation) -> None:
+        if source.nbytes:
+            self._copy(source.block.owner, target.block.owner, [(0, 0, source.nbytes)])
+
+    def put(self, target: Allocation, addresses: Array, elements: Array) -> None:
+        ranges, packed = _coalesced(addresses, elements.itemsize)
+        staged, room = self._stage(sum(length for _, _, length in ranges))
+        room.view(elements.dtype)[packed] = elements
+        self._copy(staged.block.place, target.block.owner, ranges, staged)
+
+    def take(self, source: Allocation, addresses: Array, dtype: DType) -> Array:
+        ranges, packed = _coalesced(addresses, dtype.itemsize)
+        staged, room = self._stage(sum(length for _, _, length in ranges))
+        backwards = [(there, here, length) for here, there, length in ranges]
+        self._copy(source.block.owner, staged.block.place, backwards, staged)
+        self.wait()
+        return room.view(dtype)[packed]
 
     def wait(self) -> None:
         with self._calling("finish its work"):

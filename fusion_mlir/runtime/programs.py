@@ -12,6 +12,7 @@ from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.runtime.footprints import Footprint
 from fusion_mlir.runtime.signatures import NamedSpecs, Signature
 
 
@@ -22,10 +23,12 @@ class Program:
     code: bytes = attrs.field(repr=False)
     main: Signature
     prepare: Signature | None
+    indices: Signature | None  # Gives the indices from data that `footprints` need.
+    footprints: tuple[Footprint, ...]  # One for each input that `main` writes.
     # The graph's own inputs and guards. In `main`, symbols that must be equal have been merged.
     parameters: NamedSpecs
     guards: tuple[Guard, ...]
-    # For each of the graph's results, as bits: the inputs and the index checks that it depends on.
+    # For each result and then each write, as bits: the inputs and the checks that it depends on.
     dependencies: tuple[tuple[int, int], ...]
     launches: int
     work: Size  # Very roughly, picoseconds on one core.
@@ -35,6 +38,8 @@ class Program:
         return {
             "main": _describe_signature(self.main),
             "prepare": self.prepare and _describe_signature(self.prepare),
+            "indices": self.indices and _describe_signature(self.indices),
+            "footprints": [footprint.describe() for footprint in self.footprints],
             "parameters": describe_specs(self.parameters),
             "guards": [[str(g.left), g.relation, str(g.right)] for g in self.guards],
             "dependencies": [[hex(bits) for bits in pair] for pair in self.dependencies],
@@ -48,6 +53,8 @@ class Program:
             code,
             _read_signature(data["main"]),
             data["prepare"] and _read_signature(data["prepare"]),
+            data["indices"] and _read_signature(data["indices"]),
+            tuple(map(Footprint.described, data["footprints"])),
             read_specs(data["parameters"]),
             tuple(Guard(parse_size(a), how, parse_size(b)) for a, how, b in data["guards"]),
             tuple((int(inputs, 16), int(checks, 16)) for inputs, checks in data["dependencies"]),
@@ -83,7 +90,9 @@ def _describe_signature(signature: Signature) -> dict[str, Any]:
         "results": describe_specs(signature.results),
         "symbols": list(signature.symbols),
         "scalars": [[name, dtype.name] for name, dtype in signature.scalars],
+        "written": list(signature.written),
         "offsets": signature.offsets,
+        "scratch": None if signature.scratch is None else str(signature.scratch),
     }
 
 
@@ -95,5 +104,7 @@ def _read_signature(data: Any) -> Signature:
         read_specs(data["results"]),
         tuple(data["symbols"]),
         tuple((name, as_dtype(dtype)) for name, dtype in data["scalars"]),
+        tuple(map(int, data["written"])),
         data["offsets"],
+        data["scratch"] and parse_size(data["scratch"]),
     )

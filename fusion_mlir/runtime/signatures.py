@@ -1,14 +1,14 @@
-"""The calling convention that `codegen.entry` emits and `runtime.executables` follows.
+"""The calling convention that `codegen.host.entry` emits and `runtime.executables` follows.
 
 An entry point takes, in this order:
 
     memory     on a CPU only: one buffer that spans the address space, from `ALIGNMENT` up
     weights    a list of places
-    inputs     a place for each parameter
+    inputs     a place for each parameter; those that are `written` are updated there
     symbols    an integer each
     scalars    the bits of each
     outputs    a place for each result
-    scratch    a place for all intermediates; `<name>_transients_size` says how large
+    scratch    a place for all temporaries; if IREE lays them out, `<name>_transients_size` sizes it
     fences     on a GPU only: one to wait for and one to signal
 
 A place is a buffer on a GPU, and an address on a CPU, where importing each array as a buffer of
@@ -23,11 +23,12 @@ from typing import TypeAlias
 import attrs
 
 from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import TensorSpec
 
 ALIGNMENT = 64
 # Raise this with any change to the convention or to `Program`: older artifacts are then rebuilt.
-CONVENTION = 1
+CONVENTION = 2
 
 NamedSpecs: TypeAlias = tuple[tuple[str, TensorSpec], ...]
 
@@ -42,4 +43,6 @@ class Signature:
     results: NamedSpecs
     symbols: tuple[str, ...]
     scalars: tuple[tuple[str, DType], ...]
-    offsets: bool
+    written: tuple[int, ...] = ()  # The positions of the parameters that it updates in place.
+    offsets: bool = False
+    scratch: Size | None = None  # In bytes; None where IREE lays it out.

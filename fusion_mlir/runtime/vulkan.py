@@ -131,7 +131,7 @@ class Vulkan(Gpu):
 
     def _close(self) -> None:
         super()._close()
-        if "NVIDIA" in self.description and not self._inherited:
+        if "NVIDIA" in self.description and not self.is_lost:
             _skip_library_teardown()
 
     def _allocate(self, capacity: int) -> MemoryBlock:

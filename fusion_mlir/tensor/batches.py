@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusion_mlir.compiler import checks, plans
 from fusion_mlir.compiler.lifting import Lifting, Site, lift, split
 from fusion_mlir.errors import TraceError
+from fusion_mlir.ir import updates
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.values import Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import Device
+from fusion_mlir.runtime.in_place import InPlaceBound
 
 # The origin of constants that are random keys.
 RANDOM_DRAW = Location("random key")
@@ -44,24 +47,81 @@ _known: collections.OrderedDict[Any, _Known] = collections.OrderedDict()
 class Batch:
     """A snapshot of what `outputs` need: it stays valid when another thread computes them."""
 
-    def __init__(self, outputs: Iterable[Value]) -> None:
+    def __init__(self, outputs: Iterable[Value], *, may_donate: bool = False) -> None:
         outputs = list(outputs)
         operations, leaves = toposort(outputs)
         self.inputs = [leaf.data for leaf in leaves]
         if any(data is None for data in self.inputs):
             raise _not_known_yet()
-        self.outputs = sorted(outputs, key=_program_order)
         self.operations = tuple(operations)
+        outputs.sort(key=_program_order)
+        names = {leaf: f"in{n}" for n, leaf in enumerate(leaves)}
+        updated = _updated_leaves(outputs) if may_donate else {}
+        results = (
+            [value for value in outputs if value not in updated.values()] if updated else outputs
+        )
+        self.outputs = [*results, *updated.values()]
         self._graph = Graph(
-            tuple((f"in{n}", leaf) for n, leaf in enumerate(leaves)),
+            tuple((name, leaf) for leaf, name in names.items()),
             (),
             self.operations,
-            tuple((f"out{n}", value) for n, value in enumerate(self.outputs)),
+            tuple((f"out{n}", value) for n, value in enumerate(results)),
+            writes=tuple((names[leaf], value) for leaf, value in updated.items()),
         )
+        self.donates = bool(updated)
         self._split = split(operations)
 
     def run(self, device: Device) -> list[Buffer]:
         """A buffer for each of `self.outputs`."""
+        bound, arguments = self.plan(device)
+        return bound(self.inputs, arguments)
+
+    def is_current(self) -> bool:
+        """Whether the outputs still depend on just these operations."""
+        operations, _ = toposort(self.outputs)
+        is_pending = all(value.defining_op is not None for value in self.outputs)
+        return is_pending and tuple(operations) == self.operations
+
+    def run_in_place(
+        self, bound: plans.Runner, arguments: Mapping[str, int], device: Device
+    ) -> None:
+        """Runs a batch that `donates`, and gives its outputs their data. It ends the batch.
+
+        No other thread may take a snapshot meanwhile.
+        """
+        assert isinstance(bound, InPlaceBound)
+        # The outputs move to a clone. A leaf that then dies was needed by this batch alone.
+        leaves = [Value(leaf.spec, data=leaf.data) for leaf in self._graph.arguments]
+        originals = [weakref.ref(leaf) for leaf in self._graph.arguments]
+        self._move_outputs(leaves)
+        del self._graph, self.operations, self.inputs
+        inputs = []
+        for position, (leaf, original) in enumerate(zip(leaves, originals, strict=True)):
+            if not isinstance(leaf.data, Buffer):
+                leaf.data = Buffer.sharing(leaf.data, device)
+            is_usable = position not in bound.written or (original() is None and owns_buffer(leaf))
+            inputs.append(leaf.data if is_usable else leaf.data.copy())
+        bound.donating(inputs, arguments, self.publish)
+
+    def _move_outputs(self, leaves: Sequence[Value]) -> None:
+        outputs = set(self.outputs)
+
+        def moved(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+            copy = op.with_inputs(inputs)
+            for value in outputs.intersection(op.outputs):
+                copy.adopt(value)
+            return copy.outputs
+
+        self._graph.inline(leaves, moved)
+
+    def publish(self, buffers: Sequence[Buffer]) -> None:
+        """Replaces the outputs' operations by their data."""
+        for value, buffer in zip(self.outputs, buffers, strict=True):
+            if value.defining_op is not None:
+                value.data, value.defining_op = buffer, None
+
+    def plan(self, device: Device) -> tuple[plans.Runner, dict[str, int]]:
+        """What runs the batch, with its arguments."""
         numbers, key = self._split.numbers, (device, self._graph.wiring, self._split.forms)
         with _lock:
             if (known := _known.get(key)) is not None:
@@ -76,7 +136,7 @@ class Batch:
         bound = known.bound
         if checked := [op for op in self.operations if op.attributes.get("checked")]:
             bound = bound.blaming([checks.error_message(op) for op in checked])
-        return bound(self.inputs, arguments)
+        return bound, arguments
 
     def _compile(self, device: Device, history: list[list[int]]) -> _Known:
         sites = self._split.sites
@@ -88,7 +148,9 @@ class Batch:
         reason = "a number in a lazy graph changed" if len(history) > 1 else "a new lazy graph"
         if self._graph.scalars or self._graph.symbols:
             raise _not_known_yet()
-        plan = plans.plan_for(lifting.apply(self._graph), device, reason=reason)
+        plan = plans.plan_for(
+            lifting.apply(self._graph), device, guard_writes=not self.donates, reason=reason
+        )
         return _Known(history, lifting, plan.bind({}))
 
     def _expected_to_vary(self, sites: Sequence[Site]) -> Iterator[int]:
@@ -103,6 +165,28 @@ class Batch:
                 (starts if site.dtype is None else constants).append(number)
         yield from constants if len(constants) <= _MOST_EAGER_CONSTANTS else ()
         yield from starts if len(starts) <= _MOST_EAGER_STARTS else ()
+
+
+def owns_buffer(value: Value) -> bool:
+    """Whether no other value, weight or array shares the memory of this computed value."""
+    if value.data.is_shared:
+        return False
+    original = weakref.ref(value.data)
+    value.data = value.data.alias()
+    if (survivor := original()) is not None:
+        value.data = survivor
+    return survivor is None
+
+
+def _updated_leaves(outputs: Sequence[Value]) -> dict[Value, Value]:
+    """Each leaf of which some output changes only a small part, with the last such output."""
+    found, seen = dict[Value, Value](), set[Operation]()
+    for value in reversed(outputs):
+        if value.defining_op not in seen and (chain := updates.chain_of(value)):
+            seen.update(chain)
+            if updates.is_sparse(chain):
+                found.setdefault(updates.base_of(chain[0]), value)
+    return found
 
 
 def _program_order(value: Value) -> tuple[int, int]:

@@ -23,24 +23,24 @@ from fusion_mlir.ir.primitives import MATHS
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime import forks, random
-from fusion_mlir.runtime.buffers import Buffer, Status
+from fusion_mlir.runtime.buffers import Buffer, unreported
 from fusion_mlir.runtime.device import Array, Device
+from fusion_mlir.runtime.devices import opened_devices
 from fusion_mlir.tensor import traced
-from fusion_mlir.tensor.batches import RANDOM_DRAW, Batch
+from fusion_mlir.tensor.batches import RANDOM_DRAW, Batch, owns_buffer
 
 # A stream runs by itself after at least this many primitives, and at most twice as many.
 LENGTH = 512
 _LENGTHS = dict.fromkeys(MATHS, 8)  # These take that much longer to compile.
 # Or when it keeps many inputs alive, as `total += fm.asarray(chunk)` does in a loop.
 _MANY_INPUTS, _MANY_BYTES = 8, 1 << 29
-_MOST_UNCHECKED = 64
 
 _KEY = TensorSpec((), dtypes.UINT64)
 
 # A trace is unrolled, and beyond this many results it takes minutes and gigabytes.
 LONGEST_TRACE = 500_000
 
-# Held while values are walked or marked as computed, never while compiling or running.
+# Held while values are walked or computed, or a buffer is donated; never while compiling.
 _values_lock = forks.Lock()
 
 
@@ -57,7 +57,7 @@ class Cell:
         self.device = device
         self.assign(value)
 
-    def assign(self, value: Value) -> None:
+    def assign(self, value: Value, *, is_write: bool = False) -> None:
         self.value = value
         if (trace := traced.observer.get()) is not None:
             trace.values.append(value)
@@ -67,14 +67,14 @@ class Cell:
                     "jit the body of its outer loop, and call that in the loop"
                 )
         elif value.defining_op is not None:
-            _stream(self.device).add(self)
+            _stream(self.device).add(self, is_write)
 
 
 class _Stream:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
-        self._unchecked: dict[Status, None] = {}
+        self.is_due = False
         self._newest = -1
         self._length = 0
         self._inputs: set[int] = set()
@@ -82,13 +82,20 @@ class _Stream:
         self._recent: collections.deque[tuple[Location, str]] = collections.deque(maxlen=8)
         self._cuts: set[int] = set()
 
-    def add(self, cell: Cell) -> None:
+    def add(self, cell: Cell, is_write: bool) -> None:
         self.cells.add(cell)
         if (op := cell.value.defining_op) is not None and op.serial > self._newest:
             self._measure(op)
             self._recent.append((op.location, op.name))
-            if self._should_cut():
-                self.run(self._take_values())
+            del op
+            if self.is_due or self._should_cut():
+                # Whoever writes still holds the old value, whose buffer could not be donated.
+                self.is_due = is_write and not self.is_due
+                if not self.is_due:
+                    self.cut()
+
+    def cut(self) -> None:
+        self.run(self._take_values())
 
     def _measure(self, last: Operation) -> None:
         new, pending = {last}, [last]
@@ -124,6 +131,7 @@ class _Stream:
         """Empties the stream. If the run then fails, each value still runs when it is read."""
         values = [cell.value for cell in self.cells]
         self.cells.clear()
+        self.is_due = False
         self._inputs.clear()
         self._length = self._input_bytes = 0
         return values
@@ -145,6 +153,7 @@ class _Stream:
             needed = set(toposort(wanted)[0])
             held = [cell.value for cell in self.cells if cell.value.defining_op is not None]
             on_the_way = [value for value in held if value.defining_op in needed]
+            del needed  # These would keep buffers from being donated.
         if len(on_the_way) == len(held):
             self.drain(*wanted)
         else:
@@ -155,23 +164,18 @@ class _Stream:
             pending = [value for value in dict.fromkeys(values) if value.defining_op is not None]
             if not pending:
                 return
-            batch = Batch(pending)
-        buffers = batch.run(self.device)
+            batch = Batch(pending, may_donate=True)
+        bound, arguments = batch.plan(self.device)
+        if not batch.donates:
+            buffers = bound(batch.inputs, arguments)
+            with _values_lock:
+                batch.publish(buffers)
+            return
         with _values_lock:
-            for value, buffer in zip(batch.outputs, buffers, strict=True):
-                if value.defining_op is not None:
-                    value.data, value.defining_op = buffer, None
-        self._unchecked |= dict.fromkeys(s for buffer in buffers for s, _ in buffer.pending)
-        if len(self._unchecked) > _MOST_UNCHECKED:
-            failed = [s for s in self._unchecked if s.failed() and not s.reported]
-            self._unchecked = dict.fromkeys(failed[:1])
-
-    def check(self) -> None:
-        """Raises an index error that no read has raised yet."""
-        unchecked, self._unchecked = self._unchecked, {}
-        for status in unchecked:
-            if not status.reported:
-                status.check()
+            if batch.is_current():
+                batch.run_in_place(bound, arguments, self.device)
+        del batch
+        self.run(pending)  # Another thread may have computed a part of it first.
 
 
 class _Streams(threading.local):
@@ -215,6 +219,30 @@ def realise(cell: Cell) -> Buffer:
     return _buffer_of(cell.value, cell.device)
 
 
+def run_if_due(device: Device) -> None:
+    """Makes a cut that the last write put off."""
+    if not is_tracing() and (stream := _stream(device)).is_due:
+        stream.cut()
+
+
+def exclusive_buffer(cell: Cell) -> Buffer:
+    """The cell's buffer, to be written in place. It is first copied if anything else can see it."""
+    if not _take_over(cell):
+        _stream(cell.device).drain()  # What still reads it may only be waiting to run.
+        if not _take_over(cell):
+            cell.value = held(realise(cell).copy())
+    return realise(cell)
+
+
+def _take_over(cell: Cell) -> bool:
+    """Gives the cell a new value on the same memory, unless something else holds the old one."""
+    original = weakref.ref(cell.value)
+    cell.value = held(realise(cell))
+    if (survivor := original()) is not None:
+        cell.value = survivor
+    return survivor is None and owns_buffer(cell.value)
+
+
 def read(value: Value, device: Device) -> Array:
     """The value's contents, read-only where they are not a copy."""
     if is_tracing():
@@ -233,8 +261,9 @@ def sync(cells: Iterable[Cell] | None = None) -> None:
     if cells is None:
         for stream in list(_streams.by_device.values()):
             stream.drain()
-            stream.device.wait()
-            stream.check()
+        for device in opened_devices():  # Jitted functions and artifacts queue work too.
+            device.wait()
+        unreported.check()
         return
     values: dict[Device, list[Value]] = {}
     for cell in cells:

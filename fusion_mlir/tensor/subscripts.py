@@ -9,7 +9,7 @@ import numpy as np
 from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy import indexing, keys
 from fusion_mlir.frontends.numpy.selections import Selection
-from fusion_mlir.tensor import dispatch, hooks, tensor, views
+from fusion_mlir.tensor import dispatch, hooks, stream, tensor, views
 from fusion_mlir.tensor.traced import TracedScalar
 
 
@@ -40,7 +40,8 @@ def get(source: tensor.Tensor, key: Any) -> Any:
 
 
 def put(target: tensor.Tensor, key: Any, update: Any) -> None:
-    with dispatch.DispatchContext("assignment", target._cell.device):
+    stream.run_if_due(target._cell.device)
+    with dispatch.DispatchContext("assignment", target._cell.device), target._storage.lock:
         if not _is_written_back(target, key, update):
             x = target._value
             try:

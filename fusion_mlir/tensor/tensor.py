@@ -97,7 +97,8 @@ class Tensor(ArrayMethods):
         if not self._writeable:
             raise ArgumentError("assignment destination is read-only")
         value = value.broadcast_to(self._spec.shape)
-        self._storage.write(views.written(self._storage.read(), self._chain, value))
+        with self._storage.lock:
+            self._storage.write(views.written(self._storage.read(), self._chain, value))
 
     @property
     def shape(self) -> tuple[Any, ...]:

@@ -6,10 +6,13 @@ A read replays the chain on the cell's value. A write inverts it, and gives the 
 from __future__ import annotations
 
 import operator
+import threading
+import typing
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
+import numpy as np
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy.indexing import overwritten
@@ -20,6 +23,7 @@ from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.runtime.device import Array
 from fusion_mlir.tensor.stream import Cell
 
 Chain: TypeAlias = tuple["Link", ...]
@@ -71,10 +75,11 @@ class MayAliasSet:
 class Storage:
     """What an array and its views share."""
 
-    __slots__ = ("_may_alias", "_writes_seen", "cell", "row_major")
+    __slots__ = ("_may_alias", "_writes_seen", "cell", "lock", "row_major")
 
     def __init__(self, cell: Cell, row_major: bool) -> None:
         self.cell = cell
+        self.lock = threading.RLock()  # Held from reading the value to writing the next.
         # Whether NumPy is known to lay the array out contiguously, in rows.
         self.row_major = row_major
         self._may_alias: MayAliasSet | None = None
@@ -90,7 +95,7 @@ class Storage:
         return self.cell.value
 
     def write(self, value: Value) -> None:
-        self.cell.assign(value)
+        self.cell.assign(value, is_write=True)
         if self._may_alias is not None:
             self._may_alias.writes = self._writes_seen = self._may_alias.writes + 1
 
@@ -140,6 +145,29 @@ def written(base: Value, chain: Chain, view: Value) -> Value:
     for link in reversed(chain):
         view = link.invert(parents.pop(), view)
     return view
+
+
+def strided(base: Array, chain: Chain) -> Array | None:
+    """The chain as a NumPy view of `base`, if strides can express it."""
+    for link in chain:
+        given, shape = link.attributes, typing.cast("tuple[int, ...]", link.spec.shape)
+        if link.name == "slice":
+            axes = zip(given["starts"], shape, given["steps"], strict=True)
+            bounds = ((start, start + count * step, step) for start, count, step in axes)
+            key: Any = (*(slice(a, b if b >= 0 else None, step) for a, b, step in bounds), ...)
+            base = base[key]
+        elif link.name == "permute":
+            base = base.transpose(given["axes"])
+        elif link.name == "bitcast":
+            base = base.view(link.spec.dtype)
+        elif link.name != "reshape":
+            return None
+        else:
+            try:
+                base = np.reshape(base, shape, copy=False)
+            except ValueError:
+                return None
+    return base if not chain or base.shape == chain[-1].spec.shape else None
 
 
 def overlaps_itself(chain: Chain) -> bool:

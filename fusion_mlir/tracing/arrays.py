@@ -14,7 +14,9 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.devices import Device
+from fusion_mlir.runtime.staging import overlaps_itself
 from fusion_mlir.tensor import stream
+from fusion_mlir.tensor.donation import buffer_of, is_writable, overlap
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing.attempts import NotCompiled, Pinning, Restart, TraceOptions
 from fusion_mlir.tracing.history import ShapeProfile
@@ -41,33 +43,10 @@ class ArrayInput:
         return self.tensor._cell.value is not self.initial
 
 
-def buffer_of(tensor: Tensor) -> Buffer:
-    """The computed contents of a tensor, which may be a view."""
-    value, cell = tensor._value, tensor._cell
-    return stream.realise(cell if value is cell.value else stream.Cell(value, cell.device))
-
-
 def _is_contiguous(array: Any) -> bool:
     if isinstance(array, Tensor):
         return array._storage.row_major and not array._chain
     return bool(array.flags.c_contiguous)
-
-
-def overlap(first: Any, second: Any) -> bool:
-    """Whether a write to one array could show in the other."""
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return getattr(first, "_cell", None) is getattr(second, "_cell", None)
-    return np.may_share_memory(first, second) and np.shares_memory(first, second)
-
-
-def _overlaps_itself(array: Any) -> bool:
-    """Whether two elements may have one address, as those of a sliding window do."""
-    span = array.itemsize
-    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if size > 1 and stride < span:
-            return True
-        span += stride * (size - 1)
-    return False
 
 
 @attrs.define
@@ -247,7 +226,13 @@ class Arrays:
                     raise ArgumentError(f"{slot.label} is read-only, and the function writes to it")
                 program.guard(f"{slot.variable}.flags.writeable", f"{slot.label} is read-only")
                 if not slot.real.flags.c_contiguous:
-                    guard_apart(_overlaps_itself, slot, problem=f"elements overlap in {slot.label}")
+                    guard_apart(overlaps_itself, slot, problem=f"elements overlap in {slot.label}")
+            elif is_writable(slot.real):
+                program.guard(
+                    program.call(is_writable, slot.variable), f"{slot.label} is read-only"
+                )
+            else:
+                raise ArgumentError(f"{slot.label} is read-only, and the function writes to it")
             for other in self.slots:
                 if other is not slot:
                     problem = f"{other.label} shares memory with {slot.label}"

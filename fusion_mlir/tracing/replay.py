@@ -9,13 +9,15 @@ import attrs
 import numpy as np
 
 from fusion_mlir.compiler.plans import Plan
-from fusion_mlir.ir import build, sizes
+from fusion_mlir.ir import build, checks, sizes, updates
 from fusion_mlir.ir.graph import Graph, collect, toposort
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.values import Value
+from fusion_mlir.runtime.staging import changed_elements
 from fusion_mlir.tensor import stream
+from fusion_mlir.tensor.donation import buffer_of, call_with_tensors
 from fusion_mlir.tensor.tensor import Tensor
-from fusion_mlir.tracing.arrays import ArrayInput, buffer_of
+from fusion_mlir.tracing.arrays import ArrayInput
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.results import Builder
 from fusion_mlir.tracing.trace import Trace
@@ -44,7 +46,13 @@ class TraceFinalizer:
         # These may fail, and change nothing of the caller's.
         self._computing = [x for each in trace.snapshots for x in (*each.arrays(), *each.lines)]
         arrays = builder.arrays()
-        self._finishing = [*trace.messages, *self._write_back(), *arrays, *builder.lines]
+        self._in_place = list(filter(_is_written_in_place, self._written))
+        self._assigned = [
+            f"({slot.variable}, {self.outputs.add(slot.tensor._value)})"
+            for slot in self._written
+            if slot not in self._in_place
+        ]
+        self._finishing = [*trace.messages, *arrays, *builder.lines]
         self._finishing.append(f"return {returned}")
         self._checks = [self.outputs.add(value) for value in self._unused_checks()]
         trace.arrays.note_fixed_integers()
@@ -55,7 +63,11 @@ class TraceFinalizer:
                 f" {guard.relation} ".join(sides), "a relation between sizes changed"
             )
         self._inputs = self._needed_inputs()
-        self.graph = self._graph(assumed) if self.outputs.values else None
+        self.graph = self._graph(assumed) if self._roots else None
+
+    @property
+    def _roots(self) -> list[Value]:
+        return [*self.outputs.values, *(slot.tensor._value for slot in self._in_place)]
 
     def _refuse_what_would_differ(self, *, changed: bool) -> None:
         trace = self.trace
@@ -69,24 +81,31 @@ class TraceFinalizer:
 
     def _unused_checks(self) -> list[Value]:
         """An empty slice of each result that nothing uses, if making it checks an index."""
-        used = set(toposort(self.outputs.values)[0])
+        used = set(toposort(self._roots)[0])
         unused = (op for op in toposort(self.trace.values)[0] if op not in used)
         checked = [op.outputs[0] for op in unused if op.attributes.get("checked")]
         return [build.narrow(value, 0, 0, 0) for value in checked]
 
     def _needed_inputs(self) -> list[ArrayInput]:
         """Those that the outputs read, and those that give a symbolic size its value."""
-        read = set(toposort(self.outputs.values)[1])
+        read = set(toposort(self._roots)[1])
         return [
             slot
             for slot in self.trace.arrays.slots
-            if slot.initial.defining_op is None and slot.initial.data is None
-            if slot.initial in read or sizes.symbols_of(*slot.initial.shape)
+            if slot in self._in_place
+            or (
+                slot.initial.defining_op is None
+                and slot.initial.data is None
+                and (slot.initial in read or sizes.symbols_of(*slot.initial.shape))
+            )
         ]
 
     def _graph(self, assumed: list[Guard]) -> Graph:
         inputs = {f"in{n}": slot.initial for n, slot in enumerate(self._inputs)}
-        graph = collect(inputs, {f"out{n}": value for n, value in enumerate(self.outputs.values)})
+        outputs = {f"out{n}": value for n, value in enumerate(self.outputs.values)}
+        names = {value: name for name, value in inputs.items()}
+        writes = {names[slot.initial]: slot.tensor._value for slot in self._in_place}
+        graph = collect(inputs, outputs, writes=writes)
         # An integer that only counted a loop's steps must not tell equal graphs apart.
         used = set(graph.symbols)
         relevant = (g for g in assumed if sizes.symbols_of(g.left, g.right) <= used)
@@ -98,21 +117,39 @@ class TraceFinalizer:
         if lines and plain is not None and (self._has_effects or self.trace.habits.handles_errors):
             # An error that the data causes has to meet the handlers, and follow the effects.
             rerun = self.program.rewound(self.program.call(plain, "*args", "**kwargs"))
-            self._finishing.insert(0, f"if failed: return {rerun}")
+            backups, undo = self._backups()
+            self._finishing.insert(0, f"if failed: {undo}return {rerun}")
             indented = (f"    {line}" for line in (*lines, "failed = False"))
             lines = [
+                *backups,
                 "try:",
                 *indented,
                 f"except {self.program.constant(_DATA_ERRORS)}: failed = True",
             ]
         return self.program.define([*lines, *self._finishing])
 
+    def _backups(self) -> tuple[list[str], str]:
+        """Code that saves and restores the written arrays, if an error can follow a write."""
+        if not self._written or self.graph is None:
+            return [], ""
+        checked = list(filter(checks.is_checked, self.graph.operations))
+        may_fail_later = any(builder.lines for builder in self.trace.snapshots)
+        if not may_fail_later and checked == checks.independent_checks(self.graph):
+            return [], ""
+        arrays = ", ".join(slot.variable for slot in self._written)
+        return [
+            f"backups = [(x, x.copy()) for x in [{arrays}]]"
+        ], f"{self.program.call(_restore, 'backups')}; "
+
     def _call(self, plan: Plan) -> list[str]:
         """The lines that run the plan, and leave its results in `out`."""
         assert self.graph is not None
         program, trace, bound = self.program, self.trace, plan.bind(self.graph.constants)
+        writes_tensor = any(map(_is_tensor, self._written))
         inputs = [
-            program.call(buffer_of, slot.variable) if _is_tensor(slot) else slot.variable
+            program.call(buffer_of, slot.variable)
+            if _is_tensor(slot) and not writes_tensor
+            else slot.variable
             for slot in self._inputs
         ]
         scalars = [
@@ -122,25 +159,34 @@ class TraceFinalizer:
         ]
         scalars += [f"{name!r}: {program.symbols[name]}" for name in trace.arrays.free_symbols]
         arguments = f"[{', '.join(inputs)}]", f"{{{', '.join(scalars)}}}"
-        if not trace.has_tensor_arguments and not any(map(_is_tensor, self._written)):
+        if not trace.has_tensor_arguments and not writes_tensor:
             return [f"out = {program.call(bound.arrays, *arguments)}"]
         wrap = _as_tensors if trace.has_tensor_arguments else _as_arrays
+        if writes_tensor:
+            given = program.constant(bound), *arguments, f"[{', '.join(self._assigned)}]"
+            call = program.call(call_with_tensors, *given, repr(self._checks))
+            return [f"out = {program.call(wrap, call)}"]
         return [
             f"buffers = {program.call(bound, *arguments)}",
             *(f"buffers[{position}].check()" for position in self._checks),
             f"out = {program.call(wrap, 'buffers')}",
         ]
 
-    def _write_back(self) -> list[str]:
-        lines = []
-        for slot in self._written:
-            position = self.outputs.add(slot.tensor._value)
-            if _is_tensor(slot):
-                value = self.program.call(stream.held, f"buffers[{position}]")
-                lines.append(f"{slot.variable}._assign({value})")
-            else:
-                lines.append(f"{slot.variable}[...] = out[{position}]")
-        return lines
+
+def _is_written_in_place(slot: ArrayInput) -> bool:
+    """A Tensor that changes in large parts is quicker to compute anew, and to rebind."""
+    if not _is_tensor(slot):
+        return True
+    chain = updates.chain_of(slot.tensor._value, slot.initial)
+    return chain is not None and updates.is_sparse(chain, any_whole=True)
+
+
+def _restore(backups: Iterable[tuple[Any, Any]]) -> None:
+    for array, saved in backups:
+        if isinstance(array, Tensor):
+            array[...] = saved
+        else:
+            np.copyto(array, saved, where=changed_elements(saved, array))
 
 
 def _is_tensor(slot: ArrayInput) -> bool:

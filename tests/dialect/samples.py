@@ -35,6 +35,7 @@ def every_primitive():
         "pad": build.pad(x, [0, 1], [rows, 2], 0.5, [0, 1]),
         "window": build.window(x, 0, 3, 2),
         "update": build.update_slice(x, build.narrow(-x, 0, 1, 1), [0, 0]),
+        "store": record("store", x, -x, x > 0, starts=(0, 0), steps=(1, 1)),
         "concat": build.concat([x, x], 0),
         "gather": build.gather(x, i, 1),
         "check": build.check(x, i < 9, "ValueError", AWKWARD),

@@ -69,7 +69,7 @@ def test_encodings_and_line_ends_do_not_matter(encoding, stage, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "has version 2"),
+        ('"version": 1', '"version": 3', "has version 3"),
         ('"name": "add"', '"name": "plus"', r"operations\[\d+\]: 'plus' is not a primitive"),
         ('"name": "add"', '"name": "and"', "and takes bool"),
         ('"id": 1,', '"id": 0,', "tensor 0 is defined twice"),

@@ -15,7 +15,10 @@ class InterpretedPlan:
 
     def arrays(self, inputs, scalars):
         named = dict(zip(self.graph.inputs, inputs, strict=True))
-        return list(evaluate(self.graph, named, scalars).values())
+        found = evaluate(self.graph, named, scalars)
+        for name, _ in self.graph.writes:
+            named[name][...] = found.pop(name)
+        return list(found.values())
 
 
 @contextlib.contextmanager

@@ -82,7 +82,9 @@ def differentiated(name):
 def test_every_primitive_that_makes_floats_has_a_rule():
     for name, primitive in PRIMITIVES.items():
         makes_floats = dtypes.FLOAT32 in next(iter(primitive.results.values())).allowed
-        assert (name in rules.RULES) == (makes_floats and primitive.family != Family.SOURCE)
+        is_recorded = name != "store"  # Only a pass makes it, after differentiation.
+        needs_rule = makes_floats and primitive.family != Family.SOURCE and is_recorded
+        assert (name in rules.RULES) == needs_rule
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -45,15 +45,18 @@ def test_numbers_made_from_symbolic_sizes():
     np.testing.assert_allclose(evaluate(fm.record(function, ROWS), {"x": x})["out0"], function(x))
 
 
+CAPTURED = np.zeros(2)
+
+
 def write(x):
-    x[0] = 1
+    CAPTURED[0] = x[0, 0]
     return x
 
 
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (write, "writes to x"),
+        (write, "writes to CAPTURED"),
         (lambda x: x + np.random.rand(2), "fm.random"),
         (lambda x: x if len(x) > 3 else -x, "rows"),
         (lambda x: sum(x[n] for n in range(len(x))), "rows"),

@@ -19,10 +19,16 @@ _MAX_PERIOD = 8
 
 
 def map_launch(kernel: Kernel, target: Target) -> Launch:
+    """The `transpose` schedule where it fits, and otherwise `map`."""
     kernel = nests.canonicalize_loops(kernel)
     if (across := choice.transposed_axis(kernel, target)) is not None:
         return transposing_map(kernel, across, target)
-    kernel, period = _merge_short_rows(kernel, target)
+    return plain_map_launch(kernel, target)
+
+
+def plain_map_launch(kernel: Kernel, target: Target) -> Launch:
+    kernel, period = _merge_short_rows(nests.canonicalize_loops(kernel), target)
+    is_in_place = not set(kernel.reads).isdisjoint(kernel.writes)
     tiling = Tiling(())
     if kernel.parallel_axes:
         *outer, inner = kernel.parallel_axes
@@ -37,6 +43,8 @@ def map_launch(kernel: Kernel, target: Target) -> Launch:
         def visit(version: Kernel, point: Point) -> None:
             if tiling.inner is not None:
                 row_prefetcher(version, tiling.inner, tiling.outer).emit(emitter, point)
+            for store in version.stores if is_in_place else ():  # Every load precedes every store.
+                emitter.evaluate(store.value, point)
             for store in version.stores:
                 emitter.store(store, point)
 

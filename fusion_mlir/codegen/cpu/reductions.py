@@ -39,11 +39,16 @@ _ENOUGH_WORKGROUPS = 64
 _MAX_UNROLLED_TERMS = 80
 
 
-def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
+def reduction_launches(
+    kernel: Kernel, target: Target, *, may_split: bool = True, along_rows: bool | None = None
+) -> list[Launch]:
+    """`along_rows` says which way the vectors run. By default, the cheaper way."""
     kernel = nests.canonicalize_loops(kernel)
     if not kernel.reductions:
         return [map_launch(each, target) for each in splitting.separate_phases(kernel)]
     vector_axis = choice.vector_axis(kernel, target)
+    if along_rows is not None:
+        vector_axis = (kernel.reduction_axes if along_rows else kernel.parallel_axes)[-1]
     length = _chunk_length(kernel, vector_axis) if may_split else None
     if length is None:
         return [reduction_launch(kernel, vector_axis, target)]

@@ -28,9 +28,9 @@ _TILE = 32
 _TILE_STRIDE = _TILE + 1
 
 
-def map_launch(kernel: Kernel, target: Target) -> Launch:
+def map_launch(kernel: Kernel, target: Target, *, may_transpose: bool = True) -> Launch:
     kernel = nests.canonicalize_loops(kernel)
-    across = choice.transposed_axis(kernel, target)
+    across = choice.transposed_axis(kernel, target) if may_transpose else None
     if across is not None and estimate(extent(across)) >= _TILE // 4:
         return _transposing_map(kernel, across, target)
     kernel, variable = (

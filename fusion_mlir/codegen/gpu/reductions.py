@@ -57,13 +57,16 @@ def is_too_long(length: Size, teams: TeamLayout, target: Target) -> bool:
     return target.kind == "vulkan" and not gpu_choice.is_short(length // teams.size)
 
 
-def reduction_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
+def reduction_launches(
+    kernel: Kernel, target: Target, *, may_split: bool = True, along_rows: bool | None = None
+) -> list[Launch]:
     """One launch; or, where long rows would leave the device idle, partial and final ones."""
     kernel = nests.canonicalize_loops(kernel)
     phases = splitting.separate_phases(kernel)
     if not kernel.reductions:
         return [map_launch(each, target) for each in phases]
-    along_rows = gpu_choice.coalesces_along_rows(kernel)
+    if along_rows is None:
+        along_rows = gpu_choice.coalesces_along_rows(kernel)
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     length = extent(variable)
     teams = teams_for(kernel, length, 8, target, along_rows=along_rows)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import attrs
+
 from fusion_mlir.codegen.gpu import contractions, tensor_cores
 from fusion_mlir.codegen.gpu.attention import attention_launch
 from fusion_mlir.codegen.gpu.maps import map_launch
@@ -16,11 +18,11 @@ from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.errors import DeviceError
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.kernels import gpu_choice, nests, splitting
+from fusion_mlir.kernels import gpu_choice, nests, splitting, terms
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count
-from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import VULKAN_REACH, Target
 
@@ -45,7 +47,7 @@ def launches(
     for kernel in kernels:
         loops = count(kernel.parallel_axes), count(kernel.reduction_axes)
         _check_index_range([*kernel.reads, *kernel.writes], loops, target)
-    return [launch for kernel in kernels for launch in _launches(kernel, target)]
+    return [launch for kernel in kernels for launch in _launches(schedule, kernel, target)]
 
 
 def _check_index_range(buffers: Sequence[MemRef], loops: Sequence[Size], target: Target) -> None:
@@ -58,21 +60,34 @@ def _check_index_range(buffers: Sequence[MemRef], loops: Sequence[Size], target:
                 raise DeviceError(f"vulkan cannot index {amount:,} {unit}; split the tensor")
 
 
-def _launches(kernel: Kernel, target: Target) -> list[Launch]:
-    match gpu_choice.schedule_of(kernel, target):
+def _launches(schedule: str, kernel: Kernel, target: Target) -> list[Launch]:
+    match schedule:
         case "scatter":
             return scatter_launches(kernel, target)
         case "scan":
             return scan_launches(kernel, target)
         case "sort":
             return sort_launches(kernel, target)
-    if (contraction := gpu_choice.as_tiled_contraction(kernel, target)) is not None:
-        return _contraction_launches(kernel, contraction, target)
-    return (
-        reduction_launches(kernel, target)
-        if kernel.reduction_axes
-        else [map_launch(kernel, target)]
-    )
+        case "contraction":
+            contraction = gpu_choice.as_tiled_contraction(kernel, target)
+            assert contraction is not None
+            return _contraction_launches(kernel, contraction, target)
+        case "map" | "transpose" if not kernel.reduction_axes:
+            return [map_launch(_unmasked(kernel), target, may_transpose=schedule == "transpose")]
+    along_rows = {"row_reduction": True, "column_reduction": False}.get(schedule)
+    return reduction_launches(kernel, target, along_rows=along_rows)
+
+
+def _unmasked(kernel: Kernel) -> Kernel:
+    """Stores the old element back where a mask is false. No other thread can see a GPU's buffer."""
+
+    def unmasked(store: Store) -> Store:
+        if store.condition is None:
+            return store
+        old = attrs.evolve(store.target)
+        return Store(store.target, terms.apply("select", store.condition, store.value, old))
+
+    return attrs.evolve(kernel, stores=tuple(map(unmasked, kernel.stores)))
 
 
 def _contraction_launches(kernel: Kernel, contraction: Contraction, target: Target) -> list[Launch]:

@@ -1,8 +1,9 @@
-"""Wraps a loop nest of ours as an IREE executable, and dispatches it."""
+"""Wraps a loop nest of ours as an IREE executable, and packs the numbers that it takes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import attrs
 from iree.compiler import ir
@@ -13,14 +14,16 @@ from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu.memory import GpuMemory
 from fusion_mlir.codegen.gpu.strict_math import make_strict
-from fusion_mlir.codegen.host import entry
-from fusion_mlir.codegen.host.entry import create
-from fusion_mlir.codegen.host.frames import Frame
+from fusion_mlir.codegen.host.builders import create, emit_size
 from fusion_mlir.codegen.subnormals import keeping_subnormals
+from fusion_mlir.errors import CompileError
 from fusion_mlir.ir import sizes
+from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import MemRef
+from fusion_mlir.passes.buffers.scratch import Accesses
+from fusion_mlir.runtime.signatures import ALIGNMENT
 from fusion_mlir.targets import Target
 
 _AS_WRITTEN = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{}>"
@@ -47,47 +50,98 @@ class Launch:
         return Launch(workgroup_count, emit, kernel.reads, kernel.writes, workgroup_size)
 
 
-@attrs.frozen
-class Dispatch:
-    """A defined launch. Its arguments are, in order, those of `buffers`, `offset` and `symbols`."""
+@attrs.frozen(eq=False)
+class KernelExecutable:
+    """A launch as a `stream.executable`.
+
+    Its function takes the bindings that are not `fresh`, then 32-bit words, then the fresh ones,
+    which at the `flow` stage are results. The words hold the scalars, offsets and symbols in turn.
+    """
 
     name: str
     launch: Launch
-    buffers: Sequence[MemRef]  # The operands. One that is also written is updated in place.
-    offset: Sequence[MemRef]
+    bindings: Sequence[MemRef]
+    fresh: Sequence[MemRef]
+    scalars: Sequence[MemRef]
+    unaligned: Sequence[MemRef]  # The bindings that come with an offset, in elements.
     symbols: Sequence[Symbol]
     target: Target
 
     @property
-    def takes_zero(self) -> bool:
-        """Whether a last argument is the zero that keeps Vulkan's drivers from reassociating."""
+    def is_vulkan(self) -> bool:
+        """There an index is one word, and a last word is a zero that stops reassociation."""
         return self.target.kind == "vulkan"
 
-    def dispatch(self, frame: Frame) -> None:
-        word = ir.IntegerType.get_signless(32)
-        operands = [frame.values[buffer] for buffer in self.buffers]
-        tensors = [value for value in operands if isinstance(value.type, ir.RankedTensorType)]
-        operands += [arith.index_cast(word, frame.offsets[buffer]) for buffer in self.offset]
-        operands += [frame.symbols[symbol.name] for symbol in self.symbols]
-        operands += [entry.opaque(word, 0)] if self.takes_zero else []
-        written = self.launch.writes
-        ties = [self.buffers.index(buffer) if buffer in self.buffers else -1 for buffer in written]
-        results = create(
-            "flow.dispatch",
-            [frame.tensor_type(buffer) for buffer in written],
-            [
-                entry.emit_size(n, frame.symbols)
-                for n in grid.sides(self.launch.workgroup_count, self.target)
-            ],
-            operands,
-            [dim for tensor in tensors for dim in entry.dynamic_dims(tensor)],
-            [dim for buffer in written for dim in frame.dynamic_dims(buffer)],
-            entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])]),
-            tied_operands=ir.ArrayAttr.get(
-                [ir.IntegerAttr.get(ir.IndexType.get(), t) for t in ties]
-            ),
+    @property
+    def entry_points(self) -> ir.Attribute:
+        return ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])])
+
+    @functools.cached_property
+    def workload(self) -> tuple[Size, Size]:
+        return grid.sides(self.launch.workgroup_count, self.target)
+
+
+@attrs.frozen(eq=False)
+class Dispatch:
+    """One use of an executable."""
+
+    executable: KernelExecutable
+    arguments: Mapping[MemRef, MemRef]  # The caller's memory for each of the kernel's.
+    location: Location
+
+    @property
+    def workload(self) -> tuple[Size, Size]:
+        return self.executable.workload
+
+    @property
+    def bound(self) -> list[MemRef]:
+        return [self.arguments[each] for each in self.executable.bindings]
+
+    @property
+    def accesses(self) -> Accesses:
+        return Accesses(
+            self.bound, [self.arguments[each] for each in self.executable.launch.writes]
         )
-        frame.values.update(zip(written, results, strict=True))
+
+
+class LaunchConstants:
+    """Packs the numbers that dispatches pass as 32-bit words, each once."""
+
+    def __init__(
+        self,
+        symbols: Mapping[str, ir.Value],
+        scalars: Mapping[MemRef, ir.Value],
+        zero: Callable[[], ir.Value] | None = None,
+    ) -> None:
+        self._symbols, self._scalars = symbols, scalars
+        self._zero = zero or (lambda: arith.constant(ir.IntegerType.get_signless(32), 0))
+        self._split = functools.cache(_split)
+        self.offsets: dict[MemRef, ir.Value] = {}
+
+    def words(self, dispatch: Dispatch) -> list[ir.Value]:
+        executable, actual = dispatch.executable, dispatch.arguments
+        words = [w for each in executable.scalars for w in self._split(self._scalars[actual[each]])]
+        words += [self.offsets[actual[each]] for each in executable.unaligned]
+        for symbol in executable.symbols:
+            words += self._split(self._symbols[symbol.name])[: 1 if executable.is_vulkan else 2]
+        return [*words, self._zero()] if executable.is_vulkan else words
+
+
+def _split(number: ir.Value) -> list[ir.Value]:
+    """The words of an i32, an i64 or an index, the low one first."""
+    word, wide = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+    if number.type == word:
+        return [number]
+    number = number if number.type == wide else arith.index_castui(wide, number)
+    return [arith.trunci(word, x) for x in (number, arith.shrui(number, arith.constant(wide, 32)))]
+
+
+def _joined(words: Iterator[ir.Value], count: int) -> ir.Value:
+    if count == 1:
+        return next(words)
+    wide = ir.IntegerType.get_signless(64)
+    low, high = (arith.extui(wide, next(words)) for _ in range(2))
+    return arith.ori(low, arith.shli(high, arith.constant(wide, 32)))
 
 
 def define(
@@ -96,14 +150,21 @@ def define(
     launch: Launch,
     target: Target,
     *,
-    existing: Collection[MemRef],
-    offset: Collection[MemRef],
+    fresh: Collection[MemRef],
+    unaligned: Collection[MemRef],
     symbols: Sequence[Symbol],
-) -> Dispatch:
-    """Adds the executable. It writes in place to any buffer that is `existing`."""
-    buffers = [b for b in dict.fromkeys((*launch.reads, *launch.writes)) if b in existing]
-    moved = [buffer for buffer in buffers if buffer in offset]
-    executable = Dispatch(name, launch, buffers, moved, symbols, target)
+) -> KernelExecutable:
+    """Adds the executable to the module."""
+    used = list(dict.fromkeys((*launch.reads, *launch.writes)))
+    results = [each for each in launch.writes if each in fresh]
+    bindings = [each for each in used if each.space != "scalar" and each not in results] + results
+    scalars = [each for each in used if each.space == "scalar"]
+    if len(bindings) > target.max_bindings:
+        raise CompileError(
+            f"kernel {name} needs {len(bindings)} buffers, which {target.name} lacks"
+        )
+    moved = [each for each in bindings if each in unaligned]
+    executable = KernelExecutable(name, launch, bindings, results, scalars, moved, symbols, target)
     private = {"sym_name": ir.StringAttr.get(name), "sym_visibility": ir.StringAttr.get("private")}
     with ir.InsertionPoint.at_block_begin(module.body):
         holder = ir.Operation.create("stream.executable", attributes=private, regions=1)
@@ -121,20 +182,19 @@ def _export(name: str) -> None:
     export = ir.Operation.create("stream.executable.export", attributes=names, regions=1)
     block = export.regions[0].blocks.append(ir.IndexType.get(), ir.IndexType.get())
     with ir.InsertionPoint(block):
-        create("stream.return", [], [*block.arguments, entry.emit_size(1, {})])
+        create("stream.return", [], [*block.arguments, emit_size(1, {})])
 
 
-def _function(executable: Dispatch, target: Target) -> None:
+def _function(executable: KernelExecutable, target: Target) -> None:
     launch, index = executable.launch, ir.IndexType.get()
     binding = ir.Type.parse("!stream.binding")
-    fresh = [buffer for buffer in launch.writes if buffer not in executable.buffers]
-    types = [
-        *(entry.bits_type(b.dtype) if b.space == "scalar" else binding for b in executable.buffers),
-        *(ir.IntegerType.get_signless(32) for _ in executable.offset),
-        *(index for _ in executable.symbols),
-        *[ir.IntegerType.get_signless(32)] * executable.takes_zero,
-        *(binding for _ in fresh),
-    ]
+    index_words = 1 if executable.is_vulkan else 2
+    scalar_words = {each: 2 if each.dtype.itemsize == 8 else 1 for each in executable.scalars}
+    word_count = sum(scalar_words.values()) + len(executable.unaligned)
+    word_count += index_words * len(executable.symbols) + executable.is_vulkan
+    first_word = len(executable.bindings) - len(executable.fresh)
+    types = [binding] * len(executable.bindings)
+    types[first_word:first_word] = [ir.IntegerType.get_signless(32)] * word_count
     function = func.FuncOp(executable.name, (types, []))
     shape = f" workgroup_size = [{launch.workgroup_size}, 1, 1]" if launch.workgroup_size else ""
     function.attributes["translation_info"] = ir.Attribute.parse(_AS_WRITTEN.format(shape))
@@ -142,23 +202,25 @@ def _function(executable: Dispatch, target: Target) -> None:
         function.attributes["nvvm.minctasm"] = ir.Attribute.parse(
             f"{launch.workgroups_per_sm} : i32"
         )
+    aligned = ir.Attribute.parse(f"{{stream.alignment = {ALIGNMENT} : index}}")
+    function.arg_attrs = [aligned if each == binding else ir.DictAttr.get({}) for each in types]
     with ir.InsertionPoint(function.add_entry_block()):
-        taken = list(function.arguments)
-        zero = taken.pop(-1 - len(fresh)) if executable.takes_zero else None
-        emitter, given = KernelEmitter(Arithmetic(target, portable=False, zero=zero)), iter(taken)
+        arguments = list(function.arguments)
+        words = arguments[first_word : first_word + word_count]
+        del arguments[first_word : first_word + word_count]
+        zero, given = words[-1] if executable.is_vulkan else None, iter(words)
+        emitter = KernelEmitter(Arithmetic(target, portable=False, zero=zero))
         if launch.workgroup_size:
             emitter.memory = GpuMemory(emitter.loops, emitter.indices, emitter.arithmetic)
-        arguments = {buffer: next(given) for buffer in executable.buffers}
+        for scalar, count in scalar_words.items():
+            emitter.bind_scalar(scalar, _joined(given, count))
         offsets = {
-            b: emitter.loops.name(arith.index_castui(index, next(given))) for b in executable.offset
+            each: emitter.loops.name(arith.index_castui(index, next(given)))
+            for each in executable.unaligned
         }
         for symbol in executable.symbols:
-            emitter.loops.bind(symbol, next(given))
-        arguments.update(zip(fresh, given, strict=True))
-        for buffer, argument in arguments.items():
-            if buffer.space == "scalar":
-                emitter.bind_scalar(buffer, argument)
-                continue
+            emitter.loops.bind(symbol, arith.index_castui(index, _joined(given, index_words)))
+        for buffer, argument in zip(executable.bindings, arguments, strict=True):
             start = offsets.get(buffer, 0)
             type_ = ir.MemRefType.get(
                 [ir.ShapedType.get_dynamic_size()], lanes.storage_type(buffer.dtype)

@@ -1,7 +1,8 @@
 """A `main` for IREE's own tools and C API: synchronous, with shaped tensors and its own weights.
 
 It takes the graph's inputs and then an integer for each scalar, such as a random key. Sizes come
-from the inputs' shapes. A broken guard or a bad index makes the call fail.
+from the inputs' shapes. A broken guard or a bad index makes the call fail. An input that the graph
+writes is updated in the caller's buffer, which is also returned, after the results.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, cf, func, tensor
 from numpy.typing import NDArray
 
-from fusion_mlir.codegen.host.entry import bits_type, create, dynamic_dims, emit_size, flat_type
+from fusion_mlir.codegen.host.builders import bits_type, create, dynamic_dims, emit_size, flat_type
 from fusion_mlir.codegen.lanes import storage_type
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.ir import dtypes, sizes
@@ -57,7 +58,10 @@ class _Globals:
         self._known: dict[str, tuple[str, ir.Type]] = {}
 
     def define(self, name: str, spec: TensorSpec, data: NDArray[Any] | None) -> None:
-        symbol, type_ = self._known[name] = f"weight{len(self._known)}", flat_type(spec)
+        symbol, type_ = self._known[name] = (
+            f"weight{len(self._known)}",
+            flat_type(spec.size, spec.dtype),
+        )
         attributes = {
             "sym_name": ir.StringAttr.get(symbol),
             "sym_visibility": ir.StringAttr.get("private"),
@@ -81,8 +85,12 @@ class _Globals:
         create("util.global.store", [], [value], **{"global": symbol})
 
 
+def _returned(signature: Signature) -> list[tuple[str, TensorSpec]]:
+    return [*signature.results, *(signature.parameters[n] for n in signature.written)]
+
+
 def _call(signature: Signature, operands: Sequence[ir.Value]) -> list[ir.Value]:
-    results = [flat_type(spec) for _, spec in signature.results]
+    results = [flat_type(spec.size, spec.dtype) for _, spec in _returned(signature)]
     return list(func.CallOp(results, f"{signature.name}_flat", list(operands)).results)
 
 
@@ -105,6 +113,7 @@ def _as_callers_see(spec: TensorSpec) -> ir.Attribute:
 def _define_main(signature: Signature, graph: Graph, store: _Globals) -> None:
     inputs = list(graph.inputs.values())
     outputs = [spec for _, spec in signature.results[: len(graph.results)]]
+    outputs += [inputs[position] for position in signature.written]
     scalars = [bits_type(dtype) for _, dtype in signature.scalars]
     function = func.FuncOp("main", ([*map(_shaped, inputs), *scalars], [*map(_shaped, outputs)]))
     function.arg_attrs = [*map(_as_callers_see, inputs), *(ir.DictAttr.get({}) for _ in scalars)]
@@ -125,15 +134,17 @@ def _define_main(signature: Signature, graph: Graph, store: _Globals) -> None:
 
         operands = []
         for value, (_, spec) in zip(tensors, signature.parameters, strict=True):
-            flat = reshaped(value, flat_type(spec), (sizes.maximum(spec.size, 1),))
+            flat = reshaped(value, flat_type(spec.size, spec.dtype), (sizes.maximum(spec.size, 1),))
             operands.append(flat)
         operands += [store.load(name) for name, _ in signature.weights]
         results = _call(signature, [*operands, *(symbols[n] for n in signature.symbols), *bits])
-        for status in results[len(outputs) :]:
+        statuses = results[len(graph.results) : len(signature.results)]
+        del results[len(graph.results) : len(signature.results)]
+        for status in statuses:
             word = tensor.extract(status, [emit_size(0, {})])
             clean = arith.constant(word.type, 0)
             _require("==", word, clean, "an index is out of range")
-        pairs = zip(results, outputs, strict=False)
+        pairs = zip(results, outputs, strict=True)
         func.ReturnOp([reshaped(value, _shaped(spec), spec.shape) for value, spec in pairs])
 
 

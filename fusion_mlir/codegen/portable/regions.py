@@ -13,7 +13,7 @@ from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu.strict_math import make_strict
-from fusion_mlir.codegen.host.entry import create, opaque
+from fusion_mlir.codegen.host.builders import create, opaque
 from fusion_mlir.codegen.host.frames import Frame
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.memory import Memory

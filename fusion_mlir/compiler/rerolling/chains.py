@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fusion_mlir.compiler.rerolling.pieces import Patch, Piece
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.build import RANDOM_KEY
@@ -15,8 +17,11 @@ from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime import arguments, random
 from fusion_mlir.runtime.buffers import Buffer
+from fusion_mlir.runtime.calls import Bound
 from fusion_mlir.runtime.device import Array, Device
-from fusion_mlir.runtime.executables import Bound, Executable
+from fusion_mlir.runtime.executables import Executable
+from fusion_mlir.runtime.in_place import bind
+from fusion_mlir.runtime.staging import changed_elements
 
 # An executable remembers only so many sets of sizes, and each piece may bring its own.
 _PIECES_PER_EXECUTABLE = 1000
@@ -32,7 +37,10 @@ class Chain:
         results: Sequence[Value],
         device: Device,
         executable_for: Callable[[Graph], Executable],
+        written: tuple[int, ...],
     ) -> None:
+        """The last results of `graph` are the new contents of the inputs at `written`."""
+        self.written = written
         self.pieces, self.results, self.device = pieces, results, device
         graphs = {id(piece.graph): piece.graph for piece in pieces}
         executables = {key: executable_for(each) for key, each in graphs.items()}
@@ -65,7 +73,7 @@ class Chain:
         links = []
         for piece, executable in zip(self.pieces, self._executables, strict=True):
             if (key := (executable, *piece.weights.values())) not in known:
-                known[key] = executable.bind({own: weights[n] for own, n in piece.weights.items()})
+                known[key] = bind(executable, {own: weights[n] for own, n in piece.weights.items()})
             links.append(known[key])
         return BoundChain(self, links).blaming(error_messages)
 
@@ -74,7 +82,7 @@ class BoundChain:
     """What `Bound` is to an executable."""
 
     def __init__(self, chain: Chain, links: Sequence[Bound]) -> None:
-        self._chain, self._links = chain, links
+        self._chain, self._links, self.written = chain, links, chain.written
 
     def blaming(self, error_messages: Sequence[str]) -> BoundChain:
         left = iter(error_messages)
@@ -87,6 +95,27 @@ class BoundChain:
     def __call__(
         self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
     ) -> list[Buffer]:
+        if not self.written:
+            return self._run(inputs, scalars)
+        # The pieces work on snapshots, and what has changed by the end is copied back.
+        given = list(inputs)
+        for position in self.written:
+            if not isinstance(x := inputs[position], Buffer):
+                given[position] = np.array(x, x.dtype.newbyteorder("="), order="C")
+        results = self._run(given, scalars)
+        for result in results:
+            result.check()
+        for position, final in zip(self.written, results[-len(self.written) :], strict=True):
+            target, before = inputs[position], given[position]
+            if isinstance(target, Buffer):
+                target.assign(final)
+            else:
+                assert not isinstance(before, Buffer)
+                after = final.contents()
+                np.copyto(target, after, where=changed_elements(before, after))
+        return results[: -len(self.written)]
+
+    def _run(self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]) -> list[Buffer]:
         chain = self._chain
         shapes = [x.shape for x in inputs]
         given = {name: scalars[name] for name in chain.free_symbols if name in scalars}

@@ -166,13 +166,13 @@ def _scattered(merged: _MergedAxes, places: AxisIndices, update: Any, kind: str)
     if places.keep is None:
         updates = arguments.broadcast_for_assignment(arguments.array(update, x.dtype), shape)
         return build.put(x, indices, updates, axis, kind, checked=places.checked)
-    # Masked-out updates go to a dummy element at the front; bad indices stay out of bounds.
+    # Indices count from 1, so that 0 stands for a masked-out update; bad ones stay out of bounds.
     updates = _masked_update(update, Selection(build.full(shape, 0, x.dtype), places.keep, axis))
     indices = indices.astype(dtypes.INT64)
     indices = build.select(places.keep, build.select(indices < 0, indices, indices + 1), 0)
-    spare = [int(each == axis) for each in range(x.ndim)]
-    longer = build.put(build.pad(x, spare, [0] * x.ndim), indices, updates, axis, kind)
-    return build.narrow(longer, axis, 1, x.shape[axis])
+    # The gather checks them, and the scatter skips what it turns into -1.
+    checked = build.take(build.iota(x.shape[axis] + 1), indices, 0) - 1
+    return build.put(x, checked, updates, axis, kind, checked=False)
 
 
 def index(x: Value, *key: Any) -> Value:

@@ -11,7 +11,7 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels import gpu_choice, indices
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.kernels.terms import arithmetic_cost
@@ -49,7 +49,7 @@ class Costs:
             self._visit(op)
 
     def _visit(self, op: Operation) -> None:
-        collective = PRIMITIVES[op.name].family is Family.COLLECTIVE
+        collective = op.name == CALL or PRIMITIVES[op.name].family is Family.COLLECTIVE
         own = 0 if op.name in VIEWS or not op.inputs else arithmetic_cost(op.name)
         cone = _LOAD if collective else own + sum(self._cone[t] for t in set(op.inputs))
         for tensor in op.outputs:
@@ -168,7 +168,7 @@ def _evaluations(read: Read) -> int:
     """How often a kernel computes what it reads at an index, given that invariants are hoisted."""
     group, index = read
     used, nest = set(_variables(index)), [*group.parallel_axes, *group.reduction_axes]
-    if group.anchor in ("scatter", "update_slice") and used.isdisjoint(nest):
+    if group.anchor in ("scatter", "store", "update_slice") and used.isdisjoint(nest):
         return estimate(indices.count(list(used)))
     if not used <= set(nest):
         return estimate(indices.count(nest))

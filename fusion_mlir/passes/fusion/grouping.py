@@ -9,37 +9,62 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import attrs
+
+from fusion_mlir import targets
+from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Symbol
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.updates import is_small_part
+from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.passes.fusion.costs import Costs
 from fusion_mlir.passes.fusion.groups import FusionGroup, Read, Resources
+from fusion_mlir.passes.fusion.ordering import InPlaceOrder
+from fusion_mlir.passes.rules.rewriter import defined_by
 from fusion_mlir.targets import Options
 
 # The longest chain in one kernel. It bounds compile time, and cuts a loop into equal kernels.
 MAX_DEPTH = 96
-_LARGE_TENSOR = 1 << 16
+_ENDING_KERNELS = ("scan", "scatter", "sort", "store")
 
 
 def group_operations(graph: Graph, options: Options) -> list[FusionGroup]:
-    """The kernels of `graph`, in the order in which they run. Its results are all stored."""
+    """The kernels of `graph`, in the order in which they run. All that it returns is stored.
+
+    A call, and a reshape that only renames a buffer, is a group of its own with the anchor `CALL`.
+    """
     return _Sweep(graph, options).run()
 
 
+def loop_nest_of(function: Graph) -> dict[str, Any]:
+    """The attributes of the loop nest that computes all of `function`. Raises FormatError."""
+    unlimited = attrs.evolve(targets.X86_64, max_bindings=1 << 30, max_constant_words=1 << 30)
+    if any(value.defining_op is None for value in function.returned):
+        raise FormatError("a kernel that returns its own argument needs a domain and a layout")
+    first, *others = _Sweep(function, Options(unlimited), ignore_costs=True).run()
+    if others:
+        raise FormatError(f"these operations cannot be one kernel: {first.boundary}")
+    return first.nest(function.returned)
+
+
 class _Sweep:
-    def __init__(self, graph: Graph, options: Options) -> None:
-        self._graph, self._fuse = graph, options.fuse
-        self._updates_in_place = options.fuse and not options.portable
+    def __init__(self, graph: Graph, options: Options, *, ignore_costs: bool = False) -> None:
+        self._order = InPlaceOrder(graph)
+        self._graph = graph = attrs.evolve(graph, operations=self._order.operations)
+        self._fuse, self._ignore_costs = options.fuse, ignore_costs
+        self._updates_in_place = options.fuse and not options.portable and not ignore_costs
         self._costs = Costs(graph, options)
         self._resources = Resources(graph, options)
-        self._results = {tensor for _, tensor in graph.results}
-        self._groups: list[FusionGroup] = []
+        self._results = set(graph.returned)
+        self._passed: set[Value] = set()  # The operands of calls, which must be stored as they are.
+        self._groups: dict[int, FusionGroup] = {}  # By position.
         # For each tensor, where it is read, and how long a chain hangs on each of those reads.
         self._reads: dict[Value, dict[Read, int]] = collections.defaultdict(dict)
 
@@ -49,7 +74,7 @@ class _Sweep:
                 self._place(position, op)
         for _, tensor in (*self._graph.parameters, *self._graph.weights):
             self._gather_readers(tensor)
-        groups = [group for group in self._groups if group.merged_into is None]
+        groups = [group for group in self._groups.values() if group.merged_into is None]
         return sorted(groups, key=lambda group: group.position)
 
     def _gather_readers(self, tensor: Value) -> dict[Read, int]:
@@ -73,8 +98,15 @@ class _Sweep:
         return reads
 
     def _place(self, position: int, op: Operation) -> None:
+        if op.name == CALL or self._is_renaming(op):
+            group = self._groups[position] = FusionGroup(position, "", [], anchor=CALL)
+            group.members[position] = op
+            self._passed.update(op.inputs)
+            for operand in op.inputs:
+                self._reads[operand][group, ()] = 0
+            return
         family = PRIMITIVES[op.name].family
-        if op.name in ("scan", "scatter", "sort"):
+        if op.name in _ENDING_KERNELS:
             self._start(position, op, f"a {op.name} ends its kernel")
             return
         if self._updates_in_place and _is_small_update(op):
@@ -83,27 +115,39 @@ class _Sweep:
         [tensor] = op.outputs
         is_shared = family is not Family.SOURCE and op.name not in VIEWS
         reads = self._gather_readers(tensor) if is_shared else self._current_reads(tensor)
+        deadline = self._order.deadline(position, op)
         reason = self._reason_to_store(op, reads)
+        if reason is None and any(group.position > deadline for group, _ in reads):
+            reason = "it reads an input that is overwritten before its result is used"
         if reason is None:
             for read, depth in reads.items():
                 self._add(position, op, read, depth)
-        elif (host := self._host(op, reads)) is not None:
+        elif (host := self._host(op, reads)) is not None and host[0].position <= deadline:
             group, index = host
             self._add(position, op, host, reads[host])
             self._store(group, tensor, indices.layout(index, tensor.shape) or ())
         else:
             self._start(position, op, reason)
 
+    def _is_renaming(self, op: Operation) -> bool:
+        if op.name != "reshape" or defined_by(op.inputs[0], "scalar"):
+            return False
+        return op.outputs[0] in self._passed or op in self._order.links
+
     def _reason_to_store(self, op: Operation, reads: dict[Read, int]) -> str | None:
         [tensor] = op.outputs
         if tensor in self._results:
             return "its result is an output"
+        if tensor in self._passed:
+            return "its result is an operand of a kernel that was given"
         if not op.inputs and (self._fuse or not tensor.shape):
             return None
         if not self._fuse:
             return "fusion is turned off"
         if max(reads.values(), default=0) >= MAX_DEPTH:
             return "the chain of operations has reached the length limit of a kernel"
+        if self._ignore_costs and PRIMITIVES[op.name].family is not Family.COLLECTIVE:
+            return None
         if op.name in VIEWS:
             return self._costs.reason_to_reorder(op, list(reads))
         if not all(self._resources.admits(group, op) for group, _ in reads):
@@ -124,6 +168,8 @@ class _Sweep:
         if not reads or not self._fuse:
             return None
         first = min((group for group, _ in reads), key=lambda group: group.position)
+        if first.anchor == CALL:
+            return None
         [read, *more] = [read for read in reads if read[0] is first]
         if more or reads[read] >= MAX_DEPTH or not self._resources.admits(first, op, stored=True):
             return None
@@ -145,7 +191,7 @@ class _Sweep:
 
     def _start(self, position: int, op: Operation, reason: str, in_place: bool = False) -> None:
         group, index = FusionGroup.around(position, op, reason, in_place)
-        self._groups.append(group)
+        self._groups[position] = group
         for tensor in op.outputs:
             if self._reads[tensor] or tensor in self._results:
                 self._store(group, tensor, _used_by(index, group.variables))
@@ -155,6 +201,13 @@ class _Sweep:
         group, index = read
         group.members[position] = op
         self._resources.add(group, op)
+        # Merging must not delay the group until after what it reads has been overwritten.
+        if (overwriter := self._groups.get(self._order.deadline(position, op))) not in (
+            None,
+            group,
+        ):
+            assert overwriter is not None
+            group.readers.append(overwriter)
         for operand, at in _operand_reads(position, op, group, index):
             reads = self._reads[operand]
             reads[group, at] = max(depth + 1, reads.get((group, at), 0))
@@ -162,10 +215,7 @@ class _Sweep:
 
 def _is_small_update(op: Operation) -> bool:
     """Whether writing just the update beats choosing between it and the base everywhere."""
-    if op.name != "update_slice":
-        return False
-    base, update = (indices.estimate(tensor.spec.size) for tensor in op.inputs)
-    return base >= max(_LARGE_TENSOR, 4 * update)
+    return op.name == "update_slice" and is_small_part(op.inputs[1].size, op.inputs[0].size)
 
 
 def _used_by(index: Index, variables: Iterable[Symbol]) -> list[Symbol]:
@@ -184,7 +234,7 @@ def _operand_reads(
         case "matmul", _:
             depth = indices.position(group.take_reduction(op, index))
             return zip(op.inputs, indices.factor_indices(index, depth), strict=True)
-        case ("scatter" | "update_slice", _) if (
+        case ("scatter" | "store" | "update_slice", _) if (
             group.anchor == op.name and group.position == position
         ):
             base, *others = op.inputs

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -11,7 +11,7 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels import indices, nests
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.targets import Options
@@ -68,16 +68,29 @@ class FusionGroup:
             shape, axes = op.inputs[0].shape, op.attributes["axes"]
         elif op.name in ("scan", "sort", "scatter"):
             shape, axes = op.inputs[-1].shape, [op.attributes["axis"]]
-        elif in_place:
+        elif in_place or op.name == "store":
             shape = op.inputs[-1].shape
         variables = indices.variables_for(shape)
         group = FusionGroup(position, boundary, list(variables), [variables[axis] for axis in axes])
         index = indices.index_of(variables)
-        if in_place or op.name in ("reduce", "scan", "sort", "scatter"):
+        if in_place or op.name in ("reduce", "scan", "sort", "scatter", "store"):
             group.anchor = op.name
         if op.name == "reduce":
             index = tuple(0 if axis in axes else i for axis, i in enumerate(index))
         return group, index
+
+    def nest(self, results: Iterable[Value]) -> dict[str, Any]:
+        """The attributes of its kernel function that give the loop nest."""
+        axes = {variable: axis for axis, variable in enumerate(self.variables)}
+        nest: dict[str, Any] = {
+            "domain": tuple(map(indices.extent, self.variables)),
+            "reduced": tuple(axes[variable] for variable in self.reduction_axes),
+        }
+        for number, value in enumerate(results):
+            nest[f"layout{number}"] = tuple(axes[variable] for variable in self.stores[value])
+        if self.anchor == "update_slice":
+            nest["in_place"] = True
+        return nest
 
     def find(self) -> FusionGroup:
         group = self
@@ -189,7 +202,7 @@ class Resources:
         for op in graph.operations:
             for tensor in op.outputs:
                 self._define(tensor)
-            if op.name in VIEWS or (not op.inputs and op.name != "scalar"):
+            if op.name in VIEWS or (not op.inputs and op.name not in ("scalar", CALL)):
                 needs, symbols = self._operands(op)
                 self._needs[op.outputs[0]], self._symbols[op.outputs[0]] = needs, symbols
 

@@ -42,15 +42,15 @@ class Unfolded:
 def kernels_of(function: Graph, scalars: Collection[int] = ()) -> Unfolded:
     """`scalars` are the positions of the operands that come as launch constants."""
     memrefs = {
-        value: MemRef(name, value.dtype, value.size, "scalar" if n in scalars else "device")
-        for n, (name, value) in enumerate(function.parameters)
+        value: MemRef(f"in{n}", value.dtype, value.size, "scalar" if n in scalars else "device")
+        for n, value in enumerate(function.arguments)
     }
     operands = list(memrefs.values())
     calls = [op for op in function.operations if op.name == CALL]
-    for value in (*function.returned, *(value for op in calls for value in op.outputs)):
-        name = f"out{len(memrefs) - len(operands)}"
-        memrefs.setdefault(value, MemRef(name, value.dtype, value.size))
-    results = [memrefs[value] for value in function.returned]
+    results = [MemRef(f"out{n}", v.dtype, v.size) for n, v in enumerate(function.returned)]
+    memrefs.update(zip(function.returned, results, strict=True))
+    for value in (value for op in calls for value in op.outputs if value not in memrefs):
+        memrefs[value] = MemRef(f"stage{len(memrefs)}", value.dtype, value.size)
     kernels = [] if calls else unfold(function, operands, results)
     for call in calls:
         sides = ([memrefs[value] for value in side] for side in (call.inputs, call.outputs))

@@ -1,0 +1,85 @@
+"""Builders for the operations and types of host code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, tensor
+
+from fusion_mlir.codegen.lanes import storage_type
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.sizes import Atom, Size, Symbol
+
+
+def flat_type(size: Size, dtype: DType) -> ir.Type:
+    """The rank-1 tensor of that many elements. It is never empty, which IREE does not cope with."""
+    length = max(size, 1) if isinstance(size, int) else ir.ShapedType.get_dynamic_size()
+    return ir.RankedTensorType.get([length], storage_type(dtype))
+
+
+def emit_size(size: Size, symbols: Mapping[str, ir.Value]) -> ir.Value:
+    """`size` as a value of type index, given each symbol's."""
+    if isinstance(size, int):
+        return arith.constant(ir.IndexType.get(), size)
+    terms = []
+    for monomial, coefficient in size.terms:
+        factors = [_emit_atom(atom, symbols) for atom in monomial]
+        if coefficient != 1 or not factors:
+            factors.append(emit_size(coefficient, symbols))
+        terms.append(functools.reduce(arith.muli, factors))
+    return functools.reduce(arith.addi, terms)
+
+
+def _emit_atom(atom: Atom, symbols: Mapping[str, ir.Value]) -> ir.Value:
+    if isinstance(atom, Symbol):
+        return symbols[atom.name]
+    left, right = emit_size(atom.left, symbols), emit_size(atom.right, symbols)
+    if atom.function != "floordiv":
+        return (arith.minsi if atom.function == "min" else arith.maxsi)(left, right)
+    zero, one = emit_size(0, symbols), emit_size(1, symbols)
+    divisor = arith.maxsi(right, one)
+    if not sizes.is_nonnegative(atom.left):
+        # IREE's virtual machine only has the division that rounds toward zero.
+        negative = arith.cmpi(arith.CmpIPredicate.slt, left, zero)
+        left = arith.select(negative, arith.subi(left, arith.subi(divisor, one)), left)
+    quotient = arith.divsi(left, divisor)
+    if isinstance(atom.right, int):
+        return quotient
+    return arith.select(arith.cmpi(arith.CmpIPredicate.eq, right, zero), zero, quotient)
+
+
+def bits_type(dtype: DType) -> ir.Type:
+    return ir.IntegerType.get_signless(64 if dtype.itemsize == 8 else 32)
+
+
+def create(
+    name: str, results: Sequence[ir.Type], *groups: Sequence[ir.Value], **attributes: Any
+) -> list[ir.Value]:
+    """An op of IREE's. Several groups of operands are the segments of its definition."""
+    if len(groups) > 1:
+        attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([len(g) for g in groups])
+    operands = [value for group in groups for value in group]
+    return list(ir.Operation.create(name, list(results), operands, attributes).results)
+
+
+def opaque(type_: ir.Type, number: int | ir.Value) -> ir.Value:
+    """An integer that IREE knows nothing about, made before the first launch."""
+    if isinstance(number, int):
+        place = ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block)
+    elif isinstance(number, ir.OpResult):
+        place = ir.InsertionPoint.after(number.owner)
+    else:
+        place = ir.InsertionPoint.at_block_begin(number.owner)
+    with place:
+        convert = arith.constant if isinstance(number, int) else arith.index_cast
+        return create("util.optimization_barrier", [type_], [convert(type_, number)])[0]
+
+
+def dynamic_dims(value: ir.Value) -> list[ir.Value]:
+    shaped = ir.RankedTensorType(value.type)
+    axes = filter(shaped.is_dynamic_dim, range(shaped.rank))
+    return [tensor.dim(value, emit_size(axis, {})) for axis in axes]

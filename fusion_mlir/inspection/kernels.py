@@ -1,0 +1,53 @@
+"""The `kernels` stage: functions after buffer assignment, and the loop nests that they call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from fusion_mlir.ir.module import Module
+from fusion_mlir.kernels.printing import kernel_lines
+from fusion_mlir.kernels.terms import MemRef
+from fusion_mlir.passes.buffers.assignment import Routine, Routines, assign_buffers
+from fusion_mlir.targets import Target
+
+
+def kernels_text(module: Module, target: Target) -> str:
+    routines, lines = Routines(target), []
+    names: dict[Routine, str] = {}
+    for name, graph in module.items():
+        function = assign_buffers(graph, routines)
+        given = _declared([*function.parameters, *function.weights, *function.scalars.values()])
+        written = f" writes ({_listed(function.written)})" if function.written else ""
+        lines.append(f"func @{name}({given}) -> ({_declared(function.results)}){written}")
+        for call in function.calls:
+            callee = call.routine.name
+            while call.routine not in names and callee in names.values():
+                callee += "_"  # The same kernel with other results in place.
+            callee = names.setdefault(call.routine, callee)
+            lines.append(f"  {_listed(call.writes)} = @{callee}({_listed(call.reads)})")
+        lines.append("")
+    for routine, name in names.items():
+        lines += [*_routine_lines(name, routine), ""]
+    return "\n".join(lines)
+
+
+def _routine_lines(name: str, routine: Routine) -> Iterator[str]:
+    yield f"kernel @{name}({_declared(routine.operands)}) -> ({_declared(routine.results)})"
+    for schedule, kernels in routine.stages:
+        yield f"  schedule {schedule}"
+        yield from (f"  {line}" for kernel in kernels for line in kernel_lines(kernel))
+
+
+def _name(memory: MemRef) -> str:
+    return memory.name if memory.name.isprintable() else ascii(memory.name)
+
+
+def _listed(memrefs: Iterable[MemRef]) -> str:
+    return ", ".join(map(_name, memrefs))
+
+
+def _declared(memrefs: Iterable[MemRef]) -> str:
+    return ", ".join(
+        f"{_name(each)}: {each.dtype}" + ("" if each.space == "scalar" else f"[{each.size}]")
+        for each in memrefs
+    )

@@ -1,0 +1,50 @@
+"""The run-time checks of operations that are `checked`, as ordinary primitives."""
+
+from __future__ import annotations
+
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.locations import AtLocation
+from fusion_mlir.ir.sizes import Size, is_less
+from fusion_mlir.ir.updates import chain_of
+from fusion_mlir.ir.values import Operation, Value, constant
+
+
+def is_checked(op: Operation) -> bool:
+    return bool(op.attributes.get("checked"))
+
+
+def independent_checks(graph: Graph) -> list[Operation]:
+    """The checked operations that can run before the graph updates any input."""
+    inputs = dict(graph.parameters)
+    chains = (chain_of(final, inputs[name]) or () for name, final in graph.writes)
+    dependent: set[Operation | None] = {op for chain in chains for op in chain}
+    for op in graph.operations:
+        if any(value.defining_op in dependent for value in op.inputs):
+            dependent.add(op)
+    checked = filter(is_checked, graph.operations)
+    return [op for op in checked if op.inputs[1].defining_op not in dependent]
+
+
+def failure(op: Operation) -> Value:
+    """A bool of rank 0: whether the operation's check fails."""
+    with AtLocation(op.location):
+        flags = _violations(op)
+        if not is_less(0, flags.size):
+            flags = build.pad(flags, [0], [1], False)  # A maximum needs an element.
+        failed = build.reduce(flags.astype(dtypes.INT32), [0], "max", keepdims=False) > 0
+        if is_less(0, count := op.inputs[1].size):
+            return failed
+        return failed & (constant(count, dtypes.INT64) > 0)  # Broadcast to nothing, it is unused.
+
+
+def _violations(op: Operation) -> Value:
+    """Which elements of the condition, or which indices, are bad, as a vector."""
+    tested = op.inputs[1]
+    while (view := tested.defining_op) and view.name in ("broadcast", "reshape", "permute"):
+        tested = view.inputs[0]
+    if op.name == "check":
+        return ~tested.reshape([tested.size])
+    wide = tested.astype(dtypes.INT64).reshape([tested.size])
+    size: Size = op.inputs[0].shape[op.attributes["axis"]]
+    return (wide < 0) | (wide >= size)

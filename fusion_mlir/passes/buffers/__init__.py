@@ -1,0 +1,1 @@
+"""Buffer assignment: which memory holds each value, and which updates happen in place."""

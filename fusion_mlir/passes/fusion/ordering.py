@@ -1,0 +1,59 @@
+"""The order that updates in place impose: a version is read before the next one overwrites it."""
+
+from __future__ import annotations
+
+import sys
+
+from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.primitives import VIEWS
+from fusion_mlir.ir.values import Operation, Value
+
+_NEVER = sys.maxsize
+
+
+def in_place_links(graph: Graph) -> set[Operation]:
+    """The stores, scatters and reshapes that lead from each written input to its final value."""
+    inputs, links = dict(graph.parameters), set[Operation]()
+    for name, value in graph.writes:
+        chain = []
+        while (op := value.defining_op) and op.name in ("store", "scatter", "reshape"):
+            chain.append(op)
+            value = op.inputs[0]
+        links.update(chain if value is inputs[name] else ())
+    return links
+
+
+class InPlaceOrder:
+    """`operations` are the graph's, with each view ahead of the update that overwrites it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.links = in_place_links(graph)
+        self.operations = graph.operations
+        self._overwriters: dict[Value, Operation] = {}  # Of each version, and of each view of one.
+        self._positions: dict[Operation, int] = {}
+        if not self.links:
+            return
+        for op in reversed(graph.operations):
+            if op in self.links and op.name != "reshape":
+                self._overwriters[op.inputs[0]] = op
+            elif op in self.links and op.outputs[0] in self._overwriters:
+                self._overwriters[op.inputs[0]] = self._overwriters[op.outputs[0]]
+        ranks = {op: 2 * position for position, op in enumerate(graph.operations)}
+        for op in graph.operations:
+            if op.name in VIEWS and (overwriter := self._overwriters.get(op.inputs[0])):
+                self._overwriters[op.outputs[0]] = overwriter
+                ranks[op] = min(ranks[op], ranks[overwriter] - 1)
+        self.operations = tuple(sorted(graph.operations, key=ranks.__getitem__))
+        self._positions = {op: position for position, op in enumerate(self.operations)}
+
+    def deadline(self, position: int, op: Operation) -> int:
+        """The position of the next update that overwrites an operand, by when `op` must have run.
+
+        A view that shows no less than its operand has none: storing it would save no copy.
+        """
+        if not self._overwriters or (op.name in VIEWS and op.name != "slice"):
+            return _NEVER
+        found = (self._overwriters[value] for value in op.inputs if value in self._overwriters)
+        return min(
+            (n for n in map(self._positions.__getitem__, found) if n > position), default=_NEVER
+        )

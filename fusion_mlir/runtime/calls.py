@@ -1,0 +1,205 @@
+"""Calls of an executable that is bound to its weights."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from fusion_mlir.ir import sizes
+from fusion_mlir.runtime import arguments, cpu, random
+from fusion_mlir.runtime.buffers import Buffer, Status, unreported
+from fusion_mlir.runtime.device import Array
+from fusion_mlir.runtime.executables import CallLayout, Executable
+from fusion_mlir.runtime.pool import Allocation
+from fusion_mlir.runtime.stats import counters
+
+# Waking the workers and being woken by them takes tens of microseconds, and each kernel then ends
+# in a barrier. In `Program.work`'s picoseconds:
+_LEAST_SHARED_WORK = 100_000_000
+_LEAST_SHARED_WORK_PER_LAUNCH = 4_000_000
+
+_MOST_LAYOUTS = 1024
+_MOST_PENDING = 16
+
+_address_of = ctypes.addressof
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+BeforeLaunch: TypeAlias = Callable[[CallLayout, list[Allocation], list[Any]], None]
+
+
+class Bound:
+    """An executable with its weights. Any number of threads may call it at once."""
+
+    def __init__(
+        self, executable: Executable, weights: Sequence[Buffer], error_messages: Sequence[str]
+    ) -> None:
+        self.executable = executable
+        self._weights = weights
+        self._places = executable.device.place_list([weight.place for weight in weights])
+        self._error_messages = error_messages
+        self.written = executable.program.main.written  # The positions of the inputs it updates.
+        self._count = len(executable.program.dependencies) - len(self.written)
+
+    def blaming(self, error_messages: Sequence[str]) -> Bound:
+        """The same, with the error messages of another graph of this structure."""
+        return type(self)(self.executable, self._weights, error_messages)
+
+    def __call__(
+        self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
+    ) -> list[Buffer]:
+        """The results on the device. A failed check is left pending on those that depend on it."""
+        results, status = self._wrap(*self._launch(inputs, scalars))
+        self._leave_pending(results, inputs, status)
+        return results
+
+    def _wrap(
+        self, layout: CallLayout, allocations: Sequence[Allocation]
+    ) -> tuple[list[Buffer], Status | None]:
+        """The results, and the status of the checks unless all are known to have passed."""
+        device = self.executable.device
+        made = [Buffer(r.spec, device, m) for r, m in zip(layout.results, allocations, strict=True)]
+        results, words = made[: self._count], made[self._count :]
+        status = Status(words, self._error_messages) if words else None
+        if status is None or (device.is_host and not status.failed()):
+            return results, None
+        unreported.add(status)
+        return results, status
+
+    def _leave_pending(
+        self, outputs: Sequence[Buffer], inputs: Sequence[Array | Buffer], status: Status | None
+    ) -> None:
+        inherited = [
+            (position, x.pending)
+            for position, x in enumerate(inputs)
+            if isinstance(x, Buffer) and x.pending
+        ]
+        if status is None and not inherited:
+            return
+        dependencies = self.executable.program.dependencies
+        for output, (read, checks) in zip(outputs, dependencies, strict=False):
+            pending = [each for n, held in inherited if read >> n & 1 for each in held]
+            if status is not None and checks:
+                pending.append((status, checks))
+            pending = list(dict.fromkeys(pending))
+            if len(pending) > _MOST_PENDING:
+                pending = [(s, bits) for s, bits in pending if s.failed() & bits][:1]
+            output.pending = tuple(pending)
+
+    def arrays(self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]) -> list[Array]:
+        """The results as fresh, writable arrays."""
+        if not self.executable.device.is_host:
+            return [result.numpy() for result in self(inputs, scalars)]
+        layout, leases = self._launch(inputs, scalars, True)
+        made = []
+        for result, lease in zip(layout.results, leases):  # noqa: B905 (a keyword is slow)
+            made.append(cpu.view(result.shape, result.dtype, lease))
+        if len(made) > self._count:
+            made, words = made[: self._count], made[self._count :]
+            if any(words):
+                device = self.executable.device
+                Status([Buffer.sharing(w, device) for w in words], self._error_messages).check()
+        return made
+
+    def _launch(
+        self,
+        inputs: Sequence[Any],
+        scalars: Mapping[str, Any],
+        check: bool = False,
+        before: BeforeLaunch | None = None,
+    ) -> tuple[CallLayout, list[Allocation]]:
+        """The path of every warm call: plain loops, which are quicker here than comprehensions.
+
+        `before` is called once every check and allocation has succeeded.
+        """
+        executable = self.executable
+        device = executable.device
+        on_host = device.is_host
+        key: list[Any] = []
+        words: list[Any] = []
+        copies = []
+        for x, (dtype, misaligned) in zip(inputs, executable.inputs):  # noqa: B905
+            place: Any = None
+            if type(x) is np.ndarray and x.dtype == dtype and on_host:
+                try:
+                    place = _address_of(_first_byte(x))
+                except (TypeError, ValueError, BufferError):  # Read-only, bfloat16, or unusable.
+                    place = x.ctypes.data if x.flags.c_contiguous and x.size else None
+            elif type(x) is Buffer and x.device is device and x.dtype == dtype and not x.pending:
+                place = x.place
+            if place is None or (on_host and place & misaligned):
+                x = self._place_input(len(words), x, check)
+                copies.append(x)
+                place = x.place
+            key.append(x.shape)
+            words.append(place)
+        if len(inputs) != len(words):
+            key.append(None)
+        for name in executable.free_symbols:
+            key.append(scalars.get(name))
+        layout = executable.layouts.get(tuple(key)) or self._lay_out(tuple(key), inputs, scalars)
+
+        words += layout.symbols
+        for scalar, pack in executable.scalars:
+            try:
+                words.append(pack(random.next_key() if scalar is None else scalars[scalar]))
+            except KeyError:
+                raise ArgumentError(f"the scalar {scalar!r} was not given") from None
+        leases = []
+        for result in layout.results:
+            lease = result.size_class.lease(result.nbytes)
+            leases.append(lease)
+            words.append(lease.block.place)
+        scratch = executable.nowhere if layout.scratch is None else layout.scratch.lease(0)
+        words.append(scratch.block.place)
+        if before is not None:
+            before(layout, leases, words)
+        if executable.program.launches:
+            context = executable.contexts[layout.parallel]
+            if layout.parallel:
+                with cpu.waking_gently():
+                    device.launch(context, executable.function, self._places, words)
+            else:
+                device.launch(context, executable.function, self._places, words)
+            counters.launches += executable.program.launches
+        return layout, leases
+
+    def _place_input(self, position: int, x: Array | Buffer, check: bool) -> Buffer:
+        executable = self.executable
+        device = executable.device
+        dtype, misaligned = executable.inputs[position]
+        if x.dtype != dtype and x.dtype.newbyteorder("=") != dtype:
+            name, spec = executable.program.parameters[position]
+            raise DTypeError(f"input {name!r} has dtype {x.dtype}, but {spec.dtype} is expected")
+        if not isinstance(x, Buffer):
+            return Buffer.sharing(x, device, misaligned + 1)
+        if x.device is not device:
+            raise DeviceError(f"a tensor on {x.device} cannot be used on {device}; move it first")
+        if check:
+            x.check()
+        return (
+            Buffer.copy_of(x.contents(), device) if device.is_host and x.place & misaligned else x
+        )
+
+    def _lay_out(
+        self, key: tuple[Any, ...], inputs: Sequence[Any], scalars: Mapping[str, Any]
+    ) -> CallLayout:
+        executable = self.executable
+        program = executable.program
+        given = {name: int(scalars[name]) for name in executable.free_symbols if name in scalars}
+        if any(value < 0 for value in given.values()):
+            raise ShapeError(f"a size cannot be negative, got {given}")
+        shapes = [x.shape for x in inputs]
+        try:
+            values = arguments.solve_symbols(program.parameters, program.guards, shapes, given)
+            work = sizes.evaluate(program.work, values)
+            least = max(_LEAST_SHARED_WORK, _LEAST_SHARED_WORK_PER_LAUNCH * program.launches)
+            layout = executable.lay_out(program.main, values, self._places, work > least)
+        except KeyError as error:
+            raise ShapeError(f"the size {error} does not follow from any input's shape") from None
+        if len(executable.layouts) >= _MOST_LAYOUTS:
+            executable.layouts.clear()
+        executable.layouts[key] = layout
+        return layout

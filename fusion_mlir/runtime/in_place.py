@@ -1,0 +1,124 @@
+"""Calls of a program that writes to its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusion_mlir.errors import DeviceError
+from fusion_mlir.runtime.buffers import Buffer, SkippedWrite
+from fusion_mlir.runtime.calls import Bound
+from fusion_mlir.runtime.device import Array
+from fusion_mlir.runtime.executables import CallLayout, Executable
+from fusion_mlir.runtime.pool import Allocation
+from fusion_mlir.runtime.staging import StagedArray
+
+
+def bind(
+    executable: Executable,
+    weights: Mapping[str, Array | Buffer],
+    error_messages: Sequence[str] = (),
+) -> Bound:
+    """Runs the work on constants. `error_messages` has one for each checked operation."""
+    kind = InPlaceBound if executable.program.main.written else Bound
+    return kind(executable, executable.place_weights(weights), error_messages)
+
+
+class InPlaceBound(Bound):
+    """The caller vouches that each written input is writable, and overlaps no other input."""
+
+    def __call__(
+        self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
+    ) -> list[Buffer]:
+        """A failed check is raised here; but if nothing waits for a GPU, by the next read."""
+        given, staged = self._staged(inputs)
+        waits = bool(staged) or self.executable.device.is_host
+
+        def load(layout: CallLayout, _: object, words: list[Any]) -> None:
+            self._load(staged, layout, words)
+
+        for x in given if waits else ():
+            if isinstance(x, Buffer):
+                x.check()
+        results, status = self._wrap(*self._launch(given, scalars, before=load if staged else None))
+        if waits:
+            if status is not None:
+                status.check()
+            for each in staged:
+                each.store()
+            return results
+        written = [x for n in self.written if isinstance(x := given[n], Buffer)]
+        self._leave_pending(results + written, given, status)
+        for buffer in written if status else ():
+            pending = ((SkippedWrite(s) if s is status else s, bits) for s, bits in buffer.pending)
+            buffer.pending = tuple(pending)
+        return results
+
+    def arrays(self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]) -> list[Array]:
+        results = self(inputs, scalars)
+        for buffer in (*results, *(x for n in self.written if isinstance(x := inputs[n], Buffer))):
+            buffer.check()
+        return [result.contents() for result in results]
+
+    def donating(
+        self,
+        inputs: Sequence[Buffer],
+        scalars: Mapping[str, Any],
+        publish: Callable[[list[Buffer]], None],
+    ) -> None:
+        """Gives `publish` the results and the written inputs, with failed checks left pending.
+
+        It is called after Ctrl-C too, because the inputs no longer hold what they did.
+        """
+        launched: list[tuple[CallLayout, list[Allocation]]] = []
+        try:
+            self._launch(inputs, scalars, before=lambda *call: launched.append(call[:2]))
+        except DeviceError:
+            launched.clear()
+            raise
+        finally:
+            for call in launched:
+                results, status = self._wrap(*call)
+                results += [inputs[position] for position in self.written]
+                self._leave_pending(results, inputs, status)
+                publish(results)
+
+    def _staged(
+        self, inputs: Sequence[Array | Buffer]
+    ) -> tuple[list[Array | Buffer], list[StagedArray]]:
+        """The inputs, with a stand-in for each written one that kernels cannot use directly."""
+        executable, given, staged = self.executable, list(inputs), []
+        for footprint in executable.program.footprints:
+            x = inputs[position := footprint.position]
+            if not isinstance(x, Buffer) and not self._is_direct(x, position, inputs):
+                name = executable.program.parameters[position][0]
+                staged.append(StagedArray(f"input {name!r}", x, footprint, executable.device))
+                given[position] = staged[-1].buffer
+        return given, staged
+
+    def _is_direct(self, x: Array, position: int, inputs: Sequence[Array | Buffer]) -> bool:
+        dtype, misaligned = self.executable.inputs[position]
+        flags = x.flags
+        if not (self.executable.device.is_host and x.dtype == dtype and x.size):
+            return False
+        # A Tensor from DLPack reads another library's memory, which may be this very array.
+        borrowed = (y.memory for y in inputs if type(y) is Buffer)
+        if any(isinstance(y, np.ndarray) and np.may_share_memory(x, y) for y in borrowed):
+            return False
+        is_aligned = flags.aligned if misaligned < x.itemsize else not x.ctypes.data & misaligned
+        return flags.c_contiguous and is_aligned
+
+    def _load(self, staged: Sequence[StagedArray], layout: CallLayout, words: list[Any]) -> None:
+        program = self.executable.program
+        symbols = dict(zip(program.main.symbols, layout.symbols, strict=True))
+        for each in staged:
+            each.load(symbols)
+        if waiting := [each for each in staged if each.needs_indices(symbols)]:
+            assert program.indices is not None
+            arguments = words[: -1 - len(layout.results)]
+            found = self.executable.run(program.indices, symbols, self._places, arguments, False)
+            indices = [buffer.contents() for buffer in found]
+            for each in waiting:
+                each.load(symbols, indices)
