@@ -44,7 +44,7 @@ _PROBES = 16
 
 def sort_launches(kernel: Kernel, target: Target) -> list[Launch]:
     """A symbolic length gets a launch for each merge that it may need. Spare ones do nothing."""
-    sort = _Sort(nests.merge(kernel, kernel.reduction_axes)[0], target)
+    sort = _TiledSort(nests.merge(kernel, kernel.reduction_axes)[0], target)
     merges = (max(sort.max_length - 1, 0) // sort.tile).bit_length()
     if merges == 0:
         return [_tile_launch(sort, [])]
@@ -76,7 +76,7 @@ class _Runs:
         )
 
 
-class _Sort:
+class _TiledSort:
     """What is sorted, and the size of a tile."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
@@ -134,7 +134,9 @@ class _Sort:
 class _SharedTile:
     """A workgroup's items in shared memory. Each thread makes `per_thread` consecutive ones."""
 
-    def __init__(self, emitter: KernelEmitter, sort: _Sort, size: int, per_thread: int) -> None:
+    def __init__(
+        self, emitter: KernelEmitter, sort: _TiledSort, size: int, per_thread: int
+    ) -> None:
         self._emitter, self._sort, self._size, self._per_thread = emitter, sort, size, per_thread
         self.thread = threads.thread_id(emitter, size)
         self._capacity = size * per_thread
@@ -224,7 +226,7 @@ def _selected(condition: VectorValue, first: State, second: State) -> State:
 
 def _output(
     emitter: KernelEmitter,
-    sort: _Sort,
+    sort: _TiledSort,
     runs: _Runs | None,
     run_length: Size,
     row: Size,
@@ -245,7 +247,7 @@ def _output(
     emitter.loops.when_positive(1 - unmerged, to_results)
 
 
-def _tile_launch(sort: _Sort, scratch: Sequence[_Runs]) -> Launch:
+def _tile_launch(sort: _TiledSort, scratch: Sequence[_Runs]) -> Launch:
     """A team of threads sorts each segment: a tile of a long row, or a short row whole.
 
     It fills the first of `scratch`, and is the launch that brings all buffers into being.
@@ -310,7 +312,7 @@ def _is_above(size: Size, bound: int) -> Size:
     return sizes.minimum(sizes.maximum(size - bound, 0), 1)
 
 
-def _merge_launch(sort: _Sort, source: _Runs, runs: _Runs | None) -> Launch:
+def _merge_launch(sort: _TiledSort, source: _Runs, runs: _Runs | None) -> Launch:
     """Each workgroup makes one tile of the merge of two runs."""
     length, per_row = sort.length, sizes.ceildiv(sort.length, sort.tile)
 
@@ -367,7 +369,7 @@ class _RunPair:
     """Two neighbouring runs in global memory, between `bounds` in the row at `offset`."""
 
     emitter: KernelEmitter
-    sort: _Sort
+    sort: _TiledSort
     buffers: Sequence[MemRef]
     offset: Size
     bounds: tuple[Size, Size, Size]
