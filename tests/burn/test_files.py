@@ -19,6 +19,7 @@ from fusion_mlir.frontends.burn import load, wire
 from tests.burn.records import T, ids, op, run, scaled_sums, value
 from tests.effort import calls_in
 from tests.ops import oracles
+from tests.tiers import thorough
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "burn"
 X, OUT = T(0, (2, 3)), T(1, (2, 3))
@@ -169,7 +170,7 @@ def test_mutated_files_raise_only_our_errors(data, edits):
         assert graph.outputs
 
 
-@pytest.mark.thorough
+@thorough
 def test_loading_grows_linearly():
     def check(data, count):
         assert list(fm.load_graph(data).outputs) == [f"t{count}"]
@@ -190,6 +191,7 @@ def test_the_example_is_current(tmp_path):
     assert (tmp_path / "convnet.json").read_text() == (EXAMPLE / "convnet.json").read_text()
 
 
+@thorough
 def test_the_example_runs_on_any_batch():
     graph = fm.load_graph(EXAMPLE / "convnet.json", shapes={"t0": ("batch", 1, 12, 12)})
     across = np.zeros((1, 12, 12), np.float32)

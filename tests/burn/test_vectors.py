@@ -1,7 +1,6 @@
 """Test vectors from Burn's backend tests, where a copy lies beside the checkout."""
 
 import functools
-import itertools
 import json
 from pathlib import Path
 
@@ -11,13 +10,12 @@ import pytest
 import fusion_mlir as fm
 from tests.ops.running import MODES, run_together
 from tests.reference import evaluate
-from tests.tiers import thorough, tiered
 
 FILES = sorted((Path(__file__).parents[3] / "shared" / "burn").glob("cases*.json"))
 PARTS = 8  # The vectors are compiled in this many interleaved parts.
 
 pytestmark = [
-    thorough,
+    pytest.mark.thorough,
     pytest.mark.skipif(not FILES, reason="Burn's test vectors are not beside the checkout"),
 ]
 
@@ -53,13 +51,8 @@ def test_interpreted():
         check(cases, evaluate(*job))
 
 
-@pytest.mark.parametrize(
-    ("mode", "part"),
-    tiered(
-        thorough=[*itertools.product(["fused"], range(PARTS)), ("unfused", 0), ("portable", 1)],
-        exhaustive=itertools.product(MODES, range(PARTS)),
-    ),
-)
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("mode", MODES)
 def test_compiled(mode, part):
     jobs, groups = zip(*vectors()[part::PARTS], strict=True)
     for cases, outputs in zip(groups, run_together(jobs, mode), strict=True):

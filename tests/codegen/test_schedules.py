@@ -285,6 +285,7 @@ def test_depthwise_convolutions_in_either_layout(shape, stride):
         np.testing.assert_array_equal(result, np.einsum("nchwij,cij->nchw", patches, filters[:, 0]))
 
 
+@thorough
 def test_long_sums_lose_no_precision():
     x = np.full(10_000_000, 0.1, np.float32)
 

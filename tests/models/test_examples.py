@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.tiers import thorough, tiered
+
 
 def test_quickstart(examples, capsys):
     runpy.run_path(str(examples / "quickstart.py"))
@@ -16,20 +18,21 @@ def test_quickstart(examples, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "function"), [("heat", "diffuse"), ("nbody", "leapfrog"), ("kmeans", "lloyd")]
+    ("name", "function"),
+    tiered([("heat", "diffuse")], [("nbody", "leapfrog"), ("kmeans", "lloyd")]),
 )
 def test_scientific_programs_agree_with_numpy(name, function):
     example = importlib.import_module(name)
     assert example.compare(getattr(example, function), example.problem(67), steps=3) > 0
 
 
-@pytest.mark.thorough
+@thorough
 def test_digits_are_learnt():
     pytest.importorskip("sklearn")
     assert importlib.import_module("digits").train() >= 0.97
 
 
-@pytest.mark.thorough
+@thorough
 def test_dask_workers_share_the_cache(examples):
     pytest.importorskip("distributed")
     command = [sys.executable, examples / "dask_blocks.py"]

@@ -12,6 +12,7 @@ import fusion_mlir as fm
 from fusion_mlir.cli.main import main
 from tests.onnx.models import load, model, run_together
 from tests.onnx.test_shapes import CHAINS, chain
+from tests.tiers import thorough
 
 LAYER = """g (float[batch, 2] x, float[batch, 3] skip) => (float[batch, 3] y) {
     product = MatMul(x, w)  total = Add(product, skip)  y = Relu(total) }"""
@@ -230,6 +231,7 @@ def test_halves_stored_as_integers(code, bits):
     assert load(proto).constants["w"].tolist() == [1.5, -2]
 
 
+@thorough
 def test_damaged_files_raise_only_format_errors():
     generator = random.Random(0)
     for proto in (layer(), *(chain(body) for body, _ in CHAINS.values())):

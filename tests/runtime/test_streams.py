@@ -13,6 +13,7 @@ from fusion_mlir.compiler.lifting import Site, lift
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor import stream
+from tests.tiers import thorough
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +39,7 @@ def test_one_plan_serves_other_ids_scalars_and_offsets():
             np.testing.assert_array_equal(y.numpy(), x[n : n + 7] * (n - 3.0) + 1)
 
 
+@thorough
 def test_special_exponents_stay_exact():
     x = np.float32([-np.inf, 3.3, -0.0])
     with np.errstate(invalid="ignore"):
@@ -45,7 +47,7 @@ def test_special_exponents_stay_exact():
             np.testing.assert_array_equal((fm.asarray(x) ** exponent).numpy(), x**exponent)
 
 
-@pytest.mark.thorough
+@thorough
 def test_many_constants_are_lifted_once_they_vary():
     def polynomial(x, last):
         y = x
@@ -90,7 +92,7 @@ def test_sync_of_one_tensor_leaves_unrelated_work_pending():
     assert fm.stats().live_bytes == idle + 8000 and second.numpy()[0] == 2
 
 
-@pytest.mark.parametrize("steps", [500, pytest.param(100_000, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("steps", [500, pytest.param(100_000, marks=thorough)])
 def test_a_long_loop_is_bounded_and_reuses_its_pieces(steps):
     def count(total):
         for step in range(steps):
