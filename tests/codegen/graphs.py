@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fusion_mlir.compiler.checks import error_messages
 from fusion_mlir.compiler.driver import build_program
 from fusion_mlir.errors import DeviceError
 from fusion_mlir.ir import build, dtypes
@@ -10,6 +11,7 @@ from fusion_mlir.ir.graph import collect
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.executables import Executable
+from fusion_mlir.runtime.in_place import bind
 from fusion_mlir.targets import Options
 from tests.reference import evaluate
 
@@ -30,7 +32,7 @@ def graph_of(function, *specs):
 
 def compiled(graph, device, target=None, *, portable=False):
     program = build_program(graph, Options(target or device.target, portable=portable))
-    return Executable(program, device).bind(graph.constants).arrays
+    return bind(Executable(program, device), graph.constants, error_messages(graph)).arrays
 
 
 def assert_exact(graph, run, *arrays, scalars=None):

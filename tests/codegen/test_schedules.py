@@ -17,6 +17,7 @@ from fusion_mlir import targets
 from fusion_mlir.compiler.driver import build_program
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.executables import Executable
+from fusion_mlir.runtime.in_place import bind
 from fusion_mlir.targets import Options
 from tests.tiers import exhaustive, thorough, tiered
 
@@ -166,7 +167,7 @@ def arguments(function, sizes, dtype):
 
 def compiled(graph, target):
     executable = Executable(build_program(graph, Options(target)), get_device("cpu"))
-    return executable.bind(graph.constants, ["an index is out of range"] * len(graph.operations))
+    return bind(executable, graph.constants, ["an index is out of range"] * len(graph.operations))
 
 
 def check(function, bound, arrays):
