@@ -80,6 +80,7 @@ def check_compiled(seeds, device, *, may_reshape=False, **options):
             assert np.asarray(found[n]) == totals[n], (layout, lines)
 
 
+@pytest.mark.thorough
 def test_artifacts_write_as_numpy_does_in_every_layout():
     check_compiled(range(10), "cpu", may_reshape=True)
 
