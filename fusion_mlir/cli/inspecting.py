@@ -16,9 +16,9 @@ from fusion_mlir.cli.sources import graph_of, one_target, read_source
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.files import replacing
 from fusion_mlir.frontends.documents import decode_text
+from fusion_mlir.inspection.arguments import options_for
 from fusion_mlir.inspection.picture import save_picture
 from fusion_mlir.inspection.stages import stage_text
-from fusion_mlir.inspection.subjects import options_for
 from fusion_mlir.ir.editing import check_known
 from fusion_mlir.ir.module import Module
 

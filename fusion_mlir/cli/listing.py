@@ -58,7 +58,7 @@ def cache(arguments: argparse.Namespace) -> None:
     if arguments.clear:
         terminal.note(f"clearing {contents()}")
         plans.trim(0)
-    limit = format_bytes(plans.MOST_BYTES)
+    limit = format_bytes(plans.MAX_BYTES)
     terminal.show(f"{settings.cache_folder()}: {contents()} (at most {limit})")
 
 

@@ -1,4 +1,4 @@
-"""Compiled programs on disk. Whatever is wrong with an entry or the folder, it is only a miss.
+"""The disk cache of compiled programs. Any fault in an entry or the folder counts as a miss.
 
 An entry is the SHA-256 of the rest, one line of JSON with the whole key, and the code.
 """
@@ -27,7 +27,7 @@ from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.stats import counters
 from fusion_mlir.targets import Options
 
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 
 _SUFFIX = ".plan"
 _DIGEST_BYTES = 32
@@ -59,7 +59,7 @@ def program_for(graph: Graph, options: Options, reason: str = "") -> Program:
 
 
 def has_compiler() -> bool:
-    """An installation for running artifacts has none."""
+    """False in an installation that only runs artifacts."""
     try:
         return importlib.util.find_spec("iree.compiler") is not None
     except ImportError:
@@ -93,7 +93,7 @@ def trim(keep: int = 0) -> None:
 
 @functools.cache
 def _compiler_identity() -> str:
-    """The version alone would not tell two checkouts apart."""
+    """Includes a hash of the source, since two checkouts may have the same version."""
     root = Path(fusion_mlir.__file__).parent
     digest = hashlib.sha256()
     for path in sorted(root.rglob("*.py")):
@@ -139,4 +139,4 @@ def _write(path: Path, key: str, program: Program) -> None:
         file.write(hashlib.sha256(body).digest() + body)
     # Listing the folder is slow once it is large, so small entries do it one time in 32.
     if len(body) > 1 << 20 or int(path.name[:2], 16) < 8:
-        trim(MOST_BYTES)
+        trim(MAX_BYTES)

@@ -35,7 +35,7 @@ def error_messages(graph: Graph) -> list[str]:
 
 
 def dependencies(graph: Graph, *, guard_writes: bool) -> tuple[tuple[int, int], ...]:
-    """For each result and write, as bits: the inputs and the checks that it depends on."""
+    """For each result and write, two bit masks: the inputs and the checks that it depends on."""
     graph = inline_calls(graph)
     inputs = {value: 1 << n for n, (_, value) in enumerate(graph.parameters)}
     checks = {op.outputs[0]: 1 << n for n, op in enumerate(checked_operations(graph))}

@@ -1,4 +1,4 @@
-"""The whole way from a Graph to a Program. Importing this loads MLIR."""
+"""The compiler driver: from a Graph to a Program. Importing this loads MLIR."""
 
 from __future__ import annotations
 

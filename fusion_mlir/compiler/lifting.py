@@ -1,8 +1,8 @@
-"""Turns a graph's numbers into arguments, so that one plan serves many runs.
+"""Lifts a graph's immediates to arguments, so that one plan serves many runs.
 
-A number is a constant's bits or a slice's start. Lifting all of them would spend the kernels' few
-argument words on things like the coefficients of GELU, and hide the offsets of a stencil from
-fusion. So only those are lifted that have varied, or that the caller expects to.
+An immediate is a constant's bits or a slice's start. Lifting all of them would use up the kernels'
+few launch constants on things like the coefficients of GELU, and hide the offsets of a stencil from
+fusion. So only those are lifted that have varied, or that the caller expects to vary.
 """
 
 from __future__ import annotations
@@ -20,48 +20,48 @@ from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime.arguments import Bits
 
 
-class Site(NamedTuple):
-    """Where a number stands."""
+class Immediate(NamedTuple):
+    """The operation that holds an immediate, and the immediate's type."""
 
     position: int  # Of the operation.
     dtype: DType | None  # None for a slice's start.
 
 
 class Binding(NamedTuple):
-    """The number is `arguments[argument] + shift`, or with no argument just `shift`."""
+    """An immediate's value: `arguments[argument] + offset`, or just `offset` if not lifted."""
 
     argument: str | None
-    shift: int
+    offset: int
 
 
 @attrs.frozen
-class Split:
-    """Operations, taken apart into what remains of each without its numbers, and the numbers."""
+class Skeleton:
+    """Operations as a cache key that leaves their immediates out, and those with their values."""
 
-    forms: tuple[Any, ...]
-    sites: list[Site]
+    key: tuple[Any, ...]
+    immediates: list[Immediate]
     numbers: list[int]
 
 
-def split(operations: Sequence[Operation]) -> Split:
+def skeleton_of(operations: Sequence[Operation]) -> Skeleton:
     kept = special_exponents(operations)
-    forms: list[Any] = []
-    sites, numbers = [], []
+    key: list[Any] = []
+    immediates, numbers = [], []
     for position, op in enumerate(operations):
         attributes = op.attributes
         if op.name == "constant" and id(op) not in kept:
-            forms.append(None)
-            sites.append(Site(position, attributes["value"].dtype))
+            key.append(None)
+            immediates.append(Immediate(position, attributes["value"].dtype))
             numbers.append(attributes["value"].bits)
         elif axes := _partial_axes(op):
             starts = attributes["starts"]
             fixed = tuple(None if axis in axes else start for axis, start in enumerate(starts))
-            forms.append((op.name, fixed, attributes["steps"]))
-            sites += [Site(position, None)] * len(axes)
+            key.append((op.name, fixed, attributes["steps"]))
+            immediates += [Immediate(position, None)] * len(axes)
             numbers += (starts[axis] for axis in axes)
         else:
-            forms.append((op.name, attributes) if attributes else op.name)
-    return Split(tuple(forms), sites, numbers)
+            key.append((op.name, attributes) if attributes else op.name)
+    return Skeleton(tuple(key), immediates, numbers)
 
 
 def _partial_axes(op: Operation) -> list[int]:
@@ -78,7 +78,7 @@ def _partial_axes(op: Operation) -> list[int]:
 
 
 def special_exponents(operations: Sequence[Operation]) -> set[int]:
-    """The `id` of each constant that must stay one."""
+    """The `id` of each constant that must not be lifted, since `pow` is specialised on it."""
     return {id(_special_exponent(op)) for op in operations if op.name == "pow"}
 
 
@@ -94,68 +94,70 @@ def _special_exponent(power: Operation) -> Operation | None:
 
 @attrs.frozen
 class Lifting:
-    """How the numbers at some sites follow from the arguments."""
+    """A binding to the arguments for each immediate."""
 
-    sites: Sequence[Site]
-    slots: Sequence[Binding]
+    immediates: Sequence[Immediate]
+    bindings: Sequence[Binding]
 
     def arguments(self, numbers: Sequence[int]) -> dict[str, int] | None:
         """The scalars and symbols that give `numbers`, if there are any."""
         found: dict[str, int] = {}
-        for (argument, shift), number in zip(self.slots, numbers, strict=True):
-            value = number - shift
+        for (argument, offset), number in zip(self.bindings, numbers, strict=True):
+            value = number - offset
             fitting = 0 if argument is None else found.setdefault(argument, Bits(value))
             if value < 0 or value != fitting:
                 return None
         return found
 
     def apply(self, graph: Graph) -> Graph:
-        """A clone of the graph, with scalars and symbols in place of the lifted numbers."""
-        slots: dict[Operation, list[Binding]] = {}
-        for site, slot in zip(self.sites, self.slots, strict=True):
-            slots.setdefault(graph.operations[site.position], []).append(slot)
+        """A clone of the graph, with scalars and symbols in place of the lifted immediates."""
+        bindings: dict[Operation, list[Binding]] = {}
+        for immediate, binding in zip(self.immediates, self.bindings, strict=True):
+            bindings.setdefault(graph.operations[immediate.position], []).append(binding)
 
         def lifted(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
             copy = op.with_inputs(inputs)
-            return (_lifted(copy, slots[op]) if op in slots else copy).outputs
+            return (_lifted(copy, bindings[op]) if op in bindings else copy).outputs
 
         return graph.clone(lifted)
 
 
-def _lifted(op: Operation, slots: Sequence[Binding]) -> Operation:
+def _lifted(op: Operation, bindings: Sequence[Binding]) -> Operation:
     if op.name == "constant":
-        [(argument, _)] = slots
+        [(argument, _)] = bindings
         scalar = Attributes({"name": argument, "dtype": op.outputs[0].dtype})
         return op if argument is None else attrs.evolve(op, name="scalar", attributes=scalar)
     starts = list(op.attributes["starts"])
-    for axis, (argument, shift) in zip(_partial_axes(op), slots, strict=True):
+    for axis, (argument, offset) in zip(_partial_axes(op), bindings, strict=True):
         if argument is not None:
-            starts[axis] = sizes.symbol(argument) + shift
+            starts[axis] = sizes.symbol(argument) + offset
     return attrs.evolve(op, attributes=Attributes({**op.attributes, "starts": tuple(starts)}))
 
 
 def lift(
-    sites: Sequence[Site],
+    immediates: Sequence[Immediate],
     history: Sequence[Sequence[int]],
     prefix: str,
     separate: Collection[int] = (),
 ) -> Lifting:
     """A lifting that fits every list of numbers in `history`. `prefix` names its arguments.
 
-    The sites numbered in `separate` get an argument each. Of the others, constants that have
-    always been equal share one, and so do starts that have moved together.
+    The immediates listed in `separate` get an argument each. Of the others, constants that have
+    always been equal share one, and so do starts that have kept a constant distance.
     """
     groups: dict[Hashable, list[int]] = {}
-    for number, (site, seen) in enumerate(zip(sites, zip(*history, strict=True), strict=True)):
+    for number, (immediate, seen) in enumerate(
+        zip(immediates, zip(*history, strict=True), strict=True)
+    ):
         if number in separate:
             groups[number] = [number]
         elif len(set(seen)) > 1:
-            course = tuple(each - seen[0] for each in seen) if site.dtype is None else seen
-            groups.setdefault((str(site.dtype), course), []).append(number)
+            series = tuple(each - seen[0] for each in seen) if immediate.dtype is None else seen
+            groups.setdefault((str(immediate.dtype), series), []).append(number)
     latest = history[-1]
-    slots = [Binding(None, value) for value in latest]
+    bindings = [Binding(None, value) for value in latest]
     for argument, members in enumerate(groups.values()):
         least = min(latest[member] for member in members)
         for member in members:
-            slots[member] = Binding(f"{prefix}.{argument}", latest[member] - least)
-    return Lifting(sites, slots)
+            bindings[member] = Binding(f"{prefix}.{argument}", latest[member] - least)
+    return Lifting(immediates, bindings)

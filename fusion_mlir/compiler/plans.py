@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import attrs
 
 from fusion_mlir.compiler import cache, checks
-from fusion_mlir.compiler.rerolling import cutting
-from fusion_mlir.compiler.rerolling.chains import BoundChain, Chain
+from fusion_mlir.compiler.rerolling import partitioning
+from fusion_mlir.compiler.rerolling.execution import BoundSegments, SegmentedProgram
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.calls import Bound
@@ -19,21 +19,21 @@ from fusion_mlir.runtime.executables import Executable
 from fusion_mlir.runtime.in_place import bind
 from fusion_mlir.targets import Options
 
-MOST_PLANS = 512
+MAX_PLANS = 512
 
-Runner: TypeAlias = Bound | BoundChain
+Runner: TypeAlias = Bound | BoundSegments
 
 
 @attrs.frozen(eq=False)
 class Plan:
-    """What equal graphs share, with the error messages of the graph that asked for it."""
+    """The executable that equal graphs share, with one graph's own error messages."""
 
-    shared: Executable | Chain
+    shared: Executable | SegmentedProgram
     error_messages: list[str]
 
     def bind(self, constants: Mapping[str, Any]) -> Runner:
-        """Gives the plan its weights, as ndarrays or Buffers, and does the work on those."""
-        if isinstance(self.shared, Chain):
+        """Binds the weights, as ndarrays or Buffers, and runs `@prepare` on them."""
+        if isinstance(self.shared, SegmentedProgram):
             return self.shared.bind(constants, self.error_messages)
         return bind(self.shared, constants, self.error_messages)
 
@@ -65,14 +65,16 @@ def plan_for(
         )
 
     functional = attrs.evolve(graph, results=graph.results + graph.writes, writes=())
-    # Pieces cannot take a lazy Tensor's buffer over, and a stream is short anyway.
-    cuts = cutting.cut(functional, patching=device.is_host) if guard_writes else None
-    shared: Executable | Chain
-    if cuts is None:
+    # A lazy Tensor's buffer cannot be donated to segments, and a stream is short anyway.
+    partition = (
+        partitioning.partition(functional, host_updates=device.is_host) if guard_writes else None
+    )
+    shared: Executable | SegmentedProgram
+    if partition is None:
         shared = executable_for(graph)
     else:
         written = tuple(list(graph.inputs).index(name) for name, _ in graph.writes)
-        shared = Chain(functional, *cuts, device, executable_for, written)
+        shared = SegmentedProgram(functional, *partition, device, executable_for, written)
     return Plan(shared, checks.error_messages(graph))
 
 
@@ -81,7 +83,7 @@ def _executable(graph: Graph, device: Device, options: Options, reason: str) -> 
     with _lock:
         entry = _recent.get(key) or _recent.setdefault(key, _Entry())
         _recent.move_to_end(key)
-        if len(_recent) > MOST_PLANS:
+        if len(_recent) > MAX_PLANS:
             _recent.popitem(last=False)
     with entry.lock:  # Threads that want the same plan wait for one compile.
         if entry.executable is None:

@@ -1,4 +1,4 @@
-"""A rough price of a graph, from which the runtime decides whether to wake other cores."""
+"""A rough cost of a graph, from which the runtime decides whether to wake other cores."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PER_BYTE_MULTIPLIED = 6
 def estimate_work(graph: Graph) -> Size:
     """About how many picoseconds one core needs for a call."""
     moved = sizes.total(value.spec.nbytes for value in _touched(graph))
-    return sizes.total([moved * _PER_BYTE_MOVED, *map(_price, graph.operations)])
+    return sizes.total([moved * _PER_BYTE_MOVED, *map(_cost, graph.operations)])
 
 
 def _touched(graph: Graph) -> list[Value]:
@@ -42,13 +42,13 @@ def _touched(graph: Graph) -> list[Value]:
     return touched
 
 
-def _price(op: Operation) -> Size:
-    made = op.outputs[0].spec.nbytes
+def _cost(op: Operation) -> Size:
+    nbytes = op.outputs[0].spec.nbytes
     if op.name in ("matmul", "conv"):
         left, right = op.inputs
         depth = left.shape[-1] if op.name == "matmul" else sizes.product(right.shape[1:])
-        return made * depth * _PER_BYTE_MULTIPLIED + right.spec.nbytes * _PER_BYTE_MOVED
+        return nbytes * depth * _PER_BYTE_MULTIPLIED + right.spec.nbytes * _PER_BYTE_MOVED
     if op.name in ("reduce", "scatter"):
-        made = op.inputs[-1].spec.nbytes
+        nbytes = op.inputs[-1].spec.nbytes
     elementwise = PRIMITIVES[op.name].family is Family.ELEMENTWISE
-    return made * _PER_BYTE.get(op.name, _PER_BYTE_ELEMENTWISE if elementwise else 0)
+    return nbytes * _PER_BYTE.get(op.name, _PER_BYTE_ELEMENTWISE if elementwise else 0)

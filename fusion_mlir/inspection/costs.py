@@ -1,4 +1,4 @@
-"""The least memory traffic and arithmetic that a kernel needs."""
+"""Lower bounds on a kernel's memory traffic and arithmetic."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from fusion_mlir.ir.values import Operation
 
 def bytes_moved(kernel: Graph) -> Size:
     """Each result written once, and each argument read once, as far as it is read at all."""
-    read = {tensor: tensor.spec.size for _, tensor in kernel.results}
+    read = {value: value.spec.size for _, value in kernel.results}
     for op in reversed(kernel.operations):
-        for position, tensor in enumerate(op.inputs):
-            count = whole = tensor.spec.size
+        for position, value in enumerate(op.inputs):
+            count = whole = value.spec.size
             if position == 0 and op.name in (*VIEWS, "gather"):
                 count = read.get(op.outputs[0], 0)
-            count += read.get(tensor, 0)
-            read[tensor] = count if sizes.is_nonnegative(whole - count) else whole
+            count += read.get(value, 0)
+            read[value] = count if sizes.is_nonnegative(whole - count) else whole
     arguments = kernel.parameters + kernel.weights
-    loaded = sizes.total(read.get(t, 0) * t.dtype.itemsize for _, t in arguments)
-    return loaded + sizes.total(tensor.spec.nbytes for _, tensor in kernel.results)
+    loaded = sizes.total(read.get(v, 0) * v.dtype.itemsize for _, v in arguments)
+    return loaded + sizes.total(value.spec.nbytes for _, value in kernel.results)
 
 
 def flops(kernel: Graph) -> Size:
@@ -30,12 +30,12 @@ def flops(kernel: Graph) -> Size:
 
 
 def _flops(op: Operation) -> Size:
-    made = op.outputs[0].spec.size
+    count = op.outputs[0].spec.size
     match op.name:
         case "matmul":
-            return 2 * made * op.inputs[0].shape[-1]
+            return 2 * count * op.inputs[0].shape[-1]
         case "conv":
-            return 2 * made * sizes.product(op.inputs[1].shape[1:])
+            return 2 * count * sizes.product(op.inputs[1].shape[1:])
         case "reduce" | "scan" | "scatter":
             return op.inputs[-1].spec.size
-    return made if PRIMITIVES[op.name].family is Family.ELEMENTWISE else 0
+    return count if PRIMITIVES[op.name].family is Family.ELEMENTWISE else 0

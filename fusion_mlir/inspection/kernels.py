@@ -16,9 +16,9 @@ def kernels_text(module: Module, target: Target) -> str:
     names: dict[Routine, str] = {}
     for name, graph in module.items():
         function = assign_buffers(graph, routines)
-        given = _declared([*function.parameters, *function.weights, *function.scalars.values()])
+        arguments = _declared([*function.parameters, *function.weights, *function.scalars.values()])
         written = f" writes ({_listed(function.written)})" if function.written else ""
-        lines.append(f"func @{name}({given}) -> ({_declared(function.results)}){written}")
+        lines.append(f"func @{name}({arguments}) -> ({_declared(function.results)}){written}")
         for call in function.calls:
             callee = call.routine.name
             while call.routine not in names and callee in names.values():
@@ -38,8 +38,8 @@ def _routine_lines(name: str, routine: Routine) -> Iterator[str]:
         yield from (f"  {line}" for kernel in kernels for line in kernel_lines(kernel))
 
 
-def _name(memory: MemRef) -> str:
-    return memory.name if memory.name.isprintable() else ascii(memory.name)
+def _name(memref: MemRef) -> str:
+    return memref.name if memref.name.isprintable() else ascii(memref.name)
 
 
 def _listed(memrefs: Iterable[MemRef]) -> str:

@@ -41,9 +41,9 @@ def _laid_out(source: bytes, kind: str) -> bytes:
 
 def _label(*lines: str) -> str:
     """A quoted label, in which neither DOT's escapes nor entities mean anything."""
-    pieces = (piece for line in lines for piece in textwrap.wrap(line[:400], 44))
-    shown = ("".join(c if c.isprintable() else "?" for c in piece) for piece in pieces)
-    return '"' + "\\n".join(html.escape(piece).replace("\\", "\\\\") for piece in shown) + '"'
+    wrapped = (part for line in lines for part in textwrap.wrap(line[:400], 44))
+    shown = ("".join(c if c.isprintable() else "?" for c in part) for part in wrapped)
+    return '"' + "\\n".join(html.escape(part).replace("\\", "\\\\") for part in shown) + '"'
 
 
 def _dot(report: Report) -> Iterator[str]:
@@ -51,28 +51,28 @@ def _dot(report: Report) -> Iterator[str]:
     yield "digraph kernels {"
     yield '  node [fontname="Helvetica", fontsize=11, shape=box, color="#555555"];'
     yield '  edge [fontname="Helvetica", fontsize=9, color="#555555"];'
-    makers = {tensor: f"input{n}" for n, (_, tensor) in enumerate(main.parameters)}
-    for name, tensor in main.parameters:
-        yield f"  {makers[tensor]} [shape=ellipse, label={_label(name)}];"
-    weights = {tensor for _, tensor in main.weights}
+    producers = {value: f"input{n}" for n, (_, value) in enumerate(main.parameters)}
+    for name, value in main.parameters:
+        yield f"  {producers[value]} [shape=ellipse, label={_label(name)}];"
+    weights = {value for _, value in main.weights}
     schedules = list(dict.fromkeys(kernel.schedule for kernel in report.kernels))
     for number, kernel in enumerate(report.kernels):
-        held = sum(tensor.spec.nbytes for tensor in kernel.call.inputs if tensor in weights)
+        weight_bytes = sum(value.spec.nbytes for value in kernel.call.inputs if value in weights)
         label = _label(
             f"{number}: {kernel.schedule}",
             kernel.summary,
-            f"{format_bytes(held)} of weights" if held else "",
+            f"{format_bytes(weight_bytes)} of weights" if weight_bytes else "",
             format_places(Path(place).name for place in kernel.source_lines),
         )
         colour = _COLOURS[schedules.index(kernel.schedule) % len(_COLOURS)]
         style = f'style="rounded,filled", fillcolor="{colour}"'
         yield f"  kernel{number} [{style}, label={label}, tooltip={_label(kernel.boundary)}];"
-        for tensor in kernel.call.inputs:
-            if tensor in makers:
-                yield f"  {makers[tensor]} -> kernel{number} [label={_label(str(tensor.spec))}];"
-        makers.update((tensor, f"kernel{number}") for tensor in kernel.call.outputs)
-    for number, (name, tensor) in enumerate(main.results):
+        for value in kernel.call.inputs:
+            if value in producers:
+                yield f"  {producers[value]} -> kernel{number} [label={_label(str(value.spec))}];"
+        producers.update((value, f"kernel{number}") for value in kernel.call.outputs)
+    for number, (name, value) in enumerate(main.results):
         yield f"  output{number} [shape=ellipse, peripheries=2, label={_label(name)}];"
-        if tensor in makers:
-            yield f"  {makers[tensor]} -> output{number} [label={_label(str(tensor.spec))}];"
+        if value in producers:
+            yield f"  {producers[value]} -> output{number} [label={_label(str(value.spec))}];"
     yield "}\n"

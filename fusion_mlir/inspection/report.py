@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from fusion_mlir.inspection import costs
-from fusion_mlir.inspection.subjects import graph_and_settings, options_for
+from fusion_mlir.inspection.arguments import graph_and_settings, options_for
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.module import inline_calls
 from fusion_mlir.ir.primitives import VIEWS
@@ -49,8 +49,8 @@ class KernelReport:
             "bytes_moved": _json_size(self.bytes_moved),
             "flops": _json_size(self.flops),
             "boundary": self.boundary,
-            "inputs": [str(tensor.spec) for tensor in self.call.inputs],
-            "outputs": [str(tensor.spec) for tensor in self.call.outputs],
+            "inputs": [str(value.spec) for value in self.call.inputs],
+            "outputs": [str(value.spec) for value in self.call.outputs],
         }
 
 
@@ -86,7 +86,7 @@ class Report:
             yield f"\nkernel {number}: {kernel.schedule} (@{kernel.name})"
             fields = {
                 "computes": kernel.summary,
-                "gives": ", ".join(str(tensor.spec) for tensor in kernel.call.outputs),
+                "gives": ", ".join(str(value.spec) for value in kernel.call.outputs),
                 "moves": format_bytes(kernel.bytes_moved),
                 "from": format_places(kernel.source_lines),
                 "boundary": kernel.boundary,

@@ -1,4 +1,4 @@
-"""`dump`: the compiler's own way, stopped early."""
+"""`dump`: the compiler's pipeline, stopped at a stage."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.inspection.subjects import graph_and_settings, options_for
+from fusion_mlir.inspection.arguments import graph_and_settings, options_for
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.targets import Options
 
@@ -49,7 +49,7 @@ def dump(
 
 
 def stage_text(graph: Graph, stage: str, options: Options, observer: Observer | None = None) -> str:
-    """`observer` is told of each pass on the way."""
+    """`observer` is called after each pass."""
     if not isinstance(stage, str) or stage not in STAGES:
         raise ArgumentError(f"there is no stage {stage!r}; use one of {', '.join(STAGES)}")
     if stage == "graph":

@@ -1,4 +1,4 @@
-"""Typed ways to record the primitives, which every operation is composed of.
+"""Typed builders for the primitives, of which every operation is composed.
 
 They broadcast where the primitive wants equal shapes, and take axes that are already non-negative.
 """
@@ -28,7 +28,7 @@ from fusion_mlir.ir.values import (
     record_all,
 )
 
-# Scalars whose name starts so are filled, at each call, with the next key of the random stream.
+# Scalars with this prefix are filled, at each call, with the next key of the random stream.
 RANDOM_KEY = "random."
 _draws = itertools.count()
 
@@ -64,7 +64,7 @@ def select(condition: Value, x: Operand, y: Operand) -> Value:
 
 
 def conform(x: Value, shape: Sequence[Size]) -> Value:
-    """`x`, which is required to have `shape` already, with its symbolic sizes spelt that way."""
+    """Requires `x` to have `shape`, and retypes it with those very size expressions."""
     message = f"expected shape {tuple(shape)}, got {x.shape}"
     if x.ndim != len(shape):
         raise ShapeError(message)
@@ -74,7 +74,7 @@ def conform(x: Value, shape: Sequence[Size]) -> Value:
 
 
 def _decided(x: Value) -> Value:
-    """Shape rules allow for empty tensors, whatever the trace; its example can rule those out."""
+    """Removes the `max(..., 0)` that shape rules add, where the example sizes decide it."""
     return x.broadcast_to(tuple(map(guards.decided, x.shape)))
 
 
@@ -152,7 +152,7 @@ def gather(x: Value, indices: Value, axis: int, *, checked: bool = True) -> Valu
     return record("gather", x, _conform_off_axis(indices, x, axis), axis=axis, checked=checked)
 
 
-def _spread(indices: Value, x: Value, axis: int) -> Value:
+def _broadcast_indices(indices: Value, x: Value, axis: int) -> Value:
     """`indices`, flattened along `axis` and repeated along the other axes of `x`."""
     _check_axis(x, axis)
     column = indices.reshape(replace((1,) * x.ndim, axis, indices.size))
@@ -161,7 +161,7 @@ def _spread(indices: Value, x: Value, axis: int) -> Value:
 
 def take(x: Value, indices: Value, axis: int, *, checked: bool = True) -> Value:
     """As NumPy's `take`: the axes of `indices` replace `axis`."""
-    taken = gather(x, _spread(indices, x, axis), axis, checked=checked)
+    taken = gather(x, _broadcast_indices(indices, x, axis), axis, checked=checked)
     return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
@@ -176,14 +176,14 @@ def scatter(
 def put(
     x: Value, indices: Value, updates: Value, axis: int, kind: str, *, checked: bool = True
 ) -> Value:
-    """Combines `updates` into the places that `take` would read."""
-    spread = _spread(indices, x, axis)
+    """Combines `updates` into the elements that `take` would read."""
+    repeated = _broadcast_indices(indices, x, axis)
     updates = conform(updates, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    return scatter(x, spread, updates.reshape(spread.shape), axis, kind, checked=checked)
+    return scatter(x, repeated, updates.reshape(repeated.shape), axis, kind, checked=checked)
 
 
 def check(x: Value, condition: Value, error: str, message: str) -> Value:
-    """`x`, whose readers get the built-in exception named `error` unless `condition` holds."""
+    """`x`, with a run-time assertion: the built-in `error` is raised unless `condition` holds."""
     rows = x.reshape(x.shape or (1,))  # Like every checked operation, it has an axis.
     checked = record("check", rows, condition, error=error, message=message, checked=True)
     return checked.reshape(x.shape)

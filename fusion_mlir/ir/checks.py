@@ -35,7 +35,7 @@ def failure(op: Operation) -> Value:
         failed = build.reduce(flags.astype(dtypes.INT32), [0], "max", keepdims=False) > 0
         if is_less(0, count := op.inputs[1].size):
             return failed
-        return failed & (constant(count, dtypes.INT64) > 0)  # Broadcast to nothing, it is unused.
+        return failed & (constant(count, dtypes.INT64) > 0)  # An empty broadcast uses no index.
 
 
 def _violations(op: Operation) -> Value:

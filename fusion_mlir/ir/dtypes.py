@@ -64,7 +64,7 @@ def signed_like(dtype: DType) -> DType:
 
 
 def accumulator(dtype: DType) -> DType:
-    """The type in which sums, products and contractions of `dtype` are carried."""
+    """The type in which sums, products and contractions of `dtype` are accumulated."""
     return FLOAT32 if dtype in HALVES else dtype
 
 
@@ -81,7 +81,7 @@ def highest(dtype: DType) -> Number:
 
 
 def identity(kind: str, dtype: DType) -> Number:
-    """The value that leaves a reduction of this kind unchanged."""
+    """The identity element of a reduction of this kind."""
     if kind in ("sum", "prod"):
         return int(kind == "prod")
     return lowest(dtype) if kind in ("max", "argmax") else highest(dtype)

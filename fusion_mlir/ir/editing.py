@@ -1,4 +1,4 @@
-"""Changes to the boundary of a finished graph: its names, outputs, constants and sizes."""
+"""Edits the signature of a finished graph: its names, outputs, constants and sizes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
     check_known("names", names, {**graph.inputs, **graph.outputs, **dict(graph.weights)})
 
     def rename(named: Named) -> Named:
-        return tuple((names.get(name, name), tensor) for name, tensor in named)
+        return tuple((names.get(name, name), value) for name, value in named)
 
     for named in (rename(graph.parameters + graph.weights), rename(graph.results)):
         if len(dict(named)) < len(named):
@@ -64,10 +64,10 @@ def with_constants(graph: Graph, constants: Mapping[str, Any]) -> Graph:
         raise ArgumentError(f"constants: the graph writes to {written[0]!r}, so it stays an input")
     arrays = {name: snapshot(name, data, known[name].dtype) for name, data in constants.items()}
     graph = with_shapes(graph, {name: array.shape for name, array in arrays.items()})
-    fixed = tuple((name, tensor) for name, tensor in graph.parameters if name in arrays)
+    fixed = tuple((name, value) for name, value in graph.parameters if name in arrays)
     return attrs.evolve(
         graph,
-        parameters=tuple((name, tensor) for name, tensor in graph.parameters if name not in arrays),
+        parameters=tuple((name, value) for name, value in graph.parameters if name not in arrays),
         weights=fixed + graph.weights,
         constants={**graph.constants, **arrays},
         structure=None if fixed else graph.structure,
@@ -85,7 +85,7 @@ def snapshot(name: str, data: Any, dtype: DType) -> Any:
 
 
 def with_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
-    """The graph with the symbolic sizes of these tensors fixed, or renamed."""
+    """The graph with the symbolic sizes of these arguments fixed, or renamed."""
     known = dict(graph.parameters + graph.weights)
     check_known("shapes", shapes, known)
     values: dict[Symbol, Size] = {}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-_MAX_WHOLE = 16
+_MAX_INTEGER = 16
 _HALVES = (-1.5, -0.5, 0.5, 1.5)
 
 
 def is_special(exponent: float) -> bool:
     """Whether a power by `exponent` may be expanded, so that it must stay a constant."""
-    return exponent in _HALVES or (abs(exponent) <= _MAX_WHOLE and exponent % 1 == 0)
+    return exponent in _HALVES or (abs(exponent) <= _MAX_INTEGER and exponent % 1 == 0)
 
 
 def needs_wider_float(exponent: float) -> bool:

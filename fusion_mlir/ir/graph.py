@@ -23,7 +23,7 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import CALL, Operation, Value
 
 Named: TypeAlias = tuple[tuple[str, Value], ...]
-# Given an operation and the clones of its operands, gives what stands for its results.
+# Given an operation and the clones of its operands, returns the replacements of its results.
 Rewrite: TypeAlias = Callable[[Operation, tuple[Value, ...]], Sequence[Value]]
 
 
@@ -50,7 +50,7 @@ class Graph:
     structure: Any = None
     # The final value of each input that the graph updates in place, by the input's name.
     writes: Named = ()
-    # As a function of a module: its attributes, such as a kernel's schedule, and where it stands.
+    # As a function of a module: its attributes, such as a kernel's schedule, and its location.
     attributes: Attributes = NO_ATTRIBUTES
     location: Location | None = None
 
@@ -141,7 +141,7 @@ class Graph:
     def inline(
         self, arguments: Sequence[Value], rewrite: Rewrite = copy_operation
     ) -> dict[Value, Value]:
-        """Repeats the operations on other arguments, and gives the new value for each old one."""
+        """Clones the operations onto `arguments`, and returns the map from old values to new."""
         mapping = dict(zip(self.arguments, arguments, strict=True))
         for op in self.operations:
             inputs = tuple([mapping.get(value, value) for value in op.inputs])

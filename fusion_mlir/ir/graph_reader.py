@@ -42,13 +42,13 @@ def from_document(document: Any, path: str) -> Graph:
     try:
         return reader.graph(document)
     except FusionError as error:
-        raise FormatError(f"{path}: {reader.place}{error}") from None
+        raise FormatError(f"{path}: {reader.context}{error}") from None
 
 
 class _DocumentReader:
     def __init__(self) -> None:
-        self.place = ""
-        self._tensors: dict[int, Value] = {}
+        self.context = ""
+        self._values: dict[int, Value] = {}
 
     def graph(self, document: Any) -> Graph:
         if not is_graph_document(document):
@@ -59,14 +59,14 @@ class _DocumentReader:
             )
         weights, constants = [], {}
         for entry in self._each(document, "weights"):
-            weights.append((name := _name(entry), tensor := self._define(entry)))
-            if not all(isinstance(size, int) for size in tensor.shape):
+            weights.append((name := _name(entry), value := self._define(entry)))
+            if not all(isinstance(size, int) for size in value.shape):
                 raise FormatError("a weight cannot have a symbolic size")
             if "data" in entry:
-                constants[name] = _read_array(_field(entry, "data", str), tensor.spec)
-        origins = [_read_origin(entry) for entry in self._each(document, "origins")]
+                constants[name] = _read_array(_field(entry, "data", str), value.spec)
+        locations = [_read_location(entry) for entry in self._each(document, "origins")]
         graph = attrs.evolve(
-            self._block(document, origins),
+            self._block(document, locations),
             weights=tuple(weights),
             constants=constants,
             structure=document.get("structure"),
@@ -77,9 +77,9 @@ class _DocumentReader:
             pytree.check(graph.structure, list(graph.inputs), list(graph.outputs))
         return graph
 
-    def _block(self, block: Any, origins: list[Location]) -> Graph:
+    def _block(self, block: Any, locations: list[Location]) -> Graph:
         inputs = [(_name(e), self._define(e)) for e in self._each(block, "inputs")]
-        operations = [self._operation(e, origins) for e in self._each(block, "operations")]
+        operations = [self._operation(e, locations) for e in self._each(block, "operations")]
         outputs = [(_name(e), self._use(e.get("id"))) for e in self._each(block, "outputs")]
         written = self._each(block, "writes") if "writes" in block else ()
         attributes = _field(block, "attributes", dict) if "attributes" in block else {}
@@ -94,25 +94,23 @@ class _DocumentReader:
         )
 
     def _each(self, document: Any, key: str) -> Iterator[Any]:
-        """The entries of a list, keeping track of the place for errors."""
+        """The entries of a list, tracking the current one for error messages."""
         for position, entry in enumerate(_field(document, key, list)):
-            self.place = f"{key}[{position}]: "
+            self.context = f"{key}[{position}]: "
             yield entry
-        self.place = ""
+        self.context = ""
 
     def _define(self, entry: Any, value: Value | None = None) -> Value:
-        if (number := _field(entry, "id", int)) in self._tensors:
+        if (number := _field(entry, "id", int)) in self._values:
             raise FormatError(f"tensor {number} is defined twice")
-        return self._tensors.setdefault(
-            number, Value(_read_spec(entry)) if value is None else value
-        )
+        return self._values.setdefault(number, Value(_read_spec(entry)) if value is None else value)
 
     def _use(self, number: object) -> Value:
-        if type(number) is not int or number not in self._tensors:
+        if type(number) is not int or number not in self._values:
             raise FormatError(f"tensor {number!r:.40} is used before it is defined")
-        return self._tensors[number]
+        return self._values[number]
 
-    def _operation(self, entry: Any, origins: list[Location]) -> Operation:
+    def _operation(self, entry: Any, locations: list[Location]) -> Operation:
         name, given = _field(entry, "name", str), _field(entry, "attributes", dict)
         regions: tuple[Graph, ...] = ()
         if name == CALL:
@@ -120,18 +118,20 @@ class _DocumentReader:
             attributes = _read_function_attributes(given)
             if len(blocks := _field(entry, "regions", list)) != 1:
                 raise FormatError("a call has one region")
-            regions = (_DocumentReader()._block(blocks[0], origins),)
+            regions = (_DocumentReader()._block(blocks[0], locations),)
         elif name in PRIMITIVES:
             kinds = PRIMITIVES[name].attributes
-            attributes = Attributes({str(k): _read(v, kinds.get(k)) for k, v in given.items()})
+            attributes = Attributes(
+                {str(k): _read_attribute(v, kinds.get(k)) for k, v in given.items()}
+            )
         else:
             raise FormatError(f"{name!r:.60} is not a primitive")
-        if not 0 <= (location := _field(entry, "origin", int)) < len(origins):
+        if not 0 <= (location := _field(entry, "origin", int)) < len(locations):
             raise FormatError(f"there is no origin {location}")
         inputs = tuple(map(self._use, _field(entry, "inputs", list)))
         outputs = _field(entry, "outputs", list)
         types = tuple(map(_read_spec, outputs))
-        op = Operation(name, inputs, types, attributes, origins[location], regions)
+        op = Operation(name, inputs, types, attributes, locations[location], regions)
         for output, value in zip(outputs, op.outputs, strict=True):
             self._define(output, value)
         return op
@@ -160,8 +160,8 @@ def _read_text(text: str) -> str:
     return text
 
 
-def _read(value: Any, kind: Kind | tuple[str, ...] | None) -> Any:
-    """Converts what JSON cannot hold. The op table checks the result."""
+def _read_attribute(value: Any, kind: Kind | tuple[str, ...] | None) -> Any:
+    """Decodes the kinds that JSON has no type for. The op table verifies the result."""
     match kind, value:
         case Kind.INTS, list():
             return tuple(value)
@@ -179,7 +179,7 @@ def _read(value: Any, kind: Kind | tuple[str, ...] | None) -> Any:
 
 
 def _read_function_attributes(given: dict[str, Any]) -> Attributes:
-    """Those of a call or of its callee: text, whole numbers and lists of them; or a `domain`."""
+    """The attributes of a call or a callee: strings, integers, lists of them, or a `domain`."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, list):
@@ -190,7 +190,7 @@ def _read_function_attributes(given: dict[str, Any]) -> Attributes:
 
     return Attributes(
         {
-            _read_text(key): _read(value, Kind.SIZES) if key == "domain" else plain(value)
+            _read_text(key): _read_attribute(value, Kind.SIZES) if key == "domain" else plain(value)
             for key, value in given.items()
         }
     )
@@ -231,7 +231,8 @@ def _read_array(text: str, spec: TensorSpec) -> NDArray[Any]:
     return array.view(np.uint8) != 0 if spec.dtype == dtypes.BOOL else array
 
 
-def _read_origin(entry: object) -> Location:
+def _read_location(entry: object) -> Location:
+    """The file format calls a location an origin."""
     match entry:
         case [str(operation), str(file), int(line)] if 0 <= line < 1 << 32:
             return Location(_read_text(operation), file, line)

@@ -45,7 +45,7 @@ def to_document(graph: Graph, *, weights: bool = True) -> dict[str, Any]:
     """The graph as JSON data. With `weights=False` it gives their types, and not their data."""
     locations: dict[Location, int] = {}
     block = _write_block(graph, locations)
-    stored = [{"name": name, **_write_tensor(w, graph.numbering)} for name, w in graph.weights]
+    stored = [{"name": name, **_write_value(w, graph.numbering)} for name, w in graph.weights]
     for entry in stored if weights else ():
         array = np.asarray(graph.constants[entry["name"]], order="C")
         entry["data"] = base64.b64encode(array.tobytes()).decode()
@@ -71,33 +71,33 @@ def _write_block(graph: Graph, locations: dict[Location, int]) -> dict[str, Any]
         return {
             "name": op.name,
             "inputs": [number[value] for value in op.inputs],
-            "outputs": [_write_tensor(value, number) for value in op.outputs],
-            "attributes": {name: _write(value) for name, value in attributes.items()},
+            "outputs": [_write_value(value, number) for value in op.outputs],
+            "attributes": {name: _to_json(value) for name, value in attributes.items()},
             "origin": locations.setdefault(op.location.without_folder(), len(locations)),
             **({"regions": regions} if regions else {}),
         }
 
     optional = {
         "writes": [{"name": name, "id": number[value]} for name, value in graph.writes],
-        "attributes": {name: _write(value) for name, value in graph.attributes.items()},
+        "attributes": {name: _to_json(value) for name, value in graph.attributes.items()},
     }
     return {
-        "inputs": [{"name": name, **_write_tensor(v, number)} for name, v in graph.parameters],
+        "inputs": [{"name": name, **_write_value(v, number)} for name, v in graph.parameters],
         "outputs": [{"name": name, "id": number[value]} for name, value in graph.results],
         **{key: value for key, value in optional.items() if value},
-        "assumed": [_write((g.left, g.relation, g.right)) for g in graph.assumed],
+        "assumed": [_to_json((g.left, g.relation, g.right)) for g in graph.assumed],
         "operations": list(map(operation, graph.operations)),
     }
 
 
-def _write_tensor(tensor: Value, number: Mapping[Value, int]) -> dict[str, Any]:
-    return {"id": number[tensor], "shape": _write(tensor.shape), "dtype": tensor.dtype.name}
+def _write_value(value: Value, number: Mapping[Value, int]) -> dict[str, Any]:
+    return {"id": number[value], "shape": _to_json(value.shape), "dtype": value.dtype.name}
 
 
-def _write(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     match value:
         case tuple():
-            return [_write(item) for item in value]
+            return [_to_json(item) for item in value]
         case Expr() | np.dtype():
             return str(value)
         case Literal(dtype=dtype, bits=bits, number=number):

@@ -22,7 +22,7 @@ class Guard:
     right: Size
 
     def verdict(self) -> bool | None:
-        """Whether the relation holds, where that does not depend on the symbols."""
+        """True or False if that can be proved for all values of the symbols; otherwise None."""
         left, right = self.left, self.right
         if self.relation == "<=":
             if sizes.is_nonnegative(right - left):
@@ -42,7 +42,7 @@ class Guard:
 
 @attrs.define
 class Assumptions:
-    """What a trace takes for granted. The JIT gives `examples`: the sizes of the traced call."""
+    """The guards collected during a trace. Under the JIT, `examples` has each symbol's value."""
 
     examples: Mapping[str, int] | None = None
     guards: dict[Guard, None] = attrs.Factory(dict)
@@ -65,7 +65,7 @@ def assuming(examples: Mapping[str, int] | None = None) -> Iterator[Assumptions]
 
 
 def require(left: Size, relation: str, right: Size, message: str) -> None:
-    """Raises ShapeError if the relation is false, and leaves a guard if it may be."""
+    """Raises ShapeError if the relation is false, and adds a guard if it cannot be proved."""
     guard = Guard(left, relation, right)
     verdict = guard.verdict()
     if verdict is None and (assumptions := _assumptions.get()) is not None:
@@ -77,7 +77,7 @@ def require(left: Size, relation: str, right: Size, message: str) -> None:
 
 
 def decide(left: Size, relation: str, right: Size) -> bool | None:
-    """Whether the relation holds: by proof, or by the example and a guard. None if unknowable."""
+    """Whether the relation holds: proved, or else guarded on the example sizes; else None."""
     guard = Guard(left, relation, right)
     verdict = guard.verdict()
     assumptions = _assumptions.get()
@@ -92,7 +92,7 @@ def decide(left: Size, relation: str, right: Size) -> bool | None:
 
 
 def decided(size: Size) -> Size:
-    """`size`, with each min and max that an example decides replaced under a guard."""
+    """`size`, with each min and max resolved by the example sizes, under a guard."""
 
     def atom(each: sizes.Atom) -> Size:
         if isinstance(each, sizes.Symbol):
@@ -105,19 +105,19 @@ def decided(size: Size) -> Size:
 
 
 def smaller(left: Size, right: Size) -> Size:
-    """`sizes.minimum`, kept simple by a guard where there is an example."""
+    """`sizes.minimum`, resolved under a guard if there are example sizes."""
     verdict = decide(left, "<=", right)
     return sizes.minimum(left, right) if verdict is None else left if verdict else right
 
 
 def larger(left: Size, right: Size) -> Size:
-    """`sizes.maximum`, kept simple by a guard where there is an example."""
+    """`sizes.maximum`, resolved under a guard if there are example sizes."""
     verdict = decide(right, "<=", left)
     return sizes.maximum(left, right) if verdict is None else left if verdict else right
 
 
 def fixed(size: Size) -> int | None:
-    """The number that `size` is: by itself, or by the example and a guard. None if unknowable."""
+    """`size` as an int, specialised to its example under a guard if need be; else None."""
     if isinstance(size, int):
         return size
     assumptions = _assumptions.get()

@@ -1,4 +1,4 @@
-"""Where an operation came from: the operation that the user asked for, and the user's line."""
+"""Source locations: the operation that the user called, and the line that called it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Location:
         return self.line > 0
 
     def without_folder(self) -> Location:
-        """The form that is saved: a source's folder is private, and must not change the bytes."""
+        """For saving: the folder is private, and would make the file depend on the machine."""
         if not self.is_in_file:
             return self
         return attrs.evolve(self, file=ntpath.basename(self.file))  # It splits at either slash.
@@ -60,7 +60,7 @@ def current(primitive: str) -> Location:
 
 
 class AtLocation:
-    """Marks what is recorded inside it, and the errors raised there. The outermost one wins."""
+    """Sets the location of operations recorded, and errors raised, inside. The outermost wins."""
 
     __slots__ = ("_location", "_token")
 

@@ -12,7 +12,7 @@ from fusion_mlir.errors import FormatError
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.values import CALL, Operation, Value
 
-# The functions that nothing calls, by name. Every other function is the region of its calls.
+# The entry points, by name. A called function is held as the region of each call to it.
 Module: TypeAlias = dict[str, Graph]
 
 MAX_OPERATIONS = 2_000_000
@@ -23,7 +23,7 @@ def rewrite_graphs(module: Module, rewrite: Callable[[Graph], Graph]) -> None:
 
 
 def inline_calls(graph: Graph, keep: Callable[[Operation], bool] = lambda call: False) -> Graph:
-    """The graph with each call replaced by the callee's operations, but for those to `keep`."""
+    """Inlines every call for which `keep` is false."""
     if all(op.name != CALL or keep(op) for op in graph.operations):
         return graph
     visits, assumed = itertools.count(), dict.fromkeys(graph.assumed)

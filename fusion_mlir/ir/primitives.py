@@ -21,7 +21,7 @@ from fusion_mlir.ir.specs import TensorSpec
 
 
 class Kind(enum.Enum):
-    """What an attribute holds. In the table, a tuple of strings stands for a choice among them."""
+    """The type of an attribute. In the table, a tuple of strings is an enumeration."""
 
     BOOL = "bool"
     INT = "int"
@@ -35,14 +35,14 @@ class Kind(enum.Enum):
 
 class Family(enum.Enum):
     SOURCE = "source"  # No operands.
-    ELEMENTWISE = "elementwise"  # Each element follows from the operands' at the same place.
+    ELEMENTWISE = "elementwise"  # Each element depends on the operands' at the same index.
     MOVEMENT = "movement"  # Each element is a copy of one element of an operand.
-    COLLECTIVE = "collective"  # Each element follows from many.
+    COLLECTIVE = "collective"  # Each element depends on many: reduce, matmul, sort and so on.
 
 
 @attrs.frozen
 class TypeVariable:
-    """Operands and results that share one of these share a dtype."""
+    """A dtype constraint. Operands and results with the same variable have the same dtype."""
 
     name: str
     allowed: tuple[DType, ...]
@@ -315,6 +315,6 @@ _define("conv", Family.COLLECTIVE,
         input_dilations=Kind.INTS, groups=Kind.INT, channels_last=Kind.BOOL)
 # fmt: on
 
-# The movements that read one operand at a place which follows from the position alone.
+# The movements that read one operand at an index that depends only on the result's index.
 VIEWS = ("reshape", "permute", "broadcast", "slice", "window")
 COMMUTATIVE = ("add", "mul", "and", "or", "xor", "eq", "ne", "hypot")

@@ -1,4 +1,4 @@
-"""How a recorded function nests its arguments and results, as JSON data.
+"""Pytrees: how a recorded function nests its arguments and results, as JSON data.
 
 A structure is `{"arguments": [[parameter, tree], ...], "results": tree}`, and a tree is one of
 
@@ -43,7 +43,7 @@ def map_leaves(function: Callable[[Any, str], Any], value: Any, path: str = "") 
     items = children(value)
     if items is None:
         return function(value, path)
-    mapped = {key: map_leaves(function, item, _joined(path, key)) for key, item in items}
+    mapped = {key: map_leaves(function, item, _child_path(path, key)) for key, item in items}
     if all(mapped[key] is item for key, item in items):
         return value
     if isinstance(value, dict):
@@ -73,7 +73,7 @@ def flatten(
     items = children(value)
     if items is None:
         return ["constant", _literal(value)]
-    trees = [[_literal(k), flatten(v, _joined(path, k), is_tensor, tensors)] for k, v in items]
+    trees = [[_literal(k), flatten(v, _child_path(path, k), is_tensor, tensors)] for k, v in items]
     if isinstance(value, dict) or hasattr(value, "_fields"):
         return ["dict" if isinstance(value, dict) else "fields", trees]
     return ["tuple" if isinstance(value, tuple) else "list", [tree for _, tree in trees]]
@@ -90,7 +90,7 @@ def flatten_results(value: Any, is_tensor: Callable[[Any], bool], tensors: dict[
 
 
 def plain(inputs: Sequence[str], outputs: Sequence[str]) -> Structure:
-    """The structure of a graph that no function was recorded for."""
+    """The flat structure of a graph that was not recorded from a Python function."""
     results = [["tensor", name] for name in outputs]
     return {
         "arguments": [[name, ["tensor", name]] for name in inputs],
@@ -134,19 +134,19 @@ def check(structure: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None
         raise FormatError("the structure of arguments and results does not fit the graph")
 
 
-def _joined(path: str, key: Any) -> str:
+def _child_path(path: str, key: Any) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
 def _literal(value: Any) -> str | None:
-    """The text that `_parsed` reads back, or None for a value that has none."""
+    """The text that `_parse_literal` reads back, or None for a value that has none."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, tuple) and all(_literal(item) for item in value):
-        return repr(tuple(_parsed(_literal(item)) for item in value))
+        return repr(tuple(_parse_literal(_literal(item)) for item in value))
     return repr(value) if value is None or type(value) in (bool, int, float, str) else None
 
 
-def _parsed(text: str | None) -> Any:
+def _parse_literal(text: str | None) -> Any:
     if text is None:
         return None
     return float(text) if text in _NOT_FINITE else ast.literal_eval(text)
@@ -156,7 +156,9 @@ def _branches(tree: Tree) -> dict[Any, Tree]:
     kind, content = tree
     if kind in _SEQUENCES:
         return dict(enumerate(content))
-    return {_parsed(key): item for key, item in content} if kind in ("dict", "fields") else {}
+    return (
+        {_parse_literal(key): item for key, item in content} if kind in ("dict", "fields") else {}
+    )
 
 
 def _tensor_names(tree: Tree) -> Iterator[str]:
@@ -181,7 +183,7 @@ def _match(tree: Tree, value: Any, path: str, inputs: dict[str, Any]) -> None:
             wanted = f"the keys {list(branches)}" if kind == "dict" else f"{len(branches)} items"
             raise ArgumentError(f"{path} was recorded with {wanted}")
         for key, branch in branches.items():
-            _match(branch, value[key], _joined(path, key), inputs)
+            _match(branch, value[key], _child_path(path, key), inputs)
 
 
 def _build(tree: Tree, tensors: Mapping[str, Any]) -> Any:
@@ -189,7 +191,7 @@ def _build(tree: Tree, tensors: Mapping[str, Any]) -> Any:
     if kind == "tensor":
         return tensors[content]
     if kind == "constant":
-        return _parsed(content)
+        return _parse_literal(content)
     items = {key: _build(branch, tensors) for key, branch in _branches(tree).items()}
     if kind == "dict":
         return items

@@ -1,4 +1,4 @@
-"""Reads the text that `str(size)` writes."""
+"""Parses a symbolic size from the text that `str(size)` prints."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
 
-_LONGEST = 4000
+_MAX_LENGTH = 4000
 
 
 @functools.lru_cache(4096)
 def parse_size(text: str) -> Size:
     try:
-        if len(text) <= _LONGEST:
+        if len(text) <= _MAX_LENGTH:
             return _size(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         pass

@@ -21,12 +21,12 @@ Shape: TypeAlias = tuple[Size, ...]
 Atom: TypeAlias = Union["Symbol", "Call"]
 Monomial: TypeAlias = tuple[Atom, ...]
 
-_CACHED = 1 << 16
+_CACHE_SIZE = 1 << 16
 
 
 @attrs.frozen(cache_hash=True, repr=False)
 class Symbol:
-    """An unknown whole number from 0 up to, but not including, `extent`."""
+    """An unknown integer in `[0, extent)`: a symbolic size, or an induction variable."""
 
     name: str
     extent: Size | None = None
@@ -137,7 +137,7 @@ def symbol(name: str) -> Expr:
 
 
 def as_symbol(size: Size) -> Symbol | None:
-    """The symbol that `size` is, if it is nothing more."""
+    """The symbol, if `size` is a single symbol."""
     if isinstance(size, Expr) and isinstance(atom := size.atoms[0], Symbol) and size == atom.expr:
         return atom
     return None
@@ -164,12 +164,12 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Expr(tuple(kept))
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(_CACHE_SIZE)
 def _add(left: Expr, right: Size) -> Size:
     return from_terms(left.terms + terms_of(right))
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(_CACHE_SIZE)
 def _multiply(left: Expr, right: Size) -> Size:
     return from_terms(
         (tuple(sorted(first + second, key=lambda atom: atom.text)), a * b)
@@ -190,16 +190,16 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
-    """Writes `size` as `slope * atom + rest`, unless `atom` is squared. Calls stay unopened."""
-    slope, rest = [], []
+    """`(a, b)` with `size == a * atom + b`, or None if `atom` is squared. Calls are opaque."""
+    multiplier, rest = [], []
     for monomial, coefficient in terms_of(size):
         if monomial.count(atom) > 1:
             return None
         if atom in monomial:
-            slope.append((tuple(other for other in monomial if other != atom), coefficient))
+            multiplier.append((tuple(other for other in monomial if other != atom), coefficient))
         else:
             rest.append((monomial, coefficient))
-    return from_terms(slope), from_terms(rest)
+    return from_terms(multiplier), from_terms(rest)
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -235,7 +235,7 @@ def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     return quotient if remainder == 0 else None
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(_CACHE_SIZE)
 def floordiv(dividend: Size, divisor: Size) -> Size:
     """Division that rounds down. By zero it gives zero: that happens only in empty tensors."""
     if divisor == 0:
@@ -319,9 +319,9 @@ def is_nonnegative(size: Size) -> bool:
     return size >= 0 if isinstance(size, int) else _prove(size, 12)
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(_CACHE_SIZE)
 def _prove(size: Size, depth: int) -> bool:
-    """Replaces one atom after another, outermost first, by its least favourable bound."""
+    """Replaces one atom after another, outermost first, by its worst-case bound."""
     if isinstance(size, int):
         return size >= 0
     if all(coefficient > 0 for _, coefficient in size.terms) and all(
@@ -331,31 +331,31 @@ def _prove(size: Size, depth: int) -> bool:
     bounded = [atom for atom in size.atoms if isinstance(atom, Call) or atom.extent is not None]
     if not bounded or depth == 0:
         return False
-    atom = max(bounded, key=_nesting)
+    atom = max(bounded, key=_nesting_depth)
     if (parts := linear_in(size, atom)) is None:
         return False
-    slope, rest = parts
-    rising = _prove(slope, depth - 1)
-    if not rising and not _prove(-slope, depth - 1):
+    multiplier, rest = parts
+    increasing = _prove(multiplier, depth - 1)
+    if not increasing and not _prove(-multiplier, depth - 1):
         return False
     if isinstance(atom, Symbol):
         assert atom.extent is not None
-        return _prove(rest if rising else rest + slope * (atom.extent - 1), depth)
+        return _prove(rest if increasing else rest + multiplier * (atom.extent - 1), depth)
     if atom.function == "floordiv":
-        if rising and _never_negative(atom) and _prove(rest, depth - 1):
+        if increasing and _never_negative(atom) and _prove(rest, depth - 1):
             return True
-        scaled = atom.left - atom.right + 1 if rising else atom.left
-        return _prove(atom.right * (rest + 1) - 1 + slope * scaled, depth - 1)
-    proofs = (_prove(rest + slope * side, depth - 1) for side in (atom.left, atom.right))
-    return any(proofs) if rising == (atom.function == "max") else all(proofs)
+        scaled = atom.left - atom.right + 1 if increasing else atom.left
+        return _prove(atom.right * (rest + 1) - 1 + multiplier * scaled, depth - 1)
+    proofs = (_prove(rest + multiplier * side, depth - 1) for side in (atom.left, atom.right))
+    return any(proofs) if increasing == (atom.function == "max") else all(proofs)
 
 
-@functools.lru_cache(_CACHED)
-def _nesting(atom: Atom) -> int:
-    """Higher than that of any atom in its operands or its extent."""
+@functools.lru_cache(_CACHE_SIZE)
+def _nesting_depth(atom: Atom) -> int:
+    """One more than the depth of the deepest atom in its operands or its extent."""
     parts = [atom.extent] if isinstance(atom, Symbol) else [atom.left, atom.right]
     inner = (each for part in parts if isinstance(part, Expr) for each in part.atoms)
-    return 1 + max(map(_nesting, inner), default=0)
+    return 1 + max(map(_nesting_depth, inner), default=0)
 
 
 def _never_negative(atom: Atom) -> bool:

@@ -1,4 +1,4 @@
-"""Recognises a value that is another with some of its elements replaced."""
+"""Recognises update chains: a value derived from another by overwriting some elements."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation, Value
 
 UPDATES = ("update_slice", "scatter", "select")
-# The views that show each element of their operand exactly once.
+# The views that contain each element of their operand exactly once.
 BIJECTIVE_VIEWS = ("reshape", "permute", "bitcast")
 
-_LARGE = 1 << 16  # Elements, from which copying a tensor takes longer than a launch.
+_LARGE_ELEMENTS = 1 << 16  # From this many elements on, a copy takes longer than a launch.
 _TYPICAL_SIZE = 256
 
 
@@ -20,7 +20,7 @@ def base_of(update: Operation) -> Value:
 
 
 def chain_of(final: Value, initial: Value | None = None) -> list[Operation] | None:
-    """The updates and views from `initial`, or from any leaf, to `final`, if that is all."""
+    """The path from `initial` (or any leaf) to `final`, if it has only updates and views."""
     chain = []
     while (op := final.defining_op) is not None:
         if op.name not in UPDATES and op.name not in BIJECTIVE_VIEWS:
@@ -31,21 +31,21 @@ def chain_of(final: Value, initial: Value | None = None) -> list[Operation] | No
 
 
 def is_small_part(part: Size, whole: Size, *, any_whole: bool = False) -> bool:
-    """Whether to write the part in place. Unless `any_whole`, the whole must be large too."""
+    """Whether `part` is small enough to write in place. `any_whole` allows a small base."""
     typical = {symbol.name: _TYPICAL_SIZE for symbol in sizes.symbols_of(part, whole)}
-    least = max(4 * sizes.evaluate(part, typical), 0 if any_whole else _LARGE)
+    least = max(4 * sizes.evaluate(part, typical), 0 if any_whole else _LARGE_ELEMENTS)
     return sizes.evaluate(whole, typical) >= least
 
 
 def is_sparse(chain: list[Operation], *, any_whole: bool = False) -> bool:
     """Whether a chain writes so little that updating in place beats computing a new tensor."""
-    links = [op for op in chain if op.name in UPDATES]
-    parts = ((_innermost_part(op).size, op.outputs[0].size) for op in links)
-    return bool(links) and all(is_small_part(*each, any_whole=any_whole) for each in parts)
+    updates = [op for op in chain if op.name in UPDATES]
+    parts = ((_innermost_part(op).size, op.outputs[0].size) for op in updates)
+    return bool(updates) and all(is_small_part(*each, any_whole=any_whole) for each in parts)
 
 
 def _innermost_part(update: Operation) -> Value:
-    """What is assigned, also where that is nested in an update of a view."""
+    """The value assigned, looking through one nested update of a view."""
     part = update.inputs[1 if update.name == "select" else -1]
     op = part.defining_op
     while op is not None and op.name in BIJECTIVE_VIEWS:

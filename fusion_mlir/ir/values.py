@@ -1,7 +1,7 @@
 """Operations and the SSA values between them: the one node type, from recording to lowering.
 
-A value points at its defining operation, and that at its operands. Nothing points forward strongly,
-so a value that nobody holds is freed at once, together with all that only it needs.
+A value refers to its defining operation, and an operation to its operands. References to results
+are weak, so an unreferenced value is freed at once, with the operations that only it needs.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Operation:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
-        """The results. One that nobody holds is made again, which nobody can tell."""
+        """The results. One that has been garbage collected is recreated."""
         held = self._outputs
         if len(held) == 1 and (only := held[0]()) is not None:
             return (only,)
@@ -89,7 +89,7 @@ class Operation:
 
 @attrs.define(eq=False, repr=False)
 class Value:
-    """Result number `index` of `defining_op`; or else an argument, or a constant that has `data`.
+    """An SSA value: result `index` of `defining_op`, a block argument, or a leaf with `data`.
 
     Its operators record the primitives of the same meaning: they broadcast and never promote, and
     `/` truncates integers. `==` is identity; compare elements with `equals`.
@@ -225,13 +225,13 @@ def _output(op: Operation, index: int) -> Value:
 
 
 def record_all(name: str, /, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
-    """Checks and records one primitive."""
+    """Verifies and records one primitive, and returns its results."""
     operands = tuple([value.spec for value in inputs])
     try:
-        known = _infer_once(name, operands, *attributes.items())
-    except TypeError:  # An unhashable attribute, which `infer` words properly.
-        known = None
-    held, results = known or _infer(name, operands, attributes)
+        cached = _infer_cached(name, operands, *attributes.items())
+    except TypeError:  # An unhashable attribute, for which `infer` raises a clear error.
+        cached = None
+    held, results = cached or _infer(name, operands, attributes)
     return Operation(name, inputs, results, held, locations.current(name)).outputs
 
 
@@ -248,10 +248,10 @@ def _infer(
 
 
 @functools.lru_cache(4096)
-def _infer_once(
+def _infer_cached(
     name: str, operands: tuple[TensorSpec, ...], *attributes: tuple[str, Any]
 ) -> tuple[Attributes, tuple[TensorSpec, ...]] | None:
-    """Inference that may be skipped when it repeats; None where it could leave guards."""
+    """Memoised type inference. None where it could add guards, which a cache hit would lose."""
     groups = [*(spec.shape for spec in operands), *(value for _, value in attributes)]
     items = (item for group in groups for item in (group if type(group) is tuple else [group]))
     if attributes and any(type(item) is Expr for item in items):

@@ -15,7 +15,7 @@ from fusion_mlir.ir.values import CALL, Operation
 def check_operations(operations: Iterable[Operation], checked: set[int] | None = None) -> None:
     """Raises FormatError unless each operation gives the types that it declares."""
     scalars: dict[str, object] = {}
-    checked = set() if checked is None else checked  # Callees, which many calls may share.
+    checked = set() if checked is None else checked  # Ids of the callees verified so far.
     for position, op in enumerate(operations):
         try:
             inferred, declared = _infer(op, checked), list(op.result_types)
@@ -44,10 +44,7 @@ def _infer(op: Operation, checked: set[int]) -> list[TensorSpec]:
 
 
 def check_names(graph: Graph) -> None:
-    """Raises FormatError if two inputs or weights, or two outputs, share a name.
-
-    So it does if a write does not fit the input that it names.
-    """
+    """Raises FormatError for a repeated name, or a write that matches no input."""
     for kind, named in (("input", graph.parameters + graph.weights), ("output", graph.results)):
         for name, count in Counter(name for name, _ in named).items():
             if count > 1:

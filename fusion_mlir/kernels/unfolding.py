@@ -30,21 +30,23 @@ def unfold(graph: Graph, operands: Sequence[MemRef], results: Sequence[MemRef]) 
         return []
     nest = graph.attributes
     variables = indices.variables_for(nest["domain"])
-    reduction_axes = _looping([variables[axis] for axis in nest["reduced"]])
-    parallel_axes = _looping([variable for variable in variables if variable not in reduction_axes])
-    reader = TermBuilder(graph, operands, reduction_axes)
+    reduction_axes = _without_unit_axes([variables[axis] for axis in nest["reduced"]])
+    parallel_axes = _without_unit_axes(
+        [variable for variable in variables if variable not in reduction_axes]
+    )
+    builder = TermBuilder(graph, operands, reduction_axes)
     root = graph.returned[0].defining_op
     if root is not None and is_update(root, nest):
-        update = reader.update(root, results[0], indices.index_of(variables))
+        update = builder.update(root, results[0], indices.index_of(variables))
         return [
-            reader.copy(root.inputs[0], results[0], len(variables)),
+            builder.copy(root.inputs[0], results[0], len(variables)),
             Kernel(parallel_axes, reduction_axes, (update,)),
         ]
     stores = []
-    for number, ((_, tensor), buffer) in enumerate(zip(graph.results, results, strict=True)):
+    for number, ((_, value), buffer) in enumerate(zip(graph.results, results, strict=True)):
         address = indices.position([variables[axis] for axis in nest[f"layout{number}"]])
-        value = reader.read(tensor, indices.unflatten(address, tensor.shape))
-        stores.append(Store(terms.load(buffer, address), value))
+        element = builder.read(value, indices.unflatten(address, value.shape))
+        stores.append(Store(terms.load(buffer, address), element))
     return [Kernel(parallel_axes, reduction_axes, tuple(stores))]
 
 
@@ -53,7 +55,7 @@ def is_update(op: Operation, nest: Mapping[str, Any]) -> bool:
     return op.name in ("scatter", "store") or (op.name == "update_slice" and "in_place" in nest)
 
 
-def _looping(variables: Sequence[Symbol]) -> tuple[Symbol, ...]:
+def _without_unit_axes(variables: Sequence[Symbol]) -> tuple[Symbol, ...]:
     return tuple(variable for variable in variables if variable.extent != 1)
 
 
@@ -62,13 +64,13 @@ def _position_dtype(count: Size) -> DType:
 
 
 def neutral(kind: str, dtype: DType) -> Term:
-    """What a scan starts from: unlike 0.0, -0.0 leaves every float as it is."""
+    """The initial value of a scan: unlike 0.0, -0.0 leaves every float as it is."""
     is_float_sum = kind == "sum" and dtype in dtypes.FLOATS
     return terms.constant(-0.0 if is_float_sum else dtypes.identity(kind, dtype), dtype)
 
 
 def _specialised(name: str, operands: Sequence[Term]) -> str:
-    """The exponential of `x - max(x)` needs no care for overflow."""
+    """The exponential of `x - max(x)` cannot overflow, so it has a cheaper expansion."""
     match name, operands:
         case "exp", [
             terms.Apply(name="sub", operands=(x, terms.Reduce(kind="max", operands=(y,))))
@@ -78,7 +80,7 @@ def _specialised(name: str, operands: Sequence[Term]) -> str:
 
 
 class TermBuilder:
-    """Gives the term for an element of any tensor of the function."""
+    """Builds the term for one element of any value of the function."""
 
     def __init__(
         self, graph: Graph, operands: Sequence[MemRef], reduction_axes: Sequence[Symbol]
@@ -88,92 +90,95 @@ class TermBuilder:
         self._terms: dict[tuple[Value, Index, bool], Term] = {}
         self._shared: dict[tuple[Any, ...], Term] = {}
 
-    def read(self, tensor: Value, index: Index, maybe_out_of_bounds: bool = False) -> Term:
+    def read(self, value: Value, index: Index, maybe_out_of_bounds: bool = False) -> Term:
         """The index can be `maybe_out_of_bounds` only at points where the value is unused."""
-        key = (tensor, index, maybe_out_of_bounds)
+        key = (value, index, maybe_out_of_bounds)
         if key not in self._terms:
-            if tensor in self._buffers:
-                address = indices.flatten(index, tensor.shape)
+            if value in self._buffers:
+                address = indices.flatten(index, value.shape)
                 term: Term = terms.load(
-                    self._buffers[tensor], address, maybe_out_of_bounds=maybe_out_of_bounds
+                    self._buffers[value], address, maybe_out_of_bounds=maybe_out_of_bounds
                 )
                 identity = (
-                    tensor,
+                    value,
                     address,
                     isinstance(term, terms.Load) and term.maybe_out_of_bounds,
                 )
                 self._terms[key] = self._shared.setdefault(identity, term)
             else:
-                self._terms[key] = self._compute(tensor, index, maybe_out_of_bounds)
+                self._terms[key] = self._compute(value, index, maybe_out_of_bounds)
         return self._terms[key]
 
-    def _compute(self, tensor: Value, index: Index, maybe_out_of_bounds: bool) -> Term:
-        op = tensor.defining_op
+    def _compute(self, value: Value, index: Index, maybe_out_of_bounds: bool) -> Term:
+        op = value.defining_op
         assert op is not None
         match op.name, PRIMITIVES[op.name].family:
             case "constant", _:
-                return terms.Constant(tensor.dtype, literal=op.attributes["value"])
+                return terms.Constant(value.dtype, literal=op.attributes["value"])
             case "size", _:
-                return terms.Position(tensor.dtype, indices=(op.attributes["value"],))
+                return terms.Position(value.dtype, indices=(op.attributes["value"],))
             case "iota", _:
-                return terms.Position(tensor.dtype, indices=index)
+                return terms.Position(value.dtype, indices=index)
             case "gather", _:
                 at, valid = self._look_up(op, index, maybe_out_of_bounds)
                 could_be_empty = not sizes.is_less(0, op.inputs[0].shape[op.attributes["axis"]])
-                value = self.read(op.inputs[0], at, maybe_out_of_bounds or could_be_empty)
-                return terms.apply("select", valid, value, terms.constant(0, tensor.dtype))
+                element = self.read(op.inputs[0], at, maybe_out_of_bounds or could_be_empty)
+                return terms.apply("select", valid, element, terms.constant(0, value.dtype))
             case _, Family.ELEMENTWISE:
                 operands = []
                 for operand in op.inputs:  # A comprehension would deepen the recursion.
                     operands.append(self.read(operand, index, maybe_out_of_bounds))
-                term = terms.apply(_specialised(op.name, operands), *operands, dtype=tensor.dtype)
-                return self._shared.setdefault((op.name, tensor.dtype, *operands), term)
+                term = terms.apply(_specialised(op.name, operands), *operands, dtype=value.dtype)
+                return self._shared.setdefault((op.name, value.dtype, *operands), term)
             case _, Family.MOVEMENT:
                 *first, last = indices.sources(op, index)
                 maybe_out_of_bounds = maybe_out_of_bounds or bool(first)
-                value = self.read(op.inputs[last.operand], last.index, maybe_out_of_bounds)
+                element = self.read(op.inputs[last.operand], last.index, maybe_out_of_bounds)
                 for source in first:
                     chosen = self.read(op.inputs[source.operand], source.index, maybe_out_of_bounds)
-                    value = terms.apply("select", terms.inside(source.margins), chosen, value)
-                return value
-        # Fusion reads a collective only at the kernel's own point, which is always in range.
+                    element = terms.apply("select", terms.inside(source.margins), chosen, element)
+                return element
+        # Fusion reads a collective only at the kernel's own index, which is always in range.
         if maybe_out_of_bounds:
-            return self.read(tensor, index)
-        return terms.cast(self.collective(op, tensor, index), tensor.dtype)
+            return self.read(value, index)
+        return terms.cast(self.collective(op, value, index), value.dtype)
 
-    def collective(self, op: Operation, tensor: Value, index: Index) -> Term:
-        x, given = op.inputs[0], op.attributes
+    def collective(self, op: Operation, value: Value, index: Index) -> Term:
+        x, attributes = op.inputs[0], op.attributes
         wide = dtypes.accumulator(x.dtype)
         along = indices.position(self._reduced)
         if op.name == "matmul":
-            places = zip(op.inputs, indices.factor_indices(index, along), strict=True)
-            factors = [terms.cast(self.read(operand, at), wide) for operand, at in places]
+            factor_reads = zip(op.inputs, indices.factor_indices(index, along), strict=True)
+            factors = [terms.cast(self.read(operand, at), wide) for operand, at in factor_reads]
             return self._reduce("sum", terms.apply("mul", *factors))
         if op.name == "reduce":
-            at = indices.spread(index, x.shape, given["axes"], self._reduced)
-            return self._reduce(given["kind"], terms.cast(self.read(x, at), wide))
-        value = self.read(x, index)
+            at = indices.spread(index, x.shape, attributes["axes"], self._reduced)
+            return self._reduce(attributes["kind"], terms.cast(self.read(x, at), wide))
+        element = self.read(x, index)
         if op.name == "scan":
-            operands = terms.cast(value, wide), neutral(given["kind"], wide)
-            return terms.Scan(wide, operands, kind=given["kind"]) if self._reduced else value
-        gives_indices = tensor.index == 1
+            operands = terms.cast(element, wide), neutral(attributes["kind"], wide)
+            return terms.Scan(wide, operands, kind=attributes["kind"]) if self._reduced else element
+        gives_indices = value.index == 1
         if not self._reduced:
-            return terms.constant(0, tensor.dtype) if gives_indices else value
+            return terms.constant(0, value.dtype) if gives_indices else element
         return terms.Sorted(
-            tensor.dtype, (value,), descending=given["descending"], gives_indices=gives_indices
+            value.dtype,
+            (element,),
+            descending=attributes["descending"],
+            gives_indices=gives_indices,
         )
 
-    def _reduce(self, kind: str, value: Term) -> Term:
+    def _reduce(self, kind: str, element: Term) -> Term:
         if not kind.startswith("arg"):
-            return terms.Reduce(value.dtype, (value,), kind=kind) if self._reduced else value
+            return terms.Reduce(element.dtype, (element,), kind=kind) if self._reduced else element
         dtype = _position_dtype(indices.count(self._reduced))
         where = terms.Position(dtype, indices=(indices.position(self._reduced),))
-        return terms.Reduce(dtype, (value, where), kind=kind) if self._reduced else where
+        return terms.Reduce(dtype, (element, where), kind=kind) if self._reduced else where
 
     def _look_up(
         self, op: Operation, index: Index, maybe_out_of_bounds: bool
     ) -> tuple[Index, Term]:
-        """The place that a gather or scatter's index names, forced into range, and if it was."""
+        """The index that a gather or scatter accesses, forced into range, and its validity."""
         axis = op.attributes["axis"]
         size = op.inputs[0].shape[axis]
         wanted = terms.cast(self.read(op.inputs[1], index, maybe_out_of_bounds), dtypes.INT64)
@@ -185,13 +190,13 @@ class TermBuilder:
 
     def copy(self, base: Value, result: MemRef, first_variable: int) -> Kernel:
         variables = indices.variables_for(base.shape, first_variable)
-        value = self.read(base, indices.index_of(variables))
-        store = Store(terms.load(result, indices.position(variables)), value)
-        return Kernel(_looping(variables), (), (store,))
+        element = self.read(base, indices.index_of(variables))
+        store = Store(terms.load(result, indices.position(variables)), element)
+        return Kernel(_without_unit_axes(variables), (), (store,))
 
     def update(self, op: Operation, result: MemRef, index: Index) -> Store:
-        """What a scatter or a slice update does with the element of its updates at `index`."""
-        value, shape = (
+        """The store of a scatter or a slice update, for the element of its updates at `index`."""
+        element, shape = (
             self.read(op.inputs[2 if op.name == "scatter" else 1], index),
             op.inputs[0].shape,
         )
@@ -200,8 +205,8 @@ class TermBuilder:
             mask = self.read(op.inputs[2], index) if op.name == "store" else None
             if isinstance(mask, terms.Constant) and mask.literal.number:
                 mask = None
-            return Store(terms.load(result, indices.flatten(at, shape)), value, condition=mask)
+            return Store(terms.load(result, indices.flatten(at, shape)), element, condition=mask)
         at, valid = self._look_up(op, index, False)
         return Store(
-            terms.load(result, indices.flatten(at, shape)), value, op.attributes["kind"], valid
+            terms.load(result, indices.flatten(at, shape)), element, op.attributes["kind"], valid
         )

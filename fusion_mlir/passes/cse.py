@@ -17,14 +17,14 @@ def cse(module: Module, options: Options) -> None:
     `x + y` equals `y + x`. Constants are compared by their bits, so 0.0 is not -0.0. Two random
     draws never merge, since each reads a key of its own.
     """
-    rewrite_graphs(module, without_repeats)
+    rewrite_graphs(module, eliminate_common_subexpressions)
 
 
-def without_repeats(graph: Graph) -> Graph:
+def eliminate_common_subexpressions(graph: Graph) -> Graph:
     seen: dict[Hashable, Sequence[Value]] = {}
 
     def numbered(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        if op.regions:  # Kernels that were given stay as they are.
+        if op.regions:  # Calls that were in the input module are left alone.
             return op.with_inputs(inputs).outputs
         operands = frozenset(inputs) if op.name in COMMUTATIVE else inputs
         key = op.name, op.attributes, operands

@@ -15,7 +15,7 @@ from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels import choice, schedules
 from fusion_mlir.passes.fusion.grouping import group_operations
 from fusion_mlir.passes.fusion.groups import FusionGroup
-from fusion_mlir.passes.fusion.ordering import in_place_links
+from fusion_mlir.passes.fusion.ordering import in_place_operations
 from fusion_mlir.passes.fusion.outlining import kernels_of, outline
 from fusion_mlir.passes.rules.rewriter import defined_by
 from fusion_mlir.targets import Options
@@ -26,10 +26,10 @@ def fuse(module: Module, options: Options) -> None:
 
     A kernel is a private function. Its attributes give its loop nest: the sizes of its `domain`,
     the axes of those that are `reduced`, and the axes along which each result is laid out. Calls
-    that are there already stay as they are.
+    that are in the input module are left alone.
     """
-    given = (op for graph in module.values() for op in graph.operations if op.name == CALL)
-    kernels = _KernelTable(options, taken={op.attributes["callee"] for op in given})
+    calls = (op for graph in module.values() for op in graph.operations if op.name == CALL)
+    kernels = _KernelTable(options, taken={op.attributes["callee"] for op in calls})
     rewrite_graphs(module, lambda graph: _fused(graph, kernels, options))
 
 
@@ -37,14 +37,14 @@ def _fused(graph: Graph, kernels: _KernelTable, options: Options) -> Graph:
     stored = _with_distinct_results(graph)
     scalars = tuple(op for op in stored.operations if op.name == "scalar")
     values = {value: value for value in (*graph.arguments, *(op.outputs[0] for op in scalars))}
-    operations, links = list(scalars), in_place_links(stored)
+    operations, in_place = list(scalars), in_place_operations(stored)
     for group in group_operations(stored, options):
         last = group.members[group.position]
         if group.anchor == CALL:
             operations.append(last.with_inputs(tuple(values[value] for value in last.inputs)))
         else:
             # IREE's own kernels cannot update anything in place.
-            portable = options.portable and last not in links and last.name != "store"
+            portable = options.portable and last not in in_place and last.name != "store"
             operations.append(kernels.call(group, values, portable))
         values.update(zip(group.stores or last.outputs, operations[-1].outputs, strict=True))
 
@@ -70,7 +70,7 @@ def _reshape(source: Value, like: Value) -> Operation:
 
 
 def _with_distinct_results(graph: Graph) -> Graph:
-    """Strips each result of its last reshapes, and makes it a tensor that some kernel stores.
+    """Strips each result of its trailing reshapes, and makes it a value that a kernel stores.
 
     A result that is an argument, or is returned twice, gets a copy.
     """
@@ -81,7 +81,7 @@ def _with_distinct_results(graph: Graph) -> Graph:
         while op := defined_by(source, "reshape"):
             [source] = op.inputs
         is_computed = source.defining_op is not None and not defined_by(source, "scalar")
-        # Buffer assignment copies what a given kernel computes, and what is written unchanged.
+        # Buffer assignment copies the results of existing calls, and inputs written unchanged.
         if source is unchanged or defined_by(source, CALL):
             return source
         if source in taken or not is_computed:
@@ -101,25 +101,28 @@ class _KernelTable:
 
     def __init__(self, options: Options, taken: set[str]) -> None:
         self._taken = taken
-        self._known: dict[tuple[Graph, bool], tuple[str, Graph]] = {}
+        self._outlined: dict[tuple[Graph, bool], tuple[str, Graph]] = {}
         self._options = options
 
     def call(self, group: FusionGroup, values: Mapping[Value, Value], portable: bool) -> Operation:
         operations = [op for _, op in sorted(group.members.items())]
         body = outline(operations, list(group.stores), Attributes(group.nest(group.stores)))
-        if (known := self._known.get((body, portable))) is None:
+        if (entry := self._outlined.get((body, portable))) is None:
             kernel = body.clone()
             schedule = choice.PORTABLE if portable else self._schedule(kernel)
             attributes = Attributes({"schedule": schedule, **body.attributes})
-            names = (f"{schedule}{number}" for number in itertools.count(len(self._known)))
+            names = (f"{schedule}{number}" for number in itertools.count(len(self._outlined)))
             name = next(name for name in names if name not in self._taken)
             self._taken.add(name)
-            known = self._known[body, portable] = name, attrs.evolve(kernel, attributes=attributes)
-        name, kernel = known
-        places = dict.fromkeys(
+            entry = self._outlined[body, portable] = (
+                name,
+                attrs.evolve(kernel, attributes=attributes),
+            )
+        name, kernel = entry
+        source_lines = dict.fromkeys(
             each.place for each in dict.fromkeys(op.location for op in operations)
         )
-        lines = tuple(filter(None, places))
+        lines = tuple(filter(None, source_lines))
         return Operation(
             CALL,
             tuple(values[value] for value in body.arguments),

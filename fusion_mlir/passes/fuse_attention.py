@@ -16,7 +16,7 @@ from fusion_mlir.kernels.gpu_choice import as_fused_attention
 from fusion_mlir.passes.fusion.outlining import kernels_of, outline
 from fusion_mlir.targets import Options, Target
 
-# The scores, their weights, and a packed copy of each of the other three operands.
+# The scores, their softmax, and a packed copy of each of the other three operands.
 _SCRATCH_BUFFERS = 8
 
 
@@ -37,7 +37,7 @@ def _is_contraction(op: Operation) -> bool:
 class _AttentionFuser:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._known: dict[Graph, tuple[str, Graph] | None] = {}
+        self._outlined: dict[Graph, tuple[str, Graph] | None] = {}
 
     def fused(self, graph: Graph) -> Graph:
         users: dict[Value, list[Operation | None]] = collections.defaultdict(list)
@@ -82,19 +82,19 @@ class _AttentionFuser:
     def _kernel(
         self, chain: Sequence[Operation]
     ) -> tuple[tuple[Value, ...], tuple[str, Graph] | None]:
-        """The operands of the chain, and its named kernel if that is worth having."""
+        """The operands of the chain, and its named kernel if fusing is profitable."""
 
         def bare(call: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
             callee = Attributes({"callee": call.attributes["callee"]})
             return attrs.evolve(call, inputs=inputs, attributes=callee).outputs
 
         body = outline(chain, chain[-1].outputs, Attributes({"schedule": ATTENTION}))
-        if (kernel := body.clone(bare)) not in self._known:
-            name = f"{ATTENTION}{len(self._known)}"
-            self._known[kernel] = (name, kernel) if self._pays(kernel) else None
-        return tuple(body.arguments), self._known[kernel]
+        if (kernel := body.clone(bare)) not in self._outlined:
+            name = f"{ATTENTION}{len(self._outlined)}"
+            self._outlined[kernel] = (name, kernel) if self._is_profitable(kernel) else None
+        return tuple(body.arguments), self._outlined[kernel]
 
-    def _pays(self, kernel: Graph) -> bool:
+    def _is_profitable(self, kernel: Graph) -> bool:
         buffers, target = len(kernel.parameters) + len(kernel.results), self._target
         fits = (
             buffers + _SCRATCH_BUFFERS <= target.max_bindings

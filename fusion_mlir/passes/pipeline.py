@@ -41,16 +41,16 @@ PASSES: dict[str, Callable[[Module, Options], None]] = {
 }
 
 
-# Is told of each pass that has run: its name, its seconds, and the module after it.
+# Called after each pass with its name, its time in seconds, and the module.
 Observer: TypeAlias = Callable[[str, float, Module], None]
 
 
 def default_passes(module: Module, options: Options) -> list[str]:
     """The passes that take a module of primitives to one of kernels."""
     chosen = _ORDER if options.fuse else _REQUIRED
-    # Kernels that were given are neither split nor joined.
-    is_given = any(op.regions for graph in module.values() for op in graph.operations)
-    skipped = fuse_attention if is_given else None
+    # Kernels that are in the input module are neither split nor merged.
+    has_kernels = any(op.regions for graph in module.values() for op in graph.operations)
+    skipped = fuse_attention if has_kernels else None
     return [name for name, each in PASSES.items() if each in chosen and each is not skipped]
 
 

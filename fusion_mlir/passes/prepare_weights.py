@@ -21,7 +21,7 @@ from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.passes.rules.rewriter import keeping_guards
 from fusion_mlir.targets import Options, Target
 
-# A prepared weight may be this much larger than the weights that it is made from.
+# A prepared weight may be this many times as large as the weights that it is made from.
 _MAX_GROWTH = 2
 
 
@@ -40,48 +40,50 @@ def prepare_weights(module: Module, options: Options) -> None:
 
 
 class _Splitter:
-    """Sorts operations into early ones, for `@prepare`, and late ones. Views may be both."""
+    """Partitions operations between `@prepare` and `@main`. Views may be in both."""
 
     def __init__(self, graph: Graph, packing_for: Target | None) -> None:
         self._graph, self._target = graph, packing_for
         # For each value that is known at load, the number of weight elements that it comes from.
-        self._known = {value: estimate(value.size) for _, value in graph.weights}
-        self._early: list[Operation] = []
-        self._late: list[Operation] = []
+        self._source_elements = {value: estimate(value.size) for _, value in graph.weights}
+        self._at_load: list[Operation] = []
+        self._per_call: list[Operation] = []
         self._panels: dict[Value, Value] = {}
 
     def graphs(self) -> tuple[Graph, Graph]:
         graph = self._graph.clone(self._place, self._graph.arguments)
-        late = {value for op in self._late for value in op.outputs}
-        prepared = [value for op in self._early for value in op.outputs if value not in late]
+        per_call = {value for op in self._per_call for value in op.outputs}
+        prepared = [value for op in self._at_load for value in op.outputs if value not in per_call]
         operations, _ = toposort(graph.returned, prepared)
         read = {*graph.returned, *(value for op in operations for value in op.inputs)}
         taken = dict(graph.parameters + graph.weights)
         names = (name for n in itertools.count() if (name := f"prepared{n}") not in taken)
         results = tuple((next(names), value) for value in prepared if value in read)
-        early, needed = toposort(value for _, value in results)
+        at_load, needed = toposort(value for _, value in results)
         weights = tuple(named for named in graph.weights if named[1] in read)
         main = attrs.evolve(graph, weights=weights + results, operations=tuple(operations))
         read = set(needed)
         weights = tuple(named for named in graph.weights if named[1] in read)
-        return main.clone(), Graph((), weights, tuple(early), results).clone()
+        return main.clone(), Graph((), weights, tuple(at_load), results).clone()
 
     def _place(self, op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        if op.name == "scalar" or not self._known.keys() >= set(inputs) or op.symbols:
+        if op.name == "scalar" or not self._source_elements.keys() >= set(inputs) or op.symbols:
             if op.name == "matmul":
                 inputs = inputs[0], self._packed(inputs[1], op.location)
-            self._late.append(op.with_inputs(inputs))
-            return self._late[-1].outputs
+            self._per_call.append(op.with_inputs(inputs))
+            return self._per_call[-1].outputs
         op = op.with_inputs(inputs)
-        behind = sum(self._known[tensor] for tensor in set(op.inputs))
-        is_small = estimate(op.outputs[0].spec.size) <= _MAX_GROWTH * behind
-        # Views cost nothing where they are read, except that a permute scatters the reads.
-        is_free = not behind or (op.name in VIEWS and not (op.name == "permute" and is_small))
+        source_elements = sum(self._source_elements[value] for value in set(op.inputs))
+        is_small = estimate(op.outputs[0].spec.size) <= _MAX_GROWTH * source_elements
+        # Views cost nothing where they are read, except that a permute makes the loads strided.
+        is_free = not source_elements or (
+            op.name in VIEWS and not (op.name == "permute" and is_small)
+        )
         if is_free or is_small:
-            self._early.append(op)
-            self._known.update(dict.fromkeys(op.outputs, behind))
+            self._at_load.append(op)
+            self._source_elements.update(dict.fromkeys(op.outputs, source_elements))
         if is_free or not is_small:
-            self._late.append(op)
+            self._per_call.append(op)
         return op.outputs
 
     def _packed(self, right: Value, location: Location) -> Value:
@@ -93,37 +95,42 @@ class _Splitter:
             return right
         size = estimate(matrices.spec.size)
         columns = estimate(matrices.shape[-1])
-        if size > _MAX_GROWTH * self._known.get(matrices, 0) or columns < contractions.MIN_COLUMNS:
+        if (
+            size > _MAX_GROWTH * self._source_elements.get(matrices, 0)
+            or columns < contractions.MIN_COLUMNS
+        ):
             return right
         if matrices not in self._panels:
             wide = dtypes.accumulator(right.dtype)
             width = contractions.register_tile(self._target, wide, columns).columns
-            self._panels[matrices] = self._through_panels(matrices, width, location)
+            self._panels[matrices] = self._pack_panels(matrices, width, location)
         unpacked = self._panels[matrices]
         if unpacked.shape != right.shape:
-            unpacked = self._add(self._late, location, "broadcast", [unpacked], shape=right.shape)
+            unpacked = self._add(
+                self._per_call, location, "broadcast", [unpacked], shape=right.shape
+            )
         return unpacked
 
-    def _through_panels(self, x: Value, width: int, location: Location) -> Value:
+    def _pack_panels(self, x: Value, width: int, location: Location) -> Value:
         """`x`, as a view of a copy in which each panel of `width` columns is contiguous."""
         shape, rank = x.shape, len(x.shape)
         panels = -(-estimate(shape[-1]) // width)
         zeros, swap = (0,) * rank, (*range(rank - 2), rank - 1, rank - 2, rank)
         high = (*zeros[1:], panels * width - shape[-1])
         if high != zeros:
-            zero = self._add(self._early, location, "constant", [], value=Literal.of(0, x.dtype))
+            zero = self._add(self._at_load, location, "constant", [], value=Literal.of(0, x.dtype))
             x = self._add(
-                self._early, location, "pad", [x, zero], low=zeros, high=high, interior=zeros
+                self._at_load, location, "pad", [x, zero], low=zeros, high=high, interior=zeros
             )
         padded = x.shape
-        x = self._add(self._early, location, "reshape", [x], shape=(*shape[:-1], panels, width))
-        x = self._add(self._early, location, "permute", [x], axes=swap)
-        x = self._add(self._late, location, "permute", [x], axes=swap)
-        x = self._add(self._late, location, "reshape", [x], shape=padded)
+        x = self._add(self._at_load, location, "reshape", [x], shape=(*shape[:-1], panels, width))
+        x = self._add(self._at_load, location, "permute", [x], axes=swap)
+        x = self._add(self._per_call, location, "permute", [x], axes=swap)
+        x = self._add(self._per_call, location, "reshape", [x], shape=padded)
         if padded == shape:
             return x
         return self._add(
-            self._late, location, "slice", [x], starts=zeros, shape=shape, steps=(1,) * rank
+            self._per_call, location, "slice", [x], starts=zeros, shape=shape, steps=(1,) * rank
         )
 
     def _add(
@@ -134,6 +141,6 @@ class _Splitter:
         inputs: Sequence[Value],
         **attributes: Any,
     ) -> Value:
-        [spec] = PRIMITIVES[name].infer([tensor.spec for tensor in inputs], attributes)
+        [spec] = PRIMITIVES[name].infer([value.spec for value in inputs], attributes)
         operations.append(Operation(name, tuple(inputs), (spec,), Attributes(attributes), location))
         return operations[-1].outputs[0]

@@ -52,17 +52,17 @@ def _scaled_product(_: Rewriter, op: Operation) -> Value | None:
         after = [each for each in range(axis, x.ndim) if each not in axes]
         x = x.astype(dtypes.accumulator(x.dtype)).permute([*range(axis), *axes, *after])
         x = x.reshape((*x.shape[:axis], length, *x.shape[axis + len(axes) :]))
-        significand, exponent = _split(x)
+        significand, exponent = _frexp(x)
         block = 2 * int(np.finfo(x.dtype).maxexp) - _VECTOR
         bound = length if isinstance(length, int) else _MAX_SYMBOLIC_LENGTH
         while bound > block:
             bound, count = -(-bound // block), sizes.ceildiv(significand.shape[axis], block)
             if bound <= block:
                 count = sizes.minimum(count, _MAX_LAST_BLOCKS)
-            significand, carry = _split(_reduce_blocks(significand, axis, count, block, "prod"))
+            significand, carry = _frexp(_reduce_blocks(significand, axis, count, block, "prod"))
             exponent = _reduce_blocks(exponent, axis, count, block, "sum").astype(dtypes.INT64)
             exponent = exponent + carry.astype(dtypes.INT64)
-        product = _scale(
+        product = _ldexp(
             build.reduce(significand, [axis], "prod"), build.reduce(exponent, [axis], "sum")
         )
         return product.astype(result.dtype).reshape(result.shape)
@@ -80,8 +80,8 @@ def _reduce_blocks(x: Value, axis: int, count: Size, block: int, kind: str) -> V
     return build.reduce(blocks, [axis + 1], kind, keepdims=False)
 
 
-def _split(x: Value) -> tuple[Value, Value]:
-    """`x` as a significand in [√½, √2) and an exponent. Zero, infinity and NaN stay whole."""
+def _frexp(x: Value) -> tuple[Value, Value]:
+    """`x` as a significand in [√½, √2) and an exponent, which is 0 for 0, infinity and NaN."""
     info, integer = np.finfo(x.dtype), dtypes.signed_like(x.dtype)
     is_subnormal = abs(x) < float(info.smallest_normal)
     x = select(is_subnormal, x * 2.0**info.nmant, x)
@@ -92,9 +92,9 @@ def _split(x: Value) -> tuple[Value, Value]:
     return significand, select(is_subnormal, exponent - info.nmant, exponent)
 
 
-def _scale(x: Value, exponent: Value) -> Value:
+def _ldexp(x: Value, exponent: Value) -> Value:
     """`x * 2**exponent`, in two steps of which only the second can round."""
-    info, (significand, own) = np.finfo(x.dtype), _split(x)
+    info, (significand, own) = np.finfo(x.dtype), _frexp(x)
     total, limit = exponent + own.astype(exponent.dtype), -2 * info.minexp
     total = elementwise("min", elementwise("max", total, -limit), limit).astype(own.dtype)
     for part in (total >> 1, total - (total >> 1)):

@@ -1,4 +1,4 @@
-"""Algebraic simplification: a table of rules, by the primitive that each starts from."""
+"""Algebraic simplification: a table of rules, by the root primitive that each matches."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
-from fusion_mlir.passes.rules import arithmetic as arithmetic
-from fusion_mlir.passes.rules import views as views
+from fusion_mlir.passes.rules import arithmetic, views
 from fusion_mlir.passes.rules.rewriter import Rule, apply_rules
 from fusion_mlir.targets import Options
 
@@ -56,5 +55,5 @@ def simplify(module: Module, options: Options) -> None:
     exception is `pow` by a small literal, which stays within the 4 ulp that `pow` is allowed.
     """
     rewrite_graphs(
-        module, lambda graph: apply_rules(graph, lambda s: _RULES_BY_PRIMITIVE.get(s.name, ()))
+        module, lambda graph: apply_rules(graph, lambda op: _RULES_BY_PRIMITIVE.get(op.name, ()))
     )

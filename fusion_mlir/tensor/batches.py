@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusion_mlir.compiler import checks, plans
-from fusion_mlir.compiler.lifting import Lifting, Site, lift, split
+from fusion_mlir.compiler.lifting import Immediate, Lifting, lift, skeleton_of
 from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import updates
 from fusion_mlir.ir.graph import Graph, toposort
@@ -19,7 +19,7 @@ from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import Device
 from fusion_mlir.runtime.in_place import InPlaceBound
 
-# The origin of constants that are random keys.
+# The location of constants that are random keys.
 RANDOM_DRAW = Location("random key")
 
 # An operation of more primitives than this is a composition, and its numbers are mostly its own.
@@ -69,7 +69,7 @@ class Batch:
             writes=tuple((names[leaf], value) for leaf, value in updated.items()),
         )
         self.donates = bool(updated)
-        self._split = split(operations)
+        self._skeleton = skeleton_of(operations)
 
     def run(self, device: Device) -> list[Buffer]:
         """A buffer for each of `self.outputs`."""
@@ -122,7 +122,7 @@ class Batch:
 
     def plan(self, device: Device) -> tuple[plans.Runner, dict[str, int]]:
         """What runs the batch, with its arguments."""
-        numbers, key = self._split.numbers, (device, self._graph.wiring, self._split.forms)
+        numbers, key = self._skeleton.numbers, (device, self._graph.wiring, self._skeleton.key)
         with _lock:
             if (known := _known.get(key)) is not None:
                 _known.move_to_end(key)
@@ -131,7 +131,7 @@ class Batch:
             arguments = known.lifting.arguments(numbers) or {}
             with _lock:
                 _known[key] = known
-                if len(_known) > plans.MOST_PLANS:
+                if len(_known) > plans.MAX_PLANS:
                     _known.popitem(last=False)
         bound = known.bound
         if checked := [op for op in self.operations if op.attributes.get("checked")]:
@@ -139,12 +139,12 @@ class Batch:
         return bound, arguments
 
     def _compile(self, device: Device, history: list[list[int]]) -> _Known:
-        sites = self._split.sites
-        expected = set(self._expected_to_vary(sites))
+        immediates = self._skeleton.immediates
+        expected = set(self._expected_to_vary(immediates))
         for number, seen in enumerate(zip(*history, strict=True)):
             if len(history) > (_PATIENCE if len(set(seen)) > 1 else 2 * _PATIENCE):
                 expected.add(number)
-        lifting = lift(sites, history, "number", expected)
+        lifting = lift(immediates, history, "number", expected)
         reason = "a number in a lazy graph changed" if len(history) > 1 else "a new lazy graph"
         if self._graph.scalars or self._graph.symbols:
             raise _not_known_yet()
@@ -153,16 +153,16 @@ class Batch:
         )
         return _Known(history, lifting, plan.bind({}))
 
-    def _expected_to_vary(self, sites: Sequence[Site]) -> Iterator[int]:
+    def _expected_to_vary(self, immediates: Sequence[Immediate]) -> Iterator[int]:
         """Random keys; and the numbers that the user seems to have written, if they are few."""
         lengths = collections.Counter(id(op.location) for op in self.operations)
         constants, starts = list[int](), list[int]()
-        for number, site in enumerate(sites):
-            location = self.operations[site.position].location
+        for number, immediate in enumerate(immediates):
+            location = self.operations[immediate.position].location
             if location is RANDOM_DRAW:
                 yield number
             elif lengths[id(location)] <= _SMALL_OPERATION:
-                (starts if site.dtype is None else constants).append(number)
+                (starts if immediate.dtype is None else constants).append(number)
         yield from constants if len(constants) <= _MOST_EAGER_CONSTANTS else ()
         yield from starts if len(starts) <= _MOST_EAGER_STARTS else ()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.compiler.rerolling.cutting import cut
+from fusion_mlir.compiler.rerolling.partitioning import partition
 from tests.jit.helpers import Both, X, compiling_at_most
 
 
@@ -53,9 +53,9 @@ def test_samples_of_a_field_do_not_keep_its_versions_alive():
             samples.append(u[3])
         return np.array(samples)
 
-    pieces, _ = cut(fm.record(probe, fm.TensorSpec((4096,), "float64")))
-    for piece in pieces:
-        assert sum(spec.shape == (4096,) for spec in piece.graph.outputs.values()) <= 3
+    segments, _ = partition(fm.record(probe, fm.TensorSpec((4096,), "float64")))
+    for segment in segments:
+        assert sum(spec.shape == (4096,) for spec in segment.graph.outputs.values()) <= 3
 
 
 def test_ndarray_serves_as_a_constructor_and_as_a_class():
@@ -119,17 +119,17 @@ def test_what_a_loop_records_is_written_step_by_step():
         return frames, np.array(totals), np.stack(edges[::-1], axis=1), edges[7]
 
     u = np.arange(512)
-    pieces, _ = cut(fm.record(simulate, u), patching=True)
-    assert max(len(piece.inputs) for piece in pieces) < 8
-    assert sum(len(piece.patches) for piece in pieces) > 350
+    segments, _ = partition(fm.record(simulate, u), host_updates=True)
+    assert max(len(segment.inputs) for segment in segments) < 8
+    assert sum(len(segment.host_updates) for segment in segments) > 350
     with compiling_at_most(4):
         Both(simulate)(u)
 
 
 @pytest.mark.thorough
 def test_a_huge_graph_without_a_period_runs_operation_by_operation(monkeypatch):
-    for limit in ("_MODEST_EFFORT", "_FAIR_EFFORT", "_GREAT_EFFORT"):
-        monkeypatch.setattr(f"fusion_mlir.compiler.rerolling.cutting.{limit}", 1000)
+    for limit in ("_LOW_COST", "_MEDIUM_COST", "_HIGH_COST"):
+        monkeypatch.setattr(f"fusion_mlir.compiler.rerolling.partitioning.{limit}", 1000)
 
     def jumble(x):
         for choice in np.random.default_rng(0).integers(3, size=800).tolist():

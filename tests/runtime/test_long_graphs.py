@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.compiler.rerolling.cutting import cut
+from fusion_mlir.compiler.rerolling.partitioning import partition
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.values import record
 from tests.reference import evaluate
@@ -26,8 +26,8 @@ def test_a_time_step_loop_compiles_its_body_about_once():
 
 @pytest.mark.thorough
 def test_pieces_pass_on_numbers_sizes_weights_and_index_errors(monkeypatch):
-    monkeypatch.setattr("fusion_mlir.compiler.rerolling.cutting.LONG_GRAPH", 100)
-    monkeypatch.setattr("fusion_mlir.compiler.rerolling.cutting._SHORTEST_PIECE", 10)
+    monkeypatch.setattr("fusion_mlir.compiler.rerolling.partitioning.LONG_GRAPH", 100)
+    monkeypatch.setattr("fusion_mlir.compiler.rerolling.partitioning._MIN_SEGMENT", 10)
 
     def function(x, indices):
         table = build.weight(np.arange(64, dtype=np.int32))
@@ -41,8 +41,8 @@ def test_pieces_pass_on_numbers_sizes_weights_and_index_errors(monkeypatch):
         return [y, y, x, same, early.reshape([1, *x.shape]), early]
 
     graph = graph_of(function, (("n",), "int32"), ((60,), "int32"))
-    pieces, _ = cut(graph)
-    assert len(pieces) > 20 and len({id(piece.graph) for piece in pieces}) <= 4
+    segments, _ = partition(graph)
+    assert len(segments) > 20 and len({id(segment.graph) for segment in segments}) <= 4
     run = bound(graph)
     scalars = {f"k{n}": n + 2 for n in range(7)}
     indices = np.arange(60, dtype=np.int32)[::-1]
@@ -64,7 +64,7 @@ def test_a_graph_that_does_not_repeat_stays_whole():
             x = record(str(name), x)
         return [x]
 
-    assert cut(graph_of(jumble, ((8,), "float32"))) is None
+    assert partition(graph_of(jumble, ((8,), "float32"))) is None
 
 
 def test_steps_that_differ_in_size_share_a_graph():
@@ -73,5 +73,5 @@ def test_steps_that_differ_in_size_share_a_graph():
             x = build.narrow(x, 0, 1, size) + build.narrow(x, 0, 0, size)
         return [x]
 
-    pieces, _ = cut(graph_of(shrinking, ((1001,), "float32")))
-    assert len({id(piece.graph) for piece in pieces}) <= 2
+    segments, _ = partition(graph_of(shrinking, ((1001,), "float32")))
+    assert len({id(segment.graph) for segment in segments}) <= 2

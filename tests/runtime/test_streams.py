@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.compiler.lifting import Site, lift
+from fusion_mlir.compiler.lifting import Immediate, lift
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor import stream
@@ -62,8 +62,8 @@ def test_many_constants_are_lifted_once_they_vary():
 
 
 def test_numbers_that_move_together_share_an_argument():
-    sites = [Site(n, dtypes.INT8 if n < 3 else None) for n in range(6)]
-    lifting = lift(sites, [[1, 1, 5, 0, 2, 9], [2, 2, 5, 10, 12, 9]], "a")
+    immediates = [Immediate(n, dtypes.INT8 if n < 3 else None) for n in range(6)]
+    lifting = lift(immediates, [[1, 1, 5, 0, 2, 9], [2, 2, 5, 10, 12, 9]], "a")
     assert lifting.arguments([7, 7, 5, 3, 5, 9]) == {"a.0": 7, "a.1": 3}
     for other in ([7, 8, 5, 3, 5, 9], [7, 7, 6, 3, 5, 9], [7, 7, 5, 3, 6, 9], [7, 7, 5, 3, 5, 8]):
         assert lifting.arguments(other) is None

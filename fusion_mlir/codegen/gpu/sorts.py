@@ -327,7 +327,7 @@ def _merge_launch(sort: _TiledSort, source: _Runs, runs: _Runs | None) -> Launch
             first, start = number * sort.tile, loops.named(number // (2 * tiles)) * 2 * run
             items = loops.named(sizes.minimum(length - first, sort.tile))
             middle, stop = (loops.named(sizes.minimum(length, start + n * run)) for n in (1, 2))
-            pair = _RunPair(emitter, sort, source.items, row * length, (start, middle, stop))
+            pair = _GlobalRunPair(emitter, sort, source.items, row * length, (start, middle, stop))
             left, left_end = pair.left_positions(
                 first, first + items, level + sort.tile.bit_length()
             )
@@ -365,7 +365,7 @@ def _merge_launch(sort: _TiledSort, source: _Runs, runs: _Runs | None) -> Launch
 
 
 @attrs.frozen
-class _RunPair:
+class _GlobalRunPair:
     """Two neighbouring runs in global memory, between `bounds` in the row at `offset`."""
 
     emitter: KernelEmitter

@@ -1,1 +1,1 @@
-"""Loop rerolling: cuts a long unrolled trace into pieces that share compiled programs."""
+"""Loop rerolling: partitions an unrolled trace into segments that share compiled programs."""

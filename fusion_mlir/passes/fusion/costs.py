@@ -1,4 +1,4 @@
-"""Whether a value is cheaper to compute wherever it is read, or to store once.
+"""The fusion cost model: whether to recompute a value in each consumer, or store it once.
 
 Costs count vector instructions per element, so that work, bytes moved and launches compare.
 """
@@ -24,11 +24,11 @@ _LAUNCH = 100_000
 # Code outside the innermost loop is not vectorised.
 _SCALAR_PENALTY = 8
 # The most code that copies of one expression may add, which keeps stencil chains from exploding.
-_MAX_COPIED = 64
+_MAX_DUPLICATED_COST = 64
 # A GPU computes this much for each element while it waits for memory.
 _HIDDEN_ON_GPUS = 8
 # A GPU's tiles are about square, so a matmul this large each way fills them either way round.
-_SQUARE = 64
+_MIN_SQUARE_EXTENT = 64
 
 
 class Costs:
@@ -39,11 +39,11 @@ class Costs:
             for op in graph.operations
             if op.name == "constant" and op.attributes["value"].bits == 0
         }
-        # The cost of computing an element from stored tensors, if nothing is shared.
-        self._cone = {t: _LOAD for _, t in (*graph.parameters, *graph.weights)}
-        # The reduce or matmul of which a tensor is a function, element by element.
+        # The cost of computing an element from stored values, with no common subexpressions.
+        self._recompute_cost = {v: _LOAD for _, v in (*graph.parameters, *graph.weights)}
+        # For each value in the element-wise epilogue of a reduce or matmul, that operation.
         self._epilogue_of: dict[Value, Operation] = {}
-        # The tensors behind which a load does not simply follow their own order.
+        # The values that depend on a load which is not contiguous in their own index.
         self._rearranged: set[Value] = set()
         for op in graph.operations:
             self._visit(op)
@@ -51,54 +51,52 @@ class Costs:
     def _visit(self, op: Operation) -> None:
         collective = op.name == CALL or PRIMITIVES[op.name].family is Family.COLLECTIVE
         own = 0 if op.name in VIEWS or not op.inputs else arithmetic_cost(op.name)
-        cone = _LOAD if collective else own + sum(self._cone[t] for t in set(op.inputs))
-        for tensor in op.outputs:
+        cost = _LOAD if collective else own + sum(self._recompute_cost[v] for v in set(op.inputs))
+        for value in op.outputs:
             # A single number is computed once, outside every loop.
-            self._cone[tensor] = min(cone, _LOAD if tensor.spec.size == 1 else _LAUNCH)
-        [tensor, *_] = op.outputs
-        if not collective and (_rearranges(op) or any(t in self._rearranged for t in op.inputs)):
-            self._rearranged.add(tensor)
+            self._recompute_cost[value] = min(cost, _LOAD if value.spec.size == 1 else _LAUNCH)
+        [value, *_] = op.outputs
+        if not collective and (_rearranges(op) or any(v in self._rearranged for v in op.inputs)):
+            self._rearranged.add(value)
         if op.name in ("reduce", "matmul"):
-            self._epilogue_of[tensor] = op
+            self._epilogue_of[value] = op
         elif not collective:
-            alike = [t for t in op.inputs if t.spec.size == tensor.spec.size]
-            if feeding := [
-                self._epilogue_of[value] for value in alike if value in self._epilogue_of
-            ]:
-                self._epilogue_of[tensor] = max(feeding, key=lambda each: each.serial)
+            same_size = [v for v in op.inputs if v.spec.size == value.spec.size]
+            if producers := [self._epilogue_of[v] for v in same_size if v in self._epilogue_of]:
+                self._epilogue_of[value] = max(producers, key=lambda each: each.serial)
 
-    def row_length(self, tensor: Value) -> Size | None:
-        """The length of the rows, if the tensor follows from a reduction of them."""
-        op = self._epilogue_of.get(tensor)
+    def row_length(self, value: Value) -> Size | None:
+        """The length of the rows, if the value is in the epilogue of a reduction over them."""
+        op = self._epilogue_of.get(value)
         return reduced_count(op) if op is not None and op.name == "reduce" else None
 
     def reason_to_store(self, op: Operation, reads: Sequence[Read]) -> str | None:
-        [tensor] = op.outputs
+        [value] = op.outputs
         kernels = {group for group, _ in reads}
-        if tensor in self._epilogue_of and len(kernels) > 1:
+        if value in self._epilogue_of and len(kernels) > 1:
             return f"{len(kernels)} kernels read its result"
-        if len(reads) == 1 and self._joins_rows(tensor, reads[0]):
+        if len(reads) == 1 and self._fuses_into_rows(value, reads[0]):
             return None
-        size, cone = estimate(tensor.spec.size), self._cone[tensor]
-        if len(reads) > 1 and len(reads) * max(cone, 1) > _MAX_COPIED:
+        size, cost = estimate(value.spec.size), self._recompute_cost[value]
+        if len(reads) > 1 and len(reads) * max(cost, 1) > _MAX_DUPLICATED_COST:
             return f"its result is read in {len(reads)} places, too many to compute it in each"
         if any(_feeds_matmul(read) for read in reads):
             if len(reads) == 1 and self._is_masked_copy(op):
                 return None
-            if len(reads) > 1 or _distinct_places(reads[0]) > size or tensor in self._epilogue_of:
+            if len(reads) > 1 or _distinct_indices(reads[0]) > size or value in self._epilogue_of:
                 return "a matmul reads each element of its result many times"
             return None
         evaluations = sum(map(_evaluations, reads))
-        storing = size * tensor.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
-        if (evaluations - size) * cone > storing and not self._is_hidden(tensor):
+        storing = size * value.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
+        if (evaluations - size) * cost > storing and not self._is_latency_hidden(value):
             return f"each element of its result is read about {round(evaluations / size)} times"
         return None
 
     def reason_to_reorder(self, view: Operation, reads: Sequence[Read]) -> str | None:
-        """Across a permute a matmul would pack every window, and a reduction gather each read."""
+        """Why to store a permute: fused, it makes a matmul or a reduction gather every load."""
         if view.name == "permute" and view.attributes["axes"][-1] != len(view.inputs[0].shape) - 1:
             size = estimate(view.outputs[0].spec.size)
-            if any(_feeds_matmul(read) and _distinct_places(read) > size for read in reads):
+            if any(_feeds_matmul(read) and _distinct_indices(read) > size for read in reads):
                 return "a matmul reads overlapping windows of it, so it is stored in that order"
             if any(_is_reread_in_order(read, size) for read in reads):
                 return "a reduction reads each element many times, so it is stored in that order"
@@ -107,17 +105,19 @@ class Costs:
     def may_transpose(self, op: Operation) -> bool:
         """Whether a matmul is as fast with its operands exchanged, which transposes its result.
 
-        One whose left operand follows from another may be the end of an attention, and stays.
+        Not if its left operand is an epilogue: it may be the second matmul of an attention.
         """
         if not self._has_gpu_schedules or op.name != "matmul":
             return False
-        is_square = min(map(estimate, op.outputs[0].shape[-2:])) >= _SQUARE
+        is_square = min(map(estimate, op.outputs[0].shape[-2:])) >= _MIN_SQUARE_EXTENT
         return is_square and op.inputs[0] not in self._epilogue_of
 
-    def _is_hidden(self, tensor: Value) -> bool:
+    def _is_latency_hidden(self, value: Value) -> bool:
         """Whether a GPU computes it as fast as it would load it, and so saves a launch."""
-        is_plain = tensor not in self._rearranged and tensor not in self._epilogue_of
-        return self._has_gpu_schedules and is_plain and self._cone[tensor] <= _HIDDEN_ON_GPUS
+        is_plain = value not in self._rearranged and value not in self._epilogue_of
+        return (
+            self._has_gpu_schedules and is_plain and self._recompute_cost[value] <= _HIDDEN_ON_GPUS
+        )
 
     def _is_masked_copy(self, op: Operation) -> bool:
         """A GPU pads with zeros as it copies a matmul's operand, but only by whole vectors."""
@@ -127,11 +127,11 @@ class Costs:
         is_whole = sizes.exact_quotient(length, gpu_choice.CHUNK) is not None
         return is_whole and op.outputs[0].shape[-1] == length
 
-    def _joins_rows(self, tensor: Value, read: Read) -> bool:
+    def _fuses_into_rows(self, value: Value, read: Read) -> bool:
         group, index = read
-        length, order = self.row_length(tensor), None
+        length, order = self.row_length(value), None
         if length is not None:
-            order = indices.layout(index, tensor.shape)
+            order = indices.layout(index, value.shape)
         return length is not None and order is not None and group.can_reduce(order, length)
 
 
@@ -144,7 +144,7 @@ def _variables(index: indices.Index) -> list[sizes.Symbol]:
     return [symbol for symbol in sizes.symbols_of(*index) if symbol.extent is not None]
 
 
-def _distinct_places(read: Read) -> int:
+def _distinct_indices(read: Read) -> int:
     return estimate(indices.count(_variables(read[1])))
 
 

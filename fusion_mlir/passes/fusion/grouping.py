@@ -1,7 +1,7 @@
 """Decides which operations share a kernel, in one sweep from the outputs back to the inputs.
 
-When an operation's turn comes its readers are placed, so it is known at which index of which
-kernel it is read. It then either joins those kernels, to be computed there, or is stored.
+An operation is visited after its consumers, so it is known which kernels read it, and at which
+indices. It is then either fused into those kernels, or stored.
 Kernels run in the order of their last operations, which rules out cycles.
 """
 
@@ -32,7 +32,7 @@ from fusion_mlir.targets import Options
 
 # The longest chain in one kernel. It bounds compile time, and cuts a loop into equal kernels.
 MAX_DEPTH = 96
-_ENDING_KERNELS = ("scan", "scatter", "sort", "store")
+_ROOT_ONLY = ("scan", "scatter", "sort", "store")
 
 
 def group_operations(graph: Graph, options: Options) -> list[FusionGroup]:
@@ -40,7 +40,7 @@ def group_operations(graph: Graph, options: Options) -> list[FusionGroup]:
 
     A call, and a reshape that only renames a buffer, is a group of its own with the anchor `CALL`.
     """
-    return _Sweep(graph, options).run()
+    return _Grouper(graph, options).run()
 
 
 def loop_nest_of(function: Graph) -> dict[str, Any]:
@@ -48,13 +48,13 @@ def loop_nest_of(function: Graph) -> dict[str, Any]:
     unlimited = attrs.evolve(targets.X86_64, max_bindings=1 << 30, max_constant_words=1 << 30)
     if any(value.defining_op is None for value in function.returned):
         raise FormatError("a kernel that returns its own argument needs a domain and a layout")
-    first, *others = _Sweep(function, Options(unlimited), ignore_costs=True).run()
+    first, *others = _Grouper(function, Options(unlimited), ignore_costs=True).run()
     if others:
         raise FormatError(f"these operations cannot be one kernel: {first.boundary}")
     return first.nest(function.returned)
 
 
-class _Sweep:
+class _Grouper:
     def __init__(self, graph: Graph, options: Options, *, ignore_costs: bool = False) -> None:
         self._order = InPlaceOrder(graph)
         self._graph = graph = attrs.evolve(graph, operations=self._order.operations)
@@ -63,36 +63,36 @@ class _Sweep:
         self._costs = Costs(graph, options)
         self._resources = Resources(graph, options)
         self._results = set(graph.returned)
-        self._passed: set[Value] = set()  # The operands of calls, which must be stored as they are.
+        self._call_operands: set[Value] = set()  # These must be stored.
         self._groups: dict[int, FusionGroup] = {}  # By position.
-        # For each tensor, where it is read, and how long a chain hangs on each of those reads.
+        # For each value, its reads, each with the depth of the chain of consumers in that kernel.
         self._reads: dict[Value, dict[Read, int]] = collections.defaultdict(dict)
 
     def run(self) -> list[FusionGroup]:
         for position, op in reversed(list(enumerate(self._graph.operations))):
             if op.name != "scalar":
                 self._place(position, op)
-        for _, tensor in (*self._graph.parameters, *self._graph.weights):
-            self._gather_readers(tensor)
+        for _, value in (*self._graph.parameters, *self._graph.weights):
+            self._merge_readers(value)
         groups = [group for group in self._groups.values() if group.merged_into is None]
         return sorted(groups, key=lambda group: group.position)
 
-    def _gather_readers(self, tensor: Value) -> dict[Read, int]:
-        """The reads of `tensor`, after merging siblings that pass over it in the same way."""
+    def _merge_readers(self, value: Value) -> dict[Read, int]:
+        """The reads of `value`, after merging the sibling kernels that read it at one index."""
         by_index = collections.defaultdict(list)
-        for group, index in self._current_reads(tensor):
+        for group, index in self._current_reads(value):
             by_index[index].append(group)
-        for groups in by_index.values() if self._fuse and tensor.spec.size != 1 else ():
+        for groups in by_index.values() if self._fuse and value.spec.size != 1 else ():
             later, *others = sorted(groups, key=lambda group: -group.position)
             for earlier in others:
                 earlier, later = earlier.find(), later.find()
                 if not (later.can_absorb(earlier) and self._resources.merge(later, earlier)):
                     later = earlier
-        return self._current_reads(tensor)
+        return self._current_reads(value)
 
-    def _current_reads(self, tensor: Value) -> dict[Read, int]:
+    def _current_reads(self, value: Value) -> dict[Read, int]:
         reads: dict[Read, int] = {}
-        for (group, index), depth in self._reads[tensor].items():
+        for (group, index), depth in self._reads[value].items():
             read = (group.find(), index)
             reads[read] = max(depth, reads.get(read, 0))
         return reads
@@ -101,20 +101,22 @@ class _Sweep:
         if op.name == CALL or self._is_renaming(op):
             group = self._groups[position] = FusionGroup(position, "", [], anchor=CALL)
             group.members[position] = op
-            self._passed.update(op.inputs)
+            self._call_operands.update(op.inputs)
             for operand in op.inputs:
                 self._reads[operand][group, ()] = 0
             return
         family = PRIMITIVES[op.name].family
-        if op.name in _ENDING_KERNELS:
-            self._start(position, op, f"a {op.name} ends its kernel")
+        if op.name in _ROOT_ONLY:
+            self._start_group(position, op, f"a {op.name} ends its kernel")
             return
         if self._updates_in_place and _is_small_update(op):
-            self._start(position, op, "a small part of a large tensor is updated", in_place=True)
+            self._start_group(
+                position, op, "a small part of a large tensor is updated", in_place=True
+            )
             return
-        [tensor] = op.outputs
+        [value] = op.outputs
         is_shared = family is not Family.SOURCE and op.name not in VIEWS
-        reads = self._gather_readers(tensor) if is_shared else self._current_reads(tensor)
+        reads = self._merge_readers(value) if is_shared else self._current_reads(value)
         deadline = self._order.deadline(position, op)
         reason = self._reason_to_store(op, reads)
         if reason is None and any(group.position > deadline for group, _ in reads):
@@ -122,25 +124,27 @@ class _Sweep:
         if reason is None:
             for read, depth in reads.items():
                 self._add(position, op, read, depth)
-        elif (host := self._host(op, reads)) is not None and host[0].position <= deadline:
-            group, index = host
-            self._add(position, op, host, reads[host])
-            self._store(group, tensor, indices.layout(index, tensor.shape) or ())
+        elif (consumer := self._storing_consumer(op, reads)) is not None and consumer[
+            0
+        ].position <= deadline:
+            group, index = consumer
+            self._add(position, op, consumer, reads[consumer])
+            self._store(group, value, indices.layout(index, value.shape) or ())
         else:
-            self._start(position, op, reason)
+            self._start_group(position, op, reason)
 
     def _is_renaming(self, op: Operation) -> bool:
         if op.name != "reshape" or defined_by(op.inputs[0], "scalar"):
             return False
-        return op.outputs[0] in self._passed or op in self._order.links
+        return op.outputs[0] in self._call_operands or op in self._order.in_place
 
     def _reason_to_store(self, op: Operation, reads: dict[Read, int]) -> str | None:
-        [tensor] = op.outputs
-        if tensor in self._results:
+        [value] = op.outputs
+        if value in self._results:
             return "its result is an output"
-        if tensor in self._passed:
+        if value in self._call_operands:
             return "its result is an operand of a kernel that was given"
-        if not op.inputs and (self._fuse or not tensor.shape):
+        if not op.inputs and (self._fuse or not value.shape):
             return None
         if not self._fuse:
             return "fusion is turned off"
@@ -163,7 +167,7 @@ class _Sweep:
         group, index = read
         return group.reason_to_refuse(op, index, may_transpose=self._costs.may_transpose(op))
 
-    def _host(self, op: Operation, reads: dict[Read, int]) -> Read | None:
+    def _storing_consumer(self, op: Operation, reads: dict[Read, int]) -> Read | None:
         """The first kernel that reads the result, if that can store it for the others."""
         if not reads or not self._fuse:
             return None
@@ -175,26 +179,26 @@ class _Sweep:
             return None
         if PRIMITIVES[op.name].family is Family.COLLECTIVE:
             return read if self._reason_to_refuse(op, read) is None else None
-        [tensor] = op.outputs
-        order = indices.layout(read[1], tensor.shape)
+        [value] = op.outputs
+        order = indices.layout(read[1], value.shape)
         if order is None:
             return None
-        if (row := self._costs.row_length(tensor)) is not None and first.can_reduce(order, row):
+        if (row := self._costs.row_length(value)) is not None and first.can_reduce(order, row):
             first.adopt_rows(order)
         return read if first.can_store(order) else None
 
-    def _store(self, group: FusionGroup, tensor: Value, order: Sequence[Symbol]) -> None:
-        group.stores[tensor] = tuple(order)
-        group.readers += [
-            reader for reader, _ in self._current_reads(tensor) if reader is not group
-        ]
+    def _store(self, group: FusionGroup, value: Value, order: Sequence[Symbol]) -> None:
+        group.stores[value] = tuple(order)
+        group.readers += [reader for reader, _ in self._current_reads(value) if reader is not group]
 
-    def _start(self, position: int, op: Operation, reason: str, in_place: bool = False) -> None:
+    def _start_group(
+        self, position: int, op: Operation, reason: str, in_place: bool = False
+    ) -> None:
         group, index = FusionGroup.around(position, op, reason, in_place)
         self._groups[position] = group
-        for tensor in op.outputs:
-            if self._reads[tensor] or tensor in self._results:
-                self._store(group, tensor, _used_by(index, group.variables))
+        for value in op.outputs:
+            if self._reads[value] or value in self._results:
+                self._store(group, value, _used_by(index, group.variables))
         self._add(position, op, (group, index), 0)
 
     def _add(self, position: int, op: Operation, read: Read, depth: int) -> None:
@@ -202,19 +206,19 @@ class _Sweep:
         group.members[position] = op
         self._resources.add(group, op)
         # Merging must not delay the group until after what it reads has been overwritten.
-        if (overwriter := self._groups.get(self._order.deadline(position, op))) not in (
+        if (next_write := self._groups.get(self._order.deadline(position, op))) not in (
             None,
             group,
         ):
-            assert overwriter is not None
-            group.readers.append(overwriter)
+            assert next_write is not None
+            group.readers.append(next_write)
         for operand, at in _operand_reads(position, op, group, index):
             reads = self._reads[operand]
             reads[group, at] = max(depth + 1, reads.get((group, at), 0))
 
 
 def _is_small_update(op: Operation) -> bool:
-    """Whether writing just the update beats choosing between it and the base everywhere."""
+    """Whether writing the update in place beats a select over all of the base."""
     return op.name == "update_slice" and is_small_part(op.inputs[1].size, op.inputs[0].size)
 
 
@@ -228,11 +232,11 @@ def _operand_reads(
 ) -> Iterable[tuple[Value, Index]]:
     match op.name, PRIMITIVES[op.name].family:
         case "reduce", _:
-            along = group.take_reduction(op, index)
+            along = group.add_reduction(op, index)
             [x] = op.inputs
             return [(x, indices.spread(index, x.shape, op.attributes["axes"], along))]
         case "matmul", _:
-            depth = indices.position(group.take_reduction(op, index))
+            depth = indices.position(group.add_reduction(op, index))
             return zip(op.inputs, indices.factor_indices(index, depth), strict=True)
         case ("scatter" | "store" | "update_slice", _) if (
             group.anchor == op.name and group.position == position

@@ -1,4 +1,4 @@
-"""A kernel while fusion builds it, and the target's limits on it."""
+"""Fusion groups, each of which becomes a kernel, and the target's limits on them."""
 
 from __future__ import annotations
 
@@ -33,26 +33,26 @@ def reduced_count(op: Operation) -> Size:
 
 
 def _is_by_columns(reduce: Operation) -> bool:
-    """Whether the last axis is kept, so that vectors do best to run along it."""
+    """Whether the innermost axis is parallel, and so is the best one to vectorise."""
     shape = reduce.inputs[0].shape
     return shape[-1] != 1 and len(shape) - 1 not in reduce.attributes["axes"]
 
 
 @attrs.define(eq=False)
 class FusionGroup:
-    """A loop nest over `variables`. `anchor` names the collective that it is built around."""
+    """A loop nest over `variables`. `anchor` names the collective that sets its schedule."""
 
-    position: int
-    boundary: str
+    position: int  # Of its root, the last operation, in the graph.
+    boundary: str  # Why the root was not fused into its consumers.
     variables: list[Symbol]
     reduction_axes: list[Symbol] = attrs.Factory(list)
     anchor: str | None = None
     members: dict[int, Operation] = attrs.Factory(dict)
-    # Each stored tensor, and the variables along which it is laid out.
+    # Each stored value, and the variables along which it is laid out.
     stores: dict[Value, tuple[Symbol, ...]] = attrs.Factory(dict)
     readers: list[FusionGroup] = attrs.Factory(list)
-    # The tensors that it must be given, and the symbolic sizes that it uses.
-    needs: set[Value] = attrs.Factory(set)
+    # The values that it reads from outside, and the symbolic sizes that it uses.
+    operands: set[Value] = attrs.Factory(set)
     symbols: set[Symbol] = attrs.Factory(set)
     collectives: int = 0
     merged_into: FusionGroup | None = None
@@ -93,6 +93,7 @@ class FusionGroup:
         return nest
 
     def find(self) -> FusionGroup:
+        """The group that this one has been merged into, as in union-find."""
         group = self
         while group.merged_into is not None:
             group = group.merged_into
@@ -102,7 +103,7 @@ class FusionGroup:
     def parallel_axes(self) -> list[Symbol]:
         return [v for v in self.variables if v not in self.reduction_axes and v.extent != 1]
 
-    def _rest(self, order: Sequence[Symbol]) -> list[Symbol] | None:
+    def _other_parallel_axes(self, order: Sequence[Symbol]) -> list[Symbol] | None:
         parallel_axes = self.parallel_axes
         return (
             [v for v in parallel_axes if v not in order]
@@ -111,8 +112,8 @@ class FusionGroup:
         )
 
     def can_reduce(self, order: Sequence[Symbol], length: Size) -> bool:
-        """Whether its rows are, or can become, the points of `order`, each of this length."""
-        rest = self._rest(order)
+        """Whether it can reduce `length` elements with `order` as its only parallel axes."""
+        rest = self._other_parallel_axes(order)
         if self.anchor == "reduce":
             return rest == [] and indices.count(self.reduction_axes) == length
         return (
@@ -120,7 +121,7 @@ class FusionGroup:
         )
 
     def adopt_rows(self, order: Sequence[Symbol]) -> None:
-        if self.anchor is None and (rest := self._rest(order)):
+        if self.anchor is None and (rest := self._other_parallel_axes(order)):
             self.anchor, self.reduction_axes = "reduce", rest
 
     def reason_to_refuse(self, op: Operation, index: Index, *, may_transpose: bool) -> str | None:
@@ -131,7 +132,7 @@ class FusionGroup:
         if op.name == "reduce":
             if (
                 order
-                and self._rest(order) == []
+                and self._other_parallel_axes(order) == []
                 and order[-1] != self.parallel_axes[-1]
                 and _is_by_columns(op)
             ):
@@ -141,7 +142,7 @@ class FusionGroup:
         is_by_rows = may_transpose and not sizes.symbols_of(index[-2]).isdisjoint(
             self.parallel_axes[-1:]
         )
-        if order is None or self._rest(order) != []:
+        if order is None or self._other_parallel_axes(order) != []:
             return "the matmul's result is read repeatedly or in part"
         if list(order[-1:]) != self.parallel_axes[-1:] and not is_by_rows:
             return "the matmul's result is read transposed"
@@ -150,8 +151,8 @@ class FusionGroup:
             return "a reshape cuts across the matmul's rows"
         return None
 
-    def take_reduction(self, op: Operation, index: Index) -> list[Symbol]:
-        """Makes room for a reduce or matmul, and gives the reduced variables."""
+    def add_reduction(self, op: Operation, index: Index) -> list[Symbol]:
+        """Adds the loops that a reduce or matmul needs, and returns the reduction axes."""
         self.collectives += 1
         if self.anchor is None and op.name == "reduce":
             self.adopt_rows(indices.layout(index, op.outputs[0].shape) or ())
@@ -173,7 +174,7 @@ class FusionGroup:
         return list(order) == self.parallel_axes
 
     def can_absorb(self, earlier: FusionGroup) -> bool:
-        """Whether `earlier` can wait, and share this kernel's pass over the data."""
+        """Whether `earlier` can be delayed, and merged into this kernel's loop nest."""
         anchors = {self.anchor, earlier.anchor}
         if (
             earlier is self
@@ -194,35 +195,37 @@ class Resources:
         self._may_be_portable = options.portable or options.target.kind != "cpu"
         self._lengths: dict[Value, Size] = {}
         self._scalars = {op.outputs[0] for op in graph.operations if op.name == "scalar"}
-        # What a kernel that reads a tensor needs for it, given that views always fold in.
-        self._needs: dict[Value, frozenset[Value]] = {}
+        # The stored values behind each value, given that views are always fused.
+        self._buffers_of: dict[Value, frozenset[Value]] = {}
         self._symbols: dict[Value, frozenset[Symbol]] = {}
-        for _, tensor in (*graph.parameters, *graph.weights):
-            self._define(tensor)
+        for _, value in (*graph.parameters, *graph.weights):
+            self._define(value)
         for op in graph.operations:
-            for tensor in op.outputs:
-                self._define(tensor)
+            for value in op.outputs:
+                self._define(value)
             if op.name in VIEWS or (not op.inputs and op.name not in ("scalar", CALL)):
-                needs, symbols = self._operands(op)
-                self._needs[op.outputs[0]], self._symbols[op.outputs[0]] = needs, symbols
+                operands, symbols = self._requirements(op)
+                self._buffers_of[op.outputs[0]], self._symbols[op.outputs[0]] = operands, symbols
 
-    def _define(self, tensor: Value) -> None:
-        self._needs[tensor] = frozenset([tensor])
-        self._lengths[tensor] = tensor.spec.size
-        self._symbols[tensor] = sizes.symbols_of(*tensor.shape)
+    def _define(self, value: Value) -> None:
+        self._buffers_of[value] = frozenset([value])
+        self._lengths[value] = value.spec.size
+        self._symbols[value] = sizes.symbols_of(*value.shape)
 
-    def _operands(self, op: Operation) -> tuple[frozenset[Value], frozenset[Symbol]]:
-        needs = frozenset[Value]().union(*(self._needs[tensor] for tensor in op.inputs))
-        return needs, op.attributes.symbols.union(*(self._symbols[t] for t in op.inputs))
+    def _requirements(self, op: Operation) -> tuple[frozenset[Value], frozenset[Symbol]]:
+        operands = frozenset[Value]().union(*(self._buffers_of[value] for value in op.inputs))
+        return operands, op.attributes.symbols.union(*(self._symbols[v] for v in op.inputs))
 
-    def _fit(self, needs: set[Value], symbols: set[Symbol], written: int, operations: int) -> bool:
-        scalars = len(needs & self._scalars)
-        buffers = len(needs) - scalars
+    def _fit(
+        self, operands: set[Value], symbols: set[Symbol], written: int, operations: int
+    ) -> bool:
+        scalars = len(operands & self._scalars)
+        buffers = len(operands) - scalars
         # Each buffer may come with an offset; a scalar or a size takes up to two words.
         words = buffers + 2 * (scalars + len(symbols))
         if self._may_be_portable and symbols:
             # IREE's own kernels are also given each buffer's symbolic length.
-            lengths = {self._lengths[value] for value in needs}
+            lengths = {self._lengths[value] for value in operands}
             dynamic = sum(not isinstance(length, int) for length in lengths)
             words = max(words, 2 * (scalars + len(symbols) + dynamic) + _PORTABLE_WORDS)
         return (
@@ -236,26 +239,26 @@ class Resources:
         return len(group.stores) + _SCRATCH_PER_COLLECTIVE * (group.collectives + 1)
 
     def admits(self, group: FusionGroup, op: Operation, *, stored: bool = False) -> bool:
-        needs, symbols = self._operands(op)
-        after = (group.needs - {op.outputs[0]}) | needs
+        operands, symbols = self._requirements(op)
+        after = (group.operands - {op.outputs[0]}) | operands
         written = self._written(group) + stored
         return self._fit(after, group.symbols | symbols, written, len(group.members))
 
     def add(self, group: FusionGroup, op: Operation) -> None:
-        needs, symbols = self._operands(op)
-        group.needs.discard(op.outputs[0])
-        group.needs |= needs
+        operands, symbols = self._requirements(op)
+        group.operands.discard(op.outputs[0])
+        group.operands |= operands
         group.symbols |= symbols
 
     def merge(self, later: FusionGroup, earlier: FusionGroup) -> bool:
-        """Moves `earlier` into `later`, unless that would pass a limit."""
-        needs, symbols = later.needs | earlier.needs, later.symbols | earlier.symbols
+        """Moves `earlier` into `later`, unless that would exceed a limit."""
+        operands, symbols = later.operands | earlier.operands, later.symbols | earlier.symbols
         members = earlier.members | later.members
         if not self._fit(
-            needs, symbols, self._written(later) + self._written(earlier), len(members)
+            operands, symbols, self._written(later) + self._written(earlier), len(members)
         ):
             return False
-        later.needs, later.symbols, later.members = needs, symbols, members
+        later.operands, later.symbols, later.members = operands, symbols, members
         later.stores |= earlier.stores
         later.readers += earlier.readers
         later.collectives += earlier.collectives

@@ -1,4 +1,4 @@
-"""The order that updates in place impose: a version is read before the next one overwrites it."""
+"""Anti-dependences of updates in place: a value is read before its buffer is overwritten."""
 
 from __future__ import annotations
 
@@ -11,32 +11,32 @@ from fusion_mlir.ir.values import Operation, Value
 _NEVER = sys.maxsize
 
 
-def in_place_links(graph: Graph) -> set[Operation]:
+def in_place_operations(graph: Graph) -> set[Operation]:
     """The stores, scatters and reshapes that lead from each written input to its final value."""
-    inputs, links = dict(graph.parameters), set[Operation]()
+    inputs, in_place = dict(graph.parameters), set[Operation]()
     for name, value in graph.writes:
         chain = []
         while (op := value.defining_op) and op.name in ("store", "scatter", "reshape"):
             chain.append(op)
             value = op.inputs[0]
-        links.update(chain if value is inputs[name] else ())
-    return links
+        in_place.update(chain if value is inputs[name] else ())
+    return in_place
 
 
 class InPlaceOrder:
     """`operations` are the graph's, with each view ahead of the update that overwrites it."""
 
     def __init__(self, graph: Graph) -> None:
-        self.links = in_place_links(graph)
+        self.in_place = in_place_operations(graph)
         self.operations = graph.operations
-        self._overwriters: dict[Value, Operation] = {}  # Of each version, and of each view of one.
+        self._overwriters: dict[Value, Operation] = {}  # Also of the views of a value.
         self._positions: dict[Operation, int] = {}
-        if not self.links:
+        if not self.in_place:
             return
         for op in reversed(graph.operations):
-            if op in self.links and op.name != "reshape":
+            if op in self.in_place and op.name != "reshape":
                 self._overwriters[op.inputs[0]] = op
-            elif op in self.links and op.outputs[0] in self._overwriters:
+            elif op in self.in_place and op.outputs[0] in self._overwriters:
                 self._overwriters[op.inputs[0]] = self._overwriters[op.outputs[0]]
         ranks = {op: 2 * position for position, op in enumerate(graph.operations)}
         for op in graph.operations:
@@ -49,7 +49,7 @@ class InPlaceOrder:
     def deadline(self, position: int, op: Operation) -> int:
         """The position of the next update that overwrites an operand, by when `op` must have run.
 
-        A view that shows no less than its operand has none: storing it would save no copy.
+        A view other than a slice has no deadline: storing it would save no copy.
         """
         if not self._overwriters or (op.name in VIEWS and op.name != "slice"):
             return _NEVER

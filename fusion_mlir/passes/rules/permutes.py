@@ -1,4 +1,4 @@
-"""Rules that move a permute after the operation that reads it, so that a layout carries on."""
+"""Layout propagation: rules that sink a permute below the operations that read it."""
 
 from __future__ import annotations
 
@@ -27,22 +27,22 @@ def _inverse(axes: Sequence[int]) -> list[int]:
     return sorted(range(len(axes)), key=axes.__getitem__)
 
 
-def _is_repeated(x: Value) -> bool:
-    """Whether `x` is a number or a broadcast, which reads as well in any order."""
+def _is_scalar_or_broadcast(x: Value) -> bool:
+    """Whether `x` is a number or a broadcast, whose layout does not matter."""
     return not x.shape or defined_by(x, "broadcast") is not None
 
 
-class Layouts:
-    """Follows the permutes that stand for a chosen layout. Any other stays where it is."""
+class LayoutPropagation:
+    """Sinks the permutes that a layout choice introduced. The user's own stay where they are."""
 
     def __init__(self) -> None:
-        self._carried: dict[Value, tuple[int, ...]] = {}
+        self._sinking: dict[Value, tuple[int, ...]] = {}
 
-    def carried(self, rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
-        """`x` permuted, such that what reads the result works on `x` itself."""
+    def sinking_permute(self, rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
+        """`x` permuted, and marked so that the permute sinks below its consumers."""
         result = permuted(rewriter, x, axes)
         if op := defined_by(result, "permute"):
-            self._carried[result] = op.attributes["axes"]
+            self._sinking[result] = op.attributes["axes"]
         return result
 
     def rules_for(self, op: Operation) -> Sequence[Rule]:
@@ -54,31 +54,31 @@ class Layouts:
         return (self._sink,) if op.name in _ALONG_AXES or family is Family.ELEMENTWISE else ()
 
     def _sink(self, rewriter: Rewriter, op: Operation) -> Value | None:
-        orders = {self._carried.get(x) for x in op.inputs if not _is_repeated(x)}
+        orders = {self._sinking.get(x) for x in op.inputs if not _is_scalar_or_broadcast(x)}
         if len(orders) != 1 or (axes := orders.pop()) is None:
             return None
-        back, given = _inverse(axes), dict(op.attributes)
+        inverse, attributes = _inverse(axes), dict(op.attributes)
         for name, kind in PRIMITIVES[op.name].attributes.items():
             if name == "axis":
-                given[name] = axes[given[name]]
+                attributes[name] = axes[attributes[name]]
             elif name == "axes":
-                moved = [axes[axis] for axis in given[name]]
-                if given["kind"].startswith("arg") and moved != sorted(moved):
+                moved = [axes[axis] for axis in attributes[name]]
+                if attributes["kind"].startswith("arg") and moved != sorted(moved):
                     return None
-                given[name] = tuple(sorted(moved))
+                attributes[name] = tuple(sorted(moved))
             elif kind in (Kind.INTS, Kind.SIZES):
-                given[name] = tuple(given[name][axis] for axis in back)
-        inputs = [permuted(rewriter, x, back) if x.shape else x for x in op.inputs]
-        result = rewriter.make(op.name, *inputs, **given)
-        return self.carried(rewriter, result, (*axes, *range(len(axes), result.ndim)))
+                attributes[name] = tuple(attributes[name][axis] for axis in inverse)
+        inputs = [permuted(rewriter, x, inverse) if x.shape else x for x in op.inputs]
+        result = rewriter.make(op.name, *inputs, **attributes)
+        return self.sinking_permute(rewriter, result, (*axes, *range(len(axes), result.ndim)))
 
     def _sink_through_squeeze(self, rewriter: Rewriter, op: Operation) -> Value | None:
         """For a reshape that only drops trailing axes of size 1, as after pooling."""
         [x], shape = op.inputs, op.attributes["shape"]
-        axes, rank = self._carried.get(x), len(shape)
+        axes, rank = self._sinking.get(x), len(shape)
         if axes is None or x.shape[:rank] != shape or sizes.product(x.shape[rank:]) != 1:
             return None
         order = [sorted(axes[:rank]).index(axis) for axis in axes[:rank]]
         source = permuted(rewriter, x, _inverse(axes))
         squeezed = rewriter.reshape(source, tuple(shape[axis] for axis in _inverse(order)))
-        return self.carried(rewriter, squeezed, order)
+        return self.sinking_permute(rewriter, squeezed, order)

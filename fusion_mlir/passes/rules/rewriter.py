@@ -19,12 +19,12 @@ from fusion_mlir.ir.values import Operation, Value
 # Given an operation, a rule returns what replaces its results, or None where it does not apply.
 Rule: TypeAlias = Callable[["Rewriter", Operation], Value | Sequence[Value] | None]
 
-# Rules that lead to rules stop at this depth, which bounds the work per operation and the stack.
-_DEEPEST = 32
+# The limit on nested rewrites, which bounds the work per operation and the stack.
+_MAX_DEPTH = 32
 
 
 class Rewriter:
-    """Makes new operations for rules. The rules apply to those in turn, so one sweep is enough."""
+    """Builds operations for rules, and rewrites those in turn, so that one sweep is enough."""
 
     def __init__(self, rules_for: Callable[[Operation], Sequence[Rule]]) -> None:
         self._rules_for = rules_for
@@ -34,7 +34,7 @@ class Rewriter:
 
     def visit(self, op: Operation) -> Sequence[Value]:
         self._location = op.location
-        for rule in self._rules_for(op) if self._depth < _DEEPEST else ():
+        for rule in self._rules_for(op) if self._depth < _MAX_DEPTH else ():
             self._depth += 1
             replacement = rule(self, op)
             self._depth -= 1
@@ -73,7 +73,7 @@ def defined_by(value: Value, name: str) -> Operation | None:
 
 
 def splatted(value: Value) -> Value | None:
-    """The value of rank 0 that `value` repeats, if it is one that `Rewriter.splat` could make."""
+    """The operand of rank 0, if `value` is a splat as `Rewriter.splat` builds it."""
     for name in ("broadcast", "reshape"):
         if op := defined_by(value, name):
             [value] = op.inputs
@@ -81,7 +81,7 @@ def splatted(value: Value) -> Value | None:
 
 
 def literal_of(value: Value) -> Literal | None:
-    """The constant that every element of `value` is."""
+    """The literal, if `value` is a constant splat."""
     if (scalar := splatted(value)) is not None and (op := defined_by(scalar, "constant")):
         literal: Literal = op.attributes["value"]
         return literal
@@ -99,7 +99,7 @@ def apply_rules(graph: Graph, rules_for: Callable[[Operation], Sequence[Rule]]) 
         assert tuple([v.spec for v in results]) == op.result_types, f"a rule made {results} of {op}"
         return results
 
-    with guards.assuming():  # Shuts out a trace that may be going on around this compile.
+    with guards.assuming():  # Keeps guards out of a trace that encloses this compile.
         new = graph.clone(rewritten, prune=True)
     return keeping_guards(graph, new) if rewriter.changed else graph
 

@@ -15,8 +15,8 @@ from fusion_mlir.passes.rules.rewriter import Rewriter, defined_by, splatted
 _LOOK_BACK = 32
 
 
-def _repeated(value: Value) -> Value | None:
-    """What `value` is a broadcast of. One that also respells a symbolic size does not count."""
+def _broadcast_source(value: Value) -> Value | None:
+    """The operand, if `value` is a broadcast that does not also retype a symbolic size."""
     if (op := defined_by(value, "broadcast")) is None:
         return None
     [x] = op.inputs
@@ -31,7 +31,7 @@ def compute_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     scalars = [scalar for x in op.inputs if (scalar := splatted(x)) is not None]
     if shape and len(scalars) == len(op.inputs):
         return rewriter.splat(rewriter.make(op.name, *scalars, **op.attributes), shape)
-    sources = [source for x in op.inputs if (source := _repeated(x)) is not None]
+    sources = [source for x in op.inputs if (source := _broadcast_source(x)) is not None]
     if len(sources) < len(op.inputs):
         return None
     small = tuple(1 if all(x.shape[n] == 1 for x in sources) else s for n, s in enumerate(shape))
@@ -42,7 +42,7 @@ def compute_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
 
 
 def drop_identity_view(_: Rewriter, op: Operation) -> Value | None:
-    """A view that leaves every element in its place goes."""
+    """A view that leaves every element in its place is removed."""
     x = op.inputs[0]
     if x.shape != op.result_types[0].shape:
         return None
@@ -82,7 +82,7 @@ def merge_permutes(rewriter: Rewriter, op: Operation) -> Value | None:
 
 def merge_broadcasts(rewriter: Rewriter, op: Operation) -> Value | None:
     """Only the last of several broadcasts counts."""
-    source = _repeated(op.inputs[0])
+    source = _broadcast_source(op.inputs[0])
     return None if source is None else rewriter.broadcast(source, op.result_types[0].shape)
 
 
@@ -96,7 +96,7 @@ def permute_to_reshape(rewriter: Rewriter, op: Operation) -> Value | None:
 def reshape_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """A reshape that only adds or drops axes of size 1 moves before a broadcast."""
     [x], shape = op.inputs, op.result_types[0].shape
-    if (source := _repeated(x)) is None:
+    if (source := _broadcast_source(x)) is None:
         return None
     if [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
         return None
@@ -107,7 +107,7 @@ def reshape_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
 
 def permute_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """A permutation moves before a broadcast."""
-    if (source := _repeated(op.inputs[0])) is None:
+    if (source := _broadcast_source(op.inputs[0])) is None:
         return None
     permuted = rewriter.make("permute", source, **op.attributes)
     return rewriter.broadcast(permuted, op.result_types[0].shape)
@@ -127,11 +127,11 @@ class _Range:
         last = self.start + (self.count - 1) * self.step
         return (self.start, last) if self.step > 0 else (last, self.start)
 
-    def misses(self, other: _Range) -> bool:
+    def is_disjoint_from(self, other: _Range) -> bool:
         return is_less(self.ends[1], other.ends[0]) or is_less(other.ends[1], self.ends[0])
 
     def within(self, other: _Range) -> _Range | None:
-        """The same positions counted along `other`, if all are provably among its."""
+        """This range relative to `other`, if it is provably a subset of that."""
         if self == other:
             return _Range(0, self.count, 1)
         margins = self.ends[0] - other.ends[0], other.ends[1] - self.ends[1]
@@ -156,15 +156,15 @@ def _slice(rewriter: Rewriter, x: Value, ranges: Sequence[_Range]) -> Value:
 
 
 def _slice_part(
-    rewriter: Rewriter, read: Sequence[_Range], part: Value, place: Sequence[_Range]
+    rewriter: Rewriter, read: Sequence[_Range], part: Value, region: Sequence[_Range]
 ) -> Value | None:
-    """The slice of `part`, which lies at `place`, if that is all that is read."""
-    inside = [r for a, b in zip(read, place, strict=True) if (r := a.within(b)) is not None]
+    """The slice of `part`, which occupies `region`, if `read` lies within that."""
+    inside = [r for a, b in zip(read, region, strict=True) if (r := a.within(b)) is not None]
     return _slice(rewriter, part, inside) if len(inside) == len(read) else None
 
 
-def _disjoint(read: Sequence[_Range], place: Sequence[_Range]) -> bool:
-    return any(a.misses(b) for a, b in zip(read, place, strict=True))
+def _disjoint(read: Sequence[_Range], region: Sequence[_Range]) -> bool:
+    return any(a.is_disjoint_from(b) for a, b in zip(read, region, strict=True))
 
 
 def merge_slices(rewriter: Rewriter, op: Operation) -> Value | None:
@@ -179,7 +179,7 @@ def merge_slices(rewriter: Rewriter, op: Operation) -> Value | None:
 
 def slice_before_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """A slice moves before a broadcast, where it leaves the repeated axes alone."""
-    if (source := _repeated(op.inputs[0])) is None:
+    if (source := _broadcast_source(op.inputs[0])) is None:
         return None
     shape = op.result_types[0].shape
     pairs = zip(source.shape, _ranges(op, shape), strict=True)
@@ -194,9 +194,9 @@ def slice_of_update(rewriter: Rewriter, op: Operation) -> Value | None:
         if (write := defined_by(x, "update_slice")) is None:
             break
         original, update = write.inputs
-        place = _ranges(write, update.shape)
-        if not _disjoint(read, place):
-            if (inside := _slice_part(rewriter, read, update, place)) is not None:
+        region = _ranges(write, update.shape)
+        if not _disjoint(read, region):
+            if (inside := _slice_part(rewriter, read, update, region)) is not None:
                 return inside
             break
         x = original
@@ -223,10 +223,10 @@ def slice_of_pad(rewriter: Rewriter, op: Operation) -> Value | None:
         return None
     (x, fill), shape = padded.inputs, op.result_types[0].shape
     axes = zip(padded.attributes["low"], x.shape, padded.attributes["interior"], strict=True)
-    place = [_Range(low, size, gap + 1) for low, size, gap in axes]
-    if _disjoint(read := _ranges(op, shape), place):
+    region = [_Range(low, size, gap + 1) for low, size, gap in axes]
+    if _disjoint(read := _ranges(op, shape), region):
         return rewriter.splat(fill, shape)
-    return _slice_part(rewriter, read, x, place)
+    return _slice_part(rewriter, read, x, region)
 
 
 def drop_overwritten(_: Rewriter, op: Operation) -> Value | None:
@@ -249,7 +249,7 @@ def reduce_one_element(rewriter: Rewriter, op: Operation) -> Value | None:
 
 def extremum_of_broadcast(rewriter: Rewriter, op: Operation) -> Value | None:
     """The largest or smallest element of a broadcast is that of what it repeats."""
-    source = _repeated(op.inputs[0])
+    source = _broadcast_source(op.inputs[0])
     if source is None or op.attributes["kind"] not in ("max", "min"):
         return None
     reduced = rewriter.make("reduce", source, **op.attributes)

@@ -1,4 +1,4 @@
-"""What `dump` and `explain` are asked about: a graph or a function, and a target."""
+"""Resolves the arguments of `dump` and `explain`: a graph or a function, and a target."""
 
 from __future__ import annotations
 
