@@ -68,14 +68,14 @@ def test_a_graph(program):
     check(program, "static")
 
 
-@pytest.mark.parametrize("sizes", tiered(thorough=["examples"], exhaustive=["static"]))
+@pytest.mark.parametrize("sizes", tiered(thorough=["static"], exhaustive=["examples"]))
 @examples(2)
 @hypothesis.given(program=programs(14))
 def test_more_graphs(program, sizes):
     check(program, sizes)
 
 
-@pytest.mark.parametrize("sizes", tiered(thorough=["static"], exhaustive=["examples"]))
+@pytest.mark.parametrize("sizes", tiered(thorough=["examples"], exhaustive=["static"]))
 @examples(1)
 @hypothesis.given(program=programs(8, large=True))
 def test_a_million_elements(program, sizes):
