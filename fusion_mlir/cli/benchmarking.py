@@ -5,23 +5,22 @@ from __future__ import annotations
 import argparse
 import json
 import statistics
-import textwrap
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import attrs
 import numpy as np
 
 import fusion_mlir as fm
 from fusion_mlir.artifacts import Artifact
 from fusion_mlir.cli import inputs, terminal
 from fusion_mlir.cli.running import inputs_for, model_of
-from fusion_mlir.inspection.report import KernelReport, counted
-from fusion_mlir.ir import sizes
-from fusion_mlir.ir.attributes import NO_ATTRIBUTES, Attributes
-from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.inspection.formatting import counted
+from fusion_mlir.inspection.isolation import isolated, values_at_zero
+from fusion_mlir.inspection.kernel_reports import KernelReport
+from fusion_mlir.inspection.ranking import KernelGroup, group_equal, rank
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.container import is_artifact, read_manifest
 from fusion_mlir.runtime.devices import Device, get_device
@@ -29,10 +28,11 @@ from fusion_mlir.runtime.devices import Device, get_device
 _CALL_SECONDS = 0.5
 _KERNEL_SECONDS = 0.1
 _MIN_CALLS = 3
+_COLUMNS = ("share", "calls", "time each", "GB/s", "GFLOP/s", "workgroups", "kernel")
 
 
 def bench(arguments: argparse.Namespace) -> None:
-    """Time a call, and each kernel.
+    """Time a call, and rank its kernels by their share of the time.
 
     Times are medians. A call includes its copies to and from the device. Each kernel is compiled
     and called by itself on random data, so its time includes the cost of one call.
@@ -42,20 +42,45 @@ def bench(arguments: argparse.Namespace) -> None:
     given |= {name: np.array(given[name]) for name in model.writes}
     seconds = median_seconds(lambda: model.run(given), _CALL_SECONDS)
     symbols = inputs.symbol_values(arguments, model.inputs, given)
-    kernels = [] if arguments.no_kernels else _time_kernels(model, symbols, arguments)
+    groups = [] if arguments.no_kernels else _time_kernels(model, symbols, arguments)
     if arguments.json:
+        kernels = [_as_json(group, symbols) for group in groups]
         report = {"device": model.device, "seconds": seconds, "kernels": kernels}
         terminal.show(json.dumps(report, indent=2))
         return
     terminal.show(f"{_duration(seconds)} per call on {model.device}")
-    rows = [["kernel", "schedule", "calls", "time each", "GB/s", "GFLOP/s", "computes"]]
-    for kernel in kernels:
-        rates = (f"{kernel[count] / kernel['seconds'] / 1e9:.1f}" for count in ("bytes", "flops"))
-        name, schedule, calls = f"@{kernel['name']}", kernel["schedule"], str(kernel["calls"])
-        computes = textwrap.shorten(kernel["computes"], 44, placeholder=" ...")
-        rows.append([name, schedule, calls, _duration(kernel["seconds"]), *rates, computes])
-    if kernels:
-        terminal.show("\n" + terminal.table(rows, right=range(2, 6)))
+    if groups:
+        rows = [_COLUMNS, *(_row(group, symbols) for group in groups)]
+        terminal.show("\n" + terminal.table(rows, right=range(len(_COLUMNS) - 1)))
+
+
+def _as_json(group: KernelGroup, symbols: Mapping[str, int]) -> dict[str, Any]:
+    kernel = group.kernel
+    static = kernel.as_json()
+    return {
+        **{key: static[key] for key in ("name", "schedule", "inputs", "outputs", "in_place")},
+        "computes": kernel.summary,
+        "source_lines": group.source_lines,
+        "calls": len(group.calls),
+        "seconds": group.seconds,
+        "share": group.share,
+        "bytes": sizes.evaluate(kernel.bytes_moved, symbols),
+        "flops": sizes.evaluate(kernel.flops, symbols),
+        "launches": kernel.launches,
+        "workgroups": kernel.workgroups_at(symbols),
+    }
+
+
+def _row(group: KernelGroup, symbols: Mapping[str, int]) -> list[str]:
+    kernel = _as_json(group, symbols)
+    return [
+        f"{group.share:.1%}",
+        str(len(group.calls)),
+        _duration(group.seconds),
+        *(f"{kernel[count] / group.seconds / 1e9:.1f}" for count in ("bytes", "flops")),
+        "-" if kernel["workgroups"] is None else str(kernel["workgroups"]),
+        "\n".join(group.description()),
+    ]
 
 
 def median_seconds(call: Callable[[], object], budget: float) -> float:
@@ -70,46 +95,36 @@ def median_seconds(call: Callable[[], object], budget: float) -> float:
 
 def _time_kernels(
     model: Artifact, symbols: Mapping[str, int], arguments: argparse.Namespace
-) -> list[dict[str, Any]]:
+) -> list[KernelGroup]:
     built = read_manifest(arguments.graph) if is_artifact(arguments.graph) else vars(arguments)
     device, options = get_device(model.device), {name: built[name] for name in ("fuse", "portable")}
-    calls: dict[str, list[KernelReport]] = {}
-    for kernel in fm.explain(model.graph, target=device.target.name, **options).kernels:
-        calls.setdefault(kernel.name, []).append(kernel)
-    terminal.note(f"timing {counted(len(calls), 'kernel')}")
-    return [
-        {
-            "name": kernel.name,
-            "schedule": kernel.schedule,
-            "computes": kernel.summary,
-            "calls": 1 + len(repeats),
-            "seconds": _time_alone(kernel.body, symbols, device, options),
-            "bytes": sizes.evaluate(kernel.bytes_moved, symbols),
-            "flops": sizes.evaluate(kernel.flops, symbols),
-        }
-        for kernel, *repeats in calls.values()
-    ]
-
-
-def _unchecked(op: Operation, operands: tuple[Value, ...]) -> Sequence[Value]:
-    """The whole graph checks its indices in kernels of their own."""
-    held = {name: False if name == "checked" else value for name, value in op.attributes.items()}
-    return attrs.evolve(op, inputs=operands, attributes=Attributes(held)).outputs
+    report = fm.explain(model.graph, target=device.target.name, **options)
+    groups, flags = group_equal(report.kernels), values_at_zero(report.main, symbols)
+    terminal.note(f"timing {counted(len(groups), 'kernel')}")
+    return rank(groups, lambda kernel: _time_alone(kernel, flags, symbols, device, options))
 
 
 def _time_alone(
-    body: Graph, symbols: Mapping[str, int], device: Device, options: Mapping[str, Any]
+    kernel: KernelReport,
+    flags: Mapping[Value, Any],
+    symbols: Mapping[str, int],
+    device: Device,
+    options: Mapping[str, Any],
 ) -> float:
     from fusion_mlir.compiler.plans import plan_for  # Every other command starts sooner without it.
 
-    graph = attrs.evolve(body.clone(_unchecked), attributes=NO_ATTRIBUTES)
-    graph = attrs.evolve(graph, parameters=graph.parameters + graph.weights, weights=())
+    graph = isolated(kernel)
     arrays = inputs.random_inputs(graph.inputs, symbols, None, lambda _: None)
+    for number, value in enumerate(kernel.call.inputs):
+        is_flag = value.size == 1 and value.dtype not in dtypes.FLOATS
+        if is_flag and (name := f"in{number}") in arrays:
+            arrays[name] = np.full_like(arrays[name], flags[value])
     buffers = [Buffer.copy_of(array, device) for array in arrays.values()]
+    scalars = {**dict.fromkeys(graph.scalars, 1), **symbols}
     bound = plan_for(graph, device, **options, reason="timing one kernel").bind({})
 
     def call() -> None:
-        bound(buffers, symbols)
+        bound(buffers, scalars)
         device.wait()
 
     return median_seconds(call, _KERNEL_SECONDS)

@@ -38,7 +38,7 @@ def dump(arguments: argparse.Namespace) -> None:
 
 
 def explain(arguments: argparse.Namespace) -> None:
-    """Say which kernels a graph becomes, and why each ends where it does."""
+    """Rank the kernels that a graph becomes, and say why each ends where it does."""
     report = fm.explain(
         graph_of(arguments, need_weights=False),
         target=one_target(arguments),
@@ -50,7 +50,7 @@ def explain(arguments: argparse.Namespace) -> None:
     if arguments.json:
         terminal.show(json.dumps(report.as_json(), indent=2))
     else:
-        terminal.show(str(report), terminal.REPORT)
+        terminal.show(report.text(full=arguments.all), terminal.REPORT)
 
 
 def opt(arguments: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ import fusion_mlir as fm
 from fusion_mlir import settings
 from fusion_mlir.cli import terminal
 from fusion_mlir.compiler import cache as plans
-from fusion_mlir.inspection.report import counted, format_bytes
+from fusion_mlir.inspection.formatting import counted, format_bytes
 from fusion_mlir.runtime import container
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.programs import read_specs

@@ -53,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_graph_flags(dump)
 
     explain = command("explain", inspecting.explain, "model.json --picture kernels.svg")
+    explain.add_argument("--all", action="store_true", help="list every kernel, however many")
     explain.add_argument("--json", action="store_true", help="print the report as JSON")
     explain.add_argument("--picture", metavar="FILE", help="also draw it: .svg .png .pdf or .dot")
     add_compiler_flags(explain)

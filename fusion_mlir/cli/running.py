@@ -16,7 +16,7 @@ from fusion_mlir.cli import inputs, outputs, terminal
 from fusion_mlir.cli.sources import graph_of, has_graph_flags, listed, one_target
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.files import replacing
-from fusion_mlir.inspection.report import format_bytes
+from fusion_mlir.inspection.formatting import format_bytes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import random

@@ -15,7 +15,7 @@ IR = {
     "cyan": r"%[\w#]+",
     "bold": r"@[\w$.]+",
 }
-REPORT = {"bold": r"^kernel \d+: .*", "dim": r"^  [a-z]+ "}
+REPORT = {"bold": r"^kernel \d+: .*", "dim": r"^  [a-z]+ |^ share .*"}
 VERDICTS = {"green": r"\bok$", "red": r"\bDIFFERS$"}
 
 

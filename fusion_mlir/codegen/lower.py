@@ -69,6 +69,16 @@ def lower(module: ir.Module, target: Target, *, at_flow: bool = False) -> Lowere
     return Lowered(lowering.module, defined, footprints, lowering.launch_counts["main"])
 
 
+def routine_launches(routine: Routine, target: Target) -> list[Launch]:
+    """What the routine's schedules launch. No code is emitted until a launch is defined."""
+    schedules = cpu_schedules if target.kind == "cpu" else gpu_schedules
+    return [
+        launch
+        for schedule, kernels in routine.stages
+        for launch in schedules.launches(schedule, kernels, routine.results, target)
+    ]
+
+
 def _is_portable(call: RoutineCall) -> bool:
     return call.routine.stages[0].schedule == PORTABLE
 
@@ -93,7 +103,7 @@ class _Lowering:
         self.module = module
         self.launch_counts: dict[str, int] = {}
         self._target, self._at_flow = target, at_flow
-        self._launches = functools.cache(self._schedule)
+        self._launches = functools.cache(functools.partial(routine_launches, target=target))
         self._executables: dict[tuple[int, frozenset[MemRef]], KernelExecutable] = {}
 
     def define(self, signature: Signature, function: BufferizedFunction) -> Signature:
@@ -151,11 +161,3 @@ class _Lowering:
             defined.update(actual[each] for each in launch.writes)
             steps.append(Dispatch(self._executables[key], actual, call.location))
         return steps
-
-    def _schedule(self, routine: Routine) -> list[Launch]:
-        schedules = cpu_schedules if self._target.kind == "cpu" else gpu_schedules
-        return [
-            launch
-            for schedule, kernels in routine.stages
-            for launch in schedules.launches(schedule, kernels, routine.results, self._target)
-        ]

@@ -10,7 +10,7 @@ from fusion_mlir.ir.updates import UPDATES, chain_of
 from fusion_mlir.ir.values import Operation, Value
 
 # Picoseconds on one core: for each byte that enters or leaves, and each byte that is computed.
-_PER_BYTE_MOVED = 25
+PER_BYTE_MOVED = 25
 _PER_BYTE = {
     **dict.fromkeys(MATHS, 150),
     **dict.fromkeys(("div", "sqrt", "scan", "gather", "permute"), 60),
@@ -26,7 +26,7 @@ _PER_BYTE_MULTIPLIED = 6
 def estimate_work(graph: Graph) -> Size:
     """About how many picoseconds one core needs for a call."""
     moved = sizes.total(value.spec.nbytes for value in _touched(graph))
-    return sizes.total([moved * _PER_BYTE_MOVED, *map(_cost, graph.operations)])
+    return sizes.total([moved * PER_BYTE_MOVED, *map(operation_cost, graph.operations)])
 
 
 def _touched(graph: Graph) -> list[Value]:
@@ -42,12 +42,12 @@ def _touched(graph: Graph) -> list[Value]:
     return touched
 
 
-def _cost(op: Operation) -> Size:
+def operation_cost(op: Operation) -> Size:
     nbytes = op.outputs[0].spec.nbytes
     if op.name in ("matmul", "conv"):
         left, right = op.inputs
         depth = left.shape[-1] if op.name == "matmul" else sizes.product(right.shape[1:])
-        return nbytes * depth * _PER_BYTE_MULTIPLIED + right.spec.nbytes * _PER_BYTE_MOVED
+        return nbytes * depth * _PER_BYTE_MULTIPLIED + right.spec.nbytes * PER_BYTE_MOVED
     if op.name in ("reduce", "scatter"):
         nbytes = op.inputs[-1].spec.nbytes
     elementwise = PRIMITIVES[op.name].family is Family.ELEMENTWISE

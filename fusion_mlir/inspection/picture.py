@@ -10,7 +10,8 @@ from pathlib import Path
 
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.files import FileError, PathLike, replacing
-from fusion_mlir.inspection.report import Report, format_bytes, format_places
+from fusion_mlir.inspection.formatting import format_bytes, format_places
+from fusion_mlir.inspection.report import Report
 
 FORMATS = ("svg", "dot", "png", "pdf")
 
@@ -71,7 +72,7 @@ def _dot(report: Report) -> Iterator[str]:
             if value in producers:
                 yield f"  {producers[value]} -> kernel{number} [label={_label(str(value.spec))}];"
         producers.update((value, f"kernel{number}") for value in kernel.call.outputs)
-    for number, (name, value) in enumerate(main.results):
+    for number, (name, value) in enumerate(main.results + main.writes):
         yield f"  output{number} [shape=ellipse, peripheries=2, label={_label(name)}];"
         if value in producers:
             yield f"  {producers[value]} -> output{number} [label={_label(str(value.spec))}];"

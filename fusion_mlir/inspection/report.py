@@ -1,57 +1,24 @@
-"""`explain`: which kernels a graph becomes, and why."""
+"""`explain`: which kernels a graph becomes, which of them take the time, and why each ends."""
 
 from __future__ import annotations
 
-import collections
-import os
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from fusion_mlir.inspection import costs
 from fusion_mlir.inspection.arguments import graph_and_settings, options_for
+from fusion_mlir.inspection.formatting import counted, format_bytes, format_list, format_places
+from fusion_mlir.inspection.kernel_reports import KernelReport
+from fusion_mlir.inspection.ranking import KernelGroup, group_equal, rank
+from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.module import inline_calls
-from fusion_mlir.ir.primitives import VIEWS
-from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import Operation
+from fusion_mlir.targets import Target
 
-
-@attrs.frozen
-class KernelReport:
-    """One call of a kernel. Sizes are expressions where the graph has symbolic ones."""
-
-    name: str
-    schedule: str
-    operations: tuple[str, ...]  # Its primitives, in order.
-    source_lines: tuple[str, ...]  # Each as "file:line".
-    bytes_moved: Size
-    flops: Size
-    boundary: str  # Why it was not fused further.
-    call: Operation = attrs.field(repr=False)
-    body: Graph = attrs.field(repr=False)
-
-    @property
-    def summary(self) -> str:
-        """The primitives that compute something, with their counts."""
-        working = [name for name in self.operations if name not in (*VIEWS, "constant")]
-        counts = collections.Counter(working or self.operations)
-        return ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "copy"
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "schedule": self.schedule,
-            "operations": list(self.operations),
-            "source_lines": list(self.source_lines),
-            "bytes_moved": _json_size(self.bytes_moved),
-            "flops": _json_size(self.flops),
-            "boundary": self.boundary,
-            "inputs": [str(value.spec) for value in self.call.inputs],
-            "outputs": [str(value.spec) for value in self.call.outputs],
-        }
+# Unless all are asked for, the most kernels that are ranked, and that are listed in full.
+_MAX_SHOWN = 10
 
 
 @attrs.frozen(repr=False)
@@ -62,48 +29,100 @@ class Report:
     operation_count: int
     kernels: list[KernelReport]
     preparation: list[KernelReport]
+    ranking: list[KernelGroup]  # By estimated share of the time.
     main: Graph
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """The inputs that a call writes in place."""
+        return tuple(name for name, _ in self.main.writes)
 
     def as_json(self) -> dict[str, Any]:
         return {
             "target": self.target,
             "operation_count": self.operation_count,
+            "writes": list(self.writes),
+            "ranking": [
+                {"name": group.kernel.name, "calls": len(group.calls), "share": group.share}
+                for group in self.ranking
+            ],
             "kernels": [kernel.as_json() for kernel in self.kernels],
             "preparation": [kernel.as_json() for kernel in self.preparation],
         }
 
-    def __repr__(self) -> str:
-        return "\n".join(self._lines())
+    def text(self, *, full: bool = False) -> str:
+        """The ranking, and then each kernel if there are few of them or with `full`."""
+        return "\n".join(self._lines(full))
 
-    def _lines(self) -> Iterator[str]:
-        moved = sum((kernel.bytes_moved for kernel in self.kernels), start=0)
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _lines(self, full: bool) -> Iterator[str]:
         yield (
             f"{counted(self.operation_count, 'operation')} in "
             f"{counted(len(self.kernels), 'kernel')} for {self.target}; "
-            f"a call moves {format_bytes(moved)}"
+            f"a call moves {_bytes_moved(self.kernels)}"
         )
-        for number, kernel in enumerate(self.kernels):
-            yield f"\nkernel {number}: {kernel.schedule} (@{kernel.name})"
-            fields = {
-                "computes": kernel.summary,
-                "gives": ", ".join(str(value.spec) for value in kernel.call.outputs),
-                "moves": format_bytes(kernel.bytes_moved),
-                "from": format_places(kernel.source_lines),
-                "boundary": kernel.boundary,
-            }
-            for label, text in fields.items():
-                yield from textwrap.wrap(
-                    text,
-                    100,
-                    initial_indent=f"  {label:10}",
-                    subsequent_indent=" " * 12,
-                    break_long_words=False,
-                    break_on_hyphens=False,
-                )
+        if self.writes:
+            names = format_list(self.writes, None if full else _MAX_SHOWN)
+            yield f"inputs written in place: {names}"
+        if self.kernels:
+            yield from self._ranking_lines(len(self.ranking) if full else _MAX_SHOWN)
+        if full or len(self.kernels) <= _MAX_SHOWN:
+            for number, kernel in enumerate(self.kernels):
+                yield from _kernel_lines(number, kernel)
+        else:
+            yield "\nto list every kernel and why it ends, use --all or report.text(full=True)"
         if self.preparation:
-            moved = sum((kernel.bytes_moved for kernel in self.preparation), start=0)
             count = counted(len(self.preparation), "kernel")
-            yield f"\nat load: {count} on the weights, moving {format_bytes(moved)}"
+            yield f"\nat load: {count} on the weights, moving {_bytes_moved(self.preparation)}"
+
+    def _ranking_lines(self, limit: int) -> Iterator[str]:
+        typical = costs.typical_sizes()
+        assumed = ", ".join(f"{each.name} = {typical[each.name]}" for each in self.main.symbols)
+        yield f"\nby estimated share of the time{f', with {assumed}' if assumed else ''}:"
+        row = "{:>6}  {:>5}  {:>10}  {}".format
+        yield row("share", "calls", "workgroups", "kernel")
+        for group in self.ranking[:limit]:
+            first, *others = group.description()
+            count = group.kernel.workgroups_at(typical)
+            yield row(
+                f"{group.share:.1%}", len(group.calls), "-" if count is None else count, first
+            )
+            yield from (row("", "", "", line) for line in others)
+        if rest := self.ranking[limit:]:
+            share, calls = sum(g.share for g in rest), sum(len(g.calls) for g in rest)
+            yield row(f"{share:.1%}", calls, "", counted(len(rest), "other kernel"))
+
+
+def _bytes_moved(kernels: Sequence[KernelReport]) -> str:
+    return format_bytes(sizes.total(kernel.bytes_moved for kernel in kernels))
+
+
+def _kernel_lines(number: int, kernel: KernelReport) -> Iterator[str]:
+    yield f"\nkernel {number}: {kernel.schedule} (@{kernel.name})"
+    counts = kernel.workgroups_per_launch
+    workgroups = "workgroups that IREE chooses"
+    if None not in counts:
+        workgroups = f"{format_list(counts)} workgroup{'' if counts == (1,) else 's'}"
+    fields = {
+        "computes": kernel.summary,
+        "gives": format_list([value.spec for value in kernel.call.outputs]),
+        "writes": format_list(kernel.writes),
+        "moves": format_bytes(kernel.bytes_moved),
+        "launches": f"{kernel.launches}, of {workgroups}",
+        "from": format_places(kernel.source_lines),
+        "boundary": kernel.boundary,
+    }
+    for label, text in fields.items():
+        yield from textwrap.wrap(
+            text,
+            100,
+            initial_indent=f"  {label:10}",
+            subsequent_indent=" " * 12,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
 
 
 def explain(
@@ -116,72 +135,29 @@ def explain(
 ) -> Report:
     """A printable report on the kernels of a graph, or of a function on example arguments.
 
-    Each of its `kernels` has `schedule`, `operations`, `source_lines`, `bytes_moved` and
-    `boundary`, which says why it was not fused further.
+    It opens with the kernels ranked by their estimated share of the time. Each of its `kernels`
+    has `schedule`, `operations`, `source_lines`, `bytes_moved`, `flops`, `launches`, `workgroups`
+    and `boundary`, which says why it was not fused further. Nothing is compiled.
     """
     from fusion_mlir.compiler.driver import fused
     from fusion_mlir.dialect import read_module
+    from fusion_mlir.inspection.analysis import report_kernels
 
     graph, (target,) = graph_and_settings(graph, args, kwargs, {"target": target})
     options = options_for(target, fuse=fuse, portable=portable)
     functions = read_module(fused(graph, options))
+    kernels = {name: report_kernels(each, options.target) for name, each in functions.items()}
     return Report(
         target=options.target.name,
         operation_count=len(graph.operations),
-        kernels=_kernels(functions["main"]),
-        preparation=_kernels(functions["prepare"]) if "prepare" in functions else [],
+        kernels=kernels["main"],
+        preparation=kernels.get("prepare", []),
+        ranking=rank(group_equal(kernels["main"]), lambda each: _estimate(each, options.target)),
         main=functions["main"],
     )
 
 
-def _kernels(caller: Graph) -> list[KernelReport]:
-    return [_kernel(op) for op in caller.operations if op.regions]
-
-
-def _kernel(call: Operation) -> KernelReport:
-    [function] = call.regions
-    body = inline_calls(function)
-    # Equal kernels share one body, so each call lists the lines that it stands for.
-    places = call.attributes.get("lines") or [op.location.place for op in body.operations]
-    return KernelReport(
-        name=call.attributes["callee"],
-        schedule=function.attributes["schedule"],
-        operations=tuple(op.name for op in body.operations),
-        source_lines=tuple(dict.fromkeys(filter(None, places))),
-        bytes_moved=costs.bytes_moved(body),
-        flops=costs.flops(body),
-        boundary=call.attributes.get("boundary", "it was given so"),
-        call=call,
-        body=body,
-    )
-
-
-def _json_size(size: Size) -> int | str:
-    return size if isinstance(size, int) else str(size)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def format_bytes(size: Size) -> str:
-    if isinstance(size, int):
-        for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-            if size >= 1 << power:
-                return f"{size / (1 << power):.1f} {unit}"
-    return f"{size} bytes"
-
-
-def format_places(places: Iterable[str]) -> str:
-    """`model.py:3, 4, 9`, without the folder where that is the current one."""
-    lines: dict[str, list[int]] = {}
-    for place in places:
-        file, _, line = place.rpartition(":")
-        if line.isdecimal():
-            lines.setdefault(file, []).append(int(line))
-        else:
-            lines.setdefault(place, [])
-    return "; ".join(
-        f"{file.removeprefix(os.getcwd() + os.sep)}:{', '.join(map(str, sorted(ns)))}".rstrip(":")
-        for file, ns in lines.items()
+def _estimate(kernel: KernelReport, target: Target) -> float:
+    return costs.estimate_seconds(
+        kernel.body, kernel.schedule, kernel.bytes_moved, kernel.launches, target
     )

@@ -9,13 +9,14 @@ import select
 import shlex
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 
 import fusion_mlir as fm
 from fusion_mlir.artifacts import progress
-from fusion_mlir.cli import verifying
+from fusion_mlir.cli import benchmarking, verifying
 from fusion_mlir.cli.main import main
 
 MODEL = """\
@@ -36,6 +37,10 @@ def broken(x):
 
 def twice(x):
     return x + x
+
+def remember(cache, rows, values):
+    cache[rows] = values
+    cache[5] = values[0] + 1
 """
 LOOK_UP = "model.py:look_up --spec rows=n:int32 --spec gain=:float32"
 EXPECTED = np.arange(80).reshape(10, 8)[[3, 0, 9]] * 0.5
@@ -114,6 +119,8 @@ def test_explain(command):
     report = json.loads(command("explain model.json --json --picture kernels.dot"))
     assert any("gather" in kernel["operations"] for kernel in report["kernels"])
     assert "model.py:7" in command("explain model.json")
+    assert "boundary" not in command("explain model.py:noisy --spec x=4:float32 --no-fuse")
+    assert "boundary" in command("explain model.py:noisy --spec x=4:float32 --no-fuse --all")
     with open("kernels.dot") as picture:
         assert picture.read().count("fillcolor") == len(report["kernels"])
 
@@ -145,7 +152,34 @@ def test_bench(command):
     assert len(report["kernels"]) == len(fm.explain(fm.load_graph("model.json")).kernels)
     assert all(0 < timed["seconds"] < 0.1 for timed in [report, *report["kernels"]])
     assert max(kernel["bytes"] for kernel in report["kernels"]) >= 100 * 8 * 4
-    assert "GFLOP/s" in command("bench model.fusion --size n=100")
+    shares = [kernel["share"] for kernel in report["kernels"]]
+    assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(1)
+    table = command("bench model.fusion --size n=100")
+    assert all(text in table for text in ("GFLOP/s", "float32[n, 8]", "model.py:7"))
+
+
+def test_bench_runs_an_update_in_place_with_its_checks_passed(command, monkeypatch):
+    uploaded, changed_rows = [], []
+    copy_of = benchmarking.Buffer.copy_of
+
+    def upload(array, device):
+        uploaded.append((array, buffer := copy_of(array, device)))
+        return buffer
+
+    def run_once(call, _):
+        call()
+        for before, buffer in uploaded:
+            if before.shape == (5000, 64):
+                changed_rows.append((buffer.contents() != before).any(axis=1).sum())
+        uploaded.clear()
+        return 1.0
+
+    monkeypatch.setattr(benchmarking, "Buffer", types.SimpleNamespace(copy_of=upload))
+    monkeypatch.setattr(benchmarking, "median_seconds", run_once)
+    specs = "--spec cache=5000,64:float32 --spec rows=3:int32 --spec values=3,64:float32"
+    kernels = json.loads(command(f"bench model.py:remember {specs} --json"))["kernels"]
+    assert [kernel["bytes"] < 2000 for kernel in kernels if kernel["in_place"]] == [True, True]
+    assert changed_rows == [3, 1]
 
 
 def test_vmfb(command):

@@ -49,6 +49,7 @@ class RoutineCall:
     routine: Routine
     arguments: Mapping[MemRef, MemRef]  # The caller's memory for each operand and result.
     location: Location
+    source: Operation | Value | None = None  # The graph's call, or the value that is copied.
 
     @property
     def reads(self) -> list[MemRef]:
@@ -274,7 +275,8 @@ class _BufferAssignment:
     def _copy(self, value: Value, target: MemRef) -> None:
         if (source := self._memory[value]) is not target:
             location = value.defining_op.location if value.defining_op else Location("copy")
-            self._emitted.append(self._routines.copy(source, target, location))
+            copy = self._routines.copy(source, target, location)
+            self._emitted.append(attrs.evolve(copy, source=value))
 
     def _snapshot(self, value: Value) -> None:
         """Moves a value out of the memory of a written input, for its later readers."""
@@ -305,7 +307,7 @@ class _BufferAssignment:
         routine = self._routines.specialised(call, aliases)
         memory = [*operands, *(self._memory[value] for value in call.outputs)]
         arguments = dict(zip((*routine.operands, *routine.results), memory, strict=True))
-        self._emitted.append(RoutineCall(routine, arguments, call.location))
+        self._emitted.append(RoutineCall(routine, arguments, call.location, call))
 
     def _is_dead_temporary(self, value: Value, call: Operation) -> bool:
         is_temporary = value.defining_op in self._positions and value not in self._homes
