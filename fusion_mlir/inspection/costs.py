@@ -39,7 +39,10 @@ def bytes_moved(kernel: Graph, update: Operation | None = None) -> Size:
                 combines = op.attributes.get("kind", "assign") != "assign"
                 count = op.inputs[-1].size if combines else 0
             count += read.get(value, 0)
-            read[value] = count if sizes.is_nonnegative(whole - count) else whole
+            if isinstance(whole, int) and op.name in (*VIEWS, "gather"):
+                read[value] = sizes.minimum(count, whole)  # Some rows of a table, say.
+            else:
+                read[value] = count if sizes.is_nonnegative(whole - count) else whole
     arguments = kernel.parameters + kernel.weights
     loaded = sizes.total(read.get(v, 0) * v.dtype.itemsize for _, v in arguments)
     if update is not None:

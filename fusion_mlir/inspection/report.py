@@ -58,10 +58,12 @@ class Report:
         return self.text()
 
     def _lines(self, full: bool) -> Iterator[str]:
+        typical = costs.typical_sizes()
+        assumed = ", ".join(f"{each.name} = {typical[each.name]}" for each in self.main.symbols)
         yield (
             f"{counted(self.operation_count, 'operation')} in "
             f"{counted(len(self.kernels), 'kernel')} for {self.target}; "
-            f"a call moves {_bytes_moved(self.kernels)}"
+            f"a call moves {_bytes_moved(self.kernels)}{f' with {assumed}' if assumed else ''}"
         )
         if self.writes:
             names = format_list(self.writes, None if full else _MAX_SHOWN)
@@ -79,8 +81,7 @@ class Report:
 
     def _ranking_lines(self, limit: int) -> Iterator[str]:
         typical = costs.typical_sizes()
-        assumed = ", ".join(f"{each.name} = {typical[each.name]}" for each in self.main.symbols)
-        yield f"\nby estimated share of the time{f', with {assumed}' if assumed else ''}:"
+        yield "\nby estimated share of the time:"
         row = "{:>6}  {:>5}  {:>10}  {}".format
         yield row("share", "calls", "workgroups", "kernel")
         for group in self.ranking[:limit]:
@@ -96,7 +97,8 @@ class Report:
 
 
 def _bytes_moved(kernels: Sequence[KernelReport]) -> str:
-    return format_bytes(sizes.total(kernel.bytes_moved for kernel in kernels))
+    moved = sizes.total(kernel.bytes_moved for kernel in kernels)
+    return format_bytes(sizes.evaluate(moved, costs.typical_sizes()))
 
 
 def _kernel_lines(number: int, kernel: KernelReport) -> Iterator[str]:

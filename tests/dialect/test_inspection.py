@@ -14,6 +14,7 @@ from fusion_mlir.compiler import driver
 from fusion_mlir.inspection.arguments import options_for
 from fusion_mlir.inspection.isolation import isolated
 from fusion_mlir.inspection.picture import save_picture
+from fusion_mlir.ir import sizes
 from tests.dialect.samples import AWKWARD
 
 
@@ -99,6 +100,10 @@ def test_calls_of_one_kernel_keep_their_own_lines():
 def test_only_what_is_read_counts_as_moved():
     [kernel] = fm.explain(lambda x: -x[:, :2], fm.TensorSpec(("n", 1000), "float32")).kernels
     assert json.loads(json.dumps(kernel.as_json()))["bytes_moved"] == "16*n"
+    table, rows = fm.TensorSpec((1000, 8), "float32"), fm.TensorSpec(("n",), "int32")
+    kernels = fm.explain(lambda x, i: x[i], table, rows).kernels
+    [moved] = (kernel.bytes_moved for kernel in kernels if "float32" in str(kernel.call.outputs))
+    assert sizes.evaluate(moved, {"n": 2}) == 2 * (32 + 4 + 32)
 
 
 def of_many_schedules(cache, other, x, w, rows):
