@@ -17,6 +17,7 @@ from fusion_mlir.files import PathLike, reading
 from fusion_mlir.frontends import array_files, documents
 from fusion_mlir.frontends.array_files import StoredArray
 from fusion_mlir.ir import editing, graph_reader, graph_writer
+from fusion_mlir.ir.collector import paused_collector
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import as_shape
 from fusion_mlir.runtime.container import is_artifact
@@ -151,7 +152,7 @@ def _from_document(
 ) -> Graph:
     if graph_reader.is_graph_document(document):
         refuse_burn_options(burn, path)
-        with documents.paused_collector():
+        with paused_collector():
             return apply_options(graph_reader.from_document(document, path), options)
     from fusion_mlir.frontends.burn import load
 

@@ -7,6 +7,7 @@ numerical contracts on top of them. Everything is emitted at the current inserti
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -202,9 +203,15 @@ def _register_bits(dtype: DType) -> int:
     return 1 if dtype == BOOL else 32 if dtype in HALVES else 8 * dtype.itemsize
 
 
+@functools.lru_cache(1 << 12, typed=True)
+def _rounded(number: Number, dtype: DType) -> Number:
+    """Zeros do not come here, since the cache would take -0.0 for 0.0."""
+    return Literal.of(number, dtype).number
+
+
 def constant(number: Number | Literal, dtype: DType, width: int) -> VectorValue:
     """`number`, rounded to `dtype`, in every lane."""
-    exact = (number if isinstance(number, Literal) else Literal.of(number, dtype)).number
+    exact = number.number if isinstance(number, Literal) else number and _rounded(number, dtype)
     element = register_type(dtype, 1)
     attribute: ir.Attribute
     if dtype in FLOATS:

@@ -24,6 +24,7 @@ class _OpenBlock:
     point: ir.InsertionPoint  # The end of the block, or just before a nested op that is open.
     is_branch: bool = False
     cache: dict[object, Any] = attrs.Factory(dict)
+    sizes: dict[Size, ir.Value] = attrs.Factory(dict)  # The expressions that are computed here.
 
 
 class Loops:
@@ -37,6 +38,8 @@ class Loops:
 
     def bind(self, symbol: Symbol, value: ir.Value) -> None:
         self._depths.setdefault(value, len(self._scopes) - 1)
+        for scope in self._scopes if symbol in self._symbols else ():
+            scope.sizes.clear()
         self._symbols[symbol] = value
 
     def fresh(self, extent: Size | None) -> Symbol:
@@ -53,9 +56,11 @@ class Loops:
         return size if isinstance(size, int) else self.name(self.index(size))
 
     def _depth(self, values: Iterable[ir.Value]) -> int:
-        innermost = len(self._scopes) - 1
-        deepest = max((self._depths.get(value, innermost) for value in values), default=0)
-        return min(deepest, innermost)
+        innermost, deepest, known = len(self._scopes) - 1, 0, self._depths.get
+        for value in values:  # Every emitted operation comes this way, so it is a plain loop.
+            if (depth := known(value, innermost)) > deepest:
+                deepest = depth
+        return deepest if deepest < innermost else innermost
 
     def hoisted(
         self,
@@ -89,12 +94,18 @@ class Loops:
     def index(self, size: Size) -> ir.Value:
         """`size` as a value of type index."""
         if isinstance(size, int):
+            if (known := self._scopes[0].cache.get(size)) is not None:
+                return known
             return self.hoisted((), lambda: arith.constant(ir.IndexType.get(), size), size)
+        for scope in self._scopes:
+            if (known := scope.sizes.get(size)) is not None:
+                return known
         # Adding the outermost terms first leaves the least work to the innermost loop.
         products = [self._product(*term) for term in size.terms]
         total, *others = sorted(products, key=lambda value: self._depth([value]))
         for other in others:
             total = self._op(arith.addi, total, other)
+        self._scopes[self._depth([total])].sizes[size] = total
         return total
 
     def _product(self, monomial: Monomial, coefficient: int) -> ir.Value:

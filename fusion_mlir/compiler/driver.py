@@ -9,6 +9,7 @@ from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.codegen.lower import Lowered, lower
 from fusion_mlir.compiler import checks
 from fusion_mlir.compiler.work import estimate_work
+from fusion_mlir.ir.collector import paused_collector
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.module import inline_calls
 from fusion_mlir.ir.substitution import merge_symbols
@@ -41,7 +42,8 @@ def fused(
 
 
 def lowered(graph: Graph, options: Options) -> Lowered:
-    return lower(fused(graph, options), options.target)
+    with paused_collector():
+        return lower(fused(graph, options), options.target)
 
 
 def build_program(graph: Graph, options: Options) -> Program:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from fusion_mlir.errors import FormatError
+from fusion_mlir.ir.collector import paused_collector
 
 MAX_BYTES = 4 << 30
 MAX_NESTING = 200
@@ -60,18 +59,6 @@ def decode_text(data: bytes, path: str) -> str:
     except UnicodeDecodeError as error:
         cause = f"{error.reason} at byte {error.start}"
         raise FormatError(f"{path}: not text in {error.encoding} ({cause})") from None
-
-
-@contextlib.contextmanager
-def paused_collector() -> Iterator[None]:
-    """Pauses the GC. Loading makes millions of objects and no cycles, so it only costs time."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
 
 
 def _parse_json(text: str, path: str) -> list[Any]:

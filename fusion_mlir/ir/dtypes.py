@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, TypeAlias
 
@@ -109,7 +110,7 @@ class Literal:
         """The value as a NumPy scalar."""
         return np.array(self.bits, unsigned_like(self.dtype)).view(self.dtype)[()]
 
-    @property
+    @functools.cached_property
     def number(self) -> bool | int | float:
         """The value as a Python number, which holds every dtype exactly."""
         number: bool | int | float = self.scalar.item()

@@ -144,7 +144,11 @@ def as_symbol(size: Size) -> Symbol | None:
 
 
 def symbols_of(*sizes: Size) -> frozenset[Symbol]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+    found: frozenset[Symbol] = frozenset()
+    for size in sizes:
+        if isinstance(size, Expr):
+            found = found | size.symbols if found else size.symbols
+    return found
 
 
 def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
@@ -189,6 +193,7 @@ def total(sizes: Iterable[Size]) -> Size:
     return from_terms(term for size in sizes for term in terms_of(size))
 
 
+@functools.lru_cache(_CACHE_SIZE)
 def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
     """`(a, b)` with `size == a * atom + b`, or None if `atom` is squared. Calls are opaque."""
     multiplier, rest = [], []

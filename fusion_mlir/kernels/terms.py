@@ -42,6 +42,8 @@ class Term:
 
     @property
     def children(self) -> tuple[Term, ...]:
+        if not self.indices or not self.lookups:
+            return self.operands
         return (*self.operands, *(lookup.term for lookup in self.lookups))
 
     @functools.cached_property
@@ -163,14 +165,18 @@ def inside(margins: Iterable[Size]) -> Term:
 def walk(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
     """The terms under `roots` in post-order. It neither lists nor enters those in `stop`."""
     order: dict[Term, None] = {}
-    pending = [(root, False) for root in reversed(list(roots))]
+    path: list[Term] = []
+    pending = [iter(roots)]  # For the roots and for each term on the path, the children to come.
     while pending:
-        term, expanded = pending.pop()
-        if expanded:
-            order[term] = None
-        elif term not in order and term not in stop:
-            pending.append((term, True))
-            pending.extend((child, False) for child in reversed(term.children))
+        for term in pending[-1]:
+            if term not in order and term not in stop:
+                path.append(term)
+                pending.append(iter(term.children))
+                break
+        else:
+            pending.pop()
+            if path:
+                order[path.pop()] = None
     return list(order)
 
 

@@ -11,6 +11,7 @@ from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.graph import Graph, Named, toposort
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.module import Module, rewrite_graphs
+from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels import choice, schedules
 from fusion_mlir.passes.fusion.grouping import group_operations
@@ -19,6 +20,11 @@ from fusion_mlir.passes.fusion.ordering import in_place_operations
 from fusion_mlir.passes.fusion.outlining import kernels_of, outline
 from fusion_mlir.passes.rules.rewriter import defined_by
 from fusion_mlir.targets import Options
+
+# The primitives that read memory in the order of their results.
+_IN_ORDER = {"broadcast"} | {
+    name for name, each in PRIMITIVES.items() if each.family in (Family.SOURCE, Family.ELEMENTWISE)
+}
 
 
 def fuse(module: Module, options: Options) -> None:
@@ -133,5 +139,7 @@ class _KernelTable:
         )
 
     def _schedule(self, kernel: Graph) -> str:
+        if all(op.name in _IN_ORDER for op in kernel.operations):
+            return "map"  # The commonest kernel need not be unfolded to see that.
         nests = kernels_of(kernel).kernels
         return schedules.best(nests[-1], self._options.target) if nests else "map"

@@ -12,6 +12,7 @@ from fusion_mlir.frontends.burn import dtype_inference, symbolic_sizes, wire
 from fusion_mlir.frontends.burn.tensor_table import TensorTable
 from fusion_mlir.frontends.burn.variants import REFUSED, VARIANTS, Field, FieldKind, Variant
 from fusion_mlir.ir import dtypes, guards
+from fusion_mlir.ir.collector import paused_collector
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.guards import Guard
@@ -59,7 +60,7 @@ def load(
         except (FormatError, ArgumentError) as error:
             raise type(error)(f"{path}: {error}") from None
 
-    with documents.paused_collector():
+    with paused_collector():
         return read(documents.decode(source, path) if isinstance(source, bytes) else source)
 
 

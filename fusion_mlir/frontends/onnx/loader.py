@@ -11,10 +11,11 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from fusion_mlir.errors import ArgumentError, FormatError, ShapeError
-from fusion_mlir.frontends import array_files, documents
+from fusion_mlir.frontends import array_files
 from fusion_mlir.frontends.onnx import definitions, tensors
 from fusion_mlir.frontends.onnx.scopes import Model, Scope
 from fusion_mlir.ir import build, editing, guards, sizes
+from fusion_mlir.ir.collector import paused_collector
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.graph import Graph, collect
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
@@ -39,7 +40,7 @@ def load(
         return original_names.get(name, name)
 
     try:
-        with documents.paused_collector():
+        with paused_collector():
             proto = _parsed(data)
             file = Path(path) if os.path.isfile(path) else None
             model = Model(file, definitions.functions_of(proto))
