@@ -14,6 +14,7 @@ from fusion_mlir.ir.values import Value
 from fusion_mlir.ops.registry import REGISTRY
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor import dispatch
+from fusion_mlir.tensor.isolation import isolated
 from fusion_mlir.tracing import numbers
 
 
@@ -59,6 +60,7 @@ def _public(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     annotations = {p.name: str(p.annotation) for p in signature.parameters.values()}
     takes_device = not any("Value" in annotation for annotation in annotations.values())
 
+    @isolated
     def operation(*args: Any, **kwargs: Any) -> Any:
         device = kwargs.pop("device", None) if takes_device else None
         target = dispatch.device_of((*args, *kwargs.values())) or get_device(device)

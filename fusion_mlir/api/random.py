@@ -12,11 +12,13 @@ from fusion_mlir.ops import random as draws
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.random import seed
 from fusion_mlir.tensor import dispatch, stream
+from fusion_mlir.tensor.isolation import isolated
 from fusion_mlir.tensor.tensor import Tensor
 
 __all__ = ["bernoulli", "integers", "normal", "seed", "uniform"]
 
 
+@isolated
 def _draw(
     distribution: Callable[..., Value], size: Any, dtype: Any, device: str | None, *parameters: Any
 ) -> Tensor:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fusion_mlir.errors import failed_check
+from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.pool import Allocation
@@ -76,14 +77,29 @@ class _Unreported(threading.local):
 unreported = _Unreported()
 
 
+class _Export:
+    """The base of the arrays that DLPack consumers hold. It keeps the memory alive."""
+
+    def __init__(self, buffer: Buffer, address: int) -> None:
+        self._memory = memory = buffer.memory
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": buffer.shape,
+            "typestr": dtypes.unsigned_like(buffer.dtype).str,
+            "data": (address, isinstance(memory, np.ndarray) and not memory.flags.writeable),
+        }
+
+
 class Buffer:
     """A tensor of known sizes on a device. It changes only after it has been donated."""
 
     __slots__ = (
         "__weakref__",
         "_export",
+        "_view",
         "device",
         "dtype",
+        "is_borrowed",
         "memory",
         "pending",
         "place",
@@ -102,7 +118,9 @@ class Buffer:
         )
         # The statuses, each with the operations in it, that these contents depend on.
         self.pending: tuple[tuple[Status, int], ...] = ()
-        self._export: Callable[[], Any] | None = None  # Gives what shares the memory, if it lives.
+        self.is_borrowed = False  # Whether the memory came from another library, through DLPack.
+        self._view: weakref.ref[Array] | None = None  # The base of every array from `contents`.
+        self._export: weakref.ref[_Export] | None = None
 
     @staticmethod
     def copy_of(array: Array, device: Device) -> Buffer:
@@ -133,21 +151,35 @@ class Buffer:
         if not self.device.is_host:
             return self.device.read(self.memory, self.spec)
         # Every array on the memory is a view of this one, and so keeps it alive.
-        if self._export is None or (shared := self._export()) is None:
-            self._export = weakref.ref(shared := self.device.read(self.memory, self.spec))
+        if self._view is None or (shared := self._view()) is None:
+            self._view = weakref.ref(shared := self.device.read(self.memory, self.spec))
         view: Array = shared.view()
         return view
 
-    def share_forever(self) -> Buffer:
-        """Notes that another library can reach the memory."""
-        self._export = lambda: True
-        return self
+    def export(self) -> Array:
+        """A writable array on the memory, for DLPack. On a GPU it only describes the memory."""
+        self.check()
+        address = self.place if self.device.is_host else self.device.export(self._allocation)
+        if self._export is None or (export := self._export()) is None:
+            self._export = weakref.ref(export := _Export(self, address))
+        return np.asarray(export).view(self.dtype)
+
+    @property
+    def _allocation(self) -> Allocation:
+        assert isinstance(self.memory, Allocation)
+        return self.memory
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether a DLPack consumer holds the memory, and so may write it at any time."""
+        return self._export is not None and self._export() is not None
 
     @property
     def is_shared(self) -> bool:
         """Whether anything but a Buffer can reach the memory."""
-        exported = self._export is not None and self._export() is not None
-        return exported or isinstance(self.memory, np.ndarray)
+        is_viewed = self._view is not None and self._view() is not None
+        is_external = self.is_borrowed or isinstance(self.memory, np.ndarray)
+        return is_viewed or is_external or self.is_exported
 
     def alias(self) -> Buffer:
         """Another Buffer on the same memory."""
@@ -166,8 +198,7 @@ class Buffer:
 
     def assign(self, source: Buffer) -> None:
         """Overwrites the contents with those of an equal buffer on the same device."""
-        assert isinstance(source.memory, Allocation) and isinstance(self.memory, Allocation)
-        self.device.copy(source.memory, self.memory)
+        self.device.copy(source._allocation, self._allocation)
 
     def numpy(self) -> Array:
         """The contents. On the CPU they are not copied, and so are read-only."""
@@ -178,8 +209,9 @@ class Buffer:
         return array
 
     def snapshot(self) -> Array:
-        """Contents that stay as they are. Only borrowed memory has to be copied for that."""
-        return np.array(self.numpy(), copy=isinstance(self.memory, np.ndarray))
+        """Contents that stay as they are. Only memory that others may write is copied for that."""
+        is_volatile = isinstance(self.memory, np.ndarray) or self.is_exported
+        return np.array(self.numpy(), copy=is_volatile)
 
     def __repr__(self) -> str:
         return f"Buffer({self.spec}, {self.device})"

@@ -157,12 +157,9 @@ class Bound:
         if before is not None:
             before(layout, leases, words)
         if executable.program.launches:
-            context = executable.contexts[layout.parallel]
-            if layout.parallel:
-                with cpu.waking_gently():
-                    device.launch(context, executable.function, self._places, words)
-            else:
-                device.launch(context, executable.function, self._places, words)
+            device.launch(
+                executable.contexts, executable.function, self._places, words, layout.parallel
+            )
             counters.launches += executable.program.launches
         return layout, leases
 

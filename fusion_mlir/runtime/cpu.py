@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,10 @@ from fusion_mlir.errors import DeviceError
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.device import Array, Device, failure, iree
-from fusion_mlir.runtime.pool import Allocation, MemoryBlock, Pool
+from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, failure, iree
+from fusion_mlir.runtime.pool import ALLOCATION_SLOTS, Allocation, MemoryBlock, Pool
 from fusion_mlir.runtime.signatures import ALIGNMENT
+from fusion_mlir.runtime.stacks import this_thread
 
 _PAGE = 4096
 _WORKER_STACK_BYTES = 2 << 20
@@ -44,7 +44,7 @@ def _allocation_maker(capacity: int) -> Callable[[int], Allocation]:
     if capacity >> 62:
         raise DeviceError(f"cpu is out of memory: {capacity:,} bytes were needed")
     fields = {"_type_": ctypes.c_char, "_length_": capacity}
-    slots = {"__slots__": ("size_class", "block", "nbytes")}
+    slots = {"__slots__": ALLOCATION_SLOTS, "__hash__": object.__hash__}
     metaclass: Any = type(ctypes.Array)
     lease_type = metaclass("HostAllocation", (ctypes.Array, Allocation), fields | slots)
     maker: Callable[[int], Allocation] = lease_type.from_address
@@ -55,23 +55,29 @@ def _allocation_maker(capacity: int) -> Callable[[int], Allocation]:
 view: Callable[[Any, Any, Allocation], Array] = np.ndarray  # type: ignore[assignment]
 
 
-@contextlib.contextmanager
-def waking_gently() -> Iterator[None]:
+def _without_preempting(invoke: Callable[..., None], *args: Any) -> None:
     """Keeps this thread from preempting the worker that wakes it.
 
     IREE would then spin until that worker runs again, which takes a time slice: milliseconds.
     """
-    is_batch = False
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                is_batch = True
+    if sys.platform != "linux":
+        return invoke(*args)
+    priority, is_batch = os.sched_param(0), False
     try:
-        yield
+        try:
+            if is_batch := os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+        except OSError:  # A sandbox may forbid it.
+            is_batch = False
+        return invoke(*args)
     finally:
-        if sys.platform == "linux" and is_batch:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        if is_batch:
+            os.sched_setscheduler(0, os.SCHED_OTHER, priority)
+
+
+def _invoke_on_workers(context: Any, words: list[int], *args: Any) -> None:
+    del words[:]
+    context.invoke(*args)
 
 
 class Cpu(Device):
@@ -89,11 +95,16 @@ class Cpu(Device):
         super().after_fork()
         # The parent's workers are not here, and once it has had any, new ones hang too.
         if "local-task" in self._drivers:
-            self._workers = 1
+            self._workers = 0
         self._drivers = {}
 
-    def hal(self, parallel: bool) -> Any:
-        name = "local-task" if parallel and self._workers > 1 else "local-sync"
+    def hal(self, on_workers: bool) -> Any:
+        if on_workers and not self._workers:
+            raise DeviceError(
+                "this thread's stack is too small for kernels, and a forked process has no "
+                "workers to run them; give it 1 MiB with threading.stack_size"
+            )
+        name = "local-task" if on_workers else "local-sync"
         with self._lock:
             if name not in self._drivers:
                 self._drivers[name] = self._open(name)
@@ -130,27 +141,44 @@ class Cpu(Device):
         return listed
 
     def launch(
-        self, context: Any, function: Any, weights: Any, words: Sequence[int], results: Any = None
+        self,
+        contexts: Mapping[bool, Any],
+        function: Any,
+        weights: Any,
+        words: list[int],
+        parallel: bool,
     ) -> None:
+        on_workers = (parallel and self._workers > 1) or this_thread.has_small_stack
+        context = contexts[on_workers]
+        arguments, results = self._arguments(weights, words), self._no_results
+        if on_workers:
+            invocation = (_invoke_on_workers, context, words, function, arguments, results)
+            return self.call("run the kernels", _without_preempting, *invocation)
+        # This is `call`, inlined for the sake of small work.
+        try:
+            self._active_calls += 1
+            if self._is_closing:
+                self._check_open()
+            del words[:]
+            context.invoke(function, arguments, results)
+        except IREE_ERRORS as error:
+            raise failure("cpu could not run the kernels", error) from None
+        finally:
+            self._active_calls -= 1
+        return None
+
+    def _arguments(self, weights: Any, words: Sequence[int]) -> Any:
         arguments = self._new_list(len(words) + 2)
         arguments.push_ref(self._memory)
         arguments.push_list(weights)
         push = arguments.push_int
         for word in words:
             push(word)
-        self.calls.append(None)
-        try:
-            if self.closing:
-                self.park_if_daemon()
-            context.invoke(function, arguments, self._no_results if results is None else results)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise failure("cpu could not run the kernels", error) from None
-        finally:
-            self.calls.pop()
+        return arguments
 
     def query(self, context: Any, function: Any, weights: Any, words: Sequence[int]) -> int:
-        results = self._new_list(1)
-        self.launch(context, function, weights, words, results)
+        arguments, results = self._arguments(weights, words), self._new_list(1)
+        self.call("size its scratch memory", context.invoke, function, arguments, results)
         return int(results.get_variant(0))
 
     def write(self, lease: Allocation, array: Array, spec: TensorSpec) -> None:

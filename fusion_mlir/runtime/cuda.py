@@ -1,11 +1,12 @@
-"""What only CUDA devices have: a compute capability, and memory to share through DLPack."""
+"""What only CUDA devices have: a context, a compute capability, and memory to share."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,13 +14,16 @@ from fusion_mlir import targets
 from fusion_mlir.errors import DeviceError, DTypeError
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.runtime import dlpack
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import iree
-from fusion_mlir.runtime.gpu import Gpu
+from fusion_mlir.runtime.finalizers import ReleaseQueue
+from fusion_mlir.runtime.gpu import Gpu, GpuAllocation
 from fusion_mlir.runtime.pool import Allocation, MemoryBlock
 from fusion_mlir.targets import Target
 
-DLPACK_CUDA = 2
+T = TypeVar("T")
+
 _CAPABILITY_ATTRIBUTES = (75, 76)
 _LEGACY_STREAM = 1
 _ALIGNMENT = 16  # Of our widest access.
@@ -34,9 +38,10 @@ _ELEMENT_TYPES = {
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def _driver(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+    """As a `PyDLL` it keeps the GIL, which suits calls that never wait."""
     try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return kind("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
         raise DeviceError(f"cannot load NVIDIA's driver: {error}") from None
 
@@ -46,17 +51,39 @@ def _call(name: str, *arguments: Any) -> None:
         raise DeviceError(f"the CUDA driver's {name} failed with error {status}")
 
 
-def _first_address(capsule: Any) -> int:
-    """The data pointer, with which a DLPack tensor starts."""
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    return ctypes.c_void_p.from_address(tensor).value or 0
-
-
 class Cuda(Gpu):
+    """IREE uses the primary context, but makes it current only in the thread that opens it."""
+
     def __init__(self, number: int) -> None:
         self.number = number
+        self._releases = ReleaseQueue()
         super().__init__("cuda", number)
+        self._context = ctypes.c_void_p()
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), number)
+        self._push_context = _driver(ctypes.PyDLL).cuCtxPushCurrent_v2
+        self._pop_context = _driver(ctypes.PyDLL).cuCtxPopCurrent_v2
+        self._popped = ctypes.byref(ctypes.c_void_p())
+
+    def call(self, doing: str, function: Callable[..., T], *args: Any) -> T:
+        result: T = super().call(doing, self._in_context, function, args)
+        return result
+
+    def _in_context(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        """Restores the thread's own context, which is another library's choice of GPU."""
+        status = 0
+        try:
+            if status := self._push_context(self._context):
+                raise DeviceError(f"{self} could not be made current: CUDA error {status}")
+            if self._releases.dead_owners:
+                self._releases.release()
+            return function(*args)
+        finally:
+            if not status:
+                self._pop_context(self._popped)
+
+    def release_with(self, owner: object, resource: object) -> None:
+        """The owner may die in a thread without a context, so the next `call` frees it."""
+        self._releases.add(owner, resource)
 
     def _find_target(self) -> Target:
         major, minor = found = ctypes.c_int(), ctypes.c_int()
@@ -69,49 +96,42 @@ class Cuda(Gpu):
             )
         return targets.HOPPER if (major.value, minor.value) == (9, 0) else targets.CUDA
 
-    def _await_other_libraries(self) -> None:
-        """They share the device's primary context with IREE."""
-        context = ctypes.c_void_p()
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self.number)
-        _call("cuCtxPushCurrent_v2", context)
-        try:
-            _call("cuStreamSynchronize", ctypes.c_void_p(_LEGACY_STREAM))
-        finally:
-            _call("cuCtxPopCurrent_v2", ctypes.byref(context))
-            _call("cuDevicePrimaryCtxRelease_v2", self.number)
-
-    def _outside_pool(self, buffer: Any, nbytes: int) -> Allocation:
-        """A lease whose memory is never lent out again, because another library may hold it."""
-        return self._new_pool(lambda _: MemoryBlock(buffer.ref, buffer)).lease(nbytes)
+    def _wrap_external(self, buffer: Any, nbytes: int) -> Allocation:
+        """An allocation of another library's memory, which is never cached."""
+        self.release_with(block := MemoryBlock(buffer.ref, buffer), buffer)
+        lease = GpuAllocation(block.place)
+        lease.block, lease.nbytes = block, nbytes
+        lease.detach()
+        return lease
 
     def borrow(self, x: Any) -> Buffer:
         """Another library's array, without a copy if it is aligned."""
         try:
             capsule = x.__dlpack__(stream=_LEGACY_STREAM)
-            address, view = _first_address(capsule), self._hal.from_dlpack_capsule(capsule)
+            address, view = dlpack.header(capsule).data, self._hal.from_dlpack_capsule(capsule)
         except (BufferError, RuntimeError, ValueError) as error:
             raise DTypeError(f"cannot share this array's memory: {error}") from None
         codes = {int(getattr(iree().HalElementType, n)): d for d, n in _ELEMENT_TYPES.items()}
         if (dtype := codes.get(int(view.element_type))) is None:
             raise DTypeError("cannot share this array's memory: its dtype is not supported")
-        self._await_other_libraries()
+        self.call("wait", _call, "cuStreamSynchronize", ctypes.c_void_p(_LEGACY_STREAM))
         spec, nbytes = TensorSpec(view.shape, dtype), view.byte_length
         if nbytes and address % _ALIGNMENT == 0:
-            return Buffer(spec, self, self._outside_pool(view.get_buffer(), nbytes)).share_forever()
+            return Buffer(spec, self, self._wrap_external(view.get_buffer(), nbytes))
         lease = self.pool.lease(nbytes)
         if nbytes:
             self._copy(view.get_buffer(), lease.block.owner, [(0, 0, nbytes)])
             self.wait()
         return Buffer(spec, self, lease)
 
-    def lend(self, buffer: Buffer) -> Any:
-        """A DLPack capsule of the buffer's own memory, once that is filled."""
-        buffer.check()
+    def export(self, lease: Allocation) -> int:
         self.wait()
-        lease = buffer.share_forever().memory
-        assert isinstance(lease, Allocation)
-        lease.size_class = self._new_pool(lambda _: lease.block).size_class(lease.nbytes)
-        element = getattr(iree().HalElementType, _ELEMENT_TYPES[buffer.dtype])
-        with self._calling("share a tensor"):
-            view = iree().HalBufferView(lease.block.owner, list(buffer.shape), int(element))
-            return self._hal.create_dlpack_capsule(view, DLPACK_CUDA, self.number)
+        lease.detach()  # The consumer's kernels may outlast it, and only freeing waits for them.
+
+        def address() -> int:
+            element = int(iree().HalElementType.UINT_8)
+            view = iree().HalBufferView(lease.block.owner, [lease.nbytes], element)
+            capsule = self._hal.create_dlpack_capsule(view, dlpack.CUDA, self.number)
+            return int(dlpack.header(capsule).data)
+
+        return self.call("share a tensor", address)

@@ -7,13 +7,13 @@ import atexit
 import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-from fusion_mlir.errors import DeviceError
+from fusion_mlir.errors import DeviceError, FusionError
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
@@ -21,6 +21,9 @@ from fusion_mlir.runtime.pool import Allocation, Pool
 from fusion_mlir.targets import Target
 
 Array: TypeAlias = NDArray[Any]
+T = TypeVar("T")
+
+IREE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 
 
 @functools.cache
@@ -65,17 +68,34 @@ class Device(abc.ABC):
         self.name = name
         self.target = target
         self.pool = pool
-        self.calls: list[None] = []  # One entry for each thread that is inside IREE.
-        self.closing = False
+        self._active_calls = 0  # The threads that are inside IREE.
+        self._is_closing = False
         forks.watch(self)
         atexit.register(self._close)
 
     def __repr__(self) -> str:
         return self.name
 
+    def call(self, doing: str, function: Callable[..., T], *args: Any) -> T:
+        """Calls into IREE. `doing` completes "could not ...". These calls must not nest."""
+        try:
+            self._active_calls += 1  # Python runs no signal handler between `try` and this.
+            if self._is_closing or self.is_lost:
+                self._check_open()
+            return function(*args)
+        except FusionError:
+            raise
+        except IREE_ERRORS as error:
+            raise failure(f"{self} could not {doing}", error) from None
+        finally:
+            self._active_calls -= 1
+
+    def release_with(self, owner: object, resource: object) -> None:  # noqa: B027
+        """Announces that `owner` holds an object of IREE's, for devices that must free it."""
+
     @abc.abstractmethod
-    def hal(self, parallel: bool) -> Any:
-        """IREE's device, for work that is or is not worth sharing among cores."""
+    def hal(self, on_workers: bool) -> Any:
+        """IREE's device. The CPU has one that runs on the calling thread, and one with workers."""
 
     @abc.abstractmethod
     def place_list(self, places: Sequence[Any]) -> Any:
@@ -86,8 +106,18 @@ class Device(abc.ABC):
         return function
 
     @abc.abstractmethod
-    def launch(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> None:
-        """Calls an entry point. Work on one device happens in the order of these calls."""
+    def launch(
+        self,
+        contexts: Mapping[bool, Any],
+        function: Any,
+        weights: Any,
+        words: list[Any],
+        parallel: bool,
+    ) -> None:
+        """Calls an entry point. Work on one device happens in the order of these calls.
+
+        `words` is emptied at the moment from which Ctrl-C no longer stops the kernels.
+        """
 
     @abc.abstractmethod
     def query(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> int:
@@ -113,21 +143,29 @@ class Device(abc.ABC):
     def take(self, source: Allocation, addresses: Array, dtype: DType) -> Array:
         """Reads the elements at sorted, distinct addresses."""
 
+    def export(self, lease: Allocation) -> int:
+        """A GPU's address of the contents, once they are computed, for another library."""
+        raise BufferError(f"memory on {self} cannot be shared")
+
     @abc.abstractmethod
     def wait(self) -> None:
         """Returns when all work launched so far is done."""
 
     def after_fork(self) -> None:
-        self.calls.clear()
+        self._active_calls = 0
 
     def _close(self) -> None:
         """Python ends a daemon thread in a way that aborts the process if it is inside IREE."""
-        self.closing = True
-        while self.calls:
+        self._is_closing = True
+        while self._active_calls:
             time.sleep(0.001)
 
-    def park_if_daemon(self) -> None:
-        """Called within `calls` once the process is exiting: a daemon thread goes no further."""
-        if threading.current_thread().daemon:
-            self.calls.pop()
+    def _check_open(self) -> None:
+        if self.is_lost:
+            raise DeviceError(
+                f"{self} was opened before this process was forked; "
+                "start workers with multiprocessing's 'spawn' method"
+            )
+        if threading.current_thread().daemon:  # The process is exiting: it goes no further.
+            self._active_calls -= 1
             threading.Event().wait()

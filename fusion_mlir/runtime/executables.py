@@ -14,7 +14,7 @@ from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import arguments, forks
 from fusion_mlir.runtime.buffers import Buffer
-from fusion_mlir.runtime.device import Array, Device, failure, iree, vm_instance
+from fusion_mlir.runtime.device import Array, Device, iree, vm_instance
 from fusion_mlir.runtime.pool import SizeClass
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.signatures import ALIGNMENT, Signature
@@ -40,7 +40,7 @@ class CallLayout(NamedTuple):
 
 
 class _Contexts(dict[bool, Any]):
-    """The module's state on IREE's device for small work, and on that for large."""
+    """The module's VM contexts, by whether they run on the CPU's workers."""
 
     def __init__(self, module: Any, device: Device) -> None:
         self._module, self._device = module, device
@@ -49,13 +49,19 @@ class _Contexts(dict[bool, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)
 
-    def __missing__(self, parallel: bool) -> Any:
-        runtime, hal = iree(), self._device.hal(parallel)
-        try:
-            modules = [runtime.create_hal_module(vm_instance(), hal), self._module]
-            return self.setdefault(parallel, runtime.VmContext(vm_instance(), modules))
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise failure(f"{self._device} could not load the kernels", error) from None
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __missing__(self, on_workers: bool) -> Any:
+        runtime, instance, hal = iree(), vm_instance(), self._device.hal(on_workers)
+
+        def load() -> Any:
+            modules = [runtime.create_hal_module(instance, hal), self._module]
+            context = self.setdefault(on_workers, runtime.VmContext(instance, modules))
+            self._device.release_with(self, context)
+            return context
+
+        return self._device.call("load the kernels", load)
 
     def after_fork(self) -> None:
         forks.immortal(list(self.values()))
@@ -135,7 +141,7 @@ class Executable:
         scratch = self.nowhere if layout.scratch is None else layout.scratch.lease(0)
         words = [*words, *(lease.block.place for lease in (*leases, scratch))]
         function = self.entry_point(signature)
-        self.device.launch(self.contexts[layout.parallel], function, weights, words)
+        self.device.launch(self.contexts, function, weights, words, layout.parallel)
         return [Buffer(r.spec, self.device, m) for r, m in zip(layout.results, leases, strict=True)]
 
     def lay_out(
@@ -155,6 +161,6 @@ class Executable:
         if sizer := self._module.lookup_function(f"{signature.name}_transients_size"):
             words = [nowhere] * len(signature.parameters) + symbols + [0] * len(signature.scalars)
             words += [nowhere] * (len(results) + 1)
-            scratch_bytes = self.device.query(self.contexts[parallel], sizer, weights, words)
+            scratch_bytes = self.device.query(self.contexts[False], sizer, weights, words)
         scratch = pool.size_class(scratch_bytes) if scratch_bytes else None
         return CallLayout(symbols, results, scratch, parallel)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import os
-import threading
-import weakref
 from typing import Protocol, TypeVar
+
+from fusion_mlir.runtime.finalizers import WeakSet
 
 T = TypeVar("T")
 
@@ -15,7 +16,7 @@ class _Watcher(Protocol):
     def after_fork(self) -> None: ...
 
 
-_watchers: weakref.WeakSet[_Watcher] = weakref.WeakSet()
+_watchers: WeakSet[_Watcher] = WeakSet()
 
 
 def watch(watcher: _Watcher) -> None:
@@ -24,7 +25,7 @@ def watch(watcher: _Watcher) -> None:
 
 
 def _notify() -> None:
-    for watcher in list(_watchers):
+    for watcher in _watchers:
         watcher.after_fork()
 
 
@@ -38,21 +39,17 @@ def immortal(thing: T) -> T:
     return thing
 
 
-class Lock:
-    """A re-entrant lock that is free in a forked child, whoever held it."""
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that no other thread holds in a forked child.
+
+    `with` runs no Python code of the lock's, so Ctrl-C cannot leave it held.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._held: list[threading.RLock] = []
         watch(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        lock = self._lock
-        lock.acquire()
-        self._held.append(lock)
-
-    def __exit__(self, *_: object) -> None:
-        self._held.pop().release()
+        if self.acquire(blocking=False):
+            self.release()
+        else:
+            self._at_fork_reinit()  # type: ignore[attr-defined]

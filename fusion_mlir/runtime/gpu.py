@@ -7,7 +7,7 @@ import collections
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,21 +17,22 @@ from fusion_mlir.errors import DeviceError
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.device import Array, Device, failure, iree, vm_instance
-from fusion_mlir.runtime.pool import Allocation, MemoryBlock, Pool
+from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, failure, iree, vm_instance
+from fusion_mlir.runtime.pool import ALLOCATION_SLOTS, Allocation, MemoryBlock, Pool
 
 _MOST_IN_FLIGHT = 64
 # Freeing and allocating stall a GPU, and its tensors are large.
 _MOST_IDLE_BYTES = 8 << 30
-_IREE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 _LARGEST_GAP = 1 << 16  # Copying this many bytes takes no longer than one more command.
 
 Range: TypeAlias = tuple[int, int, int]  # A source offset, a target offset and a length, in bytes.
 
 
-class _GpuAllocation(Allocation):
+class GpuAllocation(Allocation):
+    __slots__ = ALLOCATION_SLOTS
+
     def __init__(self, _place: object) -> None:
-        """The shelf fills it in."""
+        """The caller fills it in."""
 
 
 class _EntryPoint(NamedTuple):
@@ -88,7 +89,7 @@ class Gpu(Device):
 
     @staticmethod
     def _new_pool(allocate: Callable[[int], MemoryBlock]) -> Pool:
-        return Pool(allocate, lambda _: _GpuAllocation)
+        return Pool(allocate, lambda _: GpuAllocation)
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -98,26 +99,6 @@ class Gpu(Device):
         super()._close()
         with contextlib.suppress(DeviceError):
             self.wait()
-
-    def _enter(self) -> None:
-        if self.is_lost:
-            raise DeviceError(
-                f"{self} was opened before this process was forked; "
-                "start workers with multiprocessing's 'spawn' method"
-            )
-        self.calls.append(None)
-        if self.closing:
-            self.park_if_daemon()
-
-    @contextlib.contextmanager
-    def _calling(self, doing: str) -> Iterator[None]:
-        self._enter()
-        try:
-            yield
-        except _IREE_ERRORS as error:
-            raise failure(f"{self} could not {doing}", error) from None
-        finally:
-            self.calls.pop()
 
     def _next_fences(self, submits_once: bool) -> tuple[Any, Any]:
         """What the next piece of work waits for, and what it signals. The lock must be held."""
@@ -129,6 +110,21 @@ class Gpu(Device):
         )
         return wait, self._fence_at(timeline, now + 1)
 
+    def _submit(
+        self, submit: Callable[..., None], *args: Any, words: list[Any] | None = None
+    ) -> None:
+        """Submits work that signals the next time, which then stands also after Ctrl-C."""
+        is_submitted = True
+        try:
+            if words:
+                del words[:]
+            submit(*args)
+        except IREE_ERRORS:
+            is_submitted = False
+            raise
+        finally:
+            self._time += is_submitted
+
     def _stays_in_order(self, submits_once: bool) -> bool:
         """Whether the next work needs no fence to run after the rest.
 
@@ -139,15 +135,14 @@ class Gpu(Device):
 
     def _allocate(self, capacity: int) -> MemoryBlock:
         runtime = iree()
-        with self._calling(f"allocate {capacity:,} bytes"):
-            buffer = self._hal.allocator.allocate_buffer(
-                runtime.MemoryType.DEVICE_LOCAL, runtime.BufferUsage.DEFAULT, capacity
-            )
-        return MemoryBlock(buffer.ref, buffer)
+        kind = runtime.MemoryType.DEVICE_LOCAL, runtime.BufferUsage.DEFAULT
+        allocate = self._hal.allocator.allocate_buffer
+        buffer = self.call(f"allocate {capacity:,} bytes", allocate, *kind, capacity)
+        self.release_with(block := MemoryBlock(buffer.ref, buffer), buffer)
+        return block
 
-    def hal(self, parallel: bool) -> Any:
-        with self._calling("load a program"):
-            return self._hal
+    def hal(self, on_workers: bool) -> Any:
+        return self._hal
 
     def place_list(self, places: Sequence[Any]) -> Any:
         listed = iree().VmVariantList(len(places))
@@ -169,51 +164,53 @@ class Gpu(Device):
                 arguments.push_ref(word)
         return arguments
 
-    def launch(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> None:
-        """Every warm call comes this way, so it does without `_calling`."""
-        self._enter()
-        try:
-            with self._lock:
-                arguments = self._arguments(
-                    weights, words, self._next_fences(function.submits_once)
-                )
-                context.invoke(function.function, arguments, self._new_list(0))
-                self._time += 1
-        except _IREE_ERRORS as error:
-            raise failure(f"{self} could not run the kernels", error) from None
-        finally:
-            self.calls.pop()
+    def launch(
+        self,
+        contexts: Mapping[bool, Any],
+        function: Any,
+        weights: Any,
+        words: list[Any],
+        parallel: bool,
+    ) -> None:
+        self.call("run the kernels", self._launch, contexts[False], function, weights, words)
+
+    def _launch(self, context: Any, entry: _EntryPoint, weights: Any, words: list[Any]) -> None:
+        with self._lock:
+            arguments = self._arguments(weights, words, self._next_fences(entry.submits_once))
+            self._submit(context.invoke, entry.function, arguments, self._new_list(0), words=words)
 
     def query(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> int:
-        with self._calling("size its scratch memory"):
-            results = self._new_list(1)
-            context.invoke(function, self._arguments(weights, words, [self._no_fence] * 2), results)
-            return int(results.get_variant(0))
+        arguments = self._arguments(weights, words, [self._no_fence] * 2)
+        results = self._new_list(1)
+        self.call("size its scratch memory", context.invoke, function, arguments, results)
+        return int(results.get_variant(0))
 
     def _allocate_staging(self, capacity: int) -> MemoryBlock:
         """Host memory that the device can reach: IREE's buffer, and its bytes as an array."""
         runtime = iree()
-        with self._calling(f"allocate {capacity:,} bytes on the host"):
+
+        def allocate() -> tuple[Any, Any]:
             buffer = self._hal.allocator.allocate_buffer(
                 runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE,
                 runtime.BufferUsage.TRANSFER | runtime.BufferUsage.MAPPING_SCOPED,
                 capacity,
             )
-            mapped = buffer.map().asarray([capacity], np.dtype(np.uint8))
+            return buffer, buffer.map().asarray([capacity], np.dtype(np.uint8))
+
+        buffer, mapped = self.call(f"allocate {capacity:,} bytes on the host", allocate)
         # IREE's view is read-only.
         writable: Any = (ctypes.c_uint8 * capacity).from_address(mapped.ctypes.data)
-        return MemoryBlock(buffer, (np.frombuffer(writable, np.uint8), mapped))
+        block = MemoryBlock(buffer, (np.frombuffer(writable, np.uint8), mapped))
+        self.release_with(block, buffer)
+        return block
 
     def _stage(self, nbytes: int) -> tuple[Allocation, Array]:
-        self._release_staged()
-        lease = self._staging.size_class(nbytes).lease(
-            0
-        )  # No tensor, so it does not count as live.
-        owner: Any = lease.block.owner
-        return lease, owner[0][:nbytes]
+        self.call("copy a tensor", self._release_staged)
+        lease = self._staging.size_class(nbytes).lease(0)  # It does not count in `live_bytes`.
+        return lease, lease.block.owner[0][:nbytes]
 
     def _release_staged(self) -> None:
-        with self._calling("copy a tensor"), self._lock:
+        with self._lock:
             while self._staged and self._staged[0][0] <= self._timeline.query():
                 self._staged.popleft()
 
@@ -221,16 +218,19 @@ class Gpu(Device):
         self, source: Any, target: Any, ranges: Iterable[Range], staged: Allocation | None = None
     ) -> None:
         """Keeps `staged` from being reused until the copy is done."""
-        with self._calling("copy a tensor"), self._lock:
+
+        def submit() -> None:
             commands = iree().HalCommandBuffer(self._hal)
             for each in ranges:
                 commands.copy(source, target, *each)
             commands.end()
-            # Vulkan may put a copy on another queue than the kernels.
-            self._hal.queue_execute(commands, *self._next_fences(False))
-            self._time += 1
-            if staged is not None:
-                self._staged.append((self._time, staged))
+            with self._lock:
+                if staged is not None:
+                    self._staged.append((self._time + 1, staged))
+                # Vulkan may put a copy on another queue than the kernels.
+                self._submit(self._hal.queue_execute, commands, *self._next_fences(False))
+
+        self.call("copy a tensor", submit)
 
     def write(self, lease: Allocation, array: Array, spec: TensorSpec) -> None:
         if lease.nbytes:
@@ -267,7 +267,6 @@ class Gpu(Device):
         return room.view(dtype)[packed]
 
     def wait(self) -> None:
-        with self._calling("finish its work"):
-            self._timeline.wait(self._time)
+        self.call("finish its work", self._timeline.wait, self._time)
         if self._staged:
-            self._release_staged()
+            self.call("finish its work", self._release_staged)

@@ -70,20 +70,25 @@ class InPlaceBound(Bound):
     ) -> None:
         """Gives `publish` the results and the written inputs, with failed checks left pending.
 
-        It is called after Ctrl-C too, because the inputs no longer hold what they did.
+        After Ctrl-C it is called too, perhaps again, if the inputs no longer hold what they did.
         """
-        launched: list[tuple[CallLayout, list[Allocation]]] = []
+        prepared: list[tuple[CallLayout, list[Allocation], list[Any]]] = []
+
+        def finish(layout: CallLayout, allocations: list[Allocation]) -> None:
+            results, status = self._wrap(layout, allocations)
+            results += [inputs[position] for position in self.written]
+            self._leave_pending(results, inputs, status)
+            publish(results)
+
         try:
-            self._launch(inputs, scalars, before=lambda *call: launched.append(call[:2]))
+            finish(*self._launch(inputs, scalars, before=lambda *call: prepared.append(call)))
         except DeviceError:
-            launched.clear()
             raise
-        finally:
-            for call in launched:
-                results, status = self._wrap(*call)
-                results += [inputs[position] for position in self.written]
-                self._leave_pending(results, inputs, status)
-                publish(results)
+        except BaseException:
+            for layout, allocations, words in prepared:
+                if not words:  # The device took them, so the kernels have run.
+                    finish(layout, allocations)
+            raise
 
     def _staged(
         self, inputs: Sequence[Array | Buffer]

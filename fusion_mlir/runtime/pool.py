@@ -1,73 +1,90 @@
-"""Reuses memory, so that a warm loop neither allocates nor faults pages in.
+"""A caching allocator, so that a warm loop neither allocates nor faults pages in.
 
-A block is lent out as a lease, and comes back when the lease dies. That can happen in any thread
-and inside the garbage collector, so there are no locks here, only atomic list operations.
+A block returns to its size class's free list when its allocation dies. No Python code may run then
+(see `finalizers`), so the limit on cached bytes is enforced ahead of time: each free list has a
+maximum length, and those lengths share the limit.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import itertools
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
+
+from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.signatures import ALIGNMENT
-from fusion_mlir.runtime.stats import counters
+from fusion_mlir.runtime.stats import live_allocations
 
-# What may lie idle; and what may still do so when new memory has to be allocated.
+# Limits on cached free bytes: normally, and before allocating.
 _MOST_IDLE_BYTES = 1 << 30
 _MOST_IDLE_BYTES_WHILE_GROWING = 1 << 27
 
+ALLOCATION_SLOTS = ("__del__", "block", "nbytes")
+
 _clock = itertools.count()
+_forget = live_allocations.pop
 
 
-class MemoryBlock(NamedTuple):
+@attrs.define(eq=False)
+class MemoryBlock:
     place: Any  # As the calling convention wants it: an address, or a buffer of IREE's.
-    owner: object
+    owner: Any  # Keeps the memory alive.
 
 
 class Allocation:
-    """The use of the first `nbytes` of a block."""
+    """The use of the first `nbytes` of a block. A subclass has `ALLOCATION_SLOTS`."""
 
-    size_class: SizeClass
+    __del__: Callable[[], None]  # Set for each instance, to a function written in C.
     block: MemoryBlock
     nbytes: int
 
-    def __del__(self, counters: Any = counters) -> None:  # Globals may be gone at exit.
-        counters.live_bytes -= self.nbytes
-        size_class = self.size_class
-        size_class.idle.append(self.block)
-        pool = size_class.pool
-        pool.idle_bytes += size_class.capacity
-        if pool.idle_bytes > pool.limit:
-            pool.trim(pool.limit)
+    def detach(self) -> None:
+        """Has the block freed with this allocation, instead of cached."""
+        self.__del__ = type(None)
 
 
 class SizeClass:
     """The blocks of one capacity."""
 
     def __init__(self, pool: Pool, capacity: int) -> None:
-        self.pool = pool
         self.capacity = capacity
-        self.idle: list[MemoryBlock] = []
+        self.free: collections.deque[MemoryBlock] = collections.deque(maxlen=0)
         self.last_use = 0
-        self._new_lease = pool.allocation_maker(capacity)
+        self._pool = pool
+        self._release = self.free.append
+        self._new_allocation = pool.allocation_maker(capacity)
 
     def lease(self, nbytes: int) -> Allocation:
-        try:
-            block = self.idle.pop()
-            self.pool.idle_bytes -= self.capacity
-        except IndexError:
-            block = self.pool.grow(self.capacity)
         self.last_use = next(_clock)
-        lease = self._new_lease(block.place)
-        lease.size_class, lease.block, lease.nbytes = self, block, nbytes
-        counters.live_bytes += nbytes
-        return lease
+        try:
+            block = self.free.pop()
+        except IndexError:
+            block = self._pool.grow(self)
+        allocation = self._new_allocation(block.place)
+        allocation.block, allocation.nbytes = block, nbytes
+        allocation.__del__ = functools.partial(self._release, block)
+        if nbytes:
+            live_allocations[weakref.ref(allocation, _forget)] = nbytes
+        return allocation
+
+    @property
+    def quota(self) -> int:
+        """The bytes that the free list may hold."""
+        return (self.free.maxlen or 0) * self.capacity
+
+    def reset(self, quota: int) -> None:
+        """Empties the free list and sets its quota. Live allocations refer to this very list."""
+        self.free.__init__((), quota // self.capacity)  # type: ignore[misc]
 
 
 class Pool:
-    """One device's memory. `allocation_maker(capacity)(place)` gives a blank lease."""
+    """One device's memory. `allocation_maker(capacity)(place)` gives a blank allocation."""
 
     def __init__(
         self,
@@ -77,8 +94,13 @@ class Pool:
         self._allocate = allocate
         self.allocation_maker = allocation_maker
         self._size_classes: dict[int, SizeClass] = {}
-        self.idle_bytes = 0
+        self._lock = forks.Lock()
+        self._quotas = 0  # At least the sum of the size classes' quotas.
         self.limit = _MOST_IDLE_BYTES
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum([len(each.free) * each.capacity for each in self._size_classes.copy().values()])
 
     def size_class(self, nbytes: int) -> SizeClass:
         """Where blocks that hold `nbytes` are kept. There are eight capacities to a doubling."""
@@ -90,7 +112,11 @@ class Pool:
     def lease(self, nbytes: int) -> Allocation:
         return self.size_class(nbytes).lease(nbytes)
 
-    def grow(self, capacity: int) -> MemoryBlock:
+    def grow(self, size_class: SizeClass) -> MemoryBlock:
+        """A new block for a size class whose free list is empty."""
+        capacity = size_class.capacity
+        with self._lock:
+            self._raise_quota(size_class)
         # A loop that alternates between large sizes must be able to keep a block of each.
         self.trim(max(_MOST_IDLE_BYTES_WHILE_GROWING, 4 * capacity))
         with contextlib.suppress(Exception):
@@ -98,16 +124,30 @@ class Pool:
         self.trim(0)
         return self._allocate(capacity)
 
-    def trim(self, keep: int) -> None:
-        """Frees idle blocks, of the sizes longest unused first, until `keep` bytes are left."""
-        if self.idle_bytes <= keep:
+    def _raise_quota(self, size_class: SizeClass) -> None:
+        """Makes room for one more block, at the cost of the size classes longest unused."""
+        if (quota := size_class.quota + size_class.capacity) > self.limit:
             return
-        for size_class in sorted(
-            self._size_classes.copy().values(), key=lambda size_class: size_class.last_use
-        ):
-            while self.idle_bytes > keep:
-                try:
-                    size_class.idle.pop()
-                except IndexError:
-                    break
-                self.idle_bytes -= size_class.capacity
+        self._quotas += size_class.capacity
+        if self._quotas > self.limit:
+            others = [each for each in self._by_last_use() if each is not size_class]
+            total = quota + sum([each.quota for each in others])
+            for each in others:
+                if total > self.limit:
+                    total -= each.quota
+                    each.reset(0)
+            self._quotas = total
+        size_class.reset(quota)
+
+    def trim(self, keep: int) -> None:
+        """Frees cached blocks, of the sizes longest unused first, until `keep` bytes are left."""
+        if self._quotas <= keep or (excess := self.idle_bytes - keep) <= 0:
+            return
+        for size_class in self._by_last_use():
+            with contextlib.suppress(IndexError):
+                while excess > 0:
+                    size_class.free.pop()
+                    excess -= size_class.capacity
+
+    def _by_last_use(self) -> list[SizeClass]:
+        return sorted(self._size_classes.copy().values(), key=lambda each: each.last_use)

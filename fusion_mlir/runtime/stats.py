@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from typing import Any
+
 import attrs
 
 
@@ -19,11 +22,11 @@ class Stats:
     live_bytes: int = 0
 
 
-# Updated without a lock, which a finaliser could not take: CPython does not switch threads
-# within `+=` on an integer attribute.
+# Updated without a lock: CPython does not switch threads within `+=` on an integer attribute.
 counters = Stats()
+live_allocations: dict[weakref.ref[Any], int] = {}  # The bytes in each.
 
 
 def stats() -> Stats:
     """A snapshot of this process's `compiles`, `disk_hits`, `launches` and `live_bytes`."""
-    return attrs.evolve(counters)
+    return attrs.evolve(counters, live_bytes=sum(live_allocations.values()))

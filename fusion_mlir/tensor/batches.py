@@ -172,10 +172,13 @@ def owns_buffer(value: Value) -> bool:
     if value.data.is_shared:
         return False
     original = weakref.ref(value.data)
-    value.data = value.data.alias()
-    if (survivor := original()) is not None:
-        value.data = survivor
-    return survivor is None
+    try:
+        value.data = value.data.alias()
+        value.data = original() or value.data
+    except BaseException:  # Two Buffers on one memory would each pass for its only owner.
+        value.data = original() or value.data
+        raise
+    return original() is None
 
 
 def _updated_leaves(outputs: Sequence[Value]) -> dict[Value, Value]:

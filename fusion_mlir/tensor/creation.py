@@ -11,12 +11,16 @@ from fusion_mlir.errors import DTypeError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.locations import AtLocation
-from fusion_mlir.runtime.cuda import DLPACK_CUDA, Cuda
+from fusion_mlir.runtime import dlpack
+from fusion_mlir.runtime.buffers import Buffer
+from fusion_mlir.runtime.cuda import Cuda
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor import dispatch, stream
+from fusion_mlir.tensor.isolation import isolated
 from fusion_mlir.tensor.tensor import Tensor, as_tensor
 
 
+@isolated
 def asarray(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
     """A Tensor with the value that `data` has now; `data` itself if it is one and fits."""
     tensor = as_tensor(data)
@@ -67,6 +71,7 @@ def arange(
     return _made(np.arange, device, start, stop, step, dtype)
 
 
+@isolated
 def from_dlpack(x: Any) -> Tensor:
     """A Tensor on the CPU or CUDA memory of another library's array, read when the work runs.
 
@@ -77,15 +82,21 @@ def from_dlpack(x: Any) -> Tensor:
     with AtLocation("fm.from_dlpack"):
         if not hasattr(x, "__dlpack__"):
             raise DTypeError(f"a {type(x).__name__} does not support DLPack")
-        kind, number = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
-        if kind == DLPACK_CUDA and isinstance(gpu := get_device(f"cuda:{number}"), Cuda):
-            return Tensor._of(stream.held(gpu.borrow(x)), gpu, scalar=False)
-        try:
-            array = x if isinstance(x, np.ndarray) else np.from_dlpack(x)
-        except (BufferError, RuntimeError) as error:
-            raise DTypeError(f"cannot share this array's memory: {error}") from None
-        device = get_device("cpu")
-        return Tensor._of(stream.borrow(array, device), device, scalar=False)
+        buffer = _borrow(x)
+        tensor = Tensor._of(stream.held(buffer), buffer.device, scalar=False)
+        buffer.is_borrowed = True  # From here on, another Tensor of this value takes a copy.
+        return tensor
+
+
+def _borrow(x: Any) -> Buffer:
+    kind, number = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else dlpack.HOST
+    if kind == dlpack.CUDA and isinstance(gpu := get_device(f"cuda:{number}"), Cuda):
+        return gpu.borrow(x)
+    try:
+        array = x if isinstance(x, np.ndarray) else dlpack.to_array(x)
+    except (BufferError, RuntimeError) as error:
+        raise DTypeError(f"cannot share this array's memory: {error}") from None
+    return Buffer.sharing(array, get_device("cpu"))
 
 
 def sync(*tensors: Tensor) -> None:

@@ -28,6 +28,7 @@ from fusion_mlir.ir.sizes import Expr
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.devices import Device, get_device
 from fusion_mlir.tensor import hooks, stream, tensor, traced, views
+from fusion_mlir.tensor.isolation import isolated
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor
 
@@ -113,6 +114,7 @@ def _store(target: Any, value: Value, call: DispatchContext) -> None:
         arguments.checked(np.copyto, target, stream.read(value, call.device))
 
 
+@isolated
 def call_ufunc(
     ufunc: np.ufunc,
     method: str,
@@ -195,6 +197,7 @@ def _call_masked(
     return call.fresh(results[0] if len(results) == 1 else results)
 
 
+@isolated
 def call_function(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -208,6 +211,7 @@ def call_function(
         return call_entry(find_function(function), args, kwargs, device or device_of([like]))
 
 
+@isolated
 def call_entry(
     entry: FunctionEntry, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None = None
 ) -> Any:

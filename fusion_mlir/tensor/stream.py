@@ -26,6 +26,7 @@ from fusion_mlir.runtime import forks, random
 from fusion_mlir.runtime.buffers import Buffer, unreported
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.devices import opened_devices
+from fusion_mlir.runtime.finalizers import WeakSet
 from fusion_mlir.tensor import traced
 from fusion_mlir.tensor.batches import RANDOM_DRAW, Batch, owns_buffer
 
@@ -68,12 +69,15 @@ class Cell:
                 )
         elif value.defining_op is not None:
             _stream(self.device).add(self, is_write)
+        elif type(data := value.data) is Buffer and (data.is_borrowed or data.is_exported):
+            self.value = held(data.copy())  # Another library's writes must not reach a copy.
+            self.device.wait()
 
 
 class _Stream:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self.cells = WeakSet[Cell]()
         self.is_due = False
         self._newest = -1
         self._length = 0
@@ -81,14 +85,20 @@ class _Stream:
         self._input_bytes = 0
         self._recent: collections.deque[tuple[Location, str]] = collections.deque(maxlen=8)
         self._cuts: set[int] = set()
+        self._reads_export = False  # Whether pending work reads memory that may change.
 
     def add(self, cell: Cell, is_write: bool) -> None:
         self.cells.add(cell)
         if (op := cell.value.defining_op) is not None and op.serial > self._newest:
+            measured = self._newest
             self._measure(op)
             self._recent.append((op.location, op.name))
             del op
-            if self.is_due or self._should_cut():
+            if self._reads_export:
+                self._newest = measured  # The call's other results may read it too.
+                self.cut()
+                self.device.wait()
+            elif self.is_due or self._should_cut():
                 # Whoever writes still holds the old value, whose buffer could not be donated.
                 self.is_due = is_write and not self.is_due
                 if not self.is_due:
@@ -110,6 +120,8 @@ class _Stream:
         self._newest = last.serial
 
     def _keep_alive(self, leaf: Value) -> None:
+        if type(leaf.data) is Buffer and leaf.data.is_exported:
+            self._reads_export = True
         if id(leaf) not in self._inputs and isinstance(nbytes := leaf.spec.nbytes, int):
             self._inputs.add(id(leaf))
             self._input_bytes += nbytes
@@ -131,7 +143,7 @@ class _Stream:
         """Empties the stream. If the run then fails, each value still runs when it is read."""
         values = [cell.value for cell in self.cells]
         self.cells.clear()
-        self.is_due = False
+        self.is_due = self._reads_export = False
         self._inputs.clear()
         self._length = self._input_bytes = 0
         return values
@@ -200,11 +212,6 @@ def upload(array: Array, device: Device) -> Value:
     return held(Buffer.copy_of(array, device))
 
 
-def borrow(array: Array, device: Device) -> Value:
-    """The array's own memory, read when the work runs. Only C order on the CPU can be shared."""
-    return held(Buffer.sharing(array, device))
-
-
 def _buffer_of(value: Value, device: Device) -> Buffer:
     if value.defining_op is not None:
         _stream(device).drain(value)
@@ -232,6 +239,17 @@ def exclusive_buffer(cell: Cell) -> Buffer:
         if not _take_over(cell):
             cell.value = held(realise(cell).copy())
     return realise(cell)
+
+
+def export(cell: Cell) -> Array:
+    """The cell's memory for a DLPack consumer, whose writes will reach no other cell."""
+    buffer = realise(cell)
+    if buffer.is_borrowed:
+        _stream(cell.device).drain()
+    elif not buffer.is_exported:
+        del buffer
+        buffer = exclusive_buffer(cell)
+    return buffer.export()
 
 
 def _take_over(cell: Cell) -> bool:

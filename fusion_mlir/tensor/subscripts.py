@@ -10,6 +10,7 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy import indexing, keys
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.tensor import dispatch, hooks, stream, tensor, views
+from fusion_mlir.tensor.isolation import isolated
 from fusion_mlir.tensor.traced import TracedScalar
 
 
@@ -22,6 +23,7 @@ def _is_basic(item: Any) -> bool:
     return item is None or item is ... or isinstance(item, int | slice | np.integer | TracedScalar)
 
 
+@isolated
 def get(source: tensor.Tensor, key: Any) -> Any:
     items = key if isinstance(key, tuple) else (key,)
     with dispatch.DispatchContext("indexing", source._cell.device) as call:
@@ -39,6 +41,7 @@ def get(source: tensor.Tensor, key: Any) -> Any:
         return source._view(links)
 
 
+@isolated
 def put(target: tensor.Tensor, key: Any, update: Any) -> None:
     stream.run_if_due(target._cell.device)
     with dispatch.DispatchContext("assignment", target._cell.device), target._storage.lock:

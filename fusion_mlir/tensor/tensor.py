@@ -18,10 +18,10 @@ from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Value
-from fusion_mlir.runtime.cuda import DLPACK_CUDA, Cuda
 from fusion_mlir.runtime.devices import Device, get_device
-from fusion_mlir.tensor import hooks, stream, traced, views
+from fusion_mlir.tensor import exports, hooks, stream, traced, views
 from fusion_mlir.tensor.batches import UnknownValue
+from fusion_mlir.tensor.isolation import isolated
 from fusion_mlir.tensor.methods import ArrayMethods
 from fusion_mlir.tensor.traced import TracedScalar
 
@@ -189,6 +189,7 @@ class Tensor(ArrayMethods):
             raise DeviceError("a traced function runs on one device; move the tensor outside it")
         return Tensor._of(stream.upload(self._read(), target), target, scalar=self._scalar)
 
+    @isolated
     def _read(self) -> NDArray[Any]:
         """The elements, in memory that must not be written."""
         with AtLocation("reading a tensor"):
@@ -268,25 +269,31 @@ class Tensor(ArrayMethods):
             raise DTypeError(f"only an array of rank 0 is a number, not shape {self.shape}")
         return self._read_for(use, advice).item()
 
-    def __dlpack__(self, **options: Any) -> Any:
-        """Shares the computed elements. Later writes to the tensor do not reach the consumer."""
-        whole = self.__copy__() if self._chain else self
-        device = self._cell.device
-        if isinstance(device, Cuda) and options.get("dl_device") in (
-            None,
-            self.__dlpack_device__(),
-        ):
-            if options.get("copy"):
-                whole = Tensor._of(stream.upload(self._read(), device), device)
-            with AtLocation("sharing a tensor"):
-                return device.lend(stream.realise(whole._cell))
-        whole._read()
-        return stream.realise(whole._cell).contents().__dlpack__(**options)
+    @isolated
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Shares the elements once they are computed, so that any `stream` may read them.
+
+        Later writes to the tensor do not reach the consumer.
+        """
+        with AtLocation("sharing a tensor"):
+            return exports.to_capsule(
+                self._storage,
+                self._chain,
+                writeable=self._writeable,
+                max_version=max_version,
+                dl_device=dl_device,
+                copy=copy,
+            )
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        if isinstance(device := self._cell.device, Cuda):
-            return DLPACK_CUDA, device.number
-        return np.empty(0).__dlpack_device__()
+        return exports.device_id(self._cell.device)
 
     def __copy__(self) -> Tensor:
         return Tensor._of(self._value, self._cell.device, scalar=self._scalar)

@@ -135,7 +135,7 @@ class Arrays:
     def _weight(self, tensor: Tensor, variable: str, label: str) -> Value | None:
         buffer = buffer_of(tensor)
         version = tensor._cell.value
-        if not self.history.is_steady(label, self.owner, id(version)):
+        if buffer.is_exported or not self.history.is_steady(label, self.owner, id(version)):
             return None
         same, held = self.program.constant(tensor), self.program.constant(version)
         unchanged = (

@@ -33,6 +33,11 @@ def require(device):
         pytest.skip(f"no {device} device")
 
 
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("vulkan", marks=pytest.mark.thorough), "cuda"]
+)
+
+
 def placed(array, misalignment):
     """A copy of `array` that starts this many bytes after a multiple of 64."""
     memory = np.empty(array.nbytes + 128, np.uint8)
