@@ -10,17 +10,17 @@ raised: contextvars.ContextVar[list[BaseException] | None] = contextvars.Context
 )
 
 
-class Recorded(BaseException):
-    """An exception that the trace in progress learns of, even if it is caught."""
+def note_raised(error: BaseException) -> None:
+    if (seen := raised.get()) is not None:
+        seen.append(error)
+
+
+class FusionError(Exception):
+    """The base of every error that fusion-mlir raises."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        if (seen := raised.get()) is not None:
-            seen.append(self)
-
-
-class FusionError(Recorded, Exception):
-    """The base of every error that fusion-mlir raises."""
+        note_raised(self)
 
 
 class NotCompiledWarning(UserWarning):

@@ -235,11 +235,12 @@ class Tensor(ArrayMethods):
         if self.dtype == dtypes.BOOL:  # No stand-in could pass for True or False.
             return self._read_for("a bool", "keep the array").item(*index)
         kind = int if self.dtype in dtypes.INTEGERS else float
-        return self._to_python(kind, operator.methodcaller("item", *index))
+        convert = operator.methodcaller("item", *index) if index or self.ndim else kind
+        return self._to_python(kind, convert)
 
     def tolist(self) -> Any:
         """Runs what is pending, and gives nested lists of Python numbers."""
-        return self._to_python(list, operator.methodcaller("tolist")) if self.ndim else self.item()
+        return self._to_python(list, to_list) if self.ndim else self.item()
 
     def __round__(self, ndigits: int | None = None) -> Any:
         if ndigits is None and self.ndim == 0:
@@ -346,6 +347,10 @@ class Flat:
 
     def __fusion_tensor__(self) -> Any:
         return self._tensor.flatten()
+
+
+def to_list(elements: Any) -> Any:
+    return elements.tolist()
 
 
 def _unpickled(array: NDArray[Any], device: str, scalar: bool) -> Tensor:

@@ -85,8 +85,13 @@ class Storage:
         self._may_alias: MayAliasSet | None = None
         self._writes_seen = 0
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether an array that may share its memory has been written."""
+        return self._may_alias is not None and self._may_alias.writes != self._writes_seen
+
     def read(self) -> Value:
-        if self._may_alias is not None and self._may_alias.writes != self._writes_seen:
+        if self._may_alias is not None and self.is_stale:
             raise TraceError(
                 "this array was made from or into another that has since been written, and "
                 "whether NumPy would show that write here depends on the layout in memory; "

@@ -87,10 +87,10 @@ class Arrays:
             else:
                 value = build.weight(array) if drawn else self._pinned(array, variable, label)
         if array.ndim > 1 and not isinstance(value.data, Buffer):
-            self._guard_layout(array, variable, label)
+            self.guard_layout(array, variable, label)
         return self.add(array, variable, label, value)
 
-    def _guard_layout(self, array: Any, variable: str, label: str) -> None:
+    def guard_layout(self, array: Any, variable: str, label: str) -> None:
         """It decides whether a reshape is a view, and so what a write reaches."""
         if _is_contiguous(array):
             condition = f"{variable}.flags.c_contiguous"
@@ -212,6 +212,13 @@ class Arrays:
         """The arrays that were written, after guarding that nothing else sees their memory."""
         program, written = self.program, [slot for slot in self.slots if slot.is_written]
 
+        for slot in self.slots:
+            if slot.tensor._storage.is_stale:
+                raise NotCompiled(
+                    f"whether a write reaches {slot.label} depends on its layout in memory",
+                    "call .copy() before reshaping it",
+                )
+
         def guard_apart(test: Any, *slots: ArrayInput, problem: str) -> None:
             condition = program.call(test, *sorted(slot.variable for slot in slots))
             if test(*(slot.real for slot in slots)):
@@ -220,7 +227,7 @@ class Arrays:
             program.guard(f"not {condition}", problem)
 
         for slot in written:
-            self._guard_layout(slot.real, slot.variable, slot.label)
+            self.guard_layout(slot.real, slot.variable, slot.label)
             if isinstance(slot.real, np.ndarray):
                 if not slot.real.flags.writeable:
                     raise ArgumentError(f"{slot.label} is read-only, and the function writes to it")

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from fusion_mlir.errors import Recorded
+from fusion_mlir.errors import note_raised
 from fusion_mlir.runtime.devices import Device
 
 
@@ -38,16 +38,18 @@ class TraceOptions:
     inspected_text: frozenset[Any] = frozenset()  # Formatting sites that cannot be deferred.
 
 
-class Restart(Recorded):
+class Restart(BaseException):
     """Starts the trace again with these options changed."""
 
     def __init__(self, **changes: Any) -> None:
         super().__init__()
         self.changes = changes
+        note_raised(self)
 
 
-class NotCompiled(Recorded):
+class NotCompiled(BaseException):
     """The function is about to leave what a trace models, so it has to run as plain Python."""
 
-    def __init__(self, cause: str, advice: str = "do that outside, and pass the result in") -> None:
+    def __init__(self, cause: str, advice: str = "do that outside the function") -> None:
         super().__init__(f"{cause}; {advice}" if advice else cause)
+        note_raised(self)

@@ -6,10 +6,10 @@ import dis
 import functools
 import itertools
 import sys
-import traceback
 import types
 from collections.abc import Iterator
 from dis import Instruction
+from typing import Any
 
 import attrs
 
@@ -113,12 +113,6 @@ def asks_for_class() -> bool:
     return not (is_ours(frame) or _module(frame).startswith(("numpy", "scipy")))
 
 
-def is_outermost(frame: types.FrameType) -> bool:
-    """Whether what the frame returns is the result of the trace."""
-    callers = (each for each, _ in traceback.walk_stack(frame.f_back))
-    return not any(map(is_traced, callers))
-
-
 def running(frame: types.FrameType) -> Instruction:
     """The instruction that the frame is in. Python 3.11 may make a call from its PRECALL."""
     listed: list[Instruction] = instructions(frame.f_code)
@@ -133,14 +127,27 @@ def gives_text_unchanged(code: types.CodeType, at: Instruction, *, has_format: b
         return has_format or not int(at.arg or 0) & 4  # That bit says that it is padded afterwards.
     if at.opname.startswith("FORMAT_") or at.opname == "CONVERT_VALUE":
         return True
-    if has_format or at.positions is None:
-        return has_format
-    start = at.positions.lineno, at.positions.col_offset
-    return at.opname == "CALL" and any(
-        each.argval in ("str", "repr") and (place.lineno, place.col_offset) == start
-        for each in instructions(code)
-        if each.opname == "LOAD_GLOBAL" and (place := each.positions) is not None
-    )
+    return has_format or _calls(code, at, "str") or _calls(code, at, "repr")
+
+
+def is_calling(frame: types.FrameType, name: str) -> bool:
+    """Whether the frame gets the result of the function called `name` directly, not through C."""
+    code, at = frame.f_code, running(frame)
+    if name in ("__str__", "__repr__"):
+        return gives_text_unchanged(code, at, has_format=False)
+    return _calls(code, at, name)
+
+
+def _calls(code: types.CodeType, at: Instruction, name: str) -> bool:
+    """A call starts at the same place in the source as the name of its callee."""
+
+    def start(each: Instruction) -> Any:
+        return each.positions and (each.positions.lineno, each.positions.col_offset)
+
+    loads = [
+        x for x in instructions(code) if x.opname.startswith("LOAD_") and start(x) == start(at)
+    ]
+    return at.opname.startswith("CALL") and bool(loads) and loads[-1].argval == name
 
 
 def consumers(code: types.CodeType, source: Instruction) -> Iterator[Instruction]:
@@ -152,10 +159,15 @@ def consumers(code: types.CodeType, source: Instruction) -> Iterator[Instruction
     pending, followed = [source], set()
     while pending:
         above = 0  # The number of values above it on the stack.
+        target = 0  # Where a jump has led.
         for each in listed[listed.index(pending.pop()) + 1 :]:
+            if each.offset < target:
+                continue
             effect = _stack_effect(each)
             moves = each.opcode in dis.hasjrel or each.opname in ("SWAP", "COPY")
-            if each.opname.startswith(_PUSHES) or (above and above + effect > 0 and not moves):
+            if each.opname == "JUMP_FORWARD":
+                target = each.argval
+            elif each.opname.startswith(_PUSHES) or (above and above + effect > 0 and not moves):
                 above += effect
             elif _joins(each):
                 above = 0

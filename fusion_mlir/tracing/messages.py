@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import logging
 import re
+import traceback
 import types
 import warnings
 from collections.abc import Callable
@@ -40,14 +41,8 @@ class DeferredText:
             return False
         if not bytecode.gives_text_unchanged(code, source, has_format=has_format):
             return False
-        receivers = set()
-        for each in bytecode.consumers(code, source):
-            if each.opname in ("CALL", "CALL_KW"):
-                receivers.add((code, each.offset))
-            elif each.opname != "RETURN_VALUE" or not bytecode.is_outermost(frame):
-                return False
-        self._receivers[code, source.offset] = receivers
-        return True
+        receivers = self._receivers.setdefault((code, source.offset), set())
+        return _find_receivers(frame, receivers)
 
     def marker(self, variable: str) -> str:
         self.variables.append(variable)
@@ -71,6 +66,27 @@ class DeferredText:
         return parts
 
 
+def _find_receivers(frame: types.FrameType, receivers: set[Site]) -> bool:
+    """Adds the calls that get what `frame` is computing. False if anything else may get it."""
+    for each in bytecode.consumers(frame.f_code, bytecode.running(frame)):
+        if each.opname in ("CALL", "CALL_KW"):
+            receivers.add((frame.f_code, each.offset))
+        elif each.opname != "RETURN_VALUE":
+            return False
+        else:
+            callers = (caller for caller, _ in traceback.walk_stack(frame.f_back))
+            printing = _shown.__code__
+            caller = next(
+                (c for c in callers if bytecode.is_traced(c) or c.f_code is printing), None
+            )
+            if caller is None or caller.f_code is printing:
+                continue  # It is the result of the trace, or what `print` shows for an object.
+            name = frame.f_code.co_name
+            if not bytecode.is_calling(caller, name) or not _find_receivers(caller, receivers):
+                return False
+    return True
+
+
 def _send(function: Any, args: Any, kwargs: Any) -> None: function(*args, **kwargs)  # fmt: skip
 
 
@@ -89,6 +105,18 @@ def _message(callee: str, /, *args: Any, **kwargs: Any) -> None:
     if kwargs.get("exc_info") or kwargs.get("stack_info"):
         raise NotCompiled("it logs a traceback", "log that outside the function")
     context.current().message(callee, args, kwargs)
+
+
+def _shown(value: Any) -> Any:
+    """An object of the user's is formatted in the trace, so that it shows its state as of now."""
+    kind = context.real_class(type(value))
+    has_text = kind.__str__ is not object.__str__ or kind.__repr__ is not object.__repr__
+    is_users = context.mirrors_of(type(value)) and not issubclass(kind, tuple | list | dict)
+    return str(value) if is_users and has_text and kind is not types.SimpleNamespace else value
+
+
+def _print(callee: str, /, *args: Any, **kwargs: Any) -> None:
+    _message(callee, *map(_shown, args), **kwargs)
 
 
 def _query(function: Any, callee: str, label: str, /, *args: Any) -> Any:
@@ -120,5 +148,6 @@ def stand_in(trace: Tracer, origin: Origin) -> Any:
         callee = trace.program.guard_same(variable, real, label)
         return functools.partial(_query, real, callee, "a logger")
     if any(real is each for each in (print, warnings.warn, *map(vars(logging).get, _LEVELS))):
-        return functools.partial(_message, trace.program.guard_same(variable, real, label))
+        callee = trace.program.guard_same(variable, real, label)
+        return functools.partial(_print if real is print else _message, callee)
     return None

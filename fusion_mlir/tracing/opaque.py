@@ -82,7 +82,7 @@ def _refuse_array(array: Any, label: str) -> None:
 
 
 def _advice(real: Any) -> str:
-    if is_array_like(real):
+    if is_array_like(real) and not callable(real) and type(real) is not np.ndarray:
         return "read it with np.asarray first"
     if provenance.package(real) in ("random", "_random"):
         return "draw from np.random instead"

@@ -23,6 +23,7 @@ _PURE_MODULES = (
     "fusion_mlir.api.grad", "fusion_mlir.api.jit", "fusion_mlir.api.random", "fusion_mlir.errors",
     "fusion_mlir.api.operations", "fusion_mlir.ir", "fusion_mlir.ops", "fusion_mlir.tensor",
 )  # fmt: skip
+_PURE_PREFIXES = tuple(f"{name}." for name in _PURE_MODULES)
 _STATEFUL_MODULES = ("numpy.ctypeslib", "numpy.matlib", "numpy.random", "numpy.testing")
 # The members of pure modules that read or change files, settings, the clock or addresses.
 _STATEFUL_NAMES = frozenset((
@@ -93,7 +94,7 @@ def is_pure(thing: Any) -> bool:
         return False
     module = f"{module_name(thing)}."
     return (
-        module.startswith(tuple(f"{name}." for name in _PURE_MODULES))
+        module.startswith(_PURE_PREFIXES)
         and not module.startswith(_STATEFUL_MODULES)
         and (module == "re." or getattr(thing, "__name__", None) not in _STATEFUL_NAMES)
     )

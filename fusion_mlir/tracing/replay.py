@@ -27,6 +27,8 @@ Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _DATA_ERRORS = (IndexError, ArithmeticError, TypeError, ValueError)
 # With these a function could tell an array's byte order, which kernels do not keep.
 _SHOW_BYTE_ORDER = frozenset(("view", "byteorder", "isnative", "newbyteorder", "str"))
+# Whether these give their very argument depends on its layout.
+_MAY_COPY = frozenset(("asarray", "ascontiguousarray", "asfortranarray"))
 
 
 class TraceFinalizer:
@@ -74,6 +76,10 @@ class TraceFinalizer:
         if changed and any(builder.shows_objects for builder in trace.snapshots):
             raise NotCompiled("it prints an object and changes state", "print the attributes")
         for slot in trace.arrays.slots:
+            if trace.habits.compares_identity:
+                trace.arrays.guard_layout(slot.real, slot.variable, slot.label)
+                if slot.tensor._storage._may_alias and _MAY_COPY & trace.habits.attributes:
+                    raise NotCompiled(f"`is` may depend on the layout of {slot.label}", "copy it")
             if slot.tensor._chain:
                 raise NotCompiled(f"it sets the shape of {slot.label}", "use reshape")
             if not slot.real.dtype.isnative and _SHOW_BYTE_ORDER & trace.habits.attributes:
@@ -133,8 +139,7 @@ class TraceFinalizer:
         if not self._written or self.graph is None:
             return [], ""
         checked = list(filter(checks.is_checked, self.graph.operations))
-        may_fail_later = any(builder.lines for builder in self.trace.snapshots)
-        if not may_fail_later and checked == checks.independent_checks(self.graph):
+        if not self.trace.may_fail_late and checked == checks.independent_checks(self.graph):
             return [], ""
         arrays = ", ".join(slot.variable for slot in self._written)
         return [

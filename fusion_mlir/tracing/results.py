@@ -21,6 +21,8 @@ from fusion_mlir.tracing.messages import DeferredText
 from fusion_mlir.tracing.sequences import Indices
 
 _VALUE_BASES = (tuple, frozenset, int, float, str)
+_SLICE_PARTS = operator.attrgetter("start", "stop", "step")
+_EMPTY = {list: "[]", dict: "{}"}
 
 
 class Outputs:
@@ -64,6 +66,12 @@ class Builder:
             return value.variable
         if is_a(value, numbers.Traced):
             return numbers.on_host(value).variable
+        if (
+            type(value) is Tensor
+            and not self.snapshot
+            and (slot := self.trace.arrays.base_of(value))
+        ):
+            self.trace.arrays.guard_layout(slot.real, slot.variable, slot.label)
         origin = self.trace.origins.get(id(value))
         if origin is not None and not (self.snapshot and _has_contents(value)):
             self.shows_objects |= bool(context.mirrors_of(value)) and not is_a(value, type)
@@ -100,6 +108,8 @@ class Builder:
         elif classes.is_plain_enum(kind) or kind is object or kind.__module__ == "fractions":
             made = "object()" if kind is object else self.program.constant(value)
             self.lines.append(f"{name} = {made}")
+        elif is_a(value, Exception) and kind.__module__ == "builtins":
+            self.lines.append(f"{name} = {call(kind, self._listed(value.args))}")
         elif kind in (*containers.LAZY, *classes.DICTS) or context.mirrors_of(type(value)):
             base = classes.builtin_base(kind)
             if base in _VALUE_BASES:
@@ -192,10 +202,6 @@ class Builder:
         counts = [size if each == axis else 1 for each, size in enumerate(indices.shape)]
         line = build.slice_(indices, [0] * ndim, counts, [1] * ndim).reshape([counts[axis]])
         return program.call(_spaced, base, str(axis), f"out[{self.outputs.add(line)}]")
-
-
-_SLICE_PARTS = operator.attrgetter("start", "stop", "step")
-_EMPTY = {list: "[]", dict: "{}"}
 
 
 def _has_contents(value: Any) -> bool:

@@ -9,6 +9,7 @@ import functools
 import math
 import operator
 import re
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +48,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 _IMMUTABLE = (
     object, fractions.Fraction, re.Pattern, np.finfo, np.iinfo, operator.attrgetter,
     operator.itemgetter, types.CodeType, types.GenericAlias, types.UnionType, enum.property,
-    types.MethodWrapperType,
+    types.MethodWrapperType, type(sys.float_info), type(sys.version_info),
 )  # fmt: skip
 _DECLARING_PACKAGES = ("typing", "dataclasses", "attr")
 _INDEX_TRICKS = (np.r_, np.c_, np.s_, np.index_exp, np.mgrid, np.ogrid)
@@ -146,6 +147,9 @@ def _function(trace: Tracer, origin: Origin) -> Any:
     if module == "functools" and hasattr(real, "dispatch"):
         trace.program.guard_same(origin.variable, real, origin.label)
         return functions.calling(functools.partial(_dispatch, origin))
+    if module in ("dataclasses", "reprlib") and hasattr(real, "__wrapped__"):
+        # It only keeps a `__repr__` from recursing.
+        return functions.calling(_part(trace, origin, "__wrapped__"))
     if provenance.package(real) == "numpy" and hasattr(real, "__wrapped__") and real.__closure__:
         states = [c.cell_contents for c in real.__closure__ if type(c.cell_contents) is np.errstate]
         modes = states[0](np.geterr)().values() if states else ["raise"]

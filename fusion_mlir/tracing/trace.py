@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import inspect
 import itertools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import build, dtypes, pytree
 from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.runtime import devices
-from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tensor.tensor import Tensor, to_list
 from fusion_mlir.tracing import (
     bytecode,
     context,
@@ -39,6 +40,7 @@ from fusion_mlir.tracing.host import HostProgram
 from fusion_mlir.tracing.results import Builder, Outputs
 
 _MOST_PAIRS = 16  # Beyond this many pairs, a set of ids is the quicker guard against aliasing.
+_NEVER_FAILING = (float, format, repr, str, to_list, operator.add, operator.sub, operator.mul)
 
 
 class Trace:
@@ -61,6 +63,7 @@ class Trace:
         self.deferred_text = messages.DeferredText(options.inspected_text)
         self.snapshots: list[Builder] = []  # What builds each deferred value, and each message.
         self.messages: list[str] = []
+        self.may_fail_late = False  # Whether a deferred value can raise an error.
         self._stand_ins: dict[int, tuple[Origin, Any]] = {}  # By the id of the real object.
         self._kept: list[Any] = []  # Keeps the ids in `origins` from being reused.
         self._floats: list[Origin] = []
@@ -169,6 +172,9 @@ class Trace:
 
     def defer(self, kind: type, function: Callable[..., Any], *operands: Any) -> Any:
         variable, first = self.outputs.name(), operands[0]
+        if function is format and type(first) is Tensor:
+            format(np.zeros([1] * first.ndim, first.dtype)[()], operands[1])  # It checks the spec.
+        self.may_fail_late |= function not in _NEVER_FAILING
         if not self.options.frozen:
             builder, parts = self._snapshot(*operands)
             builder.lines.append(f"{variable} = {self.program.call(function, *parts)}")

@@ -83,6 +83,11 @@ COMPILED = {
         "return f'total={x.sum()}'",
     ),
     "text that is looked at": ("return len(f'{k}'), D.get(f'{k}'), getattr(BOX, f'v{k}', 0)",),
+    "text from helpers and objects": (
+        "R.loss = x.sum()\nprint(short(x[0]), R, f'{R}')\nprint(f'{x[1]}' if k else '')\n"
+        "R.loss = 0\ntry:\n  1 / (k - 2)\nexcept ZeroDivisionError as error:\n  print(error)",
+        "def short(v): return f'{v:.1f}'\n@dataclasses.dataclass\nclass C: loss: float\nR = C(1.0)",
+    ),
     "logging": (
         "logging.getLogger('program').warning('%s at %.1f', x * k, k)\nlog.log(30, f'{x[0]}')",
     ),
@@ -238,6 +243,19 @@ PLAIN = {
     ),
     "text of an array that is read": ("return f'{x[0]:.1f}'.split('.')",),
     "a closure as the result": ("BOX.f = lambda: 1\nN += 1",),
+    "text that is a key for sorting": (
+        "print(sorted(x * 5, key=short))",
+        "def short(v): return f'{v:.0f}'",
+    ),
+    "a result that is a view for some layouts": (
+        "return np.ascontiguousarray(V[0])",
+        "V = [np.ones(3)]",
+        "V[0] = np.ones(6)[::2]",
+    ),
+    "a write that reaches an array for some layouts": (
+        "V.reshape(-1)[0] += 1",
+        "V = np.ones((3, 4))[:, ::2]",
+    ),
     "a finaliser": ("C()", "class C:\n  def __del__(self): LOG.append(1)"),
     "a generator function": ("return (v for v in LOG)",),
     "a draw that needs a computed array": ("return RNG.normal(x * 2)",),

@@ -91,7 +91,7 @@ def implements(
 
 
 def refusal(what: str, advice: str = "") -> TraceError:
-    advice = advice or "compute it outside the jitted function, or on `t.numpy()`"
+    advice = advice or "compute it on ndarrays, outside any jitted function"
     return TraceError(f"{what} is not supported; {advice}")
 
 
