@@ -43,6 +43,10 @@ class GeneratorStandIn(opaque.Opaque):
         getattr(self._example, name)
         return functools.partial(getattr(type(self), f"_{name}", type(self)._draw), self, name)
 
+    @property
+    def is_constant(self) -> bool:
+        return self._variable is None
+
     def _shuffle(self, name: str, x: Any, axis: int = 0) -> None:
         if type(x) is not Tensor:
             raise NotCompiled("it shuffles a list", "shuffle an array, or index by a permutation")
@@ -83,7 +87,8 @@ def _new_generator(make: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotCompiled("it makes a generator from a library's object", "pass the generator in")
     expression, example = opaque.read_call(make, args, kwargs)
     is_fixed = bool(seeds) and all(type(seed) is int for seed in seeds)
-    variable = trace.program.evaluate(expression, example)
+    variable = trace.program.constant(example)
+    variable = variable if is_fixed else trace.program.evaluate(expression, example)
     stand_in = GeneratorStandIn(example, None if is_fixed else variable, is_shared=False)
     return trace.remember(Origin(example, variable, "a generator"), stand_in)
 

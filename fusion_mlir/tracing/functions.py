@@ -175,6 +175,10 @@ class Template(str):
         return text or str(self) % values
 
 
+# Code objects compare such constants by identity, and a restart must find its code equal.
+_template = functools.cache(Template)
+
+
 @functools.lru_cache(1024)
 def _has_modulo(code: types.CodeType) -> bool:
     return any(each.argrepr == "%" for each in bytecode.instructions(code))
@@ -185,7 +189,7 @@ def _with_templates(code: types.CodeType) -> types.CodeType:
         if isinstance(constant, types.CodeType):
             return _with_templates(constant)
         is_template = type(constant) is str and "%" in constant and _has_modulo(code)
-        return Template(constant) if is_template else constant
+        return _template(constant) if is_template else constant
 
     constants = tuple(map(replaced, code.co_consts))
     unchanged = all(map(operator.is_, constants, code.co_consts))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ from fusion_mlir.tensor.tensor import Tensor, as_tensor
 from fusion_mlir.tracing import classes, containers, context, numbers, opaque
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import ABSENT, Tracer, is_a
+from fusion_mlir.tracing.draws import GeneratorStandIn
 from fusion_mlir.tracing.messages import DeferredText
 from fusion_mlir.tracing.sequences import Indices
 
@@ -73,7 +75,8 @@ class Builder:
         ):
             self.trace.arrays.guard_layout(slot.real, slot.variable, slot.label)
         origin = self.trace.origins.get(id(value))
-        if origin is not None and not (self.snapshot and _has_contents(value)):
+        is_made = type(value) is GeneratorStandIn and value.is_constant
+        if origin is not None and not (is_made or (self.snapshot and _has_contents(value))):
             self.shows_objects |= bool(context.mirrors_of(value)) and not is_a(value, type)
             return origin.variable
         if id(value) not in self._built:
@@ -91,7 +94,9 @@ class Builder:
 
     def _define(self, name: str, value: Any) -> None:
         kind, call = containers.real_type(value), self.program.call
-        if hasattr(kind, "__fusion_tensor__") or kind is Tensor:
+        if kind is GeneratorStandIn:
+            self.lines.append(f"{name} = {call(copy.deepcopy, context.origin(value).variable)}")
+        elif hasattr(kind, "__fusion_tensor__") or kind is Tensor:
             tensor = as_tensor(value)
             assert tensor is not None
             self.tensors.append((name, tensor.__copy__() if self.snapshot else tensor))

@@ -43,9 +43,10 @@ def attempt(
                 raise NotCompiled("it needs the elements of a random array", "choose with np.where")
             return trace, result
         except (Exception, NotCompiled, Restart) as error:
-            if not (changes := _next_options(trace, error)):
+            following = attrs.evolve(options, **_next_options(trace, error))
+            if following == options:
                 return trace, _located(error, function)
-        options = attrs.evolve(options, **changes)
+        options = following
         trace.close()
 
 

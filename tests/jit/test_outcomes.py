@@ -82,7 +82,10 @@ COMPILED = {
         "print([x[0], k], D, sep='|', file=sys.stdout)\nx[0] = 9\nprint(x)\n"
         "return f'total={x.sum()}'",
     ),
-    "text that is looked at": ("return len(f'{k}'), D.get(f'{k}'), getattr(BOX, f'v{k}', 0)",),
+    "text that is looked at": (
+        "print('%.1f' % k)\nreturn len(f'{k}'), D.get(f'{k}'), getattr(BOX, f'v{k}', 0)",
+    ),
+    "a generator that is kept": ("BOX.rng = np.random.default_rng(3)\nreturn BOX.rng.random(2)",),
     "text from helpers and objects": (
         "R.loss = x.sum()\nprint(short(x[0]), R, f'{R}')\nprint(f'{x[1]}' if k else '')\n"
         "R.loss = 0\ntry:\n  1 / (k - 2)\nexcept ZeroDivisionError as error:\n  print(error)",
