@@ -116,7 +116,9 @@ class Executable:
             weight.check()
             if weight.device is self.device and not isinstance(weight.memory, np.ndarray):
                 return weight
-            weight = weight.contents()
+            placed = Buffer.sharing(weight.contents(), self.device, ALIGNMENT)
+            placed.is_borrowed = weight.is_borrowed and placed.place == weight.place
+            return placed
         return Buffer.sharing(weight, self.device, ALIGNMENT)
 
     def _prepare(self, signature: Signature, weights: list[Buffer]) -> dict[str, Buffer]:

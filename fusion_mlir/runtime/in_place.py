@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,10 @@ def bind(
 
 class InPlaceBound(Bound):
     """The caller vouches that each written input is writable, and overlaps no other input."""
+
+    @functools.cached_property
+    def _borrowed_weights(self) -> list[Buffer]:
+        return [weight for weight in self._weights if weight.is_borrowed]
 
     def __call__(
         self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
@@ -108,10 +113,12 @@ class InPlaceBound(Bound):
         flags = x.flags
         if not (self.executable.device.is_host and x.dtype == dtype and x.size):
             return False
-        # A Tensor from DLPack reads another library's memory, which may be this very array.
-        borrowed = (y.memory for y in inputs if type(y) is Buffer)
-        if any(isinstance(y, np.ndarray) and np.may_share_memory(x, y) for y in borrowed):
-            return False
+        # Through DLPack, a Tensor that is read may lie in this very array.
+        for y in (*inputs, *self._borrowed_weights):
+            if type(y) is not Buffer or not (y.is_borrowed or y.is_exported):
+                continue
+            if y.device.is_host and np.may_share_memory(x, y.contents()):
+                return False
         is_aligned = flags.aligned if misaligned < x.itemsize else not x.ctypes.data & misaligned
         return flags.c_contiguous and is_aligned
 

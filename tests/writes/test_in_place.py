@@ -11,6 +11,7 @@ import pytest
 import fusion_mlir as fm
 from fusion_mlir.cli.main import main
 from fusion_mlir.compiler.standalone import build_vmfb
+from fusion_mlir.runtime.cpu import Cpu
 from fusion_mlir.tensor.donation import buffer_of
 from tests.writes.programs import LAYOUTS, fenced, in_layout
 
@@ -139,6 +140,39 @@ def test_borrowed_memory_is_never_written(jitted):
     array = np.zeros((96, WIDTH), np.float32)
     jitted(cache := fm.from_dlpack(array), 3, ROW)
     assert not array.any() and np.array_equal(cache[3], ROW * 2)
+
+
+@pytest.mark.parametrize("link", ["exported", "borrowed", "captured"])
+def test_a_tensor_that_lies_in_the_written_array_is_read_first(link):
+    def shift(array, source):
+        array[1:] = source[:-1] + 1
+
+    array = np.from_dlpack(tensor := fm.asarray(ROW * 2))
+    if link != "exported":
+        tensor = fm.from_dlpack(array)
+    if link == "captured":
+        fm.jit(lambda array: shift(array, tensor))(array)
+    else:
+        fm.jit(shift)(array, tensor)
+    assert np.array_equal(array[1:], ROW[:-1] * 2 + 1)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_an_interrupted_write_to_a_tensor_happens_once(monkeypatch, has_run):
+    launch = Cpu.launch
+
+    def interrupted(*arguments):
+        if has_run:
+            launch(*arguments)
+        raise KeyboardInterrupt
+
+    cache = fm.asarray(np.zeros((96, WIDTH), np.float32))
+    cache[3] += ROW
+    total = cache[3].sum()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Cpu, "launch", interrupted)
+        fm.sync()
+    assert np.array_equal(cache[3], ROW) and total == ROW.sum()
 
 
 def test_a_bad_index_anywhere_prevents_every_write():
