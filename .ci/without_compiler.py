@@ -29,7 +29,7 @@ def build() -> None:
     model = fm.compile(fm.record(noisy, fm.TensorSpec(("rows", 3), "float32")), "cpu")
     model.save("noisy.fusion")
     np.save("draws.npy", draws(model))
-    with mock.patch("fusion_mlir.artifacts.contents.iree_version", lambda: "1.0.0"):
+    with mock.patch("fusion_mlir.artifacts.serialization.iree_version", lambda: "1.0.0"):
         model.save("old.fusion")
 
 

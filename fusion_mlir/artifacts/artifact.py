@@ -12,14 +12,14 @@ import numpy as np
 
 from fusion_mlir import settings
 from fusion_mlir import targets as known_targets
-from fusion_mlir.artifacts import contents, pages, progress
-from fusion_mlir.artifacts.contents import Contents
+from fusion_mlir.artifacts import pages, progress, serialization
+from fusion_mlir.artifacts.serialization import ArtifactData
 from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, RangeError
 from fusion_mlir.files import PathLike, replacing
 from fusion_mlir.ir import dtypes, pytree
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import container, forks
-from fusion_mlir.runtime.calls import Bound
+from fusion_mlir.runtime.calls import BoundExecutable
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.executables import Executable
@@ -33,49 +33,49 @@ if TYPE_CHECKING:
 class Artifact:
     """A compiled graph with its weights. Make one with `fm.compile` or `fm.load`."""
 
-    def __init__(self, held: Contents, device: str | Device | None = None) -> None:
-        self._contents = held
-        self._wanted = device
-        self._bound: Bound | None = None
+    def __init__(self, data: ArtifactData, device: str | Device | None = None) -> None:
+        self._data = data
+        self._requested_device = device
+        self._bound: BoundExecutable | None = None
         self._lock = forks.Lock()
-        self._output_names = [name for name, _ in held.outputs if name not in held.aliases]
-        plain = [[name, ["tensor", name]] for name, _ in held.inputs]
-        self._is_flat = [list(each) for each in held.structure["arguments"]] == plain
+        self._output_names = [name for name, _ in data.outputs if name not in data.aliases]
+        plain = [[name, ["tensor", name]] for name, _ in data.inputs]
+        self._is_flat = [list(each) for each in data.structure["arguments"]] == plain
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
         """The type of each input, by name."""
-        return MappingProxyType(dict(self._contents.inputs))
+        return MappingProxyType(dict(self._data.inputs))
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
         """The type of each output, by name."""
-        return MappingProxyType(dict(self._contents.outputs))
+        return MappingProxyType(dict(self._data.outputs))
 
     @property
     def writes(self) -> tuple[str, ...]:
         """The inputs that a call updates in place."""
-        return self._contents.writes
+        return self._data.writes
 
     @property
     def targets(self) -> tuple[str, ...]:
         """The variants that there is code for."""
-        return tuple(target.name for target in self._contents.programs)
+        return tuple(target.name for target in self._data.programs)
 
     @property
     def graph(self) -> Graph:
         """The graph that was compiled, with its weights."""
-        return self._contents.graph()
+        return self._data.graph()
 
     @property
     def device(self) -> str:
         """Where it runs."""
-        return self._ready().executable.device.name
+        return self._ensure_bound().executable.device.name
 
     def to(self, device: str | Device | None) -> Artifact:
         """The same artifact on another device."""
-        moved = Artifact(self._contents, device)
-        moved._ready()
+        moved = Artifact(self._data, device)
+        moved._ensure_bound()
         return moved
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,69 +83,67 @@ class Artifact:
 
         Arrays in give arrays out. If any input is a Tensor, the results are Tensors.
         """
-        held = self._contents
-        if kwargs or not self._is_flat or len(args) != len(held.inputs):
-            given = pytree.bind(held.structure, args, kwargs)
-            args = tuple(given[name] for name, _ in held.inputs)
+        data = self._data
+        if kwargs or not self._is_flat or len(args) != len(data.inputs):
+            given = pytree.bind(data.structure, args, kwargs)
+            args = tuple(given[name] for name, _ in data.inputs)
         results = self._run(args, {}, keep_tensors=True)
         results = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in results]
-        return pytree.rebuild(held.structure, self._named(results, args))
+        return pytree.rebuild(data.structure, self._named(results, args))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs it on inputs by name, and gives ndarrays by name."""
         if not isinstance(inputs, Mapping):
             raise ArgumentError(f"run takes a dict of inputs by name, not {type(inputs).__name__}")
-        names = dict(self._contents.inputs)
+        names = dict(self._data.inputs)
         scalars = {name: value for name, value in inputs.items() if name not in names}
         wrong = [f"{name!r} is missing" for name in names if name not in inputs]
         if scalars:
-            known = dict(self._ready().executable.scalars)
+            known = dict(self._ensure_bound().executable.scalars)
             wrong += [f"there is no {name!r}" for name in scalars if name not in known]
         if wrong:
             raise ArgumentError(f"the inputs are ({', '.join(names)}), but {' and '.join(wrong)}")
         values = [inputs[name] for name in names]
         named = self._named(self._run(values, scalars, keep_tensors=False), values)
-        return (
-            {name: np.asarray(x) for name, x in named.items()} if self._contents.aliases else named
-        )
+        return {name: np.asarray(x) for name, x in named.items()} if self._data.aliases else named
 
     def save(self, path: PathLike) -> None:
         """Writes the one file that `fm.load` needs. The same graph gives the same bytes."""
-        held = self._contents
-        with progress.task(f"building {path}"), pages.reading_once(held.weights.values()):
-            parts = contents.encode(held)
+        data = self._data
+        with progress.task(f"building {path}"), pages.releasing(data.weights.values()):
+            parts = serialization.encode(data)
             with replacing(path) as file:
                 file.writelines(parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        wanted = None if self._wanted is None else str(self._wanted)
-        return _unpickle, (b"".join(contents.encode(self._contents)), wanted)
+        requested = None if self._requested_device is None else str(self._requested_device)
+        return _unpickle, (b"".join(serialization.encode(self._data)), requested)
 
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{name}: {spec}" for name, spec in specs)
-            for specs in (self._contents.inputs, self._contents.outputs)
+            for specs in (self._data.inputs, self._data.outputs)
         )
         return f"<Artifact ({inputs}) -> ({outputs}) for {', '.join(self.targets)}>"
 
     def _named(self, results: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
-        held, named = self._contents, dict(zip(self._output_names, results, strict=True))
-        if not held.aliases:
+        data, named = self._data, dict(zip(self._output_names, results, strict=True))
+        if not data.aliases:
             return named
-        given = dict(zip(dict(held.inputs), values, strict=True))
+        given = dict(zip(dict(data.inputs), values, strict=True))
         return {
-            n: given[held.aliases[n]] if n in held.aliases else named[n] for n, _ in held.outputs
+            n: given[data.aliases[n]] if n in data.aliases else named[n] for n, _ in data.outputs
         }
 
     def _run(
         self, values: Sequence[Any], scalars: Mapping[str, Any], *, keep_tensors: bool
     ) -> list[Any]:
-        bound = self._bound or self._ready()
+        bound = self._bound or self._ensure_bound()
         # No Tensor can exist before its module is imported, and importing it takes time.
         tensors = sys.modules.get("fusion_mlir.tensor.tensor")
         inputs: list[Any] = []
         any_tensor = False
-        for value, (name, spec) in zip(values, self._contents.inputs, strict=True):
+        for value, (name, spec) in zip(values, self._data.inputs, strict=True):
             if type(value) is np.ndarray:
                 inputs.append(value)
             elif tensors is not None and isinstance(value, tensors.Tensor):
@@ -161,13 +159,13 @@ class Artifact:
 
         results = donation.call_with_tensors(bound, inputs, scalars)
         if keep_tensors:
-            return [tensors.Tensor._of(stream.held(b), b.device) for b in results]
+            return [tensors.Tensor._of(stream.leaf(b), b.device) for b in results]
         for result in results:
             result.check()
-        return [result.contents() for result in results]
+        return [result.read_unchecked() for result in results]
 
     def _check_writable(self, position: int, value: Any, inputs: Sequence[Any]) -> None:
-        names, x = self._contents.inputs, inputs[position]
+        names, x = self._data.inputs, inputs[position]
         name = names[position][0]
         if isinstance(value, np.ndarray):
             is_writable = value.flags.writeable
@@ -194,39 +192,39 @@ class Artifact:
                 f"input {name!r} is written, and shares memory with {names[shared[0]][0]!r}"
             )
 
-    def _ready(self) -> Bound:
+    def _ensure_bound(self) -> BoundExecutable:
         with self._lock:
             if self._bound is None:
                 self._bound = self._bind()
             return self._bound
 
-    def _bind(self) -> Bound:
+    def _bind(self) -> BoundExecutable:
         """Binds the weights to the first variant that can run here."""
-        held = self._contents
-        wanted = None if self._wanted is None else get_device(self._wanted)
+        data = self._data
+        requested = None if self._requested_device is None else get_device(self._requested_device)
         preferred = settings.chosen_device()
-        variants = sorted(held.programs, key=lambda t: not preferred.startswith(t.kind))
-        refusals = []
+        variants = sorted(data.programs, key=lambda t: not preferred.startswith(t.kind))
+        failures = []
         for target in variants:
-            if wanted is not None and target.kind != wanted.target.kind:
+            if requested is not None and target.kind != requested.target.kind:
                 continue
             try:
                 default = preferred if preferred.startswith(target.kind) else target.kind
-                device = wanted or get_device(default)
+                device = requested or get_device(default)
                 _check_processor(target, device.target)
-                executable = Executable(held.programs[target](), device)
+                executable = Executable(data.programs[target](), device)
                 executable.contexts[False]  # A GPU says here whether it can run the code.
             except DeviceError as error:
-                refusals.append(f"\n  {target.name}: {error}")
+                failures.append(f"\n  {target.name}: {error}")
                 continue
             # Weights and their packed forms are then not both resident.
-            with pages.reading_once(held.weights.values()):
-                return bind(executable, held.weights, held.error_messages)
-        name = held.source.name if held.source else "the artifact"
-        if not refusals:
+            with pages.releasing(data.weights.values()):
+                return bind(executable, data.weights, data.error_messages)
+        name = data.source.name if data.source else "the artifact"
+        if not failures:
             listed = ", ".join(self.targets)
-            raise DeviceError(f"{name} has no code for {wanted}, only for {listed}")
-        raise DeviceError(f"{name} has no code that runs here:{''.join(refusals)}")
+            raise DeviceError(f"{name} has no code for {requested}, only for {listed}")
+        raise DeviceError(f"{name} has no code that runs here:{''.join(failures)}")
 
 
 def _check_processor(target: Target, own: Target) -> None:
@@ -261,7 +259,7 @@ def _as_array(value: Any, name: str, spec: TensorSpec) -> Array:
 
 
 def _unpickle(data: bytes, device: str | None) -> Artifact:
-    return Artifact(contents.decode(container.decode(data, "the pickled artifact")), device)
+    return Artifact(serialization.decode(container.decode(data, "the pickled artifact")), device)
 
 
 def compile(
@@ -295,12 +293,12 @@ def compile(
         raise ArgumentError(f'targets must be a list such as ["cpu", "cuda"], not {targets!r}')
     groups = [known_targets.resolve(name) for name in names]
     variants = list(dict.fromkeys(target for group in groups for target in group))
-    held = contents.from_graph(graph, variants, fuse=fuse, portable=portable)
+    data = serialization.from_graph(graph, variants, fuse=fuse, portable=portable)
     # The variants of "cpu" that this processor would not pick wait until the artifact is saved.
     with progress.task(f"{len(graph.operations):,} operations"):
         for group in groups:
-            held.programs[next(filter(known_targets.runs_here, group), group[0])]()
-    return Artifact(held, device)
+            data.programs[next(filter(known_targets.runs_here, group), group[0])]()
+    return Artifact(data, device)
 
 
 def load(path: PathLike, device: str | None = None) -> Artifact:
@@ -311,9 +309,9 @@ def load(path: PathLike, device: str | None = None) -> Artifact:
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"load takes the path of an artifact, not {type(path).__name__}")
-    return Artifact(contents.decode(container.open_container(path))).to(device)
+    return Artifact(serialization.decode(container.open_container(path))).to(device)
 
 
 def stored_graph(path: PathLike) -> Graph:
     """The graph that an artifact was built from. None of the artifact's code runs."""
-    return contents.decode(container.open_container(path)).graph()
+    return serialization.decode(container.open_container(path)).graph()

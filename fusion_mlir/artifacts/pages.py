@@ -12,11 +12,11 @@ from fusion_mlir.runtime.container import release
 from fusion_mlir.runtime.device import Array
 
 _PERIOD_S = 0.05
-_LEAST_WATCHED_BYTES = 8 << 20
+_MIN_WATCHED_BYTES = 8 << 20
 
 
 @contextlib.contextmanager
-def reading_once(arrays: Iterable[Array]) -> Iterator[None]:
+def releasing(arrays: Iterable[Array]) -> Iterator[None]:
     """Releases the arrays' mapped pages during the block and after it."""
     mappings = {mapping for mapping in map(_mapping_under, arrays) if mapping is not None}
     done = threading.Event()
@@ -29,7 +29,7 @@ def reading_once(arrays: Iterable[Array]) -> Iterator[None]:
         while not done.wait(_PERIOD_S):
             release_all()
 
-    if sum(map(len, mappings)) > _LEAST_WATCHED_BYTES:
+    if sum(map(len, mappings)) > _MIN_WATCHED_BYTES:
         threading.Thread(target=keep_releasing, daemon=True).start()
     try:
         yield

@@ -13,7 +13,7 @@ from fusion_mlir.compiler import cache as plans
 from fusion_mlir.inspection.formatting import counted, format_bytes
 from fusion_mlir.runtime import container
 from fusion_mlir.runtime.devices import get_device
-from fusion_mlir.runtime.programs import read_specs
+from fusion_mlir.runtime.programs import specs_from_json
 
 
 def info(arguments: argparse.Namespace) -> None:
@@ -23,7 +23,7 @@ def info(arguments: argparse.Namespace) -> None:
     if arguments.json:
         terminal.show(json.dumps(manifest, indent=2))
         return
-    with container.understanding(path):
+    with container.parsing(path):
         sections = {name: format_bytes(size) for name, (_, size) in manifest["sections"].items()}
         flags = ["--no-fuse"] * (not manifest["fuse"]) + ["--portable"] * manifest["portable"]
         versions = f"fusion-mlir {manifest['fusion_mlir']} and IREE {manifest['iree']}"
@@ -33,7 +33,9 @@ def info(arguments: argparse.Namespace) -> None:
             ("built by", ", ".join([versions, *flags])),
         ]
         for side in ("input", "output"):
-            rows += [(side, f"{name}: {spec}") for name, spec in read_specs(manifest[f"{side}s"])]
+            rows += [
+                (side, f"{name}: {spec}") for name, spec in specs_from_json(manifest[f"{side}s"])
+            ]
         rows += [("writes", f"{name}, in place") for name in manifest.get("writes", ())]
         weights = container.open_container(path).weights().values()
         held = format_bytes(sum(array.nbytes for array in weights))

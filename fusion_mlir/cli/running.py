@@ -20,7 +20,7 @@ from fusion_mlir.inspection.formatting import format_bytes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import random
-from fusion_mlir.runtime.container import is_artifact, read_manifest, understanding
+from fusion_mlir.runtime.container import is_artifact, parsing, read_manifest
 from fusion_mlir.runtime.devices import get_device
 
 # A compiled file under one of these would pass for what it is not, or overwrite its own source.
@@ -65,7 +65,7 @@ def _build_options(arguments: argparse.Namespace) -> dict[str, Any]:
     targets, fuse, portable = listed(arguments.targets), arguments.fuse, arguments.portable
     if not targets and is_artifact(arguments.graph):
         built = read_manifest(arguments.graph)
-        with understanding(arguments.graph):
+        with parsing(arguments.graph):
             targets = [target["name"] for target in built["targets"]]
             fuse, portable = fuse and built["fuse"], portable or built["portable"]
     return {"targets": targets or None, "fuse": fuse, "portable": portable}

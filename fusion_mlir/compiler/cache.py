@@ -122,7 +122,7 @@ def _read(path: Path, key: str) -> Program | None:
             return None
         line, _, code = body.partition(b"\n")
         header = json.loads(line)
-        program = Program.described(header["program"], code) if header["key"] == key else None
+        program = Program.from_json(header["program"], code) if header["key"] == key else None
     except (OSError, ValueError, LookupError, TypeError, FusionError):
         return None
     with contextlib.suppress(OSError):
@@ -131,7 +131,7 @@ def _read(path: Path, key: str) -> Program | None:
 
 
 def _write(path: Path, key: str, program: Program) -> None:
-    header = json.dumps({"key": key, "program": program.describe()})
+    header = json.dumps({"key": key, "program": program.to_json()})
     body = header.encode() + b"\n" + program.code
     # Entries are native code, so nobody else may write there.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

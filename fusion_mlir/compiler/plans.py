@@ -13,7 +13,7 @@ from fusion_mlir.compiler.rerolling import partitioning
 from fusion_mlir.compiler.rerolling.execution import BoundSegments, SegmentedProgram
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.calls import Bound
+from fusion_mlir.runtime.calls import BoundExecutable
 from fusion_mlir.runtime.device import Device
 from fusion_mlir.runtime.executables import Executable
 from fusion_mlir.runtime.in_place import bind
@@ -21,7 +21,7 @@ from fusion_mlir.targets import Options
 
 MAX_PLANS = 512
 
-Runner: TypeAlias = Bound | BoundSegments
+Runner: TypeAlias = BoundExecutable | BoundSegments
 
 
 @attrs.frozen(eq=False)

@@ -57,14 +57,14 @@ def solve_symbols(
 
 
 def free_symbols(program: Program) -> list[str]:
-    """The symbols that the inputs' shapes alone may leave open."""
+    """The symbols that the inputs' shapes may not determine."""
     axes = [size for _, spec in program.parameters for size in spec.shape]
     sides = [side for guard in program.guards for side in (guard.left, guard.right)]
     names = {symbol.name for symbol in sizes.symbols_of(*axes, *sides, program.work)}
-    return sorted((names | set(program.main.symbols)) - settled_symbols(program.parameters))
+    return sorted((names | set(program.main.symbols)) - shape_symbols(program.parameters))
 
 
-def settled_symbols(parameters: NamedSpecs) -> set[str]:
+def shape_symbols(parameters: NamedSpecs) -> set[str]:
     """The symbols that are the size of an input's axis."""
     axes = (size for _, spec in parameters for size in spec.shape)
     return {symbol.name for size in axes if (symbol := sizes.as_symbol(size))}
@@ -76,10 +76,10 @@ def _solve_for_one(zero: Size, values: dict[str, int]) -> bool:
     parts = sizes.linear_in(zero, unknown[0]) if len(unknown) == 1 else None
     if parts is None or unknown[0] in sizes.symbols_of(*parts):
         return False
-    slope, rest = (sizes.evaluate(part, values) for part in parts)
-    if slope == 0 or rest % slope or -rest // slope < 0:
+    coefficient, rest = (sizes.evaluate(part, values) for part in parts)
+    if coefficient == 0 or rest % coefficient or -rest // coefficient < 0:
         return False
-    values[unknown[0].name] = -rest // slope
+    values[unknown[0].name] = -rest // coefficient
     return True
 
 
@@ -90,23 +90,23 @@ class Bits(int):
 def scalar_packer(dtype: DType) -> Callable[[Any], int]:
     """Gives the function from a number to its bits in `dtype`, as a signed 64-bit integer."""
 
-    def generally(number: Any) -> int:
+    def pack_any(number: Any) -> int:
         bits = number if isinstance(number, Bits) else Literal.of(number, dtype).bits
         return bits - (bits >> 63 << 64)
 
     if dtype in dtypes.INTEGERS:
         low, high = int(dtypes.lowest(dtype)), min(int(dtypes.highest(dtype)), (1 << 63) - 1)
-        return lambda n: n if type(n) is int and low <= n <= high else generally(n)
+        return lambda n: n if type(n) is int and low <= n <= high else pack_any(n)
     if dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
-        return generally
+        return pack_any
     pack = struct.Struct(f"<{dtype.char}").pack
 
-    def quickly(number: Any) -> int:
+    def pack_float(number: Any) -> int:
         if type(number) is Bits:
-            return generally(number)
+            return pack_any(number)
         try:
             return int.from_bytes(pack(number), "little", signed=True)
         except (OverflowError, struct.error):
-            return generally(number)
+            return pack_any(number)
 
-    return quickly
+    return pack_float

@@ -16,7 +16,7 @@ from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.pool import Allocation
 
 STATUS_BITS = 31  # Of each int32 status word, one for each checked operation.
-_MOST_UNREPORTED = 64
+_MAX_UNREPORTED = 64
 
 
 class Status:
@@ -29,7 +29,7 @@ class Status:
         self.reported = False
 
     def failed(self) -> int:
-        """A bit for each operation."""
+        """A bit mask of the checked operations that failed."""
         if self._failed is None:
             words = (int(word.numpy()) for word in self._words)
             self._failed = sum(word << n * STATUS_BITS for n, word in enumerate(words))
@@ -43,7 +43,7 @@ class Status:
 
 
 class SkippedWrite(Status):
-    """The status of a call, as the input that it did not write sees it: an error to raise once."""
+    """The status left on an input that a failed call did not write. It raises only once."""
 
     def __init__(self, status: Status) -> None:
         self._status = status
@@ -56,7 +56,7 @@ class SkippedWrite(Status):
             self._status.check(operations)
 
 
-class _Unreported(threading.local):
+class _UnreportedErrors(threading.local):
     """This thread's statuses that no read has raised yet."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class _Unreported(threading.local):
 
     def add(self, status: Status) -> None:
         self._statuses.append(status)
-        if len(self._statuses) > _MOST_UNREPORTED:
+        if len(self._statuses) > _MAX_UNREPORTED:
             self._statuses = [s for s in self._statuses if not s.reported and s.failed()][:1]
 
     def check(self) -> None:
@@ -74,7 +74,7 @@ class _Unreported(threading.local):
                 status.check()
 
 
-unreported = _Unreported()
+unreported = _UnreportedErrors()
 
 
 class _Export:
@@ -99,10 +99,10 @@ class Buffer:
         "_view",
         "device",
         "dtype",
+        "handle",
         "is_borrowed",
         "memory",
         "pending",
-        "place",
         "shape",
         "spec",
     )
@@ -113,25 +113,25 @@ class Buffer:
         self.dtype = spec.dtype
         self.device = device
         self.memory = memory  # An array is the caller's own memory, in C order, on the host.
-        self.place: Any = (
-            memory.ctypes.data if isinstance(memory, np.ndarray) else memory.block.place
+        self.handle: Any = (
+            memory.ctypes.data if isinstance(memory, np.ndarray) else memory.block.handle
         )
-        # The statuses, each with the operations in it, that these contents depend on.
+        # The checks that the contents depend on: each a status, with a mask of its operations.
         self.pending: tuple[tuple[Status, int], ...] = ()
         self.is_borrowed = False  # Whether the memory came from another library, through DLPack.
-        self._view: weakref.ref[Array] | None = None  # The base of every array from `contents`.
+        self._view: weakref.ref[Array] | None = None  # The base of all arrays on the memory.
         self._export: weakref.ref[_Export] | None = None
 
     @staticmethod
     def copy_of(array: Array, device: Device) -> Buffer:
         spec = TensorSpec(array.shape, array.dtype)
-        lease = device.pool.lease(array.nbytes)
-        device.write(lease, array, spec)
-        return Buffer(spec, device, lease)
+        allocation = device.pool.allocate(array.nbytes)
+        device.write(allocation, array, spec)
+        return Buffer(spec, device, allocation)
 
     @staticmethod
     def sharing(array: Array, device: Device, alignment: int = 1) -> Buffer:
-        """The array's own memory, where kernels can read that; else a copy."""
+        """A buffer on the array's own memory if kernels can read that, and otherwise a copy."""
         flags = array.flags
         usable = flags.c_contiguous and flags.aligned and array.dtype.isnative and array.size
         if device.is_host and usable and array.ctypes.data % alignment == 0:
@@ -139,13 +139,16 @@ class Buffer:
         return Buffer.copy_of(array, device)
 
     def check(self) -> None:
-        """Raises the error of a check that failed on the way to these contents."""
+        """Raises the error of a failed check that the contents depend on."""
         for status, operations in self.pending:
             status.check(operations)
         self.pending = ()
 
-    def contents(self) -> Array:
-        """Like `numpy`, but unchecked and writable. On the CPU a write changes the buffer."""
+    def read_unchecked(self) -> Array:
+        """Like `numpy`, but writable, and raises no pending error.
+
+        On the CPU it is a view of the buffer.
+        """
         if isinstance(self.memory, np.ndarray):
             return self.memory.view(np.ndarray)
         if not self.device.is_host:
@@ -159,7 +162,7 @@ class Buffer:
     def export(self) -> Array:
         """A writable array on the memory, for DLPack. On a GPU it only describes the memory."""
         self.check()
-        address = self.place if self.device.is_host else self.device.export(self._allocation)
+        address = self.handle if self.device.is_host else self.device.export(self._allocation)
         if self._export is None or (export := self._export()) is None:
             self._export = weakref.ref(export := _Export(self, address))
         return np.asarray(export).view(self.dtype)
@@ -191,7 +194,7 @@ class Buffer:
         if isinstance(self.memory, np.ndarray):
             other = Buffer.copy_of(self.memory, self.device)
         else:
-            other = Buffer(self.spec, self.device, self.device.pool.lease(self.memory.nbytes))
+            other = Buffer(self.spec, self.device, self.device.pool.allocate(self.memory.nbytes))
             other.assign(self)
         other.pending = self.pending
         return other
@@ -203,13 +206,13 @@ class Buffer:
     def numpy(self) -> Array:
         """The contents. On the CPU they are not copied, and so are read-only."""
         self.check()
-        array = self.contents()
+        array = self.read_unchecked()
         if self.device.is_host:
             array.flags.writeable = False
         return array
 
     def snapshot(self) -> Array:
-        """Contents that stay as they are. Only memory that others may write is copied for that."""
+        """An immutable array of the contents. It is a copy if others may write the memory."""
         is_volatile = isinstance(self.memory, np.ndarray) or self.is_exported
         return np.array(self.numpy(), copy=is_volatile)
 

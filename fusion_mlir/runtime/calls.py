@@ -17,20 +17,20 @@ from fusion_mlir.runtime.executables import CallLayout, Executable
 from fusion_mlir.runtime.pool import Allocation
 from fusion_mlir.runtime.stats import counters
 
-# Waking the workers and being woken by them takes tens of microseconds, and each kernel then ends
-# in a barrier. In `Program.work`'s picoseconds:
-_LEAST_SHARED_WORK = 100_000_000
-_LEAST_SHARED_WORK_PER_LAUNCH = 4_000_000
+# The least work, in `Program.work`'s picoseconds, that goes to the worker threads. Handing it over
+# takes tens of microseconds, and each kernel then ends in a barrier.
+_MIN_PARALLEL_WORK = 100_000_000
+_MIN_PARALLEL_WORK_PER_LAUNCH = 4_000_000
 
-_MOST_LAYOUTS = 1024
-_MOST_PENDING = 16
+_MAX_LAYOUTS = 1024
+_MAX_PENDING = 16
 
 _address_of = ctypes.addressof
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 BeforeLaunch: TypeAlias = Callable[[CallLayout, list[Allocation], list[Any]], None]
 
 
-class Bound:
+class BoundExecutable:
     """An executable with its weights. Any number of threads may call it at once."""
 
     def __init__(
@@ -38,39 +38,40 @@ class Bound:
     ) -> None:
         self.executable = executable
         self._weights = weights
-        self._places = executable.device.place_list([weight.place for weight in weights])
+        self._handles = executable.device.handle_list([weight.handle for weight in weights])
         self._error_messages = error_messages
         self.written = executable.program.main.written  # The positions of the inputs it updates.
-        self._count = len(executable.program.dependencies) - len(self.written)
+        self._result_count = len(executable.program.dependencies) - len(self.written)
 
-    def blaming(self, error_messages: Sequence[str]) -> Bound:
-        """The same, with the error messages of another graph of this structure."""
+    def with_error_messages(self, error_messages: Sequence[str]) -> BoundExecutable:
+        """A copy that reports the source lines of another graph with the same structure."""
         return type(self)(self.executable, self._weights, error_messages)
 
     def __call__(
         self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
     ) -> list[Buffer]:
         """The results on the device. A failed check is left pending on those that depend on it."""
-        results, status = self._wrap(*self._launch(inputs, scalars))
-        self._leave_pending(results, inputs, status)
+        results, status = self._wrap_results(*self._launch(inputs, scalars))
+        self._propagate_errors(results, inputs, status)
         return results
 
-    def _wrap(
+    def _wrap_results(
         self, layout: CallLayout, allocations: Sequence[Allocation]
     ) -> tuple[list[Buffer], Status | None]:
         """The results, and the status of the checks unless all are known to have passed."""
         device = self.executable.device
         made = [Buffer(r.spec, device, m) for r, m in zip(layout.results, allocations, strict=True)]
-        results, words = made[: self._count], made[self._count :]
-        status = Status(words, self._error_messages) if words else None
+        results, status_words = made[: self._result_count], made[self._result_count :]
+        status = Status(status_words, self._error_messages) if status_words else None
         if status is None or (device.is_host and not status.failed()):
             return results, None
         unreported.add(status)
         return results, status
 
-    def _leave_pending(
+    def _propagate_errors(
         self, outputs: Sequence[Buffer], inputs: Sequence[Array | Buffer], status: Status | None
     ) -> None:
+        """Marks each output with the checks that it depends on, in this call and before."""
         inherited = [
             (position, x.pending)
             for position, x in enumerate(inputs)
@@ -80,11 +81,11 @@ class Bound:
             return
         dependencies = self.executable.program.dependencies
         for output, (read, checks) in zip(outputs, dependencies, strict=False):
-            pending = [each for n, held in inherited if read >> n & 1 for each in held]
+            pending = [each for n, errors in inherited if read >> n & 1 for each in errors]
             if status is not None and checks:
                 pending.append((status, checks))
             pending = list(dict.fromkeys(pending))
-            if len(pending) > _MOST_PENDING:
+            if len(pending) > _MAX_PENDING:
                 pending = [(s, bits) for s, bits in pending if s.failed() & bits][:1]
             output.pending = tuple(pending)
 
@@ -92,15 +93,15 @@ class Bound:
         """The results as fresh, writable arrays."""
         if not self.executable.device.is_host:
             return [result.numpy() for result in self(inputs, scalars)]
-        layout, leases = self._launch(inputs, scalars, True)
+        layout, allocations = self._launch(inputs, scalars, True)
         made = []
-        for result, lease in zip(layout.results, leases):  # noqa: B905 (a keyword is slow)
-            made.append(cpu.view(result.shape, result.dtype, lease))
-        if len(made) > self._count:
-            made, words = made[: self._count], made[self._count :]
-            if any(words):
-                device = self.executable.device
-                Status([Buffer.sharing(w, device) for w in words], self._error_messages).check()
+        for result, allocation in zip(layout.results, allocations):  # noqa: B905 (it is slower)
+            made.append(cpu.view(result.shape, result.dtype, allocation))
+        if len(made) > self._result_count:
+            made, status_words = made[: self._result_count], made[self._result_count :]
+            if any(status_words):
+                buffers = [Buffer.sharing(each, self.executable.device) for each in status_words]
+                Status(buffers, self._error_messages).check()
         return made
 
     def _launch(
@@ -118,52 +119,55 @@ class Bound:
         device = executable.device
         on_host = device.is_host
         key: list[Any] = []
-        words: list[Any] = []
+        operands: list[Any] = []
         copies = []
         for x, (dtype, misaligned) in zip(inputs, executable.inputs):  # noqa: B905
-            place: Any = None
+            handle: Any = None
             if type(x) is np.ndarray and x.dtype == dtype and on_host:
                 try:
-                    place = _address_of(_first_byte(x))
+                    handle = _address_of(_first_byte(x))
                 except (TypeError, ValueError, BufferError):  # Read-only, bfloat16, or unusable.
-                    place = x.ctypes.data if x.flags.c_contiguous and x.size else None
+                    handle = x.ctypes.data if x.flags.c_contiguous and x.size else None
             elif type(x) is Buffer and x.device is device and x.dtype == dtype and not x.pending:
-                place = x.place
-            if place is None or (on_host and place & misaligned):
-                x = self._place_input(len(words), x, check)
+                handle = x.handle
+            if handle is None or (on_host and handle & misaligned):
+                x = self._convert_input(len(operands), x, check)
                 copies.append(x)
-                place = x.place
+                handle = x.handle
             key.append(x.shape)
-            words.append(place)
-        if len(inputs) != len(words):
+            operands.append(handle)
+        if len(inputs) != len(operands):
             key.append(None)
         for name in executable.free_symbols:
             key.append(scalars.get(name))
-        layout = executable.layouts.get(tuple(key)) or self._lay_out(tuple(key), inputs, scalars)
+        layout = executable.layouts.get(tuple(key)) or self._compute_layout(
+            tuple(key), inputs, scalars
+        )
 
-        words += layout.symbols
+        operands += layout.symbols
         for scalar, pack in executable.scalars:
             try:
-                words.append(pack(random.next_key() if scalar is None else scalars[scalar]))
+                operands.append(pack(random.next_key() if scalar is None else scalars[scalar]))
             except KeyError:
                 raise ArgumentError(f"the scalar {scalar!r} was not given") from None
-        leases = []
+        allocations = []
         for result in layout.results:
-            lease = result.size_class.lease(result.nbytes)
-            leases.append(lease)
-            words.append(lease.block.place)
-        scratch = executable.nowhere if layout.scratch is None else layout.scratch.lease(0)
-        words.append(scratch.block.place)
+            allocation = result.size_class.allocate(result.nbytes)
+            allocations.append(allocation)
+            operands.append(allocation.block.handle)
+        scratch = executable.dummy if layout.scratch is None else layout.scratch.allocate(0)
+        operands.append(scratch.block.handle)
         if before is not None:
-            before(layout, leases, words)
+            before(layout, allocations, operands)
         if executable.program.launches:
             device.launch(
-                executable.contexts, executable.function, self._places, words, layout.parallel
+                executable.contexts, executable.function, self._handles, operands, layout.parallel
             )
             counters.launches += executable.program.launches
-        return layout, leases
+        return layout, allocations
 
-    def _place_input(self, position: int, x: Array | Buffer, check: bool) -> Buffer:
+    def _convert_input(self, position: int, x: Array | Buffer, check: bool) -> Buffer:
+        """The slow path for an input: validates it, and copies it if kernels cannot read it."""
         executable = self.executable
         device = executable.device
         dtype, misaligned = executable.inputs[position]
@@ -177,10 +181,12 @@ class Bound:
         if check:
             x.check()
         return (
-            Buffer.copy_of(x.contents(), device) if device.is_host and x.place & misaligned else x
+            Buffer.copy_of(x.read_unchecked(), device)
+            if device.is_host and x.handle & misaligned
+            else x
         )
 
-    def _lay_out(
+    def _compute_layout(
         self, key: tuple[Any, ...], inputs: Sequence[Any], scalars: Mapping[str, Any]
     ) -> CallLayout:
         executable = self.executable
@@ -192,11 +198,13 @@ class Bound:
         try:
             values = arguments.solve_symbols(program.parameters, program.guards, shapes, given)
             work = sizes.evaluate(program.work, values)
-            least = max(_LEAST_SHARED_WORK, _LEAST_SHARED_WORK_PER_LAUNCH * program.launches)
-            layout = executable.lay_out(program.main, values, self._places, work > least)
+            threshold = max(_MIN_PARALLEL_WORK, _MIN_PARALLEL_WORK_PER_LAUNCH * program.launches)
+            layout = executable.compute_layout(
+                program.main, values, self._handles, work > threshold
+            )
         except KeyError as error:
             raise ShapeError(f"the size {error} does not follow from any input's shape") from None
-        if len(executable.layouts) >= _MOST_LAYOUTS:
+        if len(executable.layouts) >= _MAX_LAYOUTS:
             executable.layouts.clear()
         executable.layouts[key] = layout
         return layout

@@ -1,7 +1,7 @@
 """The `.fusion` file. docs/ahead-of-time.md describes it.
 
     header     the magic, the format version, the manifest's length and its SHA-256
-    manifest   JSON, with the place of each section and the checksums of the payload
+    manifest   JSON, with each section's offset and length, and the checksums of the payload
     payload    the sections, each aligned; the last is the weights, a whole safetensors file
 
 Nothing in the payload is used before all of it has been checked.
@@ -51,16 +51,16 @@ def encode(
 ) -> list[Bytes]:
     """The parts of the file, in order. The weights are not copied."""
     payload: list[Bytes] = []
-    places, size = {}, 0
+    spans, size = {}, 0
     contents: dict[str, list[Bytes]] = {name: [data] for name, data in sections.items()}
     contents["weights"] = _safetensors(weights)
     for name, parts in contents.items():
         padding = bytes(-size % ALIGNMENT)
-        places[name] = [size + len(padding), sum(map(len, parts))]
+        spans[name] = [size + len(padding), sum(map(len, parts))]
         payload += [padding, *parts]
-        size = sum(places[name])
+        size = sum(spans[name])
     sums = {"bytes": size, "chunk_bytes": _CHUNK, "sha256": list(_checksums(payload))}
-    complete = {"format_version": VERSION, **manifest, "sections": places, "payload": sums}
+    complete = {"format_version": VERSION, **manifest, "sections": spans, "payload": sums}
     text = _padded(json.dumps(complete), _HEADER.size)
     return [_HEADER.pack(MAGIC, VERSION, len(text), hashlib.sha256(text).digest()), text, *payload]
 
@@ -100,7 +100,7 @@ def tensors_in(file: memoryview) -> dict[str, Array]:
 
 
 def release(data: bytes | mmap.mmap, start: int = 0, length: int | None = None) -> None:
-    """Lets go of mapped pages. They are read again from the file if they are needed."""
+    """Drops mapped pages from memory. They are read again from the file if they are needed."""
     if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         excess = start % mmap.PAGESIZE
         span = len(data) if length is None else length + excess
@@ -109,15 +109,15 @@ def release(data: bytes | mmap.mmap, start: int = 0, length: int | None = None) 
 
 
 def _checksums(parts: Iterable[Bytes]) -> Iterator[str]:
-    digest, room = hashlib.sha256(), _CHUNK
+    digest, remaining = hashlib.sha256(), _CHUNK
     for part in (memoryview(each) for each in parts):
-        while len(part) >= room:
-            digest.update(part[:room])
+        while len(part) >= remaining:
+            digest.update(part[:remaining])
             yield digest.hexdigest()
-            part, digest, room = part[room:], hashlib.sha256(), _CHUNK
+            part, digest, remaining = part[remaining:], hashlib.sha256(), _CHUNK
         digest.update(part)
-        room -= len(part)
-    if room < _CHUNK:
+        remaining -= len(part)
+    if remaining < _CHUNK:
         yield digest.hexdigest()
 
 
@@ -160,8 +160,8 @@ class Container:
 
 
 @contextlib.contextmanager
-def understanding(name: str) -> Iterator[None]:
-    """For reading contents whose checksums are right, but that we did not write."""
+def parsing(name: str) -> Iterator[None]:
+    """Turns the errors from a malformed file with valid checksums into FormatError."""
     try:
         yield
     except FormatError:
@@ -189,7 +189,7 @@ def decode(data: bytes | mmap.mmap, name: str) -> Container:
         raise FormatError(f"{name} is truncated: it has {len(data):,} bytes, not over {start:,}")
     if hashlib.sha256(text := data[_HEADER.size : start]).digest() != digest:
         raise FormatError(f"{name} is damaged or altered: its manifest's checksum does not match")
-    with understanding(name):
+    with parsing(name):
         return Container(name, dict(json.loads(text)), data, start)
 
 
@@ -215,6 +215,6 @@ def is_artifact(path: PathLike) -> bool:
 def read_manifest(path: PathLike) -> dict[str, Any]:
     """The manifest of an artifact that is intact."""
     container = open_container(path)
-    with understanding(container.name):
+    with parsing(container.name):
         container.verify()
     return dict(container.manifest)

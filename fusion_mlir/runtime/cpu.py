@@ -16,7 +16,7 @@ from fusion_mlir.errors import DeviceError
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, failure, iree
+from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, device_error, iree
 from fusion_mlir.runtime.pool import ALLOCATION_SLOTS, Allocation, MemoryBlock, Pool
 from fusion_mlir.runtime.signatures import ALIGNMENT
 from fusion_mlir.runtime.stacks import this_thread
@@ -28,7 +28,7 @@ _colours = itertools.cycle(range(0, _PAGE, 512))
 
 
 def _allocate(capacity: int) -> MemoryBlock:
-    # Large blocks start at different places within a page. Otherwise the streams of one loop
+    # Cache colouring: large blocks start at different page offsets. Otherwise a loop's operands
     # compete for the same cache sets, and loads wait for unrelated stores.
     period, colour = (_PAGE, next(_colours)) if capacity >= 16 * _PAGE else (ALIGNMENT, 0)
     try:
@@ -40,23 +40,23 @@ def _allocate(capacity: int) -> MemoryBlock:
 
 
 def _allocation_maker(capacity: int) -> Callable[[int], Allocation]:
-    """Leases are ctypes arrays, so that an ndarray can have one as its base and keep it alive."""
+    """Host allocations are ctypes arrays, so that an ndarray can have one as its base."""
     if capacity >> 62:
         raise DeviceError(f"cpu is out of memory: {capacity:,} bytes were needed")
     fields = {"_type_": ctypes.c_char, "_length_": capacity}
     slots = {"__slots__": ALLOCATION_SLOTS, "__hash__": object.__hash__}
     metaclass: Any = type(ctypes.Array)
-    lease_type = metaclass("HostAllocation", (ctypes.Array, Allocation), fields | slots)
-    maker: Callable[[int], Allocation] = lease_type.from_address
+    allocation_type = metaclass("HostAllocation", (ctypes.Array, Allocation), fields | slots)
+    maker: Callable[[int], Allocation] = allocation_type.from_address
     return maker
 
 
-# The array of a shape and dtype over a lease.
+# `view(shape, dtype, allocation)` is an array that keeps the allocation alive.
 view: Callable[[Any, Any, Allocation], Array] = np.ndarray  # type: ignore[assignment]
 
 
 def _without_preempting(invoke: Callable[..., None], *args: Any) -> None:
-    """Keeps this thread from preempting the worker that wakes it.
+    """Calls `invoke` under SCHED_BATCH, so as not to preempt the worker that wakes it.
 
     IREE would then spin until that worker runs again, which takes a time slice: milliseconds.
     """
@@ -75,8 +75,8 @@ def _without_preempting(invoke: Callable[..., None], *args: Any) -> None:
             os.sched_setscheduler(0, os.SCHED_OTHER, priority)
 
 
-def _invoke_on_workers(context: Any, words: list[int], *args: Any) -> None:
-    del words[:]
+def _invoke_on_workers(context: Any, operands: list[int], *args: Any) -> None:
+    del operands[:]
     context.invoke(*args)
 
 
@@ -93,7 +93,7 @@ class Cpu(Device):
 
     def after_fork(self) -> None:
         super().after_fork()
-        # The parent's workers are not here, and once it has had any, new ones hang too.
+        # The parent's workers are not here, and once it has had any, new ones would hang.
         if "local-task" in self._drivers:
             self._workers = 0
         self._drivers = {}
@@ -121,11 +121,11 @@ class Cpu(Device):
             driver = forks.immortal(runtime._binding.create_hal_driver(name))
             device = forks.immortal(driver.create_default_device())
         except (RuntimeError, ValueError) as error:
-            raise failure("could not start the CPU's workers", error) from None
+            raise device_error("could not start the CPU's workers", error) from None
         if not self._drivers:
-            everything = (ctypes.c_char * (1 << 62)).from_address(ALIGNMENT)
+            address_space = (ctypes.c_char * (1 << 62)).from_address(ALIGNMENT)
             memory = device.allocator.import_host_allocation(
-                everything,
+                address_space,
                 int(runtime.MemoryType.DEVICE_LOCAL | runtime.MemoryType.HOST_VISIBLE),
                 int(runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING),
             )
@@ -134,10 +134,10 @@ class Cpu(Device):
             self._no_results = runtime.VmVariantList(0)
         return device
 
-    def place_list(self, places: Sequence[int]) -> Any:
-        listed = iree().VmVariantList(len(places))
-        for place in places:
-            listed.push_int(place)
+    def handle_list(self, handles: Sequence[int]) -> Any:
+        listed = iree().VmVariantList(len(handles))
+        for handle in handles:
+            listed.push_int(handle)
         return listed
 
     def launch(
@@ -145,50 +145,50 @@ class Cpu(Device):
         contexts: Mapping[bool, Any],
         function: Any,
         weights: Any,
-        words: list[int],
+        operands: list[int],
         parallel: bool,
     ) -> None:
         on_workers = (parallel and self._workers > 1) or this_thread.has_small_stack
         context = contexts[on_workers]
-        arguments, results = self._arguments(weights, words), self._no_results
+        arguments, results = self._arguments(weights, operands), self._no_results
         if on_workers:
-            invocation = (_invoke_on_workers, context, words, function, arguments, results)
+            invocation = (_invoke_on_workers, context, operands, function, arguments, results)
             return self.call("run the kernels", _without_preempting, *invocation)
         # This is `call`, inlined for the sake of small work.
         try:
             self._active_calls += 1
             if self._is_closing:
                 self._check_open()
-            del words[:]
+            del operands[:]
             context.invoke(function, arguments, results)
         except IREE_ERRORS as error:
-            raise failure("cpu could not run the kernels", error) from None
+            raise device_error("cpu could not run the kernels", error) from None
         finally:
             self._active_calls -= 1
         return None
 
-    def _arguments(self, weights: Any, words: Sequence[int]) -> Any:
-        arguments = self._new_list(len(words) + 2)
+    def _arguments(self, weights: Any, operands: Sequence[int]) -> Any:
+        arguments = self._new_list(len(operands) + 2)
         arguments.push_ref(self._memory)
         arguments.push_list(weights)
         push = arguments.push_int
-        for word in words:
-            push(word)
+        for operand in operands:
+            push(operand)
         return arguments
 
-    def query(self, context: Any, function: Any, weights: Any, words: Sequence[int]) -> int:
-        arguments, results = self._arguments(weights, words), self._new_list(1)
+    def query(self, context: Any, function: Any, weights: Any, operands: Sequence[int]) -> int:
+        arguments, results = self._arguments(weights, operands), self._new_list(1)
         self.call("size its scratch memory", context.invoke, function, arguments, results)
         return int(results.get_variant(0))
 
-    def write(self, lease: Allocation, array: Array, spec: TensorSpec) -> None:
-        np.copyto(view(spec.shape, spec.dtype, lease), array, casting="equiv")
+    def write(self, allocation: Allocation, array: Array, spec: TensorSpec) -> None:
+        np.copyto(view(spec.shape, spec.dtype, allocation), array, casting="equiv")
 
-    def read(self, lease: Allocation, spec: TensorSpec) -> Array:
-        return view(spec.shape, spec.dtype, lease)
+    def read(self, allocation: Allocation, spec: TensorSpec) -> Array:
+        return view(spec.shape, spec.dtype, allocation)
 
     def copy(self, source: Allocation, target: Allocation) -> None:
-        ctypes.memmove(target.block.place, source.block.place, source.nbytes)
+        ctypes.memmove(target.block.handle, source.block.handle, source.nbytes)
 
     def put(self, target: Allocation, addresses: Array, elements: Array) -> None:
         view(target.nbytes // elements.itemsize, elements.dtype, target)[addresses] = elements

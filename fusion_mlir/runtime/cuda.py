@@ -99,10 +99,10 @@ class Cuda(Gpu):
     def _wrap_external(self, buffer: Any, nbytes: int) -> Allocation:
         """An allocation of another library's memory, which is never cached."""
         self.release_with(block := MemoryBlock(buffer.ref, buffer), buffer)
-        lease = GpuAllocation(block.place)
-        lease.block, lease.nbytes = block, nbytes
-        lease.detach()
-        return lease
+        allocation = GpuAllocation(block.handle)
+        allocation.block, allocation.nbytes = block, nbytes
+        allocation.detach()
+        return allocation
 
     def borrow(self, x: Any) -> Buffer:
         """Another library's array, without a copy if it is aligned."""
@@ -118,19 +118,19 @@ class Cuda(Gpu):
         spec, nbytes = TensorSpec(view.shape, dtype), view.byte_length
         if nbytes and address % _ALIGNMENT == 0:
             return Buffer(spec, self, self._wrap_external(view.get_buffer(), nbytes))
-        lease = self.pool.lease(nbytes)
+        allocation = self.pool.allocate(nbytes)
         if nbytes:
-            self._copy(view.get_buffer(), lease.block.owner, [(0, 0, nbytes)])
+            self._copy(view.get_buffer(), allocation.block.owner, [(0, 0, nbytes)])
             self.wait()
-        return Buffer(spec, self, lease)
+        return Buffer(spec, self, allocation)
 
-    def export(self, lease: Allocation) -> int:
+    def export(self, allocation: Allocation) -> int:
         self.wait()
-        lease.detach()  # The consumer's kernels may outlast it, and only freeing waits for them.
+        allocation.detach()  # The consumer's kernels may outlast it; only freeing awaits them.
 
         def address() -> int:
             element = int(iree().HalElementType.UINT_8)
-            view = iree().HalBufferView(lease.block.owner, [lease.nbytes], element)
+            view = iree().HalBufferView(allocation.block.owner, [allocation.nbytes], element)
             capsule = self._hal.create_dlpack_capsule(view, dlpack.CUDA, self.number)
             return int(dlpack.header(capsule).data)
 

@@ -1,4 +1,4 @@
-"""What the rest of the runtime needs from a processor."""
+"""The interface that the CPU and the GPUs implement."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def vm_instance() -> Any:
     return _instances[0]
 
 
-def failure(doing: str, error: Exception) -> DeviceError:
+def device_error(doing: str, error: Exception) -> DeviceError:
     """IREE's error, without its backtrace."""
     return DeviceError(f"{doing}: {str(error).partition(chr(10))[0][:300]}")
 
@@ -86,23 +86,23 @@ class Device(abc.ABC):
         except FusionError:
             raise
         except IREE_ERRORS as error:
-            raise failure(f"{self} could not {doing}", error) from None
+            raise device_error(f"{self} could not {doing}", error) from None
         finally:
             self._active_calls -= 1
 
     def release_with(self, owner: object, resource: object) -> None:  # noqa: B027
-        """Announces that `owner` holds an object of IREE's, for devices that must free it."""
+        """Frees an IREE object after `owner` dies. Needed where freeing takes a context."""
 
     @abc.abstractmethod
     def hal(self, on_workers: bool) -> Any:
         """IREE's device. The CPU has one that runs on the calling thread, and one with workers."""
 
     @abc.abstractmethod
-    def place_list(self, places: Sequence[Any]) -> Any:
-        """Places as one argument of an entry point."""
+    def handle_list(self, handles: Sequence[Any]) -> Any:
+        """Packs handles into one list argument of an entry point."""
 
     def entry_point(self, function: Any, code: bytes) -> Any:
-        """What `launch` takes for a function of the module with this code."""
+        """Prepares a function of the module `code` for `launch`."""
         return function
 
     @abc.abstractmethod
@@ -111,24 +111,24 @@ class Device(abc.ABC):
         contexts: Mapping[bool, Any],
         function: Any,
         weights: Any,
-        words: list[Any],
+        operands: list[Any],
         parallel: bool,
     ) -> None:
         """Calls an entry point. Work on one device happens in the order of these calls.
 
-        `words` is emptied at the moment from which Ctrl-C no longer stops the kernels.
+        `operands` is emptied at the moment from which Ctrl-C no longer stops the kernels.
         """
 
     @abc.abstractmethod
-    def query(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> int:
+    def query(self, context: Any, function: Any, weights: Any, operands: Sequence[Any]) -> int:
         """Calls a function that takes an entry point's arguments and gives a number."""
 
     @abc.abstractmethod
-    def write(self, lease: Allocation, array: Array, spec: TensorSpec) -> None:
+    def write(self, allocation: Allocation, array: Array, spec: TensorSpec) -> None:
         """Copies an array of any layout into memory of this device."""
 
     @abc.abstractmethod
-    def read(self, lease: Allocation, spec: TensorSpec) -> Array:
+    def read(self, allocation: Allocation, spec: TensorSpec) -> Array:
         """The contents, once they are computed; on the host, not a copy."""
 
     @abc.abstractmethod
@@ -143,7 +143,7 @@ class Device(abc.ABC):
     def take(self, source: Allocation, addresses: Array, dtype: DType) -> Array:
         """Reads the elements at sorted, distinct addresses."""
 
-    def export(self, lease: Allocation) -> int:
+    def export(self, allocation: Allocation) -> int:
         """A GPU's address of the contents, once they are computed, for another library."""
         raise BufferError(f"memory on {self} cannot be shared")
 
@@ -155,7 +155,7 @@ class Device(abc.ABC):
         self._active_calls = 0
 
     def _close(self) -> None:
-        """Python ends a daemon thread in a way that aborts the process if it is inside IREE."""
+        """Waits for calls at exit: ending a daemon thread inside IREE would abort the process."""
         self._is_closing = True
         while self._active_calls:
             time.sleep(0.001)

@@ -45,7 +45,7 @@ def get_device(name: str | Device | None = None) -> Device:
 
 
 def opened_devices() -> list[Device]:
-    """Those that this process can use: a GPU does not survive a fork."""
+    """The open devices that are usable: a GPU does not survive a fork."""
     return [device for device in dict.fromkeys(_opened.copy().values()) if not device.is_lost]
 
 

@@ -19,7 +19,7 @@ from fusion_mlir.runtime.pool import SizeClass
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.signatures import ALIGNMENT, Signature
 
-_LARGE_WEIGHTS = 1 << 22  # Bytes, from which the workers share their preparation.
+_LARGE_WEIGHTS = 1 << 22  # Bytes, from which `prepare` runs on the workers.
 
 
 class ResultLayout(NamedTuple):
@@ -31,7 +31,7 @@ class ResultLayout(NamedTuple):
 
 
 class CallLayout(NamedTuple):
-    """What follows from the sizes of one call."""
+    """The symbol values and allocation sizes for one set of input shapes."""
 
     symbols: list[int]
     results: list[ResultLayout]
@@ -77,7 +77,7 @@ class Executable:
         self.contexts = _Contexts(self._module, device)
         self.function = self.entry_point(program.main)
         self.layouts: dict[tuple[Any, ...], CallLayout] = {}
-        self.nowhere = device.pool.lease(0)  # The place of empty tensors and of unused scratch.
+        self.dummy = device.pool.allocate(0)  # Passed for operands that are not accessed.
 
         # Symbols that no shape gives, such as slice offsets, come with the scalars.
         self.free_symbols = arguments.free_symbols(program)
@@ -95,38 +95,38 @@ class Executable:
         function = self._module.lookup_function(signature.name)
         return self.device.entry_point(function, self.program.code)
 
-    def place_weights(self, weights: Mapping[str, Array | Buffer]) -> list[Buffer]:
-        """The weights of `main` on the device, once `prepare` has derived its own."""
-        placed: dict[str, Buffer] = {}
+    def load_weights(self, weights: Mapping[str, Array | Buffer]) -> list[Buffer]:
+        """The weights of `main` on the device, including those that `prepare` derives."""
+        loaded: dict[str, Buffer] = {}
 
         def buffers(signature: Signature) -> list[Buffer]:
             for name, spec in signature.weights:
-                if name not in placed:
-                    placed[name] = self._place_weight(name, weights[name], spec)
-            return [placed[name] for name, _ in signature.weights]
+                if name not in loaded:
+                    loaded[name] = self._load_weight(name, weights[name], spec)
+            return [loaded[name] for name, _ in signature.weights]
 
         if (prepare := self.program.prepare) is not None:
-            placed |= self._prepare(prepare, buffers(prepare))
+            loaded |= self._prepare(prepare, buffers(prepare))
         return buffers(self.program.main)
 
-    def _place_weight(self, name: str, weight: Array | Buffer, spec: TensorSpec) -> Buffer:
+    def _load_weight(self, name: str, weight: Array | Buffer, spec: TensorSpec) -> Buffer:
         if (found := TensorSpec(weight.shape, weight.dtype)) != spec:
             raise ShapeError(f"weight {name!r} is {found}, but {spec} is expected")
         if isinstance(weight, Buffer):
             weight.check()
             if weight.device is self.device and not isinstance(weight.memory, np.ndarray):
                 return weight
-            placed = Buffer.sharing(weight.contents(), self.device, ALIGNMENT)
-            placed.is_borrowed = weight.is_borrowed and placed.place == weight.place
-            return placed
+            loaded = Buffer.sharing(weight.read_unchecked(), self.device, ALIGNMENT)
+            loaded.is_borrowed = weight.is_borrowed and loaded.handle == weight.handle
+            return loaded
         return Buffer.sharing(weight, self.device, ALIGNMENT)
 
     def _prepare(self, signature: Signature, weights: list[Buffer]) -> dict[str, Buffer]:
         device = self.device
-        places = device.place_list([weight.place for weight in weights])
+        handles = device.handle_list([weight.handle for weight in weights])
         large = sum(sizes.evaluate(weight.spec.nbytes, {}) for weight in weights) > _LARGE_WEIGHTS
         symbols = dict.fromkeys(signature.symbols, 0)
-        made = self.run(signature, symbols, places, [0] * len(symbols), large)
+        made = self.run(signature, symbols, handles, [0] * len(symbols), large)
         return dict(zip(dict(signature.results), made, strict=True))
 
     def run(
@@ -134,22 +134,24 @@ class Executable:
         signature: Signature,
         symbols: Mapping[str, int],
         weights: Any,
-        words: Sequence[Any],
+        operands: Sequence[Any],
         parallel: bool,
     ) -> list[Buffer]:
-        """Calls an entry point other than `main`. `words` are its inputs, symbols and scalars."""
-        layout = self.lay_out(signature, symbols, weights, parallel)
-        leases = [result.size_class.lease(result.nbytes) for result in layout.results]
-        scratch = self.nowhere if layout.scratch is None else layout.scratch.lease(0)
-        words = [*words, *(lease.block.place for lease in (*leases, scratch))]
+        """Calls an entry point other than `main`. `operands`: its inputs, symbols and scalars."""
+        layout = self.compute_layout(signature, symbols, weights, parallel)
+        allocations = [result.size_class.allocate(result.nbytes) for result in layout.results]
+        scratch = self.dummy if layout.scratch is None else layout.scratch.allocate(0)
+        operands = [*operands, *(allocation.block.handle for allocation in (*allocations, scratch))]
         function = self.entry_point(signature)
-        self.device.launch(self.contexts, function, weights, words, layout.parallel)
-        return [Buffer(r.spec, self.device, m) for r, m in zip(layout.results, leases, strict=True)]
+        self.device.launch(self.contexts, function, weights, operands, layout.parallel)
+        return [
+            Buffer(r.spec, self.device, m) for r, m in zip(layout.results, allocations, strict=True)
+        ]
 
-    def lay_out(
+    def compute_layout(
         self, signature: Signature, values: Mapping[str, int], weights: Any, parallel: bool
     ) -> CallLayout:
-        pool, nowhere = self.device.pool, self.nowhere.block.place
+        pool, dummy = self.device.pool, self.dummy.block.handle
         symbols = [values[name] for name in signature.symbols]
         results = []
         for _, symbolic in signature.results:
@@ -161,8 +163,8 @@ class Executable:
         parallel = parallel and self.device.is_host
         scratch_bytes = sizes.evaluate(signature.scratch or 0, values)
         if sizer := self._module.lookup_function(f"{signature.name}_transients_size"):
-            words = [nowhere] * len(signature.parameters) + symbols + [0] * len(signature.scalars)
-            words += [nowhere] * (len(results) + 1)
-            scratch_bytes = self.device.query(self.contexts[False], sizer, weights, words)
+            operands = [dummy] * len(signature.parameters) + symbols + [0] * len(signature.scalars)
+            operands += [dummy] * (len(results) + 1)
+            scratch_bytes = self.device.query(self.contexts[False], sizer, weights, operands)
         scratch = pool.size_class(scratch_bytes) if scratch_bytes else None
         return CallLayout(symbols, results, scratch, parallel)

@@ -36,7 +36,7 @@ class AccessPattern:
             values[name] = indices[result].reshape(
                 [n if v in loops else 1 for v, n in counts.items()]
             )
-        return np.ravel(_evaluate(self.address, values)) if all(counts.values()) else _NOTHING
+        return np.ravel(_evaluate(self.address, values)) if all(counts.values()) else _NO_ADDRESSES
 
 
 @attrs.frozen
@@ -53,7 +53,7 @@ class Footprint:
         counts = ([sizes.evaluate(n, symbols) for _, n in each.loops] for each in self.patterns)
         return SPARSE * sum(map(math.prod, counts)) <= size
 
-    def describe(self) -> list[Any]:
+    def to_json(self) -> list[Any]:
         patterns = self.patterns and [
             [str(each.address), [[name, str(count)] for name, count in each.loops], each.lookups]
             for each in self.patterns
@@ -61,7 +61,7 @@ class Footprint:
         return [self.position, patterns, self.overwrites]
 
     @staticmethod
-    def described(data: Any) -> Footprint:
+    def from_json(data: Any) -> Footprint:
         def pattern(address: str, loops: Any, lookups: Any) -> AccessPattern:
             return AccessPattern(
                 parse_size(address),
@@ -74,7 +74,7 @@ class Footprint:
         return Footprint(int(position), listed, bool(overwrites))
 
 
-_NOTHING = np.empty(0, np.int64)
+_NO_ADDRESSES = np.empty(0, np.int64)
 _FUNCTIONS: dict[str, Any] = {
     "floordiv": lambda x, y: x // np.maximum(y, 1),
     "min": np.minimum,

@@ -34,7 +34,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def immortal(thing: T) -> T:
-    """`thing`, never to be destroyed: IREE's devices join their threads, and free their buffers."""
+    """Leaks `thing`: destroying an IREE device joins its threads and frees its buffers."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     return thing
 

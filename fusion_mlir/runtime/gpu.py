@@ -1,4 +1,4 @@
-"""CUDA and Vulkan devices. All their work is ordered on one timeline, and only reads wait."""
+"""CUDA and Vulkan devices. One timeline semaphore orders their work, and only reads wait."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from fusion_mlir.errors import DeviceError
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, failure, iree, vm_instance
+from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, device_error, iree, vm_instance
 from fusion_mlir.runtime.pool import ALLOCATION_SLOTS, Allocation, MemoryBlock, Pool
 
-_MOST_IN_FLIGHT = 64
+_MAX_IN_FLIGHT = 64
 # Freeing and allocating stall a GPU, and its tensors are large.
-_MOST_IDLE_BYTES = 8 << 30
-_LARGEST_GAP = 1 << 16  # Copying this many bytes takes no longer than one more command.
+_MAX_IDLE_BYTES = 8 << 30
+_MAX_GAP = 1 << 16  # Copying this many bytes takes no longer than one more command.
 
 Range: TypeAlias = tuple[int, int, int]  # A source offset, a target offset and a length, in bytes.
 
@@ -31,7 +31,7 @@ Range: TypeAlias = tuple[int, int, int]  # A source offset, a target offset and 
 class GpuAllocation(Allocation):
     __slots__ = ALLOCATION_SLOTS
 
-    def __init__(self, _place: object) -> None:
+    def __init__(self, _handle: object) -> None:
         """The caller fills it in."""
 
 
@@ -52,8 +52,8 @@ def discover(kind: str) -> tuple[Any, list[dict[str, Any]]]:
 
 
 def _coalesced(addresses: Array, itemsize: int) -> tuple[list[Range], Array]:
-    """Ranges of a packed buffer that cover the addresses, and each one's position in that."""
-    is_first = np.r_[True, np.diff(addresses) * itemsize > _LARGEST_GAP]
+    """Copy ranges from a packed buffer that cover the addresses, and their positions in it."""
+    is_first = np.r_[True, np.diff(addresses) * itemsize > _MAX_GAP]
     firsts = addresses[is_first]
     lengths = addresses[np.r_[is_first[1:], True]] + 1 - firsts
     starts = np.cumsum(lengths) - lengths
@@ -70,7 +70,7 @@ class Gpu(Device):
         try:
             self._hal = forks.immortal(driver.create_device(found[number]))
         except (RuntimeError, ValueError) as error:
-            raise failure(f"could not open {name}", error) from None
+            raise device_error(f"could not open {name}", error) from None
         vm_instance()  # It registers the types without which a reference to a buffer is null.
         self.description = str(found[number]["name"])
         self._timeline = forks.immortal(self._hal.create_semaphore(0))
@@ -81,11 +81,11 @@ class Gpu(Device):
         self._staging = self._new_pool(self._allocate_staging)
         self._lock = forks.Lock()
         super().__init__(name, self._find_target(), self._new_pool(self._allocate))
-        self.pool.limit = _MOST_IDLE_BYTES
+        self.pool.limit = _MAX_IDLE_BYTES
 
     @abc.abstractmethod
     def _find_target(self) -> targets.Target:
-        """What to compile for, as the device itself says."""
+        """The compilation target, from the device's properties."""
 
     @staticmethod
     def _new_pool(allocate: Callable[[int], MemoryBlock]) -> Pool:
@@ -103,21 +103,21 @@ class Gpu(Device):
     def _next_fences(self, submits_once: bool) -> tuple[Any, Any]:
         """What the next piece of work waits for, and what it signals. The lock must be held."""
         now, timeline = self._time, self._timeline
-        if now % _MOST_IN_FLIGHT == 0 and now:
-            timeline.wait(now - _MOST_IN_FLIGHT)
+        if now % _MAX_IN_FLIGHT == 0 and now:
+            timeline.wait(now - _MAX_IN_FLIGHT)
         wait = (
             self._no_fence if self._stays_in_order(submits_once) else self._fence_at(timeline, now)
         )
         return wait, self._fence_at(timeline, now + 1)
 
     def _submit(
-        self, submit: Callable[..., None], *args: Any, words: list[Any] | None = None
+        self, submit: Callable[..., None], *args: Any, operands: list[Any] | None = None
     ) -> None:
-        """Submits work that signals the next time, which then stands also after Ctrl-C."""
+        """Submits work, and advances the timeline with it even if Ctrl-C arrives meanwhile."""
         is_submitted = True
         try:
-            if words:
-                del words[:]
+            if operands:
+                del operands[:]
             submit(*args)
         except IREE_ERRORS:
             is_submitted = False
@@ -128,8 +128,8 @@ class Gpu(Device):
     def _stays_in_order(self, submits_once: bool) -> bool:
         """Whether the next work needs no fence to run after the rest.
 
-        On CUDA it always does, though there is one stream: two of IREE's threads hand work to
-        that, and now and then one overtakes the other.
+        On CUDA it always needs one: two of IREE's threads submit to the one stream, and can
+        reorder the work.
         """
         return False
 
@@ -144,24 +144,24 @@ class Gpu(Device):
     def hal(self, on_workers: bool) -> Any:
         return self._hal
 
-    def place_list(self, places: Sequence[Any]) -> Any:
-        listed = iree().VmVariantList(len(places))
-        for place in places:
-            listed.push_ref(place)
+    def handle_list(self, handles: Sequence[Any]) -> Any:
+        listed = iree().VmVariantList(len(handles))
+        for handle in handles:
+            listed.push_ref(handle)
         return listed
 
     def entry_point(self, function: Any, code: bytes) -> _EntryPoint:
         # A module orders several submissions by fences of its own, which it has to import.
         return _EntryPoint(function, b"hal.fence.create" not in code)
 
-    def _arguments(self, weights: Any, words: Sequence[Any], fences: Sequence[Any]) -> Any:
-        arguments = self._new_list(len(words) + 3)
+    def _arguments(self, weights: Any, operands: Sequence[Any], fences: Sequence[Any]) -> Any:
+        arguments = self._new_list(len(operands) + 3)
         arguments.push_list(weights)
-        for word in (*words, *fences):
-            if isinstance(word, int):
-                arguments.push_int(word)
+        for operand in (*operands, *fences):
+            if isinstance(operand, int):
+                arguments.push_int(operand)
             else:
-                arguments.push_ref(word)
+                arguments.push_ref(operand)
         return arguments
 
     def launch(
@@ -169,18 +169,20 @@ class Gpu(Device):
         contexts: Mapping[bool, Any],
         function: Any,
         weights: Any,
-        words: list[Any],
+        operands: list[Any],
         parallel: bool,
     ) -> None:
-        self.call("run the kernels", self._launch, contexts[False], function, weights, words)
+        self.call("run the kernels", self._launch, contexts[False], function, weights, operands)
 
-    def _launch(self, context: Any, entry: _EntryPoint, weights: Any, words: list[Any]) -> None:
+    def _launch(self, context: Any, entry: _EntryPoint, weights: Any, operands: list[Any]) -> None:
         with self._lock:
-            arguments = self._arguments(weights, words, self._next_fences(entry.submits_once))
-            self._submit(context.invoke, entry.function, arguments, self._new_list(0), words=words)
+            arguments = self._arguments(weights, operands, self._next_fences(entry.submits_once))
+            self._submit(
+                context.invoke, entry.function, arguments, self._new_list(0), operands=operands
+            )
 
-    def query(self, context: Any, function: Any, weights: Any, words: Sequence[Any]) -> int:
-        arguments = self._arguments(weights, words, [self._no_fence] * 2)
+    def query(self, context: Any, function: Any, weights: Any, operands: Sequence[Any]) -> int:
+        arguments = self._arguments(weights, operands, [self._no_fence] * 2)
         results = self._new_list(1)
         self.call("size its scratch memory", context.invoke, function, arguments, results)
         return int(results.get_variant(0))
@@ -206,8 +208,8 @@ class Gpu(Device):
 
     def _stage(self, nbytes: int) -> tuple[Allocation, Array]:
         self.call("copy a tensor", self._release_staged)
-        lease = self._staging.size_class(nbytes).lease(0)  # It does not count in `live_bytes`.
-        return lease, lease.block.owner[0][:nbytes]
+        allocation = self._staging.size_class(nbytes).allocate(0)  # Not counted in `live_bytes`.
+        return allocation, allocation.block.owner[0][:nbytes]
 
     def _release_staged(self) -> None:
         with self._lock:
@@ -232,20 +234,24 @@ class Gpu(Device):
 
         self.call("copy a tensor", submit)
 
-    def write(self, lease: Allocation, array: Array, spec: TensorSpec) -> None:
-        if lease.nbytes:
-            staged, room = self._stage(lease.nbytes)
-            room.view(spec.dtype).reshape(array.shape)[...] = array
-            self._copy(staged.block.place, lease.block.owner, [(0, 0, lease.nbytes)], staged)
+    def write(self, allocation: Allocation, array: Array, spec: TensorSpec) -> None:
+        if allocation.nbytes:
+            staged, staging = self._stage(allocation.nbytes)
+            staging.view(spec.dtype).reshape(array.shape)[...] = array
+            self._copy(
+                staged.block.handle, allocation.block.owner, [(0, 0, allocation.nbytes)], staged
+            )
 
-    def read(self, lease: Allocation, spec: TensorSpec) -> Array:
+    def read(self, allocation: Allocation, spec: TensorSpec) -> Array:
         shape: Any = spec.shape
         result: Array = np.empty(shape, spec.dtype)
-        if lease.nbytes:
-            staged, room = self._stage(lease.nbytes)
-            self._copy(lease.block.owner, staged.block.place, [(0, 0, lease.nbytes)], staged)
+        if allocation.nbytes:
+            staged, staging = self._stage(allocation.nbytes)
+            self._copy(
+                allocation.block.owner, staged.block.handle, [(0, 0, allocation.nbytes)], staged
+            )
             self.wait()
-            result.reshape(-1).view(np.uint8)[:] = room
+            result.reshape(-1).view(np.uint8)[:] = staging
         return result
 
     def copy(self, source: Allocation, target: Allocation) -> None:
@@ -254,17 +260,17 @@ class Gpu(Device):
 
     def put(self, target: Allocation, addresses: Array, elements: Array) -> None:
         ranges, packed = _coalesced(addresses, elements.itemsize)
-        staged, room = self._stage(sum(length for _, _, length in ranges))
-        room.view(elements.dtype)[packed] = elements
-        self._copy(staged.block.place, target.block.owner, ranges, staged)
+        staged, staging = self._stage(sum(length for _, _, length in ranges))
+        staging.view(elements.dtype)[packed] = elements
+        self._copy(staged.block.handle, target.block.owner, ranges, staged)
 
     def take(self, source: Allocation, addresses: Array, dtype: DType) -> Array:
         ranges, packed = _coalesced(addresses, dtype.itemsize)
-        staged, room = self._stage(sum(length for _, _, length in ranges))
-        backwards = [(there, here, length) for here, there, length in ranges]
-        self._copy(source.block.owner, staged.block.place, backwards, staged)
+        staged, staging = self._stage(sum(length for _, _, length in ranges))
+        reverse = [(offset, packed_offset, n) for packed_offset, offset, n in ranges]
+        self._copy(source.block.owner, staged.block.handle, reverse, staged)
         self.wait()
-        return room.view(dtype)[packed]
+        return staging.view(dtype)[packed]
 
     def wait(self) -> None:
         self.call("finish its work", self._timeline.wait, self._time)

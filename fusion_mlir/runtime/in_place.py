@@ -10,7 +10,7 @@ import numpy as np
 
 from fusion_mlir.errors import DeviceError
 from fusion_mlir.runtime.buffers import Buffer, SkippedWrite
-from fusion_mlir.runtime.calls import Bound
+from fusion_mlir.runtime.calls import BoundExecutable
 from fusion_mlir.runtime.device import Array
 from fusion_mlir.runtime.executables import CallLayout, Executable
 from fusion_mlir.runtime.pool import Allocation
@@ -21,14 +21,14 @@ def bind(
     executable: Executable,
     weights: Mapping[str, Array | Buffer],
     error_messages: Sequence[str] = (),
-) -> Bound:
-    """Runs the work on constants. `error_messages` has one for each checked operation."""
-    kind = InPlaceBound if executable.program.main.written else Bound
-    return kind(executable, executable.place_weights(weights), error_messages)
+) -> BoundExecutable:
+    """Loads and prepares the weights. `error_messages` has one for each checked operation."""
+    kind = InPlaceExecutable if executable.program.main.written else BoundExecutable
+    return kind(executable, executable.load_weights(weights), error_messages)
 
 
-class InPlaceBound(Bound):
-    """The caller vouches that each written input is writable, and overlaps no other input."""
+class InPlaceExecutable(BoundExecutable):
+    """The caller guarantees that each written input is writable, and overlaps no other input."""
 
     @functools.cached_property
     def _borrowed_weights(self) -> list[Buffer]:
@@ -37,17 +37,19 @@ class InPlaceBound(Bound):
     def __call__(
         self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
     ) -> list[Buffer]:
-        """A failed check is raised here; but if nothing waits for a GPU, by the next read."""
-        given, staged = self._staged(inputs)
+        """Raises a failed check, or leaves it pending if the call does not wait for its GPU."""
+        given, staged = self._stage_inputs(inputs)
         waits = bool(staged) or self.executable.device.is_host
 
-        def load(layout: CallLayout, _: object, words: list[Any]) -> None:
-            self._load(staged, layout, words)
+        def load(layout: CallLayout, _: object, operands: list[Any]) -> None:
+            self._load(staged, layout, operands)
 
         for x in given if waits else ():
             if isinstance(x, Buffer):
                 x.check()
-        results, status = self._wrap(*self._launch(given, scalars, before=load if staged else None))
+        results, status = self._wrap_results(
+            *self._launch(given, scalars, before=load if staged else None)
+        )
         if waits:
             if status is not None:
                 status.check()
@@ -55,7 +57,7 @@ class InPlaceBound(Bound):
                 each.store()
             return results
         written = [x for n in self.written if isinstance(x := given[n], Buffer)]
-        self._leave_pending(results + written, given, status)
+        self._propagate_errors(results + written, given, status)
         for buffer in written if status else ():
             pending = ((SkippedWrite(s) if s is status else s, bits) for s, bits in buffer.pending)
             buffer.pending = tuple(pending)
@@ -65,24 +67,24 @@ class InPlaceBound(Bound):
         results = self(inputs, scalars)
         for buffer in (*results, *(x for n in self.written if isinstance(x := inputs[n], Buffer))):
             buffer.check()
-        return [result.contents() for result in results]
+        return [result.read_unchecked() for result in results]
 
-    def donating(
+    def call_donating(
         self,
         inputs: Sequence[Buffer],
         scalars: Mapping[str, Any],
         publish: Callable[[list[Buffer]], None],
     ) -> None:
-        """Gives `publish` the results and the written inputs, with failed checks left pending.
+        """Passes `publish` the results and the written inputs, with failed checks left pending.
 
-        After Ctrl-C it is called too, perhaps again, if the inputs no longer hold what they did.
+        Once the inputs have changed it is called even after Ctrl-C, and so perhaps twice.
         """
         prepared: list[tuple[CallLayout, list[Allocation], list[Any]]] = []
 
         def finish(layout: CallLayout, allocations: list[Allocation]) -> None:
-            results, status = self._wrap(layout, allocations)
+            results, status = self._wrap_results(layout, allocations)
             results += [inputs[position] for position in self.written]
-            self._leave_pending(results, inputs, status)
+            self._propagate_errors(results, inputs, status)
             publish(results)
 
         try:
@@ -90,15 +92,15 @@ class InPlaceBound(Bound):
         except DeviceError:
             raise
         except BaseException:
-            for layout, allocations, words in prepared:
-                if not words:  # The device took them, so the kernels have run.
+            for layout, allocations, operands in prepared:
+                if not operands:  # The device took them, so the kernels have run.
                     finish(layout, allocations)
             raise
 
-    def _staged(
+    def _stage_inputs(
         self, inputs: Sequence[Array | Buffer]
     ) -> tuple[list[Array | Buffer], list[StagedArray]]:
-        """The inputs, with a stand-in for each written one that kernels cannot use directly."""
+        """The inputs, with a staging buffer for each written one that kernels cannot access."""
         executable, given, staged = self.executable, list(inputs), []
         for footprint in executable.program.footprints:
             x = inputs[position := footprint.position]
@@ -117,20 +119,20 @@ class InPlaceBound(Bound):
         for y in (*inputs, *self._borrowed_weights):
             if type(y) is not Buffer or not (y.is_borrowed or y.is_exported):
                 continue
-            if y.device.is_host and np.may_share_memory(x, y.contents()):
+            if y.device.is_host and np.may_share_memory(x, y.read_unchecked()):
                 return False
         is_aligned = flags.aligned if misaligned < x.itemsize else not x.ctypes.data & misaligned
         return flags.c_contiguous and is_aligned
 
-    def _load(self, staged: Sequence[StagedArray], layout: CallLayout, words: list[Any]) -> None:
+    def _load(self, staged: Sequence[StagedArray], layout: CallLayout, operands: list[Any]) -> None:
         program = self.executable.program
         symbols = dict(zip(program.main.symbols, layout.symbols, strict=True))
         for each in staged:
             each.load(symbols)
         if waiting := [each for each in staged if each.needs_indices(symbols)]:
             assert program.indices is not None
-            arguments = words[: -1 - len(layout.results)]
-            found = self.executable.run(program.indices, symbols, self._places, arguments, False)
-            indices = [buffer.contents() for buffer in found]
+            arguments = operands[: -1 - len(layout.results)]
+            found = self.executable.run(program.indices, symbols, self._handles, arguments, False)
+            indices = [buffer.read_unchecked() for buffer in found]
             for each in waiting:
                 each.load(symbols, indices)

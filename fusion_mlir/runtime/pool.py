@@ -22,8 +22,8 @@ from fusion_mlir.runtime.signatures import ALIGNMENT
 from fusion_mlir.runtime.stats import live_allocations
 
 # Limits on cached free bytes: normally, and before allocating.
-_MOST_IDLE_BYTES = 1 << 30
-_MOST_IDLE_BYTES_WHILE_GROWING = 1 << 27
+_MAX_IDLE_BYTES = 1 << 30
+_MAX_IDLE_BYTES_WHILE_GROWING = 1 << 27
 
 ALLOCATION_SLOTS = ("__del__", "block", "nbytes")
 
@@ -33,7 +33,7 @@ _forget = live_allocations.pop
 
 @attrs.define(eq=False)
 class MemoryBlock:
-    place: Any  # As the calling convention wants it: an address, or a buffer of IREE's.
+    handle: Any  # As the calling convention wants it: an address, or a buffer of IREE's.
     owner: Any  # Keeps the memory alive.
 
 
@@ -60,13 +60,13 @@ class SizeClass:
         self._release = self.free.append
         self._new_allocation = pool.allocation_maker(capacity)
 
-    def lease(self, nbytes: int) -> Allocation:
+    def allocate(self, nbytes: int) -> Allocation:
         self.last_use = next(_clock)
         try:
             block = self.free.pop()
         except IndexError:
             block = self._pool.grow(self)
-        allocation = self._new_allocation(block.place)
+        allocation = self._new_allocation(block.handle)
         allocation.block, allocation.nbytes = block, nbytes
         allocation.__del__ = functools.partial(self._release, block)
         if nbytes:
@@ -84,33 +84,33 @@ class SizeClass:
 
 
 class Pool:
-    """One device's memory. `allocation_maker(capacity)(place)` gives a blank allocation."""
+    """One device's memory. `allocation_maker(capacity)(handle)` gives a blank allocation."""
 
     def __init__(
         self,
-        allocate: Callable[[int], MemoryBlock],
+        allocate_block: Callable[[int], MemoryBlock],
         allocation_maker: Callable[[int], Callable[[Any], Allocation]],
     ) -> None:
-        self._allocate = allocate
+        self._allocate_block = allocate_block
         self.allocation_maker = allocation_maker
         self._size_classes: dict[int, SizeClass] = {}
         self._lock = forks.Lock()
         self._quotas = 0  # At least the sum of the size classes' quotas.
-        self.limit = _MOST_IDLE_BYTES
+        self.limit = _MAX_IDLE_BYTES
 
     @property
     def idle_bytes(self) -> int:
         return sum([len(each.free) * each.capacity for each in self._size_classes.copy().values()])
 
     def size_class(self, nbytes: int) -> SizeClass:
-        """Where blocks that hold `nbytes` are kept. There are eight capacities to a doubling."""
+        """The smallest size class that fits `nbytes`. There are eight for each power of two."""
         step = max(ALIGNMENT, 1 << nbytes.bit_length() >> 4)
         capacity = -(-max(nbytes, 1) // step) * step
         classes = self._size_classes
         return classes.get(capacity) or classes.setdefault(capacity, SizeClass(self, capacity))
 
-    def lease(self, nbytes: int) -> Allocation:
-        return self.size_class(nbytes).lease(nbytes)
+    def allocate(self, nbytes: int) -> Allocation:
+        return self.size_class(nbytes).allocate(nbytes)
 
     def grow(self, size_class: SizeClass) -> MemoryBlock:
         """A new block for a size class whose free list is empty."""
@@ -118,11 +118,11 @@ class Pool:
         with self._lock:
             self._raise_quota(size_class)
         # A loop that alternates between large sizes must be able to keep a block of each.
-        self.trim(max(_MOST_IDLE_BYTES_WHILE_GROWING, 4 * capacity))
+        self.trim(max(_MAX_IDLE_BYTES_WHILE_GROWING, 4 * capacity))
         with contextlib.suppress(Exception):
-            return self._allocate(capacity)
+            return self._allocate_block(capacity)
         self.trim(0)
-        return self._allocate(capacity)
+        return self._allocate_block(capacity)
 
     def _raise_quota(self, size_class: SizeClass) -> None:
         """Makes room for one more block, at the cost of the size classes longest unused."""

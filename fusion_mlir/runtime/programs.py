@@ -33,14 +33,14 @@ class Program:
     launches: int
     work: Size  # Very roughly, picoseconds on one core.
 
-    def describe(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         """Everything but the code, as JSON data."""
         return {
-            "main": _describe_signature(self.main),
-            "prepare": self.prepare and _describe_signature(self.prepare),
-            "indices": self.indices and _describe_signature(self.indices),
-            "footprints": [footprint.describe() for footprint in self.footprints],
-            "parameters": describe_specs(self.parameters),
+            "main": _signature_to_json(self.main),
+            "prepare": self.prepare and _signature_to_json(self.prepare),
+            "indices": self.indices and _signature_to_json(self.indices),
+            "footprints": [footprint.to_json() for footprint in self.footprints],
+            "parameters": specs_to_json(self.parameters),
             "guards": [[str(g.left), g.relation, str(g.right)] for g in self.guards],
             "dependencies": [[hex(bits) for bits in pair] for pair in self.dependencies],
             "launches": self.launches,
@@ -48,14 +48,14 @@ class Program:
         }
 
     @staticmethod
-    def described(data: Mapping[str, Any], code: bytes) -> Program:
+    def from_json(data: Mapping[str, Any], code: bytes) -> Program:
         return Program(
             code,
-            _read_signature(data["main"]),
-            data["prepare"] and _read_signature(data["prepare"]),
-            data["indices"] and _read_signature(data["indices"]),
-            tuple(map(Footprint.described, data["footprints"])),
-            read_specs(data["parameters"]),
+            _signature_from_json(data["main"]),
+            data["prepare"] and _signature_from_json(data["prepare"]),
+            data["indices"] and _signature_from_json(data["indices"]),
+            tuple(map(Footprint.from_json, data["footprints"])),
+            specs_from_json(data["parameters"]),
             tuple(Guard(parse_size(a), how, parse_size(b)) for a, how, b in data["guards"]),
             tuple((int(inputs, 16), int(checks, 16)) for inputs, checks in data["dependencies"]),
             int(data["launches"]),
@@ -63,7 +63,7 @@ class Program:
         )
 
 
-def describe_specs(specs: NamedSpecs) -> list[dict[str, Any]]:
+def specs_to_json(specs: NamedSpecs) -> list[dict[str, Any]]:
     return [
         {
             "name": name,
@@ -74,7 +74,7 @@ def describe_specs(specs: NamedSpecs) -> list[dict[str, Any]]:
     ]
 
 
-def read_specs(data: Any) -> NamedSpecs:
+def specs_from_json(data: Any) -> NamedSpecs:
     def spec(entry: Any) -> TensorSpec:
         shape = [size if isinstance(size, int) else parse_size(size) for size in entry["shape"]]
         return TensorSpec(shape, entry["dtype"])
@@ -82,12 +82,12 @@ def read_specs(data: Any) -> NamedSpecs:
     return tuple((str(entry["name"]), spec(entry)) for entry in data)
 
 
-def _describe_signature(signature: Signature) -> dict[str, Any]:
+def _signature_to_json(signature: Signature) -> dict[str, Any]:
     return {
         "name": signature.name,
-        "parameters": describe_specs(signature.parameters),
-        "weights": describe_specs(signature.weights),
-        "results": describe_specs(signature.results),
+        "parameters": specs_to_json(signature.parameters),
+        "weights": specs_to_json(signature.weights),
+        "results": specs_to_json(signature.results),
         "symbols": list(signature.symbols),
         "scalars": [[name, dtype.name] for name, dtype in signature.scalars],
         "written": list(signature.written),
@@ -96,12 +96,12 @@ def _describe_signature(signature: Signature) -> dict[str, Any]:
     }
 
 
-def _read_signature(data: Any) -> Signature:
+def _signature_from_json(data: Any) -> Signature:
     return Signature(
         data["name"],
-        read_specs(data["parameters"]),
-        read_specs(data["weights"]),
-        read_specs(data["results"]),
+        specs_from_json(data["parameters"]),
+        specs_from_json(data["weights"]),
+        specs_from_json(data["results"]),
         tuple(data["symbols"]),
         tuple((name, as_dtype(dtype)) for name, dtype in data["scalars"]),
         tuple(map(int, data["written"])),

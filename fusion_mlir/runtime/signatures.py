@@ -3,17 +3,17 @@
 An entry point takes, in this order:
 
     memory     on a CPU only: one buffer that spans the address space, from `ALIGNMENT` up
-    weights    a list of places
-    inputs     a place for each parameter; those that are `written` are updated there
+    weights    a list of handles
+    inputs     a handle for each parameter; those that are `written` are updated there
     symbols    an integer each
     scalars    the bits of each
-    outputs    a place for each result
-    scratch    a place for all temporaries; if IREE lays them out, `<name>_transients_size` sizes it
+    outputs    a handle for each result
+    scratch    one handle for all temporaries; `<name>_transients_size`, if present, gives the size
     fences     on a GPU only: one to wait for and one to signal
 
-A place is a buffer on a GPU, and an address on a CPU, where importing each array as a buffer of
-its own would take longer than a small kernel does. Places are aligned to `ALIGNMENT` bytes, except
-for the inputs of a function with `offsets`, and hold at least one element.
+A handle is an IREE buffer on a GPU. On a CPU it is an address, since importing each array as a
+buffer would take longer than a small kernel does. The memory is aligned to `ALIGNMENT` bytes,
+except for the inputs of a function with `offsets`, and holds at least one element.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ NamedSpecs: TypeAlias = tuple[tuple[str, TensorSpec], ...]
 
 @attrs.frozen
 class Signature:
-    """What one entry point takes and gives."""
+    """The parameters and results of one entry point."""
 
     name: str
     parameters: NamedSpecs
@@ -44,5 +44,5 @@ class Signature:
     symbols: tuple[str, ...]
     scalars: tuple[tuple[str, DType], ...]
     written: tuple[int, ...] = ()  # The positions of the parameters that it updates in place.
-    offsets: bool = False
+    offsets: bool = False  # Whether inputs need only their elements' alignment.
     scratch: Size | None = None  # In bytes; None where IREE lays it out.

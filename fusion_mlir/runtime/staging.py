@@ -1,6 +1,6 @@
-"""Stands in for an array that a program writes, and that kernels cannot use where it lies.
+"""Staging buffers for written arrays that kernels cannot access directly.
 
-That is a strided, misaligned or byte-swapped array, or any ndarray on a GPU. Only the program's
+Those are strided, misaligned or byte-swapped arrays, and any ndarray on a GPU. Only the program's
 footprint is copied in, and only the elements that have changed are copied back, so that other
 threads and processes may write the rest meanwhile.
 """
@@ -24,7 +24,7 @@ class StagedArray:
         if overlaps_itself(array):
             raise ArgumentError(f"{name} is written, and its elements share memory; pass a copy")
         self._array, self._footprint, self._device = np.asarray(array), footprint, device
-        self._allocation = device.pool.lease(array.nbytes)
+        self._allocation = device.pool.allocate(array.nbytes)
         self.buffer = Buffer(TensorSpec(array.shape, array.dtype), device, self._allocation)
         self._addresses: Array | None = None  # None stands for all.
         self._before: Array | None = None
@@ -52,7 +52,7 @@ class StagedArray:
     def store(self) -> None:
         """Copies back what the program changed."""
         if (addresses := self._addresses) is None:
-            after = self.buffer.contents()
+            after = self.buffer.read_unchecked()
             np.copyto(self._array, after, where=self._before is None or self._changed(after))
         elif addresses.size:
             after = self._device.take(self._allocation, addresses, self.buffer.dtype)

@@ -33,37 +33,37 @@ _CAPABILITIES = {9: "float16", 10: "float64", 11: "int64", 22: "int16", 39: "int
 
 
 @attrs.frozen
-class Abilities:
-    """The defaults are what an artifact's code may use."""
+class Features:
+    """A device's missing dtypes and its limits. The defaults are what artifacts assume."""
 
     lacking: frozenset[str] = frozenset()
-    most_bindings: int = targets.VULKAN.max_bindings
-    most_bytes: int = targets.VULKAN_REACH
+    max_bindings: int = targets.VULKAN.max_bindings
+    max_bytes: int = targets.VULKAN_REACH
 
 
 def _structure(layout: str, *fields: int) -> ctypes.Array[ctypes.c_char]:
     return ctypes.create_string_buffer(struct.pack(layout, *fields))
 
 
-def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, Abilities]:
+def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, Features]:
     properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
     loader.vkGetPhysicalDeviceProperties(device, properties)
-    kind, name, most_bytes, most_bindings = _PROPERTIES.unpack_from(properties)
+    kind, name, max_bytes, max_bindings = _PROPERTIES.unpack_from(properties)
     narrow = _structure("I P 8x", _NARROW_FEATURES, 0)
-    features = _structure(f"I P {_FEATURES_BYTES}x", _FEATURES, ctypes.addressof(narrow))
-    loader.vkGetPhysicalDeviceFeatures2(device, features)
-    present = struct.unpack_from("16x 2I", narrow) + struct.unpack_from("172x 3I", features)
+    core = _structure(f"I P {_FEATURES_BYTES}x", _FEATURES, ctypes.addressof(narrow))
+    loader.vkGetPhysicalDeviceFeatures2(device, core)
+    present = struct.unpack_from("16x 2I", narrow) + struct.unpack_from("172x 3I", core)
     optional = zip(("float16", "int8", "float64", "int64", "int16"), present, strict=True)
-    return name.partition(b"\0")[0].decode(errors="replace"), Abilities(
+    return name.partition(b"\0")[0].decode(errors="replace"), Features(
         frozenset(dtype for dtype, is_present in optional if not is_present),
-        min(most_bindings, targets.VULKAN.max_bindings),
+        min(max_bindings, targets.VULKAN.max_bindings),
         # Lavapipe states the least range that Vulkan allows, and reads any.
-        targets.VULKAN_REACH if kind == _PROCESSOR else min(most_bytes, targets.VULKAN_REACH),
+        targets.VULKAN_REACH if kind == _PROCESSOR else min(max_bytes, targets.VULKAN_REACH),
     )
 
 
 @functools.cache
-def abilities_by_name() -> Mapping[str, Abilities]:
+def features_by_name() -> Mapping[str, Features]:
     try:
         loader = ctypes.CDLL(_LOADERS.get(sys.platform, "libvulkan.so.1"))
     except OSError as error:
@@ -90,8 +90,7 @@ def _dtypes_in(code: bytes) -> set[str]:
 def _skip_library_teardown() -> None:
     """Ends the process, with its own status, as soon as Python has finished and C has flushed.
 
-    NVIDIA's Vulkan driver would otherwise take itself apart under a thread of IREE's that is
-    always waiting in it, and crash.
+    NVIDIA's Vulkan driver would otherwise unload while a thread of IREE's waits in it, and crash.
     """
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc["_exit"], None)
@@ -100,27 +99,27 @@ def _skip_library_teardown() -> None:
 
 class Vulkan(Gpu):
     def __init__(self, number: int) -> None:
-        self._last_waiter = 0  # The time of the latest submission that may be held back.
+        self._last_waiter = 0  # The timeline value of the last submission with a wait fence.
         super().__init__("vulkan", number)
 
     @functools.cached_property
-    def abilities(self) -> Abilities:
+    def features(self) -> Features:
         """IREE's description of a device starts with its name."""
-        known = abilities_by_name()
+        known = features_by_name()
         name = max(filter(self.description.startswith, known), key=len, default="")
-        return known.get(name, Abilities())
+        return known.get(name, Features())
 
     def _find_target(self) -> Target:
         return attrs.evolve(
             targets.VULKAN,
-            max_bindings=self.abilities.most_bindings,
-            has_float64=self.abilities.lacking.isdisjoint({"float64", "int64"}),
+            max_bindings=self.features.max_bindings,
+            has_float64=self.features.lacking.isdisjoint({"float64", "int64"}),
         )
 
     def _stays_in_order(self, submits_once: bool) -> bool:
-        """Kernels that wait for nothing are submitted by the caller, and each ends in a barrier.
+        """Work without a wait fence is submitted at once, and ends in a barrier.
 
-        A wait costs IREE more than a small kernel takes, and only a waiter can be overtaken.
+        A fence costs more than a small kernel, so one is used only while earlier work has one.
         """
         if submits_once and self._last_waiter and self._timeline.query() >= self._last_waiter:
             self._last_waiter = 0
@@ -135,17 +134,15 @@ class Vulkan(Gpu):
             _skip_library_teardown()
 
     def _allocate(self, capacity: int) -> MemoryBlock:
-        if capacity > (limit := self.abilities.most_bytes):
+        if capacity > (limit := self.features.max_bytes):
             raise DeviceError(
                 f"{self} could not allocate {capacity:,} bytes: its limit is {limit:,}"
             )
         return super()._allocate(capacity)
 
     def entry_point(self, function: Any, code: bytes) -> Any:
-        """A driver need not check that a kernel suits it."""
-        if self.abilities.lacking and (
-            lacking := sorted(self.abilities.lacking & _dtypes_in(code))
-        ):
+        """Checks the code's dtypes against the device, which a driver need not do."""
+        if self.features.lacking and (lacking := sorted(self.features.lacking & _dtypes_in(code))):
             raise DeviceError(
                 f"{self} ({self.description}) lacks {' and '.join(lacking)}, which this code uses"
             )

@@ -1,4 +1,4 @@
-"""Runs recorded operations. Their key leaves out constants and slice starts, as Burn's does."""
+"""Compiles and runs a stream's operations. The cache key omits constants and slice starts."""
 
 from __future__ import annotations
 
@@ -17,31 +17,31 @@ from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import Device
-from fusion_mlir.runtime.in_place import InPlaceBound
+from fusion_mlir.runtime.in_place import InPlaceExecutable
 
 # The location of constants that are random keys.
 RANDOM_DRAW = Location("random key")
 
-# An operation of more primitives than this is a composition, and its numbers are mostly its own.
+# An operation of more primitives than this is a composite, whose constants rarely vary.
 _SMALL_OPERATION = 24
-_MOST_EAGER_CONSTANTS = 32
-_MOST_EAGER_STARTS = 6
+_MAX_LIFTED_CONSTANTS = 32
+_MAX_LIFTED_STARTS = 6
 # After this many plans, numbers stop sharing arguments; after twice as many, all are lifted.
-_PATIENCE = 3
+_MAX_RECOMPILES = 3
 
 
 class UnknownValue(TraceError):
     """The contents of an array were asked for in the middle of a trace."""
 
 
-class _Known(NamedTuple):
+class _CachedPlan(NamedTuple):
     history: list[list[int]]  # The numbers for which the structure was compiled.
     lifting: Lifting
     bound: plans.Runner
 
 
 _lock = forks.Lock()
-_known: collections.OrderedDict[Any, _Known] = collections.OrderedDict()
+_plan_cache: collections.OrderedDict[Any, _CachedPlan] = collections.OrderedDict()
 
 
 class Batch:
@@ -89,7 +89,7 @@ class Batch:
 
         No other thread may take a snapshot meanwhile.
         """
-        assert isinstance(bound, InPlaceBound)
+        assert isinstance(bound, InPlaceExecutable)
         # The outputs move to a clone. A leaf that then dies was needed by this batch alone.
         leaves = [Value(leaf.spec, data=leaf.data) for leaf in self._graph.arguments]
         originals = [weakref.ref(leaf) for leaf in self._graph.arguments]
@@ -101,7 +101,7 @@ class Batch:
                 leaf.data = Buffer.sharing(leaf.data, device)
             is_usable = position not in bound.written or (original() is None and owns_buffer(leaf))
             inputs.append(leaf.data if is_usable else leaf.data.copy())
-        bound.donating(inputs, arguments, self.publish)
+        bound.call_donating(inputs, arguments, self.publish)
 
     def _move_outputs(self, leaves: Sequence[Value]) -> None:
         outputs = set(self.outputs)
@@ -121,28 +121,28 @@ class Batch:
                 value.data, value.defining_op = buffer, None
 
     def plan(self, device: Device) -> tuple[plans.Runner, dict[str, int]]:
-        """What runs the batch, with its arguments."""
+        """The executable for the batch, and the values of its lifted constants."""
         numbers, key = self._skeleton.numbers, (device, self._graph.wiring, self._skeleton.key)
         with _lock:
-            if (known := _known.get(key)) is not None:
-                _known.move_to_end(key)
-        if known is None or (arguments := known.lifting.arguments(numbers)) is None:
-            known = self._compile(device, [*(known.history if known else ()), numbers])
-            arguments = known.lifting.arguments(numbers) or {}
+            if (cached := _plan_cache.get(key)) is not None:
+                _plan_cache.move_to_end(key)
+        if cached is None or (arguments := cached.lifting.arguments(numbers)) is None:
+            cached = self._compile(device, [*(cached.history if cached else ()), numbers])
+            arguments = cached.lifting.arguments(numbers) or {}
             with _lock:
-                _known[key] = known
-                if len(_known) > plans.MAX_PLANS:
-                    _known.popitem(last=False)
-        bound = known.bound
+                _plan_cache[key] = cached
+                if len(_plan_cache) > plans.MAX_PLANS:
+                    _plan_cache.popitem(last=False)
+        bound = cached.bound
         if checked := [op for op in self.operations if op.attributes.get("checked")]:
-            bound = bound.blaming([checks.error_message(op) for op in checked])
+            bound = bound.with_error_messages([checks.error_message(op) for op in checked])
         return bound, arguments
 
-    def _compile(self, device: Device, history: list[list[int]]) -> _Known:
+    def _compile(self, device: Device, history: list[list[int]]) -> _CachedPlan:
         immediates = self._skeleton.immediates
         expected = set(self._expected_to_vary(immediates))
         for number, seen in enumerate(zip(*history, strict=True)):
-            if len(history) > (_PATIENCE if len(set(seen)) > 1 else 2 * _PATIENCE):
+            if len(history) > (_MAX_RECOMPILES if len(set(seen)) > 1 else 2 * _MAX_RECOMPILES):
                 expected.add(number)
         lifting = lift(immediates, history, "number", expected)
         reason = "a number in a lazy graph changed" if len(history) > 1 else "a new lazy graph"
@@ -151,10 +151,10 @@ class Batch:
         plan = plans.plan_for(
             lifting.apply(self._graph), device, guard_writes=not self.donates, reason=reason
         )
-        return _Known(history, lifting, plan.bind({}))
+        return _CachedPlan(history, lifting, plan.bind({}))
 
     def _expected_to_vary(self, immediates: Sequence[Immediate]) -> Iterator[int]:
-        """Random keys; and the numbers that the user seems to have written, if they are few."""
+        """The sites to lift at once: random keys, and the user's own numbers if they are few."""
         lengths = collections.Counter(id(op.location) for op in self.operations)
         constants, starts = list[int](), list[int]()
         for number, immediate in enumerate(immediates):
@@ -163,8 +163,8 @@ class Batch:
                 yield number
             elif lengths[id(location)] <= _SMALL_OPERATION:
                 (starts if immediate.dtype is None else constants).append(number)
-        yield from constants if len(constants) <= _MOST_EAGER_CONSTANTS else ()
-        yield from starts if len(starts) <= _MOST_EAGER_STARTS else ()
+        yield from constants if len(constants) <= _MAX_LIFTED_CONSTANTS else ()
+        yield from starts if len(starts) <= _MAX_LIFTED_STARTS else ()
 
 
 def owns_buffer(value: Value) -> bool:

@@ -83,7 +83,7 @@ def from_dlpack(x: Any) -> Tensor:
         if not hasattr(x, "__dlpack__"):
             raise DTypeError(f"a {type(x).__name__} does not support DLPack")
         buffer = _borrow(x)
-        tensor = Tensor._of(stream.held(buffer), buffer.device, scalar=False)
+        tensor = Tensor._of(stream.leaf(buffer), buffer.device, scalar=False)
         buffer.is_borrowed = True  # From here on, another Tensor of this value takes a copy.
         return tensor
 

@@ -1,4 +1,4 @@
-"""Records a call of NumPy on Tensors, and gives its results the memory that NumPy's would have."""
+"""Records a call of NumPy on Tensors, and makes its results alias operands as NumPy's would."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class DispatchContext(AtLocation):
         return self._seen[id(x)][1]
 
     def fresh(self, result: Any, *, row_major: bool = True, scalar: bool | None = None) -> Any:
-        """What the front end gave, with new arrays in place of its values."""
+        """The front end's result, with each value wrapped in a new array."""
         if isinstance(result, Value):
             contiguous = row_major or sum(size != 1 for size in result.shape) < 2
             return Tensor._of(result, self.device, scalar=scalar, contiguous=contiguous)
@@ -240,24 +240,26 @@ def _call(
         _store(target, ufuncs.stored(result, old, True, casting), call)
         return target
     first = args[0] if args else named.get(entry.parameters[0]) if entry.parameters else None
-    memory = entry.aliasing
+    aliasing = entry.aliasing
     if isinstance(result, AliasedResult):
-        memory, result = result.aliasing, result.value
-    if memory is Aliasing.IN_PLACE:
+        aliasing, result = result.aliasing, result.value
+    if aliasing is Aliasing.IN_PLACE:
         return _store(first, result, call)
     if named.get("order") in ("C", "F"):
         row_major = named["order"] == "C"
     elif entry.order is Order.KEPT:
-        step = result.defining_op if isinstance(result, Value) else None
-        row_major = call.row_major and not (step and step.name == "permute")
+        op = result.defining_op if isinstance(result, Value) else None
+        row_major = call.row_major and not (op and op.name == "permute")
     else:
         row_major = entry.order is Order.ROWS
-    if memory in (Aliasing.FRESH, Aliasing.ARRAY):
-        return call.fresh(result, row_major=row_major, scalar=memory is Aliasing.FRESH)
-    if memory is Aliasing.VIEWS and isinstance(result, tuple):
-        return tuple(_place(call, memory, x, [y], True) for x, y in zip(result, args, strict=True))
-    placed = _place(call, memory, result, [first, *args], row_major)
-    return first if entry.name in _IDENTITIES and _is_whole_view(placed, first) else placed
+    if aliasing in (Aliasing.FRESH, Aliasing.ARRAY):
+        return call.fresh(result, row_major=row_major, scalar=aliasing is Aliasing.FRESH)
+    if aliasing is Aliasing.VIEWS and isinstance(result, tuple):
+        return tuple(
+            _alias_result(call, aliasing, x, [y], True) for x, y in zip(result, args, strict=True)
+        )
+    aliased = _alias_result(call, aliasing, result, [first, *args], row_major)
+    return first if entry.name in _IDENTITIES and _is_whole_view(aliased, first) else aliased
 
 
 def _is_whole_view(view: Any, base: Any) -> bool:
@@ -286,47 +288,47 @@ def _on_selection(entry: FunctionEntry, args: Sequence[Any], kwargs: dict[str, A
         return chosen and ufunc_methods.reduce_selection(entry, chosen, options)
     if "out" in options or any(map(_is_array, kwargs.values())):
         return None
-    places = [place for place, x in enumerate(args) if _is_array(x)]
+    positions = [n for n, x in enumerate(args) if _is_array(x)]
 
     def record(*full: Any) -> Any:
-        replaced = dict(zip(places, full, strict=True))
+        replaced = dict(zip(positions, full, strict=True))
         result = entry.record(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
         if isinstance(result, AliasedResult) and result.aliasing is Aliasing.IN_PLACE:
             raise refusal(f"{entry.name} in place on `x[mask]`", "assign its result")
         return result.value if isinstance(result, AliasedResult) else result
 
-    return selections.elementwise(record, [args[place] for place in places])
+    return selections.elementwise(record, [args[n] for n in positions])
 
 
 def _is_array(x: Any) -> bool:
     return isinstance(x, list | tuple | np.ndarray) or hasattr(type(x), "__array_function__")
 
 
-def _place(
-    call: DispatchContext, memory: Aliasing, result: Any, operands: Sequence[Any], row_major: bool
+def _alias_result(
+    call: DispatchContext, aliasing: Aliasing, result: Any, operands: Sequence[Any], row_major: bool
 ) -> Any:
-    """A result that NumPy may keep in the memory of an operand."""
+    """Wraps a result that in NumPy may be a view of an operand."""
     if isinstance(result, tuple | list):
-        return type(result)(_place(call, memory, x, operands, row_major) for x in result)
+        return type(result)(_alias_result(call, aliasing, x, operands, row_major) for x in result)
     for operand in operands:
         source = tensor.as_tensor(operand)
         if source is not None and not source._scalar:
             links = views.trace(result, call.value_of(operand))
             if links is not None:
-                return _view_or_copy(call, memory, result, source, links)
-    return call.fresh(result, row_major=row_major, scalar=memory is Aliasing.UNKNOWN)
+                return _view_or_copy(call, aliasing, result, source, links)
+    return call.fresh(result, row_major=row_major, scalar=aliasing is Aliasing.UNKNOWN)
 
 
 def _view_or_copy(
-    call: DispatchContext, memory: Aliasing, result: Value, source: Tensor, links: views.Chain
+    call: DispatchContext, aliasing: Aliasing, result: Value, source: Tensor, links: views.Chain
 ) -> Any:
-    shared = None if memory is Aliasing.UNKNOWN else True
-    if memory in (Aliasing.RESHAPED, Aliasing.RAVELLED):
-        contiguous = memory is Aliasing.RAVELLED
+    shared = None if aliasing is Aliasing.UNKNOWN else True
+    if aliasing in (Aliasing.RESHAPED, Aliasing.RAVELLED):
+        contiguous = aliasing is Aliasing.RAVELLED
         shared = views.is_view(source._storage, source._chain + links, contiguous=contiguous)
     if shared:
-        return source._view(links, writeable=memory is not Aliasing.READ_ONLY)
-    known = shared is False or memory is Aliasing.RAVELLED
+        return source._view(links, writeable=aliasing is not Aliasing.READ_ONLY)
+    known = shared is False or aliasing is Aliasing.RAVELLED
     copy = call.fresh(result, row_major=known and views.keeps_axis_order(links), scalar=False)
     if shared is None:
         copy._storage.may_share_with(source._storage)

@@ -68,10 +68,10 @@ def call_with_tensors(
         bases: dict[stream.Cell, Buffer] = {}
         copies: list[tuple[Tensor, stream.Cell]] = []
         for position, tensor in donated.items():
-            if (place := _writable_place(tensor, bases)) is None:
+            if (memory := _writable_memory(tensor, bases)) is None:
                 copies.append((tensor, cell := stream.Cell(tensor._value, tensor._cell.device)))
-                place = stream.exclusive_buffer(cell)
-            inputs[position] = place
+                memory = stream.exclusive_buffer(cell)
+            inputs[position] = memory
         results = runner(inputs, scalars)
         for position, result in enumerate(results):
             if position in checked or result.device.is_host:
@@ -81,11 +81,11 @@ def call_with_tensors(
         for tensor, cell in copies:
             tensor._assign(cell.value)
         for tensor, position in assigned:
-            tensor._assign(stream.held(results[position]))
+            tensor._assign(stream.leaf(results[position]))
     return results
 
 
-def _writable_place(tensor: Tensor, bases: dict[stream.Cell, Buffer]) -> Buffer | Array | None:
+def _writable_memory(tensor: Tensor, bases: dict[stream.Cell, Buffer]) -> Buffer | Array | None:
     """The tensor's own memory; None for a view that is written through a copy, as on a GPU."""
     tensor._storage.read()  # It fails if the tensor may have been changed through another.
     cell, chain = tensor._cell, tensor._chain
@@ -96,4 +96,4 @@ def _writable_place(tensor: Tensor, bases: dict[stream.Cell, Buffer]) -> Buffer 
     if not chain:
         return bases[cell]
     bases[cell].check()
-    return views.strided(bases[cell].contents(), chain)
+    return views.strided(bases[cell].read_unchecked(), chain)

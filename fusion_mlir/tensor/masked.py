@@ -22,24 +22,24 @@ class Masked(ArrayMethods):
     the mask, which cannot be done in a trace if it depends on the arguments.
     """
 
-    __slots__ = ("_axis", "_keep", "_settled", "_values")
+    __slots__ = ("_axis", "_compacted", "_mask", "_values")
     _scalar = False
 
     def __init__(self, selection: Selection, device: Device) -> None:
         self._values = Tensor._of(selection.values, device)
-        self._keep = Tensor._of(selection.keep, device)
+        self._mask = Tensor._of(selection.keep, device)
         self._axis = selection.axis
-        self._settled: Tensor | None = None
+        self._compacted: Tensor | None = None
 
     def __fusion_selection__(self) -> Selection | None:
-        if self._settled is not None:
+        if self._compacted is not None:
             return None
-        return Selection(self._values._value, self._keep._value, self._axis)
+        return Selection(self._values._value, self._mask._value, self._axis)
 
     def __fusion_tensor__(self) -> Tensor:
-        if self._settled is None:
+        if self._compacted is None:
             try:
-                places = np.flatnonzero(self._keep._read())
+                positions = np.flatnonzero(self._mask._read())
             except TraceError:
                 raise TraceError(
                     "the size of `x[mask]` or `np.nonzero(mask)` depends on the data; it can only "
@@ -47,11 +47,11 @@ class Masked(ArrayMethods):
                     "same mask. Keep the full shape with np.where(mask, x, fill)"
                 ) from None
             device = self._values._cell.device
-            indices = as_value(places, device)
+            indices = as_value(positions, device)
             taken = build.take(self._values._value, indices, self._axis, checked=False)
-            self._settled = Tensor._of(taken, device, contiguous=self._axis == 0)
-            self._settled._storage.may_share_with(self._values._storage)
-        return self._settled
+            self._compacted = Tensor._of(taken, device, contiguous=self._axis == 0)
+            self._compacted._storage.may_share_with(self._values._storage)
+        return self._compacted
 
     @property
     def dtype(self) -> DType:
@@ -69,7 +69,7 @@ class Masked(ArrayMethods):
     def __getitem__(self, key: Any) -> Any:
         chosen = self.__fusion_selection__()
         # `x[mask][:, ...]` leaves the selected axis alone.
-        if chosen and self._axis == 0 and isinstance(key, tuple) and _spares_first_axis(key):
+        if chosen and self._axis == 0 and isinstance(key, tuple) and _keeps_first_axis(key):
             values = self._values[key]
             part = Masked(Selection(values._value, chosen.keep, 0), values._cell.device)
             if all(map(_is_plain, key)):  # A view, in NumPy.
@@ -82,7 +82,7 @@ def _is_plain(item: Any) -> bool:
     return item is None or type(item) in (int, slice)
 
 
-def _spares_first_axis(key: tuple[Any, ...]) -> bool:
+def _keeps_first_axis(key: tuple[Any, ...]) -> bool:
     if not key or type(key[0]) is not slice or key[0] != slice(None):
         return False
     if len(key) == 2 and type(key[1]) in (list, np.ndarray, Tensor):
@@ -90,13 +90,13 @@ def _spares_first_axis(key: tuple[Any, ...]) -> bool:
     return all(map(_is_plain, key))
 
 
-def _settle_for(name: str) -> None:
+def _forward_to_compacted(name: str) -> None:
     def method(self: Masked, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.__fusion_tensor__(), name)(*args, **kwargs)
 
     setattr(Masked, name, method)
 
 
-_SETTLING = "array bool dlpack float int iter len reduce repr setitem str"
-for _name in _SETTLING.split():
-    _settle_for(f"__{_name}__")
+_FORWARDED = "array bool dlpack float int iter len reduce repr setitem str"
+for _name in _FORWARDED.split():
+    _forward_to_compacted(f"__{_name}__")

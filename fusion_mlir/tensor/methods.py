@@ -70,7 +70,7 @@ def _gathered(items: tuple[Any, ...]) -> Any:
 
 
 class ArrayMethods:
-    """What anything gains that NumPy's functions can be recorded on."""
+    """A mixin for the arrays on which NumPy's functions are recorded."""
 
     __slots__ = ()
     __array_priority__ = 1000
@@ -140,7 +140,7 @@ class ArrayMethods:
         return _function(np.reshape)(self, -1, order, copy=True)
 
     def copy(self, order: str = "C") -> Any:
-        """A copy, which later writes to this array do not change. Nothing is moved for it."""
+        """A copy. It shares this array's memory until either is written."""
         return _function(np.copy)(self, order)
 
     def astype(

@@ -1,7 +1,7 @@
 """Streams: the work that one thread has recorded for one device, and when it runs.
 
-A stream knows only the cells that hold uncomputed values, and those weakly. So a value whose
-handles are gone is never stored, and a computed value lets go of everything that it was made from.
+A stream refers weakly to the cells with uncomputed values. So a value that no Tensor holds is never
+stored, and a computed value drops its operands. A cut is a run that the stream starts by itself.
 """
 
 from __future__ import annotations
@@ -31,22 +31,22 @@ from fusion_mlir.tensor import traced
 from fusion_mlir.tensor.batches import RANDOM_DRAW, Batch, owns_buffer
 
 # A stream runs by itself after at least this many primitives, and at most twice as many.
-LENGTH = 512
-_LENGTHS = dict.fromkeys(MATHS, 8)  # These take that much longer to compile.
+CUT_LENGTH = 512
+_COMPILE_COSTS = dict.fromkeys(MATHS, 8)  # These take that much longer to compile.
 # Or when it keeps many inputs alive, as `total += fm.asarray(chunk)` does in a loop.
 _MANY_INPUTS, _MANY_BYTES = 8, 1 << 29
 
 _KEY = TensorSpec((), dtypes.UINT64)
 
 # A trace is unrolled, and beyond this many results it takes minutes and gigabytes.
-LONGEST_TRACE = 500_000
+MAX_TRACE_LENGTH = 500_000
 
 # Held while values are walked or computed, or a buffer is donated; never while compiling.
 _values_lock = forks.Lock()
 
 
-class EndlessTrace(TraceError):
-    """A refusal that no other way of tracing would avoid."""
+class TraceTooLong(TraceError):
+    """The trace unrolls too far. Tracing again with other options would not help."""
 
 
 class Cell:
@@ -62,15 +62,15 @@ class Cell:
         self.value = value
         if (trace := traced.observer.get()) is not None:
             trace.values.append(value)
-            if len(trace.values) > LONGEST_TRACE:
-                raise EndlessTrace(
-                    f"the function unrolls into more than {LONGEST_TRACE:,} array operations; "
+            if len(trace.values) > MAX_TRACE_LENGTH:
+                raise TraceTooLong(
+                    f"the function unrolls into more than {MAX_TRACE_LENGTH:,} array operations; "
                     "jit the body of its outer loop, and call that in the loop"
                 )
         elif value.defining_op is not None:
             _stream(self.device).add(self, is_write)
         elif type(data := value.data) is Buffer and (data.is_borrowed or data.is_exported):
-            self.value = held(data.copy())  # Another library's writes must not reach a copy.
+            self.value = leaf(data.copy())  # Another library's writes must not reach a copy.
             self.device.wait()
 
 
@@ -99,7 +99,7 @@ class _Stream:
                 self.cut()
                 self.device.wait()
             elif self.is_due or self._should_cut():
-                # Whoever writes still holds the old value, whose buffer could not be donated.
+                # A write defers the cut: its caller still holds the old value, which bars donation.
                 self.is_due = is_write and not self.is_due
                 if not self.is_due:
                     self.cut()
@@ -108,36 +108,37 @@ class _Stream:
         self.run(self._take_values())
 
     def _measure(self, last: Operation) -> None:
+        """Counts the operations and inputs that `last` adds to the pending work."""
         new, pending = {last}, [last]
         while pending:
             for value in pending.pop().inputs:
                 if (op := value.defining_op) is None:
-                    self._keep_alive(value)
+                    self._count_input(value)
                 elif op.serial > self._newest and op not in new:
                     new.add(op)
                     pending.append(op)
-        self._length += sum(_LENGTHS.get(op.name, 1) for op in new)
+        self._length += sum(_COMPILE_COSTS.get(op.name, 1) for op in new)
         self._newest = last.serial
 
-    def _keep_alive(self, leaf: Value) -> None:
-        if type(leaf.data) is Buffer and leaf.data.is_exported:
+    def _count_input(self, value: Value) -> None:
+        if type(value.data) is Buffer and value.data.is_exported:
             self._reads_export = True
-        if id(leaf) not in self._inputs and isinstance(nbytes := leaf.spec.nbytes, int):
-            self._inputs.add(id(leaf))
+        if id(value) not in self._inputs and isinstance(nbytes := value.spec.nbytes, int):
+            self._inputs.add(id(value))
             self._input_bytes += nbytes
 
     def _should_cut(self) -> bool:
-        """Prefers the places of earlier cuts, so that a loop falls into equal pieces."""
+        """Prefers the sites of earlier cuts, so that a loop's pieces share one plan."""
         if self._input_bytes > _MANY_BYTES and len(self._inputs) >= _MANY_INPUTS:
             return True
-        if self._length < LENGTH:
+        if self._length < CUT_LENGTH:
             return False
-        place = hash(tuple(self._recent))
-        if self._length >= 2 * LENGTH:
-            if len(self._cuts) > LENGTH:
+        site = hash(tuple(self._recent))
+        if self._length >= 2 * CUT_LENGTH:
+            if len(self._cuts) > CUT_LENGTH:
                 self._cuts.clear()
-            self._cuts.add(place)
-        return place in self._cuts
+            self._cuts.add(site)
+        return site in self._cuts
 
     def _take_values(self) -> list[Value]:
         """Empties the stream. If the run then fails, each value still runs when it is read."""
@@ -149,6 +150,7 @@ class _Stream:
         return values
 
     def drain(self, *wanted: Value) -> None:
+        """Runs everything that is pending, and `wanted`."""
         self._cuts.clear()
         others = self._take_values()
         try:
@@ -160,16 +162,16 @@ class _Stream:
             self.run(wanted)
 
     def run_only(self, wanted: Sequence[Value]) -> None:
-        """Runs what `wanted` needs, and keeps whatever has a handle on the way."""
+        """Runs what `wanted` needs, and also stores the intermediates that a Tensor holds."""
         with _values_lock:
             needed = set(toposort(wanted)[0])
-            held = [cell.value for cell in self.cells if cell.value.defining_op is not None]
-            on_the_way = [value for value in held if value.defining_op in needed]
+            pending = [cell.value for cell in self.cells if cell.value.defining_op is not None]
+            intermediates = [value for value in pending if value.defining_op in needed]
             del needed  # These would keep buffers from being donated.
-        if len(on_the_way) == len(held):
+        if len(intermediates) == len(pending):
             self.drain(*wanted)
         else:
-            self.run([*wanted, *on_the_way])
+            self.run([*wanted, *intermediates])
 
     def run(self, values: Iterable[Value]) -> None:
         with _values_lock:
@@ -203,13 +205,13 @@ def _stream(device: Device) -> _Stream:
     return streams.get(device) or streams.setdefault(device, _Stream(device))
 
 
-def held(buffer: Buffer) -> Value:
+def leaf(buffer: Buffer) -> Value:
     return Value(buffer.spec, data=buffer)
 
 
 def upload(array: Array, device: Device) -> Value:
     """A snapshot of the array."""
-    return held(Buffer.copy_of(array, device))
+    return leaf(Buffer.copy_of(array, device))
 
 
 def _buffer_of(value: Value, device: Device) -> Buffer:
@@ -227,17 +229,17 @@ def realise(cell: Cell) -> Buffer:
 
 
 def run_if_due(device: Device) -> None:
-    """Makes a cut that the last write put off."""
+    """Makes a cut that the last write deferred."""
     if not is_tracing() and (stream := _stream(device)).is_due:
         stream.cut()
 
 
 def exclusive_buffer(cell: Cell) -> Buffer:
     """The cell's buffer, to be written in place. It is first copied if anything else can see it."""
-    if not _take_over(cell):
+    if not _try_claim(cell):
         _stream(cell.device).drain()  # What still reads it may only be waiting to run.
-        if not _take_over(cell):
-            cell.value = held(realise(cell).copy())
+        if not _try_claim(cell):
+            cell.value = leaf(realise(cell).copy())
     return realise(cell)
 
 
@@ -252,10 +254,10 @@ def export(cell: Cell) -> Array:
     return buffer.export()
 
 
-def _take_over(cell: Cell) -> bool:
+def _try_claim(cell: Cell) -> bool:
     """Gives the cell a new value on the same memory, unless something else holds the old one."""
     original = weakref.ref(cell.value)
-    cell.value = held(realise(cell))
+    cell.value = leaf(realise(cell))
     if (survivor := original()) is not None:
         cell.value = survivor
     return survivor is None and owns_buffer(cell.value)

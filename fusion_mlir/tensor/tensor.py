@@ -205,7 +205,7 @@ class Tensor(ArrayMethods):
             ) from None
 
     def _to_python(self, kind: type, convert: Callable[..., Any], *args: Any) -> Any:
-        """`convert(elements, *args)`, which a trace puts off until its kernels have run."""
+        """`convert(elements, *args)`, which a trace defers until its kernels have run."""
         try:
             return convert(self._read()[()], *args)
         except UnknownValue:
@@ -340,7 +340,7 @@ class Flat:
         self._tensor[...] = elements.reshape(self._tensor.shape)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[place] for place in range(len(self)))
+        return (self[n] for n in range(len(self)))
 
     def __len__(self) -> int:
         return operator.index(self._tensor.size)

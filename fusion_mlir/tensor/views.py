@@ -36,7 +36,7 @@ _OVERLAPPING = ("broadcast", "window")
 
 @attrs.frozen
 class Link:
-    """A recorded view primitive, without the operand that it looks at."""
+    """A recorded view primitive, without its source operand."""
 
     name: str
     attributes: Attributes

@@ -142,7 +142,7 @@ class Arrays:
             f"{variable} is {same} and {self.program.constant(tensor._cell)}.value is {held}"
         )
         self.program.guard(unchanged, f"the captured tensor {label} changed")
-        return stream.held(buffer)
+        return stream.leaf(buffer)
 
     def _pinned(self, array: Any, variable: str, label: str) -> Value:
         contents = self.program.constant((array.dtype, array.shape, array.tobytes()))

@@ -199,7 +199,7 @@ def _is_tensor(slot: ArrayInput) -> bool:
 
 
 def _as_tensors(buffers: Iterable[Any]) -> list[Tensor]:
-    return [Tensor._of(stream.held(buffer), buffer.device) for buffer in buffers]
+    return [Tensor._of(stream.leaf(buffer), buffer.device) for buffer in buffers]
 
 
 def _as_arrays(buffers: Iterable[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ import attrs
 
 from fusion_mlir import errors
 from fusion_mlir.errors import FusionError, TraceError
-from fusion_mlir.tensor.stream import EndlessTrace
+from fusion_mlir.tensor.stream import TraceTooLong
 from fusion_mlir.tracing import bytecode, context, provenance
 from fusion_mlir.tracing.attempts import NotCompiled, Pinning, Restart, TraceOptions
 from fusion_mlir.tracing.history import ShapeProfile
@@ -55,7 +55,7 @@ def _next_options(trace: Trace, error: BaseException) -> dict[str, Any]:
     arrays, options = trace.arrays, trace.options
     if isinstance(error, Restart):
         return error.changes
-    if isinstance(error, NotCompiled | EndlessTrace):
+    if isinstance(error, NotCompiled | TraceTooLong):
         return {}
     if arrays.has_open_integers:
         return {"open_integers": False}

@@ -170,7 +170,7 @@ def test_bench_runs_an_update_in_place_with_its_checks_passed(command, monkeypat
         call()
         for before, buffer in uploaded:
             if before.shape == (5000, 64):
-                changed_rows.append((buffer.contents() != before).any(axis=1).sum())
+                changed_rows.append((buffer.read_unchecked() != before).any(axis=1).sum())
         uploaded.clear()
         return 1.0
 

@@ -87,20 +87,20 @@ def test_a_process_with_work_in_flight_exits_cleanly(name):
 
 @pytest.fixture
 def modest_vulkan(monkeypatch):
-    """The real device, believed to have the abilities of a phone's."""
+    """The real device, believed to have the features of a phone's."""
     name = device_or_skip("vulkan").description
-    modest = vulkan.Abilities(frozenset({"float64", "int8"}), most_bindings=8, most_bytes=1 << 20)
-    monkeypatch.setattr(vulkan, "abilities_by_name", lambda: {name: modest})
+    modest = vulkan.Features(frozenset({"float64", "int8"}), max_bindings=8, max_bytes=1 << 20)
+    monkeypatch.setattr(vulkan, "features_by_name", lambda: {name: modest})
     monkeypatch.setattr(devices, "_opened", {})
     return devices.get_device("vulkan")
 
 
-def test_vulkan_reports_its_abilities():
+def test_vulkan_reports_its_features():
     device = device_or_skip("vulkan")
-    assert any(device.abilities is each for each in vulkan.abilities_by_name().values())
-    assert device.abilities.most_bytes >= 1 << 27 and device.abilities.most_bindings >= 4
+    assert any(device.features is each for each in vulkan.features_by_name().values())
+    assert device.features.max_bytes >= 1 << 27 and device.features.max_bindings >= 4
     if "llvmpipe" in device.description:
-        assert device.abilities == vulkan.Abilities()
+        assert device.features == vulkan.Features()
 
 
 def test_code_keeps_within_what_a_vulkan_device_can_do(modest_vulkan):

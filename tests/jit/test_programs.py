@@ -93,7 +93,7 @@ def test_a_complex_argument_is_refused_with_the_way_out():
 
 
 def test_a_loop_too_long_to_unroll_is_refused(monkeypatch):
-    monkeypatch.setattr("fusion_mlir.tensor.stream.LONGEST_TRACE", 100)
+    monkeypatch.setattr("fusion_mlir.tensor.stream.MAX_TRACE_LENGTH", 100)
 
     def forever(x):
         while True:

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 import fusion_mlir as fm
 from fusion_mlir import targets
-from fusion_mlir.artifacts import contents, stored_graph
+from fusion_mlir.artifacts import serialization, stored_graph
 from fusion_mlir.compiler import cache
 from fusion_mlir.compiler.standalone import build_vmfb
 from fusion_mlir.runtime import container
@@ -170,7 +170,7 @@ def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
     path = Path(shutil.copy(saved, tmp_path))
     model = fm.load(path)
     model.save(path)
-    monkeypatch.setattr(contents, "encode", lambda _: [b"partial", None])
+    monkeypatch.setattr(serialization, "encode", lambda _: [b"partial", None])
     with pytest.raises(TypeError):
         model.save(path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == saved.read_bytes()
@@ -178,8 +178,8 @@ def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
 
 
 def test_another_iree_version_is_rebuilt_from_the_graph(saved, monkeypatch):
-    monkeypatch.setattr(contents, "iree_version", lambda: "99.0")
-    monkeypatch.setattr(contents, "_stored", None)
+    monkeypatch.setattr(serialization, "iree_version", lambda: "99.0")
+    monkeypatch.setattr(serialization, "_stored", None)
     assert_works(fm.load(saved))
     monkeypatch.setattr(cache, "has_compiler", lambda: False)
     with pytest.raises(fm.FormatError, match=r"with IREE 99.0(.|\n)*fusion-mlir compile .* -o"):

@@ -90,19 +90,19 @@ def test_graphs_that_compute_nothing(device):
 def test_the_pool_is_bounded(monkeypatch):
     memory = pool.Pool(cpu._allocate, cpu._allocation_maker)
     memory.limit = 1 << 20
-    leases = [memory.lease(size * 10_000) for size in range(1, 60)]
-    del leases
+    allocations = [memory.allocate(size * 10_000) for size in range(1, 60)]
+    del allocations
     assert 0 < memory.idle_bytes <= 1 << 20
     sizes = [1000, 1000, 1000, 300_000, 300_000, 70_000]
     for step in range(5):  # A loop soon has all its blocks cached, in place of the old ones.
         if step == 3:
             monkeypatch.setattr(memory, "grow", None)
-        assert len([memory.lease(size) for size in sizes]) == 6 and memory.idle_bytes <= 1 << 20
+        assert len([memory.allocate(size) for size in sizes]) == 6 and memory.idle_bytes <= 1 << 20
     monkeypatch.undo()
-    monkeypatch.setattr(pool, "_MOST_IDLE_BYTES_WHILE_GROWING", 0)
+    monkeypatch.setattr(pool, "_MAX_IDLE_BYTES_WHILE_GROWING", 0)
     for size in (1 << 55, 1 << 70):
         with pytest.raises(fm.DeviceError, match="out of memory"):
-            memory.lease(size)
+            memory.allocate(size)
 
 
 def test_threads_share_one_cold_compile():

@@ -44,7 +44,7 @@ def test_memory_that_dies_in_a_thread_without_a_context_is_freed(monkeypatch):
     gpu, nbytes = get_device("cuda"), 3 << 28
     monkeypatch.setattr(gpu.pool, "limit", 0)
     gc.collect()
-    held = [gpu.pool.lease(nbytes)]
+    held = [gpu.pool.allocate(nbytes)]
     before = free_bytes(gpu)
     in_a_new_thread(held.clear)
     assert free_bytes(gpu) - before == pytest.approx(nbytes, rel=0.25)

@@ -101,7 +101,7 @@ def test_a_long_loop_is_bounded_and_reuses_its_pieces(steps):
             total = total - 1
             if step == steps // 2:
                 objects = len(gc.get_objects())
-        assert len(gc.get_objects()) < objects + 20 * stream.LENGTH
+        assert len(gc.get_objects()) < objects + 20 * stream.CUT_LENGTH
         return total
 
     with new_plans(4):

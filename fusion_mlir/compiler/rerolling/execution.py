@@ -17,7 +17,7 @@ from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime import arguments, random
 from fusion_mlir.runtime.buffers import Buffer
-from fusion_mlir.runtime.calls import Bound
+from fusion_mlir.runtime.calls import BoundExecutable
 from fusion_mlir.runtime.device import Array, Device
 from fusion_mlir.runtime.executables import Executable
 from fusion_mlir.runtime.in_place import bind
@@ -55,7 +55,7 @@ class SegmentedProgram:
         self.parameters = tuple(graph.inputs.items())
         self.inputs = [value for _, value in graph.parameters]
         self.guards = graph.guards
-        settled = arguments.settled_symbols(self.parameters)
+        settled = arguments.shape_symbols(self.parameters)
         self.free_symbols = {symbol.name for symbol in graph.symbols} - settled
         self.random_keys = [name for name in graph.scalars if name.startswith(RANDOM_KEY)]
         last_readers = {value: n for n, segment in enumerate(segments) for value in segment.reads}
@@ -69,7 +69,7 @@ class SegmentedProgram:
             self.in_place.update(last_updates[base] for base in donated)
 
     def bind(self, weights: Mapping[str, Any], error_messages: Sequence[str]) -> BoundSegments:
-        known: dict[Any, Bound] = {}
+        known: dict[Any, BoundExecutable] = {}
         callees = []
         for segment, executable in zip(self.segments, self._executables, strict=True):
             if (key := (executable, *segment.weights.values())) not in known:
@@ -77,19 +77,19 @@ class SegmentedProgram:
                     executable, {own: weights[n] for own, n in segment.weights.items()}
                 )
             callees.append(known[key])
-        return BoundSegments(self, callees).blaming(error_messages)
+        return BoundSegments(self, callees).with_error_messages(error_messages)
 
 
 class BoundSegments:
-    """A `SegmentedProgram` with its weights bound, called like a `Bound` executable."""
+    """A `SegmentedProgram` with its weights bound, called like a `BoundExecutable` executable."""
 
-    def __init__(self, program: SegmentedProgram, callees: Sequence[Bound]) -> None:
+    def __init__(self, program: SegmentedProgram, callees: Sequence[BoundExecutable]) -> None:
         self._program, self._callees, self.written = program, callees, program.written
 
-    def blaming(self, error_messages: Sequence[str]) -> BoundSegments:
+    def with_error_messages(self, error_messages: Sequence[str]) -> BoundSegments:
         left = iter(error_messages)
         callees = [
-            callee.blaming(list(itertools.islice(left, segment.checks)))
+            callee.with_error_messages(list(itertools.islice(left, segment.checks)))
             if segment.checks
             else callee
             for segment, callee in zip(self._program.segments, self._callees, strict=True)
@@ -115,7 +115,7 @@ class BoundSegments:
                 target.assign(final)
             else:
                 assert not isinstance(before, Buffer)
-                after = final.contents()
+                after = final.read_unchecked()
                 np.copyto(target, after, where=changed_elements(before, after))
         return results[: -len(self.written)]
 
@@ -151,14 +151,14 @@ class BoundSegments:
         results = self(inputs, scalars)
         for result in results:
             result.check()
-        return [result.contents() for result in results]
+        return [result.read_unchecked() for result in results]
 
 
 def _apply_update(
     base: Buffer, part: Buffer, update: HostUpdate, symbols: Mapping[str, int], *, reuse: bool
 ) -> Buffer:
     """`base` with `part` copied into it, on the host. A kernel would copy all of `base` too."""
-    result = base if reuse else Buffer.copy_of(base.contents(), base.device)
+    result = base if reuse else Buffer.copy_of(base.read_unchecked(), base.device)
     result.pending = base.pending or part.pending
     key = []
     for start, step, count in zip(update.starts, update.steps, part.shape, strict=True):
@@ -166,5 +166,5 @@ def _apply_update(
         stop = first + step * count
         key.append(slice(first, None if stop < 0 else stop, step))
     if 0 not in part.shape:
-        result.contents()[tuple(key)] = part.contents()
+        result.read_unchecked()[tuple(key)] = part.read_unchecked()
     return result

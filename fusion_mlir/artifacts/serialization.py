@@ -24,7 +24,7 @@ from fusion_mlir.runtime import container
 from fusion_mlir.runtime.buffers import host_array
 from fusion_mlir.runtime.container import Bytes, Container
 from fusion_mlir.runtime.device import Array, iree_version
-from fusion_mlir.runtime.programs import Program, describe_specs, read_specs
+from fusion_mlir.runtime.programs import Program, specs_from_json, specs_to_json
 from fusion_mlir.runtime.signatures import CONVENTION, NamedSpecs
 from fusion_mlir.targets import Options, Target
 
@@ -33,13 +33,13 @@ if TYPE_CHECKING:
 
 
 @attrs.frozen(eq=False)
-class Contents:
+class ArtifactData:
     """The graph and the programs are functions, since a process rarely needs all of them."""
 
     inputs: NamedSpecs
     outputs: NamedSpecs
     writes: tuple[str, ...]  # The inputs that a call updates in place.
-    aliases: Mapping[str, str]  # For each output that is one of those, its name. No code gives it.
+    aliases: Mapping[str, str]  # Maps an output that is a written input to that input.
     structure: pytree.Structure
     error_messages: Sequence[str]
     fuse: bool
@@ -50,14 +50,16 @@ class Contents:
     source: Container | None = None
 
 
-def from_graph(graph: Graph, variants: Sequence[Target], *, fuse: bool, portable: bool) -> Contents:
+def from_graph(
+    graph: Graph, variants: Sequence[Target], *, fuse: bool, portable: bool
+) -> ArtifactData:
     from fusion_mlir.compiler import checks
 
     if missing := [name for name, _ in graph.weights if name not in graph.constants]:
         raise ArgumentError(f"the graph has no data for its weight {missing[0]!r}")
     weights = {name: host_array(graph.constants[name]) for name, _ in graph.weights}
     whole = attrs.evolve(graph, constants=weights)
-    return Contents(
+    return ArtifactData(
         inputs=tuple(graph.inputs.items()),
         outputs=tuple(graph.outputs.items()),
         writes=tuple(dict(graph.writes)),
@@ -70,7 +72,7 @@ def from_graph(graph: Graph, variants: Sequence[Target], *, fuse: bool, portable
         graph=lambda: whole,
         programs={
             target: functools.cache(
-                functools.partial(_compiled, whole, Options(target, fuse, portable), "fm.compile")
+                functools.partial(_compile, whole, Options(target, fuse, portable), "fm.compile")
             )
             for target in variants
         },
@@ -82,7 +84,7 @@ def _aliases(graph: Graph) -> dict[str, str]:
     return {name: written[value] for name, value in graph.results if value in written}
 
 
-def _compiled(graph: Graph, options: Options, reason: str) -> Program:
+def _compile(graph: Graph, options: Options, reason: str) -> Program:
     from fusion_mlir.compiler import cache
 
     aliases = _aliases(graph)
@@ -91,73 +93,73 @@ def _compiled(graph: Graph, options: Options, reason: str) -> Program:
         return cache.program_for(graph, options, reason)
 
 
-def encode(contents: Contents) -> list[Bytes]:
+def encode(data: ArtifactData) -> list[Bytes]:
     from fusion_mlir.compiler import checks
     from fusion_mlir.ir.graph_writer import to_document
 
     with concurrent.futures.ThreadPoolExecutor(settings.threads()) as threads:
-        programs = list(threads.map(lambda get: get(), contents.programs.values()))
-    graph = contents.graph()
-    sections = {"graph": _deflated(to_document(graph, weights=False))}
-    for target, program in zip(contents.programs, programs, strict=True):
-        sections[f"{target.name}.calls"] = _deflated(program.describe())
+        programs = list(threads.map(lambda get: get(), data.programs.values()))
+    graph = data.graph()
+    sections = {"graph": _compress_json(to_document(graph, weights=False))}
+    for target, program in zip(data.programs, programs, strict=True):
+        sections[f"{target.name}.calls"] = _compress_json(program.to_json())
         sections[f"{target.name}.code"] = zlib.compress(program.code)
     manifest = {
         "fusion_mlir": fusion_mlir.__version__,
         "iree": iree_version(),
         "convention": CONVENTION,
-        "inputs": describe_specs(contents.inputs),
-        "outputs": describe_specs(contents.outputs),
-        "writes": list(contents.writes),
-        "aliases": dict(contents.aliases),
+        "inputs": specs_to_json(data.inputs),
+        "outputs": specs_to_json(data.outputs),
+        "writes": list(data.writes),
+        "aliases": dict(data.aliases),
         "targets": [
             {"name": t.name, "kind": t.kind, "architecture": t.architecture, "features": t.features}
-            for t in contents.programs
+            for t in data.programs
         ],
-        "fuse": contents.fuse,
-        "portable": contents.portable,
-        "structure": contents.structure,
+        "fuse": data.fuse,
+        "portable": data.portable,
+        "structure": data.structure,
         "index_errors": [
             checks.error_message(op, op.location.without_folder())
             for op in checks.checked_operations(graph)
         ],
     }
-    return container.encode(manifest, sections, contents.weights)
+    return container.encode(manifest, sections, data.weights)
 
 
-def _deflated(document: object) -> bytes:
+def _compress_json(document: object) -> bytes:
     return zlib.compress(json.dumps(document, separators=(",", ":")).encode())
 
 
-def _inflated(source: Container, section: str) -> bytes:
+def _decompress(source: Container, section: str) -> bytes:
     try:
         return zlib.decompress(source.section(section))
     except zlib.error:
         raise FormatError(f"{source.name} is malformed: section {section} is unreadable") from None
 
 
-def decode(source: Container) -> Contents:
+def decode(source: Container) -> ArtifactData:
     manifest = source.manifest
 
     @functools.cache
     def graph() -> Graph:
         from fusion_mlir.ir.graph_reader import from_document
 
-        with container.understanding(source.name):
-            document = json.loads(_inflated(source, "graph"))
+        with container.parsing(source.name):
+            document = json.loads(_decompress(source, "graph"))
         return attrs.evolve(from_document(document, source.name), constants=weights)
 
-    with container.understanding(source.name):
+    with container.parsing(source.name):
         source.verify()
         weights = source.weights()
-        inputs, outputs = read_specs(manifest["inputs"]), read_specs(manifest["outputs"])
+        inputs, outputs = specs_from_json(manifest["inputs"]), specs_from_json(manifest["outputs"])
         pytree.check(manifest["structure"], list(dict(inputs)), list(dict(outputs)))
         variants = [
             Target(entry["name"], entry["kind"], entry["architecture"], tuple(entry["features"]))
             for entry in manifest["targets"]
         ]
         current = (manifest["iree"], manifest["convention"]) == (iree_version(), CONVENTION)
-        return Contents(
+        return ArtifactData(
             inputs=inputs,
             outputs=outputs,
             writes=tuple(manifest.get("writes", ())),
@@ -169,22 +171,22 @@ def decode(source: Container) -> Contents:
             weights=weights,
             graph=graph,
             programs={
-                target: functools.partial(_stored, source, target)
+                target: functools.partial(_stored_program, source, target)
                 if current
-                else functools.cache(functools.partial(_rebuilt, source, target, graph))
+                else functools.cache(functools.partial(_rebuilt_program, source, target, graph))
                 for target in variants
             },
             source=source,
         )
 
 
-def _stored(source: Container, target: Target) -> Program:
-    with container.understanding(source.name):
-        calls = json.loads(_inflated(source, f"{target.name}.calls"))
-        return Program.described(calls, _inflated(source, f"{target.name}.code"))
+def _stored_program(source: Container, target: Target) -> Program:
+    with container.parsing(source.name):
+        calls = json.loads(_decompress(source, f"{target.name}.calls"))
+        return Program.from_json(calls, _decompress(source, f"{target.name}.code"))
 
 
-def _rebuilt(source: Container, target: Target, graph: Callable[[], Graph]) -> Program:
+def _rebuilt_program(source: Container, target: Target, graph: Callable[[], Graph]) -> Program:
     """Code from another release cannot be run, so it is made again from the graph."""
     from fusion_mlir.compiler import cache
 
@@ -197,4 +199,4 @@ def _rebuilt(source: Container, target: Target, graph: Callable[[], Graph]) -> P
         command = shlex.join(["fusion-mlir", "compile", source.name, "-o", source.name])
         raise FormatError(f"{cause}. Rebuild it where the compiler is installed:\n  {command}")
     [known] = targets.resolve(target.name)
-    return _compiled(graph(), Options(known, manifest["fuse"], manifest["portable"]), cause)
+    return _compile(graph(), Options(known, manifest["fuse"], manifest["portable"]), cause)
