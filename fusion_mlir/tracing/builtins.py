@@ -48,7 +48,7 @@ def _length(value: Any) -> Any:
     if is_a(value, Indices):
         return value.length()
     if type(value) is containers.LAZY[list]:
-        return containers.list_mirror(value).length()
+        return containers.mirror_of(value).length()
     return value.shape[0] if type(value) is Tensor and value.ndim else len(value)
 
 

@@ -39,7 +39,6 @@ _DECLARED = ("__module__", "__slots__", "__orig_bases__")  # Needed when the cla
 _DESCRIPTIONS = ("__abstractmethods__", "__annotat", "__attrs_attrs__", "__attrs_props__",
                  "__dataclass_", "__doc__", "__match_args__", "__parameters__")  # fmt: skip
 _FIELD = type(vars(collections.namedtuple("Example", "field"))["field"])
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def _is_dunder(name: str) -> bool:
@@ -52,8 +51,7 @@ def _is_namespace(kind: type) -> bool:
 
 def builtin_base(kind: type) -> Any:
     """The class written in C that lays out the instances of `kind`."""
-    flags = _HEAP_TYPE | _IMMUTABLE_TYPE
-    while kind.__flags__ & flags == _HEAP_TYPE and kind.__base__ is not None:
+    while provenance.is_python_class(kind) and kind.__base__ is not None:
         kind = kind.__base__
     return kind
 
@@ -74,7 +72,8 @@ def is_copied(kind: type, package: str) -> bool:
         return True
     if not provenance.is_users(kind, package) or not provenance.is_pure(type(kind)):
         return False
-    if "__del__" in vars(kind):
+    # A copy would run a finaliser at the wrong time, and could not hold an extension's fields.
+    if "__del__" in vars(kind) or type(vars(kind).get("__new__")) is types.BuiltinFunctionType:
         return False
     base = builtin_base(kind)
     known = (object, types.SimpleNamespace, *_VALUE_BASES, *containers.BASES)

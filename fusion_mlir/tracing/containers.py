@@ -59,6 +59,16 @@ class DictMirror(Mirror):
                 absent = f"{self.program.literal(key)} not in {self.variable}"
                 self.program.guard(absent, f"{self._label(key)} exists now")
 
+    def length(self) -> int:
+        """A large table's length needs no guard on each item, unless keys may have been added."""
+        held = dict.keys(self.copy)
+        if self.complete or any(self.loaded.get(key, ABSENT) is ABSENT for key in held):
+            self.load_all()
+            return len(held)
+        same = f"len({self.variable}) == {len(self.real)}"
+        self.program.guard(same, f"the length of {self.label} changed")
+        return len(self.real)
+
     def _label(self, key: Any) -> str:
         if self.prefix is not None:
             return f"{self.prefix}{key}"
@@ -209,12 +219,18 @@ def _after_loading_key(name: str) -> Callable[..., Any]:
     return method
 
 
-def list_mirror(copy: Any) -> Any:
+def mirror_of(copy: Any) -> Any:
     return context.mirrors_of(copy)[0]
 
 
+def _dict_length(self: Any) -> int:
+    """A debugger may ask for that of a frame's globals after the trace has ended."""
+    length: int = mirror_of(self).length() if context.mirrors_of(self) else dict.__len__(self)
+    return length
+
+
 def _list_item(self: Any, key: Any) -> Any:
-    if (item := list_mirror(self).item(key)) is not ABSENT:
+    if (item := mirror_of(self).item(key)) is not ABSENT:
         return item
     context.load_all(self)
     return real_type(self).__getitem__(self, key)
@@ -266,13 +282,14 @@ def _lazy_class(base: type, **members: Any) -> Any:
 _GROWING = {
     "append": _append,
     "__getitem__": _list_item,
-    "__bool__": lambda self: bool(list_mirror(self).length() > 0),
+    "__bool__": lambda self: bool(mirror_of(self).length() > 0),
 }
 _Deque: Any = collections.deque
 LAZY: dict[type, Any] = {
     dict: _lazy_class(
         dict,
         __setitem__=dict.__setitem__,
+        __len__=_dict_length,
         **{name: _after_loading_key(name) for name in ("__getitem__", "__contains__", "get")},
     ),
     list: _lazy_class(list, extend=_extend, __iadd__=_extended, **_GROWING),

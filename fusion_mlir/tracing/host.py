@@ -123,7 +123,12 @@ class HostProgram:
             self.guard(f"{variable} is {name}", reason)
             return
         same = f"{variable} == {name}"
-        if not isinstance(value, int | str | bytes | np.dtype):
+        is_number = isinstance(value, float | np.floating)
+        if (
+            isinstance(value, complex | np.complexfloating)
+            or value != value
+            or (is_number and not value)
+        ):
             same = f"repr({variable}) == {self.constant(repr(value))}"
         self.guard(f"type({variable}) is {self.constant(type(value))} and {same}", reason)
 

@@ -206,7 +206,8 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if function in _CONVERSIONS and args:
         if [*map(type, args)] == [OpenList] and not kwargs:
             return args[0].items_as_array.copy()
-        args = pytree.map_leaves(lambda x, _: _read_array_like(x), args[0]), *args[1:]
+        dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
+        args = pytree.map_leaves(lambda x, _: _read_array_like(x, dtype), args[0]), *args[1:]
     everything = args, kwargs
     has_traced, is_recordable = _has(numbers.Traced, everything), function in FUNCTIONS
     if _has(Tensor | Masked, everything):
@@ -232,16 +233,17 @@ def _for_numpy(value: Any) -> Any:
     return real_of(value) if is_a(value, _Converter) else value
 
 
-def _read_array_like(value: Any) -> Any:
+def _read_array_like(value: Any, dtype: Any) -> Any:
     """`np.asarray(value)` as a tensor, if `value` has its own way to give an array."""
     trace = context.current()
     if type(value) is opaque.Opaque and opaque.is_array_like(real := context.origin(value).real):
         if isinstance(real, np.ndarray) and real.dtype.kind not in "biuf":
             return value
-        _, variable, label = context.origin(value)
-        array = trace.outside(np.asarray, real)
-        read = trace.program.evaluate(trace.program.call(np.asarray, variable), array)
-        return trace.read(read, array, label, argument=True)
+        expression, array = opaque.read_call(np.asarray, (value, dtype), {})
+        label = context.origin(value).label
+        if array.dtype.kind in "OUSMm":
+            raise NotCompiled(f"{label} gives an array of {array.dtype}", "ask for a numeric dtype")
+        return trace.read(trace.program.evaluate(expression, array), array, label, argument=True)
     if not is_a(
         value, Tensor | Masked | numbers.Traced | Indices | np.ndarray | np.generic | StandIn
     ):

@@ -31,6 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "enter": lambda manager: manager.__enter__(),
     "exit": lambda manager, *error: manager.__exit__(*error),
 }
+_NAMES = ("__name__", "__qualname__", "__module__")
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 
 
@@ -41,6 +42,11 @@ class Opaque(StandIn):
     def __class__(self) -> type:
         return context.current().class_of(self)
 
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("__module__", "__doc__"):  # Every class has these, this one too.
+            return use(getattr, self, name)
+        return object.__getattribute__(self, name)
+
 
 def use(function: Callable[..., Any], stand_in: Any, *args: Any, **kwargs: Any) -> Any:
     """Ends the trace, before `function` reaches the real object. Only `record` goes on."""
@@ -50,6 +56,8 @@ def use(function: Callable[..., Any], stand_in: Any, *args: Any, **kwargs: Any) 
             field = f"{variable}[{trace.program.literal(args[0])}]"
             return trace.read(field, real[args[0]], f"{label}[{args[0]!r}]")
         _refuse_array(real, label)
+    if function is getattr and isinstance(real, type) and args[0] in _NAMES:
+        return getattr(real, args[0])
     if function in (hash, operator.eq, operator.ne) and has_only_identity(real):
         trace.program.guard_same(variable, real, label)
         return hash(real) if function is hash else NotImplemented
@@ -150,7 +158,7 @@ def read_call(
     except Exception:
         list(map(numbers.concrete, pytree.leaves((args, kwargs))))  # The path depends on them.
         raise
-    return f"{callee}(*{positional}, **{{{named}}})", result
+    return f"{callee}({positional[1:-1]}{f'**{{{named}}}' if named else ''})", result
 
 
 def _method(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:

@@ -35,6 +35,7 @@ _STATEFUL_NAMES = frozenset((
     "savetxt", "savez", "savez_compressed", "set_printoptions", "setbufsize", "seterr",
     "seterrcall", "show_config", "show_runtime", "sync", "write_array",
 ))  # fmt: skip
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
@@ -50,8 +51,17 @@ def module_name(thing: Any) -> str:
         owner = thing.__self__
     if owner is not None:
         return module_name(owner)
-    is_named = isinstance(thing, type) or is_routine(thing)
-    return str(getattr(thing if is_named else type(thing), "__module__", None))
+    if is_routine(thing) and not isinstance(thing, type):
+        return str(getattr(thing, "__module__", None))
+    kind = thing if isinstance(thing, type) else type(thing)
+    # A class from `exec` or a factory names a module that it is not in, such as `builtins`.
+    home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    is_at_home = not is_python_class(kind) or kind.__qualname__.partition(".")[0] in home
+    return str(kind.__module__) if is_at_home else "<dynamic>"
+
+
+def is_python_class(kind: type) -> bool:
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
 def is_routine(thing: Any) -> bool:

@@ -15,7 +15,7 @@ from fusion_mlir.ir import build
 from fusion_mlir.ir.values import Value
 from fusion_mlir.tensor import views
 from fusion_mlir.tensor.tensor import Tensor, as_tensor
-from fusion_mlir.tracing import classes, containers, context, numbers, opaque
+from fusion_mlir.tracing import classes, containers, context, numbers, opaque, provenance
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import ABSENT, Tracer, is_a
 from fusion_mlir.tracing.draws import GeneratorStandIn
@@ -113,7 +113,7 @@ class Builder:
         elif classes.is_plain_enum(kind) or kind is object or kind.__module__ == "fractions":
             made = "object()" if kind is object else self.program.constant(value)
             self.lines.append(f"{name} = {made}")
-        elif is_a(value, Exception) and kind.__module__ == "builtins":
+        elif is_a(value, Exception) and provenance.package(kind) == "builtins":
             self.lines.append(f"{name} = {call(kind, self._listed(value.args))}")
         elif kind in (*containers.LAZY, *classes.DICTS) or context.mirrors_of(type(value)):
             base = classes.builtin_base(kind)

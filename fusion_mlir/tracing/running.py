@@ -42,7 +42,9 @@ def attempt(
             if options.pinning is Pinning.DRAWS:
                 raise NotCompiled("it needs the elements of a random array", "choose with np.where")
             return trace, result
-        except (Exception, NotCompiled, Restart) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             following = attrs.evolve(options, **_next_options(trace, error))
             if following == options:
                 return trace, _located(error, function)
@@ -73,7 +75,9 @@ def _reviewing(trace: Trace) -> Iterator[None]:
     token, escaped = errors.raised.set(raised), None
     try:
         yield
-    except (Exception, NotCompiled, Restart) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         # NumPy words a refusal as its own error when an element of a plain array is assigned.
         is_masked = type(error) is ValueError and isinstance(error.__cause__, TraceError)
         cause: Any = error.__cause__

@@ -174,7 +174,7 @@ def _immutable(trace: Tracer, real: Any) -> Any:
         return library.Function(real)
     if kind in _IMMUTABLE or classes.is_plain_enum(kind):
         return real
-    if kind.__module__.partition(".")[0] in _DECLARING_PACKAGES or real is np._NoValue:
+    if provenance.package(kind) in _DECLARING_PACKAGES or real is np._NoValue:
         return real
     if kind in (_MEMOISED, staticmethod, functools.partial) or classes.is_copied(
         kind, trace.package

@@ -166,7 +166,7 @@ STATELESS = [
     "y = y + x.max() * len(x)", "out.append(x[::2])", "x += 1", "out.append(x)",
     "out.append(y[:2])", "out.append(Plain(y))", "y = y * GAIN", "print(len(x), end='!')",
     "out.append(collections.OrderedDict(y=y, k=k))", "log.debug('hidden %s', y)",
-    "out.append(getattr(Plain, 'shared', None))", "out.append(log.isEnabledFor(10))",
+    "y[index]", "out.append(getattr(Plain, 'shared', None))", "out.append(log.isEnabledFor(10))",
 ]  # fmt: skip
 # Each of these makes a call run as plain Python.
 ESCAPES = ["k = k + next(TICKS)", "with np.errstate(divide='raise'):\n    out.append(1 / y)"]
@@ -207,7 +207,7 @@ class ProgramWriter:
         """Two places of the same form may later be made to share any of their containers."""
         holders = self.random.choices(HOLDERS, k=self.random.choice([0, 1, 1, 2]))
         roots = []
-        for twin in range(self.random.randint(1, 2)):
+        for twin in range(self.random.choice([1, 2, 2])):
             root, declaration = self.random.choice(ROOTS)
             path, value = root.format(2 * number + twin), self.random.choice(VALUES[kind])
             if kind == "function" and root.startswith("Model") and not holders:
@@ -226,8 +226,8 @@ class ProgramWriter:
 
     def statement(self, *, between=False):
         choose = self.random.choice
-        if not self.places or self.random.random() < 0.2:
-            return choose(BETWEEN + self.aliases * 4 if between else STATELESS)
+        if not self.places or self.random.random() < (0.4 if between else 0.2):
+            return choose(BETWEEN + self.aliases * 8 if between else STATELESS)
         place = choose(self.places)
         others = [other for other in self.places if other.kind == place.kind]
         forms = READS[place.kind] + WRITES[place.kind] * 2 * place.writable

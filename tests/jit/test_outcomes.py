@@ -160,6 +160,12 @@ COMPILED = {
         "SET, KEYS, TYPED = {BOX, Box(3), Box(5)}, {BOX: 2.0}, {2: 0}\norder = [*SET]",
         "TYPED.clear(); TYPED[2.0 if n % 2 else 2] = 0",
     ),
+    "classes that name another module": (
+        "return x * scope['C'].gain * Made().w, type(OUT).__module__, type(OUT).__name__",
+        "scope, OUT = {}, io.StringIO(); exec('class C: gain = 2.0', scope)\n"
+        "Made = dataclasses.make_dataclass('Made', [], namespace={'w': 1.0})",
+        "scope['C'].gain = Made.w = G",
+    ),
     "a class made inside": ("class C:\n  g = G\n  def f(self): return self.g\nreturn x * C().f()",),
     "context managers and decorators": (
         "with scaled(k), contextlib.suppress(KeyError), np.errstate(all='ignore'):\n"
@@ -367,6 +373,22 @@ def test_array_likes_are_read_at_every_call(module, make, interpreted):
     with tracing_exactly(1):
         for data in (make(library, X), make(library, 5 * X)):
             assert_same(jitted(data), np.asarray(data) ** 2)
+
+
+def test_an_array_like_converts_itself(interpreted):
+    frame = pytest.importorskip("pandas").DataFrame({"a": X, "b": [True, False]})
+    doubled = fm.jit(lambda data: np.asarray(data, dtype=float) * 2)
+    assert_same(doubled(frame), np.array([[2.0, 2], [4, 0]]))
+
+
+def test_an_exit_follows_the_effects(capsys):
+    def leave():
+        print("leaving")
+        raise SystemExit
+
+    with pytest.raises(SystemExit):
+        fm.jit(leave)()
+    assert capsys.readouterr().out == "leaving\n"
 
 
 def test_a_pytorch_module_runs_plain():
