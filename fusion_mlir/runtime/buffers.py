@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,28 @@ class Status:
         self._words = words
         self._error_messages = error_messages
         self._failed: int | None = None
+        self._prefetched: tuple[Callable[[], Array], slice] | None = None
         self.reported = False
+
+    @staticmethod
+    def prefetch(statuses: Sequence[Status]) -> None:
+        """Starts one transfer of their words for each device, in place of a wait for each."""
+        unread = [status for status in statuses if status._failed is None]
+        for device in {status._words[0].device for status in unread}:
+            local = [status for status in unread if status._words[0].device is device]
+            words: list[Any] = [word.memory for status in local for word in status._words]
+            read, start = device.read_later(words, np.dtype(np.int32)), 0
+            for status in local:
+                status._prefetched = read, slice(start, start := start + len(status._words))
 
     def failed(self) -> int:
         """A bit mask of the checked operations that failed."""
         if self._failed is None:
-            words = (int(word.numpy()) for word in self._words)
+            if self._prefetched is None:
+                words = [int(word.numpy()) for word in self._words]
+            else:
+                read, own = self._prefetched
+                words = read()[own].tolist()
             self._failed = sum(word << n * STATUS_BITS for n, word in enumerate(words))
         return self._failed
 
@@ -60,15 +76,19 @@ class _UnreportedErrors(threading.local):
     """This thread's statuses that no read has raised yet."""
 
     def __init__(self) -> None:
-        self._statuses: list[Status] = []
+        self._recent: list[Status] = []
+        self._earlier: list[Status] = []  # Those that failed, or are on their way to the host.
 
     def add(self, status: Status) -> None:
-        self._statuses.append(status)
-        if len(self._statuses) > _MAX_UNREPORTED:
-            self._statuses = [s for s in self._statuses if not s.reported and s.failed()][:1]
+        self._recent.append(status)
+        if len(self._recent) == _MAX_UNREPORTED:
+            failed = [each for each in self._earlier if not each.reported and each.failed()]
+            self._earlier, self._recent = failed[:_MAX_UNREPORTED] + self._recent, []
+            Status.prefetch(self._earlier[-_MAX_UNREPORTED:])
 
     def check(self) -> None:
-        statuses, self._statuses = self._statuses, []
+        Status.prefetch(self._recent)
+        statuses, self._earlier, self._recent = self._earlier + self._recent, [], []
         for status in statuses:
             if not status.reported:
                 status.check()

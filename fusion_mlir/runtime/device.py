@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import DeviceError, FusionError
@@ -130,6 +131,11 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def read(self, allocation: Allocation, spec: TensorSpec) -> Array:
         """The contents, once they are computed; on the host, not a copy."""
+
+    def read_later(self, allocations: Sequence[Allocation], dtype: DType) -> Callable[[], Array]:
+        """Starts to read one element from each. The function returned waits for just those."""
+        elements = np.array([self.read(each, TensorSpec((), dtype)) for each in allocations])
+        return lambda: elements
 
     @abc.abstractmethod
     def copy(self, source: Allocation, target: Allocation) -> None:

@@ -219,20 +219,24 @@ class Gpu(Device):
     def _copy(
         self, source: Any, target: Any, ranges: Iterable[Range], staged: Allocation | None = None
     ) -> None:
-        """Keeps `staged` from being reused until the copy is done."""
+        self._copy_all([(source, target, *each) for each in ranges], staged)
 
-        def submit() -> None:
+    def _copy_all(self, copies: Sequence[tuple[Any, ...]], staged: Allocation | None) -> int:
+        """Returns the time at which the copies are done. Until then `staged` is not reused."""
+
+        def submit() -> int:
             commands = iree().HalCommandBuffer(self._hal)
-            for each in ranges:
-                commands.copy(source, target, *each)
+            for each in copies:
+                commands.copy(*each)
             commands.end()
             with self._lock:
                 if staged is not None:
                     self._staged.append((self._time + 1, staged))
                 # Vulkan may put a copy on another queue than the kernels.
                 self._submit(self._hal.queue_execute, commands, *self._next_fences(False))
+                return self._time
 
-        self.call("copy a tensor", submit)
+        return self.call("copy a tensor", submit)
 
     def write(self, allocation: Allocation, array: Array, spec: TensorSpec) -> None:
         if allocation.nbytes:
@@ -253,6 +257,22 @@ class Gpu(Device):
             self.wait()
             result.reshape(-1).view(np.uint8)[:] = staging
         return result
+
+    def read_later(self, allocations: Sequence[Allocation], dtype: DType) -> Callable[[], Array]:
+        size = dtype.itemsize
+        staged, staging = self._stage(len(allocations) * size)
+        copies = [
+            (each.block.owner, staged.block.handle, 0, n * size, size)
+            for n, each in enumerate(allocations)
+        ]
+        done = self._copy_all(copies, staged)
+
+        @functools.cache
+        def read(_kept: Allocation = staged) -> Array:
+            self.call("finish its work", self._timeline.wait, done)
+            return staging.view(dtype).copy()
+
+        return read
 
     def copy(self, source: Allocation, target: Allocation) -> None:
         if source.nbytes:

@@ -1,5 +1,7 @@
 """Writes on each GPU that is present, where a call only queues its work."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -54,3 +56,13 @@ def test_a_bad_index_is_raised_once_and_leaves_the_cache_as_it_was(model):
         assert (np.asarray(cache) == 1).all()
         with pytest.raises(IndexError):
             float(total)
+
+
+@pytest.mark.parametrize("bad", [None, 3, 70, 199])
+def test_sync_finds_the_bad_index_of_one_call_among_many_whose_results_were_dropped(model, bad):
+    cache = fm.asarray(np.ones((16, 256), np.float32), device=model.device)
+    for call in range(200):
+        model(cache.copy(), 16 if call == bad else 1, ROW)
+    with pytest.raises(IndexError) if bad else contextlib.nullcontext():
+        fm.sync()
+    fm.sync()
