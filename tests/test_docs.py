@@ -17,7 +17,7 @@ import pytest
 from tests.tiers import thorough
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n)?^```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 # A page that clears the disk cache or counts compiles gets its own. The others share the run's.
 USES_THE_CACHE = re.compile(r"fusion-mlir cache|stats\(")

@@ -149,9 +149,15 @@ turn: `tensor<?x8x?xf32, ["batch", "2*n + 1"]>`. A size is a polynomial over sym
 |---|---|---|
 | `fusion.input`, `fusion.weight` | argument | Its name. A weight is bound once, at load |
 | `fusion.output` | result | Its name |
+| `fusion.writes` | result | The input whose final value it is. These results come last |
 | `fusion.assumed` | function | Relations between sizes that each call checks |
 | `schedule` | private function | The function is a kernel, with this loop structure |
-| `boundary` | `func.call` | Why the kernel was not fused further |
+| `domain` | private function | The size of each loop of the kernel's nest |
+| `reduced` | private function | The loops, by position, that it reduces, scans or sorts along |
+| `layout0`, `layout1` ... | private function | The loops that index a result, outermost first |
+| `in_place` | private function | It ends in an `update_slice`, and loops over the update alone |
+| `boundary`, `lines` | `func.call` | Why the kernel was not fused further; its source lines |
+| `fusion.target` | module | The target for which the kernels were made, such as `cpu-avx2` |
 | `fusion.structure`, `fusion.data` | module | How arguments and results nest; tiny weights |
 
 `@main` is the computation. `@prepare`, if there is one, derives weights for it from the stored
