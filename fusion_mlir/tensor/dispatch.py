@@ -244,7 +244,8 @@ def _call(
     if isinstance(result, AliasedResult):
         aliasing, result = result.aliasing, result.value
     if aliasing is Aliasing.IN_PLACE:
-        return _store(first, result, call)
+        _store(first, result, call)
+        return None if entry.aliasing is Aliasing.IN_PLACE else first  # `copy=False` gives it back.
     if named.get("order") in ("C", "F"):
         row_major = named["order"] == "C"
     elif entry.order is Order.KEPT:
