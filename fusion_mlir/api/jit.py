@@ -16,7 +16,7 @@ from fusion_mlir.errors import DeviceError, DTypeError, FusionError, NotCompiled
 from fusion_mlir.ir import guards
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.devices import Device, get_device
-from fusion_mlir.tracing import library, running
+from fusion_mlir.tracing import bytecode, library, running
 from fusion_mlir.tracing.attempts import NotCompiled, TraceOptions
 from fusion_mlir.tracing.context import active
 from fusion_mlir.tracing.history import ShapeProfile
@@ -188,7 +188,7 @@ class Jitted(Transformed):
             raise running.as_error(cause, "grad")
         if not self._has_warned:
             message = f"{self._name} runs as plain Python, because {cause}"
-            warnings.warn(NotCompiledWarning(message), stacklevel=running.stack_level())
+            warnings.warn(NotCompiledWarning(message), stacklevel=bytecode.stack_level())
             self._has_warned = True
 
 

@@ -223,10 +223,13 @@ class Tensor(ArrayMethods):
         return self._scalar
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
+        trace = traced.observer.get()
+        if copy is False and trace is None:
             return np.asarray(self._read(), dtype, copy=False)  # Read-only, as it is shared.
         elements = self._read_for("making an ndarray", "do that outside the function")
-        return np.array(elements, dtype, order="C")
+        array = np.array(elements, dtype, order="C")
+        is_new = copy or self._scalar or array.dtype != self.dtype
+        return array if trace is None or is_new else trace.lend(self, array)
 
     def item(self, *index: Any) -> Any:
         """Runs what is pending, and gives one element as a Python number."""

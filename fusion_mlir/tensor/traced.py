@@ -6,6 +6,8 @@ import contextvars
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
+
 from fusion_mlir.ir.values import Value
 
 
@@ -19,6 +21,9 @@ class Observer(Protocol):
 
     def text(self, function: Callable[..., str], *operands: Any) -> str | None:
         """Stands for text that is formatted then. None if the caller may look at its characters."""
+
+    def lend(self, tensor: Any, elements: NDArray[Any]) -> NDArray[Any]:
+        """A copy of a tensor's elements, for a library that takes it for the array itself."""
 
     def class_of(self, value: Any) -> type:
         """What `value.__class__` gives."""

@@ -35,6 +35,7 @@ class TraceOptions:
     eager: frozenset[str] = frozenset()  # Which of "dict", "list" and "object" are read whole.
     shares_floats: bool = False  # Whether one float object has one stand-in, for `is`.
     real_scalar_types: bool = False  # Whether `np.float32` is itself, for `dtype.type is ...`.
+    constant_draws: bool = True  # Whether a generator with a literal seed gives constants.
     inspected_text: frozenset[Any] = frozenset()  # Formatting sites that cannot be deferred.
 
 

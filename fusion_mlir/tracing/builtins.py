@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from fusion_mlir.ir import pytree
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor
-from fusion_mlir.tracing import bytecode, containers, context, library, numbers, opaque
+from fusion_mlir.tracing import bytecode, classes, containers, context, library, numbers, opaque
+from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import ABSENT, Origin, is_a
 from fusion_mlir.tracing.sequences import Indices
 
 # What has the attributes of its apparent type, whatever attributes the stand-in has.
 _VALUES = (Tensor, Masked, numbers.Traced, Indices)
+_ADDRESS_HASHES = (object.__hash__, None)
 
 
 class Builtins(dict[str, Any]):
@@ -98,14 +101,30 @@ def _identity(value: Any) -> Any:
     return trace.read(f"id({origin.variable})", id(origin.real), f"id({origin.label})")
 
 
+def _hash(value: Any) -> int:
+    """Frozen dataclasses call this. A copy's address is not that of the real object."""
+    for leaf in pytree.leaves(value):
+        kind = library.apparent_type(leaf)
+        is_constant = opaque.is_constant(leaf) or classes.is_plain_enum(kind)
+        if context.real_class(kind).__hash__ in _ADDRESS_HASHES and not is_constant:
+            raise NotCompiled(f"it hashes the address of a {kind.__name__}")
+    return hash(value)
+
+
+def _power(base: Any, exp: Any, mod: Any = None) -> Any:
+    return base**exp if mod is None else pow(*numbers.concrete((base, exp, mod)))
+
+
 REPLACEMENTS: dict[Any, Any] = {
     callable: _is_callable,
     getattr: _get_attribute,
     hasattr: _has_attribute,
+    hash: _hash,
     id: _identity,
     isinstance: library.is_instance,
     issubclass: library.is_subclass,
     len: _length,
     max: functools.partial(_extreme, max, operator.gt),
     min: functools.partial(_extreme, min, operator.lt),
+    pow: _power,
 }

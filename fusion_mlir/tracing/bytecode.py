@@ -6,6 +6,7 @@ import dis
 import functools
 import itertools
 import sys
+import traceback
 import types
 from collections.abc import Iterator
 from dis import Instruction
@@ -38,6 +39,7 @@ class Habits:
     raw_globals: frozenset[str] = frozenset()
     compares_identity: bool = False
     handles_errors: bool = False
+    reads_errors: bool = False  # Whether a handler may look at what it has caught.
     compares_equality: bool = False
     bypassed: frozenset[str] = frozenset()  # The built-in classes whose hooks it avoids.
 
@@ -63,6 +65,7 @@ def habits(code: types.CodeType) -> Habits:
         any(now.opname == "IS_OP" and "CONST" not in before.opname for before, now in pairs)
         or not {"deepcopy", "id", "is_", "is_not"}.isdisjoint(code.co_names),
         any(each.opname == "PUSH_EXC_INFO" for each in listed),
+        _reads_errors(listed),
         any(now.argval in ("==", "!=") and "CONST" not in before.opname for before, now in pairs),
         frozenset(
             before.argval
@@ -74,6 +77,28 @@ def habits(code: types.CodeType) -> Habits:
     )
     nested = (habits(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return functools.reduce(Habits.__or__, nested, found)
+
+
+def _reads_errors(listed: list[Instruction]) -> bool:
+    """`except Kind as name` tests the class, jumps if it differs, and else stores the error."""
+    steps = [each for each in listed if each.opname != "NOT_TAKEN"]
+    for test, store in zip(steps, steps[2:], strict=False):
+        if test.opname == "CHECK_EXC_MATCH" and store.opname != "POP_TOP":
+            is_local = store.opname.startswith("STORE_FAST")
+            if not is_local or any(_loads(each, _stored_name(store)) for each in listed):
+                return True
+    return False
+
+
+def _stored_name(store: Instruction) -> str:
+    name: str = store.argval if isinstance(store.argval, str) else store.argval[0]
+    return name
+
+
+def stack_level() -> int:
+    """For `warnings.warn` in our caller: the level of the first frame that is not ours."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return 1 + sum(1 for _ in itertools.takewhile(lambda pair: is_ours(pair[0]), frames))
 
 
 def is_traced(frame: types.FrameType) -> bool:
@@ -172,7 +197,7 @@ def consumers(code: types.CodeType, source: Instruction) -> Iterator[Instruction
             elif _joins(each):
                 above = 0
             elif each.opname.startswith("STORE_FAST") and not above and _is_plain_store(each):
-                name = each.argval if isinstance(each.argval, str) else each.argval[0]
+                name = _stored_name(each)
                 loads = [] if name in followed else [x for x in listed if _loads(x, name)]
                 followed.add(name)
                 # An instruction may load two variables, of which only the second ends up on top.

@@ -91,6 +91,9 @@ def is_plain_enum(kind: type) -> bool:
     """Whether an enum has nothing but constants, so that it can stand for itself."""
     if not issubclass(kind, enum.Enum):
         return False
+    names = (name for holder in (kind, *kind) for name in vars(holder))
+    if any(name not in kind.__members__ and not name[0] == name[-1] == "_" for name in names):
+        return False
     members = (pair for each in kind.__mro__ for pair in vars(each).items())
     functions = (getattr(m, "__func__", getattr(m, "fget", m)) for _, m in members)
     if any(type(f) is types.FunctionType and not provenance.is_standard(f) for f in functions):
@@ -135,7 +138,9 @@ class ClassMirror(Mirror):
         self._members = self.program.constant(self.members)
         if self.members:
             same_count = f"len({self._members}) == {len(self.members)}"
-            self.program.guard(same_count, f"the class {real.__name__} has other members")
+            same_bases = f"{origin.variable}.__bases__ is {self.program.constant(real.__bases__)}"
+            reason = f"the class {real.__name__} has other members"
+            self.program.guard(f"{same_count} and {same_bases}", reason)
         placeholders = {name: self._placeholder(name) for name in self.members}
         for name, member in (placeholders | _hooks(self)).items():
             if member is not ABSENT:

@@ -86,7 +86,7 @@ class Tracer(traced.Observer, Protocol):
         """`value`, as a list may hold it if it is deferred text."""
 
     def has_effects(self) -> bool:
-        """Whether the function has changed or printed anything so far."""
+        """Whether the function has changed, drawn or printed anything so far."""
 
     def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function on real objects, as if no trace were in progress."""

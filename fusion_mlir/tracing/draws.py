@@ -13,7 +13,7 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import pytree
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import context, numbers, opaque, provenance
-from fusion_mlir.tracing.attempts import NotCompiled
+from fusion_mlir.tracing.attempts import NotCompiled, Restart
 from fusion_mlir.tracing.context import Origin, Tracer
 
 _NOT_DRAWS = ("bit_generator", "bytes", "get_state", "set_state", "spawn")
@@ -65,6 +65,9 @@ class GeneratorStandIn(opaque.Opaque):
         label, program = f"the draw {name} number {len(trace.arrays.slots)}", trace.program
         method = getattr(self._example, name)
         if variable is None:
+            given = (trace.origins.get(id(x)) for x in pytree.leaves((args, kwargs)))
+            if not trace.options.frozen and any(x and not isinstance(x.real, type) for x in given):
+                raise Restart(constant_draws=False)  # The caller may change what it draws from.
             result = opaque.read_call(method, *numbers.concrete((args, kwargs)))[1]
             return trace.constant(result)
         if trace.options.frozen:
@@ -87,6 +90,7 @@ def _new_generator(make: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotCompiled("it makes a generator from a library's object", "pass the generator in")
     expression, example = opaque.read_call(make, args, kwargs)
     is_fixed = bool(seeds) and all(type(seed) is int for seed in seeds)
+    is_fixed &= trace.options.constant_draws
     variable = trace.program.constant(example)
     variable = variable if is_fixed else trace.program.evaluate(expression, example)
     stand_in = GeneratorStandIn(example, None if is_fixed else variable, is_shared=False)

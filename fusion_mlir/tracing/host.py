@@ -42,7 +42,7 @@ class HostProgram:
         self.symbols: dict[str, str] = {}  # The variable that holds each symbolic size.
         self.scalars: dict[tuple[str, DType], Value] = {}
         self.fixed: set[str] = set()  # The variables whose very value was needed.
-        self._namespace: dict[str, Any] = {"floordiv": sizes.floordiv}
+        self._namespace: dict[str, Any] = {"__name__": __name__, "floordiv": sizes.floordiv}
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}
         self._lines: list[str] = []

@@ -6,6 +6,7 @@ standard library just runs, since all that it is given is a copy or a stand-in.
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 import sys
@@ -31,7 +32,7 @@ from fusion_mlir.tracing.sequences import Indices, OpenList, OpenRange
 
 # Recorded even without a tensor among their arguments, so that they fuse and take no memory.
 _FILLS = (np.zeros, np.ones, np.empty, np.full)
-_CONVERSIONS = (np.array, np.asarray, np.ascontiguousarray)
+_CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _FROM_NUMBERS = (np.array, np.asarray, np.arange, np.linspace, np.eye, np.identity, np.tri)
 QUIET_ERRORS = ("ignore", "warn")  # The modes of `np.errstate` that kernels can honour.
 _NO_FLOAT_ERRORS = "np.errstate asks for floating-point errors, which kernels do not report"
@@ -78,10 +79,29 @@ def real_of(stand_in: Any) -> Any:
     return origin.real if origin is not None and is_fixed else context.real_class(stand_in)
 
 
+def _derives(kind: Any, base: Any) -> bool:
+    """`issubclass` of real classes, with a guard where the answer may change."""
+    trace = context.current()
+    if _has_own_test(base):
+        raise NotCompiled(f"the metaclass of {base.__name__} decides what belongs to it")
+    if issubclass(kind, base):
+        return True
+    if is_a(base, abc.ABCMeta) and not trace.has_made(kind) and not trace.has_made(base):
+        test = trace.program.call(issubclass, *map(trace.program.constant, (kind, base)))
+        trace.program.guard(f"not {test}", f"{kind.__name__} is registered with {base.__name__}")
+    return False
+
+
+def _has_own_test(kind: Any) -> bool:
+    """Whether `isinstance` would run code that may read anything."""
+    tests = (getattr(type(kind), name, None) for name in ("__instancecheck__", "__subclasscheck__"))
+    return any(type(test) is types.FunctionType and provenance.is_users(test, "") for test in tests)
+
+
 def is_subclass(kind: Any, kinds: Any) -> bool:
     if type(kinds) is tuple or type(kinds) is types.UnionType:
         return any(is_subclass(kind, each) for each in typing.get_args(kinds) or cast(Any, kinds))
-    if issubclass(real_of(kind), real_of(kinds)):
+    if _derives(real_of(kind), real_of(kinds)):
         return True
     # A class that the function has made derives from copies.
     return is_a(kind, type) and bool(context.mirrors_of(kinds)) and issubclass(kind, kinds)
@@ -89,7 +109,8 @@ def is_subclass(kind: Any, kinds: Any) -> bool:
 
 def is_instance(value: Any, kinds: Any) -> bool:
     origin, real = context.current().origins.get(id(value)), real_of(kinds)
-    if origin is not None and is_a(real, type) and type(value) is opaque.Opaque:
+    is_opaque = origin is not None and type(value) is opaque.Opaque
+    if origin is not None and is_opaque and is_a(real, type) and not _has_own_test(real):
         return isinstance(origin.real, real)  # A library's class may have a test of its own.
     return is_subclass(apparent_type(value), kinds)
 
@@ -142,14 +163,15 @@ class _Converter(type):
 def is_converter(kind: type) -> bool:
     is_scalar = issubclass(kind, np.number | np.bool_) or kind.__module__ == "ml_dtypes"
     is_scalar = is_scalar and kind in np.sctypeDict.values()
-    return is_scalar or kind in (int, float, type, range, np.ndarray, np.nditer, np.errstate)
+    others = int, float, type, range, np.dtype, np.ndarray, np.nditer, np.errstate
+    return is_scalar or kind in others
 
 
 @functools.cache
 def converter(kind: type) -> type:
     """It derives from `kind` where it can, so that `match` and `class` accept it."""
     members = {REAL_CLASS: kind, "__module__": kind.__module__, "__slots__": ()}
-    can_derive = kind.__flags__ & 1 << 10 and kind not in (type, np.nditer)
+    can_derive = kind.__flags__ & 1 << 10 and kind not in (type, np.dtype, np.nditer)
     return _Converter(kind.__name__, (kind,) if can_derive else (), members)
 
 
@@ -169,6 +191,10 @@ def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         if len(args) > 2 or kwargs.keys() - {"shape", "dtype", "order"}:
             raise TraceError("np.ndarray over a buffer is not supported; slice or reshape an array")
         return call(np.empty, args, kwargs)
+    if kind is np.dtype or (kind is type and len(args) == 3):
+        args = containers.opened(args)  # Their C code reads containers without calling hooks.
+    if kind is np.dtype:
+        return kind(*pytree.map_leaves(lambda x, _: _for_numpy(x), args), **kwargs)
     if len(args) != 1 or kwargs:
         return kind(*args, **kwargs)
     [value] = args
@@ -179,7 +205,7 @@ def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if type(value) is Tensor and kind in (int, float) and value.ndim == 0:
         return value._to_python(kind, kind)
     if type(value) is Tensor and issubclass(kind, np.generic):
-        return value.astype(kind)
+        return value.astype(kind, copy=False) if value.ndim else value.astype(kind)[()]
     return trace.constant(kind(containers.opened(value)))
 
 
@@ -207,7 +233,9 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if [*map(type, args)] == [OpenList] and not kwargs:
             return args[0].items_as_array.copy()
         dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
-        args = pytree.map_leaves(lambda x, _: _read_array_like(x, dtype), args[0]), *args[1:]
+        keeps_class = kwargs.get("subok", function is np.asanyarray)
+        if not (keeps_class and issubclass(apparent_type(args[0]), np.ndarray)):
+            args = pytree.map_leaves(lambda x, _: _read_array_like(x, dtype), args[0]), *args[1:]
     everything = args, kwargs
     has_traced, is_recordable = _has(numbers.Traced, everything), function in FUNCTIONS
     if _has(Tensor | Masked, everything):
@@ -219,14 +247,19 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
                 return function(*args, **kwargs)
             return _call_unlisted(function, args, kwargs)
         except TraceError as error:
-            args, kwargs = _evaluated(everything, error)
-    elif is_recordable and (function in _FILLS or (has_traced and function in _FROM_NUMBERS)):
+            return _call_on_values(function, *_evaluated(everything, error))
+    if is_recordable and (function in _FILLS or (has_traced and function in _FROM_NUMBERS)):
         try:
             return dispatch.call_function(function, args, kwargs, trace.arrays.device)
         except TypeError:
             pass  # NumPy may have what we lack, such as a dtype of strings.
+    return _call_on_values(function, args, kwargs)
+
+
+def _call_on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    has_traced = _has(numbers.Traced, (args, kwargs))
     result = numbers.apply(function, *args, **kwargs) if has_traced else function(*args, **kwargs)
-    return trace.constant(result)
+    return context.current().constant(result)
 
 
 def _for_numpy(value: Any) -> Any:
@@ -244,11 +277,10 @@ def _read_array_like(value: Any, dtype: Any) -> Any:
         if array.dtype.kind in "OUSMm":
             raise NotCompiled(f"{label} gives an array of {array.dtype}", "ask for a numeric dtype")
         return trace.read(trace.program.evaluate(expression, array), array, label, argument=True)
-    if not is_a(
-        value, Tensor | Masked | numbers.Traced | Indices | np.ndarray | np.generic | StandIn
-    ):
-        return value.__array__() if hasattr(type(value), "__array__") else value
-    return value
+    ours = Tensor | Masked | numbers.Traced | Indices | np.ndarray | np.generic | StandIn
+    if is_a(value, ours) or not hasattr(type(value), "__array__"):
+        return value
+    return value.__array__() if dtype is None else value.__array__(np.dtype(dtype))
 
 
 def _has(kind: Any, value: Any) -> bool:
@@ -284,15 +316,7 @@ def _with_lists_stacked(args: tuple[Any, ...], *, at: bool) -> tuple[Any, ...]:
 
 def _evaluated(arguments: Any, error: TraceError) -> Any:
     """The arguments with their tensors computed, which works if they follow from literals alone."""
-
-    def leaf(item: Any, _: str) -> Any:
-        if type(item) is not Tensor:
-            return item
-        array = np.array(item)
-        array.flags.writeable = False  # A write to this copy would be lost.
-        return array
-
     try:
-        return pytree.map_leaves(leaf, arguments)
+        return pytree.map_leaves(lambda x, _: np.asarray(x) if type(x) is Tensor else x, arguments)
     except TraceError:
         raise error from None

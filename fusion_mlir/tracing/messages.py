@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import operator
 import re
 import traceback
 import types
@@ -90,8 +91,22 @@ def _find_receivers(frame: types.FrameType, receivers: set[Site]) -> bool:
 def _send(function: Any, args: Any, kwargs: Any) -> None: function(*args, **kwargs)  # fmt: skip
 
 
-def sender(frame: types.FrameType) -> Callable[..., None]:
-    """A function that makes a call from the frame's file and line, which log records name."""
+def _send_for_caller(function: Any, args: Any, kwargs: Any) -> None:
+    function(*args, **{**kwargs, "stacklevel": bytecode.stack_level() + kwargs["stacklevel"] - 1})
+
+
+def sender(kwargs: dict[str, Any]) -> tuple[Callable[..., None], dict[str, Any]]:
+    """A function that sends a message from the line that `stacklevel` picks, and its keywords."""
+    frame, level = bytecode.caller(), operator.index(kwargs.get("stacklevel", 1))
+    if level > 1:
+        frames = [each for each, _ in traceback.walk_stack(frame) if bytecode.is_traced(each)]
+        if level > len(frames):
+            return _send_for_caller, {**kwargs, "stacklevel": level - len(frames)}
+        frame, kwargs = frames[level - 1], {**kwargs, "stacklevel": 1}
+    return _sender_at(frame), kwargs
+
+
+def _sender_at(frame: types.FrameType) -> Callable[..., None]:
     code = _send.__code__.replace(
         co_filename=frame.f_code.co_filename,
         co_name=frame.f_code.co_name,
@@ -117,6 +132,33 @@ def _shown(value: Any) -> Any:
 
 def _print(callee: str, /, *args: Any, **kwargs: Any) -> None:
     _message(callee, *map(_shown, args), **kwargs)
+
+
+def _warn(
+    callee: str, /, message: Any, category: Any = None, stacklevel: int = 1, **options: Any
+) -> None:
+    trace, is_instance = context.current(), context.is_a(message, Warning)
+    kind = type(message) if is_instance else category or UserWarning
+    if not trace.options.frozen:
+        raises = trace.read(*opaque.read_call(_raises, (kind,), {}), "a filter of warnings")
+        if raises is None:
+            raise NotCompiled("a filter may turn its warning into an error", "warn outside it")
+        if raises:
+            raise message if is_instance else kind(message)
+    _message(callee, message, category, stacklevel=stacklevel, **options)
+
+
+def _raises(kind: type[Warning]) -> bool | None:
+    """Whether the filters make such a warning an error. None if its text or place decides that."""
+    outcomes = set()
+    for action, text, category, module, line in warnings.filters:
+        if issubclass(kind, category):
+            outcomes.add(action == "error")
+            if not (text or module or line):
+                break
+    else:
+        outcomes.add(False)
+    return outcomes.pop() if len(outcomes) == 1 else None
 
 
 def _query(function: Any, callee: str, label: str, /, *args: Any) -> Any:
@@ -149,5 +191,5 @@ def stand_in(trace: Tracer, origin: Origin) -> Any:
         return functools.partial(_query, real, callee, "a logger")
     if any(real is each for each in (print, warnings.warn, *map(vars(logging).get, _LEVELS))):
         callee = trace.program.guard_same(variable, real, label)
-        return functools.partial(_print if real is print else _message, callee)
+        return functools.partial({print: _print, warnings.warn: _warn}.get(real, _message), callee)
     return None

@@ -27,7 +27,7 @@ _PURE_PREFIXES = tuple(f"{name}." for name in _PURE_MODULES)
 _STATEFUL_MODULES = ("numpy.ctypeslib", "numpy.matlib", "numpy.random", "numpy.testing")
 # The members of pure modules that read or change files, settings, the clock or addresses.
 _STATEFUL_NAMES = frozenset((
-    "__import__", "breakpoint", "chdir", "compile", "eval", "exec", "hash", "input", "memoryview",
+    "__import__", "breakpoint", "chdir", "compile", "eval", "exec", "input", "memoryview",
     "open", "redirect_stderr", "redirect_stdout",
     "DataSource", "array2string", "array_repr", "array_str", "datetime64", "from_dlpack",
     "fromfile", "fromregex", "genfromtxt", "get_printoptions", "getbufsize", "geterr", "geterrcall",

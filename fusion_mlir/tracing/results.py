@@ -105,6 +105,9 @@ class Builder:
         elif kind is slice:
             self.lines.append(f"{name} = slice({self._listed(_SLICE_PARTS(value))})")
         elif kind is np.ndarray and not value.dtype.hasobject:
+            others = (x for _, x in self._built.values() if type(x) is kind and x is not value)
+            if any(np.may_share_memory(value, other) for other in others):
+                raise NotCompiled(f"it keeps two views of one array of {value.dtype}", "copy one")
             self.lines.append(f"{name} = {self.program.constant(value.copy())}.copy()")
         elif is_a(value, Indices):
             self.lines.append(f"{name} = {self.program.constant(value.real())}")

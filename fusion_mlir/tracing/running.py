@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import itertools
-import sys
-import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -39,6 +36,7 @@ def attempt(
         try:
             with _reviewing(trace), trace.activated():
                 result = run(trace)
+                trace.loans.check()
             if options.pinning is Pinning.DRAWS:
                 raise NotCompiled("it needs the elements of a random array", "choose with np.where")
             return trace, result
@@ -87,7 +85,7 @@ def _reviewing(trace: Trace) -> Iterator[None]:
     try:
         trace.deferred_text.check()
         for each in raised:
-            _review(trace, each, caught=each is not escaped)
+            _review(trace, each, escaped)
         if escaped is not None:
             raise escaped
     finally:
@@ -95,17 +93,21 @@ def _reviewing(trace: Trace) -> Iterator[None]:
         each = escaped = cause = None  # type: ignore[assignment]
 
 
-def _review(trace: Trace, error: BaseException, *, caught: bool) -> None:
+def _review(trace: Trace, error: BaseException, escaped: BaseException | None) -> None:
     if isinstance(error, NotCompiled | Restart):
         raise error
     entry = error.__traceback__
-    if not caught or entry is None or bytecode.is_ours(entry.tb_frame):
+    if error is escaped or entry is None or bytecode.is_ours(entry.tb_frame):
         return
     # With symbolic sizes, the error has left no guard.
     if isinstance(error, TraceError) or trace.arrays.sizes:
         raise error
     if not isinstance(error, _FAITHFUL):
         cause = f"it catches an error that NumPy may not raise ({str(error).splitlines()[0]})"
+        raise NotCompiled(cause, "test for that case with `if`").with_traceback(entry)
+    reads_it = escaped is None and bytecode.habits(entry.tb_frame.f_code).reads_errors
+    if reads_it and not trace.options.frozen:
+        cause = "it looks at an error, which NumPy words in its own way"
         raise NotCompiled(cause, "test for that case with `if`").with_traceback(entry)
 
 
@@ -149,12 +151,6 @@ def describe(error: BaseException) -> str:
     ]
     place = "" if _is_ours(error) else "".join(places[-1:])
     return f"{type(error).__name__}: {error}{place}"
-
-
-def stack_level() -> int:
-    """For `warnings.warn` in our caller: the level of the first frame that is not ours."""
-    frames = traceback.walk_stack(sys._getframe(1))
-    return 1 + sum(1 for _ in itertools.takewhile(lambda pair: bytecode.is_ours(pair[0]), frames))
 
 
 def as_error(failure: BaseException, user: str) -> BaseException:

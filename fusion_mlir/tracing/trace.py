@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import build, dtypes, pytree
@@ -37,6 +38,7 @@ from fusion_mlir.tracing.builtins import Builtins
 from fusion_mlir.tracing.context import Change, Mirror, Origin, is_a
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import HostProgram
+from fusion_mlir.tracing.loans import Loans
 from fusion_mlir.tracing.results import Builder, Outputs
 
 _MOST_PAIRS = 16  # Beyond this many pairs, a set of ids is the quicker guard against aliasing.
@@ -59,7 +61,7 @@ class Trace:
         self.values: list[Value] = []
         self.has_tensor_arguments = False
         self.habits = bytecode.Habits()  # Those of all the code that has run.
-        self.outputs = Outputs()
+        self.outputs, self.loans = Outputs(), Loans()
         self.deferred_text = messages.DeferredText(options.inspected_text)
         self.snapshots: list[Builder] = []  # What builds each deferred value, and each message.
         self.messages: list[str] = []
@@ -143,9 +145,16 @@ class Trace:
             if type(item) is not np.ndarray or item.dtype not in dtypes.ALL:
                 return item
             value, contiguous = build.weight(np.array(item)), item.flags.c_contiguous
-            return Tensor._of(value, self.arrays.device, scalar=False, contiguous=contiguous)
+            tensor = Tensor._of(value, self.arrays.device, scalar=False, contiguous=contiguous)
+            tensor._writeable = item.flags.writeable
+            if (lender := self.loans.lender(item)) is not None:
+                tensor._storage.may_share_with(lender._storage)
+            return tensor
 
         return pytree.map_leaves(leaf, result)
+
+    def lend(self, tensor: Tensor, elements: NDArray[Any]) -> NDArray[Any]:
+        return self.loans.lend(tensor, elements)
 
     def enter(self, code: types.CodeType) -> None:
         self.habits = habits = self.habits | bytecode.habits(code)
@@ -211,8 +220,8 @@ class Trace:
         if kwargs.get("file") is not None and type(kwargs["file"]) is not opaque.Opaque:
             raise NotCompiled("it prints to an object of its own", "call its write method")
         if not self.options.frozen:
-            parts = callee, *self._snapshot(args, kwargs)[1]
-            self.messages.append(self.program.call(messages.sender(bytecode.caller()), *parts))
+            send, kwargs = messages.sender(kwargs)
+            self.messages.append(self.program.call(send, callee, *self._snapshot(args, kwargs)[1]))
 
     def changes(self) -> dict[Mirror, list[Change]]:
         """What the function has done to the caller's objects, other than to write arrays."""
@@ -221,9 +230,9 @@ class Trace:
 
     def has_effects(self) -> bool:
         is_written = any(slot.is_written for slot in self.arrays.slots)
-        return bool(is_written or self.messages or self.changes())
+        return bool(is_written or self.messages or self.program.can_rewind or self.changes())
 
-    def guard_distinct(self, changed: dict[Mirror, list[Change]]) -> None:
+    def guard_distinct(self) -> None:
         """Objects that were different stay so, wherever a change or a comparison could tell."""
         origins = [origin for origin, _ in self._stand_ins.values()]
         if self.habits.compares_equality:
@@ -235,12 +244,13 @@ class Trace:
             if len({id(origin.real) for origin in self._floats}) < len(self._floats):
                 raise Restart(shares_floats=True)
             origins += self._floats
-        watched = {id(mirror.real) for mirror in changed}
+        # Even one that ends up unchanged may have been changed and restored meanwhile.
+        mutable = {id(mirror.real) for listed in self.mirrors.values() for mirror in listed}
         by_type = collections.defaultdict(list)
         for real, variable, _ in origins:
             # `==`, `in` and dict keys compare instances by identity, unless a class says otherwise.
             by_identity = opaque.has_only_identity(real) and not _is_code(real)
-            matters = self.habits.compares_identity or by_identity or id(real) in watched
+            matters = self.habits.compares_identity or by_identity or id(real) in mutable
             if not is_a(real, type | types.ModuleType):
                 by_type[type(real)].append((variable, matters))
         for group in by_type.values():

@@ -250,6 +250,9 @@ class ProgramWriter:
             statements.append(statement)
         if self.random.random() < 0.05:
             statements.insert(self.random.randint(0, 2), self.random.choice(ESCAPES))
+        if any("[index]" in statement for statement in statements):
+            # Without an effect, a bad index prevents the writes before it too, as the manual says.
+            statements.insert(0, "print('step')")
         return "\n".join(statements)
 
     def declarations(self):

@@ -235,6 +235,64 @@ COMPILED = {
         "BOX.file = OUT\nreturn OUT, OUT is None, isinstance(OUT, io.StringIO)",
         "OUT = io.StringIO()",
     ),
+    "a change that is undone, in objects that become one": (
+        "old = A['v']\nA['v'] = 5.0\nseen = B['v']\nA['v'] = old\nreturn x * seen",
+        "A, B = dict(v=1.0), dict(v=1.0)",
+        "globals().update(B=A)",
+    ),
+    "functions that give back what they wrote to": (
+        "y = x / (x - 2) * 0\nnp.float64(x)[0] = 5\n"
+        "return (np.nan_to_num(y, copy=False) is y, y, np.nan_to_num(y[1], copy=None),\n"
+        "  np.nan_to_num([k, x[0]], copy=None))",
+    ),
+    "a scalar that cannot be written": ("return np.nan_to_num(x[0], copy=False)",),
+    "a seeded generator that draws from the caller's data": (
+        "r = np.random.default_rng(0)\nreturn r.normal(W), r.choice([BOX, BOX]).v * x",
+    ),
+    "a constant that a library has finished with": (
+        "a = np.arange(4.0)\nb = np.unique(a)\na += k\nb += 1\nreturn a + b",
+    ),
+    "a constant that is read-only": ("np.broadcast_to(1.0, (4,))[0] = k",),
+    "an array-like that is given a dtype": (
+        "return np.asarray(A(), np.float32), np.asanyarray(ITEMS) * x",
+        "class A:\n  def __array__(self, dtype): return W.astype(dtype)\n"
+        "import array\nITEMS = array.array('d', [2])",
+        "ITEMS[0] += 1",
+    ),
+    "containers that C code reads": (
+        "return np.dtype(FIELDS).names, type('C', (), D).a, pow(3, N, 5)",
+        "FIELDS = [('a', 'f8')]",
+        "FIELDS.append((f'b{n}', 'f4'))",
+    ),
+    "a class that is registered later": (
+        "return isinstance(BOX, A)",
+        "class A(abc.ABC): pass",
+        "n == 1 and A.register(Box)",
+    ),
+    "bases that are replaced": (
+        "return A().gain",
+        "class P: gain = 1\nclass Q: gain = 2\nclass A(P): pass",
+        "A.__bases__ = (Q,)",
+    ),
+    "attributes of an enum": (
+        "return x * E.A.gain * F.gain",
+        "E, F = enum.Enum('E', 'A'), enum.Enum('F', 'A')\nE.A.gain = F.gain = 1.0",
+        "E.A.gain = F.gain = G",
+    ),
+    "a frozen dataclass as a key": (
+        "return x * TABLE[C(1.0)], {C(k): 1}",
+        "@dataclasses.dataclass(frozen=True)\nclass C: v: float\nTABLE = {C(1.0): 2.0}",
+        "TABLE[C(1.0)] += 1",
+    ),
+    "messages from a caller's line": (
+        "def say():\n  for level in (1, 2, 3, 4): log.warning('a', stacklevel=level)\nsay()",
+    ),
+    "a warning that becomes an error": (
+        "N += 1\ntry:\n  warnings.warn('a', E)\n  x[0] = 50\nexcept E:\n  print('caught')\n"
+        "warnings.warn(E('b'))\nx[1] = 60",
+        "import warnings\nclass E(Warning): pass\nwarnings.simplefilter('ignore', E)",
+        "warnings.simplefilter('error', E)",
+    ),
 }
 
 PLAIN = {
@@ -270,6 +328,21 @@ PLAIN = {
     "a draw that needs a computed array": ("return RNG.normal(x * 2)",),
     "a draw whose elements are needed": ("return x[RNG.random(4) < 0.5]",),
     "a byte order that shows": ("return BIG.view(np.uint32)", "BIG = np.array([1, 2], '>u4')"),
+    "an error that is looked at": ("try:\n  x[4]\nexcept IndexError as e:\n  return str(e)",),
+    "a constant that a library still holds": (
+        "a = np.arange(4.0)\nb = np.ma.array(a)\na += k\nreturn b.data + x",
+    ),
+    "a constant that a library writes": ("a = np.zeros(4)\nnp.ma.array(a)[0] = 3\nreturn a + x",),
+    "views of a dtype that we lack": ("a = np.zeros(2, complex)\nreturn a, a.real",),
+    "a metaclass that tests instances": (
+        "return isinstance(BOX, A)",
+        "class M(type):\n  def __instancecheck__(cls, v): return G > 3\nclass A(metaclass=M): pass",
+    ),
+    "a cached draw after another": (
+        "return RNG.random(), noise(k)",
+        "noise = functools.cache(lambda k: RNG.random())",
+    ),
+    "an address as a hash": ("return hash(BOX) == hash(BOX)",),
     "elements that overlap": (
         "WINDOWS[0, 1] += 5",
         "WINDOWS = np.lib.stride_tricks.sliding_window_view(W, 2, writeable=True)",
