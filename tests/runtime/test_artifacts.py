@@ -179,7 +179,7 @@ def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
 
 def test_another_iree_version_is_rebuilt_from_the_graph(saved, monkeypatch):
     monkeypatch.setattr(serialization, "iree_version", lambda: "99.0")
-    monkeypatch.setattr(serialization, "_stored", None)
+    monkeypatch.setattr(serialization, "_stored_program", None)
     assert_works(fm.load(saved))
     monkeypatch.setattr(cache, "has_compiler", lambda: False)
     with pytest.raises(fm.FormatError, match=r"with IREE 99.0(.|\n)*fusion-mlir compile .* -o"):
