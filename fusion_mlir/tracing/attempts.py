@@ -37,6 +37,7 @@ class TraceOptions:
     real_scalar_types: bool = False  # Whether `np.float32` is itself, for `dtype.type is ...`.
     constant_draws: bool = True  # Whether a generator with a literal seed gives constants.
     inspected_text: frozenset[Any] = frozenset()  # Formatting sites that cannot be deferred.
+    unfollowed: frozenset[Any] = frozenset()  # Library functions that `record` calls as they are.
 
 
 class Restart(BaseException):

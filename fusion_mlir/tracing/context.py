@@ -57,6 +57,7 @@ class Tracer(traced.Observer, Protocol):
     builtins: dict[str, Any]
     made_classes: list[type]  # Those that the function has defined.
     has_tensor_arguments: bool
+    failed_library_call: Any  # The function of the outermost one that was given no traced value.
 
     def read(self, expression: str, value: Any, label: str, *, argument: bool = False) -> Any:
         """The stand-in for `value`, which `expression` gives afresh at each call."""

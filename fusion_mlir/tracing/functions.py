@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable
 from typing import Any
 
+from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import pytree
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import bytecode, containers, context, numbers, provenance
@@ -91,7 +93,12 @@ class FunctionStandIn(_HasAttributes):
         except AttributeError:
             copy = _copy(context.current(), context.origin(self))
             object.__setattr__(self, "copy", copy)
-        return copy(*args, **kwargs)
+        try:
+            return copy(*args, **kwargs)
+        except (NotCompiled, Exception) as error:
+            if not isinstance(error, TraceError):  # Such as a draw that would become a constant.
+                _note_failure(self, (args, kwargs))
+            raise
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -103,6 +110,20 @@ class FunctionStandIn(_HasAttributes):
         if not hasattr(types.FunctionType, name) and name not in _NAMES:
             raise AttributeError(f"'function' object has no attribute {name!r}")
         return context.current().read(f"{variable}.{name}", getattr(real, name), f"{label}.{name}")
+
+
+def _note_failure(stand_in: FunctionStandIn, arguments: Any) -> None:
+    """What a library gives for constants is a constant to `record`, which need not follow it."""
+    trace, real = context.current(), context.origin(stand_in).real
+    if not trace.options.frozen or type(real) is not types.FunctionType or _has_traced(arguments):
+        return
+    inner = inspect.unwrap(real)
+    if not provenance.is_standard(inner) and not provenance.is_users(inner, trace.package):
+        trace.failed_library_call = real
+
+
+def _has_traced(values: Any) -> bool:
+    return any(context.is_a(x, Tensor | numbers.Traced) for x in pytree.leaves(values))
 
 
 def function(trace: Tracer, origin: Origin) -> FunctionStandIn:
@@ -170,7 +191,7 @@ class Template(str):
     __fusion_class__ = str
 
     def __mod__(self, values: Any) -> str:
-        is_traced = any(context.is_a(x, Tensor | numbers.Traced) for x in pytree.leaves(values))
+        is_traced = _has_traced(values)
         text = context.current().text(operator.mod, str(self), values) if is_traced else None
         return text or str(self) % values
 

@@ -69,7 +69,9 @@ def use(function: Callable[..., Any], stand_in: Any, *args: Any, **kwargs: Any) 
     if provenance.package(real) in ("random", "_random", "secrets"):
         raise TraceError(f"{label} would be drawn only once; use fm.random")
     keywords = {name: on_host(value)[1] for name, value in kwargs.items()}
-    result = trace.outside(function, real, *on_host(args)[1], **keywords)
+    # Whatever ends a `with` block, its lock or file has to be released.
+    positional = args if function is _FUNCTIONS["exit"] else on_host(args)[1]
+    result = trace.outside(function, real, *positional, **keywords)
     return trace.adopt(result, label)
 
 

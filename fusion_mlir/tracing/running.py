@@ -55,6 +55,8 @@ def _next_options(trace: Trace, error: BaseException) -> dict[str, Any]:
     arrays, options = trace.arrays, trace.options
     if isinstance(error, Restart):
         return error.changes
+    if trace.failed_library_call is not None:
+        return {"unfollowed": options.unfollowed | {trace.failed_library_call}}
     if isinstance(error, NotCompiled | TraceTooLong):
         return {}
     if arrays.has_open_integers:

@@ -144,6 +144,8 @@ def _method(trace: Tracer, origin: Origin) -> Any:
 def _function(trace: Tracer, origin: Origin) -> Any:
     """The stand-in for a Python function that is followed, or that wraps one for a library."""
     real, module = origin.real, provenance.module_name(origin.real)
+    if real in trace.options.unfollowed:
+        return opaque.Opaque()
     if module == "functools" and hasattr(real, "dispatch"):
         trace.program.guard_same(origin.variable, real, origin.label)
         return functions.calling(functools.partial(_dispatch, origin))

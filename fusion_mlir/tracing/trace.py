@@ -66,6 +66,7 @@ class Trace:
         self.snapshots: list[Builder] = []  # What builds each deferred value, and each message.
         self.messages: list[str] = []
         self.may_fail_late = False  # Whether a deferred value can raise an error.
+        self.failed_library_call: Any = None
         self._stand_ins: dict[int, tuple[Origin, Any]] = {}  # By the id of the real object.
         self._kept: list[Any] = []  # Keeps the ids in `origins` from being reused.
         self._floats: list[Origin] = []

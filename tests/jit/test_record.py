@@ -1,6 +1,9 @@
 """`fm.record`, and the kernels that everyday formulas become."""
 
+import importlib
 import math
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -153,3 +156,52 @@ def test_a_captured_tensor_is_shared_and_its_later_changes_are_not():
         weight[step] = 7
         fm.sync(weight)
     np.testing.assert_array_equal(constant, 1)
+
+
+LIBRARY = """
+import threading
+import numpy as np
+
+lock = threading.Lock()
+
+class Options:
+    pass
+
+def load(path):
+    with lock:
+        threading.local().options = Options()  # No trace can hand this over.
+        return np.load(path)
+
+def scaled(x, path):
+    return x * np.load(path)
+
+def draw():
+    return np.random.rand(2)
+"""
+
+
+def test_what_an_installed_library_loads_is_a_constant(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "loaders.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, "loaders", raising=False)
+    loaders = importlib.import_module("loaders")
+    np.save(path := str(tmp_path / "w.npy"), X)
+    graph = fm.record(lambda x: loaders.scaled(x, path) + loaders.load(path), X)
+    assert [array.tolist() for array in graph.constants.values()] == [X.tolist()] * 2
+    with pytest.raises(FileNotFoundError):
+        fm.record(lambda x: x + loaders.load(path + "z"), X)
+    with pytest.raises(fm.TraceError, match="once"):
+        fm.record(lambda x: x + loaders.draw(), X)
+
+
+def test_an_error_leaves_a_with_block_as_itself_and_releases_it():
+    lock = threading.Lock()
+
+    def function(x):
+        with lock:
+            raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        fm.record(function, X)
+    assert not lock.locked()
