@@ -13,6 +13,7 @@ from fusion_mlir.errors import DTypeError, TraceError
 from fusion_mlir.ir import build, guards, pytree, values
 from fusion_mlir.ir.graph import Graph, collect
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.ir.substitution import with_short_indices
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor.tensor import Tensor, as_value
@@ -59,7 +60,7 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             raise TraceError(
                 "the function returns and writes no array, so there is nothing to record"
             )
-        return collect(
+        graph = collect(
             inputs,
             outputs,
             writes=writes,
@@ -67,6 +68,7 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             assumed=assumptions.guards,
             structure={"arguments": arguments, "results": returned},
         )
+        return with_short_indices(graph)
 
     options = TraceOptions(get_device(None), frozen=True)
     trace, graph = running.attempt(function, options, ShapeProfile(), run)

@@ -76,6 +76,13 @@ class KernelEmitter:
 
         self._scalars[buffer] = self.loops.hoisted((), emit)
 
+    def bind_operand(self, formal: MemRef, actual: MemRef, *, written: bool) -> None:
+        """Makes an operand of a kernel that is emitted inline stand for its caller's memory."""
+        if actual in self._scalars:
+            self._scalars[formal] = self._scalars[actual]
+        else:
+            self.memory.alias(formal, actual, 0, written=written)
+
     def constant(
         self, number: dtypes.Number | dtypes.Literal, dtype: DType, width: int
     ) -> VectorValue:

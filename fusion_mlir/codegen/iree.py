@@ -96,7 +96,8 @@ def _stage_of(module: ir.Operation) -> str | None:
     names = set[str]()
     for op in (each.operation for each in module.regions[0].blocks[0].operations):
         if op.name == "util.func":
-            names.update(inner.operation.name for inner in op.regions[0].blocks[0].operations)
+            blocks = op.regions[0].blocks
+            names.update(inner.operation.name for block in blocks for inner in block.operations)
         elif op.name != "stream.executable":
             return None
     if "stream.cmd.execute" in names:

@@ -137,15 +137,27 @@ class Loops:
 
     @contextlib.contextmanager
     def _inside(self, op: ir.OpView, block: ir.Block) -> Iterator[None]:
-        parent = self._scopes[-1]
-        end, parent.point = parent.point, ir.InsertionPoint(op)
+        end, before = self._scopes[-1].point, ir.InsertionPoint(op)
+        parents = [scope for scope in self._scopes if scope.point is end]
+        for parent in parents:
+            parent.point = before
         self._scopes.append(_OpenBlock(ir.InsertionPoint(block), isinstance(op, scf.IfOp)))
         try:
             with self._scopes[-1].point:
                 yield
         finally:
             self._scopes.pop()
-            parent.point = end
+            for parent in parents:
+                parent.point = end
+
+    @contextlib.contextmanager
+    def keeping_loads(self) -> Iterator[None]:
+        """No load is hoisted out of what is emitted inside: code before it may write the memory."""
+        self._scopes.append(_OpenBlock(self._scopes[-1].point, is_branch=True))
+        try:
+            yield
+        finally:
+            self._scopes.pop()
 
     def _like(self, state: State, values: Iterable[ir.Value]) -> list[VectorValue]:
         pairs = zip(state, values, strict=True)
@@ -191,6 +203,19 @@ class Loops:
             return state
 
         self.for_loop(start, stop, (), step)
+
+    def while_loop(
+        self, start: Size, holds: Callable[[Size], ir.Value], visit: Callable[[Size], object]
+    ) -> None:
+        """Calls `visit` with a counter from `start`, for as long as `holds` of that."""
+        index = ir.IndexType.get()
+        loop = scf.WhileOp([index], [self.index(start)])
+        before, after = loop.before.blocks.append(index), loop.after.blocks.append(index)
+        with self._inside(loop, before):
+            scf.condition(holds(self.name(before.arguments[0])), [before.arguments[0]])
+        with self._inside(loop, after):
+            visit(counter := self.name(after.arguments[0]))
+            scf.yield_([self.index(counter + 1)])
 
     def if_then(self, condition: ir.Value, state: State, step: Callable[[State], State]) -> State:
         """`step(state)` if `condition` holds, else `state`."""

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 import attrs
 from iree.compiler import ir
 
 from fusion_mlir.codegen import portable
+from fusion_mlir.codegen.control.nests import Nest
+from fusion_mlir.codegen.control.placement import HostControl, Placed, leaves, place_steps
 from fusion_mlir.codegen.cpu import schedules as cpu_schedules
 from fusion_mlir.codegen.gpu import schedules as gpu_schedules
 from fusion_mlir.codegen.host import flow, launches
-from fusion_mlir.codegen.host.commands import CommandBuffer
+from fusion_mlir.codegen.host.commands import Command, Commands
 from fusion_mlir.codegen.host.entry import define_entry
 from fusion_mlir.codegen.host.flow import FlowStep, PortableCall
 from fusion_mlir.codegen.host.launches import Dispatch, KernelExecutable, Launch
 from fusion_mlir.dialect import encoding, read_module
+from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.graph import Graph, Named
+from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.kernels.choice import PORTABLE
 from fusion_mlir.kernels.terms import MemRef
-from fusion_mlir.passes.buffers.assignment import (
-    BufferizedFunction,
-    Routine,
-    RoutineCall,
-    Routines,
-    assign_buffers,
-)
+from fusion_mlir.passes.buffers.assignment import assign_buffers
 from fusion_mlir.passes.buffers.footprints import find_footprints
+from fusion_mlir.passes.buffers.routines import Routines
+from fusion_mlir.passes.buffers.steps import BufferizedFunction, Routine, RoutineCall
 from fusion_mlir.runtime.footprints import Footprint
 from fusion_mlir.runtime.signatures import NamedSpecs, Signature
 from fusion_mlir.targets import Target
@@ -39,7 +41,8 @@ class Lowered:
     module: ir.Module
     signatures: dict[str, Signature]
     footprints: Sequence[Footprint]  # Of the inputs that `main` writes.
-    launches: int  # In one call of `main`.
+    launches: int  # In `main`. Those in a loop count once.
+    is_parallel: bool  # Whether any of them has work for several cores.
 
 
 def lower(module: ir.Module, target: Target, *, at_flow: bool = False) -> Lowered:
@@ -66,7 +69,9 @@ def lower(module: ir.Module, target: Target, *, at_flow: bool = False) -> Lowere
         defined = {
             name: lowering.define(signatures[name], each) for name, each in functions.items()
         }
-    return Lowered(lowering.module, defined, footprints, lowering.launch_counts["main"])
+    return Lowered(
+        lowering.module, defined, footprints, lowering.launch_counts["main"], lowering.is_parallel
+    )
 
 
 def routine_launches(routine: Routine, target: Target) -> list[Launch]:
@@ -102,6 +107,7 @@ class _Lowering:
     def __init__(self, module: ir.Module, target: Target, at_flow: bool) -> None:
         self.module = module
         self.launch_counts: dict[str, int] = {}
+        self.is_parallel = False
         self._target, self._at_flow = target, at_flow
         self._launches = functools.cache(functools.partial(routine_launches, target=target))
         self._executables: dict[tuple[int, frozenset[MemRef]], KernelExecutable] = {}
@@ -111,53 +117,84 @@ class _Lowering:
         on_host = self._target.kind == "cpu"
         # IREE's own code generation takes every buffer to be aligned.
         unaligned = set(function.parameters if on_host and not self._at_flow else ())
-        defined = {*function.parameters, *function.weights}
-        steps = [step for call in function.calls for step in self._steps(call, defined, unaligned)]
-        counts = (len(step.launches) if isinstance(step, PortableCall) else 1 for step in steps)
+        has_mailbox = function.has_control and not self._target.standalone
+        mailbox = MemRef("%mailbox", dtypes.INT64, 2) if has_mailbox else None
+        defined = {*function.parameters, *function.weights, *filter(None, [mailbox])}
+        given = defined | {*function.results}
+        placed = place_steps(function, self._target, mailbox, at_flow=self._at_flow)
+        steps = self._steps(placed, defined, unaligned)
+        counts = (len(x.launches) if isinstance(x, PortableCall) else 1 for x in leaves(steps))
         self.launch_counts[signature.name] = sum(counts)
+        signature = attrs.evolve(signature, mailbox=has_mailbox)
         with ir.InsertionPoint(self.module.body):
             if self._target.standalone:
                 flow.define_pure(signature, function, steps)
                 return signature
             if self._at_flow:
                 body = functools.partial(flow.emit_entry_body, function, steps)
-                define_entry(signature, function, body, on_host=on_host)
+                define_entry(signature, function, body, on_host=on_host, mailbox=mailbox)
                 return signature
-            dispatches = [step for step in steps if isinstance(step, Dispatch)]
-            commands = CommandBuffer(function, dispatches, unaligned)
-            define_entry(signature, function, commands.emit, on_host=on_host)
+            commands = Commands(cast("list[Command]", steps), given, unaligned)
+            define_entry(signature, function, commands.emit, on_host=on_host, mailbox=mailbox)
         return attrs.evolve(signature, offsets=on_host, scratch=commands.layout.size)
 
     def _steps(
-        self, call: RoutineCall, defined: set[MemRef], unaligned: set[MemRef]
+        self, placed: Sequence[Placed], defined: set[MemRef], unaligned: set[MemRef]
     ) -> list[FlowStep]:
-        """`defined` is the memory that holds something so far, and gains what the call writes."""
-        routine, actual = call.routine, dict(call.arguments)
-        if _is_portable(call):
-            defined.update(call.writes)
-            [stage] = routine.stages
-            return [
-                PortableCall(call, portable.steps(stage.kernels, routine.results, self._target))
-            ]
+        """`defined` is the memory that holds something so far, and gains what the steps write."""
         steps: list[FlowStep] = []
-        for launch in self._launches(routine):
-            # A schedule's own temporaries are new in each call.
-            actual |= {each: attrs.evolve(each) for each in launch.writes if each not in actual}
-            fresh = [
-                each for each in launch.writes if self._at_flow and actual[each] not in defined
-            ]
-            moved = [each for each, memory in actual.items() if memory in unaligned]
-            if (key := (id(launch), frozenset((*fresh, *moved)))) not in self._executables:
-                with encoding.location(call.location):
-                    self._executables[key] = launches.define(
-                        self.module,
-                        f"{routine.name}_{len(self._executables)}",
-                        launch,
-                        self._target,
-                        fresh=fresh,
-                        unaligned=moved,
-                        symbols=routine.symbols,
-                    )
-            defined.update(actual[each] for each in launch.writes)
-            steps.append(Dispatch(self._executables[key], actual, call.location))
+        for step in placed:
+            if isinstance(step, HostControl):
+                bodies = [self._steps(body, defined, unaligned) for body in step.bodies]
+                steps.append(HostControl(step.name, step.index, step.decider, bodies))
+            elif isinstance(step, Nest):
+                memory = {each: each for each in (*step.launch.reads, *step.launch.writes)}
+                source = _Source("nest", step.symbols, step.location)
+                steps.append(self._dispatch(step.launch, memory, source, defined, unaligned))
+            elif _is_portable(step):
+                defined.update(step.writes)
+                [stage], results, self.is_parallel = step.routine.stages, step.routine.results, True
+                steps.append(
+                    PortableCall(step, portable.steps(stage.kernels, results, self._target))
+                )
+            else:
+                routine, memory = step.routine, dict(step.arguments)
+                source = _Source(routine.name, routine.symbols, step.location)
+                for launch in self._launches(routine):
+                    # A schedule's own temporaries are new in each call.
+                    memory |= {x: attrs.evolve(x) for x in launch.writes if x not in memory}
+                    steps.append(self._dispatch(launch, memory, source, defined, unaligned))
         return steps
+
+    def _dispatch(
+        self,
+        launch: Launch,
+        actual: Mapping[MemRef, MemRef],
+        source: _Source,
+        defined: set[MemRef],
+        unaligned: set[MemRef],
+    ) -> Dispatch:
+        fresh = [each for each in launch.writes if self._at_flow and actual[each] not in defined]
+        moved = [each for each, memory in actual.items() if memory in unaligned]
+        if (key := (id(launch), frozenset((*fresh, *moved)))) not in self._executables:
+            with encoding.location(source.location):
+                self._executables[key] = launches.define(
+                    self.module,
+                    f"{source.name}_{len(self._executables)}",
+                    launch,
+                    self._target,
+                    fresh=fresh,
+                    unaligned=moved,
+                    symbols=source.symbols,
+                )
+        defined.update(actual[each] for each in launch.writes)
+        self.is_parallel |= launch.workgroup_count != 1
+        return Dispatch(self._executables[key], actual, source.location)
+
+
+class _Source(NamedTuple):
+    """What a launch is a part of."""
+
+    name: str
+    symbols: Sequence[Symbol]
+    location: Location

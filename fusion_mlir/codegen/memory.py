@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 
 import attrs
 from iree.compiler import ir
-from iree.compiler.dialects import arith, memref, scf, vector
+from iree.compiler.dialects import arith, llvm, memref, scf, vector
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.elementwise import Arithmetic
@@ -37,6 +38,11 @@ class Memory:
     def __init__(self, loops: Loops, indices: LaneIndices, arithmetic: Arithmetic) -> None:
         self._loops, self._indices, self._arithmetic = loops, indices, arithmetic
         self._bindings: dict[MemRef, _BoundBuffer] = {}
+        self._allocated = collections.Counter[ir.Type]()
+
+    def free_stack(self) -> None:
+        """Lets `allocate` give the same memory again."""
+        self._allocated.clear()
 
     def bind(self, buffer: MemRef, reference: ir.Value, offset: Size, *, written: bool) -> None:
         self._bindings[buffer] = _BoundBuffer(reference, offset, written)
@@ -45,14 +51,32 @@ class Memory:
         """Allocates on the workgroup's stack."""
         buffer = MemRef(name, dtype, size, "stack")
         type_ = ir.MemRefType.get([size], lanes.storage_type(dtype))
-        reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], [], alignment=64))
+        key = type_, self._allocated[type_]
+        self._allocated[type_] += 1
+        reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], [], alignment=64), key)
         self.bind(buffer, reference, 0, written=True)
         return buffer
 
-    def alias(self, buffer: MemRef, other: MemRef, offset: Size) -> None:
+    def allocate_private(self, buffer: MemRef) -> None:
+        """Gives a small buffer of fixed size memory of the thread's own, often just registers."""
+        is_vulkan = self._arithmetic.machine.is_vulkan
+        space = ir.Attribute.parse("#spirv.storage_class<Function>") if is_vulkan else None
+        shape, element = [sizes.maximum(buffer.size, 1)], lanes.storage_type(buffer.dtype)
+        type_ = ir.MemRefType.get(shape, element, memory_space=space)
+        reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], []))
+        self.bind(buffer, reference, 0, written=True)
+
+    def load_volatile(self, buffer: MemRef) -> ir.Value:
+        """The first element, read from memory each time: another thread may have changed it."""
+        start = memref.extract_aligned_pointer_as_index(self._bindings[buffer].reference)
+        address = arith.index_castui(ir.IntegerType.get_signless(64), start)
+        pointer = llvm.inttoptr(ir.Type.parse("!llvm.ptr"), address)
+        return llvm.load(lanes.storage_type(buffer.dtype), pointer, volatile_=True)
+
+    def alias(self, buffer: MemRef, other: MemRef, offset: Size, *, written: bool = True) -> None:
         """Redirects later accesses to `buffer` into `other`, shifted by `offset`."""
         binding = self._bindings[other]
-        self.bind(buffer, binding.reference, binding.offset + offset, written=True)
+        self.bind(buffer, binding.reference, binding.offset + offset, written=written)
 
     def _place(self, buffer: MemRef, address: Size) -> tuple[ir.Value, list[ir.Value]]:
         binding = self._bindings[buffer]

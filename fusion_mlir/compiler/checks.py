@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from fusion_mlir.ir import dtypes
-from fusion_mlir.ir.checks import failure, is_checked
+from fusion_mlir.ir.checks import checks_in, error_of, failure, is_checked
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import AtLocation, Location
 from fusion_mlir.ir.module import inline_calls
@@ -18,15 +18,12 @@ from fusion_mlir.runtime.buffers import STATUS_BITS
 
 
 def checked_operations(graph: Graph) -> list[Operation]:
-    return list(filter(is_checked, inline_calls(graph).operations))
+    return list(filter(is_checked, inline_calls(graph).walk()))
 
 
 def error_message(op: Operation, location: Location | None = None) -> str:
-    where = f"\n  in {location or op.location}"
-    if op.name == "check":
-        return f"{op.attributes['error']}: {op.attributes['message']}{where}"
-    size = op.inputs[0].shape[op.attributes["axis"]]
-    return f"an index is out of range for an axis of size {size}{where}"
+    error, message = error_of(op)
+    return f"{error}: " * (op.name == "check") + f"{message}\n  in {location or op.location}"
 
 
 def error_messages(graph: Graph) -> list[str]:
@@ -38,14 +35,16 @@ def dependencies(graph: Graph, *, guard_writes: bool) -> tuple[tuple[int, int], 
     """For each result and write, two bit masks: the inputs and the checks that it depends on."""
     graph = inline_calls(graph)
     inputs = {value: 1 << n for n, (_, value) in enumerate(graph.parameters)}
-    checks = {op.outputs[0]: 1 << n for n, op in enumerate(checked_operations(graph))}
-    # Any check may prevent a write, and so change what is read afterwards.
-    everywhere = (1 << len(checks)) - 1 if guard_writes and graph.writes else 0
+    checks, count = dict[Value, int](), 0
     for op in graph.operations:
-        outputs = op.outputs
-        for bits in (inputs, checks):
-            read = functools.reduce(operator.or_, [bits.get(value, 0) for value in op.inputs], 0)
-            bits.update((value, bits.get(value, 0) | read) for value in outputs)
+        outputs, own = op.outputs, len(checks_in(op))
+        for bits, added in ((inputs, 0), (checks, ((1 << own) - 1) << count)):
+            read = functools.reduce(operator.or_, [bits.get(x, 0) for x in op.inputs], added)
+            bits.update(dict.fromkeys(outputs, read))
+        count += own
+    # Any check may prevent a write. One that nothing depends on is there for its error alone.
+    needed = functools.reduce(operator.or_, [checks.get(v, 0) for v in graph.returned], 0)
+    everywhere = ((1 << count) - 1) & ~(0 if guard_writes and graph.writes else needed)
     return tuple((inputs.get(v, 0), checks.get(v, 0) | everywhere) for v in graph.returned)
 
 
@@ -98,7 +97,7 @@ def _checked_in_caller(operations: Iterable[Operation]) -> Iterator[Operation]:
     for op in operations:
         if is_checked(op):
             yield op
-        for kernel in op.regions:
+        for kernel in () if op.is_control else op.regions:
             if checked_operations(kernel):
                 repeated = toposort(kernel.inline(op.inputs).values(), op.inputs)[0]
                 yield from _checked_in_caller(repeated)

@@ -8,6 +8,7 @@ from fusion_mlir import dialect
 from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.codegen.lower import Lowered, lower
 from fusion_mlir.compiler import checks
+from fusion_mlir.compiler.error_codes import with_error_codes
 from fusion_mlir.compiler.work import estimate_work
 from fusion_mlir.ir.collector import paused_collector
 from fusion_mlir.ir.graph import Graph
@@ -33,9 +34,15 @@ def fused(
     graph = merge_symbols(graph)
     is_tuned = options.fuse and not options.portable
     graph = fitted_kernels(graph, options.target) if is_tuned else inline_calls(graph)
-    graph, found = (checks.with_status(graph), []) if with_status else checks.with_conditions(graph)
     module = dialect.read_module(dialect.serialise(graph))
-    pipeline.run_passes(module, pipeline.default_passes(module, options), options, observer)
+    passes = pipeline.default_passes(module, options)
+    early = [name for name in passes if name in pipeline.KEEPING_CHECKS]
+    pipeline.run_passes(module, early, options, observer)
+    graph = with_error_codes(module["main"])
+    module["main"], found = (
+        (checks.with_status(graph), []) if with_status else checks.with_conditions(graph)
+    )
+    pipeline.run_passes(module, passes[len(early) :], options, observer)
     if found:
         module["main"] = checks.with_checks_restored(module["main"], found)
     return dialect.write_module(module)
@@ -58,5 +65,5 @@ def build_program(graph: Graph, options: Options) -> Program:
         guards=graph.guards,
         dependencies=checks.dependencies(graph, guard_writes=options.guard_writes),
         launches=result.launches,
-        work=estimate_work(inline_calls(graph)),
+        work=estimate_work(inline_calls(graph)) if result.is_parallel else 0,
     )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from fusion_mlir.ir import sizes
+from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, Family
+from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.updates import UPDATES, chain_of
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.values import BIND_SIZE, Operation, Value
 
 # Picoseconds on one core: for each byte that enters or leaves, and each byte that is computed.
 PER_BYTE_MOVED = 25
@@ -21,6 +22,8 @@ _PER_BYTE = {
 }
 _PER_BYTE_ELEMENTWISE = 8
 _PER_BYTE_MULTIPLIED = 6
+_PER_SCALAR = 200  # For each operation in a loop.
+_STEPS_OF_WHILE = 32
 
 
 def estimate_work(graph: Graph) -> Size:
@@ -42,7 +45,19 @@ def _touched(graph: Graph) -> list[Value]:
     return touched
 
 
+def _control_cost(op: Operation) -> Size:
+    inner = (each for region in op.regions for each in region.operations if each.name not in VIEWS)
+    step = sizes.total(operation_cost(each) + _PER_SCALAR for each in inner)
+    if (index := op.index) is None:
+        return step
+    count = _STEPS_OF_WHILE if index.count == ENDLESS else index.count
+    steps = 1 if op.name == BIND_SIZE else sizes.maximum(count, 0)
+    return steps * sizes.substitute(step, {index: count // 2})
+
+
 def operation_cost(op: Operation) -> Size:
+    if op.is_control:
+        return _control_cost(op)
     nbytes = op.outputs[0].spec.nbytes
     if op.name in ("matmul", "conv"):
         left, right = op.inputs

@@ -17,14 +17,15 @@ from fusion_mlir.ir.primitives import PRIMITIVES
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import CALL
+from fusion_mlir.ir.values import CALL, CONTROL
 
 NAMESPACE = "fusion"
-MLIR_NAMES = {CALL: "func.call"} | {name: f"{NAMESPACE}.{name}" for name in PRIMITIVES}
+MLIR_NAMES = {CALL: "func.call"} | {name: f"{NAMESPACE}.{name}" for name in (*PRIMITIVES, *CONTROL)}
 # Attributes of a function's arguments and results, and of the function itself.
 INPUT, WEIGHT, OUTPUT = "fusion.input", "fusion.weight", "fusion.output"
 WRITES = "fusion.writes"  # On a result that is the final value of the input that it names.
 ASSUMED = "fusion.assumed"
+REGIONS = "regions"  # On a loop or a branch: the private functions that are its regions.
 MAX_NESTING = 64  # Of brackets, and of calls.
 PARSED_TEXT = "<text>"  # The file of an operation that was parsed without a location.
 

@@ -1,4 +1,4 @@
-"""Reads an MLIR module into the typed IR. A called function becomes the region of its calls."""
+"""Reads an MLIR module into the typed IR. Private functions become regions."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from iree.compiler import ir
 
 from fusion_mlir.dialect import encoding
 from fusion_mlir.errors import FormatError, FusionError
+from fusion_mlir.ir import control
 from fusion_mlir.ir.attributes import NO_ATTRIBUTES, Attributes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.sizes import Expr
-from fusion_mlir.ir.values import CALL, Operation, Value
+from fusion_mlir.ir.values import CALL, CONTROL, Operation, Value
 
 _BUILT_IN = ("sym_name", "sym_visibility", "function_type", "arg_attrs", "res_attrs")
 _OUR_NAMES = {theirs: ours for ours, theirs in encoding.MLIR_NAMES.items()}
@@ -129,9 +130,12 @@ class _ModuleReader:
         if not location.operation:
             location = attrs.evolve(location, operation=name)
         given = found.attributes
-        attributes = Attributes(self._attributes(given)) if len(given) else NO_ATTRIBUTES
+        skipped = [encoding.REGIONS] * (name in CONTROL)
+        attributes = Attributes(self._attributes(given, skipped)) if len(given) else NO_ATTRIBUTES
         regions: tuple[Graph, ...] = ()
-        if name == CALL:
+        if name in CONTROL:
+            regions = self._regions(given, depth)
+        elif name == CALL:
             _check_depth(depth)
             self._called.add(callee := attributes["callee"])
             graph = self._graphs.get(callee)
@@ -140,8 +144,26 @@ class _ModuleReader:
         results = _listed(found.results)
         types = tuple([self._spec(each.type) for each in results])
         op = Operation(name, inputs, types, attributes, location, regions)
+        if op.is_control:
+            heights = [self._heights[id(region)] for region in regions]
+            op = control.with_index_bound(op)
+            self._heights.update(zip(map(id, op.regions), heights, strict=True))
         values.update(zip(results, op.outputs, strict=True))
         return op
+
+    def _regions(self, given: ir.OpAttributeMap, depth: int) -> tuple[Graph, ...]:
+        _check_depth(depth)
+        listed = given[encoding.REGIONS] if encoding.REGIONS in given else None  # noqa: SIM401
+        if not isinstance(listed, ir.ArrayAttr):
+            raise FormatError(f"{encoding.REGIONS} must list functions, as in [@step0]")
+        regions = []
+        for each in listed:
+            name = each.value if isinstance(each, ir.FlatSymbolRefAttr) else ""
+            if name not in self._symbols or name in self._called:
+                raise FormatError(f"the region {each} must be a function that nothing else uses")
+            self._called.add(name)
+            regions.append(self._function(self._symbols[name].operation, depth + 1))
+        return tuple(regions)
 
     def _attributes(self, found: ir.OpAttributeMap, skipped: Sequence[str] = ()) -> dict[str, Any]:
         return {
@@ -173,8 +195,6 @@ class _ModuleReader:
                 continue
             name = _label(header, "res_attrs", position, encoding.OUTPUT)
             results.append((f"out{position}" if name is None else name, value))
-        if writes and not _is_public(function):
-            raise FormatError("only a public function writes to its inputs")
         attributes = self._attributes(header, _BUILT_IN)
         assumed = _read_guards(attributes.pop(encoding.ASSUMED, ()))
         name = f"@{header['sym_name'].value}"

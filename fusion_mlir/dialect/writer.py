@@ -1,9 +1,10 @@
-"""Writes the typed IR as an MLIR module. The region of a call becomes a private function."""
+"""Writes the typed IR as an MLIR module. Each region becomes a private function."""
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,9 @@ from iree.compiler import ir
 from fusion_mlir.dialect import encoding
 from fusion_mlir.ir.graph import Graph, Named
 from fusion_mlir.ir.module import Module
-from fusion_mlir.ir.values import CALL, Operation
+from fusion_mlir.ir.values import BIND_SIZE, CALL, IF, Operation
+
+_ROLES = {IF: ["then", "else"], BIND_SIZE: ["sized"]}
 
 
 def serialise(graph: Graph) -> ir.Module:
@@ -36,7 +39,7 @@ def write_module(functions: Module) -> ir.Module:
 class _ModuleWriter:
     def __init__(self, functions: Module) -> None:
         self.callees: collections.deque[tuple[str, Graph]] = collections.deque()  # Not yet written.
-        self._functions = dict(functions)
+        self._functions, self._numbers = dict(functions), itertools.count()
         # A long graph repeats few types, locations and attributes.
         self._type = functools.cache(encoding.tensor_type)
         self._location = functools.cache(encoding.location)
@@ -54,6 +57,8 @@ class _ModuleWriter:
             attributes = self._attributes(op.attributes) if op.attributes else None
             if op.name == CALL:
                 attributes = {**(attributes or {}), "callee": self._callee(op)}
+            elif op.is_control:
+                attributes = {**(attributes or {}), encoding.REGIONS: self._regions(op)}
             results = ir.Operation.create(
                 encoding.MLIR_NAMES[op.name],
                 [self._type(spec) for spec in op.result_types],
@@ -65,6 +70,16 @@ class _ModuleWriter:
             for position, value in enumerate(op.outputs):
                 values[value] = results[position]
         ir.Operation.create("func.return", operands=[values[v] for v in graph.returned], ip=end)
+
+    def _regions(self, op: Operation) -> ir.Attribute:
+        names = []
+        for role, region in zip(_ROLES.get(op.name, ["step"]), op.regions, strict=False):
+            names.append(
+                next(x for n in self._numbers if (x := f"{role}{n}") not in self._functions)
+            )
+            self._functions[names[-1]] = region
+            self.callees.append((names[-1], region))
+        return ir.ArrayAttr.get([ir.FlatSymbolRefAttr.get(name) for name in names])
 
     def _callee(self, call: Operation) -> ir.Attribute:
         [callee], name = call.regions, call.attributes["callee"]

@@ -15,7 +15,9 @@ from fusion_mlir.ir.module import inline_calls
 from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels.choice import PORTABLE
 from fusion_mlir.kernels.unfolding import is_update
-from fusion_mlir.passes.buffers.assignment import Routine, RoutineCall, Routines, assign_buffers
+from fusion_mlir.passes.buffers.assignment import assign_buffers
+from fusion_mlir.passes.buffers.routines import Routines
+from fusion_mlir.passes.buffers.steps import Routine, RoutineCall
 from fusion_mlir.targets import Target
 
 

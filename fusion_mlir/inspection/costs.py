@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from fusion_mlir.compiler import work
 from fusion_mlir.ir import sizes
+from fusion_mlir.ir.bounds import TYPICAL_SIZE
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation
-from fusion_mlir.kernels.indices import TYPICAL_SIZE
 from fusion_mlir.targets import Target
 
 _LAUNCH_SECONDS = {"cpu": 1e-6, "cuda": 4e-6, "vulkan": 4e-6}

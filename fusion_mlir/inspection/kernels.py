@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from fusion_mlir.ir.module import Module
 from fusion_mlir.kernels.printing import kernel_lines
 from fusion_mlir.kernels.terms import MemRef
-from fusion_mlir.passes.buffers.assignment import Routine, Routines, assign_buffers
+from fusion_mlir.passes.buffers.assignment import assign_buffers
+from fusion_mlir.passes.buffers.routines import Routines
+from fusion_mlir.passes.buffers.steps import ControlStep, Routine, Step
 from fusion_mlir.targets import Target
 
 
@@ -19,16 +21,28 @@ def kernels_text(module: Module, target: Target) -> str:
         arguments = _declared([*function.parameters, *function.weights, *function.scalars.values()])
         written = f" writes ({_listed(function.written)})" if function.written else ""
         lines.append(f"func @{name}({arguments}) -> ({_declared(function.results)}){written}")
-        for call in function.calls:
-            callee = call.routine.name
-            while call.routine not in names and callee in names.values():
-                callee += "_"  # The same kernel with other results in place.
-            callee = names.setdefault(call.routine, callee)
-            lines.append(f"  {_listed(call.writes)} = @{callee}({_listed(call.reads)})")
+        lines += _step_lines(function.steps, names, "  ")
         lines.append("")
     for routine, name in names.items():
         lines += [*_routine_lines(name, routine), ""]
     return "\n".join(lines)
+
+
+def _step_lines(steps: Iterable[Step], names: dict[Routine, str], indent: str) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, ControlStep):
+            words = ["parallel"] * step.parallel + [step.name]
+            words += [_name(step.decider)] if step.decider else []
+            words += [f"{step.index} < {step.index.count}"] if step.index else []
+            for header, body in zip((" ".join(words), "else"), step.bodies, strict=False):
+                yield indent + header
+                yield from _step_lines(body, names, indent + "  ")
+            continue
+        callee = step.routine.name
+        while step.routine not in names and callee in names.values():
+            callee += "_"  # The same kernel with other results in place.
+        callee = names.setdefault(step.routine, callee)
+        yield f"{indent}{_listed(step.writes)} = @{callee}({_listed(step.reads)})"
 
 
 def _routine_lines(name: str, routine: Routine) -> Iterator[str]:

@@ -9,14 +9,14 @@ import attrs
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
-from fusion_mlir.ir import sizes
-from fusion_mlir.ir.build import random_key
+from fusion_mlir.ir import control, sizes
+from fusion_mlir.ir.build import conform, random_key
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.graph import Graph, Named, draws_key
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
 from fusion_mlir.ir.substitution import substitute_guard, substitute_sizes
-from fusion_mlir.ir.values import Operation, Value, record_all
+from fusion_mlir.ir.values import Operation, Value, next_serial, record_all
 from fusion_mlir.ir.verifier import check_operations
 
 
@@ -118,14 +118,35 @@ def replay(
     graph: Graph, inputs: Sequence[Value], values: Mapping[Symbol, Size] | None = None
 ) -> dict[Value, Value]:
     """Records the graph again on `inputs`, inferring each type anew with `values` for symbols."""
-    keys: dict[str, Value] = {}
+    weights = [Value(w.spec, data=graph.constants.get(name, name)) for name, w in graph.weights]
+    return _replayed(graph, [*inputs, *weights], values or {}, {})
 
+
+def _replayed(
+    graph: Graph, arguments: Sequence[Value], values: Mapping[Symbol, Size], keys: dict[str, Value]
+) -> dict[Value, Value]:
     def recorded(op: Operation, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if op.is_control:
+            return _replayed_control(op, operands, values, keys)
         with AtLocation(op.location):
             if draws_key(op):
                 return [keys.setdefault(op.attributes["name"], random_key())]
             attributes = op.attributes.substitute(values) if values else op.attributes
             return record_all(op.name, *operands, **attributes)
 
-    weights = [Value(w.spec, data=graph.constants.get(name, name)) for name, w in graph.weights]
-    return graph.inline([*inputs, *weights], recorded)
+    return graph.inline(arguments, recorded)
+
+
+def _replayed_control(
+    op: Operation, operands: Sequence[Value], values: Mapping[Symbol, Size], keys: dict[str, Value]
+) -> Sequence[Value]:
+    index = op.index and control.new_index(sizes.substitute(op.index.count, values))
+    inner = {**values, op.index: index.expr} if op.index and index else values
+
+    def body(region: Graph, arguments: list[Value]) -> control.Arm:
+        start, mapping = next_serial(), _replayed(region, arguments, inner, keys)
+        pairs = zip(region.returned, arguments, strict=False)
+        finals = [conform(mapping[value], first.shape) for value, first in pairs]
+        return control.Arm(start, arguments[: len(finals)], finals, list(mapping.values()))
+
+    return control.reopen(op, operands, body, index=index)

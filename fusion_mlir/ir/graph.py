@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import PRIMITIVES
 from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import CALL, Operation, Value
+from fusion_mlir.ir.values import Operation, Value
 
 Named: TypeAlias = tuple[tuple[str, Value], ...]
 # Given an operation and the clones of its operands, returns the replacements of its results.
@@ -107,8 +107,15 @@ class Graph:
     @functools.cached_property
     def scalars(self) -> dict[str, DType]:
         """The numbers that each call supplies, in order of first use."""
-        reads = (op.attributes for op in self.operations if op.name == "scalar")
+        reads = (op.attributes for op in self.walk() if op.name == "scalar")
         return {attributes["name"]: attributes["dtype"] for attributes in reads}
+
+    def walk(self) -> Iterator[Operation]:
+        """The operations, each followed by those in its loop or branches."""
+        for op in self.operations:
+            yield op
+            for region in op.regions if op.is_control else ():
+                yield from region.walk()
 
     @functools.cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -116,7 +123,7 @@ class Graph:
         found = set[Symbol]().union(
             *(sizes.symbols_of(*value.shape) for _, value in self.parameters),
             *(each.symbols for each in {op.attributes for op in self.operations}),
-            *(region.symbols for op in self.operations for region in op.regions),
+            *(op.symbols for op in self.operations if op.regions),
             *(sizes.symbols_of(guard.left, guard.right) for guard in self.assumed),
             self.attributes.symbols,
         )
@@ -125,14 +132,15 @@ class Graph:
     @functools.cached_property
     def guards(self) -> tuple[Guard, ...]:
         """Every relation between symbolic sizes that must hold for the operations to be valid."""
-        if not self.symbols:
+        if not self.symbols and not any(op.is_control for op in self.operations):
             return ()
         with guards.assuming() as implied:
             seen = set()
             for op in self.operations:
                 operands = tuple([value.spec for value in op.inputs])
-                if op.name == CALL:
-                    implied.guards.update(dict.fromkeys(op.regions[0].guards))
+                if op.regions:
+                    for region in op.regions:
+                        implied.guards.update(dict.fromkeys(region.guards))
                 elif (use := (op.name, operands, op.attributes)) not in seen:
                     seen.add(use)
                     PRIMITIVES[op.name].infer(operands, op.attributes)
@@ -217,12 +225,15 @@ def collect(
     weight_names: Mapping[Value, str] = MappingProxyType({}),
     assumed: Iterable[Guard] = (),
     structure: Any = None,
+    effects: Iterable[Value] = (),
 ) -> Graph:
     """Finishes a recording: the graph from `inputs` to `outputs`. Other leaves become weights.
 
-    It is a clone, because a stream replaces the values that it computes by their data.
+    It is a clone, because a stream replaces the values that it computes by their data. `effects`
+    are kept for their checks alone.
     """
-    operations, leaves = toposort([*outputs.values(), *writes.values()], inputs.values())
+    roots = [*outputs.values(), *writes.values(), *effects]
+    operations, leaves = toposort(roots, inputs.values())
     if any(value.data is None for value in leaves):
         raise TraceError("a tensor from another trace is used here; pass it as an argument")
     weights = _name_weights(leaves, weight_names, inputs)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import FormatError, FusionError
-from fusion_mlir.ir import dtypes, pytree
+from fusion_mlir.ir import control, dtypes, pytree
 from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import DType, Literal
 from fusion_mlir.ir.graph import Graph
@@ -23,7 +23,7 @@ from fusion_mlir.ir.primitives import PRIMITIVES, Kind
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import CALL, Operation, Value
+from fusion_mlir.ir.values import CALL, CONTROL, Operation, Value
 from fusion_mlir.ir.verifier import check_names, check_operations
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
@@ -119,6 +119,10 @@ class _DocumentReader:
             if len(blocks := _field(entry, "regions", list)) != 1:
                 raise FormatError("a call has one region")
             regions = (_DocumentReader()._block(blocks[0], locations),)
+        elif name in CONTROL:
+            attributes = _read_function_attributes(given)
+            blocks = _field(entry, "regions", list)
+            regions = tuple(_DocumentReader()._block(block, locations) for block in blocks)
         elif name in PRIMITIVES:
             kinds = PRIMITIVES[name].attributes
             attributes = Attributes(
@@ -132,6 +136,7 @@ class _DocumentReader:
         outputs = _field(entry, "outputs", list)
         types = tuple(map(_read_spec, outputs))
         op = Operation(name, inputs, types, attributes, locations[location], regions)
+        op = control.with_index_bound(op) if op.is_control else op
         for output, value in zip(outputs, op.outputs, strict=True):
             self._define(output, value)
         return op
@@ -179,7 +184,7 @@ def _read_attribute(value: Any, kind: Kind | tuple[str, ...] | None) -> Any:
 
 
 def _read_function_attributes(given: dict[str, Any]) -> Attributes:
-    """The attributes of a call or a callee: strings, integers, lists of them, or a `domain`."""
+    """Those of a call, a callee or a loop: strings, integers, lists of them, or sizes."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, list):
@@ -188,9 +193,10 @@ def _read_function_attributes(given: dict[str, Any]) -> Attributes:
             return value
         return _read_text(value) if isinstance(value, str) else _read_size(value)
 
+    kinds = {"domain": Kind.SIZES, "count": Kind.SIZE}
     return Attributes(
         {
-            _read_text(key): _read_attribute(value, Kind.SIZES) if key == "domain" else plain(value)
+            _read_text(key): _read_attribute(value, kinds[key]) if key in kinds else plain(value)
             for key, value in given.items()
         }
     )

@@ -13,14 +13,14 @@ from fusion_mlir.files import PathLike, replacing
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.sizes import Expr
-from fusion_mlir.ir.values import CALL, Operation, Value
+from fusion_mlir.ir.values import CALL, CONTROL, Operation, Value
 
 if TYPE_CHECKING:
     from fusion_mlir.ir.graph import Graph
 
 FORMAT = "fusion-mlir graph"
 VERSION = 2
-_SINCE_2 = (CALL, "store", "check")
+_SINCE_2 = (CALL, *CONTROL, "store", "check")
 
 
 def save_graph(graph: Graph, path: PathLike) -> None:

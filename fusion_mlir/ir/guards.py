@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from fusion_mlir.errors import ShapeError
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import bounds, sizes
 from fusion_mlir.ir.sizes import Size
 
 
@@ -32,6 +32,20 @@ class Guard:
             return True
         return False if sizes.is_less(left, right) or sizes.is_less(right, left) else None
 
+    @property
+    def varies(self) -> bool:
+        """Whether it depends on the step of a loop."""
+        return bool(bounds.loop_indices(self.left, self.right))
+
+    def at_every_step(self) -> list[Guard]:
+        """Guards without a loop index that imply this one."""
+        if not self.varies:
+            return [self]
+        margin = self.right - self.left
+        margins = (margin, -margin) if self.relation == "==" else (margin,)
+        found = (Guard(0, "<=", bounds.lower_bound(each)) for each in margins)
+        return [guard for guard in found if not guard.verdict()]
+
     def holds(self, values: Mapping[str, int]) -> bool:
         left, right = sizes.evaluate(self.left, values), sizes.evaluate(self.right, values)
         return left == right if self.relation == "==" else left <= right
@@ -46,6 +60,14 @@ class Assumptions:
 
     examples: Mapping[str, int] | None = None
     guards: dict[Guard, None] = attrs.Factory(dict)
+
+    def admit(self, guard: Guard) -> bool:
+        """Adds the guard, unless the examples break it."""
+        needed = guard.at_every_step()
+        if self.examples is not None and not all(each.holds(self.examples) for each in needed):
+            return False
+        self.guards.update(dict.fromkeys(needed))
+        return True
 
 
 _assumptions: contextvars.ContextVar[Assumptions | None] = contextvars.ContextVar(
@@ -69,26 +91,25 @@ def require(left: Size, relation: str, right: Size, message: str) -> None:
     guard = Guard(left, relation, right)
     verdict = guard.verdict()
     if verdict is None and (assumptions := _assumptions.get()) is not None:
-        verdict = assumptions.examples is None or guard.holds(assumptions.examples)
-        if verdict:
-            assumptions.guards[guard] = None
+        verdict = assumptions.admit(guard)
     if verdict is False:
         raise ShapeError(message)
 
 
 def decide(left: Size, relation: str, right: Size) -> bool | None:
-    """Whether the relation holds: proved, or else guarded on the example sizes; else None."""
+    """Whether the relation holds: proved, or else guarded on the example sizes; else None.
+
+    In a loop the answer must be the same at every step.
+    """
     guard = Guard(left, relation, right)
     verdict = guard.verdict()
     assumptions = _assumptions.get()
     if verdict is not None or assumptions is None or assumptions.examples is None:
         return verdict
-    verdict = guard.holds(assumptions.examples)
-    if not verdict:
-        below = Guard(left + 1, "<=", right)
-        guard = below if below.holds(assumptions.examples) else Guard(right + 1, "<=", left)
-    assumptions.guards[guard] = None
-    return verdict
+    if assumptions.admit(guard):
+        return True
+    below = relation == "==" and assumptions.admit(Guard(left + 1, "<=", right))
+    return False if below or assumptions.admit(Guard(right + 1, "<=", left)) else None
 
 
 def decided(size: Size) -> Size:
@@ -121,7 +142,7 @@ def fixed(size: Size) -> int | None:
     if isinstance(size, int):
         return size
     assumptions = _assumptions.get()
-    if assumptions is None or assumptions.examples is None:
+    if assumptions is None or assumptions.examples is None or bounds.loop_indices(size):
         return None
     example = sizes.evaluate(size, assumptions.examples)
     assumptions.guards[Guard(size, "==", example)] = None

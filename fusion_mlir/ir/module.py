@@ -19,18 +19,36 @@ MAX_OPERATIONS = 2_000_000
 
 
 def rewrite_graphs(module: Module, rewrite: Callable[[Graph], Graph]) -> None:
-    module.update({name: rewrite(graph) for name, graph in module.items()})
+    """Rewrites each function, after the regions of its loops and branches."""
+    module.update({name: bottom_up(graph, rewrite) for name, graph in module.items()})
+
+
+def bottom_up(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
+    return rewrite(map_regions(graph, lambda region: bottom_up(region, rewrite)))
+
+
+def map_regions(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """The graph with `change` made to the regions of its own loops and branches."""
+
+    def changed(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        regions = tuple(map(change, op.regions)) if op.is_control else op.regions
+        return attrs.evolve(op, inputs=inputs, regions=regions).outputs
+
+    return graph.clone(changed) if any(op.is_control for op in graph.operations) else graph
 
 
 def inline_calls(graph: Graph, keep: Callable[[Operation], bool] = lambda call: False) -> Graph:
     """Inlines every call for which `keep` is false."""
-    if all(op.name != CALL or keep(op) for op in graph.operations):
+    if all(op.name != CALL or keep(op) for op in graph.walk()):
         return graph
     visits, assumed = itertools.count(), dict.fromkeys(graph.assumed)
 
     def inlined(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
         if next(visits) > MAX_OPERATIONS:
             raise FormatError(f"the calls expand to over {MAX_OPERATIONS:,} operations")
+        if op.is_control:
+            regions = tuple(region.clone(inlined) for region in op.regions)
+            return attrs.evolve(op, inputs=inputs, regions=regions).outputs
         if op.name != CALL or keep(op):
             return op.with_inputs(inputs).outputs
         [callee] = op.regions

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import bounds, sizes
 from fusion_mlir.ir.guards import require
 from fusion_mlir.ir.sizes import Shape, Size
 
@@ -96,7 +96,8 @@ def slice_(x: Shape, *, starts: Shape, shape: Shape, steps: tuple[int, ...]) -> 
         for margin in (low, size - 1 - high):
             if not sizes.is_nonnegative(margin):
                 # The product is zero for an empty slice, which may start anywhere.
-                require(0, "<=", margin * count, message)
+                varies = bounds.loop_indices(margin, count)  # Then the product has no tight bound.
+                require(0, "<=", margin if varies and count != 0 else margin * count, message)
     return shape
 
 

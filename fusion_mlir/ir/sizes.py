@@ -43,8 +43,23 @@ class Symbol:
     def symbols(self) -> frozenset[Symbol]:
         return frozenset((self,))
 
+    @property
+    def limit(self) -> Size | None:
+        return self.extent
+
     def __repr__(self) -> str:
         return self.text
+
+
+@attrs.frozen(cache_hash=True, repr=False)
+class LoopIndex(Symbol):
+    """The step of a loop in the graph. To a kernel it is one more size that the launch supplies."""
+
+    count: Size = attrs.field(kw_only=True)
+
+    @property
+    def limit(self) -> Size:
+        return self.count
 
 
 def _is_plain(name: str) -> bool:
@@ -333,10 +348,10 @@ def _prove(size: Size, depth: int) -> bool:
         map(_never_negative, size.atoms)
     ):
         return True
-    bounded = [atom for atom in size.atoms if isinstance(atom, Call) or atom.extent is not None]
+    bounded = [atom for atom in size.atoms if isinstance(atom, Call) or atom.limit is not None]
     if not bounded or depth == 0:
         return False
-    atom = max(bounded, key=_nesting_depth)
+    atom = max(bounded, key=nesting_depth)
     if (parts := linear_in(size, atom)) is None:
         return False
     multiplier, rest = parts
@@ -344,8 +359,8 @@ def _prove(size: Size, depth: int) -> bool:
     if not increasing and not _prove(-multiplier, depth - 1):
         return False
     if isinstance(atom, Symbol):
-        assert atom.extent is not None
-        return _prove(rest if increasing else rest + multiplier * (atom.extent - 1), depth)
+        assert atom.limit is not None
+        return _prove(rest if increasing else rest + multiplier * (atom.limit - 1), depth)
     if atom.function == "floordiv":
         if increasing and _never_negative(atom) and _prove(rest, depth - 1):
             return True
@@ -356,11 +371,11 @@ def _prove(size: Size, depth: int) -> bool:
 
 
 @functools.lru_cache(_CACHE_SIZE)
-def _nesting_depth(atom: Atom) -> int:
+def nesting_depth(atom: Atom) -> int:
     """One more than the depth of the deepest atom in its operands or its extent."""
-    parts = [atom.extent] if isinstance(atom, Symbol) else [atom.left, atom.right]
+    parts = [atom.limit] if isinstance(atom, Symbol) else [atom.left, atom.right]
     inner = (each for part in parts if isinstance(part, Expr) for each in part.atoms)
-    return 1 + max(map(_nesting_depth, inner), default=0)
+    return 1 + max(map(nesting_depth, inner), default=0)
 
 
 def _never_negative(atom: Atom) -> bool:

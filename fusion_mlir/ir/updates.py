@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import bounds
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation, Value
 
-UPDATES = ("update_slice", "scatter", "select")
+UPDATES = ("update_slice", "store", "scatter", "select")
 # The views that contain each element of their operand exactly once.
 BIJECTIVE_VIEWS = ("reshape", "permute", "bitcast")
 
 _LARGE_ELEMENTS = 1 << 16  # From this many elements on, a copy takes longer than a launch.
-_TYPICAL_SIZE = 256
 
 
 def base_of(update: Operation) -> Value:
@@ -19,27 +18,37 @@ def base_of(update: Operation) -> Value:
     return update.inputs[2 if update.name == "select" else 0]
 
 
-def chain_of(final: Value, initial: Value | None = None) -> list[Operation] | None:
-    """The path from `initial` (or any leaf) to `final`, if it has only updates and views."""
-    chain = []
+def versions_of(final: Value, initial: Value | None = None) -> list[Value] | None:
+    """The values after `initial` (or any leaf) up to `final`, if each is an update or a view.
+
+    A loop or a branch updates the values that it carries.
+    """
+    versions = []
     while (op := final.defining_op) is not None:
-        if op.name not in UPDATES and op.name not in BIJECTIVE_VIEWS:
+        if op.name not in UPDATES and op.name not in BIJECTIVE_VIEWS and not op.is_control:
             return None
-        chain.append(op)
-        final = base_of(op)
-    return chain[::-1] if initial in (None, final) else None
+        versions.append(final)
+        final = op.inputs[final.index] if op.is_control else base_of(op)
+    return versions[::-1] if initial in (None, final) else None
+
+
+def chain_of(final: Value, initial: Value | None = None) -> list[Operation] | None:
+    """The operations that make `versions_of`."""
+    versions = versions_of(final, initial)
+    return None if versions is None else [v.defining_op for v in versions if v.defining_op]
 
 
 def is_small_part(part: Size, whole: Size, *, any_whole: bool = False) -> bool:
     """Whether `part` is small enough to write in place. `any_whole` allows a small base."""
-    typical = {symbol.name: _TYPICAL_SIZE for symbol in sizes.symbols_of(part, whole)}
-    least = max(4 * sizes.evaluate(part, typical), 0 if any_whole else _LARGE_ELEMENTS)
-    return sizes.evaluate(whole, typical) >= least
+    least = max(4 * bounds.typical(part), 0 if any_whole else _LARGE_ELEMENTS)
+    return bounds.typical(whole) >= least
 
 
 def is_sparse(chain: list[Operation], *, any_whole: bool = False) -> bool:
     """Whether a chain writes so little that updating in place beats computing a new tensor."""
     updates = [op for op in chain if op.name in UPDATES]
+    if any(op.is_control for op in chain):
+        return False
     parts = ((_innermost_part(op).size, op.outputs[0].size) for op in updates)
     return bool(updates) and all(is_small_part(*each, any_whole=any_whole) for each in parts)
 

@@ -20,7 +20,7 @@ from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import DType, Literal, Number
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import PRIMITIVES
-from fusion_mlir.ir.sizes import Expr, Shape, Size, Symbol
+from fusion_mlir.ir.sizes import Expr, LoopIndex, Shape, Size, Symbol
 from fusion_mlir.ir.specs import TensorSpec
 
 if TYPE_CHECKING:
@@ -28,16 +28,17 @@ if TYPE_CHECKING:
 
 Operand: TypeAlias = "Value | Number | Expr"
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 
-
-# The one operation that is not a primitive. Its region is the callee, such as a fused kernel.
+# The operations that are not primitives. The region of a call is the callee, such as a fused
+# kernel; `control` describes the others.
 CALL = "call"
+CONTROL = FOR, WHILE, IF, BIND_SIZE = "for", "while", "if", "bind_size"
 
 
 @attrs.define(eq=False, repr=False, weakref_slot=False)
 class Operation:
-    """One use of a primitive, or a call. It is immutable, so graphs may share it."""
+    """A primitive, a call, a loop or a branch. It is immutable, so graphs may share it."""
 
     name: str
     inputs: tuple[Value, ...]
@@ -45,7 +46,7 @@ class Operation:
     attributes: Attributes
     location: Location
     regions: tuple[Graph, ...] = ()
-    serial: int = attrs.field(factory=_serials.__next__, init=False)  # Gives the program order.
+    serial: int = attrs.field(factory=next_serial, init=False)  # Gives the program order.
     _outputs: Sequence[weakref.ref[Value]] = attrs.field(default=(), init=False)
 
     @property
@@ -62,9 +63,22 @@ class Operation:
         return tuple(values)
 
     @property
+    def is_control(self) -> bool:
+        return self.name in CONTROL
+
+    @property
+    def index(self) -> LoopIndex | None:
+        """The symbol that it defines for its region."""
+        given = self.attributes
+        return LoopIndex(given["index"], count=given["count"]) if "index" in given else None
+
+    @property
     def symbols(self) -> frozenset[Symbol]:
-        """The symbolic sizes in its attributes and regions."""
-        return self.attributes.symbols.union(*(region.symbols for region in self.regions))
+        """The symbolic sizes that its attributes and regions take from outside."""
+        if not self.regions:
+            return self.attributes.symbols
+        inner = frozenset[Symbol]().union(*(region.symbols for region in self.regions))
+        return self.attributes.symbols | inner.difference([self.index])
 
     def with_inputs(self, inputs: tuple[Value, ...]) -> Operation:
         return Operation(

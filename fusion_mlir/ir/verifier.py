@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from fusion_mlir.errors import FormatError, FusionError
+from fusion_mlir.ir import control
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES
 from fusion_mlir.ir.specs import TensorSpec
@@ -32,9 +33,15 @@ def check_operations(operations: Iterable[Operation], checked: set[int] | None =
 
 def _infer(op: Operation, checked: set[int]) -> list[TensorSpec]:
     operands = [value.spec for value in op.inputs]
+    if op.is_control:
+        for region in op.regions:
+            check_operations(region.operations, checked)
+        return control.infer(op)
     if op.name != CALL:
         return PRIMITIVES[op.name].infer(operands, op.attributes)
     [callee] = op.regions
+    if callee.writes or control.has_control(callee):
+        raise FormatError("a called function neither writes to its inputs nor has loops")
     if operands != [value.spec for value in callee.arguments]:
         raise FormatError("the operands of this call are not of its callee's types")
     if id(callee) not in checked:
@@ -49,7 +56,20 @@ def check_names(graph: Graph) -> None:
         for name, count in Counter(name for name, _ in named).items():
             if count > 1:
                 raise FormatError(f"there are {count} {kind}s named {name!r}")
+    _check_indices(graph, {symbol.name for symbol in graph.symbols}, 0)
+    if len(graph.scalars) < len({op.attributes for op in graph.walk() if op.name == "scalar"}):
+        raise FormatError("a scalar has two dtypes")
     unwritten = dict(graph.inputs)
     for name, value in graph.writes:
         if unwritten.pop(name, None) != value.spec:
             raise FormatError(f"{name!r} is written as {value.spec}, but there is no such input")
+
+
+def _check_indices(graph: Graph, taken: set[str], depth: int) -> None:
+    for op in (op for op in graph.operations if op.is_control):
+        if depth >= control.MAX_NESTING:
+            raise FormatError(f"loops and branches nest deeper than {control.MAX_NESTING}")
+        if (name := op.attributes.get("index", "")) in taken:
+            raise FormatError(f"the index {name!r} is also used outside its loop, {op.location}")
+        for region in op.regions:
+            _check_indices(region, taken | ({name} - {""}), depth + 1)

@@ -7,22 +7,17 @@ from typing import TypeAlias
 
 import attrs
 
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import bounds, sizes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
 from fusion_mlir.ir.values import Operation
 
 Index: TypeAlias = tuple[Size, ...]
 
-# The value that cost estimates assume for a symbolic size.
-TYPICAL_SIZE = 256
-
 
 def estimate(size: Size) -> int:
-    """The value of `size`, with every symbol taken to be `TYPICAL_SIZE`."""
-    if isinstance(size, int):
-        return size
-    return max(1, sizes.evaluate(size, {symbol.name: TYPICAL_SIZE for symbol in size.symbols}))
+    """The value of `size` that cost models assume."""
+    return size if isinstance(size, int) else max(1, bounds.typical(size))
 
 
 def extent(variable: Symbol) -> Size:

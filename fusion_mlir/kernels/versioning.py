@@ -13,9 +13,10 @@ from collections.abc import Mapping
 import attrs
 
 from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.bounds import TYPICAL_SIZE
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import terms
-from fusion_mlir.kernels.indices import TYPICAL_SIZE, estimate, extent
+from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Apply, Inside, Load, Term
 

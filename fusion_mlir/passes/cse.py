@@ -24,7 +24,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     seen: dict[Hashable, Sequence[Value]] = {}
 
     def numbered(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        if op.regions:  # Calls that were in the input module are left alone.
+        if op.regions:  # Loops, branches, and calls that were in the input module.
             return op.with_inputs(inputs).outputs
         operands = frozenset(inputs) if op.name in COMMUTATIVE else inputs
         key = op.name, op.attributes, operands

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.module import Module, rewrite_graphs
-from fusion_mlir.ir.values import CALL, Operation, Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, apply_rules, literal_of
 from fusion_mlir.targets import Options
 
@@ -20,7 +20,7 @@ def drop_empty(module: Module, options: Options) -> None:
 
 
 def _rules_for(op: Operation) -> Sequence[Rule]:
-    if op.name == CALL:
+    if op.regions:
         return ()
     if 0 in op.result_types[0].shape:
         return (_empty_result,)

@@ -34,7 +34,7 @@ def fuse(module: Module, options: Options) -> None:
     the axes of those that are `reduced`, and the axes along which each result is laid out. Calls
     that are in the input module are left alone.
     """
-    calls = (op for graph in module.values() for op in graph.operations if op.name == CALL)
+    calls = (op for graph in module.values() for op in graph.walk() if op.name == CALL)
     kernels = _KernelTable(options, taken={op.attributes["callee"] for op in calls})
     rewrite_graphs(module, lambda graph: _fused(graph, kernels, options))
 
@@ -87,8 +87,8 @@ def _with_distinct_results(graph: Graph) -> Graph:
         while op := defined_by(source, "reshape"):
             [source] = op.inputs
         is_computed = source.defining_op is not None and not defined_by(source, "scalar")
-        # Buffer assignment copies the results of existing calls, and inputs written unchanged.
-        if source is unchanged or defined_by(source, CALL):
+        # Buffer assignment copies the results of calls and loops, and inputs written unchanged.
+        if source is unchanged or (source.defining_op and source.defining_op.regions):
             return source
         if source in taken or not is_computed:
             [source] = _reshape(source, value).outputs

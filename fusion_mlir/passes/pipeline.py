@@ -7,6 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from fusion_mlir.ir.module import Module
+from fusion_mlir.ir.values import CALL
+from fusion_mlir.passes.control.branches import convert_branches
+from fusion_mlir.passes.control.motion import hoist_invariants
+from fusion_mlir.passes.control.unrolling import unroll_loops
+from fusion_mlir.passes.control.vectorisation import vectorise_loops
 from fusion_mlir.passes.cse import cse
 from fusion_mlir.passes.dce import dce
 from fusion_mlir.passes.drop_checks import drop_checks
@@ -21,6 +26,10 @@ from fusion_mlir.passes.simplify import simplify
 from fusion_mlir.targets import Options
 
 _ORDER = (
+    convert_branches,
+    vectorise_loops,
+    hoist_invariants,
+    unroll_loops,
     narrow_writes,
     dce,
     drop_checks,
@@ -39,6 +48,9 @@ _REQUIRED = (narrow_writes, dce, drop_checks, drop_empty, expand_convolutions, s
 PASSES: dict[str, Callable[[Module, Options], None]] = {
     each.__name__.replace("_", "-"): each for each in _ORDER
 }
+# The first passes keep every check, in order, so they run before the checks become status results.
+KEEPING_CHECKS = ("convert-branches", "vectorise-loops")
+_ON_CONTROL = (convert_branches, vectorise_loops, hoist_invariants, unroll_loops)
 
 
 # Called after each pass with its name, its time in seconds, and the module.
@@ -49,9 +61,12 @@ def default_passes(module: Module, options: Options) -> list[str]:
     """The passes that take a module of primitives to one of kernels."""
     chosen = _ORDER if options.fuse else _REQUIRED
     # Kernels that are in the input module are neither split nor merged.
-    has_kernels = any(op.regions for graph in module.values() for op in graph.operations)
-    skipped = fuse_attention if has_kernels else None
-    return [name for name, each in PASSES.items() if each in chosen and each is not skipped]
+    operations = [op for graph in module.values() for op in graph.walk()]
+    has_kernels = any(op.name == CALL for op in operations)
+    skipped = {fuse_attention} if has_kernels else set()
+    if has_kernels or not any(op.is_control for op in operations):
+        skipped.update(_ON_CONTROL)
+    return [name for name, each in PASSES.items() if each in chosen and each not in skipped]
 
 
 def run_passes(

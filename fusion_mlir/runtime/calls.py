@@ -159,7 +159,10 @@ class BoundExecutable:
         operands.append(scratch.block.handle)
         if before is not None:
             before(layout, allocations, operands)
-        if executable.program.launches:
+        if executable.program.main.mailbox:
+            executable.launch_loops(executable.function, self._handles, operands, layout.parallel)
+            counters.launches += executable.program.launches
+        elif executable.program.launches:
             device.launch(
                 executable.contexts, executable.function, self._handles, operands, layout.parallel
             )

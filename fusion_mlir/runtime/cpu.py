@@ -16,7 +16,7 @@ from fusion_mlir.errors import DeviceError
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, device_error, iree
+from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, Mailbox, device_error, iree
 from fusion_mlir.runtime.pool import ALLOCATION_SLOTS, Allocation, MemoryBlock, Pool
 from fusion_mlir.runtime.signatures import ALIGNMENT
 from fusion_mlir.runtime.stacks import this_thread
@@ -175,6 +175,11 @@ class Cpu(Device):
         for operand in operands:
             push(operand)
         return arguments
+
+    def new_mailbox(self) -> Mailbox:
+        words = np.zeros(2 * ALIGNMENT // 8, np.int64)
+        words = words[-words.ctypes.data % ALIGNMENT // 8 :]
+        return Mailbox(words.ctypes.data, words, None)
 
     def query(self, context: Any, function: Any, weights: Any, operands: Sequence[int]) -> int:
         arguments, results = self._arguments(weights, operands), self._new_list(1)

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +57,14 @@ def vm_instance() -> Any:
 def device_error(doing: str, error: Exception) -> DeviceError:
     """IREE's error, without its backtrace."""
     return DeviceError(f"{doing}: {str(error).partition(chr(10))[0][:300]}")
+
+
+class Mailbox(NamedTuple):
+    """Memory that the host and running kernels share."""
+
+    handle: Any
+    words: Array
+    owner: object
 
 
 class Device(abc.ABC):
@@ -119,6 +127,10 @@ class Device(abc.ABC):
 
         `operands` is emptied at the moment from which Ctrl-C no longer stops the kernels.
         """
+
+    @abc.abstractmethod
+    def new_mailbox(self) -> Mailbox:
+        """A mailbox of zeros, for an entry point with loops or branches."""
 
     @abc.abstractmethod
     def query(self, context: Any, function: Any, weights: Any, operands: Sequence[Any]) -> int:

@@ -12,7 +12,7 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.build import RANDOM_KEY
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.runtime import arguments, forks
+from fusion_mlir.runtime import arguments, forks, interrupts
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import Array, Device, iree, vm_instance
 from fusion_mlir.runtime.pool import SizeClass
@@ -143,10 +143,24 @@ class Executable:
         scratch = self.dummy if layout.scratch is None else layout.scratch.allocate(0)
         operands = [*operands, *(allocation.block.handle for allocation in (*allocations, scratch))]
         function = self.entry_point(signature)
-        self.device.launch(self.contexts, function, weights, operands, layout.parallel)
+        if signature.mailbox:
+            self.launch_loops(function, weights, operands, layout.parallel)
+        else:
+            self.device.launch(self.contexts, function, weights, operands, layout.parallel)
         return [
             Buffer(r.spec, self.device, m) for r, m in zip(layout.results, allocations, strict=True)
         ]
+
+    def launch_loops(
+        self, function: Any, weights: Any, operands: list[Any], parallel: bool
+    ) -> None:
+        """Calls an entry point that takes a mailbox, and waits for it."""
+
+        def launch(mailbox: Any) -> None:
+            operands.append(mailbox)
+            self.device.launch(self.contexts, function, weights, operands, parallel)
+
+        interrupts.run_interruptibly(self.device, launch)
 
     def compute_layout(
         self, signature: Signature, values: Mapping[str, int], weights: Any, parallel: bool
@@ -164,7 +178,7 @@ class Executable:
         scratch_bytes = sizes.evaluate(signature.scratch or 0, values)
         if sizer := self._module.lookup_function(f"{signature.name}_transients_size"):
             operands = [dummy] * len(signature.parameters) + symbols + [0] * len(signature.scalars)
-            operands += [dummy] * (len(results) + 1)
+            operands += [dummy] * (len(results) + 1 + signature.mailbox)
             scratch_bytes = self.device.query(self.contexts[False], sizer, weights, operands)
         scratch = pool.size_class(scratch_bytes) if scratch_bytes else None
         return CallLayout(symbols, results, scratch, parallel)

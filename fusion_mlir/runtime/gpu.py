@@ -17,8 +17,17 @@ from fusion_mlir.errors import DeviceError
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime import forks
-from fusion_mlir.runtime.device import IREE_ERRORS, Array, Device, device_error, iree, vm_instance
+from fusion_mlir.runtime.device import (
+    IREE_ERRORS,
+    Array,
+    Device,
+    Mailbox,
+    device_error,
+    iree,
+    vm_instance,
+)
 from fusion_mlir.runtime.pool import ALLOCATION_SLOTS, Allocation, MemoryBlock, Pool
+from fusion_mlir.runtime.signatures import ALIGNMENT
 
 _MAX_IN_FLIGHT = 64
 # Freeing and allocating stall a GPU, and its tensors are large.
@@ -181,20 +190,27 @@ class Gpu(Device):
                 context.invoke, entry.function, arguments, self._new_list(0), operands=operands
             )
 
+    def new_mailbox(self) -> Mailbox:
+        block = self._allocate_staging(ALIGNMENT, for_kernels=True)
+        words = block.owner[0].view(np.int64)
+        words[:] = 0
+        return Mailbox(block.handle.ref, words, block)
+
     def query(self, context: Any, function: Any, weights: Any, operands: Sequence[Any]) -> int:
         arguments = self._arguments(weights, operands, [self._no_fence] * 2)
         results = self._new_list(1)
         self.call("size its scratch memory", context.invoke, function, arguments, results)
         return int(results.get_variant(0))
 
-    def _allocate_staging(self, capacity: int) -> MemoryBlock:
+    def _allocate_staging(self, capacity: int, *, for_kernels: bool = False) -> MemoryBlock:
         """Host memory that the device can reach: IREE's buffer, and its bytes as an array."""
         runtime = iree()
 
         def allocate() -> tuple[Any, Any]:
+            usage = runtime.BufferUsage.TRANSFER | runtime.BufferUsage.MAPPING_SCOPED
             buffer = self._hal.allocator.allocate_buffer(
                 runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE,
-                runtime.BufferUsage.TRANSFER | runtime.BufferUsage.MAPPING_SCOPED,
+                int(usage) | (int(runtime.BufferUsage.DISPATCH_STORAGE) if for_kernels else 0),
                 capacity,
             )
             return buffer, buffer.map().asarray([capacity], np.dtype(np.uint8))

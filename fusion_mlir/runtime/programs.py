@@ -93,6 +93,7 @@ def _signature_to_json(signature: Signature) -> dict[str, Any]:
         "written": list(signature.written),
         "offsets": signature.offsets,
         "scratch": None if signature.scratch is None else str(signature.scratch),
+        "mailbox": signature.mailbox,
     }
 
 
@@ -107,4 +108,5 @@ def _signature_from_json(data: Any) -> Signature:
         tuple(map(int, data["written"])),
         data["offsets"],
         data["scratch"] and parse_size(data["scratch"]),
+        data["mailbox"],
     )

@@ -9,6 +9,8 @@ An entry point takes, in this order:
     scalars    the bits of each
     outputs    a handle for each result
     scratch    one handle for all temporaries; `<name>_transients_size`, if present, gives the size
+    mailbox    with loops or branches only: two int64 that both the host and kernels can reach. The
+               first ends every loop once it is not zero; kernels post predicates in the second
     fences     on a GPU only: one to wait for and one to signal
 
 A handle is an IREE buffer on a GPU. On a CPU it is an address, since importing each array as a
@@ -28,7 +30,7 @@ from fusion_mlir.ir.specs import TensorSpec
 
 ALIGNMENT = 64
 # Raise this with any change to the convention or to `Program`: older artifacts are then rebuilt.
-CONVENTION = 2
+CONVENTION = 3
 
 NamedSpecs: TypeAlias = tuple[tuple[str, TensorSpec], ...]
 
@@ -46,3 +48,4 @@ class Signature:
     written: tuple[int, ...] = ()  # The positions of the parameters that it updates in place.
     offsets: bool = False  # Whether inputs need only their elements' alignment.
     scratch: Size | None = None  # In bytes; None where IREE lays it out.
+    mailbox: bool = False

@@ -12,6 +12,7 @@ from fusion_mlir.compiler.plans import Plan
 from fusion_mlir.ir import build, checks, sizes, updates
 from fusion_mlir.ir.graph import Graph, collect, toposort
 from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.substitution import with_short_indices
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.staging import changed_elements
 from fusion_mlir.tensor import stream
@@ -111,7 +112,7 @@ class TraceFinalizer:
         outputs = {f"out{n}": value for n, value in enumerate(self.outputs.values)}
         names = {value: name for name, value in inputs.items()}
         writes = {names[slot.initial]: slot.tensor._value for slot in self._in_place}
-        graph = collect(inputs, outputs, writes=writes)
+        graph = with_short_indices(collect(inputs, outputs, writes=writes))
         # An integer that only counted a loop's steps must not tell equal graphs apart.
         used = set(graph.symbols)
         relevant = (g for g in assumed if sizes.symbols_of(g.left, g.right) <= used)

@@ -20,8 +20,14 @@ from fusion_mlir.targets import Target
 
 
 def launches(
-    schedule: str, kernels: Sequence[Kernel], results: Sequence[MemRef], target: Target
+    schedule: str,
+    kernels: Sequence[Kernel],
+    results: Sequence[MemRef],
+    target: Target,
+    *,
+    may_split: bool = True,
 ) -> list[Launch]:
+    """Without `may_split`, for a single core, no reduction is divided among workgroups."""
     if not kernels:  # The results are empty, but IREE wants them to come from a launch.
         return [Launch(1, lambda emitter, workgroup: None, (), results)]
     if schedule == ATTENTION:
@@ -45,4 +51,4 @@ def launches(
         case "transpose" if not kernel.reduction_axes:
             return [map_launch(kernel, target)]
     along_rows = {"row_reduction": True, "column_reduction": False}.get(schedule)
-    return reduction_launches(kernel, target, along_rows=along_rows)
+    return reduction_launches(kernel, target, may_split=may_split, along_rows=along_rows)

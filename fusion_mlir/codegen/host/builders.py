@@ -11,6 +11,7 @@ from iree.compiler.dialects import arith, tensor
 
 from fusion_mlir.codegen.lanes import storage_type
 from fusion_mlir.ir import sizes
+from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Atom, Size, Symbol
 
@@ -50,6 +51,19 @@ def _emit_atom(atom: Atom, symbols: Mapping[str, ir.Value]) -> ir.Value:
     if isinstance(atom.right, int):
         return quotient
     return arith.select(arith.cmpi(arith.CmpIPredicate.eq, right, zero), zero, quotient)
+
+
+def is_below(index: ir.Value, size: Size, symbols: Mapping[str, ir.Value]) -> ir.Value:
+    if size == ENDLESS:  # Vulkan's indices have too few bits for it.
+        return arith.constant(ir.IntegerType.get_signless(1), 1)
+    return arith.cmpi(arith.CmpIPredicate.slt, index, emit_size(size, symbols))
+
+
+def clamped_index(number: ir.Value, count: Size, symbols: Mapping[str, ir.Value]) -> ir.Value:
+    """An i64 as an index in `[0, count)`."""
+    last = arith.index_cast(number.type, emit_size(count - 1, symbols))
+    clamped = arith.maxsi(arith.minsi(number, last), arith.constant(number.type, 0))
+    return arith.index_cast(ir.IndexType.get(), clamped)
 
 
 def bits_type(dtype: DType) -> ir.Type:

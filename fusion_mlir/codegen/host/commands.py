@@ -1,85 +1,229 @@
-"""The body of an entry point at IREE's `stream` stage: one command buffer over our own memory."""
+"""The body of an entry point at IREE's `stream` stage: command buffers over our own memory.
+
+Straight code is one command buffer. Loops and branches on the host are blocks of IREE's virtual
+machine, with a command buffer for each stretch between them.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, cf
 
-from fusion_mlir.codegen.host.builders import create, emit_size
-from fusion_mlir.codegen.host.entry import EntryArguments
+from fusion_mlir.codegen.control.placement import HostControl, leaves
+from fusion_mlir.codegen.host.builders import clamped_index, create, emit_size, is_below
+from fusion_mlir.codegen.host.entry import EntryArguments, wait_for
 from fusion_mlir.codegen.host.launches import Dispatch, LaunchConstants
 from fusion_mlir.dialect import encoding
+from fusion_mlir.ir.values import BIND_SIZE, WHILE
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.passes.buffers import scratch
-from fusion_mlir.passes.buffers.assignment import BufferizedFunction
 from fusion_mlir.runtime.signatures import ALIGNMENT
 
+Command: TypeAlias = Dispatch | HostControl[Dispatch]
+Group: TypeAlias = Sequence[Dispatch]  # Dispatches that may run at once.
+
 _READ, _WRITE = 1, 2
+# A counted loop waits for the device once in this many steps, or its queue would grow for ever.
+_STEPS_IN_FLIGHT = 64
 
 
-class CommandBuffer:
-    """The dispatches of one function, in groups that may run at once, and its scratch layout."""
+def _stretches(commands: Sequence[Command]) -> Iterator[list[Group] | HostControl[Dispatch]]:
+    for _, run in itertools.groupby(commands, type):
+        dispatches = []
+        for command in run:
+            if isinstance(command, HostControl):
+                yield command
+            else:
+                dispatches.append(command)
+        if groups := scratch.concurrent_groups([each.accesses for each in dispatches]):
+            yield [dispatches[group.start : group.stop] for group in groups]
+
+
+def _uses(commands: Sequence[Command], earlier: set[MemRef]) -> Iterator[list[MemRef]]:
+    """The memory in use at each point in turn. What a loop finds defined lives until it ends."""
+    for stretch in _stretches(commands):
+        if isinstance(stretch, HostControl):
+            found = [m for each in leaves([stretch]) for m in each.bound if m in earlier]
+            yield from (used for body in stretch.bodies for used in _uses(body, earlier))
+            yield list(dict.fromkeys(found))
+        else:
+            for group in stretch:
+                yield (used := list(dict.fromkeys(m for each in group for m in each.bound)))
+                earlier.update(used)
+
+
+class Commands:
+    """The dispatches and the control flow of one function, and its scratch layout."""
 
     def __init__(
-        self, function: BufferizedFunction, dispatches: Sequence[Dispatch], unaligned: set[MemRef]
+        self, commands: Sequence[Command], given: set[MemRef], unaligned: set[MemRef]
     ) -> None:
-        self._unaligned = unaligned
-        groups = scratch.concurrent_groups([each.accesses for each in dispatches])
-        self._groups = [dispatches[group.start : group.stop] for group in groups]
-        given = {*function.parameters, *function.weights, *function.results}
-        used = [dict.fromkeys(m for each in group for m in each.bound) for group in self._groups]
+        self._commands, self._unaligned = commands, unaligned
+        used = list(_uses(commands, set()))
         self._external = list(dict.fromkeys(m for group in used for m in group if m in given))
         self.layout = scratch.lay_out([[m for m in group if m not in given] for group in used])
 
-    def emit(self, arguments: EntryArguments) -> None:
-        size = functools.cache(lambda size: emit_size(size, arguments.symbols))
-        constants = LaunchConstants(arguments.symbols, arguments.scalars)
-        resources: list[ir.Value] = []
-        lengths: list[ir.Value] = []
-        ranges: dict[MemRef, tuple[int, ir.Value, ir.Value]] = {}  # A resource, offset and length.
+    def emit(self, arguments: EntryArguments) -> ir.Block:
+        """Gives the block in which the function goes on."""
+        emitter, timepoint = _CommandEmitter(arguments), ir.Type.parse("!stream.timepoint")
         for memory in self._external:
-            place, length = arguments.places[memory], size(scratch.nbytes(memory))
-            if memory in self._unaligned:
-                # IREE wants aligned buffers, so kernels add the distance from the address below.
-                excess = arith.andi(place, arith.constant(place.type, ALIGNMENT - 1))
-                count = arith.divui(excess, arith.constant(place.type, memory.dtype.itemsize))
-                constants.offsets[memory] = arith.trunci(ir.IntegerType.get_signless(32), count)
-                place = arith.subi(place, excess)
-                length = arith.addi(length, arith.index_cast(length.type, excess))
-            ranges[memory] = len(resources), size(0), length
-            resources.append(_imported(arguments.buffer(place, length), length, "external"))
-            lengths.append(length)
-        for memory, offset in self.layout.offsets.items():
-            ranges[memory] = len(resources), size(offset), size(scratch.nbytes(memory))
-        if self.layout.offsets:
-            lengths.append(length := size(self.layout.size))
-            resources.append(
-                _imported(arguments.buffer(arguments.scratch, length), length, "transient")
-            )
+            emitter.import_memory(memory, is_unaligned=memory in self._unaligned)
+        emitter.import_scratch(self.layout)
+        emitter.wait = [
+            create("stream.timepoint.import", [timepoint], [f])[0] for f in arguments.wait
+        ]
+        emitter.emit(self._commands)
+        with ir.InsertionPoint(emitter.block):
+            create("stream.timepoint.chain_external", [], [emitter.timepoint(), arguments.signal])
+        return emitter.block
+
+
+class _CommandEmitter:
+    def __init__(self, arguments: EntryArguments) -> None:
+        self._arguments, self._symbols = arguments, dict(arguments.symbols)
+        self.block = ir.InsertionPoint.current.block
+        self.wait: list[ir.Value] = []  # The timepoint after the commands so far, if there are any.
+        self._resources: list[ir.Value] = []
+        self._lengths: list[ir.Value] = []
+        self._ranges: dict[MemRef, tuple[int, ir.Value, ir.Value]] = {}  # Resource, offset, length.
+        self._offsets: dict[MemRef, ir.Value] = {}
+        self._size = functools.cache(lambda size: emit_size(size, arguments.symbols))
+
+    def import_memory(self, memory: MemRef, *, is_unaligned: bool) -> None:
+        place, length = self._arguments.places[memory], self._size(scratch.nbytes(memory))
+        if is_unaligned:
+            # IREE wants aligned buffers, so kernels add the distance from the address below.
+            excess = arith.andi(place, arith.constant(place.type, ALIGNMENT - 1))
+            count = arith.divui(excess, arith.constant(place.type, memory.dtype.itemsize))
+            self._offsets[memory] = arith.trunci(ir.IntegerType.get_signless(32), count)
+            place = arith.subi(place, excess)
+            length = arith.addi(length, arith.index_cast(length.type, excess))
+        self._ranges[memory] = len(self._resources), self._size(0), length
+        self._import(place, length, "external")
+
+    def import_scratch(self, layout: scratch.ScratchLayout) -> None:
+        for memory, offset in layout.offsets.items():
+            length = self._size(scratch.nbytes(memory))
+            self._ranges[memory] = len(self._resources), self._size(offset), length
+        if layout.offsets:
+            self._import(self._arguments.scratch, self._size(layout.size), "transient")
+
+    def _import(self, place: ir.Value, nbytes: ir.Value, lifetime: str) -> None:
+        resource = ir.Type.parse(f"!stream.resource<{lifetime}>")
+        bytes_ = ir.TypeAttr.get(ir.Type.parse("tensor<?xi8>"))
+        operands = [self._arguments.buffer(place, nbytes), nbytes, nbytes]
+        self._resources += create(
+            "stream.tensor.import", [resource], operands, result_encoding=bytes_
+        )
+        self._lengths.append(nbytes)
+
+    def timepoint(self) -> ir.Value:
+        type_ = ir.Type.parse("!stream.timepoint")
+        return (self.wait or create("stream.timepoint.immediate", [type_]))[0]
+
+    def emit(self, commands: Sequence[Command]) -> None:
+        for stretch in _stretches(commands):
+            if not isinstance(stretch, HostControl):
+                with ir.InsertionPoint(self.block):
+                    self._execute(stretch)
+            elif stretch.index is None:
+                self._branch(stretch)
+            elif stretch.name == BIND_SIZE:
+                with ir.InsertionPoint(self.block):
+                    size = clamped_index(self._posted(), stretch.index.count, self._symbols)
+                self._symbols[stretch.index.name] = size
+                self.emit(stretch.bodies[0])
+            else:
+                self._loop(stretch)
+
+    def _new_block(self, *types: ir.Type) -> ir.Block:
+        return self.block.region.blocks.append(*types)
+
+    def _finish(self) -> None:
+        """Waits for the commands so far."""
+        fence = create("stream.timepoint.export", [ir.Type.parse("!hal.fence")], [self.timepoint()])
+        wait_for(fence[0])
+
+    def _posted(self) -> ir.Value:
+        self._finish()
+        return self._arguments.mailbox_word(1)
+
+    def _is_posted_true(self) -> ir.Value:
+        word = self._posted()
+        return arith.cmpi(arith.CmpIPredicate.ne, word, arith.constant(word.type, 0))
+
+    def _branch(self, step: HostControl[Dispatch]) -> None:
+        with ir.InsertionPoint(self.block):
+            if step.decider is None or isinstance(step.decider, MemRef):
+                taken = self._is_posted_true()
+            else:
+                taken = is_below(emit_size(-1, {}), step.decider, self._symbols)
+            before, arms = self.timepoint(), [self._new_block(), self._new_block()]
+            cf.cond_br(taken, [], [], *arms)
+        end = self._new_block(before.type)
+        for arm, body in zip(arms, step.bodies, strict=True):
+            self.block, self.wait = arm, [before]
+            self.emit(body)
+            with ir.InsertionPoint(self.block):
+                cf.br(self.wait, end)
+        self.block, self.wait = end, [end.arguments[0]]
+
+    def _loop(self, step: HostControl[Dispatch]) -> None:
+        assert step.index is not None
+        with ir.InsertionPoint(self.block):
+            start = [emit_size(0, {}), self.timepoint()]
+            head = self._new_block(*(value.type for value in start))
+            cf.br(start, head)
+        (counter, time), [steps] = head.arguments, step.bodies
+        check, wait, body, end = (self._new_block() for _ in range(4))
+        self.wait = [time]
+        with ir.InsertionPoint(head):
+            cf.cond_br(is_below(counter, step.index.count, self._symbols), [], [], check, end)
+        with ir.InsertionPoint(check):
+            always = step.name == WHILE or any(isinstance(x, HostControl) for x in steps)
+            mask = emit_size(0 if always else _STEPS_IN_FLIGHT - 1, {})
+            is_due = arith.cmpi(arith.CmpIPredicate.eq, arith.andi(counter, mask), mask)
+            cf.cond_br(is_due, [], [], wait, body)
+        with ir.InsertionPoint(wait):
+            tests = [self._is_posted_true()] if step.name == WHILE else []
+            if not tests:
+                self._finish()
+            tests.append(self._arguments.is_not_interrupted())
+            cf.cond_br(functools.reduce(arith.andi, tests), [], [], body, end)
+        self.block, self._symbols[step.index.name] = body, counter
+        self.emit(steps)
+        with ir.InsertionPoint(self.block):
+            cf.br([arith.addi(counter, emit_size(1, {})), *self.wait], head)
+        self.block, self.wait = end, [time]
+
+    def _execute(self, groups: Sequence[Group]) -> None:
+        size = functools.cache(lambda size: emit_size(size, self._symbols))
+        constants = LaunchConstants(self._symbols, self._arguments.scalars)
+        constants.offsets, resources, lengths = self._offsets, self._resources, self._lengths
         # The region holds nothing but commands, so their operands are computed ahead of it.
         operands = {
             each: ([size(n) for n in each.workload], constants.words(each))
-            for group in self._groups
+            for group in groups
             for each in group
         }
-        timepoint = ir.Type.parse("!stream.timepoint")
-        wait = [create("stream.timepoint.import", [timepoint], [f])[0] for f in arguments.wait]
-        segments = ir.DenseI32ArrayAttr.get([len(resources), len(lengths), len(wait)])
+        segments = ir.DenseI32ArrayAttr.get([len(resources), len(lengths), len(self.wait)])
         execute = ir.Operation.create(
             "stream.cmd.execute",
-            [timepoint],
-            [*resources, *lengths, *wait],
+            [ir.Type.parse("!stream.timepoint")],
+            [*resources, *lengths, *self.wait],
             {"operandSegmentSizes": segments},
             regions=1,
         )
         block = execute.regions[0].blocks.append(*(resource.type for resource in resources))
-        captured = list(block.arguments)
+        captured, self.wait = list(block.arguments), [execute.result]
 
         def dispatch(each: Dispatch) -> None:
-            bound = [ranges[memory] for memory in each.bound]
+            bound = [self._ranges[memory] for memory in each.bound]
             with encoding.location(each.location):
                 create(
                     "stream.cmd.dispatch",
@@ -94,7 +238,7 @@ class CommandBuffer:
                 )
 
         with ir.InsertionPoint(block):
-            for group in self._groups:
+            for group in groups:
                 if len(group) == 1:
                     dispatch(group[0])
                     continue
@@ -104,14 +248,6 @@ class CommandBuffer:
                         dispatch(each)
                     create("stream.yield", [])
             create("stream.yield", [])
-        create("stream.timepoint.chain_external", [], [execute.result, arguments.signal])
-
-
-def _imported(buffer: ir.Value, nbytes: ir.Value, lifetime: str) -> ir.Value:
-    resource = ir.Type.parse(f"!stream.resource<{lifetime}>")
-    bytes_ = ir.TypeAttr.get(ir.Type.parse("tensor<?xi8>"))
-    operands = [buffer, nbytes, nbytes]
-    return create("stream.tensor.import", [resource], operands, result_encoding=bytes_)[0]
 
 
 def _accesses(dispatch: Dispatch) -> ir.Attribute:

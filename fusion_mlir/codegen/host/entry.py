@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith
 
 from fusion_mlir.codegen.host.builders import bits_type, create, emit_size
 from fusion_mlir.kernels.terms import MemRef
-from fusion_mlir.passes.buffers.assignment import BufferizedFunction
+from fusion_mlir.passes.buffers.steps import BufferizedFunction
 from fusion_mlir.runtime.signatures import ALIGNMENT, Signature
 
 
@@ -25,6 +25,17 @@ class EntryArguments:
     scalars: dict[MemRef, ir.Value]  # Raw bits: i32, or i64 for dtypes of 8 bytes.
     wait: list[ir.Value]  # The fence to wait for, on a GPU.
     signal: ir.Value
+    mailbox: MemRef | None
+
+    def mailbox_word(self, position: int) -> ir.Value:
+        assert self.mailbox is not None
+        buffer = self.buffer(self.places[self.mailbox], emit_size(ALIGNMENT, {}))
+        word = ir.IntegerType.get_signless(64)
+        return create("hal.buffer.load", [word], [buffer, emit_size(8 * position, {})])[0]
+
+    def is_not_interrupted(self) -> ir.Value:
+        flag = self.mailbox_word(0)
+        return arith.cmpi(arith.CmpIPredicate.eq, flag, arith.constant(flag.type, 0))
 
     def buffer(self, place: ir.Value, nbytes: ir.Value) -> ir.Value:
         """IREE's buffer at an aligned place."""
@@ -37,11 +48,15 @@ class EntryArguments:
 def define_entry(
     signature: Signature,
     function: BufferizedFunction,
-    emit_body: Callable[[EntryArguments], None],
+    emit_body: Callable[[EntryArguments], ir.Block | None],
     *,
     on_host: bool,
+    mailbox: MemRef | None,
 ) -> None:
-    """Adds the entry point at the insertion point. On a CPU it returns when the work is done."""
+    """Adds the entry point at the insertion point. On a CPU it returns when the work is done.
+
+    `emit_body` gives the block in which it ends, if that is another.
+    """
     buffer, fence = ir.Type.parse("!hal.buffer"), ir.Type.parse("!hal.fence")
     word = ir.IntegerType.get_signless(64)
     place = word if on_host else buffer
@@ -53,6 +68,7 @@ def define_entry(
         [word] * len(signature.scalars),
         [place] * len(signature.results),
         [place],
+        [place] * (mailbox is not None),
         [] if on_host else [fence, fence],
     ]
     inputs = [type_ for group in groups for type_ in group]
@@ -64,22 +80,30 @@ def define_entry(
     entry = ir.Operation.create("util.func", attributes=attributes, regions=1)
     block = entry.regions[0].blocks.append(*inputs)
     given = iter(block.arguments)
+    if function.steps:  # Otherwise the runtime does not call it.
+        with ir.InsertionPoint(block):
+            values = [[next(given) for _ in group] for group in groups]
+            arguments = _unpack(signature, function, values, mailbox)
+            block = emit_body(arguments) or block
     with ir.InsertionPoint(block):
-        if function.calls:  # Otherwise the runtime does not call it.
-            arguments = _unpack(signature, function, [[next(given) for _ in g] for g in groups])
-            emit_body(arguments)
-            if on_host:
-                i32 = ir.IntegerType.get_signless(32)
-                waiting = [arith.constant(i32, -1), arguments.signal]
-                status = create("hal.fence.await", [i32], waiting, flags=_no_flags())
-                create("util.status.check_ok", [], status)
+        if function.steps and on_host:
+            wait_for(arguments.signal)
         create("util.return", [])
 
 
+def wait_for(fence: ir.Value) -> None:
+    i32 = ir.IntegerType.get_signless(32)
+    status = create("hal.fence.await", [i32], [arith.constant(i32, -1), fence], flags=_no_flags())
+    create("util.status.check_ok", [], status)
+
+
 def _unpack(
-    signature: Signature, function: BufferizedFunction, groups: Sequence[list[ir.Value]]
+    signature: Signature,
+    function: BufferizedFunction,
+    groups: Sequence[list[ir.Value]],
+    mailbox: MemRef | None,
 ) -> EntryArguments:
-    memory, [weights], inputs, symbol_words, scalar_words, outputs, [scratch], fences = groups
+    memory, [weights], inputs, symbol_words, scalar_words, outputs, [scratch], box, fences = groups
     symbols = {
         name: arith.index_cast(ir.IndexType.get(), word)
         for name, word in zip(signature.symbols, symbol_words, strict=True)
@@ -95,9 +119,12 @@ def _unpack(
         [places[weight]] = create(
             "util.list.get", [scratch.type], [weights, emit_size(position, {})]
         )
+    places |= {} if mailbox is None else {mailbox: box[0]}
     signal = fences[1] if fences else _new_fence()
     address_space = memory[0] if memory else None
-    return EntryArguments(address_space, places, scratch, symbols, scalars, fences[:1], signal)
+    return EntryArguments(
+        address_space, places, scratch, symbols, scalars, fences[:1], signal, mailbox
+    )
 
 
 def _new_fence() -> ir.Value:

@@ -6,28 +6,33 @@ to its operand.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import attrs
 from iree.compiler import ir
-from iree.compiler.dialects import func
+from iree.compiler.dialects import arith, func, scf
 
+from fusion_mlir.codegen.control.placement import HostControl, leaves
 from fusion_mlir.codegen.host.builders import (
     bits_type,
+    clamped_index,
     create,
     dynamic_dims,
     emit_size,
     flat_type,
+    is_below,
     opaque,
 )
 from fusion_mlir.codegen.host.entry import EntryArguments
 from fusion_mlir.codegen.host.frames import Frame
 from fusion_mlir.codegen.host.launches import Dispatch, LaunchConstants
 from fusion_mlir.dialect import encoding
+from fusion_mlir.ir.values import BIND_SIZE, WHILE
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.passes.buffers import scratch
-from fusion_mlir.passes.buffers.assignment import BufferizedFunction, RoutineCall
+from fusion_mlir.passes.buffers.steps import BufferizedFunction, RoutineCall
 from fusion_mlir.runtime.signatures import Signature
 
 # Stands for the length of the scratch memory on a CPU, which the runtime makes large enough.
@@ -42,7 +47,7 @@ class PortableCall:
     launches: Sequence[Callable[[Frame], None]]
 
 
-FlowStep: TypeAlias = Dispatch | PortableCall
+FlowStep: TypeAlias = Dispatch | PortableCall | HostControl[Dispatch | PortableCall]
 
 
 def define_pure(
@@ -63,7 +68,7 @@ def define_pure(
         values = {memory: next(given) for memory in tensors}
         frame = Frame({name: next(given) for name in signature.symbols}, values)
         values |= {function.scalars[name]: next(given) for name, _ in signature.scalars}
-        _emit_steps(function, steps, frame)
+        _FlowEmitter(function, frame, None).emit(steps, frame)
         func.ReturnOp([values[memory] for memory in returned])
 
 
@@ -76,19 +81,22 @@ def emit_entry_body(
         memory: arguments.buffer(place, emit_size(scratch.nbytes(memory), frame.symbols))
         for memory, place in arguments.places.items()
     }
-    for memory in (*function.parameters, *function.weights):
+    for memory in (*function.parameters, *function.weights, *filter(None, [arguments.mailbox])):
         type_ = frame.tensor_type(memory)
         groups = [buffers[memory]], frame.dynamic_dims(memory), arguments.wait, list[ir.Value]()
         [frame.values[memory]] = create(
             "hal.tensor.import", [type_], *groups, target_encoding=ir.TypeAttr.get(type_)
         )
     temporaries = arguments.buffer(arguments.scratch, emit_size(_UNBOUNDED, {}))
-    _emit_steps(function, steps, frame)
+    _FlowEmitter(function, frame, arguments).emit(steps, frame)
     stored = [_stored(frame.values[m], buffers[m], arguments.wait) for m in function.results]
-    results = [
-        create("hal.tensor.transients", [each.type], [each, *dynamic_dims(each), temporaries])[0]
-        for each in (*stored, *(frame.values[memory] for memory in function.written))
-    ]
+    results = [*stored, *(frame.values[memory] for memory in function.written)]
+    # IREE cannot size the temporaries of a loop ahead, so it allocates those itself.
+    if not any(isinstance(step, HostControl) for step in steps):
+        results = [
+            create("hal.tensor.transients", [x.type], [x, *dynamic_dims(x), temporaries])[0]
+            for x in results
+        ]
     create("hal.tensor.barrier", [each.type for each in results], [*results, arguments.signal])
 
 
@@ -107,24 +115,105 @@ def _stored(result: ir.Value, buffer: ir.Value, wait: list[ir.Value]) -> ir.Valu
     return stored
 
 
-def _emit_steps(function: BufferizedFunction, steps: Sequence[FlowStep], frame: Frame) -> None:
-    scalars = {memory: frame.values[memory] for memory in function.scalars.values()}
-    # IREE would fold a constant into the kernel, where this zero must stay unknown.
-    zero = lambda: opaque(ir.IntegerType.get_signless(32), 0)  # noqa: E731
-    constants = LaunchConstants(frame.symbols, scalars, zero)
-    for step in steps:
-        if isinstance(step, Dispatch):
-            with encoding.location(step.location):
-                _dispatch(step, frame, constants, function.written)
-            continue
-        routine, arguments = step.call.routine, step.call.arguments
-        own = Frame(
-            frame.symbols, {each: frame.values[arguments[each]] for each in routine.operands}
-        )
-        with encoding.location(step.call.location):
-            for launch in step.launches:
-                launch(own)
-        frame.values.update({arguments[each]: own.values[each] for each in routine.results})
+class _FlowEmitter:
+    """Loops and branches are those of `scf`, and carry the tensors that their bodies update."""
+
+    def __init__(
+        self, function: BufferizedFunction, frame: Frame, arguments: EntryArguments | None
+    ) -> None:
+        self._inputs, self._arguments = function.written, arguments
+        self._scalars = {memory: frame.values[memory] for memory in function.scalars.values()}
+
+    def emit(self, steps: Sequence[FlowStep], frame: Frame) -> None:
+        # IREE would fold a constant into the kernel, where this zero must stay unknown.
+        zero = lambda: opaque(ir.IntegerType.get_signless(32), 0)  # noqa: E731
+        constants = LaunchConstants(frame.symbols, self._scalars, zero)
+        for step in steps:
+            if isinstance(step, Dispatch):
+                with encoding.location(step.location):
+                    _dispatch(step, frame, constants, self._inputs)
+            elif isinstance(step, PortableCall):
+                _portable(step, frame)
+            else:
+                self._control(step, frame)
+
+    def _control(self, step: HostControl[Dispatch | PortableCall], frame: Frame) -> None:
+        updated = dict.fromkeys(m for leaf in leaves([step]) for m in self._updated(leaf))
+        carried, index = [memory for memory in updated if memory in frame.values], step.index
+        initial = [frame.values[memory] for memory in carried]
+        types = [value.type for value in initial]
+
+        def inner(values: Sequence[ir.Value], counter: ir.Value | None = None) -> Frame:
+            own = Frame(dict(frame.symbols), dict(frame.values), dict(frame.indices))
+            own.values.update(zip(carried, _with_shapes(carried, values, frame), strict=True))
+            if index is not None and counter is not None:
+                own.symbols[index.name], own.indices[index.name] = counter, index
+            return own
+
+        def run(body: Sequence[FlowStep], own: Frame) -> list[ir.Value]:
+            self.emit(body, own)
+            return [own.values[memory] for memory in carried]
+
+        if index is None:
+            op = scf.IfOp(_holds(step, frame), types, has_else=True)
+            for block, body in zip((op.then_block, op.else_block), step.bodies, strict=True):
+                with ir.InsertionPoint(block):
+                    scf.yield_(run(body, inner(initial)))
+            results = list(op.results)
+        elif step.name == BIND_SIZE:
+            size = clamped_index(_decider(step, frame), index.count, frame.symbols)
+            results = run(step.bodies[0], inner(initial, size))
+        else:
+            types.insert(0, ir.IndexType.get())
+            loop = scf.WhileOp(types, [emit_size(0, {}), *initial])
+            with ir.InsertionPoint(block := loop.before.blocks.append(*types)):
+                counter, *values = block.arguments
+                tests = [is_below(counter, index.count, frame.symbols)]
+                tests += [_holds(step, inner(values))] if step.name == WHILE else []
+                tests += [self._arguments.is_not_interrupted()] if self._arguments else []
+                scf.condition(functools.reduce(arith.andi, tests), list(block.arguments))
+            with ir.InsertionPoint(block := loop.after.blocks.append(*types)):
+                counter, *values = block.arguments
+                finals = run(step.bodies[0], inner(values, counter))
+                scf.yield_([arith.addi(counter, emit_size(1, {})), *finals])
+            results = list(loop.results)[1:]
+        frame.values.update(zip(carried, _with_shapes(carried, results, frame), strict=True))
+
+    def _updated(self, step: Dispatch | PortableCall) -> list[MemRef]:
+        if isinstance(step, PortableCall):
+            return step.call.writes
+        return [*step.accesses.writes, *(each for each in step.bound if each in self._inputs)]
+
+
+def _with_shapes(
+    memories: Sequence[MemRef], values: Sequence[ir.Value], frame: Frame
+) -> Iterator[ir.Value]:
+    """IREE loses track of a symbolic length where a tensor enters or leaves a region."""
+    for memory, value in zip(memories, values, strict=True):
+        dims = frame.dynamic_dims(memory)
+        yield create("flow.tensor.tie_shape", [value.type], [value, *dims])[0] if dims else value
+
+
+def _decider(step: HostControl[Dispatch | PortableCall], frame: Frame) -> ir.Value:
+    assert isinstance(step.decider, MemRef)
+    tensor = frame.values[step.decider]
+    element = ir.RankedTensorType(tensor.type).element_type
+    return create("flow.tensor.load", [element], [tensor], [], [emit_size(0, {})])[0]
+
+
+def _holds(step: HostControl[Dispatch | PortableCall], frame: Frame) -> ir.Value:
+    flag = _decider(step, frame)
+    return arith.cmpi(arith.CmpIPredicate.ne, flag, arith.constant(flag.type, 0))
+
+
+def _portable(step: PortableCall, frame: Frame) -> None:
+    routine, arguments = step.call.routine, step.call.arguments
+    operands = {each: frame.values[arguments[each]] for each in routine.operands}
+    own = attrs.evolve(frame, values=operands)
+    with encoding.location(step.call.location):
+        for launch in step.launches:
+            launch(own)
+    frame.values.update({arguments[each]: own.values[each] for each in routine.results})
 
 
 def _dispatch(

@@ -7,6 +7,7 @@ from iree.compiler import ir
 
 from fusion_mlir.codegen.host.builders import emit_size, flat_type
 from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import LoopIndex
 from fusion_mlir.kernels.terms import MemRef
 
 
@@ -16,6 +17,7 @@ class Frame:
 
     symbols: dict[str, ir.Value]
     values: dict[MemRef, ir.Value]  # A flat tensor for each buffer; for a scalar, its bits.
+    indices: dict[str, LoopIndex] = attrs.Factory(dict)  # Those of `symbols` that loops define.
 
     def tensor_type(self, buffer: MemRef) -> ir.Type:
         return flat_type(buffer.size, buffer.dtype)

@@ -103,7 +103,10 @@ class DispatchRegion:
         self._zero = opaque(word, 0)
         # If IREE could see the sizes, each value that the entry point also derives from them would
         # be passed in as one more launch constant.
-        self._symbols = {Symbol(name): opaque(size, n) for name, n in frame.symbols.items()}
+        self._symbols = {
+            frame.indices.get(name) or Symbol(name): opaque(size, n)
+            for name, n in frame.symbols.items()
+        }
         self._symbols |= {symbol: opaque(word, n) for symbol, n in launch_constants.items()}
 
     def operands(

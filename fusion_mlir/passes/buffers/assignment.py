@@ -8,142 +8,26 @@ version is still needed after it has been overwritten, a copy is inserted.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
+from fusion_mlir.ir import control
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.sizes import Symbol, symbols_of
-from fusion_mlir.ir.values import CALL, Operation, Value
-from fusion_mlir.kernels import schedules
+from fusion_mlir.ir.values import WHILE, Operation, Value
 from fusion_mlir.kernels.choice import PORTABLE
-from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.passes.buffers import in_place
-from fusion_mlir.passes.fusion.outlining import Unfolded, kernels_of
-from fusion_mlir.targets import Target
-
-
-class Stage(NamedTuple):
-    """Loop nests that one schedule runs: usually one, and none if the results are empty."""
-
-    schedule: str
-    kernels: Sequence[Kernel]
-
-
-@attrs.frozen(eq=False)
-class Routine:
-    """A kernel function over memory. A result that is updated in place is one of `operands`."""
-
-    name: str
-    operands: Sequence[MemRef]
-    results: Sequence[MemRef]
-    stages: Sequence[Stage]
-    symbols: Sequence[Symbol]
-
-
-@attrs.frozen(eq=False)
-class RoutineCall:
-    routine: Routine
-    arguments: Mapping[MemRef, MemRef]  # The caller's memory for each operand and result.
-    location: Location
-    source: Operation | Value | None = None  # The graph's call, or the value that is copied.
-
-    @property
-    def reads(self) -> list[MemRef]:
-        return [self.arguments[operand] for operand in self.routine.operands]
-
-    @property
-    def writes(self) -> list[MemRef]:
-        return [self.arguments[result] for result in self.routine.results]
-
-
-@attrs.frozen(eq=False)
-class BufferizedFunction:
-    """A function as calls over memory. Memory that is not listed here is a temporary."""
-
-    parameters: Sequence[MemRef]
-    weights: Sequence[MemRef]
-    scalars: Mapping[str, MemRef]
-    results: Sequence[MemRef]
-    written: Sequence[MemRef]  # Those of `parameters` that it updates.
-    overwritten: Sequence[MemRef]  # Those of `written` in which it replaces every element.
-    calls: Sequence[RoutineCall]
-
-
-class Routines:
-    """The routines of one module, which its functions share."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._unfolded: dict[tuple[int, tuple[int, ...]], Unfolded] = {}
-        self._routines: dict[object, Routine] = {}
-
-    def unfolded(self, call: Operation) -> Unfolded:
-        [function] = call.regions
-        scalars = tuple(n for n, value in enumerate(call.inputs) if _is_scalar(value))
-        if (key := (id(function), scalars)) not in self._unfolded:
-            self._unfolded[key] = kernels_of(function, scalars)
-        return self._unfolded[key]
-
-    def specialised(self, call: Operation, aliases: Mapping[MemRef, MemRef]) -> Routine:
-        """The callee, with each result in `aliases` stored into that operand."""
-        unfolded = self.unfolded(call)
-        if (key := (id(unfolded), *aliases.items())) not in self._routines:
-            [function] = call.regions
-            stages = self._stages(function.attributes["schedule"], unfolded.kernels, aliases)
-            results = [aliases.get(result, result) for result in unfolded.results]
-            name = call.attributes["callee"]
-            self._routines[key] = Routine(
-                name, unfolded.operands, results, stages, function.symbols
-            )
-        return self._routines[key]
-
-    def _stages(
-        self, schedule: str, kernels: Sequence[Kernel], aliases: Mapping[MemRef, MemRef]
-    ) -> list[Stage]:
-        if schedule == PORTABLE or len(kernels) != 2:
-            return [
-                Stage(
-                    schedule,
-                    [in_place.redirected(k, aliases) for k in kernels] if aliases else kernels,
-                )
-            ]
-        *before, update = kernels
-        for result, base in aliases.items():
-            before = []
-            is_safe = schedule == "map" and in_place.reads_only_where_it_stores(
-                update, base, result
-            )
-            if base in update.reads and not is_safe:
-                *before, update = in_place.read_before_written(update, base)
-                schedule = schedules.best(update, self.target)
-            update = in_place.redirected(update, aliases)
-        first = [Stage(schedules.best(kernel, self.target), [kernel]) for kernel in before]
-        return [*first, Stage(schedule, [update])]
-
-    def copy(self, source: MemRef, target: MemRef, location: Location) -> RoutineCall:
-        if (key := (source.dtype, source.size)) not in self._routines:
-            operand, result = (MemRef(name, source.dtype, source.size) for name in ("in0", "out0"))
-            stage = Stage(
-                "map", [in_place.copy_kernel(operand, result)] if source.size != 0 else []
-            )
-            symbols = sorted(symbols_of(source.size), key=lambda symbol: symbol.name)
-            self._routines[key] = Routine("copy", [operand], [result], [stage], symbols)
-        routine = self._routines[key]
-        formal = (*routine.operands, *routine.results)
-        return RoutineCall(routine, dict(zip(formal, (source, target), strict=True)), location)
+from fusion_mlir.passes.buffers.routines import Routines
+from fusion_mlir.passes.buffers.steps import BufferizedFunction, ControlStep, RoutineCall, Step
 
 
 def assign_buffers(graph: Graph, routines: Routines) -> BufferizedFunction:
-    """`graph` holds only calls of kernels, scalars and reshapes."""
-    return _BufferAssignment(graph, routines).run()
-
-
-def _is_scalar(value: Value) -> bool:
-    return value.defining_op is not None and value.defining_op.name == "scalar"
+    """`graph` holds only calls of kernels, loops, branches, scalars and reshapes."""
+    arguments = [MemRef(f"%{n}", x.dtype, x.size) for n, x in graph.parameters + graph.weights]
+    scalars = {name: MemRef(f"%{name}", x, 1, "scalar") for name, x in graph.scalars.items()}
+    return _BufferAssignment(graph, arguments, scalars, routines, itertools.count()).run()
 
 
 def _root(value: Value) -> Value:
@@ -154,33 +38,34 @@ def _root(value: Value) -> Value:
 
 
 def _is_portable(call: Operation) -> bool:
-    return bool(call.regions[0].attributes["schedule"] == PORTABLE)
+    return bool(call.regions[0].attributes.get("schedule") == PORTABLE)
 
 
 class _BufferAssignment:
-    def __init__(self, graph: Graph, routines: Routines) -> None:
+    """For a function, or for a region, which is given its operation's memory."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        arguments: Sequence[MemRef],
+        scalars: Mapping[str, MemRef],
+        routines: Routines,
+        temporaries: Iterator[int],
+    ) -> None:
         self._graph, self._routines = graph, routines
-        self._calls = [op for op in graph.operations if op.name == CALL]
+        self._scalars, self._temporaries = scalars, temporaries
+        self._calls = [op for op in graph.operations if op.regions]
         self._positions = {call: position for position, call in enumerate(self._calls)}
         self._last_use = {_root(v): n for n, call in enumerate(self._calls) for v in call.inputs}
         self._last_use |= dict.fromkeys(map(_root, graph.returned), len(self._calls))
-        self._memory = {
-            value: MemRef(f"%{name}", value.dtype, value.size)
-            for name, value in graph.parameters + graph.weights
-        }
+        self._memory = dict(zip(graph.arguments, arguments, strict=True))
         self._initial = dict(self._memory)
         self._written = {self._initial[dict(graph.parameters)[name]] for name, _ in graph.writes}
-        self._scalars: dict[str, MemRef] = {}
         for op in graph.operations:
             if op.name == "scalar":
-                name, dtype = op.attributes["name"], op.attributes["dtype"]
-                scalar = MemRef(f"%{name}", dtype, 1, "scalar")
-                self._memory[op.outputs[0]] = self._scalars.setdefault(name, scalar)
-        self._temporaries = itertools.count()
-        self._homes: dict[
-            Value, MemRef
-        ] = {}  # For the values that must lie in the caller's memory.
-        self._emitted: list[RoutineCall] = []
+                self._memory[op.outputs[0]] = scalars[op.attributes["name"]]
+        self._homes: dict[Value, MemRef] = {}  # For the values that must lie in given memory.
+        self._emitted: list[Step] = []
 
     def run(self) -> BufferizedFunction:
         graph = self._graph
@@ -197,7 +82,7 @@ class _BufferAssignment:
         for memory, value in results.items():
             self._claim(self._dead_chain(value), memory)
         for call in self._calls:
-            self._emit(call)
+            (self._emit_control if call.is_control else self._emit)(call)
         # An input is overwritten last, since what is copied may be its initial value.
         for memory, value in results.items():
             self._copy(value, memory)
@@ -214,6 +99,8 @@ class _BufferAssignment:
         """The value that `value` is an update of."""
         if (call := value.defining_op) not in self._positions or call is None:
             return None
+        if call.is_control:
+            return _root(call.inputs[value.index])
         unfolded = self._routines.unfolded(call)
         operand = in_place.updated_operand(unfolded.kernels)
         return None if operand is None else _root(call.inputs[unfolded.operands.index(operand)])
@@ -256,7 +143,7 @@ class _BufferAssignment:
     def _can_overwrite(self, value: Value, parameter: Value) -> bool:
         call = value.defining_op
         assert call is not None
-        if _is_portable(call) or not self._dies_in(parameter, call):
+        if call.is_control or _is_portable(call) or not self._dies_in(parameter, call):
             return False
         unfolded = self._routines.unfolded(call)
         read = [n for n, operand in enumerate(call.inputs) if _root(operand) is parameter]
@@ -308,6 +195,35 @@ class _BufferAssignment:
         memory = [*operands, *(self._memory[value] for value in call.outputs)]
         arguments = dict(zip((*routine.operands, *routine.results), memory, strict=True))
         self._emitted.append(RoutineCall(routine, arguments, call.location, call))
+
+    def _emit_control(self, op: Operation) -> None:
+        carried = []
+        for value in op.outputs:
+            base, home = _root(op.inputs[value.index]), self._homes.get(value)
+            if home is None:
+                is_dead = self._is_dead_temporary(base, op)
+                home = self._memory[base] if is_dead else self._temporary(value)
+            if not self._holds(base, home):
+                self._copy(base, home)
+            elif self._memory[base] is home and not self._dies_in(base, op):
+                self._snapshot(base)
+            carried.append(home)
+        captured = [self._stored(_root(value)) for value in op.inputs[len(carried) :]]
+        context = [*carried, *captured], self._scalars, self._routines, self._temporaries
+        bodies = [_BufferAssignment(region, *context).run().steps for region in op.regions]
+        decider = captured[0] if control.selector(op) is not None else None
+        decider = carried[0] if op.name == WHILE else decider
+        is_parallel = "parallel" in op.attributes
+        self._emitted.append(
+            ControlStep(op.name, op.index, decider, bodies, op.location, is_parallel)
+        )
+        self._memory.update(zip(op.outputs, carried, strict=True))
+
+    def _stored(self, value: Value) -> MemRef:
+        """The value's memory; for a launch constant, a copy."""
+        if (memory := self._memory[value]).space == "scalar":
+            self._copy(value, memory := self._temporary(value))
+        return memory
 
     def _is_dead_temporary(self, value: Value, call: Operation) -> bool:
         is_temporary = value.defining_op in self._positions and value not in self._homes

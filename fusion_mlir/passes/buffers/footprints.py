@@ -16,7 +16,14 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.kernel import Kernel, scratch
 from fusion_mlir.kernels.terms import Load, Lookup, MemRef
-from fusion_mlir.passes.buffers.assignment import BufferizedFunction, Routine, RoutineCall, Stage
+from fusion_mlir.passes.buffers.steps import (
+    BufferizedFunction,
+    ControlStep,
+    Routine,
+    RoutineCall,
+    Stage,
+    memory_uses,
+)
 from fusion_mlir.runtime.footprints import SPARSE, AccessPattern, Footprint
 
 
@@ -24,7 +31,7 @@ def find_footprints(
     function: BufferizedFunction, *, with_indices: bool
 ) -> tuple[list[Footprint], BufferizedFunction | None]:
     """A footprint for each written input, and `@indices` if some footprint needs it."""
-    finder = _FootprintFinder(function, with_indices)
+    finder = _FootprintFinder(function, with_indices and not function.has_control)
     footprints = [finder.footprint(memory) for memory in function.written]
     return footprints, finder.indices_function()
 
@@ -50,7 +57,10 @@ class _FootprintFinder:
         position = function.parameters.index(memory)
         found = [(call, *each) for call in function.calls for each in _accesses(call, memory)]
         # A kernel that passes over much of it costs as much as moving all of it.
-        if any(sizes.is_less(memory.size, SPARSE * _count(load)) for _, _, load in found):
+        loops = [step for step in function.steps if isinstance(step, ControlStep)]
+        if memory in memory_uses(loops) or any(
+            sizes.is_less(memory.size, SPARSE * _count(load)) for _, _, load in found
+        ):
             return Footprint(position, overwrites=memory in function.overwritten)
         patterns = dict.fromkeys(self._pattern(*each) for each in found)
         return Footprint(position, tuple(patterns), memory in function.overwritten)
@@ -113,7 +123,7 @@ class _FootprintFinder:
             calls += [call] * (call in self._needed)
         results = [log.writes[0] for log in self._logs.values()]
         return attrs.evolve(
-            self._function, results=results, written=(), overwritten=(), calls=calls
+            self._function, results=results, written=(), overwritten=(), steps=calls
         )
 
 

@@ -38,6 +38,9 @@ def as_write(op: Operation, array: Value) -> Write:
     if op.name == "select":
         return Write(base, op.inputs[1], op.inputs[0])
     part = op.inputs[-1]
+    if op.name == "store":
+        place = build.slice_(base, given["starts"], part.shape, given["steps"])
+        return Write(place, op.inputs[1], part)
     if op.name == "update_slice":
         place = build.slice_(base, given["starts"], part.shape, given["steps"])
     elif given["kind"] != "assign" and base.dtype != array.dtype:

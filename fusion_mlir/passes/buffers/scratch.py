@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import bounds, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.runtime.signatures import ALIGNMENT
@@ -26,8 +26,8 @@ class ScratchLayout(NamedTuple):
 
 
 def nbytes(memory: MemRef) -> Size:
-    """IREE cannot bind an empty buffer, so each has room for an element."""
-    return sizes.maximum(memory.size, 1) * memory.dtype.itemsize
+    """Room for any step of a loop, and for one element: IREE cannot bind an empty buffer."""
+    return sizes.maximum(bounds.capacity(memory.size), 1) * memory.dtype.itemsize
 
 
 def concurrent_groups(launches: Sequence[Accesses]) -> list[range]:
@@ -98,7 +98,7 @@ class _Slots:
     def allocate(self, memory: MemRef) -> None:
         if memory in self.slots:
             return
-        length, capacities = memory.size * memory.dtype.itemsize, self.capacities
+        length, capacities = bounds.capacity(memory.size) * memory.dtype.itemsize, self.capacities
         equal = (slot for slot in self._free if capacities[slot] == length)
         larger = (slot for slot in self._free if sizes.is_nonnegative(capacities[slot] - length))
         smaller = (slot for slot in self._free if sizes.is_nonnegative(length - capacities[slot]))

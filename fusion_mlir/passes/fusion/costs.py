@@ -11,7 +11,7 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import CALL, Operation, Value
+from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import gpu_choice, indices
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.kernels.terms import arithmetic_cost
@@ -49,7 +49,7 @@ class Costs:
             self._visit(op)
 
     def _visit(self, op: Operation) -> None:
-        collective = op.name == CALL or PRIMITIVES[op.name].family is Family.COLLECTIVE
+        collective = bool(op.regions) or PRIMITIVES[op.name].family is Family.COLLECTIVE
         own = 0 if op.name in VIEWS or not op.inputs else arithmetic_cost(op.name)
         cost = _LOAD if collective else own + sum(self._recompute_cost[v] for v in set(op.inputs))
         for value in op.outputs:

@@ -38,7 +38,8 @@ _ROOT_ONLY = ("scan", "scatter", "sort", "store")
 def group_operations(graph: Graph, options: Options) -> list[FusionGroup]:
     """The kernels of `graph`, in the order in which they run. All that it returns is stored.
 
-    A call, and a reshape that only renames a buffer, is a group of its own with the anchor `CALL`.
+    A call, a loop, a branch, and a reshape that only renames a buffer, are each a group of their
+    own, with the anchor `CALL`.
     """
     return _Grouper(graph, options).run()
 
@@ -98,7 +99,7 @@ class _Grouper:
         return reads
 
     def _place(self, position: int, op: Operation) -> None:
-        if op.name == CALL or self._is_renaming(op):
+        if op.regions or self._is_renaming(op):
             group = self._groups[position] = FusionGroup(position, "", [], anchor=CALL)
             group.members[position] = op
             self._call_operands.update(op.inputs)
@@ -143,7 +144,7 @@ class _Grouper:
         if value in self._results:
             return "its result is an output"
         if value in self._call_operands:
-            return "its result is an operand of a kernel that was given"
+            return "its result is an operand of a loop, a branch, or a kernel that was given"
         if not op.inputs and (self._fuse or not value.shape):
             return None
         if not self._fuse:

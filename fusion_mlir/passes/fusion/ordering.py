@@ -9,18 +9,24 @@ from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.values import Operation, Value
 
 _NEVER = sys.maxsize
+_IN_PLACE = ("store", "scatter", "reshape")
+
+
+def _overwritten(graph: Graph) -> dict[Value, Value]:
+    """For each version of a written input that is made in place, the version before it."""
+    inputs, bases = dict(graph.parameters), dict[Value, Value]()
+    for name, value in graph.writes:
+        chain = {}
+        while (op := value.defining_op) and (op.is_control or op.name in _IN_PLACE):
+            chain[value] = op.inputs[value.index]
+            value = chain[value]
+        bases.update(chain if value is inputs[name] else ())
+    return bases
 
 
 def in_place_operations(graph: Graph) -> set[Operation]:
-    """The stores, scatters and reshapes that lead from each written input to its final value."""
-    inputs, in_place = dict(graph.parameters), set[Operation]()
-    for name, value in graph.writes:
-        chain = []
-        while (op := value.defining_op) and op.name in ("store", "scatter", "reshape"):
-            chain.append(op)
-            value = op.inputs[0]
-        in_place.update(chain if value is inputs[name] else ())
-    return in_place
+    """The operations that lead from each written input to its final value."""
+    return {value.defining_op for value in _overwritten(graph) if value.defining_op}
 
 
 class InPlaceOrder:
@@ -33,11 +39,12 @@ class InPlaceOrder:
         self._positions: dict[Operation, int] = {}
         if not self.in_place:
             return
-        for op in reversed(graph.operations):
-            if op in self.in_place and op.name != "reshape":
-                self._overwriters[op.inputs[0]] = op
-            elif op in self.in_place and op.outputs[0] in self._overwriters:
-                self._overwriters[op.inputs[0]] = self._overwriters[op.outputs[0]]
+        for version, base in _overwritten(graph).items():  # From the last version back.
+            op = version.defining_op
+            if op is not None and op.name != "reshape":
+                self._overwriters[base] = op
+            elif version in self._overwriters:
+                self._overwriters[base] = self._overwriters[version]
         ranks = {op: 2 * position for position, op in enumerate(graph.operations)}
         for op in graph.operations:
             if op.name in VIEWS and (overwriter := self._overwriters.get(op.inputs[0])):

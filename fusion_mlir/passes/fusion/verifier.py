@@ -39,6 +39,9 @@ def verified_kernels(graph: Graph, target: Target) -> Graph:
     completed: dict[int, Graph] = {}
 
     def with_kernel(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        if op.is_control:
+            regions = tuple(region.clone(with_kernel) for region in op.regions)
+            return attrs.evolve(op, inputs=inputs, regions=regions).outputs
         for function in op.regions:
             if id(function) not in completed:
                 try:

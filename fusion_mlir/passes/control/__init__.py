@@ -1,0 +1,1 @@
+"""The transformations of loops and branches."""

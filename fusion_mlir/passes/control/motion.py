@@ -1,0 +1,86 @@
+"""Loop-invariant code motion, and its reverse for the values that cost nothing to make again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from fusion_mlir.ir import bounds, control, guards
+from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir.module import Module, bottom_up, map_regions
+from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.values import FOR, WHILE, Operation, Value, next_serial
+from fusion_mlir.kernels.terms import arithmetic_cost
+from fusion_mlir.targets import Options
+
+_FEW_ELEMENTS = 16  # LLVM hoists the work on these, which stay in registers.
+
+
+def hoist_invariants(module: Module, options: Options) -> None:
+    """Moves costly work that is the same at every step out of loops, and constants into regions.
+
+    Cheap element-wise work stays, since it fuses into its consumers for less than a load costs.
+    """
+    with guards.assuming():
+        for name, graph in module.items():
+            module[name] = _with_constants_sunk(bottom_up(graph, _hoisted))
+
+
+def _is_costly(op: Operation, users: Sequence[Operation]) -> bool:
+    if op.regions:
+        return op.is_control
+    if not op.inputs or bounds.typical(op.inputs[0].size) <= _FEW_ELEMENTS:
+        return False
+    if op.name == "permute":  # A matmul reads its right operand fastest in rows.
+        return any(user.name == "matmul" and user.inputs[1] in op.outputs for user in users)
+    return PRIMITIVES[op.name].family is Family.COLLECTIVE or arithmetic_cost(op.name) > 1
+
+
+def _hoisted(graph: Graph) -> Graph:
+    def rewrite(loop: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        if loop.name not in (FOR, WHILE):
+            return loop.with_inputs(inputs).outputs
+        return control.reopen(loop, inputs, functools.partial(_step_without_invariants, loop))
+
+    return graph.clone(rewrite) if control.has_control(graph) else graph
+
+
+def _step_without_invariants(loop: Operation, body: Graph, arguments: list[Value]) -> control.Arm:
+    invariant, matmuls = set(body.arguments[len(body.writes) :]), []
+    for op in body.operations:
+        matmuls += [op] * (op.name == "matmul")
+        if invariant.issuperset(op.inputs) and loop.index not in op.symbols:
+            invariant.update(op.outputs)
+    moved = {op for op in body.operations if op.outputs[0] in invariant and _is_costly(op, matmuls)}
+    outside = dict(zip(body.arguments, arguments, strict=True))
+    for op in toposort(value for each in moved for value in each.outputs)[0]:
+        copy = op.with_inputs(tuple(outside[value] for value in op.inputs))
+        outside.update(zip(op.outputs, copy.outputs, strict=True))
+
+    def inside(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        return [outside[v] for v in op.outputs] if op in moved else op.with_inputs(inputs).outputs
+
+    return control.arm_of(next_serial(), body, arguments, body.inline(arguments, inside))
+
+
+def _made_again(value: Value) -> Value:
+    """A new copy of `value` if it is a constant, a size, a count or one of those repeated."""
+    op = source = value.defining_op
+    while source is not None and source.name in ("reshape", "broadcast"):
+        source = source.inputs[0].defining_op
+    if op is None or source is None or source.name not in ("constant", "size", "iota"):
+        return value
+    return op.with_inputs(tuple(map(_made_again, op.inputs))).outputs[0]
+
+
+def _with_constants_sunk(graph: Graph) -> Graph:
+    def body(region: Graph, arguments: list[Value]) -> control.Arm:
+        start, arguments = next_serial(), list(map(_made_again, arguments))
+        return control.arm_of(start, region, arguments, region.inline(arguments))
+
+    def rewrite(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        return control.reopen(op, inputs, body) if op.is_control else op.with_inputs(inputs).outputs
+
+    if not control.has_control(graph):
+        return graph
+    return map_regions(graph.clone(rewrite), _with_constants_sunk)
