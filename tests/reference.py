@@ -35,18 +35,44 @@ def evaluate(
     numbers = {**drawn, **(scalars or {})}
     values = {t: arrays[name] for name, t in graph.parameters}
     values |= {t: _held(graph.constants[name]).reshape(t.shape) for name, t in graph.weights}
+    _run_block(graph, values, symbols, numbers)
+    return {name: np.array(values[t], order="C") for name, t in graph.results + graph.writes}
+
+
+def _run_block(graph, values, symbols, numbers):
     for op in graph.operations:
         attributes = {name: _concrete(value, symbols) for name, value in op.attributes.items()}
+        operands = [values[t] for t in op.inputs]
         with np.errstate(all="ignore"):
             if op.name == "scalar":
                 results = np.array(numbers[attributes["name"]], attributes["dtype"])
+            elif op.is_control:
+                results = _run_control(op, operands, attributes.get("count"), symbols, numbers)
             else:
-                results = MEANINGS[op.name](*(values[t] for t in op.inputs), **attributes)
+                results = MEANINGS[op.name](*operands, **attributes)
             results = results if isinstance(results, tuple) else (results,)
             for tensor, result in zip(op.outputs, results, strict=True):
                 values[tensor] = np.asarray(result).astype(tensor.dtype, copy=False)
                 assert values[tensor].shape == _concrete(tensor.shape, symbols), op
-    return {name: np.array(values[t], order="C") for name, t in graph.results + graph.writes}
+
+
+def _run_control(op, operands, count, symbols, numbers):
+    carried, captured = operands[: len(op.outputs)], operands[len(op.outputs) :]
+
+    def run(region, index=None):
+        values = dict(zip(region.arguments, [*carried, *captured], strict=True))
+        _run_block(region, values, {**symbols, op.attributes.get("index"): index}, numbers)
+        return tuple(values[t] for t in region.returned)
+
+    if op.name == "if":
+        return run(op.regions[0 if captured[0] else 1])
+    if op.name == "bind_size":
+        return run(op.regions[0], max(min(int(captured[0]), count - 1), 0))
+    for index in range(count):
+        if op.name == "while" and not carried[0]:
+            break
+        carried = run(op.regions[0], index)
+    return tuple(carried)
 
 
 def _held(data):
