@@ -613,13 +613,14 @@ irdl.dialect @fusion {
     %5 = irdl.is "ZeroDivisionError"
     %6 = irdl.is "TypeError"
     %7 = irdl.is "OverflowError"
-    %8 = irdl.any_of(%3, %4, %5, %6, %7)
-    %9 = irdl.base "#builtin.string"
-    %10 = irdl.is false
-    %11 = irdl.is true
-    %12 = irdl.any_of(%10, %11)
+    %8 = irdl.is "MemoryError"
+    %9 = irdl.any_of(%3, %4, %5, %6, %7, %8)
+    %10 = irdl.base "#builtin.string"
+    %11 = irdl.is false
+    %12 = irdl.is true
+    %13 = irdl.any_of(%11, %12)
     irdl.operands(x: %0, condition: %1)
-    irdl.attributes {"error" = %8, "message" = %9, "checked" = %12}
+    irdl.attributes {"error" = %9, "message" = %10, "checked" = %13}
     irdl.results(result: %2)
   }
 

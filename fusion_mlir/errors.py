@@ -71,10 +71,14 @@ class DivisionError(FusionError, ZeroDivisionError):
     """Weights that must be normalised sum to zero."""
 
 
+class CapacityError(FusionError, MemoryError):
+    """A size that depends on the data is too large to allocate."""
+
+
 # What a run-time check can raise, by the name of the built-in exception.
 CHECK_ERRORS: dict[str, type[FusionError]] = {
     error.__bases__[-1].__name__: error
-    for error in (ArgumentError, BoundsError, DivisionError, DTypeError, RangeError)
+    for error in (ArgumentError, BoundsError, DivisionError, DTypeError, RangeError, CapacityError)
 }
 
 

@@ -14,6 +14,7 @@ import attrs
 from fusion_mlir.compiler.plans import plan_for
 from fusion_mlir.errors import DeviceError, DTypeError, FusionError, NotCompiledWarning, TraceError
 from fusion_mlir.ir import guards
+from fusion_mlir.ir.data_sizes import SizeScope
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.devices import Device, get_device
 from fusion_mlir.tracing import bytecode, library, running
@@ -196,7 +197,7 @@ def _run(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace
 ) -> TraceFinalizer:
     program = trace.program
-    with guards.assuming(trace.arrays.sizes) as assumptions:
+    with guards.assuming(trace.arrays.sizes) as assumptions, SizeScope() as scope:
         program.guard(f"len(args) == {len(args)}", "the number of arguments changed")
         same_keywords = f"[*kwargs] == {program.constant([*kwargs])}" if kwargs else "not kwargs"
         program.guard(same_keywords, "the keywords changed")
@@ -212,7 +213,7 @@ def _run(
             for name, value in kwargs.items()
         }
         stand_in = trace.adopt(function, getattr(function, "__name__", type(function).__name__))
-        return TraceFinalizer(trace, stand_in(*positional, **keywords), assumptions.guards)
+        return TraceFinalizer(trace, stand_in(*positional, **keywords), assumptions.guards, scope)
 
 
 def _names(function: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:

@@ -10,7 +10,8 @@ import attrs
 import numpy as np
 
 from fusion_mlir.errors import DTypeError, TraceError
-from fusion_mlir.ir import build, guards, pytree, values
+from fusion_mlir.ir import build, guards, pytree, sizes, values
+from fusion_mlir.ir.data_sizes import SizeScope
 from fusion_mlir.ir.graph import Graph, collect
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.substitution import with_short_indices
@@ -47,7 +48,7 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             example = leaf if isinstance(leaf, Tensor) else np.empty(0)
             return trace.arrays.add(example, name, name, value)
 
-        with guards.assuming() as assumptions:
+        with guards.assuming() as assumptions, SizeScope() as scope:
             given = {name: _with_stand_ins(x, name, stand_in) for name, x in named.items()}
             keywords = {name: given[name] for name in kwargs}
             traced = trace.adopt(function, getattr(function, "__name__", type(function).__name__))
@@ -56,14 +57,18 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             results: dict[str, Any] = {}
             returned = pytree.flatten_results(_checked(result, trace), _is_output, results)
             outputs = {name: _as_output(value, trace) for name, value in results.items()}
+            taken = [s.name for x in inputs.values() for s in sizes.symbols_of(*x.shape)]
+            finished = scope.finish(outputs, writes, taken=taken)
         if not outputs and not writes:
             raise TraceError(
                 "the function returns and writes no array, so there is nothing to record"
             )
         graph = collect(
             inputs,
-            outputs,
-            writes=writes,
+            finished.results,
+            writes=finished.writes,
+            effects=finished.effects,
+            padding=finished.padding,
             weight_names={slot.initial: slot.label for slot in trace.arrays.slots},
             assumed=assumptions.guards,
             structure={"arguments": arguments, "results": returned},

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
-from fusion_mlir.ir import dtypes
+from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.checks import checks_in, error_of, failure, is_checked
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import AtLocation, Location
 from fusion_mlir.ir.module import inline_calls
+from fusion_mlir.ir.padding import CAPACITY_ERROR
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime.buffers import STATUS_BITS
 
@@ -32,7 +33,7 @@ def error_messages(graph: Graph) -> list[str]:
 
 
 def dependencies(graph: Graph, *, guard_writes: bool) -> tuple[tuple[int, int], ...]:
-    """For each result and write, two bit masks: the inputs and the checks that it depends on."""
+    """For each output and write, two bit masks: the inputs and the checks that it depends on."""
     graph = inline_calls(graph)
     inputs = {value: 1 << n for n, (_, value) in enumerate(graph.parameters)}
     checks, count = dict[Value, int](), 0
@@ -42,17 +43,29 @@ def dependencies(graph: Graph, *, guard_writes: bool) -> tuple[tuple[int, int], 
             read = functools.reduce(operator.or_, [bits.get(x, 0) for x in op.inputs], added)
             bits.update(dict.fromkeys(outputs, read))
         count += own
+    outputs = [value for name, value in graph.results if name not in graph.padding.counts]
+    outputs += [value for _, value in graph.writes]
     # Any check may prevent a write. One that nothing depends on is there for its error alone.
-    needed = functools.reduce(operator.or_, [checks.get(v, 0) for v in graph.returned], 0)
+    needed = functools.reduce(operator.or_, [checks.get(v, 0) for v in outputs], 0)
     everywhere = ((1 << count) - 1) & ~(0 if guard_writes and graph.writes else needed)
-    return tuple((inputs.get(v, 0), checks.get(v, 0) | everywhere) for v in graph.returned)
+    return tuple((inputs.get(v, 0), checks.get(v, 0) | everywhere) for v in outputs)
+
+
+def capacities(graph: Graph) -> tuple[tuple[int, str], ...]:
+    """The number of each check that a capacity is large enough, and that capacity's name."""
+    given = sizes.symbols_of(*(size for _, value in graph.parameters for size in value.shape))
+    free = {symbol.name for symbol in graph.symbols if symbol not in given}
+    errors = enumerate(map(error_of, checked_operations(graph)))
+    return tuple(
+        (n, name) for n, (error, name) in errors if error == CAPACITY_ERROR and name in free
+    )
 
 
 def with_status(graph: Graph) -> Graph:
     """The graph with int32 results added, in which each checked operation has a bit."""
     words: dict[str, Value] = {}
     prefix = "status"
-    while any(name.startswith(prefix) for name in graph.outputs):
+    while any(name.startswith(prefix) for name, _ in graph.results):
         prefix += "_"
     for number, op in enumerate(_checked_in_caller(graph.operations)):
         word, bit = divmod(number, STATUS_BITS)

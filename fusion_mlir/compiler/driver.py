@@ -66,4 +66,6 @@ def build_program(graph: Graph, options: Options) -> Program:
         dependencies=checks.dependencies(graph, guard_writes=options.guard_writes),
         launches=result.launches,
         work=estimate_work(inline_calls(graph)) if result.is_parallel else 0,
+        padding=graph.padding,
+        capacities=checks.capacities(graph),
     )

@@ -11,6 +11,7 @@ import attrs
 from fusion_mlir.compiler import cache, checks
 from fusion_mlir.compiler.rerolling import partitioning
 from fusion_mlir.compiler.rerolling.execution import BoundSegments, SegmentedProgram
+from fusion_mlir.ir.control import has_control
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.calls import BoundExecutable
@@ -66,9 +67,8 @@ def plan_for(
 
     functional = attrs.evolve(graph, results=graph.results + graph.writes, writes=())
     # A lazy Tensor's buffer cannot be donated to segments, and a stream is short anyway.
-    partition = (
-        partitioning.partition(functional, host_updates=device.is_host) if guard_writes else None
-    )
+    may_cut = guard_writes and not (graph.padding or has_control(graph))
+    partition = partitioning.partition(functional, host_updates=device.is_host) if may_cut else None
     shared: Executable | SegmentedProgram
     if partition is None:
         shared = executable_for(graph)

@@ -25,6 +25,7 @@ MLIR_NAMES = {CALL: "func.call"} | {name: f"{NAMESPACE}.{name}" for name in (*PR
 INPUT, WEIGHT, OUTPUT = "fusion.input", "fusion.weight", "fusion.output"
 WRITES = "fusion.writes"  # On a result that is the final value of the input that it names.
 ASSUMED = "fusion.assumed"
+LENGTHS, NEEDS = "fusion.lengths", "fusion.needs"  # The fields of a function's `Padding`.
 REGIONS = "regions"  # On a loop or a branch: the private functions that are its regions.
 MAX_NESTING = 64  # Of brackets, and of calls.
 PARSED_TEXT = "<text>"  # The file of an operation that was parsed without a location.

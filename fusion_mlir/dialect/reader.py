@@ -17,6 +17,7 @@ from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.module import Module
+from fusion_mlir.ir.padding import Padding
 from fusion_mlir.ir.sizes import Expr
 from fusion_mlir.ir.values import CALL, CONTROL, Operation, Value
 
@@ -197,6 +198,9 @@ class _ModuleReader:
             results.append((f"out{position}" if name is None else name, value))
         attributes = self._attributes(header, _BUILT_IN)
         assumed = _read_guards(attributes.pop(encoding.ASSUMED, ()))
+        padding = Padding.parse(
+            *(attributes.pop(x, ()) for x in (encoding.LENGTHS, encoding.NEEDS))
+        )
         name = f"@{header['sym_name'].value}"
         return Graph(
             tuple(parameters),
@@ -206,6 +210,7 @@ class _ModuleReader:
             assumed,
             writes=tuple(writes),
             attributes=Attributes(attributes),
+            padding=padding,
             location=attrs.evolve(self._location(function.location), operation=name),
         )
 

@@ -114,6 +114,7 @@ def _header(
         values["sym_visibility"] = "private"
     if graph.assumed:
         values[encoding.ASSUMED] = tuple((g.left, g.relation, g.right) for g in graph.assumed)
+    values |= {f"{encoding.NAMESPACE}.{key}": x for key, x in graph.padding.fields().items()}
     arguments = labels(encoding.INPUT, graph.parameters, "in")
     arguments += labels(encoding.WEIGHT, graph.weights)
     return {

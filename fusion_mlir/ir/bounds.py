@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Collection
 
 from fusion_mlir.ir import sizes
@@ -10,6 +11,22 @@ from fusion_mlir.ir.sizes import Atom, Call, Expr, LoopIndex, Size
 
 # The value that cost estimates assume for a symbolic size.
 TYPICAL_SIZE = 256
+# The names that start so are of sizes that are bound to data while recording, and of capacities.
+DATA_SIZE, CAPACITY = "data.", "capacity."
+
+
+def from_data(*found: Size) -> bool:
+    """Whether no call's shapes decide these sizes, nor the counts of the loops that they are in."""
+    return any(
+        symbol.name.startswith((DATA_SIZE, CAPACITY))
+        or (isinstance(symbol, LoopIndex) and from_data(symbol.count))
+        for symbol in sizes.symbols_of(*found)
+    )
+
+
+def without_data_names(message: str) -> str:
+    """Those names differ from trace to trace, and mean nothing to the user."""
+    return re.sub(r"'(data|i)\.\d+'", "?", message)
 
 
 def loop_indices(*found: Size) -> list[LoopIndex]:

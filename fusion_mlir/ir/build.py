@@ -190,6 +190,11 @@ def check(x: Value, condition: Value, error: str, message: str) -> Value:
 
 
 def reduce(x: Value, axes: Sequence[int], kind: str, *, keepdims: bool = True) -> Value:
+    for axis in () if kind in ("sum", "prod") else axes:
+        if 0 <= axis < x.ndim and guards.scope_for(size := x.shape[axis]):
+            guards.require(1, "<=", size, f"zero-size array to {kind}, which has no identity")
+            zeros = (0,) * x.ndim
+            x = pad(x, zeros, replace(zeros, axis, guards.larger(1 - size, 0)))
     reduced = record("reduce", x, axes=tuple(sorted(axes)), kind=kind)
     if keepdims:
         return reduced

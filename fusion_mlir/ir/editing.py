@@ -37,11 +37,13 @@ def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
     for named in (rename(graph.parameters + graph.weights), rename(graph.results)):
         if len(dict(named)) < len(named):
             raise ArgumentError("names: two tensors would have the same name")
+    lengths = ((names.get(name, name), axis, n) for name, axis, n in graph.padding.lengths)
     return attrs.evolve(
         graph,
         parameters=rename(graph.parameters),
         weights=rename(graph.weights),
         results=rename(graph.results),
+        padding=attrs.evolve(graph.padding, lengths=tuple(lengths)),
         writes=rename(graph.writes),
         constants={names.get(name, name): data for name, data in graph.constants.items()},
         structure=None,
@@ -51,9 +53,12 @@ def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
 def with_outputs(graph: Graph, outputs: Sequence[str]) -> Graph:
     """The graph with only these of its outputs, in this order."""
     results = dict(graph.results)
-    check_known("outputs", outputs, results)
-    kept = tuple((name, results[name]) for name in dict.fromkeys(outputs))
-    return attrs.evolve(graph, results=kept, structure=None)
+    check_known("outputs", outputs, graph.outputs)
+    lengths = tuple(entry for entry in graph.padding.lengths if entry[0] in outputs)
+    padding = attrs.evolve(graph.padding, lengths=lengths)
+    names = [*dict.fromkeys(outputs), *(name for name in results if name in padding.counts)]
+    kept = tuple((name, results[name]) for name in names)
+    return attrs.evolve(graph, results=kept, padding=padding, structure=None)
 
 
 def with_constants(graph: Graph, constants: Mapping[str, Any]) -> Graph:

@@ -17,6 +17,7 @@ from fusion_mlir.ir.build import RANDOM_KEY
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.padding import Padding
 from fusion_mlir.ir.primitives import PRIMITIVES
 from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.specs import TensorSpec
@@ -53,6 +54,8 @@ class Graph:
     # As a function of a module: its attributes, such as a kernel's schedule, and its location.
     attributes: Attributes = NO_ATTRIBUTES
     location: Location | None = None
+    # Which results are padded because their size depends on the data, and which hold the lengths.
+    padding: Padding = Padding()  # noqa: RUF009
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
@@ -61,8 +64,9 @@ class Graph:
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
-        """The type of each output, by name."""
-        return MappingProxyType({name: value.spec for name, value in self.results})
+        """The type of each output, by name. A length that depends on the data is a symbol."""
+        specs = {name: value.spec for name, value in self.results}
+        return MappingProxyType(self.padding.outputs(specs) if self.padding else specs)
 
     @property
     def arguments(self) -> list[Value]:
@@ -96,7 +100,7 @@ class Graph:
         """The structure as nested tuples, which are equal for equal programs."""
         operations = tuple([(op.name, op.attributes) for op in self.operations])
         regions = tuple([region.key for op in self.operations for region in op.regions])
-        return self.wiring, operations, regions, self.assumed, self.attributes
+        return self.wiring, operations, regions, self.assumed, self.attributes, self.padding
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and (self is other or self.key == other.key)
@@ -226,6 +230,7 @@ def collect(
     assumed: Iterable[Guard] = (),
     structure: Any = None,
     effects: Iterable[Value] = (),
+    padding: Padding = Padding(),  # noqa: B008
 ) -> Graph:
     """Finishes a recording: the graph from `inputs` to `outputs`. Other leaves become weights.
 
@@ -254,6 +259,7 @@ def collect(
         constants={name: value.data for name, value in weights.items()},
         structure=structure,
         writes=tuple(writes.items()),
+        padding=padding,
     )
     return recorded.clone(with_keys_numbered)
 

@@ -19,6 +19,7 @@ from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.graph_writer import FORMAT, VERSION
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.padding import Padding
 from fusion_mlir.ir.primitives import PRIMITIVES, Kind
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr, Size
@@ -70,6 +71,7 @@ class _DocumentReader:
             weights=tuple(weights),
             constants=constants,
             structure=document.get("structure"),
+            padding=Padding.parse(document.get("lengths", ()), document.get("needs", ())),
         )
         check_names(graph)
         check_operations(graph.operations)

@@ -50,7 +50,8 @@ def to_document(graph: Graph, *, weights: bool = True) -> dict[str, Any]:
         array = np.asarray(graph.constants[entry["name"]], order="C")
         entry["data"] = base64.b64encode(array.tobytes()).decode()
     # Each file has the lowest version that can hold it, so that older readers take what they can.
-    is_plain = not graph.writes and all(op.name not in _SINCE_2 for op in graph.operations)
+    is_plain = not (graph.writes or graph.padding)
+    is_plain = is_plain and all(op.name not in _SINCE_2 for op in graph.operations)
     return {
         "format": FORMAT,
         "version": 1 if is_plain else VERSION,
@@ -80,6 +81,7 @@ def _write_block(graph: Graph, locations: dict[Location, int]) -> dict[str, Any]
     optional = {
         "writes": [{"name": name, "id": number[value]} for name, value in graph.writes],
         "attributes": {name: _to_json(value) for name, value in graph.attributes.items()},
+        **{name: _to_json(entries) for name, entries in graph.padding.fields().items()},
     }
     return {
         "inputs": [{"name": name, **_write_value(v, number)} for name, v in graph.parameters],
@@ -120,4 +122,7 @@ def listing(graph: Graph) -> Iterator[str]:
         yield f"{defined} = {op.name}({', '.join(arguments)})  # {op.location}"
         yield from (f"  {line}" for region in op.regions for line in listing(region))
     yield from (f"output {name!r} = %{number[value]}" for name, value in graph.results)
+    for name, axis, length in graph.padding.lengths:
+        yield f"trim {name!r} to {length!r} along axis {axis}"
+    yield from (f"need {capacity!r} >= {need!r}" for capacity, need in graph.padding.needs)
     yield from (f"write {name!r} = %{number[value]}" for name, value in graph.writes)

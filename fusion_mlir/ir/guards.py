@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
-from fusion_mlir.errors import ShapeError
+from fusion_mlir.errors import FusionError, ShapeError, TraceError
 from fusion_mlir.ir import bounds, sizes
 from fusion_mlir.ir.sizes import Size
+
+if TYPE_CHECKING:
+    from fusion_mlir.ir.values import Value
 
 
 @attrs.frozen(cache_hash=True)
@@ -43,7 +47,8 @@ class Guard:
             return [self]
         margin = self.right - self.left
         margins = (margin, -margin) if self.relation == "==" else (margin,)
-        found = (Guard(0, "<=", bounds.lower_bound(each)) for each in margins)
+        unproved = (each for each in margins if not sizes.is_nonnegative(each))
+        found = (Guard(0, "<=", bounds.lower_bound(each)) for each in unproved)
         return [guard for guard in found if not guard.verdict()]
 
     def holds(self, values: Mapping[str, int]) -> bool:
@@ -64,6 +69,8 @@ class Assumptions:
     def admit(self, guard: Guard) -> bool:
         """Adds the guard, unless the examples break it."""
         needed = guard.at_every_step()
+        if any(bounds.from_data(each.left, each.right) for each in needed):
+            return False  # A capacity may have any value.
         if self.examples is not None and not all(each.holds(self.examples) for each in needed):
             return False
         self.guards.update(dict.fromkeys(needed))
@@ -73,6 +80,28 @@ class Assumptions:
 _assumptions: contextvars.ContextVar[Assumptions | None] = contextvars.ContextVar(
     "assumptions", default=None
 )
+
+
+class DataScope(Protocol):
+    """Records what sizes from data need in place of guards. See `data_sizes`."""
+
+    def check(self, guard: Guard, message: str, error: str) -> None:
+        """Raises the built-in `error` at run time unless the relation holds."""
+
+    def common_size(self, first: Size, second: Size) -> Size:
+        """What the two broadcast to."""
+
+    def stretched(self, x: Value, axis: int, size: Size) -> Value:
+        """`x`, broadcast along one axis, with a check that it can be."""
+
+
+data_scope: contextvars.ContextVar[DataScope | None] = contextvars.ContextVar("sizes", default=None)
+
+
+def scope_for(*found: Size) -> DataScope | None:
+    """The scope that is being recorded, if any of these sizes depends on the data."""
+    scope = data_scope.get()
+    return scope if scope is not None and bounds.from_data(*found) else None
 
 
 @contextlib.contextmanager
@@ -86,14 +115,47 @@ def assuming(examples: Mapping[str, int] | None = None) -> Iterator[Assumptions]
         _assumptions.reset(token)
 
 
-def require(left: Size, relation: str, right: Size, message: str) -> None:
-    """Raises ShapeError if the relation is false, and adds a guard if it cannot be proved."""
+def require(
+    left: Size, relation: str, right: Size, message: str, error: type[FusionError] = ShapeError
+) -> None:
+    """Raises `error` if the relation is false, and adds a guard if it cannot be proved.
+
+    On sizes from data it adds a run-time check instead.
+    """
     guard = Guard(left, relation, right)
     verdict = guard.verdict()
-    if verdict is None and (assumptions := _assumptions.get()) is not None:
+    if verdict is None and (scope := scope_for(left, right)) is not None:
+        if not holds(left, relation, right):
+            scope.check(guard, message, error.__bases__[-1].__name__)
+    elif verdict is None and (assumptions := _assumptions.get()) is not None:
         verdict = assumptions.admit(guard)
     if verdict is False:
-        raise ShapeError(message)
+        raise error(message)
+
+
+def require_always(left: Size, relation: str, right: Size, message: str) -> None:
+    """`require`, for a primitive: it runs even after a failed check, so no data may break this."""
+    guard = Guard(left, relation, right)
+    if guard.verdict() is not None or scope_for(left, right) is None:
+        return require(left, relation, right, message)
+    assumptions = _assumptions.get() or Assumptions()
+    needed = guard.at_every_step() if assumptions.examples is None else []
+    is_likely = all(bounds.typical(each.right - each.left) >= 0 for each in needed)
+    if not (is_likely and assumptions.admit(guard)):
+        raise TraceError(
+            "this is not supported on an array whose size depends on the data, as for some data "
+            + bounds.without_data_names(message)
+        )
+
+
+def holds(left: Size, relation: str, right: Size) -> bool:
+    """Whether the relation is proved, or can be guarded on the example sizes, which it then is."""
+    guard, assumptions = Guard(left, relation, right), _assumptions.get()
+    if (verdict := guard.verdict()) is not None:
+        return verdict
+    if assumptions is None or assumptions.examples is None:
+        return not guard.at_every_step()
+    return assumptions.admit(guard)
 
 
 def decide(left: Size, relation: str, right: Size) -> bool | None:
@@ -142,7 +204,8 @@ def fixed(size: Size) -> int | None:
     if isinstance(size, int):
         return size
     assumptions = _assumptions.get()
-    if assumptions is None or assumptions.examples is None or bounds.loop_indices(size):
+    is_open = bounds.loop_indices(size) or bounds.from_data(size)
+    if assumptions is None or assumptions.examples is None or is_open:
         return None
     example = sizes.evaluate(size, assumptions.examples)
     assumptions.guards[Guard(size, "==", example)] = None

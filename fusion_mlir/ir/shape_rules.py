@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
 from fusion_mlir.ir import bounds, sizes
-from fusion_mlir.ir.guards import require
+from fusion_mlir.ir.guards import require_always as require
 from fusion_mlir.ir.sizes import Shape, Size
 
 

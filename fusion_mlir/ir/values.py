@@ -20,7 +20,7 @@ from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import DType, Literal, Number
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import PRIMITIVES
-from fusion_mlir.ir.sizes import Expr, LoopIndex, Shape, Size, Symbol
+from fusion_mlir.ir.sizes import Expr, LoopIndex, Shape, Size, Symbol, product
 from fusion_mlir.ir.specs import TensorSpec
 
 if TYPE_CHECKING:
@@ -140,7 +140,12 @@ class Value:
 
     def reshape(self, shape: Sequence[Size]) -> Value:
         shape = tuple(shape)
-        return self if shape == self.shape else record("reshape", self, shape=shape)
+        if shape == self.shape:
+            return self
+        if guards.scope_for(*shape, *self.shape) and (count := product(shape)) != self.size:
+            guards.require(self.size, "==", count, f"cannot reshape {self.shape} into {shape}")
+            return self.reshape([self.size]).broadcast_to([count]).reshape(shape)
+        return record("reshape", self, shape=shape)
 
     def permute(self, axes: Sequence[int]) -> Value:
         axes = tuple(axes)
@@ -154,6 +159,10 @@ class Value:
         if len(shape) < self.ndim:
             raise ShapeError(f"cannot broadcast {self.shape} to {shape}")
         aligned = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
+        if scope := guards.scope_for(*shape, *self.shape):
+            for axis, (old, new) in enumerate(zip(aligned.shape, shape, strict=True)):
+                if old not in (1, new) and guards.scope_for(old, new):
+                    aligned = scope.stretched(aligned, axis, new)
         return aligned if aligned.shape == shape else record("broadcast", aligned, shape=shape)
 
     def __neg__(self) -> Value:
@@ -293,6 +302,9 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if size in (1, result[axis]):
+                continue
+            if result[axis] != 1 and (scope := guards.scope_for(size, result[axis])):
+                result[axis] = scope.common_size(result[axis], size)
                 continue
             if result[axis] != 1:
                 listed = " and ".join(map(str, shapes))

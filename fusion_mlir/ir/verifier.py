@@ -56,6 +56,7 @@ def check_names(graph: Graph) -> None:
         for name, count in Counter(name for name, _ in named).items():
             if count > 1:
                 raise FormatError(f"there are {count} {kind}s named {name!r}")
+    graph.padding.check({name: value.spec for name, value in graph.results})
     _check_indices(graph, {symbol.name for symbol in graph.symbols}, 0)
     if len(graph.scalars) < len({op.attributes for op in graph.walk() if op.name == "scalar"}):
         raise FormatError("a scalar has two dtypes")

@@ -81,8 +81,13 @@ class Executable:
 
         # Symbols that no shape gives, such as slice offsets, come with the scalars.
         self.free_symbols = arguments.free_symbols(program)
+        # Each launch draws its own random keys, unless a call may have to repeat it.
+        draws = not program.capacities
         self.scalars = [
-            (None if name.startswith(RANDOM_KEY) else name, arguments.scalar_packer(dtype))
+            (
+                None if draws and name.startswith(RANDOM_KEY) else name,
+                arguments.scalar_packer(dtype),
+            )
             for name, dtype in program.main.scalars
         ]
         # For each input: its dtype, and the bits of its address that must be zero.

@@ -13,6 +13,7 @@ from fusion_mlir.runtime.buffers import Buffer, SkippedWrite
 from fusion_mlir.runtime.calls import BoundExecutable
 from fusion_mlir.runtime.device import Array
 from fusion_mlir.runtime.executables import CallLayout, Executable
+from fusion_mlir.runtime.padded import PaddedExecutable
 from fusion_mlir.runtime.pool import Allocation
 from fusion_mlir.runtime.staging import StagedArray
 
@@ -23,7 +24,10 @@ def bind(
     error_messages: Sequence[str] = (),
 ) -> BoundExecutable:
     """Loads and prepares the weights. `error_messages` has one for each checked operation."""
-    kind = InPlaceExecutable if executable.program.main.written else BoundExecutable
+    program = executable.program
+    kind: type[BoundExecutable] = InPlaceExecutable if program.main.written else BoundExecutable
+    if program.padding or program.capacities:
+        kind = _PaddedInPlaceExecutable if program.main.written else PaddedExecutable
     return kind(executable, executable.load_weights(weights), error_messages)
 
 
@@ -136,3 +140,7 @@ class InPlaceExecutable(BoundExecutable):
             indices = [buffer.read_unchecked() for buffer in found]
             for each in waiting:
                 each.load(symbols, indices)
+
+
+class _PaddedInPlaceExecutable(InPlaceExecutable, PaddedExecutable):
+    pass

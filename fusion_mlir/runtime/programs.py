@@ -9,6 +9,7 @@ import attrs
 
 from fusion_mlir.ir.dtypes import as_dtype
 from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.padding import Padding
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import TensorSpec
@@ -28,10 +29,12 @@ class Program:
     # The graph's own inputs and guards. In `main`, symbols that must be equal have been merged.
     parameters: NamedSpecs
     guards: tuple[Guard, ...]
-    # For each result and then each write, as bits: the inputs and the checks that it depends on.
+    # For each output and then each write, as bits: the inputs and the checks that it depends on.
     dependencies: tuple[tuple[int, int], ...]
     launches: int
     work: Size  # Very roughly, picoseconds on one core.
+    padding: Padding
+    capacities: tuple[tuple[int, str], ...]  # By its number, the capacity that a check is about.
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the code, as JSON data."""
@@ -45,6 +48,8 @@ class Program:
             "dependencies": [[hex(bits) for bits in pair] for pair in self.dependencies],
             "launches": self.launches,
             "work": str(self.work),
+            "padding": self.padding.fields(),
+            "capacities": self.capacities,
         }
 
     @staticmethod
@@ -60,6 +65,8 @@ class Program:
             tuple((int(inputs, 16), int(checks, 16)) for inputs, checks in data["dependencies"]),
             int(data["launches"]),
             parse_size(data["work"]),
+            Padding.parse(**data["padding"]),
+            tuple((int(check), str(name)) for check, name in data["capacities"]),
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusion_mlir.compiler.plans import Plan
 from fusion_mlir.ir import build, checks, sizes, updates
+from fusion_mlir.ir.data_sizes import SizeScope
 from fusion_mlir.ir.graph import Graph, collect, toposort
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.substitution import with_short_indices
@@ -35,7 +36,9 @@ _MAY_COPY = frozenset(("asarray", "ascontiguousarray", "asfortranarray"))
 class TraceFinalizer:
     """What is left to do once the function has returned: the graph, and the Python around it."""
 
-    def __init__(self, trace: Trace, result: Any, assumed: Iterable[Guard]) -> None:
+    def __init__(
+        self, trace: Trace, result: Any, assumed: Iterable[Guard], scope: SizeScope
+    ) -> None:
         self.trace, self.program, self.outputs = trace, trace.program, trace.outputs
         builder = Builder(trace, trace.outputs, trace.deferred_text)
         changes = trace.changes()
@@ -58,6 +61,10 @@ class TraceFinalizer:
         self._finishing = [*trace.messages, *arrays, *builder.lines]
         self._finishing.append(f"return {returned}")
         self._checks = [self.outputs.add(value) for value in self._unused_checks()]
+        self._finished = scope.finish(
+            {f"out{n}": value for n, value in enumerate(self.outputs.values)},
+            {slot.variable: slot.tensor._value for slot in self._in_place},
+        )
         trace.arrays.note_fixed_integers()
         assumed = list(assumed)
         for guard in assumed:
@@ -70,7 +77,8 @@ class TraceFinalizer:
 
     @property
     def _roots(self) -> list[Value]:
-        return [*self.outputs.values, *(slot.tensor._value for slot in self._in_place)]
+        results, writes, effects, _ = self._finished
+        return [*results.values(), *writes.values(), *effects]
 
     def _refuse_what_would_differ(self, *, changed: bool) -> None:
         trace = self.trace
@@ -88,7 +96,8 @@ class TraceFinalizer:
 
     def _unused_checks(self) -> list[Value]:
         """An empty slice of each result that nothing uses, if making it checks an index."""
-        used = set(toposort(self._roots)[0])
+        written = (slot.tensor._value for slot in self._in_place)
+        used = set(toposort([*self.outputs.values, *written])[0])
         unused = (op for op in toposort(self.trace.values)[0] if op not in used)
         checked = [op.outputs[0] for op in unused if op.attributes.get("checked")]
         return [build.narrow(value, 0, 0, 0) for value in checked]
@@ -109,10 +118,11 @@ class TraceFinalizer:
 
     def _graph(self, assumed: list[Guard]) -> Graph:
         inputs = {f"in{n}": slot.initial for n, slot in enumerate(self._inputs)}
-        outputs = {f"out{n}": value for n, value in enumerate(self.outputs.values)}
+        results, finals, effects, padding = self._finished
         names = {value: name for name, value in inputs.items()}
-        writes = {names[slot.initial]: slot.tensor._value for slot in self._in_place}
-        graph = with_short_indices(collect(inputs, outputs, writes=writes))
+        writes = {names[slot.initial]: finals[slot.variable] for slot in self._in_place}
+        graph = collect(inputs, results, writes=writes, effects=effects, padding=padding)
+        graph = with_short_indices(graph)
         # An integer that only counted a loop's steps must not tell equal graphs apart.
         used = set(graph.symbols)
         relevant = (g for g in assumed if sizes.symbols_of(g.left, g.right) <= used)

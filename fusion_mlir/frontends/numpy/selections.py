@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from fusion_mlir.frontends.numpy import arguments, validation
+from fusion_mlir.ir.equivalence import same_value
 from fusion_mlir.ir.values import Value
 
 
@@ -37,23 +38,6 @@ def selection_of(x: Any) -> Selection | None:
     if isinstance(x, Selection):
         return x
     return x.__fusion_selection__() if hasattr(type(x), "__fusion_selection__") else None
-
-
-def same_value(first: Value, second: Value) -> bool:
-    """Whether two values are the same computation, as when `x < 0` is written twice."""
-    pending, seen = [(first, second)], set()
-    while pending:
-        pair = x, y = pending.pop()
-        if x is y or pair in seen:
-            continue
-        seen.add(pair)
-        one, other = x.defining_op, y.defining_op
-        if one is None or other is None or x.index != y.index:
-            return False
-        if one.name != other.name or one.attributes != other.attributes:
-            return False
-        pending.extend(zip(one.inputs, other.inputs, strict=True))
-    return True
 
 
 def unmasked(x: Any, like: Selection) -> Any:

@@ -16,10 +16,12 @@ from fusion_mlir.frontends.onnx import definitions, tensors
 from fusion_mlir.frontends.onnx.scopes import Model, Scope
 from fusion_mlir.ir import build, editing, guards, sizes
 from fusion_mlir.ir.collector import paused_collector
+from fusion_mlir.ir.data_sizes import SizeScope
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.graph import Graph, collect
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
 from fusion_mlir.ir.specs import MAX_RANK, TensorSpec, as_shape
+from fusion_mlir.ir.substitution import with_short_indices
 from fusion_mlir.ir.values import Value
 
 
@@ -145,9 +147,15 @@ def _record(
         if name not in scope:
             raise ArgumentError(f"outputs: the model has no tensor {name!r}")
     wanted = [entry.name for entry in proto.graph.output] if outputs is None else outputs
+    inputs = {name: x for x, name in model.inputs.items()}
+    taken = [symbol.name for x in inputs.values() for symbol in sizes.symbols_of(*x.shape)]
     try:
-        with guards.assuming() as assumptions:
+        with guards.assuming() as assumptions, SizeScope() as size_scope:
             results = dict(zip(wanted, scope.results(wanted), strict=True))
+            for name, result in results.items():
+                if not isinstance(result, Value):
+                    raise FormatError(f"the output {name!r} is not a tensor")
+            results, _, effects, padding = size_scope.finish(results, {}, taken=taken)
     except FormatError:
         # Checked only after a failure, since a branch that is not taken may hold any operator.
         nodes = proto.graph.node if outputs is None else scope.nodes_for(wanted)
@@ -155,9 +163,13 @@ def _record(
             listed = (f"{name} x{n}" if n > 1 else f"{name}" for name, n in missing.items())
             raise FormatError(f"unsupported operators: {', '.join(sorted(listed))}") from None
         raise
-    for name, result in results.items():
-        if not isinstance(result, Value):
-            raise FormatError(f"the output {name!r} is not a tensor")
-    inputs = {name: x for x, name in model.inputs.items()}
     weights = {x: name for x, name in model.weights.items() if isinstance(name, str)}
-    return collect(inputs, results, weight_names=weights, assumed=assumptions.guards)
+    graph = collect(
+        inputs,
+        results,
+        weight_names=weights,
+        assumed=assumptions.guards,
+        effects=effects,
+        padding=padding,
+    )
+    return with_short_indices(graph)
