@@ -9,9 +9,10 @@ import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fusion_mlir.dialect.encoding import ELEMENT_TYPES
-from fusion_mlir.ir import dtypes, shape_rules
+from fusion_mlir.dialect.encoding import ELEMENT_TYPES, MLIR_NAMES
+from fusion_mlir.ir import control, dtypes, shape_rules
 from fusion_mlir.ir.primitives import PRIMITIVES, Family, Kind, Primitive, TypeVariable
+from fusion_mlir.ir.values import FOR, IF, REGION_NAMES
 from fusion_mlir.passes import pipeline, simplify
 
 ROOT = Path(__file__).parent.parent
@@ -114,8 +115,8 @@ def irdl() -> Iterator[str]:
 DIALECT_INTRODUCTION = """\
 # The `fusion` dialect
 
-Pure operations on tensors, without regions or control flow. [docs/ir.md](../docs/ir.md) shows a
-module at each stage. `fusion.irdl.mlir` defines the dialect for MLIR's own tools:
+Pure operations on tensors, with loops and branches. [docs/ir.md](../docs/ir.md) shows a module at
+each stage. `fusion.irdl.mlir` defines the dialect for MLIR's own tools:
 
 ```sh
 fusion-mlir dump model.json --stage fused | iree-opt --irdl-file=dialects/fusion.irdl.mlir
@@ -123,7 +124,9 @@ fusion-mlir dump model.json --stage fused | iree-opt --irdl-file=dialects/fusion
 
 IRDL checks the names of operations, the number of operands and results, which of them share a
 type, which have rank 0, and the kind of each attribute. It cannot look inside a tensor type, so
-shapes and the other dtypes are checked by `fusion-mlir opt` and `fm.load_graph`.
+shapes and the other dtypes are checked by `fusion-mlir opt` and `fm.load_graph`. Nor can it declare
+a list of operands with different types. So [loops and branches](#control) have the prefix
+`fusion_cf`, and a module with any needs `--allow-unregistered-dialect`; their regions are checked.
 
 ## Types
 
@@ -197,6 +200,26 @@ def reference_row(op: Primitive) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+CONTROL_INTRODUCTION = """
+### Control
+
+The operands are the carried values and then the captured ones. The results are the carried values
+at the end, and have the same types. `regions` lists private functions that nothing else uses. Each
+takes all the operands, and returns the carried ones in order, marked `fusion.writes = "in0"`,
+`"in1"` and so on. `index` names a symbolic size that exists only in the regions. `parallel`
+promises that no step touches an element that another writes, and is not checked.
+
+| Operation | Regions | Attributes | Meaning |
+|---|---|---|---|"""
+
+
+def control_row(name: str) -> str:
+    attributes = [] if name == IF else ["`index` (name)", "`count` (size)"]
+    attributes += ["optionally `parallel = true`"] * (name == FOR)
+    cells = f"`{MLIR_NAMES[name]}`", ", ".join(REGION_NAMES[name]), ", ".join(attributes)
+    return f"| {' | '.join(cells)} | {control.SUMMARIES[name]} |"
+
+
 def dialect_reference() -> Iterator[str]:
     yield f"<!-- {NOTICE} -->"
     yield DIALECT_INTRODUCTION
@@ -204,6 +227,8 @@ def dialect_reference() -> Iterator[str]:
         yield f"\n### {heading}\n"
         yield "| Operation | Signature | Dtypes | Attributes | Meaning |\n|---|---|---|---|---|"
         yield from (reference_row(op) for op in PRIMITIVES.values() if op.family is family)
+    yield CONTROL_INTRODUCTION
+    yield from map(control_row, control.SUMMARIES)
 
 
 PASSES_INTRODUCTION = """\

@@ -15,11 +15,12 @@ import fusion_mlir as fm
 from fusion_mlir.artifacts import Artifact
 from fusion_mlir.cli import inputs, terminal
 from fusion_mlir.cli.running import inputs_for, model_of
+from fusion_mlir.inspection.control_reports import ControlReport, midway
 from fusion_mlir.inspection.formatting import counted
 from fusion_mlir.inspection.isolation import isolated, values_at_zero
 from fusion_mlir.inspection.kernel_reports import KernelReport
 from fusion_mlir.inspection.ranking import KernelGroup, group_equal, rank
-from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.container import is_artifact, read_manifest
@@ -42,13 +43,18 @@ def bench(arguments: argparse.Namespace) -> None:
     given |= {name: np.array(given[name]) for name in model.writes}
     seconds = median_seconds(lambda: model.run(given), _CALL_SECONDS)
     symbols = inputs.symbol_values(arguments, model.inputs, given)
-    groups = [] if arguments.no_kernels else _time_kernels(model, symbols, arguments)
+    groups, control = (
+        ([], []) if arguments.no_kernels else _profile(model, symbols, seconds, arguments)
+    )
     if arguments.json:
         kernels = [_as_json(group, symbols) for group in groups]
         report = {"device": model.device, "seconds": seconds, "kernels": kernels}
+        report["control"] = [x.as_json() | {"placement": x.placement_at(symbols)} for x in control]
         terminal.show(json.dumps(report, indent=2))
         return
     terminal.show(f"{_duration(seconds)} per call on {model.device}")
+    if control:
+        terminal.show("\n" + "\n".join(each.description(symbols) for each in control))
     if groups:
         rows = [_COLUMNS, *(_row(group, symbols) for group in groups)]
         terminal.show("\n" + terminal.table(rows, right=range(len(_COLUMNS) - 1)))
@@ -61,11 +67,11 @@ def _as_json(group: KernelGroup, symbols: Mapping[str, int]) -> dict[str, Any]:
         **{key: static[key] for key in ("name", "schedule", "inputs", "outputs", "in_place")},
         "computes": kernel.summary,
         "source_lines": group.source_lines,
-        "calls": len(group.calls),
+        "calls": group.runs,
         "seconds": group.seconds,
         "share": group.share,
-        "bytes": sizes.evaluate(kernel.bytes_moved, symbols),
-        "flops": sizes.evaluate(kernel.flops, symbols),
+        "bytes": kernel.evaluate(kernel.bytes_moved, symbols),
+        "flops": kernel.evaluate(kernel.flops, symbols),
         "launches": kernel.launches,
         "workgroups": kernel.workgroups_at(symbols),
     }
@@ -75,7 +81,7 @@ def _row(group: KernelGroup, symbols: Mapping[str, int]) -> list[str]:
     kernel = _as_json(group, symbols)
     return [
         f"{group.share:.1%}",
-        str(len(group.calls)),
+        str(group.runs),
         _duration(group.seconds),
         *(f"{kernel[count] / group.seconds / 1e9:.1f}" for count in ("bytes", "flops")),
         "-" if kernel["workgroups"] is None else str(kernel["workgroups"]),
@@ -93,15 +99,22 @@ def median_seconds(call: Callable[[], object], budget: float) -> float:
     return statistics.median(times)
 
 
-def _time_kernels(
-    model: Artifact, symbols: Mapping[str, int], arguments: argparse.Namespace
-) -> list[KernelGroup]:
+def _profile(
+    model: Artifact, symbols: Mapping[str, int], seconds: float, arguments: argparse.Namespace
+) -> tuple[list[KernelGroup], list[ControlReport]]:
+    """Leaves out the parts of a loop's own kernel, which take less time than a call does."""
     built = read_manifest(arguments.graph) if is_artifact(arguments.graph) else vars(arguments)
     device, options = get_device(model.device), {name: built[name] for name in ("fuse", "portable")}
     report = fm.explain(model.graph, target=device.target.name, **options)
-    groups, flags = group_equal(report.kernels), values_at_zero(report.main, symbols)
+    launched = [x for x in report.kernels if x.is_launched_at(symbols) and x.runs_at(symbols)]
+    groups, flags = group_equal(launched), values_at_zero(report.main, symbols)
     terminal.note(f"timing {counted(len(groups), 'kernel')}")
-    return rank(groups, lambda kernel: _time_alone(kernel, flags, symbols, device, options))
+
+    def seconds_of(kernel: KernelReport) -> float:
+        return _time_alone(kernel, flags, midway(kernel.enclosing, symbols), device, options)
+
+    whole = seconds if len(launched) < len(report.kernels) else 0
+    return rank(groups, seconds_of, symbols, whole), report.control
 
 
 def _time_alone(

@@ -10,7 +10,7 @@ from typing import TextIO
 # For each kind of text, the pattern that gets each of rich's styles. The first match wins.
 IR = {
     "dim": r' loc\(".*|  # .*|//.*',
-    "blue": r'"fusion\.\w+"|(?<== )[a-z_][\w.]*',
+    "blue": r'"fusion(?:_cf)?\.\w+"|(?<== )[a-z_][\w.]*',
     "green": r'"(?:[^"\\\n]|\\.)*"',
     "cyan": r"%[\w#]+",
     "bold": r"@[\w$.]+",

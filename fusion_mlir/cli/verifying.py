@@ -33,7 +33,7 @@ def verify(arguments: argparse.Namespace) -> int:
     graph, given = model.graph, inputs_for(model, arguments, fill_random=True)
     tolerance = arguments.tolerance
     if tolerance is None:
-        used = (tensor.dtype for op in inline_calls(graph).operations for tensor in op.outputs)
+        used = (tensor.dtype for op in inline_calls(graph).walk() for tensor in op.outputs)
         tolerance = max((_TOLERANCES.get(dtype, 0.0) for dtype in used), default=0.0)
     random.seed(arguments.seed or 0)
     found = run_on_copies(model, given)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import attrs
@@ -52,8 +52,7 @@ def lower(module: ir.Module, target: Target, *, at_flow: bool = False) -> Lowere
     """
     graphs, routines = read_module(module), Routines(target)
     functions = {name: assign_buffers(graph, routines) for name, graph in graphs.items()}
-    calls = (call for function in functions.values() for call in function.calls)
-    at_flow = at_flow or target.standalone or any(map(_is_portable, calls))
+    at_flow = at_flow or needs_flow(functions.values(), target)
     footprints, indices = find_footprints(functions["main"], with_indices=not at_flow)
     signatures = {name: _signature(name, graphs[name], each) for name, each in functions.items()}
     if indices is not None:
@@ -72,6 +71,16 @@ def lower(module: ir.Module, target: Target, *, at_flow: bool = False) -> Lowere
     return Lowered(
         lowering.module, defined, footprints, lowering.launch_counts["main"], lowering.is_parallel
     )
+
+
+def needs_flow(functions: Iterable[BufferizedFunction], target: Target) -> bool:
+    calls = (call for function in functions for call in function.calls)
+    return target.standalone or any(map(_is_portable, calls))
+
+
+def mailbox_for(function: BufferizedFunction, target: Target) -> MemRef | None:
+    has_mailbox = function.has_control and not target.standalone
+    return MemRef("%mailbox", dtypes.INT64, 2) if has_mailbox else None
 
 
 def routine_launches(routine: Routine, target: Target) -> list[Launch]:
@@ -117,15 +126,14 @@ class _Lowering:
         on_host = self._target.kind == "cpu"
         # IREE's own code generation takes every buffer to be aligned.
         unaligned = set(function.parameters if on_host and not self._at_flow else ())
-        has_mailbox = function.has_control and not self._target.standalone
-        mailbox = MemRef("%mailbox", dtypes.INT64, 2) if has_mailbox else None
+        mailbox = mailbox_for(function, self._target)
         defined = {*function.parameters, *function.weights, *filter(None, [mailbox])}
         given = defined | {*function.results}
         placed = place_steps(function, self._target, mailbox, at_flow=self._at_flow)
         steps = self._steps(placed, defined, unaligned)
         counts = (len(x.launches) if isinstance(x, PortableCall) else 1 for x in leaves(steps))
         self.launch_counts[signature.name] = sum(counts)
-        signature = attrs.evolve(signature, mailbox=has_mailbox)
+        signature = attrs.evolve(signature, mailbox=mailbox is not None)
         with ir.InsertionPoint(self.module.body):
             if self._target.standalone:
                 flow.define_pure(signature, function, steps)

@@ -59,6 +59,8 @@ def skeleton_of(operations: Sequence[Operation]) -> Skeleton:
             key.append((op.name, fixed, attributes["steps"]))
             immediates += [Immediate(position, None)] * len(axes)
             numbers += (starts[axis] for axis in axes)
+        elif op.regions:
+            key.append((op.name, attributes, *(region.key for region in op.regions)))
         else:
             key.append((op.name, attributes) if attributes else op.name)
     return Skeleton(tuple(key), immediates, numbers)

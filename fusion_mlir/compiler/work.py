@@ -6,7 +6,7 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, VIEWS, Family
-from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.sizes import LoopIndex, Size
 from fusion_mlir.ir.updates import UPDATES, chain_of
 from fusion_mlir.ir.values import BIND_SIZE, Operation, Value
 
@@ -45,12 +45,16 @@ def _touched(graph: Graph) -> list[Value]:
     return touched
 
 
+def typical_count(index: LoopIndex) -> Size:
+    return _STEPS_OF_WHILE if index.count == ENDLESS else index.count
+
+
 def _control_cost(op: Operation) -> Size:
     inner = (each for region in op.regions for each in region.operations if each.name not in VIEWS)
     step = sizes.total(operation_cost(each) + _PER_SCALAR for each in inner)
     if (index := op.index) is None:
         return step
-    count = _STEPS_OF_WHILE if index.count == ENDLESS else index.count
+    count = typical_count(index)
     steps = 1 if op.name == BIND_SIZE else sizes.maximum(count, 0)
     return steps * sizes.substitute(step, {index: count // 2})
 

@@ -20,7 +20,14 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import CALL, CONTROL
 
 NAMESPACE = "fusion"
-MLIR_NAMES = {CALL: "func.call"} | {name: f"{NAMESPACE}.{name}" for name in (*PRIMITIVES, *CONTROL)}
+# IRDL gives all operands of a variadic group one type, so it cannot declare a loop. Under a prefix
+# of their own, loops and branches pass through MLIR's tools as unregistered operations.
+CONTROL_NAMESPACE = "fusion_cf"
+MLIR_NAMES = {
+    CALL: "func.call",
+    **{name: f"{NAMESPACE}.{name}" for name in PRIMITIVES},
+    **{name: f"{CONTROL_NAMESPACE}.{name}" for name in CONTROL},
+}
 # Attributes of a function's arguments and results, and of the function itself.
 INPUT, WEIGHT, OUTPUT = "fusion.input", "fusion.weight", "fusion.output"
 WRITES = "fusion.writes"  # On a result that is the final value of the input that it names.

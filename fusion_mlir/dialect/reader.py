@@ -162,6 +162,8 @@ class _ModuleReader:
             name = each.value if isinstance(each, ir.FlatSymbolRefAttr) else ""
             if name not in self._symbols or name in self._called:
                 raise FormatError(f"the region {each} must be a function that nothing else uses")
+            if _is_public(self._symbols[name].operation):
+                raise FormatError(f"the region {each} must be a private function")
             self._called.add(name)
             regions.append(self._function(self._symbols[name].operation, depth + 1))
         return tuple(regions)

@@ -8,7 +8,7 @@ from fusion_mlir.dialect import encoding
 from fusion_mlir.dialect.reader import read_module
 from fusion_mlir.errors import FormatError
 from fusion_mlir.ir.module import Module
-from fusion_mlir.ir.verifier import check_names, check_operations
+from fusion_mlir.ir.verifier import check_names, check_operations, check_steps
 
 
 def verify(module: ir.Module, path: str = encoding.PARSED_TEXT) -> Module:
@@ -21,6 +21,7 @@ def verify(module: ir.Module, path: str = encoding.PARSED_TEXT) -> Module:
     for graph in functions.values():
         check_operations(graph.operations)
         check_names(graph)
+        check_steps(graph)
     return functions
 
 

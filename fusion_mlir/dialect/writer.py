@@ -13,9 +13,7 @@ from iree.compiler import ir
 from fusion_mlir.dialect import encoding
 from fusion_mlir.ir.graph import Graph, Named
 from fusion_mlir.ir.module import Module
-from fusion_mlir.ir.values import BIND_SIZE, CALL, IF, Operation
-
-_ROLES = {IF: ["then", "else"], BIND_SIZE: ["sized"]}
+from fusion_mlir.ir.values import CALL, REGION_NAMES, Operation
 
 
 def serialise(graph: Graph) -> ir.Module:
@@ -73,7 +71,7 @@ class _ModuleWriter:
 
     def _regions(self, op: Operation) -> ir.Attribute:
         names = []
-        for role, region in zip(_ROLES.get(op.name, ["step"]), op.regions, strict=False):
+        for role, region in zip(REGION_NAMES[op.name], op.regions, strict=True):
             names.append(
                 next(x for n in self._numbers if (x := f"{role}{n}") not in self._functions)
             )

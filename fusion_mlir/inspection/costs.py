@@ -56,13 +56,18 @@ def flops(kernel: Graph) -> Size:
 
 
 def estimate_seconds(
-    kernel: Graph, schedule: str, moved: Size, launches: int, target: Target
+    kernel: Graph,
+    schedule: str,
+    moved: Size,
+    launches: int,
+    target: Target,
+    symbols: Mapping[str, int],
 ) -> float:
     """The time on one core, or on a GPU. It is good for ranking kernels, and for no more."""
     # Other schedules fold views into their addresses at no cost.
     operations = (op for op in kernel.operations if op.name not in VIEWS or schedule == "transpose")
     picoseconds = moved * work.PER_BYTE_MOVED, sizes.total(map(work.operation_cost, operations))
-    memory, arithmetic = (sizes.evaluate(each, typical_sizes()) * 1e-12 for each in picoseconds)
+    memory, arithmetic = (sizes.evaluate(each, symbols) * 1e-12 for each in picoseconds)
     if target.kind == "cpu":
         running = memory + arithmetic
     else:

@@ -56,6 +56,12 @@ def values_at_zero(
     known = dict(zip(graph.arguments, arguments, strict=True))
     for op in graph.operations:
         operands, outputs = [known[value] for value in op.inputs], op.outputs
+        if op.is_control:
+            at_start = {**symbols, op.index.name: 0} if op.index else symbols
+            for region in op.regions:
+                known |= values_at_zero(region, at_start, operands)
+            known.update(zip(outputs, operands, strict=False))
+            continue
         if op.regions:
             inner = values_at_zero(op.regions[0], symbols, operands)
             known.update(zip(outputs, map(inner.__getitem__, op.regions[0].returned), strict=True))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from fusion_mlir.inspection import costs
+from fusion_mlir.inspection.control_reports import ControlReport, Margins, applies, midway, repeats
 from fusion_mlir.inspection.formatting import format_primitives
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
@@ -35,6 +36,9 @@ class KernelReport:
     # For each result that is stored into an operand's buffer, the positions of the two.
     aliases: tuple[tuple[int, int], ...] = attrs.field(repr=False)
     launch_sizes: tuple[LaunchSize, ...] = attrs.field(repr=False)
+    enclosing: tuple[ControlReport, ...] = attrs.field(repr=False)  # Outermost first.
+    # The sizes at which it has launches of its own. At others it is a part of its loop's kernel.
+    launched: tuple[Margins, ...] = attrs.field(repr=False)
     call: Operation = attrs.field(repr=False)
     body: Graph = attrs.field(repr=False)
 
@@ -58,16 +62,27 @@ class KernelReport:
 
     def workgroups_at(self, symbols: Mapping[str, int]) -> int | None:
         """`workgroups`, for these values of the symbolic sizes."""
-        count = self._main_launch(symbols).workgroups
-        return None if count is None else sizes.evaluate(count, symbols)
+        count = self._main_launch(symbols).workgroups if self.is_launched_at(symbols) else None
+        return None if count is None else self.evaluate(count, symbols)
+
+    def is_launched_at(self, symbols: Mapping[str, int]) -> bool:
+        return any(applies(each, midway(self.enclosing, symbols)) for each in self.launched)
+
+    def runs_at(self, symbols: Mapping[str, int]) -> int:
+        """About how often the loops around it run it."""
+        return repeats(self.enclosing, symbols)
+
+    def evaluate(self, size: Size, symbols: Mapping[str, int]) -> int:
+        """One of its sizes, midway through the loops around it."""
+        return sizes.evaluate(size, midway(self.enclosing, symbols))
 
     def _main_launch(self, symbols: Mapping[str, int]) -> LaunchSize:
         def weight(launch: LaunchSize) -> int:
             # With symbolic sizes, a schedule may have launches that only some sizes need.
-            is_idle = sizes.evaluate(launch.workgroups or 0, symbols) == 0
-            return 0 if is_idle else sizes.evaluate(launch.bound_bytes, symbols)
+            is_idle = self.evaluate(launch.workgroups or 0, symbols) == 0
+            return 0 if is_idle else self.evaluate(launch.bound_bytes, symbols)
 
-        return max(self.launch_sizes, key=weight)
+        return max(self.launch_sizes, key=weight, default=LaunchSize(None, 0))
 
     @property
     def summary(self) -> str:
@@ -90,6 +105,7 @@ class KernelReport:
             "workgroups_per_launch": list(map(_json_size, self.workgroups_per_launch)),
             "in_place": self.in_place,
             "writes": list(self.writes),
+            "inside": [each.title for each in self.enclosing],
         }
 
 

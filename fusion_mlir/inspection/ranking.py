@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -21,6 +21,7 @@ class KernelGroup:
     """The calls that run the same code. `seconds` is the time of one, and `share` that of all."""
 
     calls: Sequence[KernelReport]
+    runs: int  # Of all the calls, with each step of the loops around them.
     seconds: float
     share: float
 
@@ -59,16 +60,25 @@ def group_equal(kernels: Iterable[KernelReport]) -> list[list[KernelReport]]:
     groups: dict[Hashable, list[KernelReport]] = {}
     for kernel in kernels:
         # A kernel that runs in place skips the copy of its base, and all copies have one name.
-        key = kernel.name, kernel.aliases, kernel.call.result_types
+        key = kernel.name, kernel.aliases, kernel.call.result_types, kernel.launched
         groups.setdefault(key, []).append(kernel)
     return list(groups.values())
 
 
 def rank(
-    groups: Sequence[Sequence[KernelReport]], seconds_of: Callable[[KernelReport], float]
+    groups: Sequence[Sequence[KernelReport]],
+    seconds_of: Callable[[KernelReport], float],
+    symbols: Mapping[str, int],
+    whole: float = 0,
 ) -> list[KernelGroup]:
-    """The groups, slowest first. `seconds_of` is called once for each, and must not give 0."""
-    timed = [(calls, seconds_of(calls[0])) for calls in groups]
-    total = sum(len(calls) * seconds for calls, seconds in timed)
-    ranked = (KernelGroup(calls, seconds, len(calls) * seconds / total) for calls, seconds in timed)
+    """The groups, slowest first. `seconds_of` is called once for each.
+
+    The shares are of the groups' total time, or of `whole` if that is longer.
+    """
+    timed = [
+        (calls, sum(call.runs_at(symbols) for call in calls), seconds_of(calls[0]))
+        for calls in groups
+    ]
+    total = max(sum(runs * seconds for _, runs, seconds in timed), whole) or 1
+    ranked = (KernelGroup(calls, runs, each, runs * each / total) for calls, runs, each in timed)
     return sorted(ranked, key=lambda group: -group.share)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,10 +11,10 @@ import attrs
 
 from fusion_mlir.inspection import costs
 from fusion_mlir.inspection.arguments import graph_and_settings, options_for
+from fusion_mlir.inspection.control_reports import ControlReport, midway
 from fusion_mlir.inspection.formatting import counted, format_bytes, format_list, format_places
 from fusion_mlir.inspection.kernel_reports import KernelReport
 from fusion_mlir.inspection.ranking import KernelGroup, group_equal, rank
-from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.targets import Target
 
@@ -31,6 +32,7 @@ class Report:
     preparation: list[KernelReport]
     ranking: list[KernelGroup]  # By estimated share of the time.
     main: Graph
+    control: list[ControlReport]  # The loops and branches that the passes leave, in order.
 
     @property
     def writes(self) -> tuple[str, ...]:
@@ -43,10 +45,11 @@ class Report:
             "operation_count": self.operation_count,
             "writes": list(self.writes),
             "ranking": [
-                {"name": group.kernel.name, "calls": len(group.calls), "share": group.share}
+                {"name": group.kernel.name, "calls": group.runs, "share": group.share}
                 for group in self.ranking
             ],
             "kernels": [kernel.as_json() for kernel in self.kernels],
+            "control": [each.as_json() for each in self.control],
             "preparation": [kernel.as_json() for kernel in self.preparation],
         }
 
@@ -68,6 +71,11 @@ class Report:
         if self.writes:
             names = format_list(self.writes, None if full else _MAX_SHOWN)
             yield f"inputs written in place: {names}"
+        if self.control:
+            yield "\nloops and branches:"
+            shown = self.control[: None if full else _MAX_SHOWN]
+            yield from (f"  {each.description(typical)}" for each in shown)
+            yield from ["  ..."] * (len(shown) < len(self.control))
         if self.kernels:
             yield from self._ranking_lines(len(self.ranking) if full else _MAX_SHOWN)
         if full or len(self.kernels) <= _MAX_SHOWN:
@@ -87,18 +95,18 @@ class Report:
         for group in self.ranking[:limit]:
             first, *others = group.description()
             count = group.kernel.workgroups_at(typical)
-            yield row(
-                f"{group.share:.1%}", len(group.calls), "-" if count is None else count, first
-            )
+            yield row(f"{group.share:.1%}", group.runs, "-" if count is None else count, first)
             yield from (row("", "", "", line) for line in others)
         if rest := self.ranking[limit:]:
-            share, calls = sum(g.share for g in rest), sum(len(g.calls) for g in rest)
+            share, calls = sum(g.share for g in rest), sum(g.runs for g in rest)
             yield row(f"{share:.1%}", calls, "", counted(len(rest), "other kernel"))
 
 
 def _bytes_moved(kernels: Sequence[KernelReport]) -> str:
-    moved = sizes.total(kernel.bytes_moved for kernel in kernels)
-    return format_bytes(sizes.evaluate(moved, costs.typical_sizes()))
+    typical = costs.typical_sizes()
+    return format_bytes(
+        sum(each.runs_at(typical) * each.evaluate(each.bytes_moved, typical) for each in kernels)
+    )
 
 
 def _kernel_lines(number: int, kernel: KernelReport) -> Iterator[str]:
@@ -112,7 +120,8 @@ def _kernel_lines(number: int, kernel: KernelReport) -> Iterator[str]:
         "gives": format_list([value.spec for value in kernel.call.outputs]),
         "writes": format_list(kernel.writes),
         "moves": format_bytes(kernel.bytes_moved),
-        "launches": f"{kernel.launches}, of {workgroups}",
+        "inside": format_list([each.title for each in kernel.enclosing]),
+        "launches": f"{kernel.launches}, of {workgroups}" if kernel.launched else "none of its own",
         "from": format_places(kernel.source_lines),
         "boundary": kernel.boundary,
     }
@@ -139,27 +148,35 @@ def explain(
 
     It opens with the kernels ranked by their estimated share of the time. Each of its `kernels`
     has `schedule`, `operations`, `source_lines`, `bytes_moved`, `flops`, `launches`, `workgroups`
-    and `boundary`, which says why it was not fused further. Nothing is compiled.
+    and `boundary`, which says why it was not fused further. Its `control` says how each loop and
+    branch runs. Nothing is compiled.
     """
     from fusion_mlir.compiler.driver import fused
     from fusion_mlir.dialect import read_module
-    from fusion_mlir.inspection.analysis import report_kernels
+    from fusion_mlir.inspection.analysis import report_function
 
     graph, (target,) = graph_and_settings(graph, args, kwargs, {"target": target})
     options = options_for(target, fuse=fuse, portable=portable)
     functions = read_module(fused(graph, options))
-    kernels = {name: report_kernels(each, options.target) for name, each in functions.items()}
+    kernels, control = report_function(functions["main"], options.target)
+    prepare, estimate = functions.get("prepare"), functools.partial(_estimate, options.target)
     return Report(
         target=options.target.name,
-        operation_count=len(graph.operations),
-        kernels=kernels["main"],
-        preparation=kernels.get("prepare", []),
-        ranking=rank(group_equal(kernels["main"]), lambda each: _estimate(each, options.target)),
+        operation_count=sum(1 for _ in graph.walk()),
+        kernels=kernels,
+        preparation=[] if prepare is None else report_function(prepare, options.target)[0],
+        ranking=rank(group_equal(kernels), estimate, costs.typical_sizes()),
         main=functions["main"],
+        control=control,
     )
 
 
-def _estimate(kernel: KernelReport, target: Target) -> float:
+def _estimate(target: Target, kernel: KernelReport) -> float:
+    typical = costs.typical_sizes()
+    launches, symbols = (
+        kernel.launches * kernel.is_launched_at(typical),
+        midway(kernel.enclosing, typical),
+    )
     return costs.estimate_seconds(
-        kernel.body, kernel.schedule, kernel.bytes_moved, kernel.launches, target
+        kernel.body, kernel.schedule, kernel.bytes_moved, launches, target, symbols
     )

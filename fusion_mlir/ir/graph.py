@@ -143,8 +143,8 @@ class Graph:
             for op in self.operations:
                 operands = tuple([value.spec for value in op.inputs])
                 if op.regions:
-                    for region in op.regions:
-                        implied.guards.update(dict.fromkeys(region.guards))
+                    for guard in (guard for region in op.regions for guard in region.guards):
+                        implied.admit(guard)
                 elif (use := (op.name, operands, op.attributes)) not in seen:
                     seen.add(use)
                     PRIMITIVES[op.name].infer(operands, op.attributes)

@@ -25,7 +25,7 @@ from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import CALL, CONTROL, Operation, Value
-from fusion_mlir.ir.verifier import check_names, check_operations
+from fusion_mlir.ir.verifier import check_names, check_operations, check_steps
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
@@ -75,6 +75,7 @@ class _DocumentReader:
         )
         check_names(graph)
         check_operations(graph.operations)
+        check_steps(graph)
         if graph.structure is not None:
             pytree.check(graph.structure, list(graph.inputs), list(graph.outputs))
         return graph

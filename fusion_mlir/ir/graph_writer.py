@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from fusion_mlir.files import PathLike, replacing
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.sizes import Expr
-from fusion_mlir.ir.values import CALL, CONTROL, Operation, Value
+from fusion_mlir.ir.values import BIND_SIZE, CALL, CONTROL, IF, REGION_NAMES, Operation, Value
 
 if TYPE_CHECKING:
     from fusion_mlir.ir.graph import Graph
@@ -111,18 +112,42 @@ def _to_json(value: Any) -> Any:
 
 def listing(graph: Graph) -> Iterator[str]:
     """One line for each argument, operation and result. Regions are indented."""
-    number = graph.numbering
+    names = _Names()
     for role, named in (("input", graph.parameters), ("weight", graph.weights)):
-        yield from (f"{role} {name!r} = %{number[value]}: {value.spec}" for name, value in named)
-    yield from (f"assume {guard}" for guard in graph.assumed)
-    for op in graph.operations:
-        defined = ", ".join(f"%{number[value]}: {value.spec}" for value in op.outputs)
-        arguments = [f"%{number[value]}" for value in op.inputs]
-        arguments += [f"{name}={value}" for name, value in op.attributes.items()]
-        yield f"{defined} = {op.name}({', '.join(arguments)})  # {op.location}"
-        yield from (f"  {line}" for region in op.regions for line in listing(region))
-    yield from (f"output {name!r} = %{number[value]}" for name, value in graph.results)
+        yield from (f"{role} {name!r} = {names.define([value])}" for name, value in named)
+    yield from _block_lines(graph, names)
+    yield from (f"output {name!r} = {names.of[value]}" for name, value in graph.results)
     for name, axis, length in graph.padding.lengths:
         yield f"trim {name!r} to {length!r} along axis {axis}"
     yield from (f"need {capacity!r} >= {need!r}" for capacity, need in graph.padding.needs)
-    yield from (f"write {name!r} = %{number[value]}" for name, value in graph.writes)
+    yield from (f"write {name!r} = {names.of[value]}" for name, value in graph.writes)
+
+
+class _Names:
+    def __init__(self) -> None:
+        self.of: dict[Value, str] = {}
+        self._numbers = itertools.count()
+
+    def define(self, values: Sequence[Value]) -> str:
+        self.of.update((value, f"%{next(self._numbers)}") for value in values)
+        return ", ".join(f"{self.of[value]}: {value.spec}" for value in values)
+
+
+def _block_lines(graph: Graph, names: _Names) -> Iterator[str]:
+    yield from (f"assume {guard}" for guard in graph.assumed)
+    for op in graph.operations:
+        count = len(op.result_types)
+        # A region reads what it captures under the name that the value has outside.
+        shown = op.inputs[: count + (op.name in (IF, BIND_SIZE))] if op.is_control else op.inputs
+        arguments = [names.of[value] for value in shown]
+        arguments += [f"{name}={value}" for name, value in op.attributes.items()]
+        yield f"{names.define(op.outputs)} = {op.name}({', '.join(arguments)})  # {op.location}"
+        if not op.is_control:
+            yield from (f"  {line}" for callee in op.regions for line in listing(callee))
+        for role, region in zip(REGION_NAMES.get(op.name, ()), op.regions, strict=False):
+            names.of.update(
+                zip(region.arguments, map(names.of.__getitem__, op.inputs), strict=True)
+            )
+            yield f"  {role}({names.define(region.arguments[:count])}):"
+            yield from (f"    {line}" for line in _block_lines(region, names))
+            yield f"    yield {', '.join(names.of[value] for value in region.returned)}"

@@ -34,6 +34,7 @@ next_serial = itertools.count().__next__
 # kernel; `control` describes the others.
 CALL = "call"
 CONTROL = FOR, WHILE, IF, BIND_SIZE = "for", "while", "if", "bind_size"
+REGION_NAMES = {FOR: ["step"], WHILE: ["step"], IF: ["then", "else"], BIND_SIZE: ["sized"]}
 
 
 @attrs.define(eq=False, repr=False, weakref_slot=False)

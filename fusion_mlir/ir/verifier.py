@@ -66,6 +66,17 @@ def check_names(graph: Graph) -> None:
             raise FormatError(f"{name!r} is written as {value.spec}, but there is no such input")
 
 
+def check_steps(graph: Graph) -> None:
+    """Raises FormatError if some step of a loop is out of bounds, whatever the sizes are."""
+    for op in (op for op in graph.operations if op.is_control):
+        needed = (x for region in op.regions for y in region.guards for x in y.at_every_step())
+        if any(guard.verdict() is False for guard in needed):
+            raise FormatError(
+                f"what a step of this {op.name} needs of its sizes can never hold for every index"
+                f"\n  in {op.location}"
+            )
+
+
 def _check_indices(graph: Graph, taken: set[str], depth: int) -> None:
     for op in (op for op in graph.operations if op.is_control):
         if depth >= control.MAX_NESTING:

@@ -11,8 +11,10 @@ from fusion_mlir.compiler import checks, plans
 from fusion_mlir.compiler.lifting import Immediate, Lifting, lift, skeleton_of
 from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import updates
+from fusion_mlir.ir.checks import checks_in
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import Location
+from fusion_mlir.ir.substitution import with_short_indices
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.buffers import Buffer
@@ -69,7 +71,7 @@ class Batch:
             writes=tuple((names[leaf], value) for leaf, value in updated.items()),
         )
         self.donates = bool(updated)
-        self._skeleton = skeleton_of(operations)
+        self._skeleton = skeleton_of(with_short_indices(self._graph).operations)
 
     def run(self, device: Device) -> list[Buffer]:
         """A buffer for each of `self.outputs`."""
@@ -134,7 +136,7 @@ class Batch:
                 if len(_plan_cache) > plans.MAX_PLANS:
                     _plan_cache.popitem(last=False)
         bound = cached.bound
-        if checked := [op for op in self.operations if op.attributes.get("checked")]:
+        if checked := [each for op in self.operations for each in checks_in(op)]:
             bound = bound.with_error_messages([checks.error_message(op) for op in checked])
         return bound, arguments
 
@@ -148,9 +150,8 @@ class Batch:
         reason = "a number in a lazy graph changed" if len(history) > 1 else "a new lazy graph"
         if self._graph.scalars or self._graph.symbols:
             raise _not_known_yet()
-        plan = plans.plan_for(
-            lifting.apply(self._graph), device, guard_writes=not self.donates, reason=reason
-        )
+        graph = with_short_indices(lifting.apply(self._graph))
+        plan = plans.plan_for(graph, device, guard_writes=not self.donates, reason=reason)
         return _CachedPlan(history, lifting, plan.bind({}))
 
     def _expected_to_vary(self, immediates: Sequence[Immediate]) -> Iterator[int]:

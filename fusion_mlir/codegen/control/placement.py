@@ -59,6 +59,7 @@ class HostControl(Generic[Leaf]):
     index: LoopIndex | None
     decider: MemRef | Size | None
     bodies: Sequence[Sequence[Leaf | HostControl[Leaf]]]
+    source: ControlStep | None = None  # The step that it runs, with a launch for each kernel.
 
 
 Placed: TypeAlias = RoutineCall | Nest | HostControl[RoutineCall | Nest]
@@ -257,7 +258,7 @@ class _Placer:
         post = self._posted(step)
         bodies = [[*body, *(post if step.name == WHILE else ())] for body in step.bodies]
         placed = [self.block(body, in_loop=True) for body in bodies]
-        return [*post, HostControl(step.name, step.index, self._decider(step), placed)]
+        return [*post, HostControl(step.name, step.index, self._decider(step), placed, step)]
 
     def _decider(self, step: ControlStep) -> MemRef | None:
         return step.decider if self._at_flow or step.decider is None else self._mailbox
