@@ -68,7 +68,7 @@ class Gradient(Transformed):
             raise ShapeError(f"grad needs a result of rank 0, not of shape {total.shape}; sum it")
         if any(tensor._value is not value for tensor, value in variables.values()):
             raise TraceError("the function writes to an argument of grad; write to a copy")
-        found = derivatives.gradients(total, [value for _, value in variables.values()])
+        total, found = derivatives.value_and_gradients(total, [x for _, x in variables.values()])
         by_id = dict(zip(variables, found, strict=True))
         nested = pytree.map_leaves(lambda key, _: Tensor._of(by_id[key], device), layout)
         result = nested[0] if isinstance(argnums, int) else tuple(nested)

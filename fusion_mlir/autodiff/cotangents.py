@@ -20,8 +20,8 @@ from fusion_mlir.ir.values import Operation, Value
 
 _LINEAR = ("add", "sub", "neg", "cast", "check")
 # The primitives that may leave elements of an operand unused.
-_SKIPPING = ("max", "min", "slice", "gather", "update_slice")
-_SCATTER_PRODUCT = "scatter", "prod"
+_SKIPPING = ("max", "min", "slice", "gather")
+_SCATTER_PRODUCT, _SCATTER_ASSIGN = ("scatter", "prod"), ("scatter", "assign")
 
 
 @attrs.frozen
@@ -34,6 +34,10 @@ class Cotangent:
     # Whether the mask comes from a `select`. The masks of indexing and of maxima are dropped where
     # they would need a reduction, which would slow every softmax loss and every pooling layer.
     explicit: bool = False
+
+    @property
+    def mask(self) -> Value:
+        return build.full(self.value.shape, True, dtypes.BOOL) if self.live is None else self.live
 
     def __add__(self, other: Cotangent) -> Cotangent:
         total = self.value + other.value
@@ -105,6 +109,10 @@ def _apply_rule(op: Operation, g: Value) -> Gradients:
     return [None if part is None else build.conform(part, x.shape) for part, x in pairs]
 
 
+def _only_adds(op: Operation) -> bool:
+    return bool(op.attributes.get("kind", "sum") == "sum")
+
+
 def _operand_masks(op: Operation, cotangent: Cotangent) -> Gradients | None:
     g, live = cotangent.value, cotangent.live
     if op.name == "select":
@@ -114,8 +122,12 @@ def _operand_masks(op: Operation, cotangent: Cotangent) -> Gradients | None:
         return [live] * len(op.inputs)
     if op.name in ("broadcast", "window") and not cotangent.explicit:
         return None
+    if op.name == "update_slice" or (op.name, op.attributes.get("kind")) == _SCATTER_ASSIGN:
+        return _apply_rule(op, cotangent.mask)  # As bools, so that a loop updates them in place.
+    if live is not None and op.name in ("reshape", "permute", "scatter") and _only_adds(op):
+        return _apply_rule(op, live)
     if live is None:
-        if op.name not in _SKIPPING and op.attributes.get("kind", "sum") == "sum":
+        if op.name not in _SKIPPING and _only_adds(op):
             return None
         live = build.full(g.shape, True, dtypes.BOOL)
     elif op.name == "broadcast" and sizes.is_less(0, live.size):

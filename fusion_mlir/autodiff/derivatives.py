@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from fusion_mlir.autodiff import composites, cotangents
+from fusion_mlir.autodiff import accumulators, activity, composites, cotangents
+from fusion_mlir.autodiff.accumulators import Accumulator, Patch
+from fusion_mlir.autodiff.activity import Activity
 from fusion_mlir.autodiff.cotangents import Cotangent
-from fusion_mlir.ir import build, dtypes
-from fusion_mlir.ir.graph import toposort
-from fusion_mlir.ir.locations import AtLocation, Location
+from fusion_mlir.autodiff.regions import Linearised
+from fusion_mlir.ir import build
+from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.values import Operation, Value, record
 
 
@@ -19,40 +22,109 @@ def variable(x: Value) -> Value:
 
 def gradients(total: Value, variables: Sequence[Value]) -> list[Value]:
     """The gradient of `total`, of rank 0, with respect to each result of `variable`."""
-    # Only an operation's first result can hold floats, so the operation can stand for it.
-    active = {x.defining_op for x in variables}
-    needs_mask: set[Operation | None] = set()
-    operations = []
-    for op in toposort([total], variables)[0]:
-        if op.result_types[0].dtype in dtypes.FLOATS and any(
-            x.defining_op in active for x in op.inputs
-        ):
-            active.add(op)
-            operations.append(op)
-            if cotangents.scales(op) or (not cotangents.mixes(op) and _reads(op, needs_mask)):
-                needs_mask.add(op)
-    found: dict[Operation | None, Cotangent] = {
-        total.defining_op: Cotangent(build.full((), 1, total.dtype))
-    }
-    for op in reversed(operations):
-        if op not in found:
-            continue
-        where = op.location
-        with AtLocation(Location(f"grad of {where.operation}", where.file, where.line)):
-            for x, part in _backward(op, found.pop(op), with_masks=op in needs_mask):
-                if x.defining_op in active and x.index == 0:
-                    part = part if x.defining_op in needs_mask else Cotangent(part.value)
-                    found[x.defining_op] = (
-                        found[x.defining_op] + part if x.defining_op in found else part
-                    )
-    return [
-        found[x.defining_op].value if x.defining_op in found else build.full(x.shape, 0, x.dtype)
-        for x in variables
-    ]
+    return value_and_gradients(total, variables)[1]
 
 
-def _reads(op: Operation, producers: Collection[Operation | None]) -> bool:
-    return any(x.defining_op in producers for x in op.inputs)
+def value_and_gradients(total: Value, variables: Sequence[Value]) -> tuple[Value, list[Value]]:
+    """`gradients`, after a value equal to `total` that shares their run of each loop."""
+    given = [(x, Activity.ACTIVE) for x in variables]
+    sweep = _Sweep(toposort([total], variables)[0], given, [total], [total], is_region=False)
+    [total] = sweep.results
+    sweep.add(total, Cotangent(build.full((), 1, total.dtype)))
+    sweep.run()
+    found = (sweep.take(x) or accumulators.zero(x, with_mask=False) for x in variables)
+    return total, [cotangent.value for cotangent in found]
+
+
+def _region_sweep(region: Graph, parameters: Sequence[Activity], finals: Collection[int]) -> _Sweep:
+    given, wanted = zip(region.arguments, parameters, strict=True), region.returned
+    return _Sweep(region.operations, given, wanted, [wanted[n] for n in finals], is_region=True)
+
+
+class _Sweep:
+    """A block's operations, in which loops and branches have tapes, and the cotangents so far."""
+
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        given: Iterable[tuple[Value, Activity]],
+        results: Sequence[Value],
+        wanted: Sequence[Value],
+        *,
+        is_region: bool,
+    ) -> None:
+        self._activities, self._is_region = activity.activities(operations, given), is_region
+        self._sums: dict[Value, Accumulator] = {}
+        self._linearised: dict[Operation, Linearised] = {}
+        self.operations, self.results = list(operations), list(results)
+        if any(op.is_control for op in operations):
+            self._add_tapes(activity.useful(operations, wanted))
+
+    def _activity(self, value: Value) -> Activity:
+        return self._activities.get(value, Activity.CONSTANT)
+
+    def _add_tapes(self, useful: Collection[Value]) -> None:
+        """Replaces each loop or branch that has a derivative, and so records what follows again."""
+        copies: dict[Value, Value] = {}
+        originals, self.operations = self.operations, []
+        for op in originals:
+            inputs = tuple([copies.get(value, value) for value in op.inputs])
+            wanted = [x.index for x in op.outputs if x in useful and self._activity(x)]
+            if op.is_control and wanted:
+                operands = list(map(self._activity, inputs))
+                linearised = Linearised(op, inputs, operands, wanted, _region_sweep)
+                *empty_tapes, copy = toposort(linearised.outputs, inputs)[0]
+                self.operations += empty_tapes
+                self._linearised[copy] = linearised
+            elif inputs != op.inputs or (copies and (wanted or self._is_region)):
+                copy = op.with_inputs(inputs)
+            else:
+                self.operations.append(op)
+                continue
+            self.operations.append(copy)
+            for old, new in zip(op.outputs, copy.outputs, strict=False):
+                copies[old], self._activities[new] = new, self._activity(old)
+        self.results = [copies.get(value, value) for value in self.results]
+
+    def add(self, value: Value, part: Cotangent | Patch) -> None:
+        if self._activity(value) is Activity.ACTIVE and isinstance(part, Cotangent):
+            part = Cotangent(part.value)
+        if self._activity(value):
+            self._sums.setdefault(value, Accumulator()).add(part)
+
+    def take(self, value: Value) -> Cotangent | None:
+        """Removes what has been added for a value, and gives the sum."""
+        if (found := self._sums.pop(value, None)) is None:
+            return None
+        return found.total(value, with_mask=self._activity(value) is Activity.MASKED)
+
+    def run(self) -> None:
+        for op in reversed(self.operations):
+            if self._sums.keys().isdisjoint(op.outputs):
+                continue
+            if op.is_control:
+                self._linearised[op].pull_back(self)
+                continue
+            with AtLocation(op.location.of_gradient()):
+                if self._is_region:
+                    self._pass_patches(op)
+                if (cotangent := self.take(result := op.outputs[0])) is not None:
+                    with_masks = self._activity(result) is Activity.MASKED
+                    for operand, part in _backward(op, cotangent, with_masks=with_masks):
+                        self.add(operand, part)
+
+    def _pass_patches(self, op: Operation) -> None:
+        """Passes on to the operand what can be added to its cotangent in place."""
+        found = self._sums[result := op.outputs[0]]
+        if op.name == "gather" and (cotangent := self.take(result)) is not None:
+            self.add(op.inputs[0], accumulators.through_gather(op, cotangent))
+        elif accumulators.is_small_slice(op):
+            self.add(op.inputs[0], accumulators.through_view(op, self._sums.pop(result).added_to))
+        elif op.name in ("slice", "reshape", "permute") and found.patches:
+            patches = Accumulator(None, self._sums.pop(result).patches)
+            self.add(op.inputs[0], accumulators.through_view(op, patches.patched))
+            if found.dense is not None:
+                self.add(result, found.dense)
 
 
 def _backward(

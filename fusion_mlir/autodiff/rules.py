@@ -190,8 +190,8 @@ def _concat(g: Value, r: Value, x: Value, y: Value, *, axis: int) -> Gradients:
 def _update_slice(
     g: Value, r: Value, x: Value, update: Value, *, starts: Shape, steps: tuple[int, ...]
 ) -> Gradients:
-    outside = build.update_slice(g, _zeros(update), starts, steps)
-    return outside, build.slice_(g, starts, update.shape, steps)
+    inside = build.slice_(g, starts, update.shape, steps)
+    return build.update_slice(g, _zeros(inside), starts, steps), inside
 
 
 def _scatter(
@@ -205,6 +205,9 @@ def _scatter(
 
     if kind == "sum":
         return g, None, gathered(g)
+    if kind == "assign" and indices.shape[axis] == 1:  # No index repeats.
+        inside = gathered(g)
+        return combined(g, _zeros(inside), "assign"), None, inside
     if kind == "assign":
         order = _positions(updates, axis)
         last = combined(build.full(x.shape, -1, order.dtype), order, "assign")

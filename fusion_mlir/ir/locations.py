@@ -34,6 +34,9 @@ class Location:
             return self
         return attrs.evolve(self, file=ntpath.basename(self.file))  # It splits at either slash.
 
+    def of_gradient(self) -> Location:
+        return attrs.evolve(self, operation=f"grad of {self.operation}")
+
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}" if self.line else self.file
