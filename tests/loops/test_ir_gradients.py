@@ -227,9 +227,7 @@ def test_first_and_second_derivatives(program, size, tmp_path):
     assert_derivatives(program, lambda data: reference.evaluate(graph, data), 5)
 
 
-@pytest.mark.parametrize(
-    "program", tiered([in_place], [relaxation, factorisation, conditional, indexed], PROGRAMS)
-)
+@pytest.mark.parametrize("program", tiered([in_place], [conditional, indexed_relaxation], PROGRAMS))
 def test_compiled(program):
     model = fm.compile(derivatives_of(program, symbol("n")), "cpu-host")
     for n in (3, 9):
