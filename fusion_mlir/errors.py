@@ -15,6 +15,12 @@ def note_raised(error: BaseException) -> None:
         seen.append(error)
 
 
+def forget(error: BaseException) -> None:
+    """For an error that the trace itself has dealt with."""
+    if (seen := raised.get()) is not None:
+        seen[:] = [each for each in seen if each is not error]
+
+
 class FusionError(Exception):
     """The base of every error that fusion-mlir raises."""
 
@@ -75,10 +81,27 @@ class CapacityError(FusionError, MemoryError):
     """A size that depends on the data is too large to allocate."""
 
 
+class FailedAssertion(FusionError, AssertionError):
+    """An `assert` on array values has failed in compiled code."""
+
+
+class RaisedError(FusionError, RuntimeError):
+    """Compiled code has reached a `raise`, of a class that has no counterpart here."""
+
+
 # What a run-time check can raise, by the name of the built-in exception.
 CHECK_ERRORS: dict[str, type[FusionError]] = {
     error.__bases__[-1].__name__: error
-    for error in (ArgumentError, BoundsError, DivisionError, DTypeError, RangeError, CapacityError)
+    for error in (
+        ArgumentError,
+        BoundsError,
+        DivisionError,
+        DTypeError,
+        RangeError,
+        FailedAssertion,
+        RaisedError,
+        CapacityError,
+    )
 }
 
 

@@ -10,9 +10,9 @@ import attrs
 import numpy as np
 
 from fusion_mlir.errors import DTypeError, TraceError
-from fusion_mlir.ir import build, guards, pytree, sizes, values
+from fusion_mlir.ir import build, checks, guards, pytree, sizes, values
 from fusion_mlir.ir.data_sizes import SizeScope
-from fusion_mlir.ir.graph import Graph, collect
+from fusion_mlir.ir.graph import Graph, collect, toposort
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.substitution import with_short_indices
 from fusion_mlir.ir.values import Value
@@ -58,7 +58,10 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             returned = pytree.flatten_results(_checked(result, trace), _is_output, results)
             outputs = {name: _as_output(value, trace) for name, value in results.items()}
             taken = [s.name for x in inputs.values() for s in sizes.symbols_of(*x.shape)]
-            finished = scope.finish(outputs, writes, taken=taken)
+            trace.flow.require_innermost(None)
+            recorded = toposort(trace.values)[0]
+            effects = [op.outputs[0] for op in recorded if checks.checks_in(op)]
+            finished = scope.finish(outputs, writes, effects, taken=taken)
         if not outputs and not writes:
             raise TraceError(
                 "the function returns and writes no array, so there is nothing to record"

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 
 from fusion_mlir.compiler import cache, checks
-from fusion_mlir.compiler.rerolling import partitioning
-from fusion_mlir.compiler.rerolling.execution import BoundSegments, SegmentedProgram
-from fusion_mlir.ir.control import has_control
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.calls import BoundExecutable
@@ -22,20 +19,16 @@ from fusion_mlir.targets import Options
 
 MAX_PLANS = 512
 
-Runner: TypeAlias = BoundExecutable | BoundSegments
-
 
 @attrs.frozen(eq=False)
 class Plan:
     """The executable that equal graphs share, with one graph's own error messages."""
 
-    shared: Executable | SegmentedProgram
+    shared: Executable
     error_messages: list[str]
 
-    def bind(self, constants: Mapping[str, Any]) -> Runner:
+    def bind(self, constants: Mapping[str, Any]) -> BoundExecutable:
         """Binds the weights, as ndarrays or Buffers, and runs `@prepare` on them."""
-        if isinstance(self.shared, SegmentedProgram):
-            return self.shared.bind(constants, self.error_messages)
         return bind(self.shared, constants, self.error_messages)
 
 
@@ -59,23 +52,8 @@ def plan_for(
     reason: str = "",
 ) -> Plan:
     """The plan for `graph`, from memory, the disk or the compiler. `reason` is for the log."""
-
-    def executable_for(whole: Graph) -> Executable:
-        return _executable(
-            whole, device, Options(device.target, fuse, portable, guard_writes), reason
-        )
-
-    functional = attrs.evolve(graph, results=graph.results + graph.writes, writes=())
-    # A lazy Tensor's buffer cannot be donated to segments, and a stream is short anyway.
-    may_cut = guard_writes and not (graph.padding or has_control(graph))
-    partition = partitioning.partition(functional, host_updates=device.is_host) if may_cut else None
-    shared: Executable | SegmentedProgram
-    if partition is None:
-        shared = executable_for(graph)
-    else:
-        written = tuple(list(graph.inputs).index(name) for name, _ in graph.writes)
-        shared = SegmentedProgram(functional, *partition, device, executable_for, written)
-    return Plan(shared, checks.error_messages(graph))
+    options = Options(device.target, fuse, portable, guard_writes)
+    return Plan(_executable(graph, device, options, reason), checks.error_messages(graph))
 
 
 def _executable(graph: Graph, device: Device, options: Options, reason: str) -> Executable:

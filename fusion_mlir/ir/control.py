@@ -113,6 +113,11 @@ def _operations_of(arm: Arm) -> list[Operation]:
     return sorted(found, key=lambda op: op.serial)
 
 
+def recorded_since(start: int, needed: Sequence[Value]) -> list[Operation]:
+    """The operations after the serial `start` on which the values depend."""
+    return _operations_of(Arm(start, (), needed))
+
+
 def trace_arm(initial: Sequence[Value], body: Callable[..., Sequence[Value]]) -> Arm:
     """Records `body(*carried)`, which may also read any value from outside."""
     start, parameters = values.next_serial(), [Value(value.spec) for value in initial]

@@ -18,6 +18,7 @@ from fusion_mlir.ir.substitution import with_short_indices
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.buffers import Buffer
+from fusion_mlir.runtime.calls import BoundExecutable
 from fusion_mlir.runtime.device import Device
 from fusion_mlir.runtime.in_place import InPlaceExecutable
 
@@ -39,7 +40,7 @@ class UnknownValue(TraceError):
 class _CachedPlan(NamedTuple):
     history: list[list[int]]  # The numbers for which the structure was compiled.
     lifting: Lifting
-    bound: plans.Runner
+    bound: BoundExecutable
 
 
 _lock = forks.Lock()
@@ -85,7 +86,7 @@ class Batch:
         return is_pending and tuple(operations) == self.operations
 
     def run_in_place(
-        self, bound: plans.Runner, arguments: Mapping[str, int], device: Device
+        self, bound: BoundExecutable, arguments: Mapping[str, int], device: Device
     ) -> None:
         """Runs a batch that `donates`, and gives its outputs their data. It ends the batch.
 
@@ -122,7 +123,7 @@ class Batch:
             if value.defining_op is not None:
                 value.data, value.defining_op = buffer, None
 
-    def plan(self, device: Device) -> tuple[plans.Runner, dict[str, int]]:
+    def plan(self, device: Device) -> tuple[BoundExecutable, dict[str, int]]:
         """The executable for the batch, and the values of its lifted constants."""
         numbers, key = self._skeleton.numbers, (device, self._graph.wiring, self._skeleton.key)
         with _lock:

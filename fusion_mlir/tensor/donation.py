@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fusion_mlir.compiler.plans import Runner
 from fusion_mlir.runtime.buffers import Buffer
+from fusion_mlir.runtime.calls import BoundExecutable
 from fusion_mlir.runtime.device import Array
 from fusion_mlir.tensor import stream, views
 from fusion_mlir.tensor.tensor import Tensor
@@ -43,7 +43,7 @@ def overlap(first: Array | Tensor, second: Array | Tensor) -> bool:
 
 
 def call_with_tensors(
-    runner: Runner,
+    runner: BoundExecutable,
     arguments: Sequence[Array | Tensor],
     scalars: Mapping[str, Any],
     assigned: Sequence[tuple[Tensor, int]] = (),

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fusion_mlir.errors import FusionError, TraceError
+from fusion_mlir.errors import FusionError
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import Literal
@@ -38,15 +38,8 @@ _MANY_INPUTS, _MANY_BYTES = 8, 1 << 29
 
 _KEY = TensorSpec((), dtypes.UINT64)
 
-# A trace is unrolled, and beyond this many results it takes minutes and gigabytes.
-MAX_TRACE_LENGTH = 500_000
-
 # Held while values are walked or computed, or a buffer is donated; never while compiling.
 _values_lock = forks.Lock()
-
-
-class TraceTooLong(TraceError):
-    """The trace unrolls too far. Tracing again with other options would not help."""
 
 
 class Cell:
@@ -61,12 +54,7 @@ class Cell:
     def assign(self, value: Value, *, is_write: bool = False) -> None:
         self.value = value
         if (trace := traced.observer.get()) is not None:
-            trace.values.append(value)
-            if len(trace.values) > MAX_TRACE_LENGTH:
-                raise TraceTooLong(
-                    f"the function unrolls into more than {MAX_TRACE_LENGTH:,} array operations; "
-                    "jit the body of its outer loop, and call that in the loop"
-                )
+            trace.note_array(value)
         elif value.defining_op is not None:
             _stream(self.device).add(self, is_write)
         elif type(data := value.data) is Buffer and (data.is_borrowed or data.is_exported):
@@ -303,7 +291,7 @@ def is_tracing() -> bool:
 
 def random_key() -> Value:
     """A uint64 for one draw. Outside a trace it is fixed now, in the order of the program."""
-    if is_tracing():
-        return build.random_key()
+    if (trace := traced.observer.get()) is not None:
+        return trace.key_for_step(build.random_key())
     attributes = Attributes({"value": Literal(_KEY.dtype, random.next_key())})
     return Operation("constant", (), (_KEY,), attributes, RANDOM_DRAW).outputs[0]

@@ -107,7 +107,9 @@ class Tensor(ArrayMethods):
 
     @shape.setter
     def shape(self, shape: Any) -> None:
-        view = self.reshape(shape)
+        view, trace = self.reshape(shape), traced.observer.get()
+        if trace is not None and trace.is_in_region:
+            raise refusal("setting an array's shape in a loop or a branch", "use reshape")
         if view._storage is not self._storage:
             raise refusal("setting the shape of an array that is not contiguous", "use reshape")
         self._chain, self._spec = view._chain, view._spec
@@ -168,6 +170,8 @@ class Tensor(ArrayMethods):
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
+        if (trace := traced.observer.get()) is not None and self.ndim:
+            trace.note_iteration(self._spec.shape[0])
         return (self[row] for row in range(len(self)))
 
     def __contains__(self, item: Any) -> bool:
@@ -206,11 +210,14 @@ class Tensor(ArrayMethods):
 
     def _to_python(self, kind: type, convert: Callable[..., Any], *args: Any) -> Any:
         """`convert(elements, *args)`, which a trace defers until its kernels have run."""
+        trace = traced.observer.get()
         try:
-            return convert(self._read()[()], *args)
+            if trace is None or not (trace.is_in_region and kind in (int, float)):
+                return convert(self._read()[()], *args)
         except UnknownValue:
-            if (trace := traced.observer.get()) is None:
+            if trace is None:
                 raise
+        assert trace is not None
         return trace.defer(kind, convert, self, *args)
 
     def numpy(self) -> NDArray[Any]:

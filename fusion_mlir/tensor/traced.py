@@ -25,6 +25,25 @@ class Observer(Protocol):
     def lend(self, tensor: Any, elements: NDArray[Any]) -> NDArray[Any]:
         """A copy of a tensor's elements, for a library that takes it for the array itself."""
 
+    def note_array(self, value: Value) -> None:
+        """An array has been made with this value, or given it."""
+
+    def note_write(self, storage: Any) -> None:
+        """An array is about to be written."""
+
+    def note_number(self, value: Value) -> None:
+        """The graph computes a Python number."""
+
+    def note_iteration(self, length: Any) -> None:
+        """Python is about to iterate over that many items."""
+
+    def key_for_step(self, key: Value) -> Value:
+        """A random key that differs at each step of the loops that are being recorded."""
+
+    @property
+    def is_in_region(self) -> bool:
+        """Whether a loop's step or a branch's arm is being recorded."""
+
     def class_of(self, value: Any) -> type:
         """What `value.__class__` gives."""
 

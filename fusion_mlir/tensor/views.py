@@ -8,7 +8,8 @@ from __future__ import annotations
 import operator
 import threading
 import typing
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -22,8 +23,9 @@ from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.values import Operation, Value, next_serial
 from fusion_mlir.runtime.device import Array
+from fusion_mlir.tensor import traced
 from fusion_mlir.tensor.stream import Cell
 
 Chain: TypeAlias = tuple["Link", ...]
@@ -75,7 +77,17 @@ class MayAliasSet:
 class Storage:
     """What an array and its views share."""
 
-    __slots__ = ("_may_alias", "_writes_seen", "cell", "lock", "row_major")
+    __slots__ = (
+        "__weakref__",
+        "_may_alias",
+        "_writes_seen",
+        "born",
+        "cell",
+        "is_lost",
+        "lock",
+        "row_major",
+        "twins",
+    )
 
     def __init__(self, cell: Cell, row_major: bool) -> None:
         self.cell = cell
@@ -84,6 +96,15 @@ class Storage:
         self.row_major = row_major
         self._may_alias: MayAliasSet | None = None
         self._writes_seen = 0
+        self.born = next_serial()  # A loop carries the arrays that are older than it.
+        # The arrays that it may be, as a traced condition decides. A write to one loses this.
+        self.twins: Collection[Storage] = ()
+        self.is_lost = False
+
+    def pair_with(self, others: Collection[Storage]) -> None:
+        for other in others:
+            other.twins = weakref.WeakSet([*other.twins, self])
+        self.twins = weakref.WeakSet([*self.twins, *others])
 
     @property
     def is_stale(self) -> bool:
@@ -91,6 +112,11 @@ class Storage:
         return self._may_alias is not None and self._may_alias.writes != self._writes_seen
 
     def read(self) -> Value:
+        if self.is_lost:
+            raise TraceError(
+                "whether this array is another that has since been written depends on a loop or "
+                "a condition on array values; call .copy() where the name is assigned"
+            )
         if self._may_alias is not None and self.is_stale:
             raise TraceError(
                 "this array was made from or into another that has since been written, and "
@@ -100,7 +126,11 @@ class Storage:
         return self.cell.value
 
     def write(self, value: Value) -> None:
+        if (trace := traced.observer.get()) is not None:
+            trace.note_write(self)
         self.cell.assign(value, is_write=True)
+        for twin in self.twins:
+            twin.is_lost = True
         if self._may_alias is not None:
             self._may_alias.writes = self._writes_seen = self._may_alias.writes + 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import attrs
@@ -18,10 +19,11 @@ from fusion_mlir.runtime.staging import overlaps_itself
 from fusion_mlir.tensor import stream
 from fusion_mlir.tensor.donation import buffer_of, is_writable, overlap
 from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tensor.views import Storage
 from fusion_mlir.tracing.attempts import NotCompiled, Pinning, Restart, TraceOptions
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import HostProgram
-from fusion_mlir.tracing.numbers import TracedSize
+from fusion_mlir.tracing.numbers import HostNumber, TracedSize
 from fusion_mlir.tracing.sequences import OpenList
 
 _LARGEST_PINNED = 1 << 20  # In bytes; each call compares them all.
@@ -101,6 +103,7 @@ class Arrays:
     def add(self, array: Any, variable: str, label: str, value: Value) -> Tensor:
         scalar = isinstance(array, Tensor) and array._scalar
         tensor = Tensor._of(value, self.device, scalar=scalar, contiguous=_is_contiguous(array))
+        tensor._storage.born = -1  # It was there before any loop, whenever it is first read.
         self.slots.append(ArrayInput(array, variable, label, tensor, value))
         self._by_storage[id(tensor._storage)] = self.slots[-1]
         return tensor
@@ -108,6 +111,9 @@ class Arrays:
     def base_of(self, tensor: Tensor) -> ArrayInput | None:
         """The caller's array that `tensor` is, or is a view of."""
         return self._by_storage.get(id(tensor._storage))
+
+    def is_callers(self, storage: Storage) -> bool:
+        return id(storage) in self._by_storage
 
     def may_be_view(self, tensor: Tensor) -> bool:
         """Whether only the layout decides if `tensor` is a view of one of the caller's arrays."""
@@ -190,6 +196,21 @@ class Arrays:
         self.sizes[name], self.program.symbols[name] = value, variable
         return TracedSize(sizes.symbol(name))
 
+    def count_symbol(self, number: HostNumber) -> Size:
+        """An end of a range as a size, which is an argument of the graph unless it is fixed."""
+        value, variable = number.example, number.variable
+        is_free = (
+            self.options.symbolic and not number.pinned and not number.roots <= self.program.fixed
+        )
+        if not (is_free and type(value) is int and 0 <= value < _LARGEST_OPEN):
+            return operator.index(number)
+        names = (name for name in self.free_symbols if self.program.symbols[name] == variable)
+        if (name := next(names, None)) is None:
+            self.program.guard(f"0 <= {variable} < {_LARGEST_OPEN}", f"{number.label} is negative")
+            self.free_symbols.append(name := f"n{len(self.sizes)}")
+            self.sizes[name], self.program.symbols[name] = value, variable
+        return sizes.symbol(name)
+
     def open_list(self, items: list[Any], variable: str, label: str) -> OpenList | None:
         """An array in place of a list of integers whose length has varied."""
         if {*map(type, items)} != {int} or max(map(abs, items)) >= _LARGEST_OPEN:
@@ -213,6 +234,11 @@ class Arrays:
         program, written = self.program, [slot for slot in self.slots if slot.is_written]
 
         for slot in self.slots:
+            if slot.tensor._storage.is_lost:
+                raise NotCompiled(
+                    f"whether a write reaches {slot.label} depends on a condition on array values",
+                    "call .copy() where it gets another name",
+                )
             if slot.tensor._storage.is_stale:
                 raise NotCompiled(
                     f"whether a write reaches {slot.label} depends on its layout in memory",

@@ -6,7 +6,7 @@ Neither is an Exception, and the trace learns of both even where a bare `except`
 from __future__ import annotations
 
 import enum
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -20,6 +20,24 @@ class Pinning(enum.IntEnum):
     NONE = 0
     CAPTURED = 1
     DRAWS = 2  # Random ones too, only to learn whether it is those that the function needs.
+
+
+# A loop of up to this many steps, if that is fixed, is unrolled.
+SHORT_LOOP = 8
+# Beyond this many results, a trace would take minutes to compile.
+MAX_TRACE_LENGTH = 25_000
+
+Place: TypeAlias = tuple[str, int, int]  # Of a loop or a branch: its file, line and column.
+
+
+@attrs.frozen
+class Demotion:
+    """A loop or a branch that failed as a region. Python runs it, or just its first step."""
+
+    place: Place
+    is_peeled: bool
+    within: tuple[Place, ...]  # The regions around it at the time.
+    cause: BaseException = attrs.field(eq=False)
 
 
 @attrs.frozen
@@ -38,6 +56,12 @@ class TraceOptions:
     constant_draws: bool = True  # Whether a generator with a literal seed gives constants.
     inspected_text: frozenset[Any] = frozenset()  # Formatting sites that cannot be deferred.
     unfollowed: frozenset[Any] = frozenset()  # Library functions that `record` calls as they are.
+    control: bool = False  # Whether functions are rewritten to capture their loops and branches.
+    rolled: frozenset[Place] = frozenset()  # The `while` loops that have proved long, or traced.
+    demotions: tuple[Demotion, ...] = ()
+
+    def demotion_of(self, place: Place) -> Demotion | None:
+        return next((each for each in self.demotions if each.place == place), None)
 
 
 class Restart(BaseException):
@@ -55,3 +79,8 @@ class NotCompiled(BaseException):
     def __init__(self, cause: str, advice: str = "do that outside the function") -> None:
         super().__init__(f"{cause}; {advice}" if advice else cause)
         note_raised(self)
+
+
+class TraceTooLong(NotCompiled):
+    def __init__(self) -> None:
+        super().__init__(f"it unrolls into more than {MAX_TRACE_LENGTH:,} operations", "")

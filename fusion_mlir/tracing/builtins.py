@@ -6,16 +6,21 @@ import builtins
 import functools
 import operator
 import sys
+import types
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from fusion_mlir.ir import pytree
+from fusion_mlir.frontends.numpy import arguments
+from fusion_mlir.ir import guards, pytree
 from fusion_mlir.tensor.masked import Masked
-from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tensor.tensor import Tensor, public_size
 from fusion_mlir.tracing import bytecode, classes, containers, context, library, numbers, opaque
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import ABSENT, Origin, is_a
+from fusion_mlir.tracing.control import heap, iterables, statements
+from fusion_mlir.tracing.control.conditions import selected, truth
+from fusion_mlir.tracing.control.loops import Loop
+from fusion_mlir.tracing.control.rewriting import STATEMENTS
 from fusion_mlir.tracing.sequences import Indices
 
 # What has the attributes of its apparent type, whatever attributes the stand-in has.
@@ -26,6 +31,7 @@ _ADDRESS_HASHES = (object.__hash__, None)
 class Builtins(dict[str, Any]):
     def __init__(self) -> None:
         super().__init__(__import__=_import, __build_class__=_build_class)
+        self[STATEMENTS] = statements
 
     def __missing__(self, name: str) -> Any:
         trace = context.current()
@@ -55,21 +61,54 @@ def _length(value: Any) -> Any:
     return value.shape[0] if type(value) is Tensor and value.ndim else len(value)
 
 
+def _fold(items: Any, combine: Callable[[Any, Any], Any], start: Any = ABSENT) -> Any:
+    """`functools.reduce` as a loop of the graph, or ABSENT if the items are few or not counted."""
+    steps = iterables.steps_of(items) if context.current().options.control else None
+    if steps is None or steps.is_short:
+        return ABSENT
+    if start is ABSENT:
+        if steps.holds:
+            return ABSENT
+        length = public_size(steps.length)
+        numbers.required(length, length > 0, ValueError, "the iterable is empty")
+        start = items[0]
+    frame, result = bytecode.caller(), heap.variable(types.CellType(start))
+    place = frame.f_code.co_filename, frame.f_lineno, -frame.f_lasti
+    for item in Loop(place, list, {result: "fm.result"}, iterable=items).run():
+        result.set(combine(result.get(), item))
+    return result.get()
+
+
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    total = _fold(items, operator.add, start)
+    return sum(items, start) if total is ABSENT else total
+
+
 def _extreme(builtin: Any, beats: Any, /, *args: Any, **options: Any) -> Any:
-    """`max` or `min`. Among scalars of one dtype, which of them wins need not be known."""
+    """`max` or `min`, where which item wins may be known only to the graph."""
     if options or not args:
         return builtin(*args, **options)
+
+    def better(best: Any, item: Any) -> Any:
+        kinds = {type(best), type(item)}
+        if kinds <= {int, numbers.TracedSize} and any(map(numbers.is_step_dependent, (best, item))):
+            choose = guards.larger if builtin is max else guards.smaller
+            return public_size(choose(arguments.size(best), arguments.size(item)))
+        wins = beats(item, best)
+        is_traced = numbers.is_graph_only(wins) or (type(wins) is Tensor and wins._scalar)
+        return selected(truth(wins), item, best) if is_traced else item if wins else best
+
+    is_counted = len(args) == 1 and (type(args[0]) is Tensor or containers.has_run(args[0]))
+    if is_counted and (found := _fold(args[0], better)) is not ABSENT:
+        return found
     items = list(args[0] if len(args) == 1 else args)
-    if numbers.Deferred in map(type, items) and len({*map(library.apparent_type, items)}) == 1:
-        return numbers.apply(builtin, *items) if len(items) > 1 else items[0]
-    tensors = [item for item in items if type(item) is Tensor and item._scalar]
-    scalars = [*tensors, *(item for item in items if is_a(item, np.generic | numbers.HostScalar))]
-    if not tensors or len(scalars) < len(items) or len({item.dtype for item in scalars}) > 1:
-        return builtin(items)
-    best, *rest = items
-    for item in rest:
-        best = np.where(beats(item, best), item, best)[()]
-    return best
+    is_later = numbers.Deferred in map(type, items) and not context.current().is_in_region
+    is_later &= not any(type(item) is Tensor or numbers.is_step_dependent(item) for item in items)
+    if is_later and len(items) > 1 and len({*map(library.apparent_type, items)}) == 1:
+        result = numbers.apply(builtin, *items)
+        result.recipe = lambda: functools.reduce(better, map(numbers.in_graph, items))
+        return result
+    return functools.reduce(better, items) if items else builtin(items)
 
 
 def _has_attribute(value: Any, name: str) -> bool:
@@ -124,6 +163,7 @@ REPLACEMENTS: dict[Any, Any] = {
     isinstance: library.is_instance,
     issubclass: library.is_subclass,
     len: _length,
+    sum: _sum,
     max: functools.partial(_extreme, max, operator.gt),
     min: functools.partial(_extreme, min, operator.lt),
     pow: _power,

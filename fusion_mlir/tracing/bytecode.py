@@ -42,6 +42,8 @@ class Habits:
     reads_errors: bool = False  # Whether a handler may look at what it has caught.
     compares_equality: bool = False
     bypassed: frozenset[str] = frozenset()  # The built-in classes whose hooks it avoids.
+    catches_errors: bool = False
+    has_while: bool = False
 
     def __or__(self, other: Habits) -> Habits:
         pairs = zip(*(attrs.astuple(x, recurse=False) for x in (self, other)), strict=True)
@@ -74,6 +76,13 @@ def habits(code: types.CodeType) -> Habits:
             if now.argval in _RAW_METHODS.get(before.argval, ())
         )
         | ({"object"} if "__getattribute__" in code.co_names else set()),
+        catches_errors=any(each.opname == "CHECK_EXC_MATCH" for each in listed),
+        has_while=any(
+            "JUMP_BACKWARD" in each.opname
+            and "NO_INTERRUPT" not in each.opname
+            and next(x for x in listed if x.offset >= each.argval).opname != "FOR_ITER"
+            for each in listed
+        ),
     )
     nested = (habits(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return functools.reduce(Habits.__or__, nested, found)

@@ -38,7 +38,7 @@ _DECLARED = ("__module__", "__slots__", "__orig_bases__")  # Needed when the cla
 # The members that only describe the class, and that libraries need as they are.
 _DESCRIPTIONS = ("__abstractmethods__", "__annotat", "__attrs_attrs__", "__attrs_props__",
                  "__dataclass_", "__doc__", "__match_args__", "__parameters__")  # fmt: skip
-_FIELD = type(vars(collections.namedtuple("Example", "field"))["field"])
+TUPLE_FIELD = type(vars(collections.namedtuple("Example", "field"))["field"])
 
 
 def _is_dunder(name: str) -> bool:
@@ -102,7 +102,7 @@ def is_plain_enum(kind: type) -> bool:
     return all(isinstance(item, int | float | str | None) for value in values for item in value)
 
 
-class _Member:
+class LazyMember:
     """Holds the place of a class's member until it is used."""
 
     def __init__(self, mirror: ClassMirror, name: str) -> None:
@@ -114,7 +114,7 @@ class _Member:
         return member if bind is None else bind(member, instance, owner)
 
 
-class _DataMember(_Member):
+class _DataMember(LazyMember):
     def __set__(self, instance: Any, value: Any) -> None:
         type(member := self.load()).__set__(member, instance, value)
 
@@ -152,9 +152,9 @@ class ClassMirror(Mirror):
         if name in _NOT_COPIED or type(member) is types.MemberDescriptorType:
             return ABSENT
         is_declaration = name in _DECLARED or name.startswith(_DESCRIPTIONS)
-        if is_declaration or (name == "__hash__" and member is None) or type(member) is _FIELD:
+        if is_declaration or (name == "__hash__" and member is None) or type(member) is TUPLE_FIELD:
             return member
-        return (_DataMember if hasattr(type(member), "__set__") else _Member)(self, name)
+        return (_DataMember if hasattr(type(member), "__set__") else LazyMember)(self, name)
 
     def member(self, name: str) -> Any:
         real, label = self.members[name], f"{self.real.__name__}.{name}"
@@ -170,7 +170,7 @@ class ClassMirror(Mirror):
 
     def load_all(self) -> None:
         for name, member in list(class_dict(self.copy).items()):
-            if context.is_a(member, _Member) and not _is_dunder(name):
+            if context.is_a(member, LazyMember) and not _is_dunder(name):
                 self.loaded[name] = member.load()
                 type.__setattr__(self.copy, name, self.loaded[name])
 

@@ -8,11 +8,14 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
+
 from fusion_mlir.ir import pytree
 from fusion_mlir.tracing import context, numbers
+from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import ABSENT, REAL_CLASS, Change, Mirror, Origin, Tracer
 
-_UNREAD = object()  # An item that exists, and that the function overwrote without reading it.
+UNREAD = object()  # An item that exists, and that the function overwrote without reading it.
 _METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _UNHOOKED = ("__getattribute__", "__init__", "__sizeof__")
 
@@ -94,7 +97,7 @@ class DictMirror(Mirror):
         for position, (key, value) in enumerate(zip(keys, base.values(self.real), strict=True)):
             if key not in held and key not in earlier:
                 earlier[key] = held[key] = self._read(key, value, position)
-            self.loaded[key] = earlier.get(key, _UNREAD)
+            self.loaded[key] = earlier.get(key, UNREAD)
             if key in held:
                 base.__setitem__(self.copy, key, held.pop(key))
         for key, value in held.items():
@@ -114,6 +117,24 @@ class DictMirror(Mirror):
         yield from ((store, k, v) for k, v in now.items() if before.get(k, ABSENT) is not v)
 
 
+@attrs.frozen(eq=False)
+class Run:
+    """A list's items as only the graph knows them: the first `count` rows of `buffers`."""
+
+    count: Any  # A size; or a traced number, if it depends on the data.
+    bound: Any  # A size that the count never exceeds, or None.
+    item: Any  # The kind of each item, which has a buffer for each of its leaves.
+    buffers: list[Any]
+    capacity: Any
+
+    @property
+    def is_counted(self) -> bool:
+        return isinstance(self.count, numbers.GraphNumber)
+
+
+runs: Any = None  # `control.lists.RunOperations`, which needs this module.
+
+
 class ListMirror(Mirror):
     """A list or a deque. Until it is read whole, the copy holds only what has been appended."""
 
@@ -123,16 +144,21 @@ class ListMirror(Mirror):
         super().__init__(trace, origin, copy)
         self.base, self.argument, self.complete = base, argument, False
         self.loaded: list[Any] = []
+        self.run: Run | None = None  # If there is one, it has taken all that the copy held.
 
     def length(self) -> Any:
         """A traced number, so that a list may grow from call to call."""
-        if self.complete or self.base is not list:
+        if self.base is not list:
             return len(self.copy)
-        real = self.trace.read(f"len({self.variable})", len(self.real), f"len({self.label})")
-        return real + list.__len__(self.copy)
+        held = list.__len__(self.copy) if self.run is None else runs.length(self.run)
+        if self.complete:
+            return held
+        return self.trace.read(f"len({self.variable})", len(self.real), f"len({self.label})") + held
 
     def item(self, key: Any) -> Any:
         """`copy[key]`, if that can be told without reading the rest; else ABSENT."""
+        if self.run is not None:
+            return runs.item(self.run, key, is_whole=self.complete)
         appended = self.base.__len__(self.copy)
         if self.complete or self.base is not list or not context.is_a(key, int | numbers.Replayed):
             return ABSENT
@@ -151,6 +177,9 @@ class ListMirror(Mirror):
         return self.trace.read(expression, self.real[index], label, argument=self.argument)
 
     def load_all(self) -> None:
+        if self.run is not None:
+            list.extend(self.copy, runs.items(self.run))
+            self.run = None
         if self.complete:
             return
         self.complete, base, variable = True, self.base, self.variable
@@ -163,6 +192,12 @@ class ListMirror(Mirror):
         base.extend(self.copy, self.loaded + appended)
 
     def changes(self) -> Iterator[Change]:
+        if self.real is ABSENT:
+            return
+        if self.run is not None:
+            if self.complete:
+                raise NotCompiled(f"a loop both reads and lengthens {self.label}", "use an array")
+            yield list.extend, self.run
         now, count = list(self.base.__iter__(self.copy)), len(self.loaded)
         if len(now) < count:
             yield (self.base.clear,)
@@ -237,11 +272,15 @@ def _list_item(self: Any, key: Any) -> Any:
 
 
 def _append(self: Any, item: Any) -> None:
-    real_type(self).append(self, context.current().keep_text(item))
+    if (mirror := mirror_of(self)).run is None:
+        real_type(self).append(self, context.current().keep_text(item))
+    else:
+        mirror.run = runs.appended(mirror.run, item)
 
 
 def _extend(self: Any, items: Any) -> None:
-    list.extend(self, [*items])
+    for item in [*items]:
+        _append(self, item) if has_run(self) else list.append(self, item)
 
 
 def _extended(self: Any, items: Any) -> Any:
@@ -325,6 +364,35 @@ def container(trace: Tracer, origin: Origin, argument: bool) -> Any:
     copy = trace.remember(origin, base.__new__(LAZY[base]))
     fill(trace, origin, copy, base, argument)
     return copy
+
+
+def local_list(items: list[Any]) -> Any:
+    """A list that the function makes, with the hooks that let a loop append to it."""
+    made = list.__new__(LAZY[list])
+    list.extend(made, items)
+    ListMirror(context.current(), Origin(ABSENT, "", "a list"), made, list).complete = True
+    return made
+
+
+def released(made: Any) -> list[Any]:
+    """A local list that nothing else refers to, as a plain one."""
+    del context.current().mirrors[id(made)]
+    return list(list.__iter__(made))
+
+
+def list_mirrors(found: Any) -> list[ListMirror]:
+    return [mirror for mirror in context.mirrors_of(found) if isinstance(mirror, ListMirror)]
+
+
+def has_run(found: Any) -> bool:
+    return type(found) is LAZY[list] and any(mirror.run for mirror in list_mirrors(found))
+
+
+def as_array(found: Any) -> Any:
+    """A list that has a run as an array, where it can be one."""
+    mirror = mirror_of(found)
+    array = runs.as_array(mirror.run) if mirror.complete else None
+    return list(found) if array is None else array
 
 
 def namespace(trace: Tracer, origin: Origin, prefix: str, copy: Any = None) -> Any:

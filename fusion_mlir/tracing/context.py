@@ -7,9 +7,12 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
+from fusion_mlir import errors
 from fusion_mlir.tensor import traced
 from fusion_mlir.tracing.arrays import Arrays
 from fusion_mlir.tracing.attempts import TraceOptions
+from fusion_mlir.tracing.bytecode import Habits
+from fusion_mlir.tracing.control.regions import ControlFlow
 from fusion_mlir.tracing.host import HostProgram
 
 ABSENT = object()
@@ -51,6 +54,8 @@ class Tracer(traced.Observer, Protocol):
     program: HostProgram
     arrays: Arrays
     options: TraceOptions
+    flow: ControlFlow
+    habits: Habits
     package: str  # That of the traced function, which is the user's even if it is installed.
     mirrors: dict[int, list[Mirror]]  # By the id of the copy.
     origins: dict[int, Origin]  # By the id of the stand-in.
@@ -100,6 +105,12 @@ def current() -> Tracer:
     trace = active.get()
     assert trace is not None
     return trace
+
+
+def again(error: BaseException) -> BaseException:
+    """An error of an earlier attempt, to raise in this one."""
+    errors.note_raised(error)
+    return error
 
 
 def mirrors_of(copy: Any) -> list[Mirror]:

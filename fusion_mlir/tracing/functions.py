@@ -16,6 +16,7 @@ from fusion_mlir.tracing import bytecode, containers, context, numbers, provenan
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.classes import SlotMirror
 from fusion_mlir.tracing.context import ABSENT, Origin, StandIn, Tracer
+from fusion_mlir.tracing.control import rewriting
 
 _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
 
@@ -161,6 +162,7 @@ def _copy(trace: Tracer, origin: Origin) -> types.FunctionType:
         _cell(trace, Origin(cell, program.let(f"{variable}.__closure__[{n}]", cell), name))
         for n, (name, cell) in enumerate(zip(code.co_freevars, real.__closure__ or (), strict=True))
     )
+    code = rewriting.rewritten(code, real.__globals__) if trace.options.control else code
     copy = types.FunctionType(_with_templates(code), scope, closure=closure)
     if defaults := real.__defaults__:
         expression = f"{variable}.__defaults__"

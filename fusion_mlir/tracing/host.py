@@ -50,6 +50,10 @@ class HostProgram:
         self._counter = itertools.count()
         self.can_rewind = False  # Whether the code has changed something that `rewind` undoes.
 
+    @property
+    def length(self) -> int:
+        return len(self._lines)
+
     def constant(self, value: Any) -> str:
         """A name for this very object."""
         if id(value) not in self._constants:

@@ -25,7 +25,7 @@ from fusion_mlir.tensor.batches import UnknownValue
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import containers, context, equivalents, numbers, opaque, provenance
-from fusion_mlir.tracing.attempts import NotCompiled
+from fusion_mlir.tracing.attempts import SHORT_LOOP, NotCompiled
 from fusion_mlir.tracing.context import REAL_CLASS, StandIn, is_a
 from fusion_mlir.tracing.host import HostProgram
 from fusion_mlir.tracing.sequences import Indices, OpenList, OpenRange
@@ -34,6 +34,15 @@ from fusion_mlir.tracing.sequences import Indices, OpenList, OpenRange
 _FILLS = (np.zeros, np.ones, np.empty, np.full)
 _CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _FROM_NUMBERS = (np.array, np.asarray, np.arange, np.linspace, np.eye, np.identity, np.tri)
+# What these give for a list, from the array of its items.
+_JOINING: dict[Any, Callable[[Any], Any]] = {
+    np.stack: lambda rows: rows,
+    np.concatenate: lambda rows: rows.reshape(-1, *rows.shape[2:]) if rows.ndim > 1 else None,
+    np.vstack: lambda rows: (
+        rows.reshape(-1, *rows.shape[2:]) if rows.ndim > 2 else rows if rows.ndim == 2 else None
+    ),
+    np.column_stack: lambda rows: rows.T if rows.ndim == 2 else None,
+}
 QUIET_ERRORS = ("ignore", "warn")  # The modes of `np.errstate` that kernels can honour.
 _NO_FLOAT_ERRORS = "np.errstate asks for floating-point errors, which kernels do not report"
 _TEST_RESULTS = "test the result with np.isfinite instead"
@@ -178,9 +187,7 @@ def converter(kind: type) -> type:
 def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     trace = context.current()
     if kind is range:
-        whole = all(type(end) in (int, numbers.TracedSize) for end in args)
-        is_open = len(args) < 3 and numbers.TracedSize in map(type, args)
-        return OpenRange(*args) if is_open and whole else range(*args)
+        return _range(args, kwargs)
     if kind is np.nditer:
         raise TraceError("np.nditer is not supported; loop over np.ndindex(a.shape)")
     if kind is np.errstate:
@@ -209,6 +216,22 @@ def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return trace.constant(kind(containers.opened(value)))
 
 
+def _range(ends: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trace = context.current()
+    is_traced = [is_a(end, numbers.Traced | Tensor) for end in ends]
+    # Python checks the number and the types of the arguments, and a step of zero.
+    shown = (np.ones((), _kind_of(x))[()] if y else x for x, y in zip(ends, is_traced, strict=True))
+    made = range(*shown, **kwargs)
+    trace.note_iteration(None if any(is_traced) else len(made[: SHORT_LOOP + 1]))
+    if len(ends) == 3 and is_a(ends[2], numbers.Replayed):
+        ends = *ends[:2], range(0, 0, ends[2]).step
+    return OpenRange(*ends) if any(is_traced) else made
+
+
+def _kind_of(number: Any) -> Any:
+    return number.python_type if is_a(number, numbers.TracedNumber) else number.dtype
+
+
 def class_stand_in(kind: type) -> Any:
     """What the function holds for a class. One that it has made itself stays as it is."""
     trace, real = context.current(), context.real_class(kind)
@@ -225,7 +248,20 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return is_instance(args[0], (np.generic, *np.ScalarType))
     if function is np.iterable and is_a(args[0], Tensor):
         return args[0].ndim > 0
-    args, kwargs = containers.opened((args, kwargs))
+    if package == "math" and (result := _in_graph(function, args, kwargs)) is not None:
+        return result
+    if (
+        args
+        and containers.has_run(args[0])
+        and function in _JOINING
+        and len(args) == 1
+        and not kwargs
+    ):
+        rows = containers.as_array(args[0])
+        if type(rows) is Tensor and (joined := _JOINING[function](rows)) is not None:
+            return joined
+    args = [containers.as_array(x) if containers.has_run(x) else x for x in args]
+    args, kwargs = containers.opened((tuple(args), kwargs))
     if package == "fusion_mlir":
         return function(*args, **kwargs)
     args, kwargs = pytree.map_leaves(lambda x, _: _for_numpy(x), (args, kwargs))
@@ -238,7 +274,8 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             args = pytree.map_leaves(lambda x, _: _read_array_like(x, dtype), args[0]), *args[1:]
     everything = args, kwargs
     has_traced, is_recordable = _has(numbers.Traced, everything), function in FUNCTIONS
-    if _has(Tensor | Masked, everything):
+    is_in_graph = is_recordable and any(map(numbers.is_step_dependent, pytree.leaves(everything)))
+    if is_in_graph or _has(Tensor | Masked, everything):
         try:
             if is_recordable:
                 return dispatch.call_function(function, args, kwargs, trace.arrays.device)
@@ -260,6 +297,20 @@ def _call_on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any
     has_traced = _has(numbers.Traced, (args, kwargs))
     result = numbers.apply(function, *args, **kwargs) if has_traced else function(*args, **kwargs)
     return context.current().constant(result)
+
+
+def _in_graph(function: Any, args: Any, kwargs: Any) -> Any:
+    """A function of `math` on an array's element, if the graph has to work it out."""
+    elements = [x for x in args if type(x) is Tensor and not x._spec.shape]
+    if not elements or kwargs or not context.current().options.control:
+        return None
+    operands = [
+        numbers.of_element(x) if type(x) is Tensor and not x._spec.shape else x for x in args
+    ]
+    try:
+        return numbers.apply(function, *operands) if all(map(numbers.is_number, operands)) else None
+    except numbers.NeededValue:
+        return None
 
 
 def _for_numpy(value: Any) -> Any:

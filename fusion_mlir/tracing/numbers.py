@@ -16,17 +16,19 @@ import numpy as np
 
 from fusion_mlir.errors import RangeError, TraceError
 from fusion_mlir.frontends.numpy import arguments, casts
-from fusion_mlir.ir import dtypes, exponents, guards, locations, pytree, sizes
+from fusion_mlir.ir import bounds, build, dtypes, exponents, guards, locations, pytree, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor import hooks, traced
+from fusion_mlir.tensor.batches import UnknownValue
 from fusion_mlir.tensor.creation import asarray
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tensor.traced import TracedScalar
-from fusion_mlir.tracing import host
+from fusion_mlir.tracing import host, python_arithmetic
 from fusion_mlir.tracing.attempts import NotCompiled
+from fusion_mlir.tracing.python_arithmetic import Number
 
 _LARGEST_SAFE_FACTOR = 1 << 15  # No size that fits in memory wraps when multiplied by it.
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
@@ -35,6 +37,9 @@ _FLOAT_OPERATIONS: dict[Any, str] = {
     operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div",
     operator.neg: "neg", operator.abs: "abs",
 }  # fmt: skip
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_SIZE_BITS = 40  # No array in memory has more elements, and no loop takes more steps.
+_SMALL_INTEGERS = range(1 - (1 << _SIZE_BITS), 1 << _SIZE_BITS)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -224,18 +229,22 @@ class TracedSize(TracedNumber):
         if is_narrow or sizes.as_symbol(self.expr) is None:
             if isinstance(number := self.on_host(), HostNumber):
                 return number.__fusion_number__(dtype)
+            if is_narrow and is_step_dependent(self):
+                return GraphNumber(_number(self)).__fusion_number__(dtype)
             _require_int64(self.expr)
         return constant(self.expr, dtype)
 
     def on_host(self) -> Replayed | None:
         program = host.current.get()
-        if program is None:
+        if program is None or is_step_dependent(self):
             return None
         variable = program.let(program.size(self.expr), program.size_example(self.expr))
         return HostNumber(program, variable, f"the size {self.expr}", frozenset())
 
     def concrete(self) -> int:
         size = guards.fixed(self.expr)
+        if size is None and bounds.loop_indices(self.expr) and not bounds.from_data(self.expr):
+            raise TraceError("Python needs the value of a loop's index, as a list or a dict does")
         if size is None:
             raise TraceError(
                 f"the value of the symbolic size {self.expr} is needed; make it a number"
@@ -259,35 +268,69 @@ def _require_int64(size: Size) -> None:
         guards.require(bound, "<=", _RANGES[dtypes.INT64][-1], f"{size} does not fit in int64")
 
 
-class GraphNumber(TracedNumber):
-    """A float made from symbolic sizes in `record`, where only the graph can work it out."""
+class NeededValue(TraceError):
+    """Python needs a value that only the graph knows. A loop that made it could be unrolled."""
 
-    __slots__ = ("value",)
-
-    def __init__(self, value: Value) -> None:
+    def __init__(self, message: str, value: Value | None) -> None:
+        super().__init__(message)
         self.value = value
+
+
+class GraphNumber(TracedNumber):
+    """A Python bool, int or float that only the graph can work out."""
+
+    __slots__ = ("literals", "number", "uses")
+
+    def __init__(self, number: Number, literals: frozenset[Any] | None = None) -> None:
+        self.number, self.literals = number, literals  # All that it can be, if that is known.
+        self.uses: set[DType] = set()  # The dtypes in which it has been computed with.
+
+    @property
+    def value(self) -> Value:
+        return self.number.value
 
     @property
     def python_type(self) -> type:
-        return float
+        return {dtypes.BOOL: bool, dtypes.INT64: int}.get(self.value.dtype, float)
 
     def __fusion_number__(self, dtype: DType) -> Value:
-        return self.value.astype(dtype)
+        self.uses.add(dtype)
+        if (
+            dtype in dtypes.SIGNED
+            and self.python_type is int
+            and self.number.bits < 8 * dtype.itemsize
+        ):
+            return self.value.astype(dtype)
+        return casts.scalar_as(self.value, dtype)
+
+    def as_index(self) -> Any:
+        return Tensor._of(self.value, get_device(None)) if self.python_type is int else self
 
     def on_host(self) -> None:
         return None
 
+    def __bool__(self) -> bool:
+        return bool(self.concrete())
+
     def concrete(self) -> Any:
-        raise TraceError("the value of a number that follows from a symbolic size is needed")
+        try:
+            return Tensor._of(self.value, get_device(None))._read().item()
+        except UnknownValue:
+            raise NeededValue(
+                f"Python needs the value of this {self.python_type.__name__}, which only the "
+                "compiled code knows; keep to arithmetic, conditions and indexing with it",
+                self.value,
+            ) from None
 
 
 class Deferred(TracedNumber):
     """A Python object made from an array, as by `float(x[0])`: known once the kernels have run."""
 
-    __slots__ = ("kind", "value", "variable")
+    __slots__ = ("kind", "recipe", "value", "variable")
 
-    def __init__(self, kind: type, variable: str, value: Value | None) -> None:
+    def __init__(self, kind: type, variable: str, value: Value | None, recipe: Any) -> None:
         self.kind, self.variable = kind, variable
+        self.recipe: Callable[[], Any] | None = recipe  # Makes it a GraphNumber, with its checks.
         self.value = value  # The same number in the graph, if it is there.
 
     @property
@@ -295,7 +338,14 @@ class Deferred(TracedNumber):
         return self.kind
 
     def __fusion_number__(self, dtype: DType) -> Value:
-        return self.concrete() if self.value is None else casts.scalar_as(self.value, dtype)
+        if self.value is not None:
+            return casts.scalar_as(self.value, dtype)
+        value: Value = in_graph(self).__fusion_number__(dtype)
+        return value
+
+    @property
+    def is_in_graph(self) -> bool:
+        return self.recipe is not None
 
     def as_index(self) -> Any:
         if self.kind is not int:
@@ -366,18 +416,18 @@ def exponent(number: Any) -> Any:
 def apply(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     """Calls a pure function of numbers, some of them traced."""
     if any(type(x) is Deferred for x in operands):
-        return _apply_later(function, operands, options)
-    result = _apply_to_sizes(function, operands)
-    if result is not None:
+        if (result := _apply_later(function, operands, options)) is not None:
+            return result
+    elif (result := _apply_to_sizes(function, operands)) is not None:
         return result
     program = host.current.get()
-    if program is None:
-        return _apply_in_graph(function, operands)
+    if program is None or any(map(is_graph_only, operands)):
+        return _apply_in_graph(function, operands, options)
     return _replay(program, function, operands, options)
 
 
 def _apply_later(function: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The type of the result is that which ones of the operands' types give."""
+    """None if the graph has to do it. The result has the type that ones of the operands' give."""
 
     def one(x: Any) -> Any:
         return x.python_type(1) if isinstance(x, TracedNumber) else getattr(x, "example", x)
@@ -385,13 +435,17 @@ def _apply_later(function: Any, operands: tuple[Any, ...], options: dict[str, An
     trace, deferred = traced.observer.get(), [x for x in operands if type(x) is Deferred]
     if trace is None or options or any(x.kind not in (int, float) for x in deferred):
         deferred[0].concrete()
+    if trace.is_in_region or any(map(is_step_dependent, operands)):
+        return None
     if getattr(function, "__name__", "") == "pow" and isinstance(operands[1], Traced):
-        deferred[0].concrete()  # The exponent's value decides the type.
+        return None  # The exponent's value decides the type.
     with np.errstate(all="ignore"):
         kind = type(function(*map(one, operands)))
     if kind not in (int, float):
-        deferred[0].concrete()
+        return None
     result = trace.defer(kind, function, *operands)
+    if all(x.is_in_graph for x in deferred):
+        result.recipe = functools.partial(_apply_in_graph, function, operands, {})
     # The host raises Python's errors, such as for a division by zero, before any result is seen.
     name = _FLOAT_OPERATIONS.get(function)
     is_weak = all(map(arguments.weak_type, operands))
@@ -458,43 +512,142 @@ def _apply_to_sizes(function: Any, operands: tuple[Any, ...]) -> Any:
     first, *rest = (x.expr if isinstance(x, TracedSize) else int(x) for x in operands)
     if name in _COMPARISONS:
         return _compare(name, first, rest[0])
-    if name in ("floordiv", "mod") and guards.decide(1, "<=", rest[0]) is False:
-        return None
+    if name in ("floordiv", "mod"):
+        is_positive = guards.decide(1, "<=", rest[0])
+        if is_positive is False or (is_positive is None and bounds.loop_indices(rest[0])):
+            return None
     size = first if name in ("pos", "int") else function(first, *rest)
     return TracedSize(size) if isinstance(size, Expr) else size
 
 
-def _compare(name: str, left: Size, right: Size) -> bool:
+def _compare(name: str, left: Size, right: Size) -> bool | None:
     if name in ("gt", "ge"):
         left, right = right, left
     if name in ("eq", "ne"):
         verdict = guards.decide(left, "==", right)
     else:
         verdict = guards.decide(left + int(name in ("lt", "gt")), "<=", right)
-    if verdict is None:
-        raise TraceError(f"the path taken depends on how {left} compares with {right}")
-    return verdict != (name == "ne")
+    return None if verdict is None else verdict != (name == "ne")
 
 
-def _apply_in_graph(function: Any, operands: tuple[Any, ...]) -> Any:
-    if not any(isinstance(x, TracedSize | GraphNumber) for x in operands):
-        return function(*concrete(operands))
-    if isinstance(function, np.ufunc) or any(isinstance(x, np.generic) for x in operands):
-        strong = next((x.dtype for x in operands if isinstance(x, np.generic)), None)
+def is_step_dependent(value: Any) -> bool:
+    """Whether it is a number that the graph works out, from a loop's step or from data."""
+    if type(value) is TracedSize:
+        return bool(bounds.loop_indices(value.expr))
+    return type(value) is GraphNumber
 
-        def as_tensor(x: TracedNumber) -> Tensor:
-            dtype = np.result_type(x.python_type(), *([strong] if strong else []))
-            return Tensor._of(x.__fusion_number__(dtype), get_device(None))
 
-        return function(*(as_tensor(x) if isinstance(x, TracedNumber) else x for x in operands))
-    wide = dtypes.FLOAT64
-    values = [x.__fusion_number__(wide) if isinstance(x, TracedNumber) else x for x in operands]
-    name = {"truediv": "div"}.get(function.__name__, function.__name__)
-    if name == "float":
-        return GraphNumber(values[0])
-    if name in ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "exp", "log", "log2", "log10"):
-        return GraphNumber(elementwise(name, *values))
-    return function(*concrete(operands))
+def is_graph_only(value: Any) -> bool:
+    """Whether it is a number that the host does not know before the kernels have run."""
+    return is_step_dependent(value) or (type(value) is Deferred and value.kind in (int, float))
+
+
+def in_graph(number: Any) -> Any:
+    """A Python number, as a literal or as a GraphNumber."""
+    if type(number) is Deferred:
+        if number.recipe is None:
+            number.concrete()
+        return number.recipe()
+    if isinstance(number, Replayed) and number.pinned:
+        return number.example
+    return GraphNumber(_number(number)) if isinstance(number, HostNumber | TracedSize) else number
+
+
+def bits_of(number: Any) -> int:
+    """How many bits the magnitude of a Python int may have."""
+    number = in_graph(number)
+    if type(number) is GraphNumber:
+        return int(number.number.bits) if number.python_type is int else 1
+    return number.bit_length() if type(number) is int else 1
+
+
+def _number(x: Any) -> Number:
+    if type(x) is TracedSize:
+        value, ends = x.__fusion_number__(dtypes.INT64), (x.expr, -x.expr)
+        bits = max(_magnitude(bounds.upper_bound(end)) for end in ends)
+        return Number(value, bits, is_nonzero=any(sizes.is_less(0, end) for end in ends))
+    if type(x) is HostNumber and not x.pinned:
+        if x.python_type is float:
+            return Number(x.as_value(dtypes.FLOAT64))
+        is_small = apply(range.__contains__, _SMALL_INTEGERS, x)
+        return Number(x.__fusion_number__(dtypes.INT64), _SIZE_BITS if is_small else 64)
+    if type(x := in_graph(x)) is not GraphNumber:
+        return python_arithmetic.of_literal(x)
+    x.uses.add(x.value.dtype)
+    number: Number = x.number
+    return number
+
+
+def _magnitude(size: Size) -> int:
+    if isinstance(size, int):
+        return min(size.bit_length(), 64)
+    is_linear = all(len(atoms) <= 1 and abs(scale) <= 16 for atoms, scale in size.terms)
+    return _SIZE_BITS + 8 if is_linear else 63
+
+
+def _noted(number: Number) -> GraphNumber:
+    """Its checks count even if nothing uses it."""
+    if (trace := traced.observer.get()) is not None:
+        trace.note_number(number.value)
+    return GraphNumber(number)
+
+
+def of_element(element: Tensor) -> GraphNumber:
+    return _noted(python_arithmetic.of_element(element._value.reshape(())))
+
+
+def converted(kind: type, function: Any, element: Tensor) -> Any:
+    """`int`, `float`, `round` or `item` of an array of one element."""
+    return apply(round if function is round else kind, of_element(element))
+
+
+def as_python_int(number: Any) -> Any:
+    """`operator.index`, for a number that may be traced."""
+    if type(number) is Tensor:
+        return of_element(number)
+    return apply(int, number) if isinstance(number, Traced) else operator.index(number)
+
+
+def required(number: Any, holds: Any, error: type[Exception], message: str) -> Any:
+    """The number, after a test that raises the error, now or when the graph runs."""
+    if not (type(holds) is Tensor or is_graph_only(holds)):
+        if not holds:
+            raise error(message)
+        return number
+    condition = holds._value if type(holds) is Tensor else holds.value
+    _noted(Number(build.check(condition, condition, error.__name__, message)))
+    return number
+
+
+def _as_element(number: Any) -> Any:
+    if isinstance(number, HostScalar):
+        return number.__fusion_tensor__()
+    return Tensor._of(arguments.array(number), get_device(None))
+
+
+def _apply_in_graph(function: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if not any(isinstance(x, TracedSize) or is_graph_only(x) for x in operands):
+        return function(*concrete(operands), **concrete(options))
+    if isinstance(function, type) and issubclass(function, np.generic):
+        return Tensor._of(arguments.array(operands[0], function), get_device(None))
+    is_strong = [isinstance(x, np.generic | HostScalar) for x in operands]
+    is_maths = getattr(math, getattr(function, "__name__", ""), None) is function
+    if isinstance(getattr(function, "__self__", function), np.ufunc) or (
+        any(is_strong) and not is_maths
+    ):
+        pairs = zip(operands, is_strong, strict=True)
+        given = (_as_element(x) if strong or not any(is_strong) else x for x, strong in pairs)
+        return function(*given, **options)
+    weak = [x.item() if strong else x for x, strong in zip(operands, is_strong, strict=True)]
+    if function is round and weak[1:] == [None]:
+        weak = weak[:1]
+    if not options and all(map(arguments.weak_type, weak)):
+        numbers = list(map(_number, weak))
+        if len(weak) == 2 and type(weak[1]) is HostNumber and function in _DIVISIONS:
+            numbers[1] = numbers[1]._replace(is_nonzero=bool(weak[1]))
+        if (result := python_arithmetic.apply(function, *numbers)) is not None:
+            return _noted(result)
+    return function(*concrete(operands), **concrete(options))
 
 
 def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:

@@ -68,6 +68,7 @@ def use(function: Callable[..., Any], stand_in: Any, *args: Any, **kwargs: Any) 
         raise NotCompiled(f"it {what}, which a trace cannot follow", _advice(real))
     if provenance.package(real) in ("random", "_random", "secrets"):
         raise TraceError(f"{label} would be drawn only once; use fm.random")
+    trace.flow.refuse_effect(f"uses {label}")
     keywords = {name: on_host(value)[1] for name, value in kwargs.items()}
     # Whatever ends a `with` block, its lock or file has to be released.
     positional = args if function is _FUNCTIONS["exit"] else on_host(args)[1]

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from fusion_mlir.compiler.plans import Plan
+from fusion_mlir.errors import FailedAssertion, RaisedError
 from fusion_mlir.ir import build, checks, sizes, updates
 from fusion_mlir.ir.data_sizes import SizeScope
 from fusion_mlir.ir.graph import Graph, collect, toposort
@@ -26,7 +27,7 @@ from fusion_mlir.tracing.trace import Trace
 
 Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
-_DATA_ERRORS = (IndexError, ArithmeticError, TypeError, ValueError)
+_DATA_ERRORS = (IndexError, ArithmeticError, TypeError, ValueError, FailedAssertion, RaisedError)
 # With these a function could tell an array's byte order, which kernels do not keep.
 _SHOW_BYTE_ORDER = frozenset(("view", "byteorder", "isnative", "newbyteorder", "str"))
 # Whether these give their very argument depends on its layout.
@@ -40,6 +41,7 @@ class TraceFinalizer:
         self, trace: Trace, result: Any, assumed: Iterable[Guard], scope: SizeScope
     ) -> None:
         self.trace, self.program, self.outputs = trace, trace.program, trace.outputs
+        trace.flow.require_innermost(None)
         builder = Builder(trace, trace.outputs, trace.deferred_text)
         changes = trace.changes()
         returned = builder.build(result)
@@ -99,8 +101,8 @@ class TraceFinalizer:
         written = (slot.tensor._value for slot in self._in_place)
         used = set(toposort([*self.outputs.values, *written])[0])
         unused = (op for op in toposort(self.trace.values)[0] if op not in used)
-        checked = [op.outputs[0] for op in unused if op.attributes.get("checked")]
-        return [build.narrow(value, 0, 0, 0) for value in checked]
+        checked = [op.outputs[0] for op in unused if checks.checks_in(op)]
+        return [build.narrow(value.reshape([value.size]), 0, 0, 0) for value in checked]
 
     def _needed_inputs(self) -> list[ArrayInput]:
         """Those that the outputs read, and those that give a symbolic size its value."""
@@ -131,7 +133,14 @@ class TraceFinalizer:
     def replay(self, plan: Plan | None, plain: Callable[..., Any] | None) -> Replay:
         """There is no plan where the function made no array. `plain` is the function itself."""
         lines = self._computing if plan is None else [*self._call(plan), *self._computing]
-        if lines and plain is not None and (self._has_effects or self.trace.habits.handles_errors):
+        flow = self.trace.flow
+        # Python's own integers never overflow, but it is not worth saving arrays for that case.
+        is_inexact = flow.raises or (flow.has_python_numbers and not self._written)
+        if (
+            lines
+            and plain
+            and (self._has_effects or self.trace.habits.handles_errors or is_inexact)
+        ):
             # An error that the data causes has to meet the handlers, and follow the effects.
             rerun = self.program.rewound(self.program.call(plain, "*args", "**kwargs"))
             backups, undo = self._backups()
@@ -149,7 +158,7 @@ class TraceFinalizer:
         """Code that saves and restores the written arrays, if an error can follow a write."""
         if not self._written or self.graph is None:
             return [], ""
-        checked = list(filter(checks.is_checked, self.graph.operations))
+        checked = list(filter(checks.is_checked, self.graph.walk()))
         if not self.trace.may_fail_late and checked == checks.independent_checks(self.graph):
             return [], ""
         arrays = ", ".join(slot.variable for slot in self._written)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir import build
 from fusion_mlir.ir.values import Value
 from fusion_mlir.tensor import views
@@ -66,8 +67,13 @@ class Builder:
             return self.program.constant(value)
         if type(value) is numbers.Deferred:
             return value.variable
+        if numbers.is_graph_only(value):
+            return f"out[{self.outputs.add(arguments.array(value))}].item()"
         if is_a(value, numbers.Traced):
             return numbers.on_host(value).variable
+        if type(value) is containers.Run:
+            buffers = map(self.build, containers.runs.trimmed(value))
+            return self.program.call(containers.runs.unstacker(value), *buffers)
         if (
             type(value) is Tensor
             and not self.snapshot
@@ -139,8 +145,8 @@ class Builder:
             )
 
     def change(self, target: str, changes: Iterable[context.Change]) -> None:
-        for function, *arguments in list(changes):
-            parts = [self.build(argument) for argument in arguments]
+        for function, *given in list(changes):
+            parts = [self.build(argument) for argument in given]
             if function is operator.setitem:
                 self.lines.append("{}[{}] = {}".format(target, *parts))
             else:
@@ -218,6 +224,9 @@ def _has_contents(value: Any) -> bool:
 
 def _contents(value: Any, base: Any) -> Iterator[context.Change]:
     """The changes that fill a blank object. They run none of the user's code."""
+    if containers.has_run(value) and containers.mirror_of(value).complete:
+        yield list.extend, containers.mirror_of(value).run
+        return
     context.load_all(value)
     if base is collections.deque:
         yield base.__init__, (), value.maxlen

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -12,13 +13,15 @@ import attrs
 
 from fusion_mlir import errors
 from fusion_mlir.errors import FusionError, TraceError
-from fusion_mlir.tensor.stream import TraceTooLong
 from fusion_mlir.tracing import bytecode, context, provenance
-from fusion_mlir.tracing.attempts import NotCompiled, Pinning, Restart, TraceOptions
+from fusion_mlir.tracing.attempts import NotCompiled, Pinning, Restart, TraceOptions, TraceTooLong
+from fusion_mlir.tracing.control import fallbacks
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.trace import Trace
 
 Result = TypeVar("Result")
+
+_MAX_ATTEMPTS = 500
 
 # NumPy raises these in the same cases as we do, so a handler for one takes the right path.
 _FAITHFUL = (errors.ShapeError, errors.BoundsError, errors.AxisError, errors.RangeError)
@@ -31,37 +34,50 @@ def attempt(
     run: Callable[[Trace], Result],
 ) -> tuple[Trace, Result | BaseException]:
     """The last trace, with what `run` gave for it, or else its NotCompiled or its error."""
-    while True:
+    for attempts in itertools.count():
         trace = Trace(function, options, history.copy())
         try:
             with _reviewing(trace), trace.activated():
                 result = run(trace)
                 trace.loans.check()
+                trace.flow.require_innermost(None)
             if options.pinning is Pinning.DRAWS:
                 raise NotCompiled("it needs the elements of a random array", "choose with np.where")
+            fallbacks.log_unrolled(trace)
             return trace, result
         except KeyboardInterrupt:
             raise
         except BaseException as error:
+            error = _located(error, function)
             following = attrs.evolve(options, **_next_options(trace, error))
-            if following == options:
-                return trace, _located(error, function)
+            if following == options or attempts == _MAX_ATTEMPTS:
+                return trace, fallbacks.explained(trace, error)
         options = following
         trace.close()
+    raise AssertionError
 
 
 def _next_options(trace: Trace, error: BaseException) -> dict[str, Any]:
-    """What a failed attempt suggests: to fix integers, then sizes, then the contents of arrays."""
-    arrays, options = trace.arrays, trace.options
+    """What a failed attempt suggests: to unroll, then to fix integers, sizes and contents."""
     if isinstance(error, Restart):
         return error.changes
+    if changes := fallbacks.next_options(trace, error):
+        return changes
+    changes = _more_specific(trace, error)
+    return changes and changes | {"demotions": ()}
+
+
+def _more_specific(trace: Trace, error: BaseException) -> dict[str, Any]:
+    arrays, options = trace.arrays, trace.options
     if trace.failed_library_call is not None:
         return {"unfollowed": options.unfollowed | {trace.failed_library_call}}
-    if isinstance(error, NotCompiled | TraceTooLong):
+    if isinstance(error, NotCompiled) and not (
+        isinstance(error, TraceTooLong) and options.demotions
+    ):
         return {}
     if arrays.has_open_integers:
         return {"open_integers": False}
-    if arrays.sizes:
+    if arrays.sizes and options.symbolic:
         return {"symbolic": False}
     if isinstance(error, TraceError) and arrays.could_pin > options.pinning:
         return {"pinning": Pinning(options.pinning + 1)}
@@ -132,7 +148,7 @@ def _located(error: BaseException, function: Callable[..., Any]) -> BaseExceptio
         # The place that the error names may be inside a library.
         file, line = entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno
         error.args = error.args if f"{file}:" in text else (f"{text}\n  at {file}:{line}",)
-    elif text and code is not None and "\n  in " not in text:
+    elif text and code is not None and "\n  in " not in text and "\n  at " not in text:
         error.args = (f"{text}\n  in the call of {code.co_filename}:{code.co_firstlineno}",)
     if not text:
         return error

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from fusion_mlir.frontends.numpy import arguments
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.values import Value
 from fusion_mlir.tensor.tensor import Tensor, public_size
 from fusion_mlir.tracing.attempts import Restart
@@ -33,23 +33,32 @@ class Indices:
 
 
 class OpenRange(Indices):
-    """`range(start, stop)` with a symbolic end. Any use but as an index fixes the ends."""
+    """A `range` with a traced end. Any use but as an index or in a loop fixes the ends."""
 
     python_type = range
 
     def __init__(self, *ends: Any) -> None:
-        self._start, self._stop = ends if len(ends) == 2 else (0, *ends)
+        self.ends = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
 
     def length(self) -> Any:
-        span = arguments.size(self._stop) - arguments.size(self._start)
-        return public_size(guards.larger(span, 0))
+        start, stop, step = map(arguments.size, self.ends)
+        if not isinstance(step, int):
+            return len(self.real())
+        return public_size(
+            guards.larger(
+                sizes.ceildiv(stop - start, step)
+                if step > 0
+                else sizes.ceildiv(start - stop, -step),
+                0,
+            )
+        )
 
     def real(self) -> range:
-        return range(self._start, self._stop)
+        return range(*self.ends)
 
     def __fusion_indices__(self) -> Value:
         counted = build.iota(arguments.size(self.length())).astype(dtypes.INT64)
-        return counted + arguments.size(self._start)
+        return counted * arguments.size(self.ends[2]) + arguments.size(self.ends[0])
 
 
 class OpenList(Indices):

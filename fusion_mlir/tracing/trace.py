@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import functools
 import inspect
 import itertools
 import operator
@@ -33,9 +34,17 @@ from fusion_mlir.tracing import (
     stand_ins,
 )
 from fusion_mlir.tracing.arrays import Arrays
-from fusion_mlir.tracing.attempts import NotCompiled, Restart, TraceOptions
+from fusion_mlir.tracing.attempts import (
+    MAX_TRACE_LENGTH,
+    SHORT_LOOP,
+    NotCompiled,
+    Restart,
+    TraceOptions,
+    TraceTooLong,
+)
 from fusion_mlir.tracing.builtins import Builtins
 from fusion_mlir.tracing.context import Change, Mirror, Origin, is_a
+from fusion_mlir.tracing.control.regions import ControlFlow
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import HostProgram
 from fusion_mlir.tracing.loans import Loans
@@ -59,6 +68,7 @@ class Trace:
         self.origins: dict[int, Origin] = {}
         self.made_classes: list[type] = []
         self.values: list[Value] = []
+        self.flow = ControlFlow(self.values)
         self.has_tensor_arguments = False
         self.habits = bytecode.Habits()  # Those of all the code that has run.
         self.outputs, self.loans = Outputs(), Loans()
@@ -160,9 +170,38 @@ class Trace:
     def enter(self, code: types.CodeType) -> None:
         self.habits = habits = self.habits | bytecode.habits(code)
         self.read_whole(habits.bypassed)
+        if habits.has_while:
+            self.note_iteration(None)
         compares_types = habits.compares_identity and "type" in habits.attributes
         if compares_types and not self.options.real_scalar_types:
             raise Restart(real_scalar_types=True)
+
+    def note_iteration(self, length: Any) -> None:
+        if not (self.options.control or (isinstance(length, int) and length <= SHORT_LOOP)):
+            raise Restart(control=True)
+
+    def note_array(self, value: Value) -> None:
+        self.flow.arrays_made += 1
+        self._note(value)
+
+    def note_number(self, value: Value) -> None:
+        self.flow.has_python_numbers = True
+        self._note(value)
+
+    def _note(self, value: Value) -> None:
+        self.values.append(value)
+        if len(self.values) > MAX_TRACE_LENGTH:
+            raise TraceTooLong
+
+    def note_write(self, storage: Any) -> None:
+        self.flow.note_write(storage)
+
+    def key_for_step(self, key: Value) -> Value:
+        return self.flow.key_for_step(key)
+
+    @property
+    def is_in_region(self) -> bool:
+        return bool(self.flow.regions)
 
     def read_whole(self, kinds: frozenset[str]) -> None:
         if not kinds <= self.options.eager:
@@ -182,20 +221,27 @@ class Trace:
 
     def defer(self, kind: type, function: Callable[..., Any], *operands: Any) -> Any:
         variable, first = self.outputs.name(), operands[0]
+        is_element = kind in (int, float) and type(first) is Tensor and first._spec.size == 1
+        if is_element and self.is_in_region:
+            return numbers.converted(kind, function, first)
+        if not self.options.frozen:
+            self.flow.refuse_effect("formats or converts an array")
         if function is format and type(first) is Tensor:
             format(np.zeros([1] * first.ndim, first.dtype)[()], operands[1])  # It checks the spec.
         self.may_fail_late |= function not in _NEVER_FAILING
         if not self.options.frozen:
             builder, parts = self._snapshot(*operands)
             builder.lines.append(f"{variable} = {self.program.call(function, *parts)}")
-        if kind not in (int, float) or type(first) is not Tensor or first._spec.shape:
-            return numbers.Deferred(kind, variable, None)
+        if not is_element:
+            return numbers.Deferred(kind, variable, None, None)
+        first = Tensor._of(first._value.reshape(()), self.arrays.device)
         value = first._value
         if kind is float:
             value = value.astype(dtypes.FLOAT64)
         elif value.dtype in dtypes.FLOATS:
             value = elementwise("round" if function is round else "trunc", value)
-        return numbers.Deferred(kind, variable, value)
+        recipe = functools.partial(numbers.converted, kind, function, first)
+        return numbers.Deferred(kind, variable, value, recipe)
 
     def text(self, function: Callable[..., str], *operands: Any) -> str | None:
         frame = bytecode.text_caller()
@@ -204,7 +250,7 @@ class Trace:
         has_format = function is not str and function is not repr
         if bytecode.is_traced(frame) and self.deferred_text.can_defer(frame, has_format=has_format):
             return self.deferred_text.marker(self.defer(str, function, *operands).variable)
-        if any(type(leaf) in (Tensor, numbers.Deferred) for leaf in pytree.leaves(operands)):
+        if any(type(x) is Tensor or numbers.is_graph_only(x) for x in pytree.leaves(operands)):
             raise NotCompiled(
                 "it works on text that it has made from an array", "only print, log or return that"
             )
@@ -221,6 +267,7 @@ class Trace:
         if kwargs.get("file") is not None and type(kwargs["file"]) is not opaque.Opaque:
             raise NotCompiled("it prints to an object of its own", "call its write method")
         if not self.options.frozen:
+            self.flow.refuse_effect("prints or logs")
             send, kwargs = messages.sender(kwargs)
             self.messages.append(self.program.call(send, callee, *self._snapshot(args, kwargs)[1]))
 

@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+from fusion_mlir.ir.bounds import CAPACITY
 from tests.reference import evaluate
 
 
@@ -15,7 +16,8 @@ class InterpretedPlan:
 
     def arrays(self, inputs, scalars):
         named = dict(zip(self.graph.inputs, inputs, strict=True))
-        found = evaluate(self.graph, named, scalars)
+        capacities = {x.name: 2000 for x in self.graph.symbols if x.name.startswith(CAPACITY)}
+        found = evaluate(self.graph, named, scalars | capacities)
         for name, _ in self.graph.writes:
             named[name][...] = found.pop(name)
         return list(found.values())

@@ -166,9 +166,9 @@ def test_a_failed_trace_leaves_nothing():
 @pytest.mark.parametrize(
     ("function", "error", "words"),
     [
-        (lambda x: x if x.sum() > 0 else -x, fm.TraceError, "np.where"),
-        (lambda x: x if float(x[0]) > 0 else -x, fm.TraceError, "np.where"),
-        (lambda x: math.sqrt(x[0]), fm.TraceError, r"use np\.sqrt"),
+        (lambda x: x if x.sum() > 0 else "none", fm.TraceError, "np.where"),
+        (lambda x: {1: x}[int(x[0])], fm.TraceError, "depends on an argument"),
+        (lambda x: math.lgamma(x[0]), fm.TraceError, "lgamma"),
         (lambda x: x[: x.argmax()], fm.TraceError, "argument"),
         (lambda x: x[x > 0].shape, fm.TraceError, "mask|size|data"),
         (lambda x: np.fft.fft(x), fm.TraceError, "fft"),
@@ -193,7 +193,7 @@ def test_arrays_that_cannot_be_traced():
 def test_a_refusal_cannot_be_caught():
     def swallow(x):
         try:
-            return x if x[0] > 0 else -x
+            return x if x[0] > 0 else None
         except BaseException:
             return x
 

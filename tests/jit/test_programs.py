@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
-from fusion_mlir.compiler.rerolling.partitioning import partition
 from tests.jit.helpers import Both, X, compiling_at_most
 
 
@@ -17,16 +16,18 @@ def eliminate(a, order):
     return a[-1] + first_row
 
 
-def test_a_loop_over_a_triangle_compiles_its_statements_once():
+def test_a_loop_over_a_triangle_compiles_once():
     both, order = Both(eliminate), np.arange(24)[::-1].copy()
     a = np.arange(24 * 24).reshape(24, 24) % 7
-    with compiling_at_most(4):
+    with compiling_at_most(1):
         both(a, order)
-    before = a.copy()
+    expected = a.copy()
     order[20] = 24
+    with pytest.raises(IndexError):
+        eliminate(expected, order)
     with pytest.raises(IndexError, match="test_programs"):
         both.jitted(a, order)
-    np.testing.assert_array_equal(a, before)
+    np.testing.assert_array_equal(a, expected)
 
 
 @pytest.mark.thorough
@@ -41,7 +42,7 @@ def test_statements_with_joins_strides_and_sizes_that_vary():
 
     both = Both(sweep)
     for width in (72, 75):
-        with compiling_at_most(16):
+        with compiling_at_most(1):
             both(np.arange(70 * width).reshape(70, width) % 3, np.arange(width) % 4)
 
 
@@ -53,9 +54,9 @@ def test_samples_of_a_field_do_not_keep_its_versions_alive():
             samples.append(u[3])
         return np.array(samples)
 
-    segments, _ = partition(fm.record(probe, fm.TensorSpec((4096,), "float64")))
-    for segment in segments:
-        assert sum(spec.shape == (4096,) for spec in segment.graph.outputs.values()) <= 3
+    graph = fm.record(probe, fm.TensorSpec((4096,), "float64"))
+    assert max(spec.size for op in graph.walk() for spec in op.result_types) == 4096
+    assert sum(1 for _ in graph.walk()) < 40
 
 
 def test_ndarray_serves_as_a_constructor_and_as_a_class():
@@ -83,24 +84,11 @@ def test_pythons_max_and_min_of_scalars():
     both = Both(lambda x: (max(x[0], x[1]), min(x), max(v * 2 for v in x), max(1, 2), min("ba")))
     for x in ([1.0, 2.0], [2.0, 1.0], [np.nan, 1.0], [1.0, np.nan]):
         both(np.array(x))
-    with pytest.raises(fm.TraceError, match=r"np\.where"):
-        fm.jit(lambda x: max(x[0], 1))(X)
 
 
 def test_a_complex_argument_is_refused_with_the_way_out():
     with pytest.raises(fm.TraceError, match=r"complex128.*real and imaginary"):
         fm.jit(lambda z: z * 2)(X * 1j)
-
-
-def test_a_loop_too_long_to_unroll_is_refused(monkeypatch):
-    monkeypatch.setattr("fusion_mlir.tensor.stream.MAX_TRACE_LENGTH", 100)
-
-    def forever(x):
-        while True:
-            x = x + 1
-
-    with pytest.raises(fm.TraceError, match=r"(?s)jit the body.*test_programs"):
-        fm.jit(forever)(X)
 
 
 def test_sorting_booleans_along_an_outer_axis():
@@ -118,26 +106,8 @@ def test_what_a_loop_records_is_written_step_by_step():
             edges.append(u[:2])
         return frames, np.array(totals), np.stack(edges[::-1], axis=1), edges[7]
 
-    u = np.arange(512)
-    segments, _ = partition(fm.record(simulate, u), host_updates=True)
-    assert max(len(segment.inputs) for segment in segments) < 8
-    assert sum(len(segment.host_updates) for segment in segments) > 350
-    with compiling_at_most(4):
-        Both(simulate)(u)
-
-
-@pytest.mark.thorough
-def test_a_huge_graph_without_a_period_runs_operation_by_operation(monkeypatch):
-    for limit in ("_LOW_COST", "_MEDIUM_COST", "_HIGH_COST"):
-        monkeypatch.setattr(f"fusion_mlir.compiler.rerolling.partitioning.{limit}", 1000)
-
-    def jumble(x):
-        for choice in np.random.default_rng(0).integers(3, size=800).tolist():
-            x = x * 3 if choice == 0 else x + choice if choice == 1 else -x
-        return x
-
-    with compiling_at_most(3):
-        Both(jumble)(np.arange(5))
+    with compiling_at_most(1):
+        Both(simulate)(np.arange(512))
 
 
 def test_columns_of_masked_rows_and_a_mask_made_of_literals():

@@ -61,8 +61,7 @@ def write(x):
     [
         (write, "writes to CAPTURED"),
         (lambda x: x + np.random.rand(2), "fm.random"),
-        (lambda x: x if len(x) > 3 else -x, "rows"),
-        (lambda x: sum(x[n] for n in range(len(x))), "rows"),
+        (lambda x: x * len("-" * len(x)), "rows"),
         (lambda x: None, "no array"),
         (lambda x: (x, object()), "object"),
     ],

@@ -11,8 +11,9 @@ from fusion_mlir.errors import ArgumentError, BoundsError, ShapeError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.frontends.numpy.selections import Selection, selection_of
 from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir.bounds import loop_indices
 from fusion_mlir.ir.sizes import Expr, Shape, Size
-from fusion_mlir.ir.values import Value
+from fusion_mlir.ir.values import Value, constant
 
 _INVALID = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
 
@@ -66,12 +67,23 @@ def parse(key: Any, shape: Shape) -> IndexKey:
                 parsed._slice(0, length)
         elif isinstance(item, slice):
             parsed._slice(*bounds(item, shape[axis]))
+        elif isinstance(item, int | Expr) and not _is_inside_at_every_step(item, shape[axis]):
+            return parse((*items[:place], constant(item, dtypes.INT64), *items[place + 1 :]), shape)
         else:
             advanced.append((place, len(parsed.shape)))
             _add_advanced(parsed, item, shape)
     if advanced and advanced[-1][0] - advanced[0][0] == len(advanced) - 1:
         parsed.position = advanced[0][1]
     return parsed
+
+
+def _is_inside_at_every_step(index: Size, length: Size) -> bool:
+    """If a loop's index is involved and this cannot be shown, each step has to check for itself."""
+    if not loop_indices(index, length):
+        return True
+    if guards.decide(0, "<=", index):
+        return bool(guards.decide(index + 1, "<=", length))
+    return bool(guards.decide(index, "<=", -1) and guards.decide(-length, "<=", index))
 
 
 def _add_advanced(parsed: IndexKey, item: Any, shape: Shape) -> None:

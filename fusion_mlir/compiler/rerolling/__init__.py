@@ -1,1 +1,0 @@
-"""Loop rerolling: partitions an unrolled trace into segments that share compiled programs."""

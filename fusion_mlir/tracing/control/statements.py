@@ -1,0 +1,153 @@
+"""What rewritten code calls in place of its loops, branches and conditions."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from fusion_mlir.errors import TraceError
+from fusion_mlir.tracing import containers, context
+from fusion_mlir.tracing.attempts import Place
+from fusion_mlir.tracing.control import conditions, heap
+from fusion_mlir.tracing.control.branches import Branch, Raised
+from fusion_mlir.tracing.control.conditions import (
+    both,
+    choose,
+    decided,
+    either,
+    is_bool,
+    negated,
+    truth,
+)
+from fusion_mlir.tracing.control.heap import Slot
+from fusion_mlir.tracing.control.iterables import iterable
+from fusion_mlir.tracing.control.loops import Loop
+
+__all__ = [
+    "both", "bound", "branch", "choose", "collect", "converted", "decided", "each", "either",
+    "growing_list", "is_bool", "iterable", "loop", "negated", "raising", "repeat", "search",
+    "truth",
+]  # fmt: skip
+
+growing_list = containers.local_list
+
+
+class Site(NamedTuple):
+    """A loop or a branch in the source, and the frame's variables that matter to it."""
+
+    place: Place
+    reached: tuple[str, ...]  # Those whose objects it may read or change.
+    restored: tuple[str, ...]  # Those that it assigns, and that it or later code reads.
+    merged: tuple[str, ...]  # Those of the latter that later code, or the next step, reads.
+    stop: str | None
+
+
+def _variables(cells: types.FunctionType, names: tuple[str, ...]) -> dict[Slot, str]:
+    found = dict(zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True))
+    return {heap.variable(found[name]): name for name in names}
+
+
+def _roots(frame: types.FrameType, site: Site) -> list[Any]:
+    held = frame.f_locals
+    return [held[name] for name in site.reached if name in held]
+
+
+class _PlainBranch:
+    def __init__(self, taken: bool) -> None:
+        self._next = taken
+
+    def __enter__(self) -> bool:
+        self._next = not self._next
+        return not self._next
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def branch(cells: types.FunctionType, fields: Any, test: Any) -> Branch | _PlainBranch:
+    """A context to enter once for each arm, which says whether to run that."""
+    site = Site(*fields)
+    if type(condition := conditions.decided(site.place, test)) is bool:
+        return _PlainBranch(condition)
+    variables = _variables(cells, site.restored)
+    dead = {slot for slot, name in variables.items() if name not in site.merged}
+    return Branch(site.place, condition.value, _roots(sys._getframe(1), site), variables, dead)
+
+
+def _loop(cells: types.FunctionType, site: Site, **source: Any) -> Iterator[Any]:
+    roots, variables = (
+        functools.partial(_roots, sys._getframe(2), site),
+        _variables(cells, site.restored),
+    )
+    stop = next((slot for slot, name in variables.items() if name == site.stop), None)
+    return Loop(site.place, roots, variables, stop, **source).run()
+
+
+def loop(cells: types.FunctionType, fields: Any, items: Any) -> Iterator[Any]:
+    return _loop(cells, Site(*fields), iterable=items)
+
+
+def repeat(cells: types.FunctionType, fields: Any, test: Callable[[], Any]) -> Iterator[Any]:
+    return _loop(cells, Site(*fields), test=test)
+
+
+def each(place: Place, items: Any, visit: Callable[[Any], object], add: Any = None) -> None:
+    """One `for` of a comprehension, whose items go to `add`."""
+    stop = add.is_over if isinstance(add, _Search) else None
+    variables = {} if stop is None else {stop: "fm.result"}
+    for item in Loop(place, lambda: [visit, add], variables, stop, iterable=items).run():
+        visit(item)
+
+
+class _Search:
+    def __init__(self, wanted: bool) -> None:
+        self._wanted, self.is_over = wanted, heap.variable(types.CellType(False))
+
+    def __call__(self, item: Any) -> None:
+        self.is_over.set(truth(item) if self._wanted else negated(item))
+
+
+def search(function: Any, fill: Callable[[Any], object]) -> Any:
+    """`any` or `all` of a generator, which ends at the first item that settles it."""
+    if function not in (builtins.any, builtins.all):
+        return function(iter(collect(fill)))
+    fill(found := _Search(function is builtins.any))
+    return found.is_over.get() if function is builtins.any else negated(found.is_over.get())
+
+
+def converted(function: Any, found: Any) -> Any:
+    return truth(found) if function is bool else function(found)
+
+
+def collect(fill: Callable[[Callable[[Any], None]], object]) -> list[Any]:
+    """A list comprehension."""
+    made = containers.local_list([])
+    fill(made.append)
+    return made if containers.mirror_of(made).run else containers.released(made)
+
+
+def raising(name: str, message: str) -> None:
+    """Comes before each `raise`. Under a traced condition, it ends the arm in that one's place."""
+    trace = context.current()
+    if trace.flow.regions and trace.flow.regions[-1].index is None:
+        if trace.options.frozen and trace.habits.catches_errors:
+            raise TraceError("a recorded function cannot both raise on its data and catch errors")
+        raise Raised(name, message)
+
+
+def bound(is_bound: Any, name: str, value: Any) -> Any:
+    """The value of a variable that is assigned only on some paths."""
+
+    def unbound() -> None:
+        message = f"cannot access local variable {name!r} where it is not associated with a value"
+        raising("UnboundLocalError", message)
+        raise UnboundLocalError(message)
+
+    if is_bound is not True:
+        frame = sys._getframe(1)
+        choose((frame.f_code.co_filename, frame.f_lineno, -1), is_bound, lambda: None, unbound)
+    return value
