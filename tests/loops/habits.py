@@ -1,0 +1,398 @@
+"""Ways to write loops and branches. Each function takes 24 floats and 24 integers from 0 to 9."""
+
+import collections
+import dataclasses
+import itertools
+import math
+
+import numpy as np
+
+ROLLED, UNROLLED = [], []
+
+
+def rolled(function):
+    ROLLED.append(function)
+    return function
+
+
+def unrolled(function):
+    UNROLLED.append(function)
+    return function
+
+
+@rolled
+def ranges_of_any_step(x, k):
+    y = np.zeros(len(x))
+    for i in range(len(x) - 1, 0, -2):
+        y[i - 1] = y[i] + x[i]
+    for i in reversed(range(1, len(x), 2)):
+        y[i] += i * x[-i]
+    for i in range(len(x)):
+        for j in range(i, len(x), i + 1):
+            y[j] += x[i - 3] / (j + 1)
+    return y, i, j
+
+
+@rolled
+def arrays_enumerated_and_zipped(x, k):
+    total, table = 0, np.outer(x, x[:3])
+    for n, (value, row, count) in enumerate(zip(x, table, k[2:], strict=False), 1):
+        row *= n
+        total += value * row.sum() + count
+    for i, j in np.ndindex(table.shape):
+        table[i, j] -= j
+    for i, j in itertools.product(range(12), range(3)):
+        table[2 * i, j] += table[i, 2 - j]
+    return total, table
+
+
+@rolled
+def jumps(x, k):
+    total = 0.0
+    for i in range(len(x)):
+        if k[i] == 3:
+            continue
+        for j in range(i):
+            if x[j] > 1:
+                break
+            if k[j] % 2:
+                continue
+            total += x[j]
+        else:
+            total *= 0.5
+        if total > 2:
+            break
+    return total, i
+
+
+@rolled
+def early_returns(x, k):
+    def find(wanted):
+        for i in range(len(k)):
+            for j in range(i):
+                if k[i] + k[j] == wanted:
+                    return i, j
+        return -1, -1
+
+    def sign(value):
+        if value > 0.5:
+            return 1
+        elif value < -0.5:
+            return -1
+        return 0
+
+    with np.errstate(all="ignore"):
+        return find(17), find(40), sign(x[0]) + 3 * sign(x[1])
+
+
+@rolled
+def whiles(x, k):
+    low, high, ordered = 0, len(x), np.sort(x)
+    while low < high:
+        middle = (low + high) // 2
+        if ordered[middle] < 0.3:
+            low = middle + 1
+        else:
+            high = middle
+    n, steps = int(k[0]) + 20, 0
+    while True:
+        if n == 1:
+            break
+        n = n // 2 if n % 2 == 0 else 3 * n + 1
+        steps += 1
+    while (gap := abs(x[steps % 24])) > 1 and steps:
+        steps -= 1
+    t = 0.0
+    while t < 1:
+        t += 1 / 32
+        x = x * (1 - t / 8)
+    for n in itertools.count(1):
+        if gap * n > 5 or n > 1000:
+            break
+    return low, steps, gap, t, x, n
+
+
+@rolled
+def insertion_sort(x, k):
+    for i in range(1, len(x)):
+        held, j = x[i], i - 1
+        while j >= 0 and x[j] > held:
+            x[j + 1] = x[j]
+            j -= 1
+        x[j + 1] = held
+    for i in range(len(k)):
+        for j in range(len(k) - 1 - i):
+            if k[j] > k[j + 1]:
+                k[j], k[j + 1] = k[j + 1], k[j]
+
+
+@rolled
+def conditions_in_expressions(x, k):
+    y = np.zeros(len(x))
+    for i in range(len(x)):
+        inside = -1 < x[i] <= 0.5 < k[i]
+        y[i] = x[i + 1] if i + 1 < len(x) and not inside else max(x[i], 0) + min(k[i], 4, i)
+        if inside is True or (k[i] or 5) == 5:
+            y[i] -= 1
+    return y, max(x), min(v * v for v in x), any(v > 2 for v in x), all(v < 9 for v in k)
+
+
+@rolled
+def comprehensions(x, k):
+    squares = [v * v + i for i, v in enumerate(x)]
+    table = np.array([[x[i] * j for j in range(10)] for i in range(12)])
+    chosen = [(i, v) for i, v in enumerate(x) if v > 0]
+    return squares, table, sum(x[i] * k[i] for i in range(len(x))), sum(k), chosen, squares[3]
+
+
+@rolled
+def lists_filled_in_loops(x, k):
+    path, peaks, rows = [1.0], [], []
+    state = x[:3]
+    for i in range(1, len(x) - 1):
+        path.append(path[-1] * 0.5 + x[i])
+        if x[i - 1] < x[i] > x[i + 1]:
+            peaks.append(i)
+        state = state * 0.9 + x[i]
+        rows.append(state)
+    path.append(len(peaks) + 0.5)
+    return np.array(path), peaks, np.stack(rows), np.mean(path), np.concatenate(rows), rows[-1]
+
+
+@rolled
+def a_list_without_a_bound(x, k):
+    times, t = [], 0.0
+    while t < 30:
+        t += abs(x[len(times) % 24]) * 0.02
+        times.append(t)
+    return np.array(times), len(times)
+
+
+@rolled
+def swapped_arguments(x, k):
+    y = np.zeros_like(x)
+    for _ in range(11):
+        y[1:-1] = (x[:-2] + x[2:]) / 2
+        x, y = y, x
+    return x, y
+
+
+@rolled
+def swapped_until_converged(x, k):
+    y, change = x.copy(), 1.0
+    while change > 0.02:
+        y[1:-1] = (x[:-2] + x[2:] + x[1:-1]) / 3
+        change = np.abs(x - y).max()
+        x, y = y, x
+    return x + 0
+
+
+@rolled
+def three_buffers_in_a_nest(x, k):
+    a, b, c = x.copy(), x * 2, x * 3
+    for i in range(10):
+        for _ in range(k[i]):
+            c[1:] = (a[:-1] + b[1:]) / 2
+            a, b, c = b, c, a
+    return a, b, c
+
+
+@rolled
+def types_that_change(x, k):
+    narrow, total, rows, best, before = x.astype(np.float32), 0, 0, math.inf, None
+    for i in range(len(x)):
+        total += narrow[i]
+        rows += x[:3] * i
+        if narrow[i] < best:
+            best, where = narrow[i], i
+        if before is not None:
+            rows[0] -= before
+        before = x[i]
+    return total, rows, best, where
+
+
+@rolled
+def a_name_from_the_step_before(x, k):
+    total = 0.0
+    for i in range(len(x)):
+        if i > 0:
+            total += last * x[:i].max()  # noqa: F821
+        last = x[i]  # noqa: F841
+    return total
+
+
+@dataclasses.dataclass
+class Body:
+    position: np.ndarray
+    speed: float = 0.0
+
+    def advance(self, force):
+        self.speed += force * 0.1
+        self.position = self.position + self.speed
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@rolled
+def state_in_objects(x, k):
+    body, table, pair, calls = Body(x[:2]), {"sum": 0.0}, Pair(0.0, 0.0), 0
+    window, other = collections.deque([0.0, 0.0], maxlen=2), Body(x[2:4])
+
+    def note():
+        nonlocal calls
+        calls += 1
+
+    for value in x:
+        body.advance(value)
+        window.append(value)
+        other = Body(other.position * 0.5 + window[0], other.speed + 1)
+        if value > 0:
+            table["sum"] += value
+            note()
+        pair = Pair(min(pair.low, value), max(pair.high, value))
+    return body.position, body.speed, table, pair, calls, other.position, other.speed
+
+
+@rolled
+def maths_on_elements(x, k):
+    total, code = 0.0, 7
+    for i in range(len(x)):
+        v = float(x[i])
+        total += math.exp(-v * v) / math.sqrt(1 + i) + math.atan2(x[i], 2) + abs(v) ** 1.5
+        total += math.floor(3 * v) + round(v) + v % 0.7 + math.log(2 + k[i], 3) + np.sin(i)
+        code = (code * 1103515245 + 12345 + int(k[i])) % (1 << 31) ^ (i & 3) << 2
+    return total, code
+
+
+@rolled
+def indices_from_data(x, k):
+    counts, table = np.zeros(10, np.int32), np.zeros((10, 24))
+    for i in range(len(k)):
+        counts[k[i]] += 1
+        table[k[i], i] = x[k[i] - 5]
+        table[k[i]][k[-i]] += 1
+        table[int(abs(x[i]))] *= 0.5
+    return counts, table
+
+
+@rolled
+def bounds_from_data(x, k):
+    total = 0.0
+    for i in range(k[0], k[1] + 12):
+        for j in range(k[i], -1, -(k[2] + 1)):
+            total += x[j] * i
+    for i in range(len(x)):
+        total += x[max(0, i - 3) : i + 1].mean() + x[i + 1 :].sum()
+    return total
+
+
+@rolled
+def branches_on_whole_arrays(x, k):
+    if x.sum() > 0:
+        x[::2] = 0
+        y = np.cumsum(x)
+    elif float(x[0]) > 0:
+        y = x * 2
+    else:
+        y = np.sort(x)
+    return y if k.max() > 8 else -y
+
+
+@rolled
+def a_short_loop_that_ends_early(x, k):
+    for scale in (0.5, 1.0, 2.0, 4.0):
+        if abs(x[0]) * scale > 1:
+            break
+        x = x * scale
+    for i in range(4):
+        if k[i] > 5:
+            return x + i
+    return x + scale
+
+
+@rolled
+def independent_steps(x, k):
+    table, y = np.zeros((24, 24)), np.zeros(22)
+    for i in range(24):
+        for j in range(24):
+            if k[i] > k[j]:
+                table[j, i] = x[i] - x[j] * j
+            else:
+                table[j, i] = np.exp(x[k[j]])
+    for i in range(22):
+        y[i] = x[i : i + 3] @ table[i, :3]
+    for i in range(12):
+        x[2 * i : 2 * i + 2] *= y[i]
+    return table, y
+
+
+@rolled
+def a_write_under_two_names(x, k):
+    y = x
+    for i in range(10):
+        y[i] += 1
+        y = y * 0.5
+    return y
+
+
+@unrolled
+def a_list_indexed_by_the_step(x, k):
+    layers = [x * n for n in (1, 2, 3, 4, 5, 6, 7, 8, 9, 10)]
+    for i in range(10):
+        x = np.tanh(x + layers[i])
+    return x
+
+
+@unrolled
+def a_growing_dict_and_an_iterator(x, k):
+    table, names = {}, iter("abcdefghijkl")
+    for i in range(10):
+        table[next(names)] = x[i]
+    return table
+
+
+@unrolled
+def a_growing_array(x, k):
+    y = x[:1]
+    for i in range(10):
+        y = np.append(y, y[-1] + x[i])
+    return y
+
+
+@unrolled
+def one_array_appended_again_and_again(x, k):
+    frames = []
+    for i in range(10):
+        x[i] = i
+        frames.append(x)
+    return np.array(frames)
+
+
+@unrolled
+def a_view_kept_across_writes(x, k):
+    table = x.reshape(12, 2)
+    before = table[0]
+    for i in range(1, 12):
+        table[i - 1] += 1
+        table[i] += before
+        before = table[i]
+
+
+@unrolled
+def a_count_needed_as_a_shape(x, k):
+    count = 0
+    for _ in range(10):
+        x = x * 0.5
+        count += 1
+    return x.reshape(count + 2, -1), "-" * count
+
+
+@unrolled
+def numbers_alone(x, k):
+    a, b, size = 0, 1, 1
+    for _ in range(200):
+        a, b = b, a + b
+    while size < 1000:
+        size *= 2
+    return x * (a % 1000), np.zeros(size)
