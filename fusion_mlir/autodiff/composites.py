@@ -33,6 +33,7 @@ class _Composite:
 
 
 _COMPOSITES: list[_Composite] = []
+_DEEPEST_COMPARISON = 6
 
 
 def partials_of(
@@ -59,7 +60,7 @@ class Viewed(NamedTuple):
     views: tuple[Operation, ...]
 
     def same_elements(self, other: Viewed) -> bool:
-        if self.source is not other.source:
+        if not _is_same_expression(self.source, other.source):
             return False
         mine, theirs = ([(v.name, v.attributes) for v in x.views] for x in (self, other))
         only_reshaped = all(name != "broadcast" for name, _ in mine + theirs)
@@ -70,6 +71,21 @@ class Viewed(NamedTuple):
         for view in reversed(self.views):
             value = record(view.name, value, **view.attributes)
         return value
+
+
+def _is_same_expression(x: Value, y: Value, depth: int = _DEEPEST_COMPARISON) -> bool:
+    """Recording does not merge an expression that is written twice, as in `(a - b) @ (a - b)`."""
+    first, second = x.defining_op, y.defining_op
+    if x is y or first is None or second is None or not depth or _is_variable(first):
+        return x is y
+    if (first.name, x.index, len(first.inputs)) != (second.name, y.index, len(second.inputs)):
+        return False
+    operands = zip(first.inputs, second.inputs, strict=True)
+    return (
+        first.attributes == second.attributes
+        and not (first.regions or second.regions)
+        and all(_is_same_expression(a, b, depth - 1) for a, b in operands)
+    )
 
 
 def beneath_views(x: Value, views: tuple[Operation, ...] = ()) -> Viewed:
@@ -83,10 +99,12 @@ def _is_order_preserving_view(op: Operation) -> bool:
     if op.name == "permute":
         moved = [axis for axis in op.attributes["axes"] if op.inputs[0].shape[axis] != 1]
         return moved == sorted(moved)
-    # A reshape to the same shape is a variable of differentiation, which must not be passed.
-    return op.name == "broadcast" or (
-        op.name == "reshape" and op.attributes["shape"] != op.inputs[0].shape
-    )
+    return op.name in ("broadcast", "reshape") and not _is_variable(op)
+
+
+def _is_variable(op: Operation) -> bool:
+    """A reshape to the same shape is a variable of differentiation, unlike any other value."""
+    return op.name == "reshape" and op.attributes["shape"] == op.inputs[0].shape
 
 
 class _Pattern(NamedTuple):

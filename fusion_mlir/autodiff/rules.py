@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from fusion_mlir.autodiff.composites import beneath_views, partials_of
+from fusion_mlir.autodiff.composites import Viewed, beneath_views, partials_of
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import Number
@@ -63,7 +63,7 @@ def _sqrt(g: Value, r: Value, x: Value) -> Gradients:
 
 
 def _is_sum_of_squares(x: Value) -> bool:
-    """Whether `x` adds up squares, some of them perhaps masked out, and divides the sum."""
+    """Whether `x` adds up squares, some of them perhaps masked out, and scales them."""
     pending, seen = [x], set()
     while pending:
         op = beneath_views(pending.pop()).source.defining_op
@@ -73,8 +73,10 @@ def _is_sum_of_squares(x: Value) -> bool:
             continue
         seen.add(op)
         match op.name, op.inputs:
-            case "mul", (a, b) if beneath_views(a).same_elements(beneath_views(b)):
+            case "mul", (a, b) if _unscaled(a).same_elements(_unscaled(b)):
                 pass
+            case "mul", (a, b) if constant_of(a) is not None or constant_of(b) is not None:
+                pending.append(a if constant_of(a) is None else b)
             case "pow", (_, exponent) if constant_of(exponent) == 2:
                 pass
             case "constant", _ if not abs(op.attributes["value"].number) > 0:
@@ -88,6 +90,16 @@ def _is_sum_of_squares(x: Value) -> bool:
             case _:
                 return False
     return True
+
+
+def _unscaled(x: Value) -> Viewed:
+    """`x` without a constant factor, so that `2 * a * a` counts as a square."""
+    found = beneath_views(x)
+    if (op := found.source.defining_op) is not None and op.name == "mul":
+        varying = [each for each in op.inputs if constant_of(each) is None]
+        if len(varying) == 1:
+            return beneath_views(varying[0], found.views)
+    return found
 
 
 def constant_of(x: Value) -> Number | None:
@@ -122,6 +134,11 @@ def _squared_abs(r: Value, x: Value) -> Gradients:
 def _squared_sqrt(r: Value, x: Value) -> Gradients:
     """So that a squared norm is smooth at 0."""
     return [select(x >= 0, build.full(x.shape, 1, x.dtype), math.nan)]
+
+
+@partials_of(lambda x, y: (radius := _of("hypot", x, y)) * radius)
+def _squared_hypot(r: Value, x: Value, y: Value) -> Gradients:
+    return 2 * x, 2 * y
 
 
 def _extremum(g: Value, r: Value, x: Value, y: Value) -> Gradients:

@@ -137,6 +137,7 @@ special.expit(x), special.log_expit(x), 1 / (1 + np.exp(-x)), special.logit(x / 
 special.xlogy(x, y + 3), np.sinc(x), np.sinc(x / np.pi), np.sinc(x * 1e-3)
 np.ldexp(x, 3), np.ldexp(x[:, None], host.arange(-2, 2)), np.frexp(x + 0.3)[0]
 np.abs(x) ** 2, np.square(np.abs(x)), np.linalg.norm(zeros) ** 2, np.std(zeros + 1) ** 2
+np.abs(x) * np.abs(x), np.hypot(x, y) ** 2, np.corrcoef(x[:3], y[:3] ** 2)
 np.linalg.norm(x), np.linalg.norm(x, 4), np.hypot(x, 1), np.hypot.reduce(x[2:]), np.arctan2(x, 1)
 x[:, None] ** host.arange(5.0), (x + 3) ** y, x**3, x**4, x**5
 np.prod(x), np.prod(x[1:]), np.prod(zeros[:2]), np.prod(zeros), np.prod(x[:, None] + y, axis=0)
@@ -261,6 +262,9 @@ FORMULAS = {
     },
     "frobenius": (lambda x: np.linalg.norm(x[:, None] - x), [1, 1], [0, 0], [0, 0]),
     "distance": (lambda x: np.sqrt(x @ x) + np.sqrt(x[0] ** 2 + x[1] ** 2), [0, 0], [0, 0], [0, 0]),
+    "distance written twice": (lambda x: np.sqrt((x - 1) @ (x - 1)), [1, 1], [0, 0], [0, 0]),
+    "scaled distance": (lambda x: np.sqrt(0.5 * np.sum(3 * x * x)), [0, 0], [0, 0], [0, 0]),
+    "leaky_relu": (lambda x: fm.ops.leaky_relu(x, 0.5), [-1, 0, 1], [0.5, 1, 1], [0, 0, 0]),
     "std": (lambda x: np.std(x) + np.nanstd(x, ddof=1), [1, 1], [0, 0], [0, 0]),
     "prod": (np.prod, [1e-30, 1e-30, 1e30], [1, 1, 1e-60], None),
     "prod of infinity": (np.prod, [INF, 2], [2, INF], None),
@@ -304,6 +308,15 @@ def test_composites_are_found_in_16_bit_floats(dtype):
         fm.record(fm.grad(lambda x: function(x).sum()), x), {"x": x}
     ).values()
     np.testing.assert_array_equal(gradient.astype(float), [10.25, 10.25])
+
+
+def test_equal_arguments_are_separate_variables():
+    def both(x):
+        return fm.grad(lambda a, b: (np.abs(a) * np.abs(b)).sum(), argnums=(0, 1))(x, x)
+
+    x = np.array([-2.0, 3.0])
+    found = harness.interpreted(fm.record(both, x), {"x": x})
+    np.testing.assert_array_equal([*found.values()], [x, x])
 
 
 def test_symbolic_sizes():

@@ -189,4 +189,8 @@ def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) ->
     if c.ndim == 0:
         return c / c
     deviation = arithmetic.sqrt(shapes.diagonal(c))
-    return arithmetic.clip(c / deviation.reshape((deviation.size, 1)) / deviation, -1, 1)
+    quotient = c / deviation.reshape((deviation.size, 1)) / deviation
+    clipped = arithmetic.clip(quotient, -1, 1)
+    # Clipping only undoes rounding. A bitcast has no derivative, so the quotient keeps its own.
+    excess = (quotient - clipped).bitcast(dtypes.signed_like(c.dtype)).bitcast(c.dtype)
+    return build.select(abs(quotient) < 2, quotient - excess, clipped)
