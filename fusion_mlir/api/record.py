@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -52,9 +52,10 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             traced = trace.adopt(function, getattr(function, "__name__", type(function).__name__))
             result = opened(traced(*list(given.values())[: len(args)], **keywords))
             writes = _writes(trace, inputs)
+            finals = {id(tensor): value for tensor, value in writes.values()}
             results: dict[str, Any] = {}
             returned = pytree.flatten_results(_checked(result, trace), _is_output, results)
-            outputs = {name: _as_output(value, trace) for name, value in results.items()}
+            outputs = {name: _as_output(value, trace, finals) for name, value in results.items()}
         if not outputs and not writes:
             raise TraceError(
                 "the function returns and writes no array, so there is nothing to record"
@@ -62,7 +63,7 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
         return collect(
             inputs,
             outputs,
-            writes=writes,
+            writes={name: value for name, (_, value) in writes.items()},
             weight_names={slot.initial: slot.label for slot in trace.arrays.slots},
             assumed=assumptions.guards,
             structure={"arguments": arguments, "results": returned},
@@ -120,16 +121,21 @@ def _is_output(value: Any) -> bool:
     return is_array or hasattr(type(value), "__fusion_tensor__")
 
 
-def _as_output(value: Any, trace: Trace) -> Any:
+def _as_output(value: Any, trace: Trace, finals: Mapping[int, Value]) -> Any:
+    """`finals` has the final value of each written input, by the id of its stand-in."""
+    if id(value) in finals:
+        return finals[id(value)]
     if isinstance(value, numbers.TracedNumber):
         return value.__fusion_number__(np.dtype(value.python_type))
     if isinstance(value, np.ndarray | np.generic):
         return build.weight(np.array(value))
-    output = as_value(value, trace.arrays.device)
-    # An output that is the very value of a write is that input, so a copy must differ from it.
-    written = (slot.tensor for slot in trace.arrays.slots if slot.is_written)
-    is_copy = any(tensor._value is output and tensor is not value for tensor in written)
-    return values.record("reshape", output, shape=output.shape) if is_copy else output
+    return _distinct(as_value(value, trace.arrays.device), finals.values())
+
+
+def _distinct(value: Value, finals: Iterable[Value]) -> Value:
+    """An output that is the very value of a write is that input, so a copy must differ from it."""
+    is_taken = any(value is final for final in finals)
+    return values.record("reshape", value, shape=value.shape) if is_taken else value
 
 
 def _checked(result: Any, trace: Trace) -> Any:
@@ -147,8 +153,8 @@ def _checked(result: Any, trace: Trace) -> Any:
     return pytree.map_leaves(leaf, result)
 
 
-def _writes(trace: Trace, inputs: Mapping[str, Value]) -> dict[str, Value]:
-    """The final value of each input that was written. Writes to anything else are refused."""
+def _writes(trace: Trace, inputs: Mapping[str, Value]) -> dict[str, tuple[Tensor, Value]]:
+    """The stand-in and final value of each written input. Writes to anything else are refused."""
     names = {value: name for name, value in inputs.items()}
     written = [slot for slot in trace.arrays.slots if slot.is_written]
     changed = [slot.label for slot in written if slot.initial not in names]
@@ -160,7 +166,11 @@ def _writes(trace: Trace, inputs: Mapping[str, Value]) -> dict[str, Value]:
             f"the function writes to {changed[0]}, which a recorded graph cannot do; "
             "pass that array as an argument, or write to a copy"
         )
-    return {names[slot.initial]: slot.tensor._cell.value for slot in written}
+    writes: dict[str, tuple[Tensor, Value]] = {}
+    for slot in written:
+        final = _distinct(slot.tensor._cell.value, (value for _, value in writes.values()))
+        writes[names[slot.initial]] = slot.tensor, final
+    return writes
 
 
 def _array(data: Any) -> Any:

@@ -63,7 +63,7 @@ def from_graph(
         inputs=tuple(graph.inputs.items()),
         outputs=tuple(graph.outputs.items()),
         writes=tuple(dict(graph.writes)),
-        aliases=_aliases(graph),
+        aliases=graph.aliases,
         structure=graph.structure or pytree.plain(list(graph.inputs), list(graph.outputs)),
         error_messages=checks.error_messages(graph),
         fuse=fuse,
@@ -79,18 +79,11 @@ def from_graph(
     )
 
 
-def _aliases(graph: Graph) -> dict[str, str]:
-    written = {value: name for name, value in graph.writes}
-    return {name: written[value] for name, value in graph.results if value in written}
-
-
 def _compile(graph: Graph, options: Options, reason: str) -> Program:
     from fusion_mlir.compiler import cache
 
-    aliases = _aliases(graph)
-    graph = attrs.evolve(graph, results=tuple(r for r in graph.results if r[0] not in aliases))
     with progress.task(f"compiling for {options.target.name}"):
-        return cache.program_for(graph, options, reason)
+        return cache.program_for(graph.without_aliases(), options, reason)
 
 
 def encode(data: ArtifactData) -> list[Bytes]:

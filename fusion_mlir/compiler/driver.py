@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import attrs
 from iree.compiler import ir
 
 from fusion_mlir import dialect
@@ -30,7 +31,9 @@ def fused(
 
     Kernels that the graph already has are kept, unless the options ask for other kernels.
     """
-    graph = merge_symbols(graph)
+    # As text, an output that is a written input stays that input, and gets no copy.
+    outputs, aliases = list(graph.outputs), {} if with_status else graph.aliases
+    graph = merge_symbols(graph.without_aliases() if aliases else graph)
     is_tuned = options.fuse and not options.portable
     graph = fitted_kernels(graph, options.target) if is_tuned else inline_calls(graph)
     graph, found = (checks.with_status(graph), []) if with_status else checks.with_conditions(graph)
@@ -38,6 +41,10 @@ def fused(
     pipeline.run_passes(module, pipeline.default_passes(module, options), options, observer)
     if found:
         module["main"] = checks.with_checks_restored(module["main"], found)
+    if aliases:
+        results, writes = dict(module["main"].results), dict(module["main"].writes)
+        restored = ((n, writes[aliases[n]] if n in aliases else results[n]) for n in outputs)
+        module["main"] = attrs.evolve(module["main"], results=tuple(restored))
     return dialect.write_module(module)
 
 

@@ -147,7 +147,7 @@ def explain(
 
     graph, (target,) = graph_and_settings(graph, args, kwargs, {"target": target})
     options = options_for(target, fuse=fuse, portable=portable)
-    functions = read_module(fused(graph, options))
+    functions = read_module(fused(graph.without_aliases(), options))
     kernels = {name: report_kernels(each, options.target) for name, each in functions.items()}
     return Report(
         target=options.target.name,

@@ -69,6 +69,7 @@ def stage_text(graph: Graph, stage: str, options: Options, observer: Observer | 
         module = driver.fused(graph, options, observer, with_status=False)
         companions.attach(module, graph, options.target)
         return dialect.text_of(module)
+    graph = graph.without_aliases()
     if stage == "kernels":
         functions = dialect.read_module(driver.fused(graph, options, observer))
         return kernels_text(functions, options.target)

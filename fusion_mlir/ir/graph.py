@@ -65,6 +65,17 @@ class Graph:
         return MappingProxyType({name: value.spec for name, value in self.results})
 
     @property
+    def aliases(self) -> dict[str, str]:
+        """For each output that is a written input itself, that input's name."""
+        written = {value: name for name, value in self.writes}
+        return {name: written[value] for name, value in self.results if value in written}
+
+    def without_aliases(self) -> Graph:
+        """What an artifact compiles: for those outputs it returns the caller's own objects."""
+        aliases = self.aliases
+        return attrs.evolve(self, results=tuple(r for r in self.results if r[0] not in aliases))
+
+    @property
     def arguments(self) -> list[Value]:
         """The block's arguments: the parameters, then the weights."""
         return [value for _, value in (*self.parameters, *self.weights)]

@@ -274,6 +274,28 @@ def test_files_and_text_carry_the_writes(graph, model, tmp_path, capsys):
     assert np.array_equal(np.load(tmp_path / "out.npz")["cache"][1], ROW * 2)
 
 
+@pytest.mark.parametrize("stage", ["dialect", "fused"])
+def test_text_tells_a_returned_input_from_its_copy(stage, tmp_path):
+    def function(a, b):
+        a[:] = b * 2
+        b[:] = a
+        return b, a.copy(), a
+
+    (path := tmp_path / "text.mlir").write_text(fm.dump(function, ROW, ROW + 1, stage=stage))
+    a, b = ROW * 0, ROW.copy()
+    second, copy, first = fm.compile(fm.load_graph(path), "cpu-host")(a, b)
+    assert first is a and second is b
+    assert not np.shares_memory(copy, a) and not np.shares_memory(copy, b)
+    assert all(np.array_equal(each, ROW * 2) for each in (a, b, copy))
+
+
+def test_inspection_shows_no_copy_of_a_returned_input(graph):
+    total = fm.record(lambda *args: append(*args)[0], *graph.inputs.values())
+    assert len(fm.explain(graph).kernels) == len(fm.explain(total).kernels)
+    for stage in ("fused", "kernels"):
+        assert fm.dump(graph, stage).count("@") == fm.dump(total, stage).count("@")
+
+
 @pytest.mark.parametrize("portable", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_a_vmfb_updates_the_callers_buffer(graph, portable):
     config = iree.runtime.Config("local-sync")
