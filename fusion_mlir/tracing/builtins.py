@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import operator
 import sys
 from typing import Any
@@ -20,6 +21,7 @@ from fusion_mlir.tracing.sequences import Indices
 
 # What has the attributes of its apparent type, whatever attributes the stand-in has.
 _VALUES = (Tensor, Masked, numbers.Traced, Indices)
+_SUMMANDS = (int, float, numbers.HostNumber, numbers.Deferred)
 _ADDRESS_HASHES = (object.__hash__, None)
 
 
@@ -111,6 +113,26 @@ def _hash(value: Any) -> int:
     return hash(value)
 
 
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    """From Python 3.12 a sum of floats is compensated, which adding stand-ins would not be."""
+    items, rest = [start], iter(iterable)
+    for item in rest:
+        items.append(item)
+        if type(item) not in _SUMMANDS:
+            return sum(itertools.chain(items[1:], rest), start)
+    total = sum(items[1:], start)
+    if type(start) not in _SUMMANDS or library.apparent_type(total) is not float:
+        return total
+    compensated = numbers.apply(_sum_of, *items) if is_a(total, numbers.Traced) else total
+    if type(compensated) is numbers.Deferred:
+        compensated.value = total.value
+    return compensated
+
+
+def _sum_of(start: Any, *items: Any) -> Any:
+    return sum(items, start)
+
+
 def _power(base: Any, exp: Any, mod: Any = None) -> Any:
     return base**exp if mod is None else pow(*numbers.concrete((base, exp, mod)))
 
@@ -127,4 +149,5 @@ REPLACEMENTS: dict[Any, Any] = {
     max: functools.partial(_extreme, max, operator.gt),
     min: functools.partial(_extreme, min, operator.lt),
     pow: _power,
+    sum: _sum,
 }

@@ -76,6 +76,10 @@ COMPILED = {
         "return (round(x[0] * 1e20), int(x[2]) + 1, x.tolist(), x / float(x[0]),\n"
         "  round(float(x[0]), 1), x[int(x.argmax())], x * round(x[0] / 3), x * (1 / -float(x[1])))",
     ),
+    "sums of Python's floats": (
+        "return (sum([k, 0.1, 1e17, -1e17]), sum([0.1 * float(x[0])] * 10), sum([k, x], start=N),\n"
+        "  x * sum(float(v) for v in x), sum([N, 1]), sum([[k]], []))",
+    ),
     "an error in such a number": ("N += 1\nreturn 1 / float(x[0] - 2)",),
     "text": (
         "print('a ' + str(x[0]), repr(x), f'{x=}', '{:.2f}'.format(x[1]), '%d %s' % (x[2], k))\n"
