@@ -35,7 +35,7 @@ from fusion_mlir.tensor.tensor import Tensor
 # These give the array itself, not a view, where they have nothing to change.
 _IDENTITIES = frozenset(f"np.{name}" for name in (
     "array", "asarray", "asanyarray", "ascontiguousarray", "astype", "atleast_1d", "atleast_2d",
-    "atleast_3d", "real", "squeeze",
+    "atleast_3d", "diff", "real", "squeeze",
 ))  # fmt: skip
 
 

@@ -60,7 +60,8 @@ COMPILED = {
     ),
     "identities": (
         "return (np.asarray(x) is x, x.astype(float, copy=False) is x, np.array(x) is x,\n"
-        "  x[:] is x, id(x) == id(np.atleast_1d(x)), k is DEFAULT, x.ravel() is x)",
+        "  x[:] is x, id(x) == id(np.atleast_1d(x)), k is DEFAULT, x.ravel() is x,\n"
+        "  np.diff(x, 0) is x)",
         "DEFAULT = 1.0",
     ),
     "views of arguments": (
