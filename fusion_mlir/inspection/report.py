@@ -157,7 +157,7 @@ def explain(
 
     graph, (target,) = graph_and_settings(graph, args, kwargs, {"target": target})
     options = options_for(target, fuse=fuse, portable=portable)
-    functions = read_module(fused(graph, options))
+    functions = read_module(fused(graph.without_aliases(), options))
     kernels, control = report_function(functions["main"], options.target)
     prepare, estimate = functions.get("prepare"), functools.partial(_estimate, options.target)
     return Report(

@@ -60,7 +60,8 @@ COMPILED = {
     ),
     "identities": (
         "return (np.asarray(x) is x, x.astype(float, copy=False) is x, np.array(x) is x,\n"
-        "  x[:] is x, id(x) == id(np.atleast_1d(x)), k is DEFAULT, x.ravel() is x)",
+        "  x[:] is x, id(x) == id(np.atleast_1d(x)), k is DEFAULT, x.ravel() is x,\n"
+        "  np.diff(x, 0) is x)",
         "DEFAULT = 1.0",
     ),
     "views of arguments": (
@@ -75,6 +76,10 @@ COMPILED = {
         "BOX.v += float(x[0]) * 2\nLOG.append(x[1].item())\n"
         "return (round(x[0] * 1e20), int(x[2]) + 1, x.tolist(), x / float(x[0]),\n"
         "  round(float(x[0]), 1), x[int(x.argmax())], x * round(x[0] / 3), x * (1 / -float(x[1])))",
+    ),
+    "sums of Python's floats": (
+        "return (sum([k, 0.1, 1e17, -1e17]), sum([0.1 * float(x[0])] * 10), sum([k, x], start=N),\n"
+        "  x * sum(float(v) for v in x), sum([N, 1]), sum([[k]], []))",
     ),
     "an error in such a number": ("N += 1\nreturn 1 / float(x[0] - 2)",),
     "text": (
