@@ -270,8 +270,13 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return args[0].items_as_array.copy()
         dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
         keeps_class = kwargs.get("subok", function is np.asanyarray)
-        if not (keeps_class and issubclass(apparent_type(args[0]), np.ndarray)):
-            args = pytree.map_leaves(lambda x, _: _read_array_like(x, dtype), args[0]), *args[1:]
+        if _converts_itself(args[0]):
+            array, kwargs = _own_array(function, args[0], dtype, kwargs)
+            args = array, *args[1:]
+        elif not (keeps_class and issubclass(apparent_type(args[0]), np.ndarray)):
+            copy = kwargs.get("copy") if type(args[0]) is opaque.Opaque else None
+            read = pytree.map_leaves(lambda x, _: _read_array_like(x, dtype, copy), args[0])
+            args = read, *args[1:]
     everything = args, kwargs
     has_traced, is_recordable = _has(numbers.Traced, everything), function in FUNCTIONS
     is_in_graph = is_recordable and any(map(numbers.is_step_dependent, pytree.leaves(everything)))
@@ -317,21 +322,38 @@ def _for_numpy(value: Any) -> Any:
     return real_of(value) if is_a(value, _Converter) else value
 
 
-def _read_array_like(value: Any, dtype: Any) -> Any:
+def _read_array_like(value: Any, dtype: Any, copy: bool | None) -> Any:
     """`np.asarray(value)` as a tensor, if `value` has its own way to give an array."""
     trace = context.current()
     if type(value) is opaque.Opaque and opaque.is_array_like(real := context.origin(value).real):
         if isinstance(real, np.ndarray) and real.dtype.kind not in "biuf":
             return value
-        expression, array = opaque.read_call(np.asarray, (value, dtype), {})
+        expression, array = opaque.read_call(np.asarray, (value, dtype), {"copy": copy})
         label = context.origin(value).label
         if array.dtype.kind in "OUSMm":
             raise NotCompiled(f"{label} gives an array of {array.dtype}", "ask for a numeric dtype")
         return trace.read(trace.program.evaluate(expression, array), array, label, argument=True)
+    return _own_array(np.asarray, value, dtype, {})[0] if _converts_itself(value) else value
+
+
+def _converts_itself(value: Any) -> bool:
     ours = Tensor | Masked | numbers.Traced | Indices | np.ndarray | np.generic | StandIn
-    if is_a(value, ours) or not hasattr(type(value), "__array__"):
-        return value
-    return value.__array__() if dtype is None else value.__array__(np.dtype(dtype))
+    return not is_a(value, ours) and hasattr(type(value), "__array__")
+
+
+def _own_array(convert: Any, value: Any, dtype: Any, options: Any) -> tuple[Any, Any]:
+    """What the user's `__array__` gives when NumPy calls it, and the options still to be met."""
+    given, blank = [], np.empty(1, dtype)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        given.append(value.__array__(*args, **kwargs))
+        return blank
+
+    asked = {"copy": options["copy"]} if "copy" in options else {}
+    is_taken = convert(types.SimpleNamespace(__array__=method), dtype, **asked) is blank
+    # NumPy trusts a method that accepts `copy=True` to have made the copy.
+    has_copied = is_taken and options.get("copy", convert is np.array)
+    return given[-1], options | {"copy": None} if has_copied else options
 
 
 def _has(kind: Any, value: Any) -> bool:

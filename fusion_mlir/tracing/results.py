@@ -114,7 +114,10 @@ class Builder:
             others = (x for _, x in self._built.values() if type(x) is kind and x is not value)
             if any(np.may_share_memory(value, other) for other in others):
                 raise NotCompiled(f"it keeps two views of one array of {value.dtype}", "copy one")
-            self.lines.append(f"{name} = {self.program.constant(value.copy())}.copy()")
+            made = f"{self.program.constant(value.copy())}.copy()"
+            self.lines.append(
+                f"{name} = {made if value.flags.writeable else call(_read_only, made)}"
+            )
         elif is_a(value, Indices):
             self.lines.append(f"{name} = {self.program.constant(value.real())}")
         elif is_a(value, type) and not self.trace.has_made(value):
@@ -166,7 +169,10 @@ class Builder:
                 )
             if slot is None and counts[id(storage)] == 1:
                 made = f"out[{self.outputs.add(tensor._value)}]"
-                made += "[()]" if tensor._scalar and not self.trace.has_tensor_arguments else ""
+                if tensor._scalar:
+                    made += "" if self.trace.has_tensor_arguments else "[()]"
+                elif not tensor._writeable:
+                    made = self.program.call(_read_only, made)
             else:
                 if id(storage) not in bases:
                     bases[id(storage)] = (

@@ -298,6 +298,25 @@ COMPILED = {
         "import warnings\nclass E(Warning): pass\nwarnings.simplefilter('ignore', E)",
         "warnings.simplefilter('error', E)",
     ),
+    "an array-like that is asked for a copy": (
+        "a = A()\n"
+        "return (np.array(a), np.asarray(a), np.array(a, np.float32), np.asarray(a, copy=True),\n"
+        "  np.array(a, copy=False), np.array([a, a]), np.array(a, ndmin=2), np.array(Shared()))",
+        "class A:\n  def __array__(self, dtype=None, **options):\n"
+        "    LOG.append(options); return np.array(W, dtype, copy=options.get('copy'))\n"
+        "class Shared:\n  def __array__(self, dtype=None, copy=None): return W",
+    ),
+    "an array-like that takes no copy": (
+        "return np.array(A())",
+        "class A:\n  def __array__(self, dtype=None): return W\n"
+        "import warnings; warnings.filterwarnings('ignore', '__array__')",
+    ),
+    "results that are read-only": (
+        "rows = np.broadcast_to(x * k, (2, 4))\n"
+        "return (np.broadcast_to(1.0, (4,)), rows, rows[0, 0], np.frombuffer(b'12345678'),\n"
+        "  np.outer(x, x).diagonal(), np.broadcast_to(1j, (2,)))",
+    ),
+    "a comparison as the result": ("return float(x.sum()) < 12 * k",),
 }
 
 PLAIN = {
