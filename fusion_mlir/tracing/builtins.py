@@ -81,11 +81,6 @@ def _fold(items: Any, combine: Callable[[Any, Any], Any], start: Any = ABSENT) -
     return result.get()
 
 
-def _sum(items: Any, /, start: Any = 0) -> Any:
-    total = _fold(items, operator.add, start)
-    return sum(items, start) if total is ABSENT else total
-
-
 def _extreme(builtin: Any, beats: Any, /, *args: Any, **options: Any) -> Any:
     """`max` or `min`, where which item wins may be known only to the graph."""
     if options or not args:
@@ -154,6 +149,8 @@ def _hash(value: Any) -> int:
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     """From Python 3.12 a sum of floats is compensated, which adding stand-ins would not be."""
+    if (total := _fold(iterable, operator.add, start)) is not ABSENT:
+        return total
     items, rest = [start], iter(iterable)
     for item in rest:
         items.append(item)
@@ -185,7 +182,6 @@ REPLACEMENTS: dict[Any, Any] = {
     isinstance: library.is_instance,
     issubclass: library.is_subclass,
     len: _length,
-    sum: _sum,
     max: functools.partial(_extreme, max, operator.gt),
     min: functools.partial(_extreme, min, operator.lt),
     pow: _power,
