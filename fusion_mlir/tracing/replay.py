@@ -51,6 +51,7 @@ class TraceFinalizer:
         self._has_effects = bool(changes or trace.messages or self.program.can_rewind)
         self._refuse_what_would_differ(changed=bool(changes or self._written))
         trace.guard_distinct()
+        trace.unchanging.guard(self.program, trace.habits)
         # These may fail, and change nothing of the caller's.
         self._computing = [x for each in trace.snapshots for x in (*each.arrays(), *each.lines)]
         arrays = builder.arrays()

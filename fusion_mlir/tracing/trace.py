@@ -49,6 +49,7 @@ from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import HostProgram
 from fusion_mlir.tracing.loans import Loans
 from fusion_mlir.tracing.results import Builder, Outputs
+from fusion_mlir.tracing.unchanging import Unchanging
 
 _MOST_PAIRS = 16  # Beyond this many pairs, a set of ids is the quicker guard against aliasing.
 _NEVER_FAILING = (float, format, repr, str, to_list, operator.add, operator.sub, operator.mul)
@@ -71,7 +72,7 @@ class Trace:
         self.flow = ControlFlow(self.values)
         self.has_tensor_arguments = False
         self.habits = bytecode.Habits()  # Those of all the code that has run.
-        self.outputs, self.loans = Outputs(), Loans()
+        self.outputs, self.loans, self.unchanging = Outputs(), Loans(), Unchanging()
         self.deferred_text = messages.DeferredText(options.inspected_text)
         self.snapshots: list[Builder] = []  # What builds each deferred value, and each message.
         self.messages: list[str] = []
@@ -94,6 +95,7 @@ class Trace:
         with contextlib.ExitStack() as stack:
             for variable, value in settings.items():
                 stack.callback(variable.reset, variable.set(value))
+            stack.callback(self.unchanging.restore)
             yield
 
     def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +114,8 @@ class Trace:
         self._stand_ins[id(origin.real)] = origin, stand_in
         self.origins.setdefault(id(stand_in), origin)
         self._kept.append(stand_in)
+        if stand_in is origin.real:
+            self.unchanging.watch(stand_in)
         return stand_in
 
     def known(self, value: Any) -> bool:

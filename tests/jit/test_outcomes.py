@@ -317,6 +317,11 @@ COMPILED = {
         "  np.outer(x, x).diagonal(), np.broadcast_to(1j, (2,)))",
     ),
     "a comparison as the result": ("return float(x.sum()) < 12 * k",),
+    "an attribute that an enum gains": (
+        "return x * getattr(E.A, 'gain', 1) * getattr(E, 'rate', 1), ~F.A | F.A",
+        "E, F = enum.Enum('E', 'A'), enum.Flag('F', 'A B')",
+        "setattr(E.A if n else E, 'gain' if n else 'rate', G)",
+    ),
 }
 
 PLAIN = {
@@ -370,6 +375,14 @@ PLAIN = {
     "elements that overlap": (
         "WINDOWS[0, 1] += 5",
         "WINDOWS = np.lib.stride_tricks.sliding_window_view(W, 2, writeable=True)",
+    ),
+    "a new attribute of an enum's member": (
+        "E.A.total = getattr(E.A, 'total', 0) + x * k\nreturn E.A.total",
+        "E = enum.Enum('E', 'A')",
+    ),
+    "a new attribute of a member's enum": (
+        "type(M).calls = getattr(type(M), 'calls', 0) + 1\nreturn x * M.calls",
+        "M = enum.Enum('E', 'A').A",
     ),
 }
 
