@@ -67,7 +67,7 @@ def habits(code: types.CodeType) -> Habits:
         any(now.opname == "IS_OP" and "CONST" not in before.opname for before, now in pairs)
         or not {"deepcopy", "id", "is_", "is_not"}.isdisjoint(code.co_names),
         any(each.opname == "PUSH_EXC_INFO" for each in listed),
-        _reads_errors(listed),
+        _reads_errors(listed) or code.co_name == "__exit__",
         any(now.argval in ("==", "!=") and "CONST" not in before.opname for before, now in pairs),
         frozenset(
             before.argval

@@ -50,6 +50,7 @@ class DictMirror(Mirror):
         self.prefix: str | None = None  # If the keys are names: what precedes them in messages.
 
     def load(self, key: Any) -> None:
+        context.note_handled_error()
         key = numbers.concrete(key)
         if not _is_plain_key(key):
             self.load_all()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
@@ -111,6 +112,12 @@ def again(error: BaseException) -> BaseException:
     """An error of an earlier attempt, to raise in this one."""
     errors.note_raised(error)
     return error
+
+
+def note_handled_error() -> None:
+    """Python's own errors pass no hook, but their handler has to look up a name or make a call."""
+    if type(error := sys.exception()) in (TypeError, AttributeError):
+        errors.note_raised(cast(Exception, error))
 
 
 def mirrors_of(copy: Any) -> list[Mirror]:

@@ -89,6 +89,7 @@ class FunctionStandIn(_HasAttributes):
     __slots__ = ("copy",)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        context.note_handled_error()
         try:
             copy = object.__getattribute__(self, "copy")
         except AttributeError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import inspect
 import itertools
 import types
@@ -117,16 +118,26 @@ def _review(trace: Trace, error: BaseException, escaped: BaseException | None) -
     entry = error.__traceback__
     if error is escaped or entry is None or bytecode.is_ours(entry.tb_frame):
         return
-    # With symbolic sizes, the error has left no guard.
-    if isinstance(error, TraceError) or trace.arrays.sizes:
-        raise error
-    if not isinstance(error, _FAITHFUL):
+    if not _is_ours(error):
+        if not _may_name_stand_in(entry):
+            return
+    elif isinstance(error, TraceError) or trace.arrays.sizes:
+        raise error  # With symbolic sizes, the error has left no guard.
+    elif not isinstance(error, _FAITHFUL):
         cause = f"it catches an error that NumPy may not raise ({str(error).splitlines()[0]})"
         raise NotCompiled(cause, "test for that case with `if`").with_traceback(entry)
-    reads_it = escaped is None and bytecode.habits(entry.tb_frame.f_code).reads_errors
-    if reads_it and not trace.options.frozen:
-        cause = "it looks at an error, which NumPy words in its own way"
+    if escaped is None and trace.habits.reads_errors and not trace.options.frozen:
+        cause = "it looks at an error, which Python or NumPy words in its own way"
         raise NotCompiled(cause, "test for that case with `if`").with_traceback(entry)
+
+
+def _may_name_stand_in(entry: types.TracebackType) -> bool:
+    """Whether the function has caught the error, and has not worded it itself."""
+    is_caught = bytecode.is_traced(entry.tb_frame)
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    is_raised = dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    return is_caught and not (is_raised and bytecode.is_traced(entry.tb_frame))
 
 
 def _users_entries(error: BaseException) -> list[types.TracebackType]:

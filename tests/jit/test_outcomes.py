@@ -322,6 +322,13 @@ COMPILED = {
         "E, F = enum.Enum('E', 'A'), enum.Flag('F', 'A B')",
         "setattr(E.A if n else E, 'gain' if n else 'rate', G)",
     ),
+    "errors of Python's that are only caught": (
+        "try:\n  n = len(k)\nexcept TypeError:\n  n = 1\n"
+        "try:\n  return x.values\nexcept AttributeError:\n  return x * n",
+    ),
+    "a TypeError of the function's own": (
+        "try:\n  raise TypeError('a')\nexcept TypeError as e:\n  return str(e)",
+    ),
 }
 
 PLAIN = {
@@ -383,6 +390,21 @@ PLAIN = {
     "a new attribute of a member's enum": (
         "type(M).calls = getattr(type(M), 'calls', 0) + 1\nreturn x * M.calls",
         "M = enum.Enum('E', 'A').A",
+    ),
+    "the text of a TypeError": ("try:\n  len(k)\nexcept TypeError as e:\n  return f'{e}'",),
+    "the text of an AttributeError": (
+        "try:\n  x.values\nexcept KINDS as e:\n  LOG.append(e.args)",
+        "KINDS = (KeyError, AttributeError)",
+    ),
+    "an error that a context manager looks at": (
+        "with Quiet():\n  x()",
+        "class Quiet:\n  def __enter__(self): pass\n"
+        "  def __exit__(self, kind, error, _): self.log.append(f'{error}'); return True\n"
+        "Quiet.log = LOG",
+    ),
+    "an error that a generator looks at": (
+        "with quiet():\n  'a' + k",
+        "@contextlib.contextmanager\ndef quiet():\n  try: yield\n  except Exception as e: print(e)",
     ),
 }
 
