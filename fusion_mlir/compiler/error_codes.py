@@ -43,6 +43,8 @@ class _Block:
     has_writes: bool
     is_function: bool = False
     code: Value | None = None  # None until something may have failed.
+    # Whether the code is not 0. A loop tests this, so that the code is computed only at its end.
+    failed: Value | None = None
     marks: list[Value] = attrs.Factory(list)
 
     def rewrite(self, op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
@@ -52,21 +54,23 @@ class _Block:
             if not checks.is_checked(op):
                 return op.with_inputs(inputs).outputs
             number = constant(next(self.numbers), dtypes.INT32)
-            self._note(build.select(checks.failure(op.with_inputs(inputs)), number, 0))
+            self._note(checks.failure(op.with_inputs(inputs)), number)
             if self.is_function:
                 return op.with_inputs(inputs).outputs
             return checks.with_explicit_check(op, inputs).outputs
 
-    def _note(self, code: Value) -> None:
-        earlier = self.code
-        self.code = code if earlier is None else build.select(earlier.equals(0), code, earlier)
+    def _note(self, fails: Value, code: Value) -> None:
+        code = build.select(fails, code, 0)
+        if self.code is not None and self.failed is not None:
+            code, fails = build.select(self.failed, self.code, code), self.failed | fails
+        self.code, self.failed = code, fails
 
     def _control(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
         inner, count = checks.checks_in(op), len(op.result_types)
         first = next(self.numbers)
         self.numbers = itertools.count(first + len(inner))
         may_not_end = op.name == WHILE or any(x.name == WHILE for r in op.regions for x in r.walk())
-        passed = None if self.code is None else self.code.equals(0)
+        passed = None if self.failed is None else ~self.failed
 
         def run(*carried: Value) -> Sequence[Value]:
             operands = [*carried[:count], *inputs[count:]]
@@ -83,7 +87,7 @@ class _Block:
             arms = [control.trace_arm(initial, run), control.trace_arm(initial, lambda *x: x)]
             results = control.close(IF, initial, arms, selector=passed, location=op.location)
         if inner:
-            self._note(code := results[count])
+            self._note((code := results[count]).differs(0), code)
             if not self.is_function:
                 self.marks.append(build.check(code, code.equals(0), "ValueError", ""))
             for number, each in enumerate(inner if self.is_function else (), first):
@@ -115,8 +119,8 @@ def _with_code(
         mapping = region.inline([*parameters[len(flags) : -1], *inputs[count:]], block.rewrite)
         first, code = next(block.numbers), _zero() if block.code is None else block.code
         finals = [*flags, *(mapping[value] for value in region.returned)]
-        if name == WHILE:
-            finals[0] = code.equals(0) if flags else finals[0] & code.equals(0)
+        if name == WHILE and block.failed is not None:
+            finals[0] = ~block.failed if flags else finals[0] & ~block.failed
         if is_parallel and index:
             code = build.update_slice(parameters[-1], code.reshape([1]), [index.expr])
         effects = [*mapping.values(), *block.marks]

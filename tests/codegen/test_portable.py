@@ -281,6 +281,8 @@ def every_primitive(x, y, i):
         *chains.values(),
         build.select(x < y, bits, y * scale),
         build.update_slice(build.pad(x, ones, ones), y, [0, 1]),
+        record("store", x, y, x < y, starts=(0, 0), steps=(1, 1)),
+        build.check(x, x < y, "ValueError", "too large"),
         build.window(x, 1, 2),
         *build.sort(x, 1),
         build.conv(image, weight, strides=ones, low=ones, high=ones, dilations=ones),
