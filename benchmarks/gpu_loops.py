@@ -61,7 +61,7 @@ def until_small(step):
 PROGRAMS = {
     "Diffusion, 4,000², 100 steps": (counted(diffuse, 100), [(4000, 4000)]),
     "Diffusion, 300², 1,000 steps": (counted(diffuse, 1000), [(300, 300)]),
-    "Recurrent layer, 64 × 512, 500 steps": (counted(recur, 500), [(64, 512), (512, 512)]),
+    "Recurrent layer, 64 by 512, 500 steps": (counted(recur, 500), [(64, 512), (512, 512)]),
     "100,000 pendulums, 1,000 steps": (counted(oscillate, 1000), [(100_000,)] * 2),
     "Power iteration, 4,000², 100 steps": (counted(power_step, 100), [(4000,), (4000, 4000)]),
     "Relaxation to a tolerance, 2,000²": (until_small(relax), [(2000, 2000)]),

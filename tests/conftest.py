@@ -31,7 +31,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only what the last run left: the thorough tests, and those that it skipped",
     )
-    parser.addoption("--device", default="", help="the default device, for tests/{ops,burn,arrays}")
+    parser.addoption("--device", default="", help="the default device, as for tests/{ops,loops}")
     parser.addoption(
         "--plan-cache",
         metavar="FOLDER",

@@ -172,7 +172,7 @@ def _reversed(results: Sequence[Value]) -> Sequence[Value]:
 
 
 class _Arm:
-    """One region's forward and backward operations, and what passes from the first to the second."""
+    """One region's forward and backward operations, and what passes between them."""
 
     def __init__(
         self,
