@@ -62,7 +62,8 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             trace.flow.require_innermost(None)
             recorded = toposort(trace.values)[0]
             effects = [op.outputs[0] for op in recorded if checks.checks_in(op)]
-            finished = scope.finish(outputs, writes, effects, taken=taken)
+            written = {name: value for name, (_, value) in writes.items()}
+            finished = scope.finish(outputs, written, effects, taken=taken)
         if not outputs and not writes:
             raise TraceError(
                 "the function returns and writes no array, so there is nothing to record"
