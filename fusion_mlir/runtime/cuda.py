@@ -14,7 +14,7 @@ from fusion_mlir import targets
 from fusion_mlir.errors import DeviceError, DTypeError
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.runtime import dlpack
+from fusion_mlir.runtime import dlpack, forks
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.device import iree
 from fusion_mlir.runtime.finalizers import ReleaseQueue
@@ -58,6 +58,7 @@ class Cuda(Gpu):
         self.number = number
         self._releases = ReleaseQueue()
         super().__init__("cuda", number)
+        self._signalled = forks.immortal(self._hal.create_semaphore(0))
         self._context = ctypes.c_void_p()
         _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), number)
         self._push_context = _driver(ctypes.PyDLL).cuCtxPushCurrent_v2
@@ -80,6 +81,18 @@ class Cuda(Gpu):
         finally:
             if not status:
                 self._pop_context(self._popped)
+
+    def _wait_until(self, time: int) -> None:
+        """Waits for a second semaphore too, which is signalled already.
+
+        IREE's queue takes each waiter's record for one of its own, which is longer. After a lone
+        record it reads leftovers on the waiter's stack, and may crash. After this one it reads 0.
+        """
+        if self._timeline.query() < time:
+            fence = iree().HalFence(2)
+            fence.insert(self._timeline, time)
+            fence.insert(self._signalled, 0)
+            fence.wait()
 
     def release_with(self, owner: object, resource: object) -> None:
         """The owner may die in a thread without a context, so the next `call` frees it."""

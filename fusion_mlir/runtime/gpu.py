@@ -113,11 +113,14 @@ class Gpu(Device):
         """What the next piece of work waits for, and what it signals. The lock must be held."""
         now, timeline = self._time, self._timeline
         if now % _MAX_IN_FLIGHT == 0 and now:
-            timeline.wait(now - _MAX_IN_FLIGHT)
+            self._wait_until(now - _MAX_IN_FLIGHT)
         wait = (
             self._no_fence if self._stays_in_order(submits_once) else self._fence_at(timeline, now)
         )
         return wait, self._fence_at(timeline, now + 1)
+
+    def _wait_until(self, time: int) -> None:
+        self._timeline.wait(time)
 
     def _submit(
         self, submit: Callable[..., None], *args: Any, operands: list[Any] | None = None
@@ -285,7 +288,7 @@ class Gpu(Device):
 
         @functools.cache
         def read(_kept: Allocation = staged) -> Array:
-            self.call("finish its work", self._timeline.wait, done)
+            self.call("finish its work", self._wait_until, done)
             return staging.view(dtype).copy()
 
         return read
@@ -309,6 +312,6 @@ class Gpu(Device):
         return staging.view(dtype)[packed]
 
     def wait(self) -> None:
-        self.call("finish its work", self._timeline.wait, self._time)
+        self.call("finish its work", self._wait_until, self._time)
         if self._staged:
             self.call("finish its work", self._release_staged)

@@ -62,7 +62,7 @@ def jumps(x, k):
             total *= 0.5
         if total > 2:
             break
-    return total, i
+    return float(total), i
 
 
 @rolled

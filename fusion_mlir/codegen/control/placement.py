@@ -43,6 +43,9 @@ _MAX_PARALLEL_ARENA = 1 << 18  # In elements, for each workgroup.
 # Some Vulkan drivers end a thread's loops after 65,535 steps in all.
 _VULKAN_STEPS = 1 << 15
 _SORT_COST = 40
+# Queued steps cannot be cancelled, so these bound the delay of Ctrl-C. Work is in instructions.
+_MAX_QUEUED_STEPS = 256
+_MAX_QUEUED_WORK = {"cpu": 1 << 26, "cuda": 1 << 36, "vulkan": 1 << 30}
 
 Leaf = TypeVar("Leaf")
 
@@ -60,6 +63,7 @@ class HostControl(Generic[Leaf]):
     decider: MemRef | Size | None
     bodies: Sequence[Sequence[Leaf | HostControl[Leaf]]]
     source: ControlStep | None = None  # The step that it runs, with a launch for each kernel.
+    queued_steps: Size = 1  # How many steps of a counted loop may be waiting for the device.
 
 
 Placed: TypeAlias = RoutineCall | Nest | HostControl[RoutineCall | Nest]
@@ -258,7 +262,12 @@ class _Placer:
         post = self._posted(step)
         bodies = [[*body, *(post if step.name == WHILE else ())] for body in step.bodies]
         placed = [self.block(body, in_loop=True) for body in bodies]
-        return [*post, HostControl(step.name, step.index, self._decider(step), placed, step)]
+        control = HostControl(step.name, step.index, self._decider(step), placed, step)
+        if step.name == FOR and not any(isinstance(x, HostControl) for x in placed[0]):
+            work = sizes.maximum(sizes.total(self._work([step], {}, 1)), 1)
+            count = sizes.minimum(_MAX_QUEUED_WORK[self._target.kind] // work, _MAX_QUEUED_STEPS)
+            control = attrs.evolve(control, queued_steps=sizes.maximum(count, 1))
+        return [*post, control]
 
     def _decider(self, step: ControlStep) -> MemRef | None:
         return step.decider if self._at_flow or step.decider is None else self._mailbox

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from iree.compiler import ir
@@ -19,17 +19,19 @@ from fusion_mlir.codegen.host.builders import clamped_index, create, emit_size, 
 from fusion_mlir.codegen.host.entry import EntryArguments, wait_for
 from fusion_mlir.codegen.host.launches import Dispatch, LaunchConstants
 from fusion_mlir.dialect import encoding
-from fusion_mlir.ir.values import BIND_SIZE, WHILE
+from fusion_mlir.ir.values import BIND_SIZE, FOR, WHILE
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.passes.buffers import scratch
 from fusion_mlir.runtime.signatures import ALIGNMENT
 
 Command: TypeAlias = Dispatch | HostControl[Dispatch]
 Group: TypeAlias = Sequence[Dispatch]  # Dispatches that may run at once.
+# The workload and the constants of each dispatch.
+_Operands: TypeAlias = Mapping[Dispatch, tuple[list[ir.Value], list[ir.Value]]]
 
 _READ, _WRITE = 1, 2
-# A counted loop waits for the device once in this many steps, or its queue would grow for ever.
-_STEPS_IN_FLIGHT = 64
+# A command buffer costs as much as several launches, so one holds several steps of a counted loop.
+_MAX_BATCHED_STEPS, _MAX_BATCHED_LAUNCHES = 8, 32
 
 
 def _stretches(commands: Sequence[Command]) -> Iterator[list[Group] | HostControl[Dispatch]]:
@@ -130,7 +132,7 @@ class _CommandEmitter:
         for stretch in _stretches(commands):
             if not isinstance(stretch, HostControl):
                 with ir.InsertionPoint(self.block):
-                    self._execute(stretch)
+                    self._execute(stretch, [self._symbols])
             elif stretch.index is None:
                 self._branch(stretch)
             elif stretch.name == BIND_SIZE:
@@ -174,43 +176,59 @@ class _CommandEmitter:
         self.block, self.wait = end, [end.arguments[0]]
 
     def _loop(self, step: HostControl[Dispatch]) -> None:
-        assert step.index is not None
+        [steps] = step.bodies
         with ir.InsertionPoint(self.block):
-            start = [emit_size(0, {}), self.timepoint()]
+            counter = emit_size(0, {})
+        if step.name == FOR and steps and step.queued_steps != 1:
+            batch = min(_MAX_BATCHED_STEPS, _MAX_BATCHED_LAUNCHES // len(steps))
+            counter = self._batches(step, counter, batch) if batch > 1 else counter
+        self._batches(step, counter, 1)
+
+    def _batches(self, step: HostControl[Dispatch], first: ir.Value, batch: int) -> ir.Value:
+        """Runs a loop from step `first` while a whole batch is left. Gives the next step."""
+        index = step.index
+        assert index is not None
+        with ir.InsertionPoint(self.block):
+            queued, zero = emit_size(step.queued_steps, self._symbols), emit_size(0, {})
+            start = [first, zero, self.timepoint()]
             head = self._new_block(*(value.type for value in start))
             cf.br(start, head)
-        (counter, time), [steps] = head.arguments, step.bodies
-        check, wait, body, end = (self._new_block() for _ in range(4))
-        self.wait = [time]
+        counter, pending, time = head.arguments
+        check, wait, end = (self._new_block() for _ in range(3))
+        body, self.wait = self._new_block(pending.type), [time]
         with ir.InsertionPoint(head):
-            cf.cond_br(is_below(counter, step.index.count, self._symbols), [], [], check, end)
+            counters = [arith.addi(counter, emit_size(n, {})) for n in range(batch + 1)]
+            tests = [is_below(counters[-2], index.count, self._symbols)]
+            tests += [is_below(emit_size(batch - 1, {}), step.queued_steps, self._symbols)]
+            cf.cond_br(arith.andi(*tests), [], [], check, end)
         with ir.InsertionPoint(check):
-            always = step.name == WHILE or any(isinstance(x, HostControl) for x in steps)
-            mask = emit_size(0 if always else _STEPS_IN_FLIGHT - 1, {})
-            is_due = arith.cmpi(arith.CmpIPredicate.eq, arith.andi(counter, mask), mask)
-            cf.cond_br(is_due, [], [], wait, body)
+            is_due = arith.cmpi(arith.CmpIPredicate.sge, pending, zero if step.decider else queued)
+            cf.cond_br(is_due, [], [pending], wait, body)
         with ir.InsertionPoint(wait):
             tests = [self._is_posted_true()] if step.name == WHILE else []
             if not tests:
                 self._finish()
             tests.append(self._arguments.is_not_interrupted())
-            cf.cond_br(functools.reduce(arith.andi, tests), [], [], body, end)
-        self.block, self._symbols[step.index.name] = body, counter
-        self.emit(steps)
+            cf.cond_br(functools.reduce(arith.andi, tests), [zero], [], body, end)
+        self.block, self._symbols[index.name] = body, counter
+        if batch == 1:
+            self.emit(step.bodies[0])
+        else:
+            [groups] = _stretches(step.bodies[0])
+            assert not isinstance(groups, HostControl)
+            with ir.InsertionPoint(body):
+                self._execute(groups, [self._symbols | {index.name: n} for n in counters[:-1]])
         with ir.InsertionPoint(self.block):
-            cf.br([arith.addi(counter, emit_size(1, {})), *self.wait], head)
+            pending = arith.addi(body.arguments[0], emit_size(batch, {}))
+            cf.br([counters[-1], pending, *self.wait], head)
         self.block, self.wait = end, [time]
+        return counter
 
-    def _execute(self, groups: Sequence[Group]) -> None:
-        size = functools.cache(lambda size: emit_size(size, self._symbols))
-        constants = LaunchConstants(self._symbols, self._arguments.scalars)
-        constants.offsets, resources, lengths = self._offsets, self._resources, self._lengths
+    def _execute(self, groups: Sequence[Group], repeats: Sequence[Mapping[str, ir.Value]]) -> None:
+        """One command buffer, which runs the groups once for each binding of the symbols."""
+        resources, lengths = self._resources, self._lengths
         # The region holds nothing but commands, so their operands are computed ahead of it.
-        operands = {
-            each: ([size(n) for n in each.workload], constants.words(each))
-            for group in groups
-            for each in group
-        }
+        operands = [self._operands(groups, symbols) for symbols in repeats]
         segments = ir.DenseI32ArrayAttr.get([len(resources), len(lengths), len(self.wait)])
         execute = ir.Operation.create(
             "stream.cmd.execute",
@@ -222,7 +240,7 @@ class _CommandEmitter:
         block = execute.regions[0].blocks.append(*(resource.type for resource in resources))
         captured, self.wait = list(block.arguments), [execute.result]
 
-        def dispatch(each: Dispatch) -> None:
+        def dispatch(each: Dispatch, operands: _Operands) -> None:
             bound = [self._ranges[memory] for memory in each.bound]
             with encoding.location(each.location):
                 create(
@@ -238,16 +256,26 @@ class _CommandEmitter:
                 )
 
         with ir.InsertionPoint(block):
-            for group in groups:
+            for given, group in itertools.product(operands, groups):
                 if len(group) == 1:
-                    dispatch(group[0])
+                    dispatch(group[0], given)
                     continue
                 concurrent = ir.Operation.create("stream.cmd.concurrent", regions=1)
                 with ir.InsertionPoint(concurrent.regions[0].blocks.append()):
                     for each in group:
-                        dispatch(each)
+                        dispatch(each, given)
                     create("stream.yield", [])
             create("stream.yield", [])
+
+    def _operands(self, groups: Sequence[Group], symbols: Mapping[str, ir.Value]) -> _Operands:
+        size = functools.cache(lambda size: emit_size(size, symbols))
+        constants = LaunchConstants(symbols, self._arguments.scalars)
+        constants.offsets = self._offsets
+        return {
+            each: ([size(n) for n in each.workload], constants.words(each))
+            for group in groups
+            for each in group
+        }
 
 
 def _accesses(dispatch: Dispatch) -> ir.Attribute:
