@@ -197,6 +197,7 @@ def _run(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace
 ) -> TraceFinalizer:
     program = trace.program
+    program.examples["kwargs"] = kwargs  # A new dict at each call, so it identifies this one.
     with guards.assuming(trace.arrays.sizes) as assumptions, SizeScope() as scope:
         program.guard(f"len(args) == {len(args)}", "the number of arguments changed")
         same_keywords = f"[*kwargs] == {program.constant([*kwargs])}" if kwargs else "not kwargs"

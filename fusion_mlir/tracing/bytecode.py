@@ -15,6 +15,7 @@ from typing import Any
 import attrs
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ASSIGNMENTS = [f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("GLOBAL", "DEREF", "ATTR")]
 # These read or delete a global without calling the dict's hooks.
 _RAW_GLOBALS = ("LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
 # Called on the class, as in `dict.get(table, key)`, these bypass a lazy copy's hooks.
@@ -44,6 +45,8 @@ class Habits:
     bypassed: frozenset[str] = frozenset()  # The built-in classes whose hooks it avoids.
     catches_errors: bool = False
     has_while: bool = False
+    imports: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()  # The globals, cells and attributes that it sets.
 
     def __or__(self, other: Habits) -> Habits:
         pairs = zip(*(attrs.astuple(x, recurse=False) for x in (self, other)), strict=True)
@@ -76,6 +79,8 @@ def habits(code: types.CodeType) -> Habits:
             if now.argval in _RAW_METHODS.get(before.argval, ())
         )
         | ({"object"} if "__getattribute__" in code.co_names else set()),
+        assigned=frozenset(each.argval for each in listed if each.opname in _ASSIGNMENTS),
+        imports=frozenset(each.argval for each in listed if each.opname == "IMPORT_NAME"),
         catches_errors=any(each.opname == "CHECK_EXC_MATCH" for each in listed),
         has_while=any(
             "JUMP_BACKWARD" in each.opname

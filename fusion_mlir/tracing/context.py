@@ -62,6 +62,8 @@ class Tracer(traced.Observer, Protocol):
     origins: dict[int, Origin]  # By the id of the stand-in.
     builtins: dict[str, Any]
     made_classes: list[type]  # Those that the function has defined.
+    messages: list[str]  # The code that sends each.
+    cached_calls: int  # Of functions under `functools.lru_cache`, so far.
     has_tensor_arguments: bool
     failed_library_call: Any  # The function of the outermost one that was given no traced value.
 
@@ -92,8 +94,8 @@ class Tracer(traced.Observer, Protocol):
     def keep_text(self, value: Any) -> Any:
         """`value`, as a list may hold it if it is deferred text."""
 
-    def has_effects(self) -> bool:
-        """Whether the function has changed, drawn or printed anything so far."""
+    def changes(self) -> dict[Mirror, list[Change]]:
+        """What the function has done to the caller's objects, other than to write arrays."""
 
     def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function on real objects, as if no trace were in progress."""

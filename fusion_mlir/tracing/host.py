@@ -42,6 +42,7 @@ class HostProgram:
         self.symbols: dict[str, str] = {}  # The variable that holds each symbolic size.
         self.scalars: dict[tuple[str, DType], Value] = {}
         self.fixed: set[str] = set()  # The variables whose very value was needed.
+        self.after_guards: set[str] = set()  # Lines that run once all guards have passed.
         self._namespace: dict[str, Any] = {"__name__": __name__, "floordiv": sizes.floordiv}
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}
@@ -173,6 +174,7 @@ class HostProgram:
             *(f"    {line}" for line in self._lines),
             # Where a read fails, tracing again lets the user's own code meet the error.
             f"except Exception: return {self.rewound(self.constant(_UNREADABLE))}",
+            *self.after_guards,
             *body,
         ]
         defined: dict[str, Callable[..., Any]] = {}

@@ -7,16 +7,18 @@ sound only if nothing looks at its characters, which the bytecode has to show.
 from __future__ import annotations
 
 import functools
+import io
 import logging
 import operator
 import re
+import sys
 import traceback
 import types
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from fusion_mlir.tracing import bytecode, context, opaque
+from fusion_mlir.tracing import bytecode, context, opaque, provenance, reach
 from fusion_mlir.tracing.attempts import NotCompiled, Restart
 from fusion_mlir.tracing.context import Origin, Tracer
 
@@ -116,6 +118,65 @@ def _sender_at(frame: types.FrameType) -> Callable[..., None]:
     return types.FunctionType(code, mirrors[0].real if mirrors else frame.f_globals)
 
 
+def guard_delivery(trace: Tracer, callee: str, file: str, characters: set[str]) -> None:
+    """Messages follow the kernels and precede the stores, so nothing may notice when they come."""
+    program, examples = trace.program, trace.program.examples
+    destination = examples[callee], examples[file]
+    if examples[callee] is print:
+        text = "".join(sorted(each for each in characters if not each.isascii()))
+        test = program.call(_can_print, file, program.constant(text))
+        if not _can_print(examples[file], text):
+            program.guard(f"not {test}", "the stream that it prints to changed")
+            raise NotCompiled("it prints to a stream that refuses the text", "print outside it")
+        program.guard(test, "the stream that it prints to changed")
+    found = _listeners(trace.package, *destination)
+    listed = program.call(_listeners, program.literal(trace.package), callee, file)
+    program.guard(f"{listed} == {program.constant(found)}", "what takes its messages changed")
+    if reach.shares_state(trace, found):
+        raise NotCompiled("code that takes its messages shares state with it", "send them outside")
+
+
+def _can_print(file: Any, text: str) -> bool:
+    stream = sys.stdout if file is None else file
+    try:
+        if isinstance(stream, io.IOBase) and (stream.closed or not _takes_text(stream)):
+            return False
+        if text and (encoding := getattr(stream, "encoding", None)):
+            text.encode(encoding, getattr(stream, "errors", None) or "strict")
+    except UnicodeError:
+        return False
+    return True
+
+
+def _takes_text(stream: io.IOBase) -> bool:
+    if isinstance(stream, io.TextIOWrapper):
+        return stream.writable()
+    return not isinstance(stream, io.RawIOBase | io.BufferedIOBase)
+
+
+def _listeners(package: str, callee: Any, file: Any) -> list[Any]:
+    """The objects that a message passes through, if they may run the user's code."""
+    found: list[Any]
+    if callee is print:
+        found = [sys.stdout if file is None else file]
+    elif callee is warnings.warn:
+        found = [warnings.showwarning, warnings.formatwarning, sys.stderr]
+    else:
+        logger, found = getattr(callee, "__self__", logging.root), [logging.getLogRecordFactory()]
+        while isinstance(logger, logging.LoggerAdapter):
+            found.append(logger)
+            logger = logger.logger
+        found += logger, *logger.filters
+        while logger:
+            for each in logger.handlers:
+                found += each, each.formatter, *each.filters, vars(each).get("stream")
+            logger = logger.propagate and logger.parent
+    return [x for x in found if callable(x) or _is_users(type(x), package)]
+
+
+_is_users: Callable[[type, str], bool] = functools.lru_cache(256)(provenance.is_users)
+
+
 def _message(callee: str, /, *args: Any, **kwargs: Any) -> None:
     if kwargs.get("exc_info") or kwargs.get("stack_info"):
         raise NotCompiled("it logs a traceback", "log that outside the function")
@@ -131,6 +192,8 @@ def _shown(value: Any) -> Any:
 
 
 def _print(callee: str, /, *args: Any, **kwargs: Any) -> None:
+    trial: Any = kwargs | {"file": io.StringIO(), "flush": False}
+    print(**trial)  # It checks the keywords.
     _message(callee, *map(_shown, args), **kwargs)
 
 
@@ -176,7 +239,8 @@ class LoggerStandIn(opaque.Opaque):
         if name in _QUERIES:
             return functools.partial(_query, getattr(real, name), member, label)
         if name in _LEVELS:
-            return functools.partial(_message, member)
+            held = context.current().program.let(member, getattr(real, name))
+            return functools.partial(_message, held)
         return opaque.use(getattr, self, name)
 
 

@@ -20,6 +20,7 @@ from fusion_mlir.runtime.staging import changed_elements
 from fusion_mlir.tensor import stream
 from fusion_mlir.tensor.donation import buffer_of, call_with_tensors
 from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tracing import messages
 from fusion_mlir.tracing.arrays import ArrayInput
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.results import Builder
@@ -87,6 +88,9 @@ class TraceFinalizer:
         trace = self.trace
         if changed and any(builder.shows_objects for builder in trace.snapshots):
             raise NotCompiled("it prints an object and changes state", "print the attributes")
+        characters = {each for builder in trace.snapshots for each in builder.characters}
+        for callee, file in trace.destinations:
+            messages.guard_delivery(trace, callee, file, characters)
         for slot in trace.arrays.slots:
             if trace.habits.compares_identity:
                 trace.arrays.guard_layout(slot.real, slot.variable, slot.label)

@@ -56,6 +56,7 @@ class Builder:
     ) -> None:
         self.trace, self.program, self.outputs, self.text = trace, trace.program, outputs, text
         self.snapshot, self.shows_objects = snapshot, False
+        self.characters: set[str] = set()  # Those of the literal text.
         self.lines: list[str] = []
         self.tensors: list[tuple[str, Tensor]] = []
         self._built: dict[int, tuple[str, Any]] = {}
@@ -95,6 +96,7 @@ class Builder:
 
     def _text(self, text: str) -> str:
         parts = self.text.split(text)
+        self.characters.update(*parts[::2])
         parts[::2] = map(self.program.constant, parts[::2])
         return parts[0] if len(parts) == 1 else f"''.join(({', '.join(parts)}))"
 

@@ -6,7 +6,6 @@ import contextlib
 import enum
 import fractions
 import functools
-import math
 import operator
 import re
 import sys
@@ -16,26 +15,23 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.ir import dtypes, pytree
+from fusion_mlir.ir import dtypes
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import (
     builtins,
-    bytecode,
     classes,
     containers,
     context,
     draws,
     functions,
     library,
+    memoised,
     messages,
-    numbers,
     opaque,
     provenance,
 )
-from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import Origin, Tracer
 
-_MEMOISED = type(functools.cache(print))
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 # Objects that only wrap others, and the attributes that their constructors take.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -131,7 +127,7 @@ def _class(trace: Tracer, origin: Origin) -> Any:
 def _method(trace: Tracer, origin: Origin) -> Any:
     (real, variable, label), program = origin, trace.program
     function = getattr(real, "__func__", None)
-    if isinstance(function, Transformed | _MEMOISED) or (
+    if isinstance(function, Transformed | memoised.KIND) or (
         type(function) is types.FunctionType and provenance.is_followed(function)
     ):
         owner = _part(trace, origin, "__self__")
@@ -178,7 +174,7 @@ def _immutable(trace: Tracer, real: Any) -> Any:
         return real
     if provenance.package(kind) in _DECLARING_PACKAGES or real is np._NoValue:
         return real
-    if kind in (_MEMOISED, staticmethod, functools.partial) or classes.is_copied(
+    if kind in (memoised.KIND, staticmethod, functools.partial) or classes.is_copied(
         kind, trace.package
     ):
         return None
@@ -203,37 +199,8 @@ def _wrapper(trace: Tracer, origin: Origin) -> Any:
         copy = functools.cached_property(part("func"))
         copy.attrname = real.attrname
         return copy
-    if kind is _MEMOISED:
-        return _Memoised()
+    if kind is memoised.KIND:
+        return memoised.Memoised()
     if kind is contextlib.nullcontext:
         return kind(part("enter_result"))
     return opaque.Opaque()
-
-
-def _is_self_contained(function: Any, arguments: Any) -> bool:
-    """Whether a call can reach nothing but numbers, text and numeric libraries."""
-    if type(function) is not types.FunctionType or function.__closure__:
-        return False
-    names = bytecode.habits(function.__code__).globals
-    reached = (function.__globals__[name] for name in names & function.__globals__.keys())
-    return (
-        "print" not in names
-        and all(each is np or each is math for each in reached)
-        and all(numbers.is_number(x) or opaque.is_constant(x) for x in pytree.leaves(arguments))
-    )
-
-
-class _Memoised(opaque.Opaque):
-    """A function under `functools.lru_cache`, which each call asks among its guards."""
-
-    __slots__ = ()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        trace, (real, variable, label) = context.current(), context.origin(self)
-        # A miss runs the real function, which would not see what this call has changed.
-        if not _is_self_contained(real.__wrapped__, (args, kwargs)) and trace.has_effects():
-            raise NotCompiled(f"it calls the cached {label} after a side effect", "call that first")
-        return trace.read(*opaque.read_call(real, args, kwargs, variable), f"{label}()")
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)

@@ -70,12 +70,13 @@ class Trace:
         self.made_classes: list[type] = []
         self.values: list[Value] = []
         self.flow = ControlFlow(self.values)
-        self.has_tensor_arguments = False
+        self.has_tensor_arguments, self.cached_calls = False, 0
         self.habits = bytecode.Habits()  # Those of all the code that has run.
         self.outputs, self.loans, self.unchanging = Outputs(), Loans(), Unchanging()
         self.deferred_text = messages.DeferredText(options.inspected_text)
         self.snapshots: list[Builder] = []  # What builds each deferred value, and each message.
         self.messages: list[str] = []
+        self.destinations: dict[tuple[str, str], None] = {}  # Their callees and files.
         self.may_fail_late = False  # Whether a deferred value can raise an error.
         self.failed_library_call: Any = None
         self._stand_ins: dict[int, tuple[Origin, Any]] = {}  # By the id of the real object.
@@ -272,17 +273,14 @@ class Trace:
             raise NotCompiled("it prints to an object of its own", "call its write method")
         if not self.options.frozen:
             self.flow.refuse_effect("prints or logs")
+            file = self.program.let(*opaque.on_host(kwargs.get("file")))
+            self.destinations[callee, file] = None
             send, kwargs = messages.sender(kwargs)
             self.messages.append(self.program.call(send, callee, *self._snapshot(args, kwargs)[1]))
 
     def changes(self) -> dict[Mirror, list[Change]]:
-        """What the function has done to the caller's objects, other than to write arrays."""
         mirrors = [mirror for listed in self.mirrors.values() for mirror in listed]
         return {mirror: found for mirror in mirrors if (found := list(mirror.changes()))}
-
-    def has_effects(self) -> bool:
-        is_written = any(slot.is_written for slot in self.arrays.slots)
-        return bool(is_written or self.messages or self.program.can_rewind or self.changes())
 
     def guard_distinct(self) -> None:
         """Objects that were different stay so, wherever a change or a comparison could tell."""

@@ -329,6 +329,43 @@ COMPILED = {
     "a TypeError of the function's own": (
         "try:\n  raise TypeError('a')\nexcept TypeError as e:\n  return str(e)",
     ),
+    "cached functions with state of their own": (
+        "N += 1\nprint(D['a'])\nreturn x * fib(9) * ramp(len(x)) * counted(k)",
+        "@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\n"
+        "CALLS, MISSES = [], 0\n"
+        "ramp = functools.cache(lambda n: (CALLS.append(n), np.arange(n))[1])\n"
+        "@functools.cache\ndef counted(k):\n  global MISSES\n  MISSES += 1\n  return k",
+    ),
+    "cached results that were made beforehand": (
+        "return D['b'] * BOX.v * a(1) * a(2.0) * a() * a(1, b=2) * b(1) * b(b='c') * BOX.m(3)",
+        "a = functools.cache(lambda a=0, b=0: D['a'])\n"
+        "b = functools.lru_cache(4, typed=True)(a.__wrapped__)\nBox.m = a\n"
+        "a(1), a(2.0), a(), a(1, b=2), b(1), b(b='c'), BOX.m(3)",
+    ),
+    "a handler with state of its own": (
+        "N += 1\nx += 1\nlog.warning('%s', x[0])",
+        "class H(logging.Handler):\n  def emit(self, record): SEEN.append(record.getMessage())\n"
+        "SEEN = []\nlog.addHandler(H())",
+    ),
+    "a print with a bad keyword": ("N += 1\nprint('a', sep=3)\nx += 1",),
+    "the counts of a cache": (
+        "y = x * ramp(4) * ramp(4) * ramp(1)\nreturn y if k > 1 else -y",
+        "ramp = functools.lru_cache(8)(lambda n: np.arange(n))",
+        "LOG.append(tuple(ramp.cache_info()))",
+    ),
+    "a cache that keeps nothing": (
+        "return x * tick() + tick()",
+        "tick = functools.lru_cache(0)(lambda count=itertools.count(): next(count))",
+    ),
+    "cached functions that only read a shared object": (
+        "return M0.step(x) * ramp(C0.n, C0) + M0.w",
+        "class M:\n  def __init__(self): self.w, self.rate, self.calls = np.ones(4), 2.0, 0\n"
+        "  @functools.cache\n  def table(self, n): return np.arange(n) * self.rate\n"
+        "  def step(self, x): return x * self.w * self.rate * self.table(len(x))\n"
+        "  def reset(self): self.rate = 1.0\n"
+        "@dataclasses.dataclass(frozen=True)\nclass C: n: int\nM0, C0 = M(), C(4)\n"
+        "ramp = functools.cache(lambda n, config: np.arange(config.n))",
+    ),
 }
 
 PLAIN = {
@@ -405,6 +442,78 @@ PLAIN = {
     "an error that a generator looks at": (
         "with quiet():\n  'a' + k",
         "@contextlib.contextmanager\ndef quiet():\n  try: yield\n  except Exception as e: print(e)",
+    ),
+    "a cache miss that sets a global": (
+        "before = G\nreturn x * before, bump(k), G",
+        "@functools.cache\ndef bump(k):\n  global G\n  G += 10",
+    ),
+    "a cache miss that changes a container, through a helper": (
+        "before = D['a']\nreturn x * before, bump(k), D['a']",
+        "def helper(): D['a'] += 10\nbump = functools.lru_cache(1)(lambda k: helper())",
+    ),
+    "a cache miss that writes an array": (
+        "y = x * W\nbump(k)\nreturn y, x * W",
+        "@functools.cache\ndef bump(k, view=W[1:]): view += 1",
+    ),
+    "a cache miss that sets a cell": (
+        "return get(), bump(k), get()",
+        "def make(n=0):\n  def bump(k):\n    nonlocal n\n    n += 1\n"
+        "  return lambda: n, functools.cache(bump)\nget, bump = make()",
+    ),
+    "a cache miss that sets an attribute": (
+        "return BOX.v, BOX.bump(k), BOX.v",
+        "Box.bump = functools.cache(lambda self, k: setattr(self, 'v', k))",
+    ),
+    "a cache miss that reads a store": (
+        "G += 1\nreturn gain(k)",
+        "gain = functools.cache(lambda k: G)",
+    ),
+    "a cache miss that prints": ("print(1)\nsay(k)", "say = functools.cache(lambda k: print(k))"),
+    "a handler that reads a global": (
+        "N += 1\nlog.warning('a')",
+        "class H(logging.Handler):\n  def emit(self, record): LOG.append(N)\nlog.addHandler(H())",
+    ),
+    "a filter that comes later, and reads an array": (
+        "log.warning('a')\nW[1] += 1",
+        "",
+        "log.handlers[0].filters[:] = [lambda record: LOG.append(W[1])]",
+    ),
+    "a formatter that reads an attribute": (
+        "BOX.v += 1\nlog.warning('a')",
+        "class F(logging.Formatter):\n  def format(self, record): return str(self.box.v)\n"
+        "F.box = BOX\nlog.handlers[0].setFormatter(F())",
+    ),
+    "a stream that the function reads": (
+        "print('a')\nreturn len(LOG)",
+        "class Tee:\n  def write(self, text): LOG.append(text)\nsys.stdout = Tee()",
+    ),
+    "a hook for warnings that reads a global": (
+        "N += 1\nwarnings.warn('a', E)",
+        "import warnings\nclass E(Warning): pass\nwarnings.simplefilter('always', E)\n"
+        "def show(*given, shown=warnings.showwarning):\n"
+        "  LOG.append(N) if given[1] is E else shown(*given)\nwarnings.showwarning = show",
+    ),
+    "a stream that gets closed": (
+        "N += 1\nprint('a', file=OUT)\nx += 1",
+        "OUT = io.StringIO()",
+        "n == 1 and OUT.close()",
+    ),
+    "a stream that cannot encode the text": (
+        "N += 1\nprint(f'\\xb5 = {x[0]}', file=OUT)\nx += 1",
+        "OUT = io.TextIOWrapper(io.BytesIO(), 'ascii')",
+    ),
+    "a cache miss that imports the state": (
+        "return G, bump(k), G",
+        "@functools.cache\ndef bump(k):\n  import program\n  program.G += 1",
+    ),
+    "a cache miss that calls a method": (
+        "return A0.n, A0.bump(k), A0.n",
+        "class A:\n  n = 0\n  def __call__(self): self.add()\n  def add(self): self.n += 1\n"
+        "  @functools.cache\n  def bump(self, k): self()\nA0 = A()",
+    ),
+    "a cache miss that makes an instance": (
+        "return A.n, make(k), A.n",
+        "class A:\n  n = 0\n  def __init__(self): A.n += 1\nmake = functools.cache(lambda k: A())",
     ),
 }
 
