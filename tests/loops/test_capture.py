@@ -269,3 +269,22 @@ def test_a_solver_with_a_tolerance_is_one_artifact_for_any_size(tmp_path):
     for scale in (0.001, 0.1, 2):
         a, b, tolerance = arguments(np.random.default_rng(0), scale)
         np.testing.assert_allclose(a @ model(a, b, tolerance), b, atol=1e-9)
+
+
+def test_bool_of_an_array_can_be_returned():
+    with interpreting():
+        Both(lambda x: bool(x.any()))(X)
+
+
+def test_a_vulkan_kernel_that_reads_what_it_wrote_declares_no_buffer_read_only():
+    """NVIDIA's driver would give it stale values."""
+
+    def smooth(x, y):
+        for i in range(1, len(x)):
+            x[i] = (x[i - 1] + y[i]) / 2
+
+    def spirv(function):
+        return fm.dump(function, X.copy(), X, stage="asm", target="vulkan")
+
+    assert "non_writable" not in spirv(smooth)
+    assert "non_writable" in spirv(np.add)

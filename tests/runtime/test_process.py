@@ -73,8 +73,9 @@ if (child := os.fork()) == 0:
     try:
         check(double)
     except fm.DeviceError as error:
-        print(error)
-    sys.exit(0)
+        print(error, flush=True)
+    del kept
+    os._exit(0)  # As multiprocessing does. NVIDIA's exit handlers crash in a child.
 assert os.waitpid(child, 0)[1] == 0
 check(double)
 """

@@ -173,8 +173,17 @@ def define(
         inner = ir.Operation.create("builtin.module", regions=1)
         create("stream.executable.end", [])
     with ir.InsertionPoint(inner.regions[0].blocks.append()):
-        _function(executable, target)
+        written = _function(executable, target)
+    if executable.is_vulkan and any(map(_is_loaded, written)):
+        # NVIDIA's driver applies one buffer's `NonWritable` to all of that type, and then lets a
+        # load miss an earlier store. So no buffer of such a kernel is declared read-only.
+        writes = list(dict.fromkeys((*launch.writes, *bindings)))
+        return attrs.evolve(executable, launch=attrs.evolve(launch, writes=writes))
     return executable
+
+
+def _is_loaded(reference: ir.Value) -> bool:
+    return any(use.owner.name in ("memref.load", "vector.load") for use in reference.uses)
 
 
 def _export(name: str) -> None:
@@ -185,7 +194,8 @@ def _export(name: str) -> None:
         create("stream.return", [], [*block.arguments, emit_size(1, {})])
 
 
-def _function(executable: KernelExecutable, target: Target) -> None:
+def _function(executable: KernelExecutable, target: Target) -> list[ir.Value]:
+    """Gives the buffers that it writes."""
     launch, index = executable.launch, ir.IndexType.get()
     binding = ir.Type.parse("!stream.binding")
     index_words = 1 if executable.is_vulkan else 2
@@ -220,6 +230,7 @@ def _function(executable: KernelExecutable, target: Target) -> None:
         }
         for symbol in executable.symbols:
             emitter.loops.bind(symbol, arith.index_castui(index, _joined(given, index_words)))
+        written = []
         for buffer, argument in zip(executable.bindings, arguments, strict=True):
             start = offsets.get(buffer, 0)
             type_ = ir.MemRefType.get(
@@ -228,6 +239,7 @@ def _function(executable: KernelExecutable, target: Target) -> None:
             span = [argument, *map(emitter.loops.index, (0, sizes.maximum(buffer.size, 1) + start))]
             [reference] = create("stream.binding.subspan", [type_], span)
             emitter.memory.bind(buffer, reference, start, written=buffer in launch.writes)
+            written += [reference] * (buffer in launch.writes)
 
         def emit(workgroup: Size) -> None:
             with keeping_subnormals(emitter.loops, target):
@@ -236,3 +248,4 @@ def _function(executable: KernelExecutable, target: Target) -> None:
         grid.for_each_workgroup(emitter, launch.workgroup_count, target, emit)
         func.ReturnOp([])
         make_strict(function.entry_block, emitter.arithmetic.machine)
+    return written

@@ -33,7 +33,7 @@ def rewritten(code: types.CodeType, module_globals: dict[str, Any]) -> types.Cod
     """`code` itself where there is nothing to capture, or no source for it."""
     if (key := (code, code.co_filename)) not in _rewritten:
         node, new = source.definition_of(code, module_globals), None
-        if node is not None and any(isinstance(each, _CONTROL) for each in ast.walk(node)):
+        if node is not None and any(map(_is_control, ast.walk(node))):
             new = source.compiled(_rewritten_function(node, code.co_filename), code)
         if len(_rewritten) >= _MAX_CACHED:
             _rewritten.clear()
@@ -101,6 +101,10 @@ def _control_statements(body: Sequence[ast.stmt]) -> list[ast.AST]:
     control = ast.For | ast.While | ast.If
     found = (n for n, x in enumerate(body) if any(isinstance(y, control) for y in own_nodes(x)))
     return list(body[next(found, len(body)) :])
+
+
+def _is_control(node: ast.AST) -> bool:
+    return isinstance(node, _CONTROL) or _calls(node, ["bool"])
 
 
 def _calls(node: ast.AST, names: Any) -> bool:
