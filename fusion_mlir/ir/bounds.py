@@ -78,6 +78,8 @@ def _lower(size: Size, index: LoopIndex) -> Size:
     if not isinstance(atom, Call):
         last = rest + scale * (index.count - 1)
         return rest if rises else last if falls else sizes.minimum(rest, last)
+    if not (rises or falls or index in sizes.symbols_of(rest)):
+        return sizes.minimum(*(rest + scale * end for end in _interval(atom, index)))
     if atom.function != "floordiv":
         takes_larger = rises if atom.function == "max" else falls
         sides = (_lower(rest + scale * side, index) for side in (atom.left, atom.right))

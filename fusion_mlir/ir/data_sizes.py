@@ -9,7 +9,7 @@ are harmless where it fails.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fusion_mlir.errors import TraceError
@@ -45,6 +45,7 @@ class SizeScope:
         self.capacities: Iterator[int] = itertools.count()
         if self.parent is not None:
             self.capacities = self.parent.capacities
+        self.made: list[tuple[object, Value, Value]] = []  # What `once` has given, for what.
         self._anchors: dict[Operation, int] = {}
         guards.data_scope.set(self)
 
@@ -133,7 +134,9 @@ class SizeScope:
 def _padded(x: Value) -> Value:
     shape = tuple(map(bounds.capacity, x.shape))
     room = sizes.product(shape)
-    elements = build.narrow(x.reshape([x.size]), 0, 0, sizes.minimum(x.size, room))
+    elements = x.reshape([x.size])
+    if not sizes.is_nonnegative(room - x.size):  # It is so, but the primitives need a proof.
+        elements = build.narrow(elements, 0, 0, sizes.maximum(sizes.minimum(x.size, room), 0))
     return build.update_slice(build.full([room], 0, x.dtype), elements, [0]).reshape(shape)
 
 
@@ -161,6 +164,17 @@ def bind(number: Value, bound: Size) -> Size:
     index = LoopIndex(f"{bounds.DATA_SIZE}{(serial := next_serial())}", count=bound + 1)
     scope.bindings.append(SizeBinding(serial, number, index, locations.current(BIND_SIZE)))
     return index.expr
+
+
+def once(function: Callable[[Value], Value], x: Value) -> Value:
+    """`function(x)`, or its earlier result. The passes find no common work across regions."""
+    if (scope := current()) is None:
+        return function(x)
+    for earlier, operand, result in reversed(scope.made[-_RECENT:]):
+        if earlier is function and same_value(operand, x):
+            return result
+    scope.made.append((function, x, result := function(x)))
+    return result
 
 
 def new_capacity() -> Size:

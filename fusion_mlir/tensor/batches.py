@@ -169,6 +169,21 @@ class Batch:
         yield from starts if len(starts) <= _MAX_LIFTED_STARTS else ()
 
 
+def is_known(value: Value) -> bool:
+    """Whether it can be computed now: it needs no argument, number or size of a traced call."""
+    seen, pending = set[Operation](), [value]
+    while pending:
+        if (op := (value := pending.pop()).defining_op) is None:
+            if value.data is None:
+                return False
+        elif op not in seen:
+            if op.name == "scalar" or op.symbols:
+                return False
+            seen.add(op)
+            pending += op.inputs
+    return True
+
+
 def owns_buffer(value: Value) -> bool:
     """Whether no other value, weight or array shares the memory of this computed value."""
     if value.data.is_shared:

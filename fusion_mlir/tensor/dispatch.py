@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fusion_mlir.errors import DTypeError, FusionError, TraceError
 from fusion_mlir.frontends.numpy import arguments, selections, ufunc_methods, ufuncs
@@ -28,6 +29,7 @@ from fusion_mlir.ir.sizes import Expr
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.devices import Device, get_device
 from fusion_mlir.tensor import hooks, stream, tensor, traced, views
+from fusion_mlir.tensor.batches import is_known
 from fusion_mlir.tensor.isolation import isolated
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor
@@ -39,7 +41,7 @@ _IDENTITIES = frozenset(f"np.{name}" for name in (
 ))  # fmt: skip
 
 
-class DispatchContext(AtLocation):
+class DispatchContext(AtLocation, arguments.Importer):
     """The context of one recorded call: the front end reads arrays through it."""
 
     __slots__ = ("_importing", "_seen", "device", "row_major")
@@ -53,7 +55,7 @@ class DispatchContext(AtLocation):
 
     def __enter__(self) -> DispatchContext:  # type: ignore[override]
         super().__enter__()
-        self._importing = arguments.importer.set(self.value_of)
+        self._importing = arguments.importer.set(self)
         return self
 
     def __exit__(
@@ -72,6 +74,9 @@ class DispatchContext(AtLocation):
                 self.row_major &= x.flags.c_contiguous
         return self._seen[id(x)][1]
 
+    def elements_of(self, x: Value) -> NDArray[Any] | None:
+        return stream.read(x, self.device) if is_known(x) else None
+
     def fresh(self, result: Any, *, row_major: bool = True, scalar: bool | None = None) -> Any:
         """The front end's result, with each value wrapped in a new array."""
         if isinstance(result, Value):
@@ -80,7 +85,8 @@ class DispatchContext(AtLocation):
         if isinstance(result, Selection):
             return Masked(result, self.device)
         if isinstance(result, tuple | list):
-            return type(result)(self.fresh(x, row_major=row_major, scalar=scalar) for x in result)
+            make = getattr(result, "_make", type(result))
+            return make(self.fresh(x, row_major=row_major, scalar=scalar) for x in result)
         return tensor.public_size(result) if isinstance(result, Expr) else result
 
 
@@ -287,18 +293,27 @@ def _on_selection(entry: FunctionEntry, args: Sequence[Any], kwargs: dict[str, A
     if not entry.elementwise:
         chosen = selections.selection_of(args[0])
         return chosen and ufunc_methods.reduce_selection(entry, chosen, options)
-    if "out" in options or any(map(_is_array, kwargs.values())):
+    is_nonzero = entry.name == "np.where" and len(args) == 1
+    if is_nonzero or "out" in options or any(map(_is_array, kwargs.values())):
         return None
     positions = [n for n, x in enumerate(args) if _is_array(x)]
+
+    aliases: list[Aliasing] = []
 
     def record(*full: Any) -> Any:
         replaced = dict(zip(positions, full, strict=True))
         result = entry.record(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
-        if isinstance(result, AliasedResult) and result.aliasing is Aliasing.IN_PLACE:
-            raise refusal(f"{entry.name} in place on `x[mask]`", "assign its result")
-        return result.value if isinstance(result, AliasedResult) else result
+        aliasing = entry.aliasing
+        if isinstance(result, AliasedResult):
+            aliasing, result = result.aliasing, result.value
+        if aliasing is Aliasing.IN_PLACE or (aliasing is Aliasing.VIEW and result is full[0]):
+            aliases.append(aliasing)
+        return result
 
-    return selections.elementwise(record, [args[n] for n in positions])
+    selected = selections.elementwise(record, [args[n] for n in positions])
+    if aliases == [Aliasing.IN_PLACE] and selections.selection_of(args[0]):
+        args[0]._values._assign(selected.values)
+    return args[0] if aliases else selected
 
 
 def _is_array(x: Any) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.errors import TraceError
-from fusion_mlir.frontends.numpy.selections import Selection
-from fusion_mlir.ir import build
+from fusion_mlir.frontends.numpy.selections import Selection, positions
+from fusion_mlir.ir import build, data_sizes, locations
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.runtime.devices import Device
+from fusion_mlir.tensor import traced
+from fusion_mlir.tensor.batches import is_known
 from fusion_mlir.tensor.methods import ArrayMethods
 from fusion_mlir.tensor.tensor import Tensor, as_value
 
@@ -19,10 +20,10 @@ class Masked(ArrayMethods):
     """An array whose length depends on the data.
 
     Element-wise work, reductions and `x[mask] = ...` never need that length. Anything else reads
-    the mask, which cannot be done in a trace if it depends on the arguments.
+    the mask, or in a trace binds the length as a size.
     """
 
-    __slots__ = ("_axis", "_compacted", "_mask", "_values")
+    __slots__ = ("_axis", "_compacted", "_mask", "_scope", "_site", "_values")
     _scalar = False
 
     def __init__(self, selection: Selection, device: Device) -> None:
@@ -30,6 +31,11 @@ class Masked(ArrayMethods):
         self._mask = Tensor._of(selection.keep, device)
         self._axis = selection.axis
         self._compacted: Tensor | None = None
+        self._scope = data_sizes.current()
+        if (trace := traced.observer.get()) is not None:
+            self._site = locations.caller("")
+            if trace.compacts_at(self._site):
+                self.__fusion_tensor__()
 
     def __fusion_selection__(self) -> Selection | None:
         if self._compacted is not None:
@@ -38,17 +44,15 @@ class Masked(ArrayMethods):
 
     def __fusion_tensor__(self) -> Tensor:
         if self._compacted is None:
-            try:
-                positions = np.flatnonzero(self._mask._read())
-            except TraceError:
-                raise TraceError(
-                    "the size of `x[mask]` or `np.nonzero(mask)` depends on the data; it can only "
-                    "be computed on element by element, reduced, or assigned back through the "
-                    "same mask. Keep the full shape with np.where(mask, x, fill)"
-                ) from None
-            device = self._values._cell.device
-            indices = as_value(positions, device)
-            taken = build.take(self._values._value, indices, self._axis, checked=False)
+            device, mask = self._values._cell.device, self._mask._value
+            if (trace := traced.observer.get()) and data_sizes.current() is not self._scope:
+                trace.compact_early(self._site)  # It would not outlive this loop step or branch.
+            with locations.AtLocation("indexing"):
+                if trace is None or is_known(mask):
+                    indices = as_value(np.flatnonzero(self._mask._read()), device)
+                else:
+                    indices = positions(mask)
+                taken = build.take(self._values._value, indices, self._axis, checked=False)
             self._compacted = Tensor._of(taken, device, contiguous=self._axis == 0)
             self._compacted._storage.may_share_with(self._values._storage)
         return self._compacted

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy import indexing, keys
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.tensor import dispatch, hooks, stream, tensor, views
@@ -47,22 +46,7 @@ def put(target: tensor.Tensor, key: Any, update: Any) -> None:
     with dispatch.DispatchContext("assignment", target._cell.device), target._storage.lock:
         if not _is_written_back(target, key, update):
             x = target._value
-            try:
-                written = indexing.write(x, keys.parse(key, x.shape), update)
-            except TraceError as refusal:
-                written = indexing.write(x, keys.parse(_masks_read(key, refusal), x.shape), update)
-            target._assign(written)
-
-
-def _masks_read(key: Any, refusal: TraceError) -> tuple[Any, ...]:
-    """The key with ndarrays for masks, which in a trace works if they follow from literals."""
-    items = key if isinstance(key, tuple) else (key,)
-    try:
-        return tuple(
-            x._read() if type(x) is tensor.Tensor and x.dtype == bool else x for x in items
-        )
-    except TraceError:
-        raise refusal from None
+            target._assign(indexing.write(x, keys.parse(key, x.shape), update))
 
 
 def _is_written_back(target: tensor.Tensor, key: Any, update: Any) -> bool:

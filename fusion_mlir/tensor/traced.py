@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.values import Value
 
 
@@ -43,6 +44,12 @@ class Observer(Protocol):
     @property
     def is_in_region(self) -> bool:
         """Whether a loop's step or a branch's arm is being recorded."""
+
+    def compacts_at(self, site: Location) -> bool:
+        """Whether `x[mask]` at this line gets its length at once."""
+
+    def compact_early(self, site: Location) -> None:
+        """Makes it so, by tracing again."""
 
     def class_of(self, value: Any) -> type:
         """What `value.__class__` gives."""

@@ -55,6 +55,7 @@ class TraceOptions:
     real_scalar_types: bool = False  # Whether `np.float32` is itself, for `dtype.type is ...`.
     constant_draws: bool = True  # Whether a generator with a literal seed gives constants.
     inspected_text: frozenset[Any] = frozenset()  # Formatting sites that cannot be deferred.
+    compacted: frozenset[Any] = frozenset()  # The lines whose `x[mask]` gets its length at once.
     unfollowed: frozenset[Any] = frozenset()  # Library functions that `record` calls as they are.
     control: bool = False  # Whether functions are rewritten to capture their loops and branches.
     rolled: frozenset[Place] = frozenset()  # The `while` loops that have proved long, or traced.

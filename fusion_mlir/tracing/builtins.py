@@ -60,7 +60,7 @@ def _length(value: Any) -> Any:
         return value.length()
     if type(value) is containers.LAZY[list]:
         return containers.mirror_of(value).length()
-    return value.shape[0] if type(value) is Tensor and value.ndim else len(value)
+    return value.shape[0] if type(value) in (Tensor, Masked) and value.ndim else len(value)
 
 
 def _fold(items: Any, combine: Callable[[Any, Any], Any], start: Any = ABSENT) -> Any:

@@ -245,6 +245,8 @@ class TracedSize(TracedNumber):
         size = guards.fixed(self.expr)
         if size is None and bounds.loop_indices(self.expr) and not bounds.from_data(self.expr):
             raise TraceError("Python needs the value of a loop's index, as a list or a dict does")
+        if size is None and bounds.from_data(self.expr):
+            raise TraceError("Python needs the value of a size that depends on the data")
         if size is None:
             raise TraceError(
                 f"the value of the symbolic size {self.expr} is needed; make it a number"

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.frontends.numpy import arguments
-from fusion_mlir.ir import build
-from fusion_mlir.ir.values import Value
+from fusion_mlir.ir import bounds, build, dtypes
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Value, constant
 from fusion_mlir.tensor import views
 from fusion_mlir.tensor.tensor import Tensor, as_tensor
 from fusion_mlir.tracing import classes, containers, context, numbers, opaque, provenance
@@ -90,6 +91,11 @@ class Builder:
             self._built[id(value)] = self.outputs.name(), value
             self._define(*self._built[id(value)])
         return self._built[id(value)][0]
+
+    def _size(self, size: Size) -> str:
+        if bounds.from_data(size):
+            return f"int(out[{self.outputs.add(constant(size, dtypes.INT64))}])"
+        return self.program.size(size)
 
     def _listed(self, items: Iterable[Any]) -> str:
         return "".join(f"{self.build(item)}, " for item in items)
@@ -202,11 +208,11 @@ class Builder:
 
     def _link(self, base: str, link: views.Link, ndim: int) -> str:
         given, program = link.attributes, self.program
-        shape = f"({''.join(f'{program.size(size)}, ' for size in link.spec.shape)})"
+        shape = f"({''.join(f'{self._size(size)}, ' for size in link.spec.shape)})"
         match link.name:
             case "slice":
                 axes = zip(given["starts"], given["shape"], given["steps"], strict=True)
-                parts = (program.call(_range, *map(program.size, axis)) for axis in axes)
+                parts = (program.call(_range, *map(self._size, axis)) for axis in axes)
                 return f"{base}[{', '.join([*parts, '...'])}]"
             case "permute":
                 return f"{base}.transpose({given['axes']})"
@@ -217,7 +223,7 @@ class Builder:
             case "bitcast":
                 return f"{base}.view({program.constant(link.spec.dtype)})"
             case "window":
-                sizes = (program.size(given[key]) for key in ("axis", "size", "step", "dilation"))
+                sizes = (self._size(given[key]) for key in ("axis", "size", "step", "dilation"))
                 return program.call(_windows, base, *sizes)
         # A view's gather takes evenly spaced positions, the same along every other axis.
         [indices], axis = link.others, given["axis"]

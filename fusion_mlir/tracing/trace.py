@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import build, dtypes, pytree
+from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.runtime import devices
 from fusion_mlir.tensor.tensor import Tensor, to_list
@@ -211,6 +212,12 @@ class Trace:
     def read_whole(self, kinds: frozenset[str]) -> None:
         if not kinds <= self.options.eager:
             raise Restart(eager=self.options.eager | kinds)
+
+    def compacts_at(self, site: Location) -> bool:
+        return site in self.options.compacted
+
+    def compact_early(self, site: Location) -> None:
+        raise Restart(compacted=self.options.compacted | {site})
 
     def class_of(self, value: Any) -> type:
         """Our own code and NumPy's have to see a stand-in for what it is."""

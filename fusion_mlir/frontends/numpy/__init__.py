@@ -12,6 +12,7 @@ from fusion_mlir.frontends.numpy import (  # noqa: F401
     padding,
     products,
     reductions,
+    sets,
     shapes,
     signals,
     statistics,

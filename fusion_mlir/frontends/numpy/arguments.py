@@ -19,9 +19,9 @@ from fusion_mlir.errors import (
     RangeError,
     ShapeError,
 )
-from fusion_mlir.frontends.numpy import casts
+from fusion_mlir.frontends.numpy import casts, extents
 from fusion_mlir.frontends.numpy.table import refusal
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import bounds, build, dtypes, guards
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Shape, Size
 from fusion_mlir.ir.values import Value, constant
@@ -30,14 +30,20 @@ _DEFAULT_DTYPES = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64}
 _CONCRETE_TYPES: dict[type, type] = {bool: bool, int: int, float: float, Expr: int}
 
 
-def _as_weight(x: Any) -> Value:
-    return build.weight(np.array(x))
+class Importer:
+    """Converts between arrays and graph values. The dispatcher installs one for Tensors."""
+
+    __slots__ = ()
+
+    def value_of(self, x: Any) -> Value:
+        return build.weight(np.array(x))
+
+    def elements_of(self, x: Value) -> NDArray[Any] | None:
+        """None if they are known only when the graph runs."""
+        return None
 
 
-# Converts an ndarray or a Tensor to a graph value. The dispatcher installs its own converter.
-importer: contextvars.ContextVar[Callable[[Any], Value]] = contextvars.ContextVar(
-    "importer", default=_as_weight
-)
+importer = contextvars.ContextVar("importer", default=Importer())  # noqa: B039
 
 
 def given(argument: Any) -> bool:
@@ -81,13 +87,13 @@ def array(x: Any, dtype: Any = None) -> Value:
     elif isinstance(x, list | tuple):
         value = _from_sequence(x, wanted)
     else:
-        value = importer.get()(x)
+        value = importer.get().value_of(x)
     return value if wanted is None else casts.astype(value, wanted)
 
 
 def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Value:
     if is_data(items):
-        return importer.get()(data(items, dtype))
+        return importer.get().value_of(data(items, dtype))
     values = promoted(*(array(element(item, dtype), dtype) for item in items))
     shape = values[0].shape
     return build.concat([build.conform(x, shape).reshape((1, *shape)) for x in values], 0)
@@ -192,6 +198,25 @@ def size(x: Any) -> Size:
     return integer(x)
 
 
+def size_or_value(x: Any) -> Size | Value:
+    """`size`; or an integer of rank 0, if only the graph knows it."""
+    if hasattr(type(x), "as_index") and not hasattr(type(x), "__fusion_size__"):
+        x = x.as_index()
+    if not isinstance(x, Value):
+        if weak_type(x) or is_data(x) or not hasattr(type(x), "__array_function__"):
+            return size(x)
+        x = array(x)
+    if x.ndim or x.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"only an integer of rank 0 can serve as a size or a bound, not {x.spec}")
+    return x if (known := importer.get().elements_of(x)) is None else int(known)
+
+
+def extent(x: Any) -> Size:
+    """`size`, which may also come from the data, and is then checked not to be negative."""
+    number = size_or_value(x)
+    return extents.as_size(number) if isinstance(number, Value) else number
+
+
 def is_sequence(x: Any) -> bool:
     return isinstance(x, list | tuple | range) or (not weak_type(x) and getattr(x, "ndim", 0) > 0)
 
@@ -202,7 +227,7 @@ def listed(x: Any) -> list[Any]:
 
 
 def shape(x: Any) -> Shape:
-    sizes = tuple(map(size, listed(x)))
+    sizes = tuple(map(extent, listed(x)))
     for each in sizes:
         guards.require(0, "<=", each, "negative dimensions are not allowed")
     return sizes
@@ -211,6 +236,8 @@ def shape(x: Any) -> Shape:
 def static_size(length: Size, what: str) -> int:
     """A size that the graph's structure depends on. Under `jit` a guard specialises on it."""
     example = guards.fixed(length)
+    if example is None and bounds.from_data(length):
+        raise refusal(f"{what} with a size that depends on the data", "keep the full shape")
     if example is None:
         raise refusal(f"{what} with the symbolic size {length}", "give that axis a fixed size")
     return example
@@ -219,6 +246,8 @@ def static_size(length: Size, what: str) -> int:
 def is_negative(position: Size) -> bool:
     """Whether an index counts from the end. If undecidable, a guard requires that it does not."""
     verdict = guards.decide(position, "<=", -1)
+    if verdict is None and bounds.from_data(position):
+        raise refusal("a position whose sign depends on the data", "use np.take or a slice")
     if verdict is None:
         guards.require(0, "<=", position, f"{position} must not be negative")
     return bool(verdict)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, shapes, ufuncs
+from fusion_mlir.frontends.numpy import arguments, extents, selections, shapes, ufuncs
 from fusion_mlir.frontends.numpy.arguments import along_axis, array
 from fusion_mlir.frontends.numpy.arithmetic import floor
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, Order, implements, refusal
-from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, broadcast_shapes, constant
@@ -118,14 +118,20 @@ def arange(
         raise ArgumentError("arange needs `stop`")
     ends = 0 if start is None else start, stop, 1 if step is None else step
     if all(map(_is_whole, ends)):
-        first, last, stride = *map(arguments.size, ends[:2]), arguments.integer(ends[2])
-        if stride == 0:
+        first, last, stride = map(arguments.size_or_value, ends)
+        if any(isinstance(end, Value) for end in (first, last, stride)):
+            numbers = (array(end, dtypes.INT64) for end in (first, last, stride))
+            return extents.counting(*numbers).astype(_dtype(dtype, dtypes.INT64))
+        assert not isinstance(first, Value) and not isinstance(last, Value)
+        if (stride := arguments.integer(ends[2])) == 0:
             raise ArgumentError("the step cannot be zero")
         span = last - first if stride > 0 else first - last
         count = guards.larger(sizes.ceildiv(span, abs(stride)), 0)
         positions = build.iota(count)
         positions = positions if stride == 1 else positions * stride
         return (positions if first == 0 else positions + first).astype(_dtype(dtype, dtypes.INT64))
+    if any(map(_is_unknown, ends)):
+        return _arange_of_values(*(array(end) for end in ends), _dtype(dtype))
     begin, end, delta = map(float, ends)
     if delta == 0 or not math.isfinite((end - begin) / delta):
         raise ArgumentError(f"cannot count from {begin} to {end} in steps of {delta}")
@@ -135,6 +141,21 @@ def arange(
     one, two = np.array([begin, begin + delta]).astype(wanted).astype(compute_dtype)
     positions = build.iota(max(math.ceil((end - begin) / delta), 0), compute_dtype)
     return array(build.select(positions.equals(1), two, positions * (two - one) + one), wanted)
+
+
+def _is_unknown(x: Any) -> bool:
+    is_array = not arguments.weak_type(x) and hasattr(type(x), "__array_function__")
+    return is_array and arguments.importer.get().elements_of(array(x)) is None
+
+
+def _arange_of_values(start: Value, stop: Value, step: Value, dtype: DType) -> Value:
+    if {start.dtype, stop.dtype, step.dtype} & (set(dtypes.FLOATS) - {FLOAT64}):
+        raise refusal("np.arange between narrow floats from the data", "convert them to float64")
+    start, stop, step = (x.astype(FLOAT64).reshape(()) for x in (start, stop, step))
+    wide = dtypes.accumulator(dtype)
+    one, two = (array(x, dtype).astype(wide) for x in (start, start + step))
+    positions = build.iota(extents.steps_between(start, stop, step), wide)
+    return array(build.select(positions.equals(1), two, positions * (two - one) + one), dtype)
 
 
 @implements("linspace")
@@ -157,6 +178,8 @@ def linspace(
         step, points = constant(math.nan, FLOAT64), positions.astype(delta.dtype) * delta + first
     else:
         step = delta / intervals
+        if bounds.from_data(intervals):
+            step = build.select(array(intervals) > 0, step, math.nan)
         points = build.select(
             positions.equals(0), first, positions.astype(delta.dtype) * step + first
         )
@@ -258,8 +281,7 @@ def open_mesh(*args: Any) -> tuple[Value, ...]:
     vectors = [array(x) for x in args]
     if any(x.ndim != 1 for x in vectors):
         raise ShapeError("a cross index must be one-dimensional")
-    if any(x.dtype == dtypes.BOOL for x in vectors):
-        raise refusal("np.ix_ of a mask, whose size depends on the data,")
+    vectors = [selections.positions(x) if x.dtype == dtypes.BOOL else x for x in vectors]
     return meshgrid(*vectors, sparse=True, indexing="ij")
 
 

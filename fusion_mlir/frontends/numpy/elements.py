@@ -18,7 +18,7 @@ from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements
 from fusion_mlir.frontends.numpy.ufuncs import apply
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import BOOL, FLOATS, INTEGERS
 from fusion_mlir.ir.values import Value, elementwise
 
@@ -177,8 +177,15 @@ def array_equal(a1: Any, a2: Any, equal_nan: Any = False) -> Value | bool:
     pairs = zip(x.shape, y.shape, strict=False)
     if x.ndim != y.ndim or any(guards.decide(one, "==", other) is False for one, other in pairs):
         return False
+    same_shape = None
+    if bounds.from_data(*x.shape, *y.shape) and x.shape != y.shape:
+        pairs = zip(x.shape, y.shape, strict=True)
+        same_shape = functools.reduce(Value.__and__, (array(a).equals(array(b)) for a, b in pairs))
+        shared = tuple(map(sizes.minimum, x.shape, y.shape))
+        x, y = (build.slice_(each, [0] * x.ndim, shared) for each in (x, y))
     equal = apply(np.equal, x, y)
-    return reduce(np.logical_and, equal | (isnan(x) & isnan(y)) if equal_nan else equal, None)
+    found = reduce(np.logical_and, equal | (isnan(x) & isnan(y)) if equal_nan else equal, None)
+    return found if same_shape is None else found & same_shape
 
 
 @implements("polyval")

@@ -1,4 +1,4 @@
-"""Histograms and `bincount`, with a number of bins that is known at trace time."""
+"""Histograms and `bincount`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce
 from fusion_mlir.frontends.numpy.table import implements, refusal
 from fusion_mlir.frontends.numpy.validation import require
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import bounds, build, data_sizes, dtypes, guards, sizes
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import FLOAT64, INT64
 from fusion_mlir.ir.sizes import Size
@@ -33,17 +33,19 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Value:
     indices, [length] = ordering.vector(x, "x"), arguments.shape(minlength)
     if indices.dtype in dtypes.FLOATS:
         raise DTypeError(f"bincount counts integers, not {indices.dtype}")
-    if length == 0:
-        raise refusal(
-            "np.bincount without minlength, whose size depends on the data,",
-            "give a minlength above the largest value",
-        )
     factors = None if weights is None else array(weights, FLOAT64)
     if indices.dtype in dtypes.SIGNED:
         indices = require(
             indices >= 0, indices, "bincount's argument must have no negative elements"
         )
-    return _accumulate_bins(indices.astype(INT64), factors, length, checked=True)
+    indices = indices.astype(INT64)
+    if length != 0:
+        return _accumulate_bins(indices, factors, length, checked=True)
+    largest = build.reduce(build.pad(indices, [0], [1], -1), [0], "max", keepdims=False)
+    needed = arithmetic.minimum(largest, int(dtypes.highest(INT64)) - 1) + 1
+    known = arguments.importer.get().elements_of(needed)
+    length = data_sizes.unbounded(needed) if known is None else int(known)
+    return _accumulate_bins(indices, factors, length, checked=False)
 
 
 def _even_edges(x: Value, bins: Any, limits: Any) -> Value:
@@ -55,6 +57,12 @@ def _even_edges(x: Value, bins: Any, limits: Any) -> Value:
         ends = [arguments.operand(end) for end in limits]
     elif x.size == 0:
         ends = [0, 1]
+    elif bounds.from_data(x.size):
+        missing = sizes.maximum(1 - x.size, 0)
+        ends = [
+            reduce(extreme, build.pad(x, [0], [missing], end))
+            for extreme, end in ((np.minimum, 0), (np.maximum, 1))
+        ]
     else:
         ends = [reduce(extreme, x) for extreme in (np.minimum, np.maximum)]
     dtype = arguments.result_type(x, *ends)

@@ -12,8 +12,7 @@ from fusion_mlir.errors import BoundsError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, keys, selections
 from fusion_mlir.frontends.numpy.keys import IndexKey
 from fusion_mlir.frontends.numpy.selections import Selection
-from fusion_mlir.frontends.numpy.table import refusal
-from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir import bounds, build, dtypes, sizes
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.values import Value, broadcast_shapes
 
@@ -48,9 +47,11 @@ def _linearized(arrays: Sequence[Any], lengths: Shape) -> AxisIndices:
     selection = next((x for x in arrays if isinstance(x, Selection)), None)
     if selection is not None:
         full = [selections.unmasked(x, selection) for x in arrays]
-        if any(x is None or x.ndim > 1 for x in full):
-            raise refusal("a mask beside an index array of another length", "use np.where")
-        arrays = [build.select(selection.keep, x, 0) for x in full]
+        # The indices that are masked out become 0, which an empty axis does not have.
+        if any(x is None or x.ndim > 1 for x in full) or bounds.from_data(*lengths):
+            arrays, selection = list(map(selections.as_value, arrays)), None
+        else:
+            arrays = [build.select(selection.keep, x, 0) for x in full]
     each = [wrapped(x, length) for x, length in zip(arrays, lengths, strict=True)]
     keep = None if selection is None else selection.keep
     if len(each) == 1:
@@ -149,12 +150,7 @@ def overwritten(x: Value, update: Value, starts: Sequence[Size], steps: Sequence
 
 
 def _masked_update(update: Any, target: Selection) -> Value:
-    full = selections.unmasked(update, target)
-    if full is None:
-        raise refusal(
-            "assigning an array through a mask, whose count of places depends on the data,",
-            "assign a scalar or a function of `x[mask]`, or use np.where",
-        )
+    full = selections.spread(update, target)
     return arguments.broadcast_for_assignment(
         arguments.array(full, target.values.dtype), target.values.shape
     )
@@ -164,7 +160,8 @@ def _scattered(merged: _MergedAxes, places: AxisIndices, update: Any, kind: str)
     x, axis, indices = merged.value, merged.axis, places.indices
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if places.keep is None:
-        updates = arguments.broadcast_for_assignment(arguments.array(update, x.dtype), shape)
+        updates = arguments.array(selections.as_value(update), x.dtype)
+        updates = arguments.broadcast_for_assignment(updates, shape)
         return build.put(x, indices, updates, axis, kind, checked=places.checked)
     # Indices count from 1, so that 0 stands for a masked-out update; bad ones stay out of bounds.
     updates = _masked_update(update, Selection(build.full(shape, 0, x.dtype), places.keep, axis))

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
+from fusion_mlir.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, shapes
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import section, wrapped
-from fusion_mlir.frontends.numpy.table import Order, implements, refusal
-from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.frontends.numpy.selections import Selection
+from fusion_mlir.frontends.numpy.table import Aliasing, Order, implements, refusal
+from fusion_mlir.frontends.numpy.validation import require
+from fusion_mlir.ir import bounds, build, data_sizes, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, elementwise
 
 
@@ -103,15 +106,31 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Value:
 
 
 @implements("delete", order=Order.UNKNOWN)
-def delete(arr: Any, obj: Any, axis: Any = None) -> Value:
+def delete(arr: Any, obj: Any, axis: Any = None) -> Value | Selection:
     x, axis = arguments.array_and_axis(arr, axis)
+    if not isinstance(obj, slice) and not arguments.weak_type(obj) and not arguments.is_data(obj):
+        if (known := arguments.importer.get().elements_of(places := array(obj))) is None:
+            return _without(x, axis, places)
+        obj = known
     if not isinstance(obj, slice) and not arguments.is_sequence(obj):
         gap = wrapped(arguments.data(obj), x.shape[axis], axis).indices
-        indices = build.iota(x.shape[axis] - 1)
+        rest = x.shape[axis] - 1
+        indices = build.iota(sizes.maximum(rest, 0) if bounds.from_data(rest) else rest)
         return build.take(x, build.select(indices < gap, indices, indices + 1), axis, checked=False)
     everything = np.arange(arguments.static_size(x.shape[axis], "np.delete"))
     gone = obj if isinstance(obj, slice | list) else arguments.data(obj)
     return build.take(x, array(arguments.checked(np.delete, everything, gone)), axis, checked=False)
+
+
+def _without(x: Value, axis: int, places: Value) -> Value | Selection:
+    length = x.shape[axis]
+    if places.dtype == dtypes.BOOL:
+        return Selection(x, ~build.conform(places, [length]), axis)
+    if places.dtype not in dtypes.INTEGERS:
+        raise BoundsError("arrays used as indices must be of integer or boolean type")
+    gaps, keep = wrapped(places, length, axis).indices, build.full([length], True, dtypes.BOOL)
+    keep = build.put(keep, gaps, build.full(gaps.shape, False, dtypes.BOOL), 0, "assign")
+    return Selection(x, keep, axis)
 
 
 @implements("tile")
@@ -128,7 +147,12 @@ def tile(A: Any, reps: Any) -> Value:
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
     x, axis = arguments.array_and_axis(a, axis)
     if arguments.is_sequence(repeats):
-        counts = arguments.data(repeats)
+        counts: Any = repeats
+        if not arguments.is_data(repeats):
+            counts = arguments.importer.get().elements_of(given := array(repeats))
+            if counts is None:
+                return build.take(x, _repeated_places(given, x.shape[axis]), axis, checked=False)
+        counts = arguments.data(counts)
         if counts.size != 1:
             length = arguments.static_size(x.shape[axis], "np.repeat by an array")
             indices = arguments.checked(np.repeat, np.arange(length), counts)
@@ -140,12 +164,44 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
     return repeated.reshape(replace(x.shape, axis, x.shape[axis] * count))
 
 
+def _repeated_places(counts: Value, length: Size) -> Value:
+    """`repeat(arange(length), counts)`: the number of runs that have ended by each place."""
+    arguments.check_cast(counts.dtype, dtypes.INT64, "safe")
+    counts = counts.astype(dtypes.INT64).broadcast_to([length])
+    counts = require(counts >= 0, counts, "repeats may not contain negative values")
+    total = data_sizes.unbounded(build.reduce(counts, [0], "sum", keepdims=False))
+    zeros, ones = build.full([total], 0, dtypes.INT64), build.full([length], 1, dtypes.INT64)
+    ends = build.put(zeros, build.scan(counts, 0, "sum"), ones, 0, "sum", checked=False)
+    return build.scan(ends, 0, "sum")
+
+
+@implements("trim_zeros", aliasing=Aliasing.VIEW)
+def trim_zeros(filt: Any, trim: Any = "fb", axis: Any = None) -> Value:
+    x, sides = array(filt), trim.lower()
+    if sides not in ("fb", "bf", "f", "b"):
+        raise ArgumentError(f"unexpected characters in trim: {trim!r}")
+    used = array(x, bool).astype(dtypes.INT64)
+    for along in arguments.axes(axis, x.ndim):
+        others, length = [each for each in range(x.ndim) if each != along], x.shape[along]
+        counts = build.reduce(used, others, "sum", keepdims=False) if others else used
+        places = build.pad(build.select(counts > 0, build.iota(length), length), [0], [1], length)
+        start = build.reduce(places, [0], "min", keepdims=False)
+        stop = build.reduce(
+            build.select(places < length, places + 1, 0), [0], "max", keepdims=False
+        )
+        x = section(x, along, start if "f" in sides else None, stop if "b" in sides else None)
+    return x
+
+
 @implements("resize", order=Order.ROWS)
 def resize(a: Any, new_shape: Any) -> Value:
     x, shape = arguments.flattened(array(a)), arguments.shape(new_shape)
     if x.size == 0:
         return build.full(shape, 0, x.dtype)
     count = sizes.product(shape)
+    if bounds.from_data(x.size, count):
+        places = elementwise("rem", build.iota(count), sizes.maximum(x.size, 1))
+        return build.take(x, places, 0, checked=False).reshape(shape)
     return build.narrow(tile(x, sizes.ceildiv(count, x.size)), 0, 0, count).reshape(shape)
 
 
@@ -168,7 +224,8 @@ def _rolled(x: Value, shift: Any, axis: int) -> Value:
     length = x.shape[axis]
     if length == 0:
         return x
-    if arguments.weak_type(shift) is None and not arguments.is_data(shift):
+    is_array = arguments.weak_type(shift) is None and not arguments.is_data(shift)
+    if is_array or bounds.from_data(length, arguments.size(shift)):
         back = elementwise("rem", build.iota(length) - array(shift, np.int64), length)
         return build.take(x, build.select(back < 0, back + length, back), axis, checked=False)
     amount = arguments.size(shift)

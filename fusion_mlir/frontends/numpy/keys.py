@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fusion_mlir.errors import ArgumentError, BoundsError, ShapeError
-from fusion_mlir.frontends.numpy import arguments
+from fusion_mlir.errors import ArgumentError, BoundsError
+from fusion_mlir.frontends.numpy import arguments, extents
 from fusion_mlir.frontends.numpy.selections import Selection, selection_of
 from fusion_mlir.ir import build, dtypes, guards, sizes
-from fusion_mlir.ir.bounds import loop_indices
+from fusion_mlir.ir.bounds import from_data, loop_indices
 from fusion_mlir.ir.sizes import Expr, Shape, Size
 from fusion_mlir.ir.values import Value, constant
 
@@ -158,10 +158,7 @@ def nonzero(mask: Value) -> list[Selection]:
 
 
 def _require(left: Size, relation: str, right: Size, message: str) -> None:
-    try:
-        guards.require(left, relation, right, message)
-    except ShapeError:
-        raise BoundsError(message) from None
+    guards.require(left, relation, right, message, BoundsError)
 
 
 def position(index: Size, length: Size, axis: int) -> Size:
@@ -182,7 +179,23 @@ def bounds(item: slice, length: Size) -> tuple[Size, Size, int]:
     step = 1 if item.step is None else arguments.integer(item.step)
     if step == 0:
         raise ArgumentError("slice step cannot be zero")
-    start, stop = (None if end is None else arguments.size(end) for end in (item.start, item.stop))
+    ends = (item.start, item.stop)
+    start, stop = (None if end is None else arguments.size_or_value(end) for end in ends)
+    if isinstance(start, Value) or isinstance(stop, Value):
+        return *extents.slice_bounds(start, stop, step, length), step
+    if not from_data(length, start or 0, stop or 0):
+        return _known_bounds(start, stop, step, length)
+    if all(guards.decide(end or 0, "<=", -1) is not None for end in (start, stop)):
+        first, count, step = _clamped_bounds(start, stop, step, length)
+        places = (first, first + (count - 1) * step)[:: 1 if step > 0 else -1]
+        if guards.holds(0, "<=", places[0]) and guards.holds(places[1] + 1, "<=", length):
+            return first, count, step
+    return *extents.slice_bounds(start, stop, step, length), step
+
+
+def _known_bounds(
+    start: Size | None, stop: Size | None, step: int, length: Size
+) -> tuple[Size, Size, int]:
     if not (isinstance(length, Expr) or isinstance(start, Expr) or isinstance(stop, Expr)):
         places = range(length)[start:stop:step]
         return places.start if places else 0, len(places), step if len(places) > 1 else 1
@@ -191,6 +204,12 @@ def bounds(item: slice, length: Size) -> tuple[Size, Size, int]:
     ) is None:
         # `x[:1]` is usually broadcast, which needs a static size of 1.
         return position(start or 0, length, 0), 1, 1
+    return _clamped_bounds(start, stop, step, length)
+
+
+def _clamped_bounds(
+    start: Size | None, stop: Size | None, step: int, length: Size
+) -> tuple[Size, Size, int]:
     low, high = (0, length) if step > 0 else (-1, length - 1)
 
     def clamped(end: Size | None, default: Size) -> Size:

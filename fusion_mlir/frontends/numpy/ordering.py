@@ -130,7 +130,8 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Value:
     edges, value = arguments.promoted(vector(bins, "bins"), array(x))
     if edges.size == 0:
         return build.full(value.shape, 0, INT64)
-    falling, (left_ends, right_ends) = index(edges, -1) < index(edges, 0), neighbours(edges)
+    first, last = (build.take(edges, array(n), 0, checked=False) for n in (0, edges.size - 1))
+    falling, (left_ends, right_ends) = last < first, neighbours(edges)
     out_of_order = select(falling, left_ends < right_ends, right_ends < left_ends)
     edges = require(~out_of_order, edges, "bins must be monotonically increasing or decreasing")
     count = insertion_index(select(falling, shapes.flip(edges), edges), value, right=not right)

@@ -10,7 +10,7 @@ from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, casts, shapes
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.table import FUNCTIONS, Aliasing, implements, refusal
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import bounds, build, dtypes, guards
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, elementwise
@@ -105,11 +105,16 @@ def _ramp(x: Value, axis: int, edge: Size, end: Any, count: Size) -> Value:
 
 def _pad_by_copying(x: Value, axis: int, low: Size, high: Size, mode: str) -> Value:
     length = x.shape[axis]
+    if mode == "edge" and bounds.from_data(length):
+        places = arithmetic.clip(build.iota(low + length + high) - low, 0, length - 1)
+        return build.take(x, places, axis, checked=False)
     if mode == "edge" or length == 1:
         first, last = (build.narrow(x, axis, place, 1) for place in (0, length - 1))
         return _concat_margins(_repeated(first, axis, low), x, _repeated(last, axis, high), axis)
     skip = int(mode == "reflect")
-    if all(guards.decide(width + skip, "<=", length) for width in (low, high)):
+    if not bounds.from_data(length) and all(
+        guards.decide(width + skip, "<=", length) for width in (low, high)
+    ):
         if mode == "wrap":
             before, after = build.narrow(x, axis, length - low, low), build.narrow(x, axis, 0, high)
         else:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.lib.stride_tricks
 
 from fusion_mlir.errors import ArgumentError, AxisError, DTypeError, ShapeError
-from fusion_mlir.frontends.numpy import arguments
+from fusion_mlir.frontends.numpy import arguments, extents
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import index, section
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements, refusal
-from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.values import Value, broadcast_shapes
 
@@ -24,17 +24,31 @@ def need_rank(x: Value, least: int) -> Value:
     return x
 
 
+def _bound_sizes(given: list[Size | Value], total: Size) -> list[Size]:
+    """Binds the sizes that come from the data, one of which may turn out to be negative."""
+    numbers = [extents.as_int64(n) if isinstance(n, Value) else n for n in given]
+    if not any(isinstance(number, Value) for number in numbers):
+        return cast("list[Size]", numbers)
+    found = extents.reshaped([arguments.array(n, dtypes.INT64) for n in numbers], total)
+    return [
+        extents.as_size(new) if isinstance(old, Value) else old
+        for old, new in zip(numbers, found, strict=True)
+    ]
+
+
 def _infer_shape(shape: Any, x: Value) -> Shape:
     """`shape` with its -1 resolved from the size of `x`."""
-    wanted = [arguments.size(each) for each in arguments.listed(shape)]
+    given = [arguments.size_or_value(each) for each in arguments.listed(shape)]
+    wanted = _bound_sizes(given, x.size)
     unknown = [axis for axis, size in enumerate(wanted) if isinstance(size, int) and size < 0]
     if len(unknown) > 1:
         raise ShapeError("can only specify one unknown dimension")
     for axis in unknown:
         known = sizes.product(size for each, size in enumerate(wanted) if each != axis)
-        guards.require(1, "<=", known, f"cannot reshape {x.shape} into {tuple(wanted)}")
+        message = f"cannot reshape {x.shape} into {tuple(wanted)}"
+        guards.require(1, "<=", known, message)
         wanted[axis] = x.size // known
-        guards.require(wanted[axis] * known, "==", x.size, f"cannot reshape {x.shape} into {shape}")
+        guards.require(wanted[axis] * known, "==", x.size, message)
     return tuple(wanted)
 
 
@@ -117,6 +131,8 @@ def squeeze(a: Any, axis: Any = None) -> Value:
     x = array(a)
     axes = arguments.axes(axis, x.ndim)
     if axis is None:
+        if bounds.from_data(*x.shape):
+            raise refusal("np.squeeze of a size that depends on the data", "give the axis")
         axes = tuple(each for each in axes if guards.decide(x.shape[each], "==", 1))
     for each in axes:
         guards.require(x.shape[each], "==", 1, f"cannot squeeze axis {each} of shape {x.shape}")

@@ -14,7 +14,7 @@ from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.reductions import reduce
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements, refusal
 from fusion_mlir.frontends.numpy.ufuncs import apply
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.values import Value
 
@@ -138,19 +138,33 @@ def _signal_and_kernel(a: Any, v: Any) -> tuple[Value, Value, bool]:
     for each in (x, y):
         guards.require(1, "<=", each.size, "neither array may be empty")
     in_order = guards.decide(y.size, "<=", x.size)
-    swapped = isinstance(x.size, int) if in_order is None else not in_order
+    is_likely_shorter = isinstance(x.size, int) and not bounds.from_data(y.size)
+    swapped = is_likely_shorter if in_order is None else not in_order
     return (y, x, True) if swapped else (x, y, False)
 
 
-def _correlated(x: Value, kernel: Value, mode: Any) -> Value:
+def _part_of_full(x: Value, kernel: Value, mode: str, *, is_convolution: bool) -> Value:
+    """For operands of which only the data tell which is the longer."""
+    short, long = sizes.minimum(x.size, kernel.size), sizes.maximum(x.size, kernel.size)
+    first, count = array(short - 1), long - short + 1
+    if mode == "same":
+        is_reversed = (array(x.size) < array(kernel.size)) & (not is_convolution)
+        first, count = (first + is_reversed.astype(dtypes.INT64)) / 2, long
+    return build.take(_correlated(x, kernel, "full"), build.iota(count) + first, 0, checked=False)
+
+
+def _correlated(x: Value, kernel: Value, mode: Any, *, is_convolution: bool = False) -> Value:
     taps = kernel.size
-    guards.require(taps, "<=", x.size, "the second array must not be the longer one")
+    if not bounds.from_data(x.size, taps):
+        guards.require(taps, "<=", x.size, "the second array must not be the longer one")
+    elif mode in ("valid", "same") and not guards.holds(taps, "<=", x.size):
+        return _part_of_full(x, kernel, mode, is_convolution=is_convolution)
     margins = {"valid": (0, 0), "same": (taps // 2, taps - taps // 2 - 1), "full": (taps - 1,) * 2}
     if mode not in margins:
         raise ArgumentError(f"mode must be 'valid', 'same' or 'full', not {mode!r}")
     if x.dtype == dtypes.BOOL:
         return _correlated(x.astype(dtypes.FLOAT32), kernel.astype(dtypes.FLOAT32), mode) > 0
-    low, high = margins[mode]
+    low, high = (sizes.maximum(n, 0) if bounds.from_data(n) else n for n in margins[mode])
     accumulator = dtypes.accumulator(x.dtype)
     windows = build.window(build.pad(x.astype(accumulator), [low], [high]), 0, taps)
     # NumPy leaves out the products beyond the ends: zero times an infinity would be NaN.
@@ -170,4 +184,4 @@ def correlate(a: Any, v: Any, mode: Any = "valid") -> Value:
 @implements("convolve")
 def convolve(a: Any, v: Any, mode: Any = "full") -> Value:
     x, kernel, _ = _signal_and_kernel(a, v)
-    return _correlated(x, shapes.flip(kernel), mode)
+    return _correlated(x, shapes.flip(kernel), mode, is_convolution=True)

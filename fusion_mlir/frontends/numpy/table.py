@@ -59,8 +59,6 @@ class FunctionEntry:
     parameters: tuple[str, ...]
 
 
-_SIZED_BY_DATA = ("unique", "union1d", "intersect1d", "setdiff1d", "setxor1d", "trim_zeros")
-
 FUNCTIONS: dict[Callable[..., Any], FunctionEntry] = {}
 # By name. Each takes values that already have the dtypes of NumPy's loop.
 UFUNCS: dict[str, Callable[..., Any]] = {}
@@ -99,9 +97,7 @@ def find_function(function: Callable[..., Any]) -> FunctionEntry:
     entry = FUNCTIONS.get(function)
     if entry is None:
         module = str(getattr(function, "__module__", "np")).replace("numpy", "np", 1)
-        sized_by_data = function.__name__.startswith(_SIZED_BY_DATA)
-        why = ", whose size depends on the data," if sized_by_data else ""
-        raise refusal(f"{module}.{function.__name__}{why}")
+        raise refusal(f"{module}.{function.__name__}")
     return entry
 
 

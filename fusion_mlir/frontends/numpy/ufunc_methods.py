@@ -12,7 +12,7 @@ from fusion_mlir.frontends.numpy import arguments, indexing, keys, reductions, s
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import FunctionEntry, refusal
-from fusion_mlir.frontends.numpy.validation import require
+from fusion_mlir.frontends.numpy.validation import only_where, require
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.values import Value
@@ -34,10 +34,11 @@ def at(ufunc: np.ufunc, x: Value, index: Any, *operands: Any) -> Value:
     if key.is_basic:
         return indexing.write(x, key, update(indexing.read(x, key), *operands))
     if key.mask is not None:  # A mask repeats no index, so this is an ordinary update.
-        new = selections.elementwise(update, [indexing.read(x, key), *operands])
-        if new is None:
-            raise refusal(f"np.{ufunc.__name__}.at with a mask and an array", "use np.where")
-        return indexing.write(x, key, new)
+        old = indexing.read(x, key)
+        assert isinstance(old, Selection)
+        with only_where(old.mask):
+            new = update(old.values, *(selections.spread(each, old) for each in operands))
+        return indexing.write(x, key, Selection(new, old.keep, new.ndim - old.trailing))
     scattered = _at_by_scatter(ufunc, x, key, *operands) if len(operands) == 1 else None
     return _at_by_rounds(ufunc, x, key, operands) if scattered is None else scattered
 
