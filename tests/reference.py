@@ -13,6 +13,7 @@ import numpy as np
 
 from fusion_mlir.errors import CHECK_ERRORS, BoundsError, ShapeError
 from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.bounds import CAPACITY
 from fusion_mlir.ir.build import RANDOM_KEY
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.module import inline_calls
@@ -26,7 +27,6 @@ def evaluate(
     """Each output and written input by name. Random keys not in `scalars` are drawn afresh."""
     graph = inline_calls(graph)
     arrays = {name: np.asarray(inputs[name], t.dtype) for name, t in graph.parameters}
-    symbols = _solve(graph, arrays, scalars or {})
     drawn = {
         name: _keys.integers(1 << 64, dtype=np.uint64)
         for name in graph.scalars
@@ -35,8 +35,22 @@ def evaluate(
     numbers = {**drawn, **(scalars or {})}
     values = {t: arrays[name] for name, t in graph.parameters}
     values |= {t: _held(graph.constants[name]).reshape(t.shape) for name, t in graph.weights}
-    _run_block(graph, values, symbols, numbers)
-    return {name: np.array(values[t], order="C") for name, t in graph.results + graph.writes}
+    capacities = {each.name: 1 for each in graph.symbols if each.name.startswith(CAPACITY)}
+    while True:
+        try:
+            _run_block(graph, values, _solve(graph, arrays, capacities | numbers), numbers)
+            break
+        except MemoryError as error:
+            capacities[str(error).split()[0]] *= 2
+    found = {name: np.array(values[t], order="C") for name, t in graph.results}
+    outputs = {name: _trimmed(name, found, graph.padding) for name in graph.outputs}
+    return outputs | {name: np.array(values[t], order="C") for name, t in graph.writes}
+
+
+def _trimmed(name, results, padding):
+    lengths = {axis: int(results[n]) for output, axis, n in padding.lengths if output == name}
+    shape = [lengths.get(axis, size) for axis, size in enumerate(results[name].shape)]
+    return results[name].reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def _run_block(graph, values, symbols, numbers):

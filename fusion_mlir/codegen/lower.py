@@ -68,9 +68,18 @@ def lower(module: ir.Module, target: Target, *, at_flow: bool = False) -> Lowere
         defined = {
             name: lowering.define(signatures[name], each) for name, each in functions.items()
         }
+        if any(function.has_control for function in functions.values()):
+            _keep_executables(lowering.module)
     return Lowered(
         lowering.module, defined, footprints, lowering.launch_counts["main"], lowering.is_parallel
     )
+
+
+def _keep_executables(module: ir.Module) -> None:
+    """IREE may fold a branch away, and then fails on a private executable that nothing launches."""
+    for op in module.body.operations:
+        if op.operation.name == "stream.executable":
+            del op.attributes["sym_visibility"]
 
 
 def needs_flow(functions: Iterable[BufferizedFunction], target: Target) -> bool:

@@ -116,6 +116,8 @@ class Builder:
             self.tensors.append((name, tensor.__copy__() if self.snapshot else tensor))
         elif kind is tuple:
             self.lines.append(f"{name} = ({self._listed(value)})")
+        elif issubclass(kind, tuple) and provenance.package(kind) == "numpy":
+            self.lines.append(f"{name} = {call(kind, self._listed(value))}")
         elif kind is slice:
             self.lines.append(f"{name} = slice({self._listed(_SLICE_PARTS(value))})")
         elif kind is np.ndarray and not value.dtype.hasobject:

@@ -6,6 +6,7 @@ import onnx.parser
 
 import fusion_mlir as fm
 from fusion_mlir.ir import build, sizes
+from fusion_mlir.ir.bounds import CAPACITY
 from fusion_mlir.ir.editing import replay
 from fusion_mlir.ir.graph import collect
 
@@ -22,8 +23,14 @@ def load(proto, **options):
 
 def run_together(jobs):
     """The outputs of each `(graph, feeds)`, in order. Symbolic sizes stay symbolic."""
-    inputs, feeds, outputs = {}, {}, {}
+    inputs, feeds, outputs, results = {}, {}, {}, {}
     for number, (graph, given) in enumerate(jobs):
+        if graph.padding or any(symbol.name.startswith(CAPACITY) for symbol in graph.symbols):
+            alone = fm.compile(graph, "cpu-host").run(
+                {n: np.asarray(given[n]) for n in graph.inputs}
+            )
+            results |= {f"{number}.{name}": array for name, array in alone.items()}
+            continue
         own = {symbol: sizes.symbol(f"{symbol.name}@{number}") for symbol in graph.symbols}
         values = []
         for name, spec in graph.inputs.items():
@@ -33,5 +40,6 @@ def run_together(jobs):
             feeds[f"{number}.{name}"] = np.asarray(given[name])
         replayed = replay(graph, values, own)
         outputs |= {f"{number}.{name}": replayed[tensor] for name, tensor in graph.results}
-    results = fm.compile(collect(inputs, outputs), targets=["cpu-host"]).run(feeds)
+    if outputs:
+        results |= fm.compile(collect(inputs, outputs), targets=["cpu-host"]).run(feeds)
     return [[results[f"{n}.{name}"] for name in graph.outputs] for n, (graph, _) in enumerate(jobs)]

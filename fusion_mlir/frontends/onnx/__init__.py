@@ -10,6 +10,7 @@ from fusion_mlir.frontends.onnx import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    selecting,
     sequences,
     shapes,
     windows,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.frontends.numpy import creation, shapes
+from fusion_mlir.frontends.numpy import creation, extents, shapes
 from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.table import operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
@@ -47,7 +47,7 @@ def constant(
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: NDArray[Any] | None = None) -> Value:
     fill = build.weight(np.zeros((), np.float32) if value is None else value)
-    return known.scalar(fill, "value").broadcast_to(as_shape(known.sizes(shape, "the shape")))
+    return known.scalar(fill, "value").broadcast_to(as_shape(known.lengths(shape, "the shape")))
 
 
 def _range_length(start: Value, limit: Value, delta: Value) -> Size:
@@ -66,11 +66,23 @@ def _range_length(start: Value, limit: Value, delta: Value) -> Size:
     return max(math.ceil(known.number(steps, "the length")), 0)
 
 
+def _length_from_data(start: Value, limit: Value, delta: Value) -> Size:
+    if start.dtype in dtypes.INTEGERS:
+        return extents.steps_between(*map(extents.as_int64, (start, limit, delta)))
+    # ONNX Runtime subtracts in the operands' own precision.
+    span, step = (x.astype(dtypes.FLOAT64) for x in (limit - start, delta))
+    return extents.steps_between(build.full((), 0, dtypes.FLOAT64), span, step)
+
+
 @operator("Range")
 def range_(start: Value, limit: Value, delta: Value) -> Value:
     checks.same_dtype(start, limit, delta)
     first, step = widened(known.scalar(start, "start")), widened(known.scalar(delta, "delta"))
-    positions = build.iota(_range_length(start, limit, delta), first.dtype)
+    try:
+        length = _range_length(start, limit, delta)
+    except known.NotConstantError:
+        length = _length_from_data(first, widened(known.scalar(limit, "limit")), step)
+    positions = build.iota(length, first.dtype)
     return (positions * step + first).astype(start.dtype)
 
 
@@ -89,7 +101,7 @@ def trilu(x: Value, k: Value | None = None, *, upper: bool) -> Value:
 
 @operator("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
-    count = known.size(depth.astype(dtypes.INT64), "depth")
+    [count] = known.lengths(known.scalar(depth, "depth").astype(dtypes.INT64), "depth")
     wanted_class = shapes.expand_dims(indices.astype(dtypes.INT64), axis)
     classes = along(build.iota(count), axis % wanted_class.ndim, wanted_class.ndim)
     off, on = (build.narrow(checks.shaped(values, (2,), "values"), 0, n, 1) for n in (0, 1))

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
+from fusion_mlir.frontends.numpy import extents
 from fusion_mlir.frontends.onnx import symbolic
 from fusion_mlir.frontends.onnx.symbolic import NotFoldableError, Ratio
 from fusion_mlir.ir import build, dtypes, folding
@@ -53,6 +54,8 @@ def constant_value(x: Value) -> Array | None:
             _cache[value] = None
         elif (op := value.defining_op) is None:
             _cache[value] = value.data
+        elif op.is_control:
+            _cache[value] = None
         elif missing := [each for each in op.inputs if each not in _cache]:
             pending += missing
         else:
@@ -181,6 +184,38 @@ def sizes(x: Ints, role: str) -> list[Size]:
     if (array := constant_value(x)) is None:
         raise NotConstantError(role, x)
     return list(array.ravel().tolist())
+
+
+def sizes_or_values(x: Ints, role: str) -> list[Size | Value]:
+    """`sizes`, with an int64 of rank 0 for each that is not known until the call."""
+    if not isinstance(x, Value) or x.dtype not in dtypes.INTEGERS or constant_value(x) is not None:
+        return [*sizes(x, role)]
+    elements = [element(x, n) for n in range(static_size(x.size, f"the length of {role}"))]
+    return [
+        extents.as_int64(each) if constant_value(each) is None else sizes(each, role)[0]
+        for each in elements
+    ]
+
+
+def element(x: Value, position: int) -> Value:
+    """It looks through the concat in which exporters join known sizes and others."""
+    while (op := x.defining_op) is not None and x.ndim == 1 and op.name == "concat":
+        first, second = op.inputs
+        if not isinstance(count := first.size, int):
+            break
+        x, position = (first, position) if position < count else (second, position - count)
+    return x if x.size == 1 else build.narrow(x.reshape([x.size]), 0, position, 1)
+
+
+def size_or_value(x: Value, role: str) -> Size | Value:
+    return sizes_or_values(scalar(x, role), role)[0]
+
+
+def lengths(x: Ints, role: str) -> list[Size]:
+    """`sizes`, which may come from the data, and are then checked not to be negative."""
+    message = f"{role} cannot be negative"
+    found = sizes_or_values(x, role)
+    return [extents.as_size(each, message) if isinstance(each, Value) else each for each in found]
 
 
 def integers(x: Ints, role: str) -> list[int]:

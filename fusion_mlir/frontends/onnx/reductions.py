@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fusion_mlir.frontends.numpy import ufuncs
+from fusion_mlir.frontends.numpy import arguments, ufuncs
 from fusion_mlir.frontends.numpy.reductions import squeezed
 from fusion_mlir.frontends.onnx import known
 from fusion_mlir.frontends.onnx.known import Ints
 from fusion_mlir.frontends.onnx.shapes import axes_of
 from fusion_mlir.frontends.onnx.table import operator
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import bounds, build, data_sizes, dtypes, guards
 from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import checks, reductions
 from fusion_mlir.ops.common import pad_axis, reverse_axis, widened
@@ -121,6 +121,10 @@ def log_cum_sum_exp(x: Value, *, axis: int) -> Value:
 @operator("TopK")
 def top_k(x: Value, k: Value, *, axis: int, largest: bool, sorted: bool) -> tuple[Value, ...]:
     """The result is always sorted, which is one of the orders that `sorted=0` allows."""
-    axis, count = checks.axis(x, axis), known.size(k, "K")
+    axis, count = checks.axis(x, axis), known.size_or_value(k, "K")
+    if isinstance(count, Value) or bounds.from_data(count, x.shape[axis]):
+        number, size = arguments.array(count, dtypes.INT64), x.shape[axis]
+        fits = (number >= 0) & (number <= size)
+        count = data_sizes.bind(build.check(number, fits, "ValueError", "K is out of range"), size)
     guards.require(count, "<=", x.shape[axis], f"cannot take {count} of {x.shape[axis]} elements")
     return tuple(build.narrow(y, axis, 0, count) for y in build.sort(x, axis, descending=largest))

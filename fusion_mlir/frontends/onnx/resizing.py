@@ -10,10 +10,11 @@ from fractions import Fraction
 import attrs
 
 from fusion_mlir.errors import ArgumentError
+from fusion_mlir.frontends.numpy import arguments, extents
 from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.shapes import axes_of
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import bounds, build, data_sizes, dtypes, guards
 from fusion_mlir.ir.dtypes import FLOAT64, INT64, DType
 from fusion_mlir.ir.sizes import Size, exact_quotient
 from fusion_mlir.ir.values import Value, constant, elementwise
@@ -38,7 +39,7 @@ class _ResizedAxis:
     axis: int
     size: Size
     count: Size
-    numerator: Size
+    numerator: Size | Value
     denominator: Size
     region: Sequence[float] = (0.0, 1.0)
     precision: DType = FLOAT64
@@ -75,12 +76,21 @@ class _ResizedAxis:
 
 def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_ResizedAxis]:
     resized = []
+    if (given := known.constant_value(scales)) is None or given.dtype == object:
+        parts = (known.folded(known.element(scales, n)).reshape(()) for n in range(len(axes)))
+        return [
+            each
+            for axis, part in zip(axes, parts, strict=True)
+            for each in _by_value(x, axis, part)
+        ]
     for axis, scale in zip(axes, known.numbers(scales, "scales"), strict=True):
         if not 0 < scale < math.inf:
             raise ArgumentError(f"a scale must be positive, not {scale}")
         # The product is rounded as a float32, which makes 10 times 0.7 come to 7.
         product = constant(x.shape[axis], scales.dtype) * scale
-        count = known.size(product.astype(INT64), "the size at this scale")
+        count = known.size_or_value(product.astype(INT64), "the size at this scale")
+        if isinstance(count, Value):
+            count = data_sizes.bind(count, x.shape[axis] * math.ceil(scale * 64 + 1) // 64)
         numerator, denominator = scale.as_integer_ratio()
         resized.append(
             _ResizedAxis(axis, x.shape[axis], count, numerator, denominator, precision=scales.dtype)
@@ -88,12 +98,22 @@ def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_ResizedAxi
     return resized
 
 
+def _by_value(x: Value, axis: int, scale: Value) -> list[_ResizedAxis]:
+    if (given := known.constant_value(scale)) is not None and given.dtype != object:
+        return _by_scales(x, [axis], scale.reshape([1]))
+    scale = build.check(scale, scale > 0, "ValueError", "a scale must be positive")
+    count = extents.as_size((constant(x.shape[axis], scale.dtype) * scale).astype(INT64))
+    return [
+        _ResizedAxis(axis, x.shape[axis], count, scale.astype(FLOAT64), 1, precision=scale.dtype)
+    ]
+
+
 def _by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[_ResizedAxis]:
     pick_scale = choose(
         "keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max}
     )
     if pick_scale is None:
-        pairs = zip(axes, known.sizes(sizes, "sizes"), strict=True)
+        pairs = zip(axes, known.lengths(sizes, "sizes"), strict=True)
         return [_ResizedAxis(axis, x.shape[axis], n, n, x.shape[axis]) for axis, n in pairs]
     old_sizes = [known.static_size(x.shape[axis], "the aspect ratio") for axis in axes]
     scale = pick_scale(map(Fraction, known.integers(sizes, "sizes"), old_sizes))
@@ -159,11 +179,16 @@ def resize(
             continue
         guards.require(1, "<=", each.size, f"cannot resize the empty axis {each.axis}")
         position = each.positions(transform)
+        if not crops and bounds.from_data(*(other.count for other in resized)):
+            is_same = (constant(other.count, INT64).equals(other.size) for other in resized)
+            indices = build.iota(each.count, FLOAT64)
+            position = build.select(functools.reduce(Value.__and__, is_same), indices, position)
         if crops:
             beyond = known.folded((position < 0) | (position > each.size - 1))
             outside = outside | along(beyond, each.axis, x.ndim)
         if (
             is_repetition
+            and not isinstance(each.numerator, Value)
             and (times := exact_quotient(each.numerator, each.denominator)) is not None
         ):
             y = repeat_each(y, each.axis, times)
@@ -171,7 +196,7 @@ def resize(
             nearest = known.folded(clip(round_(position).astype(INT64), 0, each.size - 1))
             y = build.take(y, nearest, each.axis, checked=False)
         else:
-            scale = constant(each.numerator, FLOAT64) / each.denominator
+            scale = arguments.array(each.numerator, FLOAT64) / each.denominator
             shrink = min(known.number(scale, "the scale for antialias"), 1) if antialias else 1
             scaled_filter = (
                 functools.partial(filters.antialiased, filter_, shrink) if shrink < 1 else filter_

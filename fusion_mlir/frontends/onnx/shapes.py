@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, joining, padding, shapes
+from fusion_mlir.frontends.numpy import arguments, arithmetic, extents, joining, padding, shapes
+from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.known import Ints
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
-from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import as_shape
-from fusion_mlir.ir.values import Value, broadcast_shapes, constant
+from fusion_mlir.ir.values import Operand, Value, broadcast_shapes, constant, elementwise
 from fusion_mlir.ops import checks, movement
+from fusion_mlir.ops.common import along
 
 # Exporters write "to the end" as the largest integer of 32 or 64 bits, or one near it.
 _TO_THE_END = (1 << 31) - 2
@@ -45,7 +47,10 @@ def size_of(x: Value) -> Value:
 
 @operator("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
-    wanted = known.sizes(shape, "the shape")
+    given = known.sizes_or_values(shape, "the shape")
+    wanted = [size for size in given if not isinstance(size, Value)]
+    if len(wanted) < len(given):
+        return x.reshape(_shape_from_data(x, given, allowzero))
     if not allowzero:
         if 0 in wanted[x.ndim :]:
             raise ShapeError(f"{wanted} copies an axis that {x.shape} does not have")
@@ -54,6 +59,20 @@ def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
         rest = sizes.exact_quotient(x.size, -sizes.product(wanted))
         wanted[wanted.index(-1)] = -1 if rest is None else rest
     return movement.reshape(x, wanted)
+
+
+def _shape_from_data(x: Value, given: Sequence[Size | Value], allowzero: bool) -> list[Size]:
+    wanted = list(given)
+    for axis, (size, old) in enumerate(zip(given, () if allowzero else x.shape, strict=False)):
+        if isinstance(size, Value):
+            wanted[axis] = build.select(size.equals(0), constant(old, dtypes.INT64), size)
+        elif size == 0:
+            wanted[axis] = old
+    found = extents.reshaped([arguments.array(size, dtypes.INT64) for size in wanted], x.size)
+    return [
+        extents.as_size(new) if isinstance(size, Value) or size == -1 else size
+        for size, new in zip(wanted, found, strict=True)
+    ]
 
 
 @operator("Flatten")
@@ -89,12 +108,17 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 @operator("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return x.broadcast_to(broadcast_shapes(x.shape, as_shape(known.sizes(shape, "the shape"))))
+    wanted = as_shape(known.lengths(shape, "the shape"))
+    result = broadcast_shapes(x.shape, wanted)
+    for size, found in zip(wanted[::-1], result[::-1], strict=False):
+        if bounds.from_data(size):
+            guards.require((size - 1) * (size - found), "==", 0, "the shapes do not broadcast")
+    return x.broadcast_to(result)
 
 
 @operator("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    return joining.tile(x, known.sizes(checks.shaped(repeats, (x.ndim,), "repeats"), "repeats"))
+    return joining.tile(x, known.lengths(checks.shaped(repeats, (x.ndim,), "repeats"), "repeats"))
 
 
 @operator("Concat")
@@ -117,7 +141,10 @@ def split(
 ) -> tuple[Value, ...]:
     axis = checks.axis(x, axis)
     if split is not None:
-        lengths = known.sizes(split, "the split")
+        given = known.sizes_or_values(split, "the split")
+        lengths = [size for size in given if not isinstance(size, Value)]
+        if len(lengths) < len(given) == outputs:
+            return _split_by_data(x, axis, [arguments.array(n, dtypes.INT64) for n in given])
     elif num_outputs:
         each = sizes.ceildiv(x.shape[axis], one_of("num_outputs", num_outputs, outputs))
         lengths = [*[each] * (outputs - 1), x.shape[axis] - each * (outputs - 1)]
@@ -126,6 +153,22 @@ def split(
     if len(lengths) != outputs:
         raise ArgumentError(f"{len(lengths)} parts do not make {outputs} outputs")
     return tuple(split_into(x, axis, lengths))
+
+
+def _split_by_data(x: Value, axis: int, lengths: Sequence[Value]) -> tuple[Value, ...]:
+    *starts, total = itertools.accumulate(lengths, initial=constant(0, dtypes.INT64))
+    fits = functools.reduce(Value.__and__, (n >= 0 for n in lengths), total.equals(x.shape[axis]))
+    x = build.check(x, fits, "ValueError", "the parts do not add up to the length of the axis")
+    return tuple(section(x, axis, a, a + n) for a, n in zip(starts, lengths, strict=True))
+
+
+def _slice_of_data(x: Value, axis: int, start: Size | Value, end: Size | Value, step: int) -> Value:
+    """Where the bounds or the axis depend on the data. Forwards, the rules are Python's."""
+    if step < 0:
+        first, count = extents.slice_bounds(start, end, step, x.shape[axis], keeps_first=True)
+        return build.narrow(x, axis, first, count, step)
+    is_whole = isinstance(end, int) and end >= _TO_THE_END
+    return section(x, axis, start, None if is_whole else end, step)
 
 
 def _slice_bound(bound: Size, size: Size, low: Size, high: Size) -> Size:
@@ -150,13 +193,16 @@ def _slice_bound(bound: Size, size: Size, low: Size, high: Size) -> Size:
 def slice_(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    firsts, lasts = known.sizes(starts, "starts"), known.sizes(ends, "ends")
+    firsts, lasts = known.sizes_or_values(starts, "starts"), known.sizes_or_values(ends, "ends")
     strides = [1] * len(firsts) if steps is None else known.integers(steps, "steps")
     chosen = axes_of(x, range(len(firsts)) if axes is None else axes)
     if not len(chosen) == len(firsts) == len(lasts) == len(strides) or 0 in strides:
         raise ArgumentError("each axis needs a start, an end, and a step that is not 0")
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
+        if isinstance(start, Value) or isinstance(end, Value) or bounds.from_data(size, start, end):
+            x = _slice_of_data(x, axis, start, end, step)
+            continue
         if step > 0:
             first = _slice_bound(start, size, 0, size)
             span = _slice_bound(end, size, 0, size) - first
@@ -174,15 +220,40 @@ def cropped(x: Value, axis: int, low: Size, high: Size) -> Value:
     return build.narrow(x, axis, before, x.shape[axis] - before - after)
 
 
+def _padded_by_data(x: Value, axis: int, *ends: Value, mode: str, fill: Operand) -> Value:
+    (low, high), size = ends, constant(x.shape[axis], dtypes.INT64)
+    total = size + low + high
+    places = build.iota(extents.as_size(total, "the pads crop more than there is")) - low
+    if mode == "constant":
+        inside = along((places >= 0) & (places < size), axis, x.ndim)
+        return build.select(inside, build.take(x, places, axis, checked=False), fill)
+    first = elementwise("max", -low, 0)
+    length = size - first - elementwise("max", -high, 0)
+    length = build.check(length, (length > 0) | total.equals(0), "ValueError", "the axis is empty")
+    if mode == "edge":
+        places = arithmetic.clip(places - first, 0, length - 1)
+    else:
+        period = length if mode == "wrap" else 2 * (length - 1)
+        places = arithmetic.remainder(places - first, period)
+        places = build.select(places < length, places, period - places)
+    return build.take(x, places + first, axis, checked=False)
+
+
 @operator("Pad")
 def pad(
     x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str
 ) -> Value:
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
     chosen = axes_of(x, axes)
-    amounts = known.sizes(checks.shaped(pads, (2 * len(chosen),), "pads"), "pads")
+    amounts = known.sizes_or_values(checks.shaped(pads, (2 * len(chosen),), "pads"), "pads")
     value = 0 if fill is None or fill.size == 0 else known.scalar(fill, "constant_value")
-    axis_pads = list(zip(chosen, amounts, amounts[len(chosen) :], strict=False))
+    axis_pads = []
+    for axis, low, high in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        if isinstance(low, Value) or isinstance(high, Value) or bounds.from_data(low, high):
+            ends = (arguments.array(amount, dtypes.INT64) for amount in (low, high))
+            x = _padded_by_data(x, axis, *ends, mode=mode, fill=value)
+        else:
+            axis_pads.append((axis, low, high))
     widths = {axis: [symbolic.larger(amount, 0) for amount in pair] for axis, *pair in axis_pads}
 
     def crop(y: Value) -> Value:

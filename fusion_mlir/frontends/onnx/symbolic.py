@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from fusion_mlir.ir import dtypes, guards, sizes
+from fusion_mlir.ir import bounds, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Size
 
@@ -28,8 +28,12 @@ class Ratio:
 
 
 def assume_at_most(lesser: Size, greater: Size) -> bool:
-    """Whether `lesser <= greater` is provable, if need be under a guard that no size is 0."""
-    nonzero = {symbol: symbol.expr + 1 for symbol in sizes.symbols_of(greater - lesser)}
+    """Whether `lesser <= greater` is provable, if need be under a guard that no size is 0.
+
+    One that depends on the data may well be 0.
+    """
+    symbols = sizes.symbols_of(greater - lesser)
+    nonzero = {each: each.expr + 1 for each in symbols if not bounds.from_data(each.expr)}
     if not (
         sizes.is_nonnegative(greater - lesser)
         or sizes.is_nonnegative(sizes.substitute(greater - lesser, nonzero))
