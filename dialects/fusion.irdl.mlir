@@ -613,14 +613,16 @@ irdl.dialect @fusion {
     %5 = irdl.is "ZeroDivisionError"
     %6 = irdl.is "TypeError"
     %7 = irdl.is "OverflowError"
-    %8 = irdl.is "MemoryError"
-    %9 = irdl.any_of(%3, %4, %5, %6, %7, %8)
-    %10 = irdl.base "#builtin.string"
-    %11 = irdl.is false
-    %12 = irdl.is true
-    %13 = irdl.any_of(%11, %12)
+    %8 = irdl.is "AssertionError"
+    %9 = irdl.is "RuntimeError"
+    %10 = irdl.is "MemoryError"
+    %11 = irdl.any_of(%3, %4, %5, %6, %7, %8, %9, %10)
+    %12 = irdl.base "#builtin.string"
+    %13 = irdl.is false
+    %14 = irdl.is true
+    %15 = irdl.any_of(%13, %14)
     irdl.operands(x: %0, condition: %1)
-    irdl.attributes {"error" = %9, "message" = %10, "checked" = %13}
+    irdl.attributes {"error" = %11, "message" = %12, "checked" = %15}
     irdl.results(result: %2)
   }
 

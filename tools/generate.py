@@ -154,6 +154,7 @@ turn: `tensor<?x8x?xf32, ["batch", "2*n + 1"]>`. A size is a polynomial over sym
 | `fusion.output` | result | Its name |
 | `fusion.writes` | result | The input whose final value it is. These results come last |
 | `fusion.assumed` | function | Relations between sizes that each call checks |
+| `fusion.lengths`, `fusion.needs` | function | [Padded results](../docs/ir.md#sizes-from-data) |
 | `schedule` | private function | The function is a kernel, with this loop structure |
 | `domain` | private function | The size of each loop of the kernel's nest |
 | `reduced` | private function | The loops, by position, that it reduces, scans or sorts along |

@@ -55,8 +55,35 @@ fuse like other code:
 | `sum`, `prod`, `mean`, `var`, `std`, `max`, `min`, `any`, `all` | `points[labels == k].mean(axis=0)` |
 | Indexing | `x[np.where(m)] = 1`, `np.add.at(totals, bins[m], x[m])` |
 
-Any other use reads the mask. On lazy Tensors that runs what is pending; inside `jit` it is a
-`TraceError` if the mask depends on an argument.
+Any other use needs the length. On lazy Tensors that runs what is pending, and reads the mask.
+
+## Sizes from data
+
+Under `fm.jit` and `fm.record` a size may depend on the data. One compile serves all data, and such
+an array can be returned, written or computed on like any other.
+
+| Source | Example |
+|---|---|
+| A mask | `np.sort(x[m])`, `np.argwhere(a > 0)`, `x[m] = values`, `len(x[m])` |
+| Distinct elements | `np.unique(x, return_counts=True)`, `np.union1d(x, y)` |
+| Counts | `np.bincount(labels)`, `np.repeat(x, counts)` |
+| The bounds of a slice, but not its step | `data[starts[i]:starts[i + 1]]`, `out[:count] = y` |
+| A shape or a range | `np.zeros(m.sum())`, `np.arange(k[0], k[1])` |
+
+Arrays that one mask selects, or one pair of bounds cuts, share their length and fuse. Other lengths
+are compared at each call, by NumPy's rules of broadcasting.
+
+Memory is reserved for the greatest possible size, such as the length of `x` for `x[m]`. Where there
+is none, or it is far too large as in `s[:, None] - s`, the size gets a *capacity*. A call that finds
+it too small starts again with a larger one, which later calls keep. Such a call first copies the
+arguments that it writes.
+
+These raise a `TraceError`:
+
+- An array of such a size that outlives the loop step or the branch that made it.
+- More than 24 such sizes in use at once.
+- `squeeze` without an axis, `unique` along an axis while another has such a size, and a few
+  functions that need an element to exist, such as `pad` with a `linear_ramp`.
 
 ## Errors from data
 
@@ -66,7 +93,7 @@ What NumPy refuses because of an array's contents raises the same kind of except
 | Exception | Cause |
 |---|---|
 | `IndexError` | An index out of range |
-| `ValueError` | An integer to a negative power; `max` or `min` of an empty `x[mask]`; `nanargmax` or `nanargmin` of only NaN; a quantile outside its range; bin edges out of order, or a range that is not finite or too narrow; a negative value in `bincount` or weight in `cov`; a bad index to `choose`, `unravel_index`, `ravel_multi_index` or in a `sorter`; a zero `period` in `interp`; a scalar NaN stored as an integer |
+| `ValueError` | An integer to a negative power; `max` or `min` of an empty `x[mask]`; sizes from data that are negative or do not broadcast; `nanargmax` or `nanargmin` of only NaN; a quantile outside its range; bin edges out of order, or a range that is not finite or too narrow; a negative value in `bincount` or weight in `cov`; a bad index to `choose`, `unravel_index`, `ravel_multi_index` or in a `sorter`; a zero `period` in `interp`; a scalar NaN stored as an integer |
 | `OverflowError` | A scalar stored in an integer array that cannot hold it |
 | `ZeroDivisionError` | Weights that sum to zero in `average` or `cov` |
 | `TypeError` | `fweights` that are not whole |
@@ -78,7 +105,7 @@ What NumPy refuses because of an array's contents raises the same kind of except
 | Accuracy | Arithmetic, comparisons and casts are bit for bit NumPy's. Maths functions, powers and sums have the bounds in [numerics.md](numerics.md); sums of 16-bit floats are carried in float32 |
 | `logaddexp` | As in NumPy, a result near zero has the absolute error of the two terms that cancel |
 | A float cast to an integer, where NumPy warns of an invalid value | [Defined](numerics.md#contracts), and the same on every device; NaN gives 0 |
-| `bincount` | Needs `minlength`, which is the result's length; a value beyond it is an `IndexError` |
+| `bincount` | A `minlength` is the result's length; a value beyond it is an `IndexError` |
 | `histogram` | Takes a number of bins or their edges, not the name of an estimator |
 | `sort`, `argsort`, `partition` | Always a full, stable sort |
 | `quantile`, `percentile` | The methods `linear`, `lower`, `higher`, `nearest` and `midpoint` |
@@ -86,9 +113,8 @@ What NumPy refuses because of an array's contents raises the same kind of except
 | `empty`, and places that `where=` leaves unwritten | Zero |
 | Floating-point warnings | None |
 
-Arguments that decide the shape of a result (the counts of `repeat`, the cuts of `split`, the
-widths of `pad`) are read when the call is recorded. Iteration, `len` and a few functions need the
-value of a size, so they refuse a symbolic one in `fm.record`.
+Axes, and the number of pieces of `split`, are read when the call is recorded. Iteration and a few
+functions need the value of a size, so they refuse a symbolic one in `fm.record`.
 
 ## What is supported
 """
@@ -104,6 +130,7 @@ FAMILIES = {
     "statistics": "Statistics",
     "histograms": "Statistics",
     "ordering": "Sorting and searching",
+    "sets": "Sorting and searching",
     "signals": "Differences and convolution",
     "products": "Products and norms",
     "einsum": "Products and norms",

@@ -56,6 +56,8 @@ def verify(arguments: argparse.Namespace) -> int:
 
 def difference(found: Any, expected: Any) -> float:
     """For floats the largest gap over the largest magnitude; else the share of unequal elements."""
+    if found.shape != expected.shape:  # A size may depend on the data.
+        return math.inf
     if expected.dtype not in dtypes.FLOATS:
         return float(np.count_nonzero(found != expected) / max(expected.size, 1))
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)

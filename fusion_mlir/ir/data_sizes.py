@@ -9,20 +9,25 @@ are harmless where it fails.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import attrs
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import bounds, build, guards, locations, size_regions, sizes
 from fusion_mlir.ir.dtypes import INT64
 from fusion_mlir.ir.equivalence import same_value
 from fusion_mlir.ir.guards import Guard
+from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.padding import CAPACITY_ERROR, Padding
 from fusion_mlir.ir.size_regions import SizeBinding
-from fusion_mlir.ir.sizes import LoopIndex, Size
-from fusion_mlir.ir.values import BIND_SIZE, Operation, Value, constant, next_serial
+from fusion_mlir.ir.sizes import LoopIndex, Size, Symbol
+from fusion_mlir.ir.values import BIND_SIZE, Operation, Value, constant, elementwise, next_serial
 
 _RECENT = 32  # How many bindings are searched for one of the same number.
+_LARGE_SIZE = 4096  # What a symbolic size is taken to be when memory is at stake.
+_FEW_ELEMENTS = 1 << 20
 
 
 class Finished(NamedTuple):
@@ -41,10 +46,10 @@ class SizeScope:
         self.parent, self._start = current(), next_serial()
         self.bindings: list[SizeBinding] = []
         self.checks: list[Value] = []  # Of relations between sizes. Nothing reads them.
-        self.needs: dict[str, Value] = {}  # How large each capacity has to be.
-        self.capacities: Iterator[int] = itertools.count()
+        self._needs: dict[str, Value] = {}  # How large each capacity has to be.
+        self._capacities: Iterator[int] = itertools.count()
         if self.parent is not None:
-            self.capacities = self.parent.capacities
+            self._capacities = self.parent._capacities
         self.made: list[tuple[object, Value, Value]] = []  # What `once` has given, for what.
         self._anchors: dict[Operation, int] = {}
         guards.data_scope.set(self)
@@ -62,10 +67,49 @@ class SizeScope:
         self, finals: Sequence[Value], effects: Sequence[Value] = ()
     ) -> tuple[list[Value], list[Value]]:
         """The finals and the effects, as values that use none of this scope's sizes."""
+        self._limit_products([*finals, *effects])
+        return self._enclosed(finals, effects)
+
+    def _enclosed(
+        self, finals: Sequence[Value], effects: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
         effects = [*effects, *self.checks]
         if not self.bindings:
             return list(finals), effects
         return size_regions.enclose(self._start, self.bindings, finals, effects, self._anchors)
+
+    def _limit_products(self, roots: Sequence[Value]) -> dict[Symbol, Size]:
+        """Gives a capacity to each size whose bound would waste memory, as in `s[:, None] - s`.
+
+        It returns each size in terms of the new bounds.
+        """
+        limited: dict[Symbol, Size] = {}
+        wasteful = _wasteful(size_regions.ancestors(roots, self._start)) if self.bindings else ()
+        for position, binding in enumerate(self.bindings):
+            bound = sizes.substitute(binding.index.count - 1, limited)
+            if binding.index in wasteful and not bounds.from_data(bounds.capacity(bound)):
+                start, capacity = next_serial(), self.new_capacity()
+                with AtLocation(binding.location):
+                    needed = elementwise("min", binding.number, binding.index.count - 1)
+                    number = self.within(needed, capacity)
+                self._anchor(number, binding.serial - 1, start)
+                bound = sizes.minimum(bound, capacity)
+                count = sizes.minimum(binding.index.count - 1, capacity) + 1
+                limit = attrs.evolve(binding.index, count=count)
+                self.bindings[position] = attrs.evolve(binding, number=number, limit=limit)
+            limited[binding.index] = attrs.evolve(binding.index, count=bound + 1).expr
+        return limited
+
+    def new_capacity(self) -> Size:
+        return sizes.symbol(f"{bounds.CAPACITY}{next(self._capacities)}")
+
+    def within(self, needed: Value, capacity: Size) -> Value:
+        symbol = sizes.as_symbol(capacity)
+        assert symbol is not None
+        if self.parent is None:
+            self._needs[symbol.name] = needed
+        self.checks.append(build.check(needed, needed <= capacity, CAPACITY_ERROR, symbol.name))
+        return self.checks[-1]
 
     def finish(
         self,
@@ -77,21 +121,23 @@ class SizeScope:
         """`close`, for a function. It pads the outputs; their lengths get names not `taken`."""
         names = (x for n in itertools.count() if (x := f"length{n}") not in (*outputs, *taken))
         results, lengths, counts = dict(outputs), [], dict[Size, str]()
+        limited = self._limit_products([*outputs.values(), *writes.values(), *effects])
         for name, value in outputs.items():
             axes = [axis for axis, size in enumerate(value.shape) if bounds.from_data(size)]
-            if not axes:
+            if not axes or (op := value.defining_op) is None:
                 continue
-            start, results[name] = next_serial(), _padded(value)
+            greatest = [bounds.capacity(sizes.substitute(size, limited)) for size in value.shape]
+            start, results[name] = next_serial(), _padded(value, greatest)
             for axis in axes:
                 if (size := value.shape[axis]) not in counts:
                     counts[size] = next(names)
                     results[counts[size]] = constant(size, INT64)
-                    self._anchor(results[counts[size]], value, start)
+                    self._anchor(results[counts[size]], op.serial, start)
                 lengths.append((name, axis, counts[size]))
-            self._anchor(results[name], value, start)
-        needs = {capacity: next(names) for capacity in self.needs}
-        results |= {name: self.needs[capacity] for capacity, name in needs.items()}
-        finals, effects = self.close([*results.values(), *writes.values()], effects)
+            self._anchor(results[name], op.serial, start)
+        needs = {capacity: next(names) for capacity in self._needs}
+        results |= {name: self._needs[capacity] for capacity, name in needs.items()}
+        finals, effects = self._enclosed([*results.values(), *writes.values()], effects)
         return Finished(
             dict(zip(results, finals, strict=False)),
             dict(zip(writes, finals[len(results) :], strict=True)),
@@ -99,14 +145,9 @@ class SizeScope:
             Padding(tuple(lengths), tuple(needs.items())),
         )
 
-    def _anchor(self, made: Value, source: Value, start: int) -> None:
-        """What was recorded since `start` follows `source` at once, which keeps regions short."""
-        assert source.defining_op is not None
-        pending = [made]
-        while pending:
-            if (op := pending.pop().defining_op) is not None and op.serial > start:
-                self._anchors[op] = source.defining_op.serial
-                pending += op.inputs
+    def _anchor(self, made: Value, serial: int, start: int) -> None:
+        """What was recorded for `made` since `start` moves up, to follow that serial."""
+        self._anchors |= dict.fromkeys(size_regions.ancestors([made], start), serial)
 
     def check(self, guard: Guard, message: str, error: str) -> None:
         left, right = constant(guard.left, INT64), constant(guard.right, INT64)
@@ -131,8 +172,21 @@ class SizeScope:
         return build.take(x, build.iota(size) * stride, axis, checked=False)
 
 
-def _padded(x: Value) -> Value:
-    shape = tuple(map(bounds.capacity, x.shape))
+def _wasteful(operations: Collection[Operation]) -> set[Symbol]:
+    """The sizes of the arrays that at their bounds are far larger than any of a known size."""
+    inner = (each for op in operations for region in op.regions for each in region.walk())
+    found = {value.size for op in (*operations, *inner) for value in (*op.inputs, *op.outputs)}
+
+    def elements(size: Size) -> int:
+        size = bounds.capacity(size)
+        return sizes.evaluate(size, {each.name: _LARGE_SIZE for each in sizes.symbols_of(size)})
+
+    largest = max((elements(size) for size in found if not bounds.from_data(size)), default=0)
+    most = max(16 * largest, _FEW_ELEMENTS)
+    return set(sizes.symbols_of(*(size for size in found if elements(size) > most)))
+
+
+def _padded(x: Value, shape: Sequence[Size]) -> Value:
     room = sizes.product(shape)
     elements = x.reshape([x.size])
     if not sizes.is_nonnegative(room - x.size):  # It is so, but the primitives need a proof.
@@ -179,7 +233,7 @@ def once(function: Callable[[Value], Value], x: Value) -> Value:
 
 def new_capacity() -> Size:
     """A size that the runtime chooses, and raises until `within` finds it large enough."""
-    return sizes.symbol(f"{bounds.CAPACITY}{next(_scope().capacities)}")
+    return _scope().new_capacity()
 
 
 def within(needed: Value, capacity: Size) -> Value:
@@ -187,12 +241,7 @@ def within(needed: Value, capacity: Size) -> Value:
 
     Outside loops and branches one more try is enough. Inside, the capacity grows by a factor.
     """
-    scope, symbol = _scope(), sizes.as_symbol(capacity)
-    assert symbol is not None
-    if scope.parent is None:
-        scope.needs[symbol.name] = needed
-    scope.checks.append(build.check(needed, needed <= capacity, CAPACITY_ERROR, symbol.name))
-    return scope.checks[-1]
+    return _scope().within(needed, capacity)
 
 
 def unbounded(number: Value) -> Size:

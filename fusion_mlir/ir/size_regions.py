@@ -17,6 +17,7 @@ from fusion_mlir.ir import checks, control, sizes
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import LoopIndex, Symbol
+from fusion_mlir.ir.substitution import with_index
 from fusion_mlir.ir.updates import BIJECTIVE_VIEWS, UPDATES, base_of
 from fusion_mlir.ir.values import BIND_SIZE, Operation, Value, next_serial
 
@@ -30,6 +31,7 @@ class SizeBinding:
     number: Value
     index: LoopIndex
     location: Location
+    limit: LoopIndex | None = None  # The index with a lower count, which replaces it in the end.
 
 
 class _Region(NamedTuple):
@@ -54,6 +56,17 @@ def enclose(
     An operation in `anchors` moves up, to follow the one with that serial.
     """
     return _Enclosure(start, bindings, anchors).run(finals, effects)
+
+
+def ancestors(roots: Iterable[Value], start: int) -> set[Operation]:
+    """The operations after the serial `start` that the values need."""
+    found, pending = set[Operation](), list(roots)
+    while pending:
+        op = pending.pop().defining_op
+        if op is not None and op not in found and op.serial > start:
+            found.add(op)
+            pending += op.inputs
+    return found
 
 
 def _is_update(value: Value) -> bool:
@@ -91,7 +104,7 @@ class _Enclosure:
             for final in finals
             if any(isinstance(each, SizeBinding) for each in self._sources([final]))
         }
-        checked = [op.outputs[0] for op in self._ancestors(effects) if checks.checks_in(op)]
+        checked = [op.outputs[0] for op in ancestors(effects, self._start) if checks.checks_in(op)]
         steps = self._steps([*finals, *checked])
         if not any(isinstance(step, SizeBinding) for step in steps):
             return list(finals), checked
@@ -119,15 +132,6 @@ class _Enclosure:
         if not self._is_own(op) or op.name not in _FREE or op in self._pinned:
             return False
         return op.name not in BIJECTIVE_VIEWS or not _is_update(op.inputs[0])
-
-    def _ancestors(self, roots: Iterable[Value]) -> set[Operation]:
-        found, pending = set[Operation](), list(roots)
-        while pending:
-            op = pending.pop().defining_op
-            if op is not None and op not in found and self._is_own(op):
-                found.add(op)
-                pending += op.inputs
-        return found
 
     def _bindings_in(self, op: Operation) -> list[SizeBinding]:
         shapes = (size for value in op.inputs for size in value.shape)
@@ -220,6 +224,8 @@ class _Enclosure:
             BIND_SIZE, operands, [control.Arm(region.start, parameters, finals, region.checked)],
             index=region.binding.index, selector=region.number, location=region.binding.location,
         )  # fmt: skip
+        if (limit := region.binding.limit) is not None and (op := results[0].defining_op):
+            results = with_index(op, limit).outputs
         self._define(live[::-1], results[: len(live)][::-1], results[:1] if region.checked else ())
         self._free_copies.clear()
 

@@ -132,13 +132,13 @@ def test_integer_edges_and_long_sums():
     assert_allclose([total.item(), mean.item()], [1_000_000.015, 0.1], rtol=1e-6)
 
 
-def test_a_mask_is_read_only_outside_a_trace():
+def test_a_mask_is_read_outside_a_trace():
     t = fm.asarray([3.0, -1.0, 2.0])
     assert (t[t > 0] * 2).tolist() == [6, 4]
     with pytest.raises(ValueError, match="zero-size"):
         t[t > 9].max().item()
-    with pytest.raises(fm.TraceError, match="depends on the data"):
-        fm.jit(lambda x: x[x > 0])(np.ones(3))
+    assert np.unique(t * t - t).tolist() == [2, 6]
+    assert np.bincount((t > 0).astype(int)).tolist() == [1, 2]
 
 
 def test_what_a_mask_leaves_out_does_not_spoil_a_gradient():
@@ -170,10 +170,8 @@ def test_slicing_again_and_again_keeps_a_view_short():
 @pytest.mark.parametrize(
     ("use", "name"),
     [
-        (np.unique, "np.unique"),
         (np.fft.fft, "np.fft.fft"),
         (np.linalg.inv, "np.linalg.inv"),
-        (lambda t: np.bincount(t.astype(int)[0]), "minlength"),
         (lambda t: np.pad(t, 1, "mean", stat_length=1), "stat_length"),
         (lambda t: t * 1j, "complex"),
         (lambda t: t.strides, "ndarray.strides"),

@@ -399,7 +399,7 @@ PLAIN = {
     "a finaliser": ("C()", "class C:\n  def __del__(self): LOG.append(1)"),
     "a generator function": ("return (v for v in LOG)",),
     "a draw that needs a computed array": ("return RNG.normal(x * 2)",),
-    "a draw whose elements are needed": ("return x[RNG.random(4) < 0.5]",),
+    "a draw whose elements are needed": ("return x[:: RNG.integers(1, 3, 4)[0]]",),
     "a byte order that shows": ("return BIG.view(np.uint32)", "BIG = np.array([1, 2], '>u4')"),
     "an error that is looked at": ("try:\n  x[4]\nexcept IndexError as e:\n  return str(e)",),
     "a constant that a library still holds": (

@@ -122,10 +122,10 @@ def test_functions_take_attributes_defaults_and_other_functions():
 
 def test_one_message_lists_every_unsupported_operator():
     text = """g (float[3] x) => (float[] y) {
-        a = Relu(x)  b = NonZero(a)  c = NonZero(b)  d = com.acme.Blur(c)  y = local.F(d) }
+        a = Relu(x)  b = Det(a)  c = Det(b)  d = com.acme.Blur(c)  y = local.F(d) }
     <domain: "local", opset_import: ["": 18]>
-    F (a) => (b) { b = Unique(a) }"""
-    with pytest.raises(fm.FormatError, match=r"operators: NonZero x2, Unique, com\.acme\.Blur$"):
+    F (a) => (b) { b = MaxRoiPool(a) }"""
+    with pytest.raises(fm.FormatError, match=r"operators: Det x2, MaxRoiPool, com\.acme\.Blur$"):
         load(model(text))
     assert list(load(model(text), outputs=["a"]).outputs) == ["a"]
 
@@ -145,7 +145,7 @@ def test_one_message_lists_every_unsupported_operator():
         ("z = Relu(y)  y = Relu(z)", "depends on itself"),
         ("y = Relu(x)  y = Neg(x)", "two tensors are named 'y'"),
         ("y = Gelu(x)", r"Gelu \(not in opset 18\)"),
-        ("y = Reshape(x, s)", "depends on 's'; give that with constants="),
+        ("y = Squeeze(x, s)", "depends on 's'; give that with constants="),
         ("k = Constant<value_ints = [0, 9]>()  y = Gather(x, k)", "out of bounds"),
         ("y = local.Again(x)", "nested too deeply"),
     ],

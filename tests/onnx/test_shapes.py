@@ -84,7 +84,7 @@ CHAINS = {
     ),
     "branch": (
         """rank = Size(shape)  flat = Equal(rank, one)
-        y = If(flat) <then_branch = a () => (float[] u) { u = NonZero(x) },
+        y = If(flat) <then_branch = a () => (float[] u) { u = Det(x) },
                       else_branch = b () => (float[] v) { v = Transpose(x) }>""",
         "m, n",
     ),
@@ -150,9 +150,7 @@ def test_a_length_beyond_the_table_is_refused_at_the_call():
         """c = Equal(rows, two)
         y = If(c) <then_branch = a () => (float[] u) { u = Neg(x) },
                    else_branch = b () => (float[] v) { v = Abs(x) }>""",
-        # In float32, 10 times 0.7 comes to 7; in exact arithmetic it falls short.
-        """f = Cast<to = 1>(row_list)  h = Constant<value_float = 0.7>()  g = Mul(f, h)
-        k = Cast<to = 7>(g)  y = Slice(x, first, k)""",
+        "y = Slice(x, first, row_list, first, row_list)",
     ],
 )
 def test_what_depends_on_a_symbol_asks_for_its_value(body):

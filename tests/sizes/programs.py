@@ -5,6 +5,14 @@ Each takes floats `x`, a mask `m`, small integers `k` and a matrix `a`, all of o
 
 import numpy as np
 
+import fusion_mlir as fm
+
+SPECS = [("n",), "f8"], [("n",), "?"], [("n",), "i8"], [("n", 3), "f8"]
+
+
+def recorded(program):
+    return fm.record(program, *(fm.TensorSpec(*spec) for spec in SPECS))
+
 
 def samples(length=9):
     """Masks that select some, none, all and one, with integers that vary as much."""
@@ -117,14 +125,34 @@ def writes_before_growing(x, m, k, a):
 
 
 def sparse_rows(x, m, k, a):
-    starts, y = np.sort(k), np.zeros(4)
-    for row in range(4):
-        columns = slice(starts[2 * row], starts[2 * row + 2])
-        y[row] = (x[columns] * a[k[columns], 0]).sum()
+    starts, y = np.sort(k), np.zeros(len(k) - 1)
+    for i in range(len(y)):
+        y[i] = (x[starts[i] : starts[i + 1]] * a[k[starts[i] : starts[i + 1]], 0]).sum()
+        x[starts[i] : starts[i + 1]] += 1
     return y
+
+
+def packed(x, m, k, a):
+    out, count = np.empty(len(x)), 0
+    for i in range(len(x)):
+        if m[i]:
+            out[count] = x[i]
+            count += 1
+    return out[:count], np.arange(count)
+
+
+def selections_in_loops(x, m, k, a):
+    kept, total = x[m], 0.0
+    for i in range(len(x)):
+        kept[:1] += 1
+        total += np.repeat(x[i : i + 1], k[i] * 3).sum() + (np.flatnonzero(k == i) * 2)[::2].sum()
+    for each in k[m]:
+        total += each
+    return kept, total
 
 
 PROGRAMS = [
     masks, positions, further_work, two_axes, lengths, distinct, distinct_rows, set_operations,
-    unbounded, shapes, slices, writes, writes_before_growing, sparse_rows,
+    unbounded, shapes, slices, writes, writes_before_growing, sparse_rows, packed,
+    selections_in_loops,
 ]  # fmt: skip

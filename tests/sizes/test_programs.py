@@ -7,14 +7,8 @@ import fusion_mlir as fm
 from fusion_mlir.ir import pytree
 from tests.jit.helpers import Both, compiling_at_most
 from tests.sizes import programs
-from tests.sizes.programs import PROGRAMS, samples
+from tests.sizes.programs import PROGRAMS, recorded, samples
 from tests.tiers import exhaustive, thorough, tiered
-
-SPECS = [("n",), "f8"], [("n",), "?"], [("n",), "i8"], [("n", 3), "f8"]
-
-
-def recorded(program):
-    return fm.record(program, *(fm.TensorSpec(*spec) for spec in SPECS))
 
 
 def check(model, program, lengths=(9, 70)):

@@ -19,6 +19,7 @@ from fusion_mlir.codegen.host.builders import bits_type, create, dynamic_dims, e
 from fusion_mlir.codegen.lanes import storage_type
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.bounds import CAPACITY
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.specs import TensorSpec
@@ -157,6 +158,8 @@ def _read_symbols(graph: Graph, tensors: Sequence[ir.Value]) -> dict[str, ir.Val
     ]
     symbols = {symbol.name: dim for _, size, dim in found if (symbol := sizes.as_symbol(size))}
     for symbol in graph.symbols:
+        if symbol.name.startswith(CAPACITY):
+            raise ArgumentError("a .vmfb file cannot hold a size from data that needs a capacity")
         if symbol.name not in symbols:
             raise ArgumentError(f"for a .vmfb file, {symbol} must be the size of an input's axis")
     for name, size, dim in found:
