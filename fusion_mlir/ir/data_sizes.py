@@ -43,7 +43,7 @@ class SizeScope:
     """The sizes that one function or region binds. It is the current scope until it is left."""
 
     def __init__(self) -> None:
-        self.parent, self._start = current(), next_serial()
+        self.parent, self.start = current(), next_serial()
         self.bindings: list[SizeBinding] = []
         self.checks: list[Value] = []  # Of relations between sizes. Nothing reads them.
         self._needs: dict[str, Value] = {}  # How large each capacity has to be.
@@ -76,7 +76,7 @@ class SizeScope:
         effects = [*effects, *self.checks]
         if not self.bindings:
             return list(finals), effects
-        return size_regions.enclose(self._start, self.bindings, finals, effects, self._anchors)
+        return size_regions.enclose(self.start, self.bindings, finals, effects, self._anchors)
 
     def _limit_products(self, roots: Sequence[Value]) -> dict[Symbol, Size]:
         """Gives a capacity to each size whose bound would waste memory, as in `s[:, None] - s`.
@@ -84,7 +84,7 @@ class SizeScope:
         It returns each size in terms of the new bounds.
         """
         limited: dict[Symbol, Size] = {}
-        wasteful = _wasteful(size_regions.ancestors(roots, self._start)) if self.bindings else ()
+        wasteful = _wasteful(size_regions.ancestors(roots, self.start)) if self.bindings else ()
         for position, binding in enumerate(self.bindings):
             bound = sizes.substitute(binding.index.count - 1, limited)
             if binding.index in wasteful and not bounds.from_data(bounds.capacity(bound)):

@@ -31,7 +31,7 @@ class Masked(ArrayMethods):
         self._mask = Tensor._of(selection.keep, device)
         self._axis = selection.axis
         self._compacted: Tensor | None = None
-        self._scope = data_sizes.current()
+        self._scope = _scope_serial()
         if (trace := traced.observer.get()) is not None:
             self._site = locations.caller("")
             if trace.compacts_at(self._site):
@@ -45,7 +45,7 @@ class Masked(ArrayMethods):
     def __fusion_tensor__(self) -> Tensor:
         if self._compacted is None:
             device, mask = self._values._cell.device, self._mask._value
-            if (trace := traced.observer.get()) and data_sizes.current() is not self._scope:
+            if (trace := traced.observer.get()) and _scope_serial() != self._scope:
                 trace.compact_early(self._site)  # It would not outlive this loop step or branch.
             with locations.AtLocation("indexing"):
                 if trace is None or is_known(mask):
@@ -80,6 +80,10 @@ class Masked(ArrayMethods):
                 part._values._storage.may_share_with(self._values._storage)
             return part
         return self.__fusion_tensor__()[key]
+
+
+def _scope_serial() -> int | None:
+    return None if (scope := data_sizes.current()) is None else scope.start
 
 
 def _is_plain(item: Any) -> bool:

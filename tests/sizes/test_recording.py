@@ -43,8 +43,9 @@ def test_the_graph_means_what_numpy_does(program):
     graph = recorded(program)
     for arguments in itertools.chain(samples(9), samples(20)):
         found = evaluate(graph, dict(zip("xmka", arguments, strict=True)))
-        for name, wanted in zip(graph.outputs, pytree.leaves(program(*arguments)), strict=True):
-            np.testing.assert_array_equal(found[name], wanted, strict=np.ndim(wanted) > 0)
+        results = pytree.rebuild(graph.structure, found), program(*arguments)
+        for ours, wanted in zip(*map(pytree.leaves, results), strict=True):
+            np.testing.assert_array_equal(ours, wanted, strict=np.ndim(wanted) > 0)
         for name, _ in graph.writes:
             np.testing.assert_array_equal(found[name], arguments["xmka".index(name)])
 
