@@ -72,6 +72,11 @@ class Artifact:
         """Where it runs."""
         return self._ensure_bound().executable.device.name
 
+    @property
+    def capacities(self) -> Mapping[str, int]:
+        """The room that the next call starts with, for each size from data that has no bound."""
+        return MappingProxyType(self._ensure_bound().capacities)
+
     def to(self, device: str | Device | None) -> Artifact:
         """The same artifact on another device."""
         moved = Artifact(self._data, device)

@@ -42,7 +42,7 @@ def bench(arguments: argparse.Namespace) -> None:
     given = inputs_for(model, arguments, fill_random=True)
     given |= {name: np.array(given[name]) for name in model.writes}
     seconds = median_seconds(lambda: model.run(given), _CALL_SECONDS)
-    symbols = inputs.symbol_values(arguments, model.inputs, given)
+    symbols = inputs.symbol_values(arguments, model.inputs, given) | dict(model.capacities)
     groups, control = (
         ([], []) if arguments.no_kernels else _profile(model, symbols, seconds, arguments)
     )

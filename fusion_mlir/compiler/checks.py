@@ -43,12 +43,13 @@ def dependencies(graph: Graph, *, guard_writes: bool) -> tuple[tuple[int, int], 
             read = functools.reduce(operator.or_, [bits.get(x, 0) for x in op.inputs], added)
             bits.update(dict.fromkeys(outputs, read))
         count += own
-    outputs = [value for name, value in graph.results if name not in graph.padding.counts]
-    outputs += [value for _, value in graph.writes]
+    counts = graph.padding.counts
+    given = [value for name, value in graph.results if name not in counts]
+    given += [value for _, value in graph.writes]
     # Any check may prevent a write. One that nothing depends on is there for its error alone.
-    needed = functools.reduce(operator.or_, [checks.get(v, 0) for v in outputs], 0)
+    needed = functools.reduce(operator.or_, [checks.get(v, 0) for v in given], 0)
     everywhere = ((1 << count) - 1) & ~(0 if guard_writes and graph.writes else needed)
-    return tuple((inputs.get(v, 0), checks.get(v, 0) | everywhere) for v in outputs)
+    return tuple((inputs.get(v, 0), checks.get(v, 0) | everywhere) for v in given)
 
 
 def capacities(graph: Graph) -> tuple[tuple[int, str], ...]:

@@ -30,7 +30,7 @@ class Padding:
     @property
     def counts(self) -> set[str]:
         """The results that are not outputs."""
-        return {entry[-1] for entry in (*self.lengths, *self.needs)}
+        return {name for _, _, name in self.lengths} | {name for _, name in self.needs}
 
     def __bool__(self) -> bool:
         return bool(self.lengths or self.needs)

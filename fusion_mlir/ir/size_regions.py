@@ -94,7 +94,7 @@ class _Enclosure:
     ) -> tuple[list[Value], list[Value]]:
         for final in finals:
             if escaping := sizes.symbols_of(*final.shape) & self._bindings.keys():
-                where = self._bindings[escaping.pop()].location
+                where = self._bindings[next(iter(escaping))].location
                 raise TraceError(
                     "an array whose size depends on the data outlives its loop step or branch; "
                     f"write it into an array of a fixed size\n  in {where}"

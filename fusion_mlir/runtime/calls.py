@@ -40,6 +40,7 @@ class BoundExecutable:
         self._weights = weights
         self._handles = executable.device.handle_list([weight.handle for weight in weights])
         self._error_messages = error_messages
+        self.capacities: dict[str, int] = {}  # See `padded`.
         self.written = executable.program.main.written  # The positions of the inputs it updates.
         self._result_count = len(executable.program.dependencies) - len(self.written)
 

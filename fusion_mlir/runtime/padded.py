@@ -39,9 +39,9 @@ class PaddedExecutable(BoundExecutable):
         for name, axis, length in program.padding.lengths:
             self._lengths.setdefault(positions[name], []).append((axis, positions[length]))
         self._checked = dict(program.capacities)
-        self._capacities = dict.fromkeys(self._checked.values(), FIRST_CAPACITY)
+        self.capacities = dict.fromkeys(self._checked.values(), FIRST_CAPACITY)
         needs = program.padding.needs
-        self._needs = {name: positions[need] for name, need in needs if name in self._capacities}
+        self._needs = {name: positions[need] for name, need in needs if name in self.capacities}
         self._keys = [name for name, _ in program.main.scalars if name.startswith(RANDOM_KEY)]
 
     def _launch(
@@ -52,18 +52,18 @@ class PaddedExecutable(BoundExecutable):
         before: BeforeLaunch | None = None,
     ) -> tuple[CallLayout, list[Allocation]]:
         launch = super()._launch
-        if not self._capacities:
+        if not self.capacities:
             return self._trimmed(*launch(inputs, scalars, check, before))
         # Every try has the same inputs, and draws the same random numbers.
         scalars = {**scalars, **{name: random.next_key() for name in self._keys}}
         restorers = [_backup(inputs[position]) for position in self.written]
-        capacities = self._capacities
+        capacities = self.capacities
         while True:
             layout, allocations = launch(inputs, {**scalars, **capacities}, check, before)
             read = functools.partial(self._read, layout, allocations)
             needs = {name: read(position) for name, position in self._needs.items()}
             if (short := self._too_small(read, len(allocations))) is None:
-                self._capacities = _shrunk(capacities, needs)
+                self.capacities = _shrunk(capacities, needs)
                 return self._trimmed(layout, allocations)
             for restore in restorers:
                 restore()

@@ -125,7 +125,7 @@ def test_a_product_of_sizes_takes_only_the_memory_that_it_needs():
 def test_a_second_try_draws_and_writes_as_the_first_did(device):
     def noisy(x, k):
         x += 1
-        return np.repeat(fm.random.uniform((2,)), k)
+        return np.repeat(fm.random.uniform(size=2), k)
 
     model, x = fm.compile(fm.record(noisy, X, K), device), fm.asarray(X, device=device)
     results = []

@@ -146,3 +146,13 @@ def test_sizes_that_are_used_in_turn_do_not_nest():
     agrees(tails, [(0, 0)])
     with pytest.raises(fm.TraceError, match="in use at once"):
         fm.record(lambda x, k: np.concatenate(tails(x, k)), X, K)
+
+
+def test_an_array_that_shrinks_in_a_while_is_refused():
+    def clipped(x, k):
+        while x.max() > k[0]:
+            x = x[x < x.max()]
+        return x
+
+    with pytest.raises(fm.TraceError, match=r"test_recording\.py"):
+        fm.record(clipped, X, K)

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import attrs
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func, scf
+from iree.compiler.dialects import arith, cf, func, scf
 
 from fusion_mlir.codegen.control.placement import HostControl, leaves
 from fusion_mlir.codegen.host.builders import (
@@ -74,8 +74,11 @@ def define_pure(
 
 def emit_entry_body(
     function: BufferizedFunction, steps: Sequence[FlowStep], arguments: EntryArguments
-) -> None:
-    """Binds the inputs, results and temporaries to the caller's memory, so IREE allocates none."""
+) -> ir.Block | None:
+    """Binds the inputs, results and temporaries to the caller's memory, so IREE allocates none.
+
+    It gives the block in which the function goes on, if that is another.
+    """
     frame = Frame(arguments.symbols, dict(arguments.scalars))
     buffers = {
         memory: arguments.buffer(place, emit_size(scratch.nbytes(memory), frame.symbols))
@@ -98,6 +101,19 @@ def emit_entry_body(
             for x in results
         ]
     create("hal.tensor.barrier", [each.type for each in results], [*results, arguments.signal])
+    return _next_block() if function.has_control and arguments.address_space is not None else None
+
+
+def _next_block() -> ir.Block:
+    """After a load, IREE may move commands past the wait for them, but not into another block."""
+    blocks = ir.InsertionPoint.current.block.region.blocks
+    following, unreached = blocks.append(), blocks.append()
+    zero = opaque(ir.IntegerType.get_signless(32), 0)
+    always = arith.cmpi(arith.CmpIPredicate.eq, zero, arith.constant(zero.type, 0))
+    cf.cond_br(always, [], [], following, unreached)
+    with ir.InsertionPoint(unreached):
+        create("util.return", [])
+    return following
 
 
 def _stored(result: ir.Value, buffer: ir.Value, wait: list[ir.Value]) -> ir.Value:

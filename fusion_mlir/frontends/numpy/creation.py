@@ -131,7 +131,7 @@ def arange(
         positions = positions if stride == 1 else positions * stride
         return (positions if first == 0 else positions + first).astype(_dtype(dtype, dtypes.INT64))
     if any(map(_is_unknown, ends)):
-        return _arange_of_values(*(array(end) for end in ends), _dtype(dtype))
+        return _arange_of_values(*map(array, ends), dtype=_dtype(dtype))
     begin, end, delta = map(float, ends)
     if delta == 0 or not math.isfinite((end - begin) / delta):
         raise ArgumentError(f"cannot count from {begin} to {end} in steps of {delta}")
@@ -148,7 +148,7 @@ def _is_unknown(x: Any) -> bool:
     return is_array and arguments.importer.get().elements_of(array(x)) is None
 
 
-def _arange_of_values(start: Value, stop: Value, step: Value, dtype: DType) -> Value:
+def _arange_of_values(start: Value, stop: Value, step: Value, *, dtype: DType) -> Value:
     if {start.dtype, stop.dtype, step.dtype} & (set(dtypes.FLOATS) - {FLOAT64}):
         raise refusal("np.arange between narrow floats from the data", "convert them to float64")
     start, stop, step = (x.astype(FLOAT64).reshape(()) for x in (start, stop, step))
