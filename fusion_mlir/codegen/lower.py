@@ -12,6 +12,7 @@ from iree.compiler import ir
 from fusion_mlir.codegen import portable
 from fusion_mlir.codegen.control.nests import Nest
 from fusion_mlir.codegen.control.placement import HostControl, Placed, leaves, place_steps
+from fusion_mlir.codegen.control.working_copies import on_working_copies
 from fusion_mlir.codegen.cpu import schedules as cpu_schedules
 from fusion_mlir.codegen.gpu import schedules as gpu_schedules
 from fusion_mlir.codegen.host import flow, launches
@@ -30,7 +31,13 @@ from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.passes.buffers.assignment import assign_buffers
 from fusion_mlir.passes.buffers.footprints import find_footprints
 from fusion_mlir.passes.buffers.routines import Routines
-from fusion_mlir.passes.buffers.steps import BufferizedFunction, Routine, RoutineCall
+from fusion_mlir.passes.buffers.steps import (
+    BufferizedFunction,
+    ControlStep,
+    Routine,
+    RoutineCall,
+    memory_uses,
+)
 from fusion_mlir.runtime.footprints import Footprint
 from fusion_mlir.runtime.signatures import NamedSpecs, Signature
 from fusion_mlir.targets import Target
@@ -92,6 +99,16 @@ def mailbox_for(function: BufferizedFunction, target: Target) -> MemRef | None:
     return MemRef("%mailbox", dtypes.INT64, 2) if has_mailbox else None
 
 
+def for_flow(function: BufferizedFunction, target: Target) -> BufferizedFunction:
+    """The function as it runs at the `flow` stage."""
+    controls = [step for step in function.steps if isinstance(step, ControlStep)]
+    if set(function.written).isdisjoint(memory_uses(controls)):
+        return function
+    placed = place_steps(function, target, mailbox_for(function, target), at_flow=True)
+    is_on_host = any(isinstance(step, HostControl) for step in placed)
+    return on_working_copies(function) if is_on_host else function
+
+
 def routine_launches(routine: Routine, target: Target) -> list[Launch]:
     """What the routine's schedules launch. No code is emitted until a launch is defined."""
     schedules = cpu_schedules if target.kind == "cpu" else gpu_schedules
@@ -133,6 +150,7 @@ class _Lowering:
     def define(self, signature: Signature, function: BufferizedFunction) -> Signature:
         """Adds the entry point, and gives its signature complete."""
         on_host = self._target.kind == "cpu"
+        function = for_flow(function, self._target) if self._at_flow else function
         # IREE's own code generation takes every buffer to be aligned.
         unaligned = set(function.parameters if on_host and not self._at_flow else ())
         mailbox = mailbox_for(function, self._target)

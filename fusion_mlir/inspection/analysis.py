@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fusion_mlir.codegen import portable
 from fusion_mlir.codegen.control.nests import Nest
 from fusion_mlir.codegen.control.placement import Placed, place_steps
-from fusion_mlir.codegen.lower import mailbox_for, needs_flow, routine_launches
+from fusion_mlir.codegen.lower import for_flow, mailbox_for, needs_flow, routine_launches
 from fusion_mlir.inspection import costs
 from fusion_mlir.inspection.control_reports import (
     CHUNKS,
@@ -43,6 +43,7 @@ def report_function(graph: Graph, target: Target) -> tuple[list[KernelReport], l
     input_names = dict(zip(function.parameters, graph.inputs, strict=True))
     launch_sizes = functools.cache(functools.partial(_launch_sizes, target=target))
     mailbox, at_flow = mailbox_for(function, target), needs_flow([function], target)
+    function = for_flow(function, target) if at_flow else function
     cases: dict[Step, list[Case]] = {}
     for step, case in _cases(place_steps(function, target, mailbox, at_flow=at_flow), ()):
         cases.setdefault(step, []).append(case)

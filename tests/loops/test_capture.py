@@ -12,6 +12,7 @@ from fusion_mlir.ir import pytree
 from tests.jit.helpers import Both, compiling_at_most, tracing_exactly
 from tests.jit.interpreter import interpreting
 from tests.loops import generator, habits
+from tests.runtime.helpers import require
 
 X = np.random.default_rng(0).standard_normal(24)
 
@@ -288,3 +289,12 @@ def test_a_vulkan_kernel_that_reads_what_it_wrote_declares_no_buffer_read_only()
 
     assert "non_writable" not in spirv(smooth)
     assert "non_writable" in spirv(np.add)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+def test_portable_loops_write_to_their_arguments(device):
+    require(device)
+    outcomes = [generator.check(seed, device, portable=True) for seed in (3006, 3009, 3033)]
+    assert outcomes == ["compiled"] * 3
+    assert fm.explain(iterate, X, 1.0, portable=True).kernels[-1].writes == ("x",)
