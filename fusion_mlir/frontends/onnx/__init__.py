@@ -2,10 +2,11 @@
 
 from fusion_mlir.frontends.onnx import (  # noqa: F401
     arithmetic,
-    control,
+    branches,
     creation,
     indexing,
     layers,
+    loops,
     quantisation,
     recurrent,
     reductions,

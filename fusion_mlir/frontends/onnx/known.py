@@ -40,7 +40,7 @@ class NotConstantError(ArgumentError):
 
     def __init__(self, role: str, value: Value) -> None:
         super().__init__(f"{role} must be known at compile time")
-        self.value = value
+        self.role, self.value = role, value
 
 
 def constant_value(x: Value) -> Array | None:
@@ -153,6 +153,12 @@ def _elementwise(name: str, source: DType, result: DType, *operands: Array) -> A
     if (array := folding.fold(name, operands, result, exact=False)) is None:
         raise NotFoldableError
     return array
+
+
+def hidden(x: Value) -> Value:
+    """`x`, which from now on counts as unknown."""
+    _cache[x] = None
+    return x
 
 
 def folded(x: Value) -> Value:

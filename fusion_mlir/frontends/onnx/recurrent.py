@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over a length that is known at compile time."""
+"""Recurrent layers: a loop over the sequence for each direction."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import TypeAlias
 
 import attrs
 
-from fusion_mlir.frontends.numpy import joining, products
-from fusion_mlir.frontends.onnx import sequences, shapes
+from fusion_mlir.frontends.numpy import joining
+from fusion_mlir.frontends.onnx import shapes
+from fusion_mlir.frontends.onnx.loops import row, with_row
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
-from fusion_mlir.ir import build
+from fusion_mlir.ir import build, control
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import checks, common
 from fusion_mlir.ops.activations import relu, sigmoid
@@ -41,15 +43,11 @@ class _DirectionParams:
 Cell: TypeAlias = Callable[[_DirectionParams, Value, Sequence[Value]], Sequence[Value]]
 
 
-def _row(x: Value, number: int) -> Value:
-    return build.narrow(x, 0, number, 1).reshape(x.shape[1:])
-
-
 def _gates(x: Value, count: int) -> list[Value]:
     return shapes.split_into(x, x.ndim - 1, [x.shape[-1] // count] * count)
 
 
-def _unroll(
+def _recur(
     cell: Cell,
     inputs: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
@@ -68,28 +66,36 @@ def _unroll(
     starts = [zeros if y is None else swap_dims(y, 0, int(layout)) for y in initial]
     functions = [choose("an activation", name, _ACTIVATIONS) for name in activations]
     per_direction = len(functions) // count
-    outputs, finals = [], []
-    for n, backward in enumerate(backwards):
-        input_bias, bias = _gates(_row(biases, n), 2)
+    length, outputs, finals = x.shape[0], [], []
+
+    def run(n: int, backward: bool) -> tuple[Value, ...]:
+        input_bias, bias = _gates(row(biases, n), 2)
+        recurrence = row(recurrences, n).permute((1, 0))
         params = _DirectionParams(
-            n,
-            _row(recurrences, n).permute((1, 0)),
-            bias,
-            functions[n * per_direction :][:per_direction],
+            n, recurrence, bias, functions[n * per_direction :][:per_direction]
         )
-        projected = products.matmul(x, _row(weights, n).permute((1, 0))) + input_bias
-        state, steps = [_row(build.conform(y, zeros.shape), n) for y in starts], {}
-        for time in range(sequences.unroll_count(x.shape[0]))[:: -1 if backward else 1]:
-            next_state = list(cell(params, _row(projected, time), state))
-            steps[time] = next_state[0]
-            if lengths is not None:
-                in_sequence = common.along(lengths, 0, 2) > time
-                steps[time] = build.select(in_sequence, steps[time], 0)
-                next_state = [
-                    build.select(in_sequence, *pair) for pair in zip(next_state, state, strict=True)
-                ]
-            state = next_state
-        outputs.append(joining.stack([steps[time] for time in sorted(steps)]))
+        # One product serves all steps.
+        rows = x.reshape((length * x.shape[1], x.shape[2]))
+        projected = build.matmul(rows, row(weights, n).permute((1, 0))) + input_bias
+        projected = projected.reshape((*x.shape[:2], width))
+
+        def step(index: Size, y: Value, *state: Value) -> list[Value]:
+            time = length - 1 - index if backward else index
+            following = cell(params, row(projected, time), state)
+            if lengths is None:
+                return [with_row(y, time, following[0]), *following]
+            is_inside = common.along(lengths, 0, 2) > time
+            pairs = zip(following, state, strict=True)
+            output = with_row(y, time, build.select(is_inside, following[0], 0))
+            return [output, *(build.select(is_inside, *pair) for pair in pairs)]
+
+        empty = build.full((length, *zeros.shape[1:]), 0, x.dtype)
+        first = [row(build.conform(y, zeros.shape), n) for y in starts]
+        return control.for_loop(length, [empty, *first], step)
+
+    for n, backward in enumerate(backwards):
+        output, *state = run(n, backward)
+        outputs.append(output)
         finals.append(state)
     y = joining.stack(outputs, 1)
     states = (joining.stack(list(parts), int(layout)) for parts in zip(*finals, strict=True))
@@ -118,7 +124,7 @@ def rnn(
         total = projected + build.matmul(state[0], params.recurrence) + params.bias
         return [params.activations[0](total)]
 
-    return _unroll(cell, (x, w, r, b, lengths), [h], activations, direction, layout, hidden_size)
+    return _recur(cell, (x, w, r, b, lengths), [h], activations, direction, layout, hidden_size)
 
 
 @operator("GRU")
@@ -151,7 +157,7 @@ def gru(
         return [(1 - update) * activation(from_input[2] + memory) + update * hidden]
 
     names = activations or _default_activations(direction, "Sigmoid", "Tanh")
-    return _unroll(cell, (x, w, r, b, lengths), [h], names, direction, layout, hidden_size)
+    return _recur(cell, (x, w, r, b, lengths), [h], names, direction, layout, hidden_size)
 
 
 @operator("LSTM")
@@ -178,11 +184,11 @@ def lstm(
             if peepholes is None:
                 return gate(totals[number])
             return gate(
-                totals[number] + _gates(_row(peepholes, params.number), 3)[number] * cell_state
+                totals[number] + _gates(row(peepholes, params.number), 3)[number] * cell_state
             )
 
         memory = gate_value(2, memory) * memory + gate_value(0, memory) * activation(totals[3])
         return gate_value(1, memory) * output_activation(memory), memory
 
     names = activations or _default_activations(direction, "Sigmoid", "Tanh", "Tanh")
-    return _unroll(cell, (x, w, r, b, lengths), [h, c], names, direction, layout, hidden_size)
+    return _recur(cell, (x, w, r, b, lengths), [h, c], names, direction, layout, hidden_size)

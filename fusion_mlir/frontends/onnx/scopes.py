@@ -16,6 +16,7 @@ from onnx import AttributeProto
 from fusion_mlir.errors import FormatError
 from fusion_mlir.frontends.onnx import definitions, known, table, tensors
 from fusion_mlir.frontends.onnx.definitions import Attributes, Functions, Opsets, Schema
+from fusion_mlir.frontends.onnx.subgraphs import Subgraph
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.graph import toposort
 from fusion_mlir.ir.locations import AtLocation, Location
@@ -39,6 +40,26 @@ class Model:
 def _is_numeric_scalar(x: Any) -> bool:
     """Bools are left out, since folding a comparison may add a guard that nothing needs."""
     return isinstance(x, Value) and x.size == 1 and x.dtype != dtypes.BOOL
+
+
+def _captured_names(graph: onnx.GraphProto) -> list[str]:
+    """What a subgraph reads from outside, leaving out its dead nodes."""
+    producers = {name: node for node in graph.node for name in node.output}
+    seen = {"", *(each.name for each in (*graph.input, *graph.initializer))}
+    pending, captured = [each.name for each in graph.output], []
+    while pending:
+        if (name := pending.pop()) in seen:
+            continue
+        seen.add(name)
+        if (node := producers.get(name)) is None:
+            captured.append(name)
+        else:
+            seen.update(node.output)
+            pending += [
+                *node.input,
+                *(x for each in node.attribute for x in _captured_names(each.g)),
+            ]
+    return captured
 
 
 class Scope:
@@ -151,14 +172,13 @@ class Scope:
         definitions.check(node, given, schema)
         # The nodes of a subgraph keep their own locations.
         has_subgraph = any(each.type == AttributeProto.GRAPH for each in given.values())
-        with (
-            contextlib.nullcontext() if has_subgraph else AtLocation(Location(node.op_type, place))
-        ):
+        where = Location(node.op_type, place)
+        with contextlib.nullcontext() if has_subgraph else AtLocation(where):
             attributes = {**definitions.defaults(schema), **given}
             if (operator := table.find(node.op_type, self._opsets[""])) is None:
                 function = definitions.body(node, given, inputs, schema, self._opsets[""])
                 return self._call(function, node, inputs, attributes)
-            options = dict(self._options(operator, attributes, schema))
+            options = dict(self._options(operator, attributes, schema, where))
             if "outputs" in operator.parameters:
                 options["outputs"] = len(node.output)
             results = operator.convert(*inputs, **options)
@@ -184,20 +204,20 @@ class Scope:
         return scope.results([formal if actual else "" for formal, actual in pairs])
 
     def _options(
-        self, operator: table.Operator, attributes: Attributes, schema: Schema
+        self, operator: table.Operator, attributes: Attributes, schema: Schema, where: Location
     ) -> Iterator[tuple[str, Any]]:
         for name, attribute in attributes.items():
-            value = self._decoded(attribute)
+            value = self._decoded(attribute, where)
             if name not in operator.parameters:
                 default = definitions.defaults(schema).get(name)
-                if default is None or value != self._decoded(default):
+                if default is None or value != self._decoded(default, where):
                     raise FormatError(f"the attribute {name}={value!r:.60} is not supported")
             elif operator.takes_flag(name):
                 yield name, table.choose(name, value, {0: False, 1: True})
             else:
                 yield name, value
 
-    def _decoded(self, attribute: AttributeProto) -> Any:
+    def _decoded(self, attribute: AttributeProto, where: Location) -> Any:
         match attribute.type:
             case AttributeProto.STRING:
                 return attribute.s.decode()
@@ -206,8 +226,15 @@ class Scope:
             case AttributeProto.TENSOR:
                 return tensors.array_of(attribute.t, self._model.file)
             case AttributeProto.GRAPH:
-                return functools.partial(self._subgraph, attribute.g)
+                record = functools.partial(self._subgraph, attribute.g)
+                return Subgraph(
+                    record, functools.partial(self._convert_captures, attribute.g), where
+                )
         return onnx.helper.get_attribute_value(attribute)
+
+    def _convert_captures(self, graph: onnx.GraphProto) -> None:
+        for name in _captured_names(graph):
+            self._read(name)
 
     def _subgraph(self, graph: onnx.GraphProto, *inputs: Any) -> list[Any]:
         if len(inputs) != len(graph.input):
