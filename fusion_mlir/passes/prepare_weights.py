@@ -8,14 +8,14 @@ from typing import Any
 
 import attrs
 
-from fusion_mlir.ir import dtypes
+from fusion_mlir.ir import control, dtypes
 from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.values import Operation, Value, next_serial
 from fusion_mlir.kernels import contractions
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.passes.rules.rewriter import keeping_guards
@@ -28,7 +28,8 @@ _MAX_GROWTH = 2
 def prepare_weights(module: Module, options: Options) -> None:
     """Computes what follows from weights alone in `@prepare`, and packs matmuls' weights there.
 
-    `@prepare` runs once, when the weights are bound. Its results are weights of `@main`.
+    `@prepare` runs once, when the weights are bound. Its results are weights of `@main`. The same
+    goes for the work inside loops and branches.
     """
     graph = module.get("main")
     if graph is None or "prepare" in module or not graph.weights:
@@ -52,8 +53,7 @@ class _Splitter:
 
     def graphs(self) -> tuple[Graph, Graph]:
         graph = self._graph.clone(self._place, self._graph.arguments)
-        per_call = {value for op in self._per_call for value in op.outputs}
-        prepared = [value for op in self._at_load for value in op.outputs if value not in per_call]
+        prepared = self._prepared()
         operations, _ = toposort(graph.returned, prepared)
         read = {*graph.returned, *(value for op in operations for value in op.inputs)}
         taken = dict(graph.parameters + graph.weights)
@@ -66,8 +66,25 @@ class _Splitter:
         weights = tuple(named for named in graph.weights if named[1] in read)
         return main.clone(), Graph((), weights, tuple(at_load), results).clone()
 
+    def _prepared(self) -> list[Value]:
+        per_call = {value for op in self._per_call for value in op.outputs}
+        return [value for op in self._at_load for value in op.outputs if value not in per_call]
+
+    def _region(self, region: Graph, arguments: list[Value]) -> control.Arm:
+        """It captures the prepared weights themselves, and makes its own views of them."""
+        placed = region.inline(arguments, self._place)
+        finals = [placed[value] for value in region.returned]
+        outside = [*(x for x in arguments if x not in self._source_elements), *self._prepared()]
+        start, copies = next_serial(), dict[Value, Value]()
+        for op in toposort(finals, outside)[0]:
+            copy = op.with_inputs(tuple([copies.get(value, value) for value in op.inputs]))
+            copies.update(zip(op.outputs, copy.outputs, strict=True))
+        return control.Arm(start, arguments[: len(finals)], [copies.get(x, x) for x in finals])
+
     def _place(self, op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
         if op.name == "scalar" or not self._source_elements.keys() >= set(inputs) or op.symbols:
+            if op.is_control:
+                return control.reopen(op, inputs, self._region)
             if op.name == "matmul":
                 inputs = inputs[0], self._packed(inputs[1], op.location)
             self._per_call.append(op.with_inputs(inputs))

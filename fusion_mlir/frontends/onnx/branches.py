@@ -26,7 +26,7 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tu
     if first != second:
         role = "its branches differ in the ranks or dtypes of their outputs, so the condition"
         raise known.NotConstantError(role, condition)
-    # Each call checks the guards of both branches, which is what such a condition is there to avoid.
+    # Each call would check the guards of both branches, which defeats such a condition.
     if any(arm.guards for arm in arms) and _depends_only_on_sizes(condition):
         role = "a branch is valid only for some sizes, so the condition"
         raise known.NotConstantError(role, condition)
