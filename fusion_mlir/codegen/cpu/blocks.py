@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -29,6 +30,8 @@ Strips: TypeAlias = Callable[[Callable[[Size, int], None]], None]
 _BLOCK_DEPTH = 512
 # An unpacked, streamed right operand is read this many rows at a time.
 _STREAMED_DEPTH = 6
+# The height of a second microkernel, for when a whole strip would mostly overhang the rows.
+_SHORT_STRIP = 2
 
 
 @attrs.frozen
@@ -149,7 +152,15 @@ class _PlacedBlock:
                         total += emitter.memory.load(totals, address, step)
                     emitter.memory.store(totals, address, total, step)
 
-            self.strips(sum_strip)
+            def sum_short_or_whole(top: Size, height: int) -> None:
+                short, whole = (functools.partial(sum_strip, top, n) for n in (_SHORT_STRIP, height))
+                is_short = emitter.loops.compare("sle", rows - top, _SHORT_STRIP)
+                emitter.loops.if_else(is_short, short, whole)
+
+            # Rows that are one symbol are mostly a batch, which is often a single sample.
+            rows = extent(contraction.row)
+            may_be_few = sizes.as_symbol(rows) and not contraction.batch
+            self.strips(sum_short_or_whole if may_be_few else sum_strip)
 
         right = contraction.operand_terms(contraction.column)
         padded = all(contractions.is_padded(contraction, term) for term in right)
