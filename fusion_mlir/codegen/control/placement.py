@@ -19,8 +19,9 @@ from fusion_mlir.ir import bounds, dtypes, sizes
 from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.sizes import LoopIndex, Size, Symbol
 from fusion_mlir.ir.values import BIND_SIZE, FOR, IF, WHILE
-from fusion_mlir.kernels import terms
+from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.choice import PORTABLE
+from fusion_mlir.kernels.contractions import as_contraction
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.passes.buffers.steps import (
@@ -237,7 +238,7 @@ class _Placer:
         for step in steps:
             if isinstance(step, RoutineCall):
                 for kernel in _kernels(step):
-                    yield self._instructions(kernel, sizes.substitute(kernel.points, middle))
+                    yield sizes.substitute(self._instructions(kernel), middle)
                 continue
             inner, times = dict(middle), repeats
             if step.index is not None:
@@ -248,12 +249,17 @@ class _Placer:
             for body in step.bodies:
                 yield from self._work(body, inner, times)
 
-    def _instructions(self, kernel: Kernel, points: Size) -> Size:
-        cost = terms.cost(kernel.terms) + len(kernel.accesses)
+    def _instructions(self, kernel: Kernel) -> Size:
+        points, cost = kernel.points, terms.cost(kernel.terms) + len(kernel.accesses)
         cost += 0 if serial.fits(kernel) else _SORT_COST
         if self._target.kind != "cpu":
             return 0 if points == 1 else points * cost
         lanes = self._target.vector_bytes // max(term.dtype.itemsize for term in kernel.terms)
+        if (found := as_contraction(kernel, self._target)) is not None:
+            # A register tile loads the right operand once for all of its rows.
+            right = indices.count([*found.kernel.reduction_axes, found.column, *found.batch])
+            summand = terms.cost(terms.walk(found.reduction.operands))
+            return (points * summand + right) // lanes
         return points * cost // lanes
 
     def _on_host(self, step: ControlStep) -> list[Placed]:

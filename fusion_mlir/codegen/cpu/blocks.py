@@ -153,7 +153,9 @@ class _PlacedBlock:
                     emitter.memory.store(totals, address, total, step)
 
             def sum_short_or_whole(top: Size, height: int) -> None:
-                short, whole = (functools.partial(sum_strip, top, n) for n in (_SHORT_STRIP, height))
+                short, whole = (
+                    functools.partial(sum_strip, top, n) for n in (_SHORT_STRIP, height)
+                )
                 is_short = emitter.loops.compare("sle", rows - top, _SHORT_STRIP)
                 emitter.loops.if_else(is_short, short, whole)
 
