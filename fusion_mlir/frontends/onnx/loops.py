@@ -32,6 +32,11 @@ def with_row(x: Value, position: Size, value: Value) -> Value:
     return build.update_slice(x, value.reshape((1, *value.shape)), (position, *[0] * value.ndim))
 
 
+def _check_outputs(body: Subgraph, least: int) -> None:
+    if body.output_count < least:
+        raise ArgumentError(f"its subgraph gives {body.output_count} outputs, and needs {least}")
+
+
 def _is_true(flag: Value) -> bool:
     return (array := known.constant_value(flag)) is not None and bool(array.all())
 
@@ -173,6 +178,7 @@ class _Loop:
 def loop(
     limit: Value | None = None, condition: Value | None = None, *initial: Any, body: Subgraph
 ) -> tuple[Any, ...]:
+    _check_outputs(body, 1 + len(initial))
     rolled, step = _Loop(limit, condition, initial, body), None
     try:
         step = rolled.record_step()
@@ -228,6 +234,7 @@ def scan(
         return zip(tensors, *(given or [0] * len(tensors) for given in options), strict=True)
 
     carried = len(inputs) - one_of("num_scan_inputs", num_scan_inputs, *range(1, len(inputs) + 1))
+    _check_outputs(body, carried)
     with AtLocation(body.location):
         given = with_options(inputs[carried:], scan_input_axes, scan_input_directions)
         scanned = [oriented(moveaxis(x, checks.axis(x, axis), 0), way) for x, axis, way in given]

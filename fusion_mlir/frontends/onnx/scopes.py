@@ -227,9 +227,8 @@ class Scope:
                 return tensors.array_of(attribute.t, self._model.file)
             case AttributeProto.GRAPH:
                 record = functools.partial(self._subgraph, attribute.g)
-                return Subgraph(
-                    record, functools.partial(self._convert_captures, attribute.g), where
-                )
+                captures = functools.partial(self._convert_captures, attribute.g)
+                return Subgraph(record, captures, len(attribute.g.output), where)
         return onnx.helper.get_attribute_value(attribute)
 
     def _convert_captures(self, graph: onnx.GraphProto) -> None:

@@ -21,6 +21,7 @@ class Subgraph:
     record: Callable[..., list[Any]]  # From its inputs to its outputs.
     # Converts what it reads from outside, which would otherwise be recorded in its region.
     convert_captures: Callable[[], None]
+    output_count: int
     location: Location  # Of its node.
 
 
