@@ -137,7 +137,7 @@ def compiled(graph):
 @pytest.mark.parametrize(
     ("name", "runner"),
     tiered(
-        [(name, interpreted) for name in CASES],
+        [(name, interpreted) for name in CASES if name != "while of many steps"],
         [(name, compiled) for name in CASES if name.startswith(("while of", "if of", "nested"))],
         [(name, compiled) for name in CASES],
     ),

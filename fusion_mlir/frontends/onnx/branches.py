@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from fusion_mlir.errors import FusionError
 from fusion_mlir.frontends.onnx import known, subgraphs
 from fusion_mlir.frontends.onnx.subgraphs import Recorded, Subgraph
 from fusion_mlir.frontends.onnx.table import one_of, operator
@@ -21,7 +22,11 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tu
     condition = known.scalar(condition, "the condition")
     if (taken := known.constant_value(condition)) is not None:
         return tuple((then_branch if taken else else_branch).record())
-    arms = [subgraphs.record(branch) for branch in (then_branch, else_branch)]
+    try:
+        arms = [subgraphs.record(branch) for branch in (then_branch, else_branch)]
+    except FusionError as error:
+        role = f"a branch cannot be recorded ({subgraphs.first_line(error)}), so the condition"
+        raise known.NotConstantError(role, condition) from None
     first, second = ([(x.ndim, x.dtype) for x in arm.outputs] for arm in arms)
     if first != second:
         role = "its branches differ in the ranks or dtypes of their outputs, so the condition"

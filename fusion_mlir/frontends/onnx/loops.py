@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -152,8 +153,6 @@ class _Loop:
         rows = sizes.maximum(index.count, 0)
         if self._is_counted(step):
             return _close(step, self._initial, index, (rows, index.expr))
-        if self._condition is None and self._limit is None:
-            raise ArgumentError("it has neither a trip count nor a condition, and never ends")
         # Two more values are carried: whether to go on, and how many steps have run.
         go, again = (constant(True, dtypes.BOOL) for _ in range(2))
         zero, done = constant(0, dtypes.INT64), constant(index.expr + 1, dtypes.INT64)
@@ -178,26 +177,23 @@ class _Loop:
 def loop(
     limit: Value | None = None, condition: Value | None = None, *initial: Any, body: Subgraph
 ) -> tuple[Any, ...]:
+    if limit is None and condition is None:
+        raise ArgumentError("it has neither a trip count nor a condition, and never ends")
     _check_outputs(body, 1 + len(initial))
-    rolled, step = _Loop(limit, condition, initial, body), None
+    rolled = _Loop(limit, condition, initial, body)
     try:
         step = rolled.record_step()
-        if not step.keeps_shapes:
-            return _unrolled(limit, condition, initial, body)
+        if not step.keeps_shapes:  # Unless it can be unrolled, each call checks that they are kept.
+            with contextlib.suppress(known.NotConstantError):
+                return _unrolled(limit, condition, initial, body)
+        with AtLocation(body.location):
+            return rolled.close(step)
     except FusionError as error:
-        if step is None:
-            return _unrolled_after(error, limit, condition, initial, body)
-    assert step is not None
-    with AtLocation(body.location):
-        return rolled.close(step)
-
-
-def _unrolled_after(cause: FusionError, *loop: Any) -> tuple[Any, ...]:
+        cause = subgraphs.first_line(error)
     try:
-        return _unrolled(*loop)
+        return _unrolled(limit, condition, initial, body)
     except known.NotConstantError as error:
-        reason = str(cause).partition("\n")[0]
-        role = f"its steps cannot share one body ({reason:.300}), so {error.role}"
+        role = f"its steps cannot share one body ({cause}), so {error.role}"
         raise known.NotConstantError(role, error.value) from None
 
 

@@ -55,3 +55,7 @@ def record(subgraph: Subgraph, inputs: Callable[[], Sequence[Value]] = tuple) ->
     if not all(isinstance(each, Value) for each in outputs):
         raise DTypeError("its subgraph gives something other than a tensor")
     return Recorded(start, outputs, scope, list(assumed.guards))
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300]
