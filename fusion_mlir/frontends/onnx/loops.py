@@ -105,7 +105,7 @@ class _Loop:
         self._condition = None if condition is None else _flag(condition)
         self._initial, self._body = initial, body
         self._limit = None if limit is None else known.scalar(limit, "the trip count")
-        count = ENDLESS
+        count: Size = ENDLESS
         if self._limit is not None:
             one_of("the dtype of the trip count", self._limit.dtype, dtypes.INT64)
             if known.constant_value(self._limit) is not None:
