@@ -1,10 +1,14 @@
 """`fm.grad` of plain Python loops and branches, against central differences of the same Python."""
 
+import re
+
 import numpy as np
 import pytest
 
 import fusion_mlir as fm
+from fusion_mlir.autodiff import regions
 from tests import reference
+from tests.loops import generator
 from tests.tiers import tiered
 
 STEP = 1e-3
@@ -146,3 +150,44 @@ def test_a_loop_that_ends_on_a_condition_is_refused():
 
     with pytest.raises(fm.TraceError, match=r"ends on a condition(?s:.*)test_gradients\.py"):
         fm.grad(root)(np.array(2.0))
+
+
+def check_generated(seed):
+    """The gradient against differences of the program, and its own against differences of itself."""
+    source = generator.Writer(seed).program()
+    program = generator.defined(source, f"<program {seed}>", with_source=True)
+    x, y, a, k, n, r = generator.arguments(seed, 10)
+    z = np.vstack([x, y, a])
+    direction = np.random.default_rng(seed).uniform(-1, 1, z.shape)
+
+    def loss(z, k):
+        results = program(z[0].copy(), z[1].copy(), z[2:].copy(), k, n, r)
+        return sum(np.sum(np.sin(each * 1.0)) for each in results)
+
+    def slope(z, k):
+        return (fm.grad(loss)(z, k) * direction).sum()
+
+    def both(z, k):
+        first, gradient = fm.value_and_grad(slope)(z, k)
+        return first, (gradient * direction).sum()
+
+    try:
+        graph = fm.record(both, z, k)
+    except fm.TraceError as error:
+        assert re.search("ends on a condition|whether (this array|a write)", str(error)), source
+        return False
+    points = [z + step * direction for step in (1e-7, 0, -1e-7)]
+    above, found, below = ([*reference.evaluate(graph, {"z": x, "k": k}).values()] for x in points)
+    expected = loss(points[0], k) - loss(points[2], k), above[0] - below[0]
+    np.testing.assert_allclose(found, np.divide(expected, 2e-7), 1e-4, 1e-5, err_msg=source)
+    return True
+
+
+@pytest.mark.parametrize("first", tiered(thorough=[0], exhaustive=range(0, 200, 20)))
+def test_generated_programs(first, monkeypatch):
+    differentiated = 0
+    for seed in range(first, first + 20):
+        # Arrays this small are otherwise saved whole.
+        monkeypatch.setattr(regions, "_UNDO_PENALTY", 16 if seed % 2 else 0.01)
+        differentiated += check_generated(seed)
+    assert differentiated >= 5
