@@ -149,7 +149,7 @@ def test_a_length_beyond_the_table_is_refused_at_the_call():
     [
         """c = Equal(rows, two)
         y = If(c) <then_branch = a () => (float[] u) { u = Neg(x) },
-                   else_branch = b () => (float[] v) { v = Abs(x) }>""",
+                   else_branch = b () => (float[] v) { v = Unsqueeze(x, first) }>""",
         "y = Slice(x, first, row_list, first, row_list)",
     ],
 )
