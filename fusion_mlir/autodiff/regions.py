@@ -105,7 +105,7 @@ class Linearised:
             for n in sorted(self._reached | finals)
         ]
         self._arms = [
-            _Arm(
+            _RegionDerivative(
                 op,
                 region,
                 make_sweep(region, parameters, finals),
@@ -171,7 +171,7 @@ def _reversed(results: Sequence[Value]) -> Sequence[Value]:
     return attrs.evolve(loop, regions=(substitute_sizes(loop.regions[0], mirrored),)).outputs  # type: ignore[arg-type]
 
 
-class _Arm:
+class _RegionDerivative:
     """One region's forward and backward operations, and what passes between them."""
 
     def __init__(
@@ -249,7 +249,7 @@ class _Arm:
         elements = bounds.typical(sizes.product(tape.shape[len(tape.row) :]))
         return max(elements, 1) * tape.spec.dtype.itemsize
 
-    def _log_cost(self, log: Sequence[_Entry]) -> float:
+    def _log_cost(self, log: Sequence[_LogEntry]) -> float:
         return _UNDO_PENALTY * sum(self._bytes(tape) for entry in log for tape in entry.tapes)
 
     def _cost(self, value: Value) -> float:
@@ -257,14 +257,14 @@ class _Arm:
             return self._log_cost(self._logs[value])
         return self._bytes(self._tape(value.spec))
 
-    def _cheap_logs(self) -> dict[Value, list[_Entry]]:
+    def _cheap_logs(self) -> dict[Value, list[_LogEntry]]:
         """The carried arrays that cost less to restore than to save, with their undo logs."""
         logs = {}
         for initial, final in zip(self._parameters, self._finals, strict=False):
             if (places := undo_logs.overwritten(final, initial)) is None:
                 continue
             log = [
-                _Entry(version, place, [self._tape(x.spec) for x in place.read(initial)])
+                _LogEntry(version, place, [self._tape(x.spec) for x in place.read(initial)])
                 for version, place in places
             ]
             if self._log_cost(log) < self._bytes(self._tape(initial.spec)):
@@ -323,7 +323,7 @@ class _Arm:
 
 
 @attrs.frozen
-class _Entry:
+class _LogEntry:
     """A part of an undo log: the place in which `version` differs from the one before it."""
 
     version: Value

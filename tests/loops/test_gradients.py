@@ -153,7 +153,7 @@ def test_a_loop_that_ends_on_a_condition_is_refused():
 
 
 def check_generated(seed):
-    """The gradient against differences of the program, and its own against differences of itself."""
+    """Each order of derivative against differences of the order below it."""
     source = generator.Writer(seed).program()
     program = generator.defined(source, f"<program {seed}>", with_source=True)
     x, y, a, k, n, r = generator.arguments(seed, 10)

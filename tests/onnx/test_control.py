@@ -58,7 +58,8 @@ CASES = {
     "slices by the index": loop(
         "n, yes, sums",
         """j = Unsqueeze(i, first)  l = Add(j, second)  o = Slice(x, j, l, first)
-        p = Slice(x, first, l, first)  r = ReduceSum<keepdims = 0>(p, first)  t = Add(s, r)""" + GO_ON,
+        p = Slice(x, first, l, first)  r = ReduceSum<keepdims = 0>(p, first)
+        t = Add(s, r)""" + GO_ON,
     ),
     "while": loop("most, yes, sums", HALVE + " d = Greater(m, half)"),
     "while without a count": loop(", is_positive, sums", HALVE + " d = Greater(m, half)"),
@@ -86,7 +87,9 @@ CASES = {
         """r = Gather(x, i)  e = Greater(r, half)  p = Compress(r, e)
         o = ReduceSum<keepdims = 0>(p)  t = Add(s, o)""" + GO_ON,
     ),
-    "a shape that grows": loop("three, yes, sums", "t = Concat<axis = 0>(s, s)" + GO_ON, "y", "float[] t") + Z,
+    "a shape that grows": loop(
+        "three, yes, sums", "t = Concat<axis = 0>(s, s)" + GO_ON, "y", "float[] t"
+    ) + Z,
     "a sequence": """empty = SequenceEmpty()
         all = Loop(three, yes, empty) <body = b (int64 i, bool c, seq(float[]) s)
             => (bool d, seq(float[]) t) {
@@ -98,7 +101,8 @@ CASES = {
             h = Mul(s, half)  t = Add(h, a)  o = Mul(t, e) }>""",
     "scan of columns": """start = ReduceSum<keepdims = 0>(x, second)
         y, z = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [-1],
-        body = b (float[] s, float[] a) => (float[] t, float[] o) { t = Sub(a, s)  o = Identity(s) }>""",
+        body = b (float[] s, float[] a) => (float[] t, float[] o) {
+            t = Sub(a, s)  o = Identity(s) }>""",
 }  # fmt: skip
 UNROLLED = ("a shape that grows", "a sequence")
 
