@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+from collections.abc import Sequence
 
 import attrs
 from iree.compiler import ir
@@ -65,6 +66,14 @@ class Memory:
         type_ = ir.MemRefType.get(shape, element, memory_space=space)
         reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], []))
         self.bind(buffer, reference, 0, written=True)
+
+    def assume_distinct(self, buffers: Sequence[MemRef]) -> None:
+        """Tells LLVM that a store to one of the buffers changes none of the others."""
+        references = [self._bindings[each].reference for each in buffers]
+        types = [each.type for each in references]
+        distinct = ir.Operation.create("memref.distinct_objects", types, references).results
+        for buffer, reference in zip(buffers, distinct, strict=True):
+            self._bindings[buffer] = attrs.evolve(self._bindings[buffer], reference=reference)
 
     def load_volatile(self, buffer: MemRef) -> ir.Value:
         """The first element, read from memory each time: another thread may have changed it."""

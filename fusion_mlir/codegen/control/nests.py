@@ -42,6 +42,7 @@ from fusion_mlir.targets import Target
 _MAX_PRIVATE_ELEMENTS = 64  # Of a temporary on the stack. Larger ones lie in an arena.
 _CPU_WORKGROUPS, _CPU_WORKGROUPS_WITH_ARENAS = 512, 64
 _GPU_THREADS = 64
+_MAX_DISTINCT = 24  # Buffers that LLVM is told do not overlap, which takes a fact for each pair.
 _ARENA_ALIGNMENT = 64  # In elements.
 # A GPU reads the host's memory slowly, so it looks for Ctrl-C once in this many steps.
 _STEPS_PER_POLL = 4096
@@ -176,6 +177,9 @@ class Nest:
 
     def _emit(self, emitter: KernelEmitter, workgroup: Size) -> None:
         memory, (offsets, ends) = emitter.memory, self.arena_layout
+        buffers = [x for x in (*self._external, *self._arenas.values()) if x.space != "scalar"]
+        if self.target.kind == "cpu" and 1 < len(buffers) <= _MAX_DISTINCT:
+            memory.assume_distinct(buffers)
         for each in self._temporaries:
             if each in offsets:
                 start = workgroup * ends[each.dtype] + offsets[each]

@@ -134,8 +134,8 @@ class _Preparation(_OwnScope):
     """Reduces the forms of control flow to fewer."""
 
     def __init__(self, nodes: Sequence[ast.AST]) -> None:
-        loops = (x for x in nodes if isinstance(x, ast.For | ast.While))
-        methods = (x for x in own_nodes(*loops) if isinstance(x, ast.Attribute))
+        control = (x for x in nodes if isinstance(x, ast.For | ast.While | ast.If))
+        methods = (x for x in own_nodes(*control) if isinstance(x, ast.Attribute))
         self._growing = {ast.unparse(each.value) for each in methods if each.attr == "append"}
 
     def visit_Global(self, node: ast.stmt) -> ast.stmt:  # It moves to the function's start.
