@@ -6,7 +6,7 @@ import pytest
 import fusion_mlir as fm
 from tests import reference
 from tests.onnx.models import load, model
-from tests.tiers import exhaustive, tiered
+from tests.tiers import tiered
 
 runtime = pytest.importorskip("onnxruntime")
 
@@ -167,9 +167,8 @@ def test_compiled(name):
     check(name, lambda graph: fm.compile(graph, "cpu-host").run)
 
 
-@exhaustive
 @pytest.mark.skipif("vulkan" not in "".join(fm.devices()), reason="needs Vulkan")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", tiered([], ["work_on_a_selection"], CASES))
 def test_vulkan(name):
     check(name, lambda graph: fm.compile(graph, "vulkan").run)
 

@@ -93,7 +93,7 @@ class GpuMemory(Memory):
                 return self._place(buffer, at)
             reference, [index] = self._place(buffer, at)
             # As an unsigned number, a negative address is too large as well.
-            last = self._loops.index(sizes.maximum(buffer.size - length, 0))
+            _, [last] = self._place(buffer, sizes.maximum(buffer.size - length, 0))
             return reference, [arith.minui(index, last)]
 
         clampable = isinstance(buffer.size, int) and buffer.size > 0 and buffer.size % width == 0
