@@ -9,7 +9,7 @@ are harmless where it fails.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -18,6 +18,7 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import bounds, build, guards, locations, size_regions, sizes
 from fusion_mlir.ir.dtypes import INT64
 from fusion_mlir.ir.equivalence import same_value
+from fusion_mlir.ir.graph import toposort
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.padding import CAPACITY_ERROR, Padding
@@ -218,6 +219,16 @@ def bind(number: Value, bound: Size) -> Size:
     index = LoopIndex(f"{bounds.DATA_SIZE}{(serial := next_serial())}", count=bound + 1)
     scope.bindings.append(SizeBinding(serial, number, index, locations.current(BIND_SIZE)))
     return index.expr
+
+
+def numbers_behind(values: Iterable[Value]) -> list[Value]:
+    """What was bound to give the sizes that these values use."""
+    used = set[Symbol]().union(*(op.symbols for op in toposort(values)[0]))
+    numbers, scope = [], current()
+    while scope is not None:
+        numbers += [each.number for each in scope.bindings if each.index in used]
+        scope = scope.parent
+    return numbers
 
 
 def once(function: Callable[[Value], Value], x: Value) -> Value:

@@ -9,7 +9,7 @@ from fusion_mlir.frontends.numpy import arithmetic
 from fusion_mlir.frontends.numpy.indexing import AxisIndices, wrapped
 from fusion_mlir.frontends.onnx import known
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
-from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value
@@ -45,7 +45,9 @@ def _is_contiguous_range(array: known.Array) -> bool:
 def _cropped_to_indices(x: Value, indices: Value, axis: int) -> Value:
     """The indices may cover only a part of the other axes."""
     checks.rank(indices, x.ndim, "indices")
-    return build.slice_(x, (0,) * x.ndim, replace(indices.shape, axis, x.shape[axis]))
+    pairs = zip(replace(indices.shape, axis, x.shape[axis]), x.shape, strict=True)
+    shape = [sizes.minimum(*pair) if bounds.from_data(*pair) else pair[0] for pair in pairs]
+    return build.slice_(x, (0,) * x.ndim, shape)
 
 
 @operator("GatherElements")

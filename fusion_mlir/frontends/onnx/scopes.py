@@ -13,11 +13,11 @@ import attrs
 import onnx
 from onnx import AttributeProto
 
-from fusion_mlir.errors import FormatError
+from fusion_mlir.errors import FormatError, TraceError
 from fusion_mlir.frontends.onnx import definitions, known, table, tensors
 from fusion_mlir.frontends.onnx.definitions import Attributes, Functions, Opsets, Schema
 from fusion_mlir.frontends.onnx.subgraphs import Subgraph
-from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir import build, data_sizes, dtypes, sizes
 from fusion_mlir.ir.graph import toposort
 from fusion_mlir.ir.locations import AtLocation, Location
 from fusion_mlir.ir.values import Value
@@ -140,17 +140,21 @@ class Scope:
                 raise FormatError(f"only {len(results)} of its outputs are supported")
         # A damaged node can pass the schema's checks, and then raise any of these.
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-            cause = str(error).partition("\n")[0] + self._advice(error)
+            cause = str(error).partition("\n")[0] + self._advice(error, inputs)
             raise FormatError(f"node {label!s:.120} ({node.op_type!s:.60}): {cause}") from None
         self._values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
 
-    def _advice(self, error: Exception) -> str:
-        if not isinstance(error, known.NotConstantError):
-            return ""
-        operations, leaves = toposort([error.value])
+    def _advice(self, error: Exception, operands: Sequence[Any]) -> str:
+        if isinstance(error, known.NotConstantError):
+            needed = [error.value, *data_sizes.numbers_behind([error.value])]
+        else:
+            needed = data_sizes.numbers_behind(x for x in operands if isinstance(x, Value))
+            if not (needed and isinstance(error, TraceError)):
+                return ""
+        operations, leaves = toposort(needed)
         if inputs := [repr(name) for x, name in self._model.inputs.items() if x in leaves]:
             return f", but depends on {', '.join(inputs)}; give that with constants= (--constant)"
-        symbols = sizes.symbols_of(error.value.size).union(
+        symbols = sizes.symbols_of(*(value.size for value in needed)).union(
             *(s.attributes.symbols for s in operations)
         )
         if symbols:
