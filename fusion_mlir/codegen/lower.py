@@ -181,7 +181,8 @@ class _Lowering:
         for step in placed:
             if isinstance(step, HostControl):
                 bodies = [self._steps(body, defined, unaligned) for body in step.bodies]
-                steps.append(attrs.evolve(step, bodies=bodies, source=None))
+                queued = step.queued_steps
+                steps.append(HostControl(step.name, step.index, step.decider, bodies, None, queued))
             elif isinstance(step, Nest):
                 memory = {each: each for each in (*step.launch.reads, *step.launch.writes)}
                 source = _Source("nest", step.symbols, step.location)

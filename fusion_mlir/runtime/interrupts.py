@@ -21,7 +21,7 @@ from fusion_mlir.runtime.device import Device, Mailbox
 _handler: Callable[[int], Any] = getattr(signal, "_signal", signal).getsignal
 
 
-class _Watcher:
+class _SignalReader:
     """The main thread's mailbox on one device, and the thread that sets its flag."""
 
     def __init__(self, device: Device) -> None:
@@ -47,7 +47,7 @@ class _Watcher:
 class _Mailboxes(threading.local):
     def __init__(self) -> None:
         self.unwatched: dict[Device, Mailbox] = {}
-        self.watchers: dict[Device, _Watcher] = {}
+        self.watchers: dict[Device, _SignalReader] = {}
         self.is_main = threading.current_thread() is threading.main_thread()
 
 
@@ -74,7 +74,7 @@ def run_interruptibly(device: Device, launch: Callable[[Any], None]) -> None:
         launch(mailbox.handle)
         device.wait()
         return
-    watcher = own.watchers.get(device) or own.watchers.setdefault(device, _Watcher(device))
+    watcher = own.watchers.get(device) or own.watchers.setdefault(device, _SignalReader(device))
     previous = -1
     try:
         watcher.forward_to = previous = signal.set_wakeup_fd(watcher.descriptor)

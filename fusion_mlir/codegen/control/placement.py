@@ -268,12 +268,15 @@ class _Placer:
         post = self._posted(step)
         bodies = [[*body, *(post if step.name == WHILE else ())] for body in step.bodies]
         placed = [self.block(body, in_loop=True) for body in bodies]
-        control = HostControl(step.name, step.index, self._decider(step), placed, step)
+        queued: Size = 1
         if step.name == FOR and not any(isinstance(x, HostControl) for x in placed[0]):
             work = sizes.maximum(sizes.total(self._work([step], {}, 1)), 1)
             count = sizes.minimum(_MAX_QUEUED_WORK[self._target.kind] // work, _MAX_QUEUED_STEPS)
-            control = attrs.evolve(control, queued_steps=sizes.maximum(count, 1))
-        return [*post, control]
+            queued = sizes.maximum(count, 1)
+        return [
+            *post,
+            HostControl(step.name, step.index, self._decider(step), placed, step, queued),
+        ]
 
     def _decider(self, step: ControlStep) -> MemRef | None:
         return step.decider if self._at_flow or step.decider is None else self._mailbox
