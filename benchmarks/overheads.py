@@ -36,7 +36,7 @@ def _timed(call):
 
 def _chain(steps, size):
     def formula(_, x):
-        for step in list(range(steps)):  # A list keeps the loop unrolled.
+        for step in iter(range(steps)):  # An iterator keeps the loop unrolled.
             x = x * (0.5 + step / 4096) + 1
         return x
 

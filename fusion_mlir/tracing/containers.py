@@ -12,7 +12,7 @@ import attrs
 
 from fusion_mlir.ir import pytree
 from fusion_mlir.tracing import context, numbers
-from fusion_mlir.tracing.attempts import NotCompiled
+from fusion_mlir.tracing.attempts import SHORT_LIST, NotCompiled
 from fusion_mlir.tracing.context import ABSENT, REAL_CLASS, Change, Mirror, Origin, Tracer
 
 UNREAD = object()  # An item that exists, and that the function overwrote without reading it.
@@ -231,6 +231,8 @@ def read_members(trace: Tracer, origin: Origin, base: Any) -> list[Any]:
 def read_items(trace: Tracer, origin: Origin, argument: bool) -> list[Any]:
     """The stand-ins for all items of a tuple or a list."""
     items, variable, label = origin
+    if len(items) > SHORT_LIST and type(items[0]) in (int, float, tuple):
+        trace.note_iteration(None)
     trace.program.guard(f"len({variable}) == {len(items)}", f"the length of {label} changed")
     return [
         trace.read(f"{variable}[{position}]", item, f"{label}[{position}]", argument=argument)

@@ -8,6 +8,8 @@ import math
 import numpy as np
 
 ROLLED, UNROLLED = [], []
+PLACES = tuple(i * i % 24 for i in range(40))
+PAIRS = [(i * 7 % 24, i / 8) for i in PLACES]
 
 
 def rolled(function):
@@ -350,6 +352,25 @@ def a_growing_dict_and_an_iterator(x, k):
     for i in range(10):
         table[next(names)] = x[i]
     return table
+
+
+@rolled
+def long_lists_of_numbers(x, k):
+    total = 0
+    for place, weight in PAIRS:
+        x[place] += weight * x[place - 1]
+    for n, place in enumerate(reversed(PLACES)):
+        total += place * n
+    return total, place, weight
+
+
+@unrolled
+def a_list_that_changes_while_it_is_read(x, k):
+    weights = [0.5] * len(PLACES)
+    for weight in weights:
+        x *= weight
+        weights[5] = 2.0
+    return x
 
 
 @unrolled

@@ -23,8 +23,8 @@ def assert_agrees(function, jitted, *arguments):
     for got, wanted in zip(pytree.leaves(found), pytree.leaves(expected), strict=True):
         if isinstance(wanted, np.random.Generator):
             assert got.random() == wanted.random()
-        elif wanted is None or isinstance(wanted, str):
-            assert got == wanted
+        elif wanted is None or type(wanted) in (str, int):
+            assert (type(got), got) == (type(wanted), wanted)
         else:
             assert type(got) is type(wanted)
             np.testing.assert_allclose(got, wanted, rtol=1e-6, atol=1e-9, strict=True)
@@ -298,3 +298,15 @@ def test_portable_loops_write_to_their_arguments(device):
     outcomes = [generator.check(seed, device, portable=True) for seed in (3006, 3009, 3033)]
     assert outcomes == ["compiled"] * 3
     assert fm.explain(iterate, X, 1.0, portable=True).kernels[-1].writes == ("x",)
+
+
+def test_a_long_list_of_numbers_is_read_at_each_call():
+    def visit(x, places):
+        for place in places:
+            x[place % 24] += 1
+        return place
+
+    jitted = fm.jit(visit)
+    with interpreting():
+        for places in ([3] * 50, [-5] * 50, [1 << 70] * 50, [7] * 60, [*range(70)], [True] * 40):
+            assert_agrees(visit, jitted, X, places)

@@ -21,12 +21,12 @@ from fusion_mlir.kernels.indices import unflatten
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor, public_size
 from fusion_mlir.tracing import containers, context, library, numbers
-from fusion_mlir.tracing.attempts import SHORT_LOOP
+from fusion_mlir.tracing.attempts import SHORT_LIST, SHORT_LOOP
 from fusion_mlir.tracing.context import is_a
-from fusion_mlir.tracing.control import lists
+from fusion_mlir.tracing.control import lists, number_lists
 from fusion_mlir.tracing.control.heap import DICT_VIEWS
 from fusion_mlir.tracing.python_arithmetic import COUNTER_BITS, Number
-from fusion_mlir.tracing.sequences import OpenRange
+from fusion_mlir.tracing.sequences import OpenList, OpenRange
 
 
 class Steps(NamedTuple):
@@ -95,6 +95,12 @@ def steps_of(found: Any) -> Steps | None:
         return Steps(found._spec.shape[0], lambda k: found[public_size(k)])
     for run in (mirror.run for mirror in containers.list_mirrors(found) if mirror.run):
         return Steps(lists.length(found), functools.partial(lists.item_at, run))
+    if type(found) is OpenList:
+        items = found.items_as_array
+        return Steps(items._spec.shape[0], functools.partial(number_lists.element, items))
+    if type(found) in (list, tuple, containers.LAZY[list]) and len(list(found)) > SHORT_LIST:
+        item = number_lists.item_reader(found)
+        return item and Steps(len(list(found)), item)
     return None
 
 
