@@ -1,6 +1,8 @@
 """Times Python's share of a compile: everything from a graph to the input of `iree-compile`.
 
 python -m benchmarks.compile_time
+
+The loops take iterators, which keeps them unrolled.
 """
 
 import time
@@ -13,20 +15,20 @@ from fusion_mlir.compiler import driver
 
 
 def arithmetic(x, y):
-    for step in range(530):
+    for step in iter(range(530)):
         x = x * (1 + step * 1e-4) + y if step % 2 else np.maximum(x - 0.5 * step, y) * x + step
     return x
 
 
 def stencil(u, source):
-    for _ in range(182):
+    for _ in iter(range(182)):
         u = u.copy()
         u[1:-1] += 0.1 * (u[2:] + u[:-2] - 2 * u[1:-1]) + source[1:-1] * 0.5
     return u
 
 
 def layers(x, weight, bias=lambda _: 1):
-    for layer in range(182):
+    for layer in iter(range(182)):
         x = np.tanh(x @ weight + bias(layer))
         x = x - x.mean(-1, keepdims=True)
         x = x / np.sqrt((x * x).sum(-1, keepdims=True) + 1)

@@ -153,8 +153,8 @@ def test_the_workgroups_of_several_launches_are_those_of_the_largest():
 
 def deep_network(x, w, *small):
     total = sum(each.max(axis=0).sum() for each in small)
-    for _ in range(20):
-        x = np.tanh(x @ w)
+    for layer in [w] * 20:
+        x = np.tanh(x @ layer)
     return x, total
 
 

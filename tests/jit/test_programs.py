@@ -12,7 +12,7 @@ def eliminate(a, order):
     first_row = a[0].copy()
     for row in range(2, len(a)):
         for column in range(2, row):
-            a[row, column] -= a[row, :column] @ a[order[:column], column] + row
+            a[row, column] -= a[row, :column] @ a[order[:column], column] % 11 + row
     return a[-1] + first_row
 
 

@@ -187,7 +187,7 @@ def test_stencil_chains_are_not_recomputed_without_end():
 
 def test_a_long_chain_repeats_one_kernel():
     def chain(x):
-        for _ in range(1000):
+        for _ in iter(range(1000)):  # An iterator keeps the loop unrolled.
             x = x * 0.5 + 1
         return x
 
