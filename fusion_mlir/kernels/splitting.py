@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import attrs
 
 from fusion_mlir.ir import dtypes, sizes
@@ -51,7 +53,10 @@ def _chunk_axis(variable: Symbol, length: Size) -> Symbol:
 def _axis_within_chunk(variable: Symbol, chunk: Symbol, length: Size) -> Symbol:
     """The axis within a chunk. Its extent depends on the chunk if the last one is shorter."""
     if sizes.exact_quotient(extent(variable), length) is None:
-        length = sizes.minimum(length, extent(variable) - chunk.expr * length)
+        # With their common factor outside the minimum, vectors can be proved to divide it.
+        sides = length, extent(variable) - chunk.expr * length
+        unit = math.gcd(*(scale for side in sides for _, scale in sizes.terms_of(side)))
+        length = unit * sizes.minimum(*(side // unit for side in sides))
     return Symbol(f"{variable.name}w", length)
 
 
@@ -93,7 +98,9 @@ def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tu
     return Kernel(parallel_axes, (within, *inner), tuple(stores)), final
 
 
-def split_scan(kernel: Kernel, length: int) -> tuple[Kernel, Kernel, Kernel]:
+def split_scan(
+    kernel: Kernel, length: int, *, chunks_outermost: bool = False
+) -> tuple[Kernel, Kernel, Kernel]:
     """Reduce-then-scan: each chunk's total, the scan of those, and each chunk's own scan."""
     [variable] = kernel.reduction_axes
     [scan] = [term for term in kernel.terms if isinstance(term, Scan)]
@@ -101,7 +108,9 @@ def split_scan(kernel: Kernel, length: int) -> tuple[Kernel, Kernel, Kernel]:
     within = _axis_within_chunk(variable, chunk, length)
     rewrite = TermRewriter({variable: chunk.expr * length + within.expr})
     value, start = rewrite(scan.operands[0]), neutral(scan.kind, scan.dtype)
-    parallel_axes = (*kernel.parallel_axes, chunk)
+    parallel_axes = (
+        (chunk, *kernel.parallel_axes) if chunks_outermost else (*kernel.parallel_axes, chunk)
+    )
     store_total, total = scratch(
         "totals", Reduce(scan.dtype, (value,), kind=scan.kind), parallel_axes
     )

@@ -23,6 +23,8 @@ _MIN_UNROLLED_POINTS = 1 << 16
 # The bytes that each thread should have in flight to saturate memory bandwidth.
 _BYTES_IN_FLIGHT = 32
 _MAX_UNROLLED_COST = 150
+# A thread of a stencil takes this many rows, if that saves a quarter of its loads.
+_STENCIL_ROWS = 8
 _TILE = 32
 # An odd row stride avoids bank conflicts when threads write a column.
 _TILE_STRIDE = _TILE + 1
@@ -33,6 +35,8 @@ def map_launch(kernel: Kernel, target: Target, *, may_transpose: bool = True) ->
     across = choice.transposed_axis(kernel, target) if may_transpose else None
     if across is not None and estimate(extent(across)) >= _TILE // 4:
         return _transposing_map(kernel, across, target)
+    if (down := _stencil_axis(kernel)) is not None:
+        return _stencil_map(kernel, down, target)
     kernel, variable = (
         nests.merge(kernel, kernel.parallel_axes)
         if kernel.parallel_axes
@@ -69,6 +73,47 @@ def map_launch(kernel: Kernel, target: Target, *, may_transpose: bool = True) ->
         emitter.loops.when_positive(length % width - thread - workgroup * size, remainder)
 
     return Launch.of(kernel, sizes.ceildiv(length, size * unroll * width), emit, size)
+
+
+def _stencil_axis(kernel: Kernel) -> Symbol | None:
+    """An outer axis along which neighbouring points load many of the same elements."""
+    if sizes.is_less(kernel.points, _MIN_UNROLLED_POINTS * _STENCIL_ROWS):
+        return None
+    loads = [x for x in terms.walk(store.value for store in kernel.stores) if isinstance(x, Load)]
+    if terms.cost(kernel.terms) > _MAX_UNROLLED_COST or any(load.lookups for load in loads):
+        return None
+    for axis in reversed(kernel.parallel_axes[:-1]):
+        moving = [load for load in loads if {axis, kernel.parallel_axes[-1]} <= load.variables]
+        distinct = {
+            (load.buffer, sizes.substitute(load.address, {axis: axis.expr + row}))
+            for load in moving
+            for row in range(_STENCIL_ROWS)
+        }
+        is_tall = sizes.is_less(4 * _STENCIL_ROWS, extent(axis))
+        if is_tall and 4 * len(distinct) < 3 * len(moving) * _STENCIL_ROWS:
+            return axis
+    return None
+
+
+def _stencil_map(kernel: Kernel, down: Symbol, target: Target) -> Launch:
+    """Each thread takes consecutive rows of one column. The compiler merges their equal loads."""
+    strip = Symbol(f"{down.name}s", sizes.ceildiv(extent(down), _STENCIL_ROWS))
+    nest = [strip if axis == down else axis for axis in kernel.parallel_axes]
+    size, strips = threads.max_workgroup_size(target), count(nest)
+
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        position = workgroup * size + threads.thread_id(emitter, size)
+        column = Point().within(nest, clamped(emitter, position, strips))
+        first = column.resolve(strip.expr) * _STENCIL_ROWS
+        # The last strip moves up to fit, and then does not store the rows of the one before.
+        top = clamped(emitter, first, extent(down) - _STENCIL_ROWS + 1)
+        points = [column.at({down: top + row}) for row in range(_STENCIL_ROWS)]
+        threads.issue_loads(emitter, [store.value for store in kernel.stores], points)
+        for row, point in enumerate(points):
+            remaining = strips - position, top + row + 1 - first
+            threads.store_if(emitter, remaining, kernel.stores, point)
+
+    return Launch.of(kernel, sizes.ceildiv(strips, size), emit, size)
 
 
 class _TileVector(NamedTuple):

@@ -18,6 +18,7 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import gpu_choice, nests, splitting, terms, variance
+from fusion_mlir.kernels.gpu_model import assumed
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.terms import Load, Reduce, Term
@@ -31,6 +32,9 @@ _MIN_PER_THREAD = 4
 # Roughly the threads that fill a large GPU.
 ENOUGH_THREADS = 1 << 17
 _COALESCED_COLUMNS = 32
+_SECTOR_BYTES = 32  # The unit in which memory is read.
+# A large team takes up to this many steps if that saves a second launch.
+_MAX_UNSPLIT_STEPS = 32
 
 
 def teams_for(
@@ -71,6 +75,8 @@ def reduction_launches(
     length = extent(variable)
     teams = teams_for(kernel, length, 8, target, along_rows=along_rows)
     active_threads = count(kernel.parallel_axes) * teams.size
+    if not along_rows and (launch := _few_columns_launch(kernel, teams, target, may_split)):
+        return [launch]
     # Splitting dependent reductions costs two launches for each, so it is done only where the
     # device is provably underused.
     idle = (
@@ -98,6 +104,27 @@ def reduction_launches(
     ]
 
 
+def _few_columns_launch(
+    kernel: Kernel, usual: TeamLayout, target: Target, may_split: bool
+) -> Launch | None:
+    """Where `usual` leaves the device idle, larger teams: a workgroup is then one sector wide."""
+    columns, length = count(kernel.parallel_axes), extent(kernel.reduction_axes[0])
+    if not sizes.is_less(4 * columns * usual.size, ENOUGH_THREADS):
+        return None
+    width = threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target)
+    itemsize = max(kernel.accesses, key=lambda access: estimate(access.buffer.size)).dtype.itemsize
+    workgroup_size = threads.max_workgroup_size(target)
+    most = workgroup_size // next_power_of_two(
+        _SECTOR_BYTES // (width * itemsize), _COALESCED_COLUMNS
+    )
+    size = next_power_of_two(assumed(length) // _MIN_PER_THREAD, most)
+    is_short = sizes.is_nonnegative(size * _MAX_UNSPLIT_STEPS - length)
+    if size <= usual.size or (may_split and not is_short):
+        return None
+    teams = TeamLayout(size, next_power_of_two(columns // width, workgroup_size // size), False)
+    return _launch(kernel, teams, target, width)
+
+
 def _chunk_per_thread(kernel: Kernel, teams: TeamLayout) -> int:
     """Elements per thread in a chunk. Small inputs get fewer, so more threads hide latency."""
     if not isinstance(points := kernel.points, int):
@@ -114,9 +141,13 @@ def reduction_launch(kernel: Kernel, length: Size, target: Target, *, along_rows
     per_thread = 4 * max(4, _width(kernel, along_rows, target))
     if along_rows and _suits_small_teams(kernel, target):
         per_thread = _MAX_RESIDENT
-    return _launch(
-        kernel, teams_for(kernel, length, per_thread, target, along_rows=along_rows), target
-    )
+    if along_rows and any(map(kernel.varies_along_reduction, kernel.stores)):
+        # A thread that stored a short row by itself would write parts of sectors.
+        per_thread = min(per_thread, max(estimate(length) // 4, 4))
+    teams, columns = teams_for(kernel, length, per_thread, target, along_rows=along_rows), 1
+    if not along_rows and teams.size == 1 and isinstance(extent(kernel.reduction_axes[0]), int):
+        columns = threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target)
+    return _launch(kernel, teams, target, columns)
 
 
 def _suits_small_teams(kernel: Kernel, target: Target) -> bool:
@@ -141,14 +172,8 @@ def _roots(kernel: Kernel) -> list[Term]:
     return [root for store in kernel.stores for root in store.roots]
 
 
-def _launch(kernel: Kernel, teams: TeamLayout, target: Target) -> Launch:
-    width, rows_per_thread = _width(kernel, teams.along_rows, target), 1
-    if (
-        not teams.along_rows
-        and teams.size == 1
-        and isinstance(extent(kernel.reduction_axes[0]), int)
-    ):
-        rows_per_thread = threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target)
+def _launch(kernel: Kernel, teams: TeamLayout, target: Target, rows_per_thread: int = 1) -> Launch:
+    width = _width(kernel, teams.along_rows, target)
     rows = count(kernel.parallel_axes) // rows_per_thread
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:

@@ -37,7 +37,7 @@ def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> 
     should_split = is_long and (idle or reductions.is_too_long(length, teams, target))
     if not (may_split and should_split and gpu_choice.is_reassociable(_scan(kernel))):
         return [_launch(kernel, teams, target)]
-    totals, running, chunks = splitting.split_scan(kernel, chunk)
+    totals, running, chunks = splitting.split_scan(kernel, chunk, chunks_outermost=not along_rows)
     chunk_teams = TeamLayout(
         teams.size, threads.max_workgroup_size(target) // teams.size, along_rows
     )

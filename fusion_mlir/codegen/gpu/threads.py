@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
-from iree.compiler.dialects import gpu, llvm
+from iree.compiler.dialects import gpu, llvm, vector
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
@@ -106,6 +106,12 @@ def store_if(
 
 def unpack_lanes(x: VectorValue) -> list[VectorValue]:
     return [x] if x.width == 1 else [vectors.shuffle(x, x, [lane]) for lane in range(x.width)]
+
+
+def pack_lanes(scalars: State) -> VectorValue:
+    dtype, width = scalars[0].dtype, len(scalars)
+    value = vector.from_elements(lanes.register_type(dtype, width), [x.value for x in scalars])
+    return VectorValue(value, dtype, width)
 
 
 def barrier(emitter: KernelEmitter) -> None:
@@ -212,6 +218,11 @@ class TeamMember:
 
     def reduce(self, state: State, merge: Merge) -> State:
         """An all-reduce: warp shuffles as far as they reach, then shared memory."""
+        if state[0].width > 1 and self._teams.size > 1:
+            by_lane = [
+                self.reduce(lane, merge) for lane in zip(*map(unpack_lanes, state), strict=True)
+            ]
+            return [pack_lanes([lane[n] for lane in by_lane]) for n in range(len(state))]
         step, end = self._teams.stride, self._teams.stride * self._teams.size
         while step < min(end, self._warp):
             state = merge(state, [self._shuffled(x, "bfly", step) for x in state])
