@@ -239,6 +239,95 @@ def test_many_updates_of_few_places(dtype, device):
     )
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    tiered(
+        thorough=[((4096, 3), "float32")],
+        exhaustive=[((17, 300), "float32"), ((1000,), "float64"), ((333, 1001), "float32")],
+    ),
+    ids=str,
+)
+def test_float_sums_along_a_short_axis_are_added_in_order(shape, dtype, device):
+    random = np.random.default_rng(0)
+    places, x = random.integers(0, 150, shape[0]), random.normal(size=shape).astype(dtype)
+    places[::2] %= 3
+    bins = random.normal(size=(150, *shape[1:])).astype(dtype)
+
+    def added(bins, places, x):
+        totals = bins.copy()
+        np.add.at(totals, places, x)
+        return totals
+
+    found = fm.jit(added, device=device.name)(bins, places, x)
+    np.testing.assert_array_equal(found, added(bins, places, x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "bins", "dtype"),
+    tiered(
+        thorough=[((5, 300), 1, 7, "int8")],
+        exhaustive=[
+            ((70, 3), 0, 1, "float16"),
+            ((3, 41, 5), 1, 90, "float64"),
+            ((40_000, 30), 1, 4, "float32"),
+        ],
+    ),
+    ids=str,
+)
+def test_short_rows_of_updates_with_indices_of_their_own(shape, axis, bins, dtype, device):
+    def scatters(start, table, places, x):
+        looked_up = build.gather(table, places, axis)
+        kinds = (places, "sum"), (places, "max"), (looked_up, "min")
+        return [build.scatter(start, each, x, axis, kind) for each, kind in kinds]
+
+    result = (*shape[:axis], bins, *shape[axis + 1 :])
+    table, places = (whole_numbers(each, "int32", 2, 0, bins) for each in (result, shape))
+    check(
+        device, scatters, whole_numbers(result, dtype), table, places, whole_numbers(shape, dtype)
+    )
+
+
+@pytest.mark.parametrize("dtype", tiered(thorough=["int32"], exhaustive=["uint32", "int64"]))
+def test_contended_updates_go_through_copies(dtype, device):
+    def scatters(bins, places, x):
+        return [build.put(bins, places, x, 0, kind) for kind in ("sum", "max", "min")]
+
+    places, x = whole_numbers(140_001, "int32", 2, 0, 11), whole_numbers(140_001, dtype, 1, -99, 99)
+    check(device, scatters, whole_numbers(13, dtype), places, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    tiered(thorough=[((2, 517, 523), "float32")], exhaustive=[((1, 42, 16_001), "float16")]),
+    ids=str,
+)
+def test_stencils_whose_rows_are_no_multiple_of_a_strip(shape, dtype, device):
+    def window(u, weights):
+        height, width = (n - 2 for n in u.shape[1:])
+        taps = itertools.product(range(3), repeat=2)
+        return sum(u[:, i : i + height, j : j + width] * weights[i, j] for i, j in taps)
+
+    arrays = whole_numbers(shape, dtype), whole_numbers((3, 3), dtype, 1)
+    np.testing.assert_array_equal(fm.jit(window, device=device.name)(*arrays), window(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    tiered(
+        thorough=[((333, 72), "float32")],
+        exhaustive=[((3001, 264), "float16"), ((100, 7), "int8"), ((700, 6), "float64")],
+    ),
+    ids=str,
+)
+def test_few_columns_take_large_teams(shape, dtype, device):
+    def columns(x, row):
+        extremes = build.reduce(x + 1, [0], "argmax"), build.reduce(x < 3, [0], "min")
+        return x - build.reduce(x, [0], "max"), *extremes, build.matmul(row, x)
+
+    row = whole_numbers((1, shape[0]), dtype, 1, -1, 2)
+    check(device, columns, whole_numbers(shape, dtype), row)
+
+
 @thorough
 def test_updates_in_place_and_scalars(device):
     def updated(x, y):

@@ -1,26 +1,40 @@
-"""The scatter schedules: one thread per row of updates in order, or per update with atomics."""
+"""The scatter schedules: updates combined in order, or a thread per update with atomics."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import attrs
+
+from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.combiners import combine
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
+from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.memory import gpu_memory
+from fusion_mlir.codegen.gpu.reductions import reduction_launches
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.ir import sizes
-from fusion_mlir.ir.dtypes import INT32
+from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import BOOL, INT32, INT64
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import gpu_choice, indices, nests, terms
-from fusion_mlir.kernels.indices import count
-from fusion_mlir.kernels.kernel import Kernel, Store
-from fusion_mlir.kernels.terms import MemRef
+from fusion_mlir.kernels.gpu_model import assumed
+from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.kernel import Kernel, Store, scratch
+from fusion_mlir.kernels.terms import Load, MemRef, Reduce, TermRewriter, apply
 from fusion_mlir.targets import Target
 
 # Up to this many updates in a row are quickest in a serial loop.
 _MAX_SERIAL_UPDATES = 16
+# Atomics on one sector wait for each other. So this many updates of a target this small are spread
+# over copies of it, of this size together.
+_CONTENDED_UPDATES, _CONTENDED_BYTES, _REPLICATED_BYTES = 1 << 17, 1 << 13, 1 << 17
+_MAX_REPLICAS = 256
+# With more indices than this, there are enough rows for a serial loop in each to beat grouping.
+_MAX_GROUPED_INDICES = 1 << 20
+_NUMBER_BITS = 16  # Enough for the updates of a short row.
+_BATCH = 8  # The updates of a group whose loads are in flight together.
 
 
 def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
@@ -29,8 +43,12 @@ def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
     if not sizes.is_nonnegative(_MAX_SERIAL_UPDATES - updates):
         if store.kind == "assign":
             return _last_wins(kernel, target)
-        if gpu_choice.has_atomic(store, target):
-            return [_in_parallel(kernel, store, target)]
+        # The order of a float sum shows in its bits, so atomics are its last resort.
+        keeps_order = store.value.dtype in dtypes.FLOATS and gpu_choice.is_short(updates)
+        if gpu_choice.has_atomic(store, target) and not keeps_order:
+            return _replicated(kernel, target) or [_in_parallel(kernel, store, target)]
+        if assumed(count(_index_axes(kernel)) * updates) <= _MAX_GROUPED_INDICES:
+            return _grouped(kernel, target)
 
     def in_order(emitter: KernelEmitter, row: Point) -> None:
         emitter.loops.for_each(
@@ -38,6 +56,117 @@ def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
         )
 
     return [_launch(kernel, kernel.parallel_axes, in_order, target)]
+
+
+def _index_axes(kernel: Kernel) -> list[Symbol]:
+    """The parallel axes along which the indices differ."""
+    condition = kernel.stores[0].condition
+    assert condition is not None
+    return [axis for axis in kernel.parallel_axes if axis in condition.variables]
+
+
+def _grouping(kernel: Kernel) -> tuple[Kernel, Load]:
+    """Sorts each row's updates stably by their index, by comparing every pair.
+
+    An entry holds an update's number. In the first entry of a group with one valid index, the high
+    bits hold the group's length.
+    """
+    [store], [axis], rows = kernel.stores, kernel.reduction_axes, _index_axes(kernel)
+    assert store.condition is not None
+    other, updates = Symbol("#other", extent(axis)), extent(axis)
+    zero, one, never = (terms.constant(n, INT32) for n in (0, 1, -gpu_choice.MAX_LOOP_TRIPS))
+    index = next((each.term for each in store.target.lookups), terms.constant(0, INT64))
+    own = apply("select", store.condition, index, terms.constant(-1, INT64))
+    if sizes.is_less(store.target.buffer.size, 1 << 31):
+        own = terms.cast(own, INT32)
+    theirs = TermRewriter({axis: other.expr})(own)
+    is_same, is_less = (apply(name, theirs, own, dtype=BOOL) for name in ("eq", "lt"))
+    is_earlier = terms.inside([axis.expr - other.expr - 1])
+    precedes = apply("or", is_less, apply("and", is_same, is_earlier))
+    rank = Reduce(INT32, (apply("select", precedes, one, zero),), kind="sum")
+    member = apply("select", is_same, apply("select", is_earlier, never, one), zero)
+    length = apply("max", Reduce(INT32, (member,), kind="sum"), zero)
+    high = apply("mul", length, terms.constant(1 << _NUMBER_BITS, INT32))
+    number = terms.Position(INT32, indices=(axis.expr,))
+    entry = apply("add", apply("select", store.condition, high, zero), number)
+    _, entries = scratch("groups", entry, (*rows, axis))
+    place = terms.Lookup("?rank", sizes.maximum(updates, 1), term=terms.cast(rank, INT64))
+    ranked = terms.load(entries.buffer, indices.position(rows) * updates + place.expr)
+    return Kernel((*rows, axis), (other,), (Store(ranked, entry),)), entries
+
+
+def _grouped(kernel: Kernel, target: Target) -> list[Launch]:
+    """Groups the updates by index. A thread then combines one element's updates, in order."""
+    kernel, axis = nests.merge(kernel, kernel.reduction_axes)
+    [store], updates, (grouping, entries) = kernel.stores, extent(axis), _grouping(kernel)
+    kind = store.kind
+    assert kind is not None
+    number = apply("and", entries, terms.constant((1 << _NUMBER_BITS) - 1, INT32))
+    group_length = apply("shr", entries, terms.constant(_NUMBER_BITS, INT32))
+
+    def visit(emitter: KernelEmitter, point: Point) -> None:
+        length = emitter.indices.name(emitter.evaluate(group_length, point), updates + 1)
+        row = Point({each: point.bindings[each] for each in kernel.parallel_axes})
+
+        def member(n: Size) -> Point:
+            place = threads.clamped(emitter, point.bindings[axis] + n, updates)
+            found = emitter.evaluate(number, row.at({axis: place}))
+            return row.at({axis: emitter.indices.name(found, updates)})
+
+        def combine_batch(batch: Size, state: State) -> State:
+            [total], numbers = state, [batch * _BATCH + n for n in range(_BATCH)]
+            members = list(map(member, numbers))
+            threads.issue_loads(emitter, [store.value], members)
+            for n, each in zip(numbers, members, strict=True):
+                combined = combine(emitter, kind, total, emitter.evaluate(store.value, each))
+                total = lanes.select(
+                    emitter.indices.nonnegative(length - 1 - n, 1), combined, total
+                )
+            return [total]
+
+        def combine_group() -> None:
+            first, batches = member(0), sizes.ceildiv(length, _BATCH)
+            start = [emitter.evaluate(store.target, first)]
+            [total] = emitter.loops.for_loop(0, batches, start, combine_batch)
+            emitter.write(store.target, total, first)
+
+        emitter.loops.when_positive(length, combine_group)
+
+    combining = _launch(kernel, _coalesced_nest(kernel), visit, target)
+    return [
+        *reduction_launches(grouping, target, may_split=False, along_rows=True),
+        attrs.evolve(combining, reads=[*combining.reads, entries.buffer]),
+    ]
+
+
+def _replicated(kernel: Kernel, target: Target) -> list[Launch]:
+    """Clears copies of a contended target, updates those, and combines them into it.
+
+    Not for floats: adding a total of zero would change a -0.0 that no update touched.
+    """
+    [store] = kernel.stores
+    buffer, kind = store.target.buffer, store.kind
+    assert kind is not None
+    size = buffer.size * buffer.dtype.itemsize
+    if not isinstance(size, int) or not 0 < size <= _CONTENDED_BYTES:
+        return []
+    if buffer.dtype in dtypes.FLOATS or sizes.is_less(kernel.points, _CONTENDED_UPDATES):
+        return []
+    replica = Symbol("#replica", min(_REPLICATED_BYTES // size, _MAX_REPLICAS))
+    element = Symbol("#element", buffer.size)
+    identity = dtypes.identity(kind, buffer.dtype)
+    clear, copies = scratch("replicas", terms.constant(identity, buffer.dtype), (replica, element))
+    workgroup = indices.position(kernel.reduction_axes) // threads.max_workgroup_size(target)
+    address = workgroup % extent(replica) * buffer.size + store.target.address
+    spread = attrs.evolve(store, target=terms.load(copies.buffer, address))
+    total = Reduce(buffer.dtype, (copies,), kind=kind)
+    updated = apply("add" if kind == "sum" else kind, terms.load(buffer, element.expr), total)
+    ending = Kernel((element,), (replica,), (Store(terms.load(buffer, element.expr), updated),))
+    return [
+        map_launch(Kernel((replica, element), (), (clear,)), target),
+        _in_parallel(kernel, spread, target),
+        *reduction_launches(ending, target, may_split=False),
+    ]
 
 
 def _last_wins(kernel: Kernel, target: Target) -> list[Launch]:
@@ -53,29 +182,26 @@ def _last_wins(kernel: Kernel, target: Target) -> list[Launch]:
         terms.load(votes, store.target.address, maybe_out_of_bounds=x) for x in (False, True)
     )
     update_number = terms.Position(INT32, indices=(indices.position(kernel.reduction_axes),))
-    has_won = terms.apply("eq", winner, update_number, dtype=store.condition.dtype)
+    has_won = apply("eq", winner, update_number, dtype=store.condition.dtype)
     rounds = [
         Store(vote, terms.constant(0, INT32), "assign", store.condition),
         Store(vote, update_number, "max", store.condition),
-        Store(store.target, store.value, "assign", terms.apply("and", store.condition, has_won)),
+        Store(store.target, store.value, "assign", apply("and", store.condition, has_won)),
     ]
     return [_in_parallel(kernel, each, target) for each in rounds]
 
 
-def _in_parallel(kernel: Kernel, store: Store, target: Target) -> Launch:
-    along_rows = gpu_choice.coalesces_along_rows(kernel)
-    nest = (
-        kernel.parallel_axes + kernel.reduction_axes
-        if along_rows
-        else kernel.reduction_axes + kernel.parallel_axes
-    )
+def _coalesced_nest(kernel: Kernel) -> tuple[Symbol, ...]:
+    if gpu_choice.coalesces_along_rows(kernel):
+        return kernel.parallel_axes + kernel.reduction_axes
+    return kernel.reduction_axes + kernel.parallel_axes
 
+
+def _in_parallel(kernel: Kernel, store: Store, target: Target) -> Launch:
     def visit(emitter: KernelEmitter, point: Point) -> None:
         _update(emitter, store, point, atomic=True)
 
-    return _launch(
-        Kernel(kernel.parallel_axes, kernel.reduction_axes, (store,)), nest, visit, target
-    )
+    return _launch(attrs.evolve(kernel, stores=(store,)), _coalesced_nest(kernel), visit, target)
 
 
 def _update(emitter: KernelEmitter, store: Store, point: Point, *, atomic: bool = False) -> None:
