@@ -7,6 +7,7 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, nests
 from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
+from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed, model_of
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store, stride_of
 from fusion_mlir.kernels.online_softmax import OnlineAttention, as_online_attention
@@ -27,10 +28,8 @@ _UNCOALESCED_STRIDE = 8
 # Attention keeps a query and its output in registers: of one thread, or on tensor cores of four.
 _THREAD_HEAD_BYTES = 640
 _MAX_TENSOR_CORE_HEAD = 128
-# One workgroup loops over all keys, so many keys for few rows would leave the device idle.
-_MIN_QUERIES = 16
-_FEW_KEYS = 512
-_ROWS_PER_KEY = 8
+# Three launches pass over the scores about this often, given how well they coalesce.
+_PASSES_OVER_SCORES = 6
 
 
 def schedule_of(kernel: Kernel, target: Target) -> str:
@@ -87,12 +86,39 @@ def as_fused_attention(attention: Attention, target: Target) -> OnlineAttention 
     """The attention in online form, if one launch is possible and faster than three."""
     if (online := as_online_attention(attention)) is None:
         return None
-    qk = online.qk
-    queries, keys = estimate(extent(qk.row)), estimate(extent(qk.column))
-    rows = queries * estimate(count(qk.batch))
-    fills_device = queries >= _MIN_QUERIES and keys <= max(_FEW_KEYS, rows // _ROWS_PER_KEY)
     fits_registers = sum(online.head_sizes) * online.dtype.itemsize <= _THREAD_HEAD_BYTES
-    return online if fills_device and (fits_registers or half_operands(online, target)) else None
+    if not fits_registers and not half_operands(online, target):
+        return None
+    fused = fused_attention_time(online, attention_height(online, target), target)
+    return online if fused < _unfused_attention_time(attention, online, target) else None
+
+
+def attention_height(online: OnlineAttention, target: Target) -> int:
+    """The queries of one workgroup."""
+    return min((128, 64), key=lambda height: fused_attention_time(online, height, target))
+
+
+def fused_attention_time(online: OnlineAttention, height: int, target: Target) -> float:
+    """One workgroup loops over all keys, so many keys for few queries leave the device idle."""
+    qk, head = online.qk, sum(online.head_sizes)
+    if half_operands(online, target):
+        busy, latency = (height + 16) * (8 + head / 64), 1200 + 4 * head
+        cost = WorkgroupCost(2 * height, 128, (height + 320) * head, busy, latency, 1000, 4000)
+    else:
+        words = head * online.dtype.itemsize // 4
+        busy, latency = (height + 4) * (words + 16) * 1.2, 128 * (words + 16)
+        cost = WorkgroupCost(height, min(255, 40 + words), 128 * words, busy, latency, 0, 4000)
+    workgroups = assumed(count(qk.batch) * sizes.ceildiv(extent(qk.row), height))
+    return model_of(target).launch_time(cost, workgroups, -(-assumed(extent(qk.column)) // 64), 0)
+
+
+def _unfused_attention_time(attention: Attention, online: OnlineAttention, target: Target) -> float:
+    model, scores = model_of(target), assumed(attention.scores.size)
+    per_cycle = 2000 if half_operands(online, target) else 320 // online.dtype.itemsize
+    cycles = scores * sum(online.head_sizes) / (per_cycle * model.multiprocessors)
+    moved = _PASSES_OVER_SCORES * scores * attention.scores.dtype.itemsize
+    # Each launch also takes about as long again to fill and to drain.
+    return 5 * model.launch_us + moved / model.bytes_per_us + cycles / model.cycles_per_us
 
 
 def half_operands(online: OnlineAttention, target: Target) -> list[Term]:

@@ -82,7 +82,7 @@ def as_online_attention(attention: Attention) -> OnlineAttention | None:
     kernel, depth = nests.merge(attention.qk.kernel, attention.qk.kernel.reduction_axes)
     qk, softmax_kernel = attrs.evolve(attention.qk, kernel=kernel), attention.softmax_kernel
     pv, softmax = attention.pv, _as_softmax(softmax_kernel.stores[0].value)
-    if softmax is None or not _is_matmul(qk) or not _is_matmul(pv):
+    if softmax is None or not is_matmul(qk) or not is_matmul(pv):
         return None
     weights = _uncast(pv.operand_terms(pv.row)[0])
     fits = (
@@ -116,7 +116,7 @@ def _in_terms_of(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, S
     return dict(zip(old, index, strict=True))
 
 
-def _is_matmul(contraction: Contraction) -> bool:
+def is_matmul(contraction: Contraction) -> bool:
     summand = contraction.reduction.operands[0]
     left, right = (
         contraction.operand_terms(contraction.row),

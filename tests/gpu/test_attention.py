@@ -7,6 +7,7 @@ import fusion_mlir as fm
 from benchmarks import gpu_minilm
 from examples import minilm
 from fusion_mlir import targets
+from fusion_mlir.compiler.driver import lowered
 from tests.codegen.graphs import compiled, device_or_skip
 from tests.tiers import thorough, tiered
 
@@ -59,8 +60,8 @@ def assert_close(result, function, arrays):
     ("sizes", "dtype"),
     tiered(
         [((3, 37, 45, 6, 5), "float32")],
-        [((3, 131, 203, 35, 21), "bfloat16")],
-        [((2, 130, 70, 20, 12), "float64"), ((2, 256, 512, 64, 64), "float16")],
+        [((40, 131, 203, 35, 21), "bfloat16")],
+        [((2, 130, 70, 20, 12), "float64"), ((32, 256, 512, 64, 64), "float16")],
     ),
     ids=str,
 )
@@ -106,6 +107,59 @@ def test_the_operation_gives_zeros_for_a_hidden_row(dtype, name):
     hidden[:, :, 9] = True
     arrays = [*(x[None] for x in operands(2, 70, 70, 8, 8, dtype)[:3]), hidden]
     assert_close(runner(name, ours, *arrays)(*arrays), plain, arrays)
+
+
+def masked(query, key, value, visible):
+    number = query.dtype.type
+    scores = np.where(visible, (query @ key.swapaxes(1, 2)).astype(number), number(-np.inf))
+    return (softmax(scores * number(0.25)) @ value).astype(number)
+
+
+def masks_for(queries, keys):
+    """Causal from either corner, a sliding window, padding, blocks with holes, and none."""
+    row, key = np.ogrid[:queries, :keys]
+    ahead = key - row
+    kinds = ahead <= 0, ahead <= keys - queries, abs(ahead) < 40, key < keys // 3, ahead == ahead
+    return np.stack(np.broadcast_arrays(*kinds, (row // 70 + key // 130) % 3 == 0))
+
+
+@on_each
+@pytest.mark.parametrize(
+    ("dtype", "head"),
+    tiered(thorough=[("float32", 8)], exhaustive=[("float16", 32), ("bfloat16", 128)]),
+)
+def test_hidden_tiles_are_skipped_without_a_trace(dtype, head, name):
+    if name == "vulkan" and head > 64:
+        pytest.skip("only tensor cores take heads of this size in one launch")
+    shapes = ("b", "m", head), ("b", "n", head), ("b", "n", head)
+    specs = [*(fm.TensorSpec(s, dtype) for s in shapes), fm.TensorSpec(("b", "m", "n"), "bool")]
+    run = runner(name, masked, *specs)
+    for queries, keys in [(1, 1), (256, 256), (301, 433), (270, 65)]:
+        arrays = [*operands(6, queries, keys, head, head, dtype)[:3], masks_for(queries, keys)]
+        assert_close(run(*arrays), masked, arrays)
+        # Under the mask, these keys have no effect. These values have: zero times them is NaN.
+        arrays[1][0, -1], arrays[2][3, -1, 1], arrays[2][2, 0, 2] = np.nan, np.inf, np.nan
+        assert_close(run(*arrays), masked, arrays)
+
+
+@thorough
+@pytest.mark.parametrize("name", ["cuda-sm_80", "cuda-sm_90"])
+@pytest.mark.parametrize("sizes", [(2048, 64), (1111, 128)], ids=str)
+def test_long_causal_attention_with_shared_keys(sizes, name):
+    def causal(query, key, value):
+        return masked(query, key, value, np.tri(sizes[0], dtype=bool))
+
+    length, head = sizes
+    query, key, value, _ = operands(12, length, length, head, head, "float16")
+    arrays = query, key[:1], value[:1]
+    assert_close(runner(name, causal, *arrays)(*arrays), causal, arrays)
+
+
+@pytest.mark.parametrize(("length", "launches"), [(4096, 3), (100, 1)])
+def test_only_long_attention_looks_for_hidden_tiles(length, launches):
+    specs = [fm.TensorSpec((8, length, 16), "float32")] * 3
+    graph = fm.record(masked, *specs, fm.TensorSpec((length, length), "bool"))
+    assert lowered(graph, targets.Options(targets.CUDA)).launches == launches
 
 
 @thorough

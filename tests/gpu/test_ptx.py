@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+import fusion_mlir as fm
 from fusion_mlir import targets
 from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.compiler.driver import lowered
@@ -49,8 +50,17 @@ def test_an_aligned_transpose_moves_16_bytes_at_a_time(tmp_path):
 
 
 @thorough
+def test_products_that_share_a_bfloat16_operand_use_tensor_cores(tmp_path):
+    graph = fm.record(lambda x, y: (x @ y, x @ y.T), *[fm.TensorSpec((256, 256), "bfloat16")] * 2)
+    text = ptx_of(graph, targets.CUDA, tmp_path)
+    assert "mma.sync" in text
+    assert "fma.rn.f32" not in text
+
+
+@thorough
 def test_two_groups_of_a_matmul_fit_a_multiprocessor(tmp_path):
-    graph = graph_of(lambda x: [build.matmul(x, x)], ((1536, 1536), "float16"))
+    specs = ((30_000, 128), "float16"), ((128, 128), "float16")
+    graph = graph_of(lambda x, y: [build.matmul(x, y)], *specs)
     assert ".minnctapersm 2" in ptx_of(graph, targets.HOPPER, tmp_path)
 
 

@@ -14,19 +14,27 @@ from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import contractions, threads
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES
-from fusion_mlir.codegen.gpu.threads import SharedArray, clamped
+from fusion_mlir.codegen.gpu.reductions import reduction_launches
+from fusion_mlir.codegen.gpu.threads import SharedArray, TeamLayout, TeamMember, clamped
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
+from fusion_mlir.ir.dtypes import INT32
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels import gpu_choice
+from fusion_mlir.kernels.attention_masks import TileMasks, tile_masks
+from fusion_mlir.kernels.gpu_model import assumed, model_of
+from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.online_softmax import OnlineAttention
 from fusion_mlir.kernels.terms import EXP_NONPOSITIVE, Term
 from fusion_mlir.targets import Target
 
 # The keys per update of the running maximum, and per tile of shared memory.
 _KEYS_PER_STEP, _KEYS_PER_TILE = 4, 32
+# Finding the hidden tiles takes two launches. It pays with this many keys, and this many times a
+# launch's overhead in work.
+_MIN_KEYS_TO_SKIP, _MIN_LAUNCHES_TO_SKIP = 256, 6
 
 
 def workgroup_count(online: OnlineAttention, height: int) -> Size:
@@ -34,25 +42,75 @@ def workgroup_count(online: OnlineAttention, height: int) -> Size:
 
 
 def locate_rows(online: OnlineAttention, height: int, workgroup: Size) -> tuple[Point, Size]:
-    """A workgroup's point in the batch, and its first query row."""
+    """A workgroup's point in the batch, and its first query row.
+
+    The last rows come first, since under a causal mask they have the most work.
+    """
     down = Symbol("#down", sizes.ceildiv(extent(online.qk.row), height))
     point = Point().within([*online.qk.batch, down], workgroup)
-    return point, point.resolve(down.expr) * height
+    return point, point.resolve(extent(down) - 1 - down.expr) * height
+
+
+def useful_masks(
+    online: OnlineAttention, height: int, tile_keys: int, target: Target
+) -> tuple[list[Launch], TileMasks | None]:
+    """The launches that find the hidden tiles, if skipping those is likely to gain."""
+    overhead = _MIN_LAUNCHES_TO_SKIP * model_of(target).launch_us
+    if (
+        assumed(extent(online.qk.column)) < _MIN_KEYS_TO_SKIP
+        or gpu_choice.fused_attention_time(online, height, target) < overhead
+        or (masks := tile_masks(online, height, tile_keys)) is None
+    ):
+        return [], None
+    each = (reduction_launches(kernel, target, may_split=False) for kernel in masks.kernels)
+    return [launch for launches in each for launch in launches], masks
+
+
+def needed_tiles(
+    emitter: KernelEmitter, masks: TileMasks, rows: Point, size: int
+) -> tuple[Size, Size]:
+    """The first tile of keys that `rows` need, and the one after the last."""
+    teams, tiles = TeamLayout(size, 1, along_rows=True), extent(masks.key_tile)
+    member = TeamMember(emitter, teams, emitter.arithmetic.machine.target)
+
+    def widest(first: State, second: State) -> State:
+        return [lanes.at_most(first[0], second[0]), lanes.at_least(first[1], second[1])]
+
+    def look(number: Size, span: State) -> State:
+        tile = clamped(emitter, number * size + member.rank, tiles)
+        is_needed = emitter.evaluate(masks.is_needed, rows.at({masks.key_tile: tile}))
+        own = emitter.indices.integers(tile, 1, INT32)
+        wider = widest(span, [own, own + 1])
+        return [lanes.select(is_needed, *pair) for pair in zip(wider, span, strict=True)]
+
+    empty = [emitter.indices.integers(n, 1, INT32) for n in (tiles, 0)]
+    span = emitter.loops.for_loop(0, sizes.ceildiv(tiles, size), empty, look)
+    first, stop = (emitter.indices.name(x, tiles + 1) for x in member.reduce(span, widest))
+    return first, stop
 
 
 def logits(
-    emitter: KernelEmitter, online: OnlineAttention, row: Point, key: Size, scores: VectorValue
+    emitter: KernelEmitter,
+    online: OnlineAttention,
+    logit: Term,
+    row: Point,
+    key: Size,
+    scores: VectorValue,
 ) -> list[VectorValue]:
-    """The logits of consecutive keys from `key` on: -inf beyond the last key."""
+    """`logit` for consecutive keys from `key` on. Beyond the last key it means nothing."""
     variable, width = online.qk.column, scores.width
     position = clamped(emitter, key // width, extent(variable) // width) * width
     point = row.along(variable, position, width)
     point.known[online.qk.reduction] = scores
-    found = emitter.vector(online.softmax.logit, point).view(online.dtype)
-    if sizes.is_less(key, extent(variable)):
-        return threads.unpack_lanes(found)
-    in_bounds = emitter.indices.nonnegative(extent(variable) - 1 - key, 1)
-    return [lanes.select(in_bounds, x, -float("inf")) for x in threads.unpack_lanes(found)]
+    return threads.unpack_lanes(emitter.vector(logit, point).view(online.dtype))
+
+
+def hidden_beyond_end(
+    emitter: KernelEmitter, online: OnlineAttention, key: Size, logit: VectorValue
+) -> VectorValue:
+    if sizes.is_less(key, keys := extent(online.qk.column)):
+        return logit
+    return lanes.select(emitter.indices.nonnegative(keys - 1 - key, 1), logit, -float("inf"))
 
 
 def softmax_denominator(
@@ -67,22 +125,33 @@ def softmax_denominator(
     return lanes.select(emitter.indices.nonnegative(keys - 1, 1), total, 1)
 
 
-def attention_launch(online: OnlineAttention, target: Target) -> Launch:
-    size = 64 if estimate(extent(online.qk.row)) <= 64 else 128
+def attention_launches(online: OnlineAttention, target: Target) -> list[Launch]:
+    size = gpu_choice.attention_height(online, target)
     width, tile_keys = ACCESS_BYTES // online.dtype.itemsize, _KEYS_PER_TILE
     if target.kind != "cuda" or any(length % width for length in online.head_sizes):
         width = 1
     bytes_per_key = sum(online.head_sizes) * online.dtype.itemsize
-    while tile_keys * bytes_per_key > threads.max_shared_bytes(target):
+    # The rest is for the exchange in `needed_tiles`.
+    while tile_keys * bytes_per_key > threads.max_shared_bytes(target) - 8 * size:
         tile_keys //= 2
+    finding, masks = useful_masks(online, size, tile_keys, target)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         point, top = locate_rows(online, size, workgroup)
         thread = threads.thread_id(emitter, size)
-        _QueryThread(emitter, online, point, thread, size, width, tile_keys).emit(top + thread)
+        span: tuple[Size, Size] = 0, sizes.ceildiv(extent(online.qk.column), tile_keys)
+        if masks:
+            span = needed_tiles(emitter, masks, point.at({masks.row_tile: top // size}), size)
+        query = _QueryThread(emitter, online, point, thread, size, width, tile_keys)
+        query.emit(top + thread, *span)
 
-    reads = online.reads([online.query, online.key, online.value])
-    return Launch(workgroup_count(online, size), emit, reads, online.pv.kernel.writes, size)
+    reads = online.reads([online.query, online.key, online.value]) + (
+        masks.buffers if masks else []
+    )
+    return [
+        *finding,
+        Launch(workgroup_count(online, size), emit, reads, online.pv.kernel.writes, size),
+    ]
 
 
 @attrs.frozen
@@ -97,7 +166,7 @@ class _QueryThread:
     width: int
     tile_keys: int
 
-    def emit(self, query_row: Size) -> None:
+    def emit(self, query_row: Size, first_tile: Size, stop_tile: Size) -> None:
         emitter, online, width, tile_keys = self.emitter, self.online, self.width, self.tile_keys
         qk, pv, (depth, features) = online.qk, online.pv, online.head_sizes
         row = self.point.at({qk.row: clamped(emitter, query_row, extent(qk.row))})
@@ -113,6 +182,10 @@ class _QueryThread:
                 VectorValue.__add__, threads.unpack_lanes(self._dot(query, parts))
             )
 
+        def logit(key: Size, score: VectorValue) -> VectorValue:
+            [found] = logits(emitter, online, online.softmax.logit, row, key, score)
+            return hidden_beyond_end(emitter, online, key, found)
+
         def process_tile(tile: Size, state: State) -> State:
             threads.barrier(emitter)  # Other threads may still be reading the previous tile.
             self._stage(keys, online.key, online.depth, depth, tile * tile_keys)
@@ -121,18 +194,14 @@ class _QueryThread:
 
             def process_step(step: Size, state: State) -> State:
                 step_keys = [step * _KEYS_PER_STEP + n for n in range(_KEYS_PER_STEP)]
-                step_logits = [
-                    logits(emitter, online, row, tile * tile_keys + n, score(n))[0]
-                    for n in step_keys
-                ]
+                step_logits = [logit(tile * tile_keys + n, score(n)) for n in step_keys]
                 return self._accumulate(state, step_logits, values, step_keys)
 
             return emitter.loops.for_loop(0, tile_keys // _KEYS_PER_STEP, state, process_step)
 
         start = [emitter.constant(n, online.dtype, 1) for n in (online.softmax.max_floor, 0)]
         start += [emitter.constant(0, online.dtype, width)] * (features // width)
-        tiles = sizes.ceildiv(extent(qk.column), tile_keys)
-        _, total, *sums = emitter.loops.for_loop(0, tiles, start, process_tile)
+        _, total, *sums = emitter.loops.for_loop(first_tile, stop_tile, start, process_tile)
         total = emitter.splat(softmax_denominator(emitter, online, total), width)
 
         def finish(vector: Size, sums: State) -> State:

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 import attrs
 from iree.compiler import ir
-from iree.compiler.dialects import arith, vector
+from iree.compiler.dialects import arith
 
 from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu import ptx
 from fusion_mlir.codegen.gpu.memory import gpu_memory
-from fusion_mlir.codegen.gpu.threads import SharedArray
-from fusion_mlir.codegen.lanes import VectorValue, register_type
+from fusion_mlir.codegen.gpu.threads import SharedArray, pack_lanes, unpack_lanes
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import FLOAT32, INT32, INT64, DType
@@ -103,6 +103,23 @@ def mma(sums: State, left: Sequence[ir.Value], right: Sequence[ir.Value], dtype:
     )
 
 
+def mma_float64(sums: State, left: State, right: VectorValue) -> State:
+    """Adds four terms to a warp's 8 columns of 8 rows, or on sm_90 of 16.
+
+    For each 8 rows, a thread has a pair of accumulators and one element of `left`.
+    """
+    count = 2 * len(sums)
+    accumulators = _registers(0, count)
+    text = (
+        f"mma.sync.aligned.m{8 * len(sums)}n8k4.row.col.f64.f64.f64.f64 {accumulators}, "
+        f"{_registers(count, len(left))}, {_registers(count + len(left), 1)}, {accumulators};"
+    )
+    old = [x.value for pair in sums for x in unpack_lanes(pair)]
+    new = ptx.assembly(text, [x.value for x in (*left, right)], updated=old)
+    scalars = [VectorValue(value, right.dtype, 1) for value in new]
+    return [pack_lanes(scalars[n : n + 2]) for n in range(0, count, 2)]
+
+
 def _descriptor(emitter: KernelEmitter, tile: SwizzledTile, row: Size, k: int) -> ir.Value:
     """The shared-memory matrix descriptor that `wgmma` takes."""
     line, chunk = tile.line_and_chunk(row, k)
@@ -160,13 +177,6 @@ def as_left_fragments(sums: State, dtype: DType) -> list[ir.Value]:
     text, word = f"cvt.rn.{type_name(dtype)}x2.f32 $0, $2, $1;", ir.IntegerType.get_signless(32)
     pairs = ([x.value, y.value] for x, y in zip(sums[::2], sums[1::2], strict=True))
     return [ptx.assembly(text, pair, results=[word], is_pure=True)[0] for pair in pairs]
-
-
-def paired(x: VectorValue, y: VectorValue) -> VectorValue:
-    """Two adjacent accumulators as a vector."""
-    return VectorValue(
-        vector.from_elements(register_type(FLOAT32, 2), [x.value, y.value]), FLOAT32, 2
-    )
 
 
 def allocate_tiles(emitter: KernelEmitter, size: int) -> tuple[SharedArray, Size]:

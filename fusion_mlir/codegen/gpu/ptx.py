@@ -12,7 +12,7 @@ from fusion_mlir.ir.dtypes import INT32, UINT32, UINT64
 
 WARP = 32
 
-_CONSTRAINTS = {"i32": "r", "i64": "l", "f32": "f"}
+_CONSTRAINTS = {"i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 
 
 def assembly(

@@ -24,12 +24,13 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.dtypes import FLOAT32, INT32, DType
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.kernels.indices import estimate, extent
+from fusion_mlir.kernels import gpu_choice
+from fusion_mlir.kernels.attention_masks import TileMasks
+from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.online_softmax import OnlineAttention
 from fusion_mlir.kernels.terms import Term
 from fusion_mlir.targets import Target
 
-_HEIGHT = 128
 _SCORES = LINE // 2  # Per thread, for one tile of keys.
 
 
@@ -46,20 +47,37 @@ def tensor_attention_launches(
         async_copies.async_operand(x, qk.batch, *pair) for x, pair in zip(halves, axes, strict=True)
     ]
     operands = [operand for _, operand in prepared]
-    height = LINE if estimate(extent(qk.row)) <= LINE else _HEIGHT
+    height = gpu_choice.attention_height(online, target)
+    finding, masks = attention.useful_masks(online, height, LINE, target)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         point, top = attention.locate_rows(online, height, workgroup)
         kind = _WgmmaAttention if target.architecture == "sm_90" else _MmaAttention
         matmul = kind(emitter, halves[0].dtype, threads.thread_id(emitter, 2 * height))
-        _QueryBlock(emitter, online, matmul, point, top, height).emit(*operands)
+        point = point.at({masks.row_tile: top // height}) if masks else point
+        _QueryBlock(emitter, online, matmul, point, top, height, masks).emit(*operands)
 
     maps = [map_launch(each, target) for kernels, _ in prepared for each in kernels]
     reads, writes = online.reads([operand.load for operand in operands]), online.pv.kernel.writes
+    reads += masks.buffers if masks else []
     return [
         *maps,
-        Launch(attention.workgroup_count(online, height), emit, reads, writes, 2 * height),
+        *finding,
+        Launch(
+            attention.workgroup_count(online, height),
+            emit,
+            reads,
+            writes,
+            2 * height,
+            _workgroups_per_sm(online, height, target),
+        ),
     ]
+
+
+def _workgroups_per_sm(online: OnlineAttention, height: int, target: Target) -> int:
+    """With `wgmma`, short heads fit 128 registers. One workgroup's softmax hides another's MMAs."""
+    fits = target.architecture == "sm_90" and online.head_sizes[1] <= LINE
+    return 256 // height if fits else 0
 
 
 @attrs.frozen
@@ -157,6 +175,7 @@ class _QueryBlock:
     point: Point
     top: Size
     height: int
+    masks: TileMasks | None
 
     def _coordinates(self, number: int) -> tuple[Size, Size]:
         thread = self.matmul.thread
@@ -202,26 +221,52 @@ class _QueryBlock:
 
         def step(key_tile: Size, state: State) -> State:
             keys, values = tiles(key_tile)
+            # Loaded this early, the flag arrives while the scores are computed.
+            has_hidden = self._has_hidden(key_tile)
             async_copies.wait_for_copies(stages - 2)
             matmul.sync_copies()
             scores = matmul.start_qk(queries, keys, depth)
             copy(key_tile + stages - 1)
-            return self._accumulate(
-                state, self._logits(key_tile * LINE, matmul.complete(scores)), values
-            )
+            logits = self._masked_logits(key_tile * LINE, matmul.complete(scores), has_hidden)
+            return self._accumulate(state, logits, values)
 
         for k, tile in zip(k_starts, queries, strict=True):
             fill(query, tile, (self.top, k), self.height)
-        emitter.loops.for_each(0, stages - 1, copy)
+        span: tuple[Size, Size] = 0, sizes.ceildiv(extent(online.qk.column), LINE)
+        if self.masks:
+            span = attention.needed_tiles(emitter, self.masks, self.point, 2 * self.height)
+        emitter.loops.for_each(0, stages - 1, lambda number: copy(span[0] + number))
         start = [emitter.constant(online.softmax.max_floor, FLOAT32, 1)] * 2
         start += [emitter.constant(0, FLOAT32, 1)] * (2 + matmul.columns(features) // 2)
-        state = emitter.loops.for_loop(
-            0, sizes.ceildiv(extent(online.qk.column), LINE), start, step
-        )
+        state = emitter.loops.for_loop(*span, start, step)
         async_copies.wait_for_copies(0)
         self._finish(state[2:4], state[4 : 4 + -(-features // 8) * 4])
 
-    def _logits(self, first: Size, scores: State) -> State:
+    def _has_hidden(self, key_tile: Size) -> VectorValue | None:
+        if self.masks is None:
+            return None
+        tile = self.point.at({self.masks.key_tile: key_tile})
+        return self.emitter.evaluate(self.masks.has_hidden, tile)
+
+    def _masked_logits(self, first: Size, scores: State, has_hidden: VectorValue | None) -> State:
+        """Only the tiles that need them pay for the mask, and for the end of the keys."""
+        emitter, online = self.emitter, self.online
+        with_mask = functools.partial(self._logits, online.softmax.logit, first)
+
+        def up_to_end(logits: State) -> State:
+            keys = (first + self._coordinates(n)[1] for n in range(len(logits)))
+            hide = functools.partial(attention.hidden_beyond_end, emitter, online)
+            return list(map(hide, keys, logits))
+
+        if self.masks is None or has_hidden is None:
+            logits = with_mask(scores)
+        else:
+            without_mask = functools.partial(self._logits, self.masks.unmasked_logit, first)
+            logits = emitter.loops.if_then(has_hidden.value, scores, with_mask)
+            logits = emitter.loops.if_then((~has_hidden).value, logits, without_mask)
+        return emitter.loops.if_positive(first + LINE - extent(online.qk.column), logits, up_to_end)
+
+    def _logits(self, logit: Term, first: Size, scores: State) -> State:
         emitter, qk, found = self.emitter, self.online.qk, []
         positions = (
             threads.clamped(emitter, self._coordinates(n)[0], extent(qk.row)) for n in (0, 2)
@@ -230,9 +275,9 @@ class _QueryBlock:
         # 16-bit arithmetic takes two neighbours in one instruction.
         width = 1 if sizes.exact_quotient(extent(qk.column), 2) is None else 2
         for n in range(0, len(scores), width):
-            run = scores[n] if width == 1 else fragments.paired(*scores[n : n + 2])
+            run = scores[n] if width == 1 else threads.pack_lanes(scores[n : n + 2])
             key = first + self._coordinates(n)[1]
-            found += attention.logits(emitter, self.online, rows[_row_of(n)], key, run)
+            found += attention.logits(emitter, self.online, logit, rows[_row_of(n)], key, run)
         return found
 
     def _accumulate(self, state: State, logits: State, values: SwizzledTile) -> State:
@@ -261,5 +306,5 @@ class _QueryBlock:
         whole = (self._reduce_row(total, VectorValue.__add__) for total in totals)
         scales = [1 / attention.softmax_denominator(emitter, online, total) for total in whole]
         for n in range(0, len(sums), 2):
-            pair = fragments.paired(*(x * scales[_row_of(n)] for x in sums[n : n + 2]))
+            pair = threads.pack_lanes([x * scales[_row_of(n)] for x in sums[n : n + 2]])
             contractions.emit_epilogue(emitter, online.pv, self.point, *self._coordinates(n), pair)

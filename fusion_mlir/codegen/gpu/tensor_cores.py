@@ -19,51 +19,68 @@ from fusion_mlir.ir.dtypes import FLOAT32, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import nests, terms
 from fusion_mlir.kernels.contractions import Contraction
-from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed
+from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.targets import Target
 
-_HEIGHT, _THREADS = 128, 256
 _PADDING = 8
 
 
 @attrs.frozen
-class _Pipeline:
-    """A tile's width, the K tiles that shared memory holds, and how many are in flight."""
+class TensorCoreTiling:
+    """A tile's sides, the K tiles that shared memory holds, and how many are in flight."""
 
+    height: int
     width: int
     stages: int
     prefetch_distance: int
+    tile_k: int = LINE
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.height
 
     @property
     def workgroups_per_sm(self) -> int:
-        """How many workgroups should be resident on one multiprocessor."""
+        """Widths up to 128 leave room for a second workgroup, whose MMAs hide the epilogue."""
         return 2 if self.width <= 128 else 1
 
     @property
     def stage_bytes(self) -> int:
-        return (_HEIGHT + self.width) * LINE_BYTES
+        return (self.height + self.width) * LINE_BYTES
+
+    def cost(self, contraction: Contraction, target: Target) -> WorkgroupCost:
+        """Fitted to measurements on sm_90."""
+        area = self.height * self.width
+        products = area * LINE / (4096 if target.architecture == "sm_90" else 1024)
+        return WorkgroupCost(
+            self.threads,
+            registers=self.width // 2 + 64,
+            shared_bytes=self.stages * self.stage_bytes,
+            busy_per_step=0.43 * products + self.stage_bytes / 61,
+            latency_per_step=1.66 * products + 150,
+            busy_once=area / 3,
+            latency_once=3800 + 7 * self.width,
+        )
+
+    def launches(self, contraction: Contraction, target: Target) -> list[Launch]:
+        return _launches(contraction, self, target)
 
 
-def _pipeline(contraction: Contraction, target: Target) -> _Pipeline:
-    """Widths up to 128 leave room for a second workgroup, whose MMAs hide the epilogue."""
-    columns = estimate(extent(contraction.column))
-    tiles = estimate(contractions.tile_count(contraction, _HEIGHT, 128))
-    if columns <= 64 or tiles < contractions.ENOUGH_TILES:
-        return _Pipeline(64, 4, 3)
-    is_deep = estimate(count(contraction.kernel.reduction_axes)) >= 2048
-    if target.architecture == "sm_90" and is_deep and tiles >= 4 * contractions.ENOUGH_TILES:
-        return _Pipeline(256, 4, 2)
-    return _Pipeline(128, 3, 2)
+def tilings(contraction: Contraction, target: Target) -> list[TensorCoreTiling]:
+    shapes = [(128, 128, 3, 2), (128, 64, 4, 3), (64, 128, 4, 3), (64, 64, 4, 3), (64, 64, 6, 4)]
+    shapes += [(128, 256, 4, 2), (128, 128, 5, 3)] * (target.architecture == "sm_90")
+    return [TensorCoreTiling(*shape) for shape in shapes]
 
 
 def suits(contraction: Contraction, target: Target) -> bool:
     """Whether the contraction can run on tensor cores, and is large enough to gain."""
     lengths = extent(contraction.column), count(contraction.kernel.reduction_axes)
-    is_large = min(map(estimate, lengths)) >= FRAGMENT
+    is_large = min(map(assumed, lengths)) >= FRAGMENT
     return target.kind == "cuda" and is_large and async_copies.half_factors(contraction) is not None
 
 
-def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launch]:
+def _launches(contraction: Contraction, tiling: TensorCoreTiling, target: Target) -> list[Launch]:
     kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
     contraction = attrs.evolve(contraction, kernel=kernel)
     factors = async_copies.half_factors(contraction)
@@ -74,26 +91,27 @@ def tensor_core_launches(contraction: Contraction, target: Target) -> list[Launc
     right_maps, right = async_copies.async_operand(
         factors[1], contraction.batch, contraction.column, depth
     )
-    pipeline = _pipeline(contraction, target)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        thread = threads.thread_id(emitter, _THREADS)
+        thread = threads.thread_id(emitter, tiling.threads)
         point, top, first = contractions.locate_tile(
-            contraction, _HEIGHT, pipeline.width, workgroup
+            contraction, tiling.height, tiling.width, workgroup
         )
         kind = _WgmmaMatmul if target.architecture == "sm_90" else _MmaMatmul
-        matmul = kind(emitter, pipeline, factors[0].dtype, thread)
-        shared, base = fragments.allocate_tiles(emitter, pipeline.stages * pipeline.stage_bytes)
+        matmul = kind(emitter, tiling, factors[0].dtype, thread)
+        shared, base = fragments.allocate_tiles(emitter, tiling.stages * tiling.stage_bytes)
         sums = _main_loop(matmul, base, point, (left, right), (top, first))
         _epilogue(matmul, shared, contraction, point, (top, first), sums)
 
     epilogue = kernel.rewritten(replaced={contraction.reduction: terms.constant(0, FLOAT32)})
     reads = [*dict.fromkeys([left.load.buffer, right.load.buffer, *epilogue.reads])]
-    workgroup_count = contractions.tile_count(contraction, _HEIGHT, pipeline.width)
+    workgroup_count = contractions.tile_count(contraction, tiling.height, tiling.width)
     maps = [map_launch(each, target) for each in (*left_maps, *right_maps)]
     return [
         *maps,
-        Launch(workgroup_count, emit, reads, kernel.writes, _THREADS, pipeline.workgroups_per_sm),
+        Launch(
+            workgroup_count, emit, reads, kernel.writes, tiling.threads, tiling.workgroups_per_sm
+        ),
     ]
 
 
@@ -106,13 +124,13 @@ class _MmaMatmul:
     """
 
     emitter: KernelEmitter
-    pipeline: _Pipeline
+    tiling: TensorCoreTiling
     dtype: DType
     thread: Size
 
     def _warp_rows(self) -> tuple[list[Size], Size, int]:
         """The first row of each of the warp's fragments, its first column, and its width."""
-        warp, width = self.thread // ptx.WARP, self.pipeline.width // 2
+        warp, width = self.thread // ptx.WARP, self.tiling.width // 2
         return [warp // 2 * 32, warp // 2 * 32 + FRAGMENT], warp % 2 * width, width
 
     def coordinates(self) -> list[tuple[Size, Size]]:
@@ -153,7 +171,7 @@ class _WgmmaMatmul(_MmaMatmul):
     """The tile product by asynchronous `wgmma`: each warp takes 16 rows and all columns."""
 
     def _warp_rows(self) -> tuple[list[Size], Size, int]:
-        return [self.thread // ptx.WARP * FRAGMENT], 0, self.pipeline.width
+        return [self.thread // ptx.WARP * FRAGMENT], 0, self.tiling.width
 
     def sync_copies(self) -> None:
         ptx.assembly("fence.proxy.async.shared::cta;")
@@ -165,7 +183,7 @@ class _WgmmaMatmul(_MmaMatmul):
 
     def complete(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         return fragments.wait_for_wgmma(
-            sums, self.pipeline.stages - self.pipeline.prefetch_distance - 1
+            sums, self.tiling.stages - self.tiling.prefetch_distance - 1
         )
 
     def drain(self, sums: State) -> State:
@@ -179,17 +197,17 @@ def _main_loop(
     operands: Sequence[AsyncOperand],
     origin: Sequence[Size],
 ) -> State:
-    emitter, pipeline = matmul.emitter, matmul.pipeline
+    emitter, tiling = matmul.emitter, matmul.tiling
 
     def starts(k_tile: Size) -> tuple[Size, Size]:
-        first = base + k_tile % pipeline.stages * pipeline.stage_bytes
-        return first, first + _HEIGHT * LINE_BYTES
+        first = base + k_tile % tiling.stages * tiling.stage_bytes
+        return first, first + tiling.height * LINE_BYTES
 
     def copy(k_tile: Size) -> None:
-        parts = zip(operands, starts(k_tile), origin, (_HEIGHT, pipeline.width), strict=True)
+        parts = zip(operands, starts(k_tile), origin, (tiling.height, tiling.width), strict=True)
         for operand, start, first, length in parts:
             operand.copy(
-                emitter, point, start, (first, k_tile * LINE), length, matmul.thread, _THREADS
+                emitter, point, start, (first, k_tile * LINE), length, matmul.thread, tiling.threads
             )
         async_copies.commit_copies()
 
@@ -197,13 +215,13 @@ def _main_loop(
         tiles = [
             operand.tile(start) for operand, start in zip(operands, starts(k_tile), strict=True)
         ]
-        async_copies.wait_for_copies(pipeline.prefetch_distance - 1)
+        async_copies.wait_for_copies(tiling.prefetch_distance - 1)
         matmul.sync_copies()
         sums = matmul.start(sums, *tiles)
-        copy(k_tile + pipeline.prefetch_distance)
+        copy(k_tile + tiling.prefetch_distance)
         return matmul.complete(sums, *tiles)
 
-    emitter.loops.for_each(0, pipeline.prefetch_distance, copy)
+    emitter.loops.for_each(0, tiling.prefetch_distance, copy)
     k_tiles = sizes.ceildiv(point.resolve(extent(operands[0].depth)), LINE)
     zeros = [emitter.constant(0, FLOAT32, 1)] * len(matmul.coordinates())
     return matmul.drain(emitter.loops.for_loop(0, k_tiles, zeros, step))
@@ -218,12 +236,12 @@ def _epilogue(
     sums: State,
 ) -> None:
     """Passes the accumulators through shared memory, so the epilogue runs on whole vectors."""
-    emitter, width = matmul.emitter, matmul.pipeline.width
+    emitter, tiling, width = matmul.emitter, matmul.tiling, matmul.tiling.width
     stride = width + _PADDING
     async_copies.wait_for_copies(0)
     threads.barrier(emitter)
     for (row, column), x, y in zip(matmul.coordinates()[::2], sums[::2], sums[1::2], strict=True):
-        shared.store(row * stride + column, fragments.paired(x, y))
+        shared.store(row * stride + column, threads.pack_lanes([x, y]))
     threads.barrier(emitter)
 
     # Unaligned vectors are stored lane by lane, so they run down a column and consecutive threads
@@ -232,7 +250,7 @@ def _epilogue(
     per_row = width // CHUNK if is_along_row else width
 
     def finish(iteration: Size) -> None:
-        number = iteration * _THREADS + matmul.thread
+        number = iteration * tiling.threads + matmul.thread
         row, column = number // per_row, number % per_row
         row, column = (row, column * CHUNK) if is_along_row else (row * CHUNK, column)
         found = shared.load(row * stride + column, CHUNK, 1 if is_along_row else stride)
@@ -241,7 +259,7 @@ def _epilogue(
             emitter, contraction, point, *position, found, down=not is_along_row
         )
 
-    emitter.loops.for_each(0, _HEIGHT * width // (_THREADS * CHUNK), finish)
+    emitter.loops.for_each(0, tiling.height * width // (tiling.threads * CHUNK), finish)
 
 
 def _stores_whole_chunks(contraction: Contraction) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.sizes import Size
@@ -45,6 +45,8 @@ class Costs:
         self._epilogue_of: dict[Value, Operation] = {}
         # The values that depend on a load which is not contiguous in their own index.
         self._rearranged: set[Value] = set()
+        # The values that follow from positions and constants, and depend on no load.
+        self._generated: set[Value] = set()
         for op in graph.operations:
             self._visit(op)
 
@@ -56,7 +58,9 @@ class Costs:
             # A single number is computed once, outside every loop.
             self._recompute_cost[value] = min(cost, _LOAD if value.spec.size == 1 else _LAUNCH)
         [value, *_] = op.outputs
-        if not collective and (_rearranges(op) or any(v in self._rearranged for v in op.inputs)):
+        if not collective and self._generated.issuperset(op.inputs):
+            self._generated.add(value)
+        elif not collective and (_rearranges(op) or any(v in self._rearranged for v in op.inputs)):
             self._rearranged.add(value)
         if op.name in ("reduce", "matmul"):
             self._epilogue_of[value] = op
@@ -72,6 +76,8 @@ class Costs:
 
     def reason_to_store(self, op: Operation, reads: Sequence[Read]) -> str | None:
         [value] = op.outputs
+        if self._widens_half(op) and any(map(_feeds_matmul, reads)):
+            return None
         kernels = {group for group, _ in reads}
         if value in self._epilogue_of and len(kernels) > 1:
             return f"{len(kernels)} kernels read its result"
@@ -118,6 +124,12 @@ class Costs:
         return (
             self._has_gpu_schedules and is_plain and self._recompute_cost[value] <= _HIDDEN_ON_GPUS
         )
+
+    def _widens_half(self, op: Operation) -> bool:
+        """Tensor cores take 16-bit operands, so on a GPU those are what should be stored."""
+        if not self._has_gpu_schedules or op.name != "cast":
+            return False
+        return op.inputs[0].dtype in dtypes.HALVES and op.outputs[0].dtype == dtypes.FLOAT32
 
     def _is_masked_copy(self, op: Operation) -> bool:
         """A GPU pads with zeros as it copies a matmul's operand, but only by whole vectors."""
