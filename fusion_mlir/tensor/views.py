@@ -74,6 +74,14 @@ class MayAliasSet:
         self.writes = 0
 
 
+class LostArray(TraceError):
+    """`value` comes from the loop or the branch that has made it unknown what the array holds."""
+
+    def __init__(self, message: str, value: Value | None = None) -> None:
+        super().__init__(message)
+        self.value = value
+
+
 class Storage:
     """What an array and its views share."""
 
@@ -84,6 +92,7 @@ class Storage:
         "born",
         "cell",
         "is_lost",
+        "joined",
         "lock",
         "row_major",
         "twins",
@@ -100,8 +109,10 @@ class Storage:
         # The arrays that it may be, as a traced condition decides. A write to one loses this.
         self.twins: Collection[Storage] = ()
         self.is_lost = False
+        self.joined: Value | None = None  # The result of control flow that made it a twin.
 
     def pair_with(self, others: Collection[Storage]) -> None:
+        self.joined = self.cell.value
         for other in others:
             other.twins = weakref.WeakSet([*other.twins, self])
         self.twins = weakref.WeakSet([*self.twins, *others])
@@ -113,9 +124,10 @@ class Storage:
 
     def read(self) -> Value:
         if self.is_lost:
-            raise TraceError(
+            raise LostArray(
                 "whether this array is another that has since been written depends on a loop or "
-                "a condition on array values; call .copy() where the name is assigned"
+                "a condition on array values; call .copy() where the name is assigned",
+                self.joined,
             )
         if self._may_alias is not None and self.is_stale:
             raise TraceError(
@@ -131,6 +143,7 @@ class Storage:
         self.cell.assign(value, is_write=True)
         for twin in self.twins:
             twin.is_lost = True
+            twin.joined = self.joined if twin.joined is None else twin.joined
         if self._may_alias is not None:
             self._may_alias.writes = self._writes_seen = self._may_alias.writes + 1
 

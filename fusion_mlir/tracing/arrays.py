@@ -19,7 +19,7 @@ from fusion_mlir.runtime.staging import overlaps_itself
 from fusion_mlir.tensor import stream
 from fusion_mlir.tensor.donation import buffer_of, is_writable, overlap
 from fusion_mlir.tensor.tensor import Tensor
-from fusion_mlir.tensor.views import Storage
+from fusion_mlir.tensor.views import LostArray, Storage
 from fusion_mlir.tracing.attempts import NotCompiled, Pinning, Restart, TraceOptions
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import HostProgram
@@ -236,9 +236,9 @@ class Arrays:
         for slot in self.slots:
             if slot.tensor._storage.is_lost:
                 raise NotCompiled(
-                    f"whether a write reaches {slot.label} depends on a condition on array values",
+                    f"whether a write reaches {slot.label} depends on a loop or a condition",
                     "call .copy() where it gets another name",
-                )
+                ) from LostArray(slot.label, slot.tensor._storage.joined)
             if slot.tensor._storage.is_stale:
                 raise NotCompiled(
                     f"whether a write reaches {slot.label} depends on its layout in memory",

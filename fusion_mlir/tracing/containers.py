@@ -159,7 +159,8 @@ class ListMirror(Mirror):
     def item(self, key: Any) -> Any:
         """`copy[key]`, if that can be told without reading the rest; else ABSENT."""
         if self.run is not None:
-            return runs.item(self.run, key, is_whole=self.complete)
+            item = runs.item(self.run, key, is_whole=self.complete)
+            return self.trace.copies.watch(item, self.run)
         appended = self.base.__len__(self.copy)
         if self.complete or self.base is not list or not context.is_a(key, int | numbers.Replayed):
             return ABSENT
@@ -179,7 +180,8 @@ class ListMirror(Mirror):
 
     def load_all(self) -> None:
         if self.run is not None:
-            list.extend(self.copy, runs.items(self.run))
+            taken = [self.trace.copies.watch(x, self.run) for x in runs.items(self.run)]
+            list.extend(self.copy, taken)
             self.run = None
         if self.complete:
             return
@@ -279,6 +281,7 @@ def _append(self: Any, item: Any) -> None:
         real_type(self).append(self, context.current().keep_text(item))
     else:
         mirror.run = runs.appended(mirror.run, item)
+        mirror.trace.copies.watch(item, mirror.run)
 
 
 def _extend(self: Any, items: Any) -> None:

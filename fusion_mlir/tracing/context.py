@@ -56,6 +56,7 @@ class Tracer(traced.Observer, Protocol):
     arrays: Arrays
     options: TraceOptions
     flow: ControlFlow
+    copies: Any  # A `control.copies.Copies`, which needs this module.
     habits: Habits
     package: str  # That of the traced function, which is the user's even if it is installed.
     mirrors: dict[int, list[Mirror]]  # By the id of the copy.

@@ -23,6 +23,7 @@ from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import messages
 from fusion_mlir.tracing.arrays import ArrayInput
 from fusion_mlir.tracing.attempts import NotCompiled
+from fusion_mlir.tracing.python_arithmetic import TOO_WIDE
 from fusion_mlir.tracing.results import Builder
 from fusion_mlir.tracing.trace import Trace
 
@@ -139,8 +140,9 @@ class TraceFinalizer:
         """There is no plan where the function made no array. `plain` is the function itself."""
         lines = self._computing if plan is None else [*self._call(plan), *self._computing]
         flow = self.trace.flow
-        # Python's own integers never overflow, but it is not worth saving arrays for that case.
-        is_inexact = flow.raises or (flow.has_python_numbers and not self._written)
+        is_inexact = flow.raises or (
+            flow.has_python_numbers and (not self._written or self._may_outgrow_int64())
+        )
         if (
             lines
             and plain
@@ -158,6 +160,11 @@ class TraceFinalizer:
                 f"except {self.program.constant(_DATA_ERRORS)}: failed = True",
             ]
         return self.program.define([*lines, *self._finishing])
+
+    def _may_outgrow_int64(self) -> bool:
+        """Python would go on there, so it is worth saving the arrays that the call writes."""
+        operations = () if self.graph is None else self.graph.walk()
+        return any(op.name == "check" and op.attributes["message"] == TOO_WIDE for op in operations)
 
     def _backups(self) -> tuple[list[str], str]:
         """Code that saves and restores the written arrays, if an error can follow a write."""

@@ -41,6 +41,7 @@ def attempt(
             with _reviewing(trace), trace.activated():
                 result = run(trace)
                 trace.loans.check()
+                trace.copies.check()
                 trace.flow.require_innermost(None)
             if options.pinning is Pinning.DRAWS:
                 raise NotCompiled("it needs the elements of a random array", "choose with np.where")

@@ -45,6 +45,7 @@ from fusion_mlir.tracing.attempts import (
 )
 from fusion_mlir.tracing.builtins import Builtins
 from fusion_mlir.tracing.context import Change, Mirror, Origin, is_a
+from fusion_mlir.tracing.control.copies import Copies
 from fusion_mlir.tracing.control.regions import ControlFlow
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import HostProgram
@@ -70,7 +71,7 @@ class Trace:
         self.origins: dict[int, Origin] = {}
         self.made_classes: list[type] = []
         self.values: list[Value] = []
-        self.flow = ControlFlow(self.values)
+        self.flow, self.copies = ControlFlow(self.values), Copies()
         self.has_tensor_arguments, self.cached_calls = False, 0
         self.habits = bytecode.Habits()  # Those of all the code that has run.
         self.outputs, self.loans, self.unchanging = Outputs(), Loans(), Unchanging()

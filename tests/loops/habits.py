@@ -417,3 +417,58 @@ def numbers_alone(x, k):
     while size < 1000:
         size *= 2
     return x * (a % 1000), np.zeros(size)
+
+
+@unrolled
+def a_table_of_lists(x, k):
+    table = [[0.0] * 3 for _ in range(len(x))]
+    for i in range(1, len(x)):
+        for j in range(3):
+            table[i][j] = table[i - 1][j] + x[i] * j
+    return table[-1][-1]
+
+
+@unrolled
+def items_changed_after_they_are_appended(x, k):
+    first = [x[0], x[1]]
+    during, after, before, arrays = [], [], [first], []
+    for v in x:
+        during.append(record := {"value": v})
+        record["value"] = -v
+    for v in x:
+        after.append(last := [v, v])
+    for v in x:
+        before.append([v, v])
+    for v in x:
+        arrays.append(scaled := x * v)
+        scaled += 1
+    first[0] = last[1] = x[2]
+    return during, after, before, arrays
+
+
+@unrolled
+def arrays_written_through_a_list(x, k):
+    sums, pairs = [np.zeros(3) for _ in range(10)], [x[i : i + 2] for i in range(0, 24, 2)]
+    for i in range(10):
+        sums[i] += x[i]
+    for pair in pairs:
+        pair *= 2
+    return sums
+
+
+@rolled
+def a_least_integer_that_starts_infinite(x, k):
+    least, most = math.inf, -1
+    for v in k.astype(np.uint8):
+        least = min(least, v)
+        if v > most:
+            most = v
+    return float(least), int(most)
+
+
+@rolled
+def integers_that_outgrow_int64(x, k):
+    factorial = 1
+    for i in range(len(x)):
+        factorial *= i + 1
+        x[i] += factorial % 1009

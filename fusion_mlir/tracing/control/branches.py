@@ -128,7 +128,9 @@ class Branch:
         groups.pair(made, arms[0].region.start)
         remaining = iter(made.values())
         for slot, kind in merged.items():
-            slot.set(kind.join(remaining))
+            slot.set(joined := kind.join(remaining))
+            if kind.leaves:
+                self._trace.copies.follow(found[slot], joined, kind, results[0])
         if arms[0].raised and arms[1].raised:
             raise arms[0].raised
 

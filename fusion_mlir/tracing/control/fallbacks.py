@@ -7,6 +7,8 @@ from typing import Any
 from fusion_mlir import settings
 from fusion_mlir.errors import TraceError
 from fusion_mlir.ir.graph import toposort
+from fusion_mlir.ir.values import IF, Operation, Value
+from fusion_mlir.tensor.views import LostArray
 from fusion_mlir.tracing.attempts import Demotion, NotCompiled, Place, TraceTooLong
 from fusion_mlir.tracing.context import Tracer
 from fusion_mlir.tracing.numbers import NeededValue
@@ -19,6 +21,9 @@ def next_options(trace: Tracer, error: BaseException) -> dict[str, Any]:
         return {"control": True} if isinstance(error, TraceError | TraceTooLong) else {}
     if isinstance(error, TraceTooLong):
         return {}
+    lost = error if isinstance(error, LostArray) else error.__cause__
+    if isinstance(lost, LostArray) and (op := _last_region(trace, lost.value)) and op.name != IF:
+        return _with(trace, Demotion(trace.flow.places[op], False, (), error))
     for depth, region in reversed(list(enumerate(regions))):
         earlier = options.demotion_of(region.place)
         if earlier is None or earlier.is_peeled:
@@ -27,11 +32,19 @@ def next_options(trace: Tracer, error: BaseException) -> dict[str, Any]:
             )
             within = tuple(each.place for each in regions[:depth])
             return _with(trace, Demotion(region.place, peels, within, error))
-    if isinstance(error, NeededValue) and error.value is not None:
-        for op in reversed(toposort([error.value])[0]):
-            if (place := trace.flow.places.get(op)) is not None:
-                return _with(trace, Demotion(place, False, (), error))
+    # A demoted region can fail again in a peeled step, outside the loop that is to blame.
+    for *within, place in (x.within for x in options.demotions if x.cause is error and x.within):
+        if (earlier := options.demotion_of(place)) is None or earlier.is_peeled:
+            return _with(trace, Demotion(place, False, tuple(within), error))
+    if isinstance(error, NeededValue) and (op := _last_region(trace, error.value)):
+        return _with(trace, Demotion(trace.flow.places[op], False, (), error))
     return {}
+
+
+def _last_region(trace: Tracer, value: Value | None) -> Operation | None:
+    """The latest loop or branch on which the value depends."""
+    operations = [] if value is None else toposort([value])[0]
+    return next((op for op in reversed(operations) if op in trace.flow.places), None)
 
 
 def _with(trace: Tracer, demotion: Demotion) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Slot:
     def get(self) -> Any:
         for mirror in () if self.key is _CONTENTS else context.mirrors_of(self.holder):
             mirror.load(self.key)
-        return _contents(self.holder).get(self.key, ABSENT)
+        return contents(self.holder).get(self.key, ABSENT)
 
     def set(self, value: Any) -> None:
         holder, key = self.holder, self.key
@@ -75,7 +75,7 @@ class Slot:
             owner: Any = type if is_a(holder, type) else object
             if value is not ABSENT:
                 owner.__setattr__(holder, key, value)
-            elif key in _contents(holder):
+            elif key in contents(holder):
                 owner.__delattr__(holder, key)
 
 
@@ -99,7 +99,7 @@ def _set_contents(holder: Any, base: Any, value: Any) -> None:
             (base.update if base is set else base.extend)(holder, value)
 
 
-def _contents(holder: Any) -> dict[Any, Any]:
+def contents(holder: Any) -> dict[Any, Any]:
     """What can change in an object. It runs none of the user's code, and loads nothing."""
     if is_a(holder, type):
         return dict(context.class_dict(holder))
@@ -122,7 +122,7 @@ def _contents(holder: Any) -> dict[Any, Any]:
     return found
 
 
-def _is_same(before: Any, now: Any) -> bool:
+def is_same(before: Any, now: Any) -> bool:
     if isinstance(before, Items) and isinstance(now, Items):
         return len(before) == len(now) and all(x is y for x, y in zip(before, now, strict=True))
     is_copy = type(before) is type(now) and type(before) in (bytes, frozenset)
@@ -176,12 +176,12 @@ class Snapshot:
             return gc.get_referents(found)
         elif not _is_transparent(kind):
             raise Unrollable(f"it can reach a {kind.__name__}, whose state is hidden")
-        contents = _contents(found)
-        self._holders[id(found)] = found, contents, _loaded(found)
+        state = contents(found)
+        self._holders[id(found)] = found, state, _loaded(found)
         if is_a(found, type):  # Its annotations and the like only describe it.
-            return [x for name, x in contents.items() if callable(x) or not name.startswith("__")]
-        held = (x for x in contents.values() if not isinstance(x, containers.Run))
-        keys = (key for key in contents if key is not _CONTENTS)
+            return [x for name, x in state.items() if callable(x) or not name.startswith("__")]
+        held = (x for x in state.values() if not isinstance(x, containers.Run))
+        keys = (key for key in state if key is not _CONTENTS)
         return [*held, *keys, classes.stored_attribute(found, "__dict__"), kind]
 
     def is_old(self, found: Any) -> bool:
@@ -192,9 +192,9 @@ class Snapshot:
         unseen = (x for x in self._copies() if id(x) not in self._seen)
         found = {}
         for holder, then, loaded in (*self._holders.values(), *((x, {}, {}) for x in unseen)):
-            before, now = _with_loads(holder, then, loaded), _contents(holder)
+            before, now = _with_loads(holder, then, loaded), contents(holder)
             for key in dict.fromkeys((*before, *now)):
-                if not _is_same(old := before.get(key, ABSENT), new := now.get(key, ABSENT)):
+                if not is_same(old := before.get(key, ABSENT), new := now.get(key, ABSENT)):
                     if old is containers.UNREAD:
                         raise Unrollable(f"it overwrites {key!r} and then lists its container")
                     found[Slot(holder, key)] = old, new
@@ -208,7 +208,7 @@ def _with_loads(holder: Any, then: dict[Any, Any], loaded_then: dict[Any, Any]) 
         if value is loaded_then.get(key, ABSENT) or (value is None and key is _CONTENTS):
             continue
         if key is _CONTENTS:
-            now = _contents(holder)[key]
+            now = contents(holder)[key]
             kind = type(now) if isinstance(now, Items | frozenset) else GrowingItems
             earlier = then.get(key, ())
             before[key] = (
@@ -218,7 +218,7 @@ def _with_loads(holder: Any, then: dict[Any, Any], loaded_then: dict[Any, Any]) 
             before[key] = value
     if not then and is_a(holder, collections.OrderedDict):
         before[_CONTENTS] = Items(key for key in before if key is not _CONTENTS)
-    if not then and "maxlen" in (now := _contents(holder)):
+    if not then and "maxlen" in (now := contents(holder)):
         before["maxlen"] = now["maxlen"]
     return before
 

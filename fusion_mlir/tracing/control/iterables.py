@@ -93,8 +93,9 @@ def steps_of(found: Any) -> Steps | None:
         found = found.__fusion_tensor__()
     if type(found) is Tensor and found.ndim:
         return Steps(found._spec.shape[0], lambda k: found[public_size(k)])
-    for run in (mirror.run for mirror in containers.list_mirrors(found) if mirror.run):
-        return Steps(lists.length(found), functools.partial(lists.item_at, run))
+    if run := next((mirror.run for mirror in containers.list_mirrors(found)), None):
+        watch = context.current().copies.watch
+        return Steps(lists.length(found), lambda k: watch(lists.item_at(run, k), run))
     if type(found) is OpenList:
         items = found.items_as_array
         return Steps(items._spec.shape[0], functools.partial(number_lists.element, items))

@@ -118,7 +118,7 @@ class Tree:
         return [leaf for part in self.parts for leaf in part.leaves]
 
     def split(self, found: Any) -> list[Any]:
-        items = [ABSENT] * len(self.parts) if found is ABSENT else _parts(found).values()
+        items = [ABSENT] * len(self.parts) if found is ABSENT else parts_of(found).values()
         return [x for part, item in zip(self.parts, items, strict=True) for x in part.split(item)]
 
     def join(self, leaves: Iterator[Any]) -> Any:
@@ -225,7 +225,7 @@ def example_of(kind: Kind) -> Any:
     return kind.join(leaf.wrap(Value(leaf.spec)) for leaf in kind.leaves)
 
 
-def _parts(found: Any) -> dict[Any, Any]:
+def parts_of(found: Any) -> dict[Any, Any]:
     context.load_all(found)
     if is_a(found, tuple | list):
         return dict(enumerate((tuple if is_a(found, tuple) else list).__iter__(found)))
@@ -329,7 +329,7 @@ class Unifier:
             if not all(map(self.may_copy, present)):
                 raise Unrollable(f"which {kind.__name__} a name refers to depends on the data")
             self.copied += {id(each): each for each in present}.values()
-        parts = {id(each): _parts(each) for each in present}
+        parts = {id(each): parts_of(each) for each in present}
         if len(keys := {tuple(each) for each in parts.values()}) > 1:
             raise Unrollable(f"a {kind.__name__} has other keys or another length")
         names = keys.pop()
@@ -368,6 +368,8 @@ def _scalar_kind(found: Sequence[Any]) -> Scalar:
     """Python's numbers take the dtype of NumPy's, if that holds them; else the wider one."""
     weak = [numbers.in_graph(each) for each in found if arguments.weak_type(each)]
     strong = {each.dtype for each in found if not arguments.weak_type(each)}
+    widened = context.current().flow.widened
+    strong -= {narrow for narrow, wide in widened if wide in strong and wide != narrow}
     if len(strong) > 1:
         raise _differing(found)
     literals = list(map(_literals, weak))
@@ -376,7 +378,8 @@ def _scalar_kind(found: Sequence[Any]) -> Scalar:
         [dtype] = strong
         pairs = zip(types, literals, strict=True)
         wider = (kind for kind, known in pairs if known is None or not _all_fit(known, dtype))
-        return Scalar(np.result_type(dtype, *wider), is_weak=False)
+        widened.add((dtype, wide := np.result_type(dtype, *wider)))
+        return Scalar(wide, is_weak=False)
     bits = max(map(numbers.bits_of, weak))
     known = None if None in literals else frozenset[Any]().union(*filter(None, literals))
     return Scalar(

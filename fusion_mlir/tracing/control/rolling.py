@@ -18,7 +18,7 @@ from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.sizes import LoopIndex, Size
 from fusion_mlir.ir.values import FOR, WHILE, Value, constant, next_serial
 from fusion_mlir.tensor.tensor import public_size
-from fusion_mlir.tensor.views import Storage
+from fusion_mlir.tensor.views import LostArray, Storage
 from fusion_mlir.tracing import context, draws, numbers
 from fusion_mlir.tracing.attempts import Place
 from fusion_mlir.tracing.containers import Run
@@ -97,8 +97,9 @@ class Roller:
         for _ in range(_MAX_RUNS):
             snapshot = heap.Snapshot(self._trace, self._roots)
             run = self._begin()
-            arrays_made = flow.arrays_made
+            arrays_made, watched = flow.arrays_made, len(self._trace.copies.watched)
             yield self._steps.item(self._first + run.index.expr)
+            self._trace.copies.check(watched)
             run.has_arrays = flow.arrays_made > arrays_made
             run.goes_on = goes_on(self._first + run.index.expr + 1)
             try:
@@ -116,6 +117,9 @@ class Roller:
                 flow.forget_values(run.region)
                 for storage in self._sources(run):
                     storage.is_lost = lost_before.get(storage, storage.is_lost)
+                raise
+            except LostArray:
+                flow.regions.append(run.region)  # So that the error is known to be this loop's.
                 raise
             flow.forget_values(run.region)
             for storage in self._sources(run):
@@ -342,6 +346,9 @@ class Roller:
                 held = run.entries[slot]
             elif is_counted and self._count != ENDLESS:
                 held = self._known_result(final, held, run.index, bool(surely_runs))
+            self._trace.copies.follow(
+                (run.entries[slot], final), held, self._kinds[slot], results[0]
+            )
             slot.set(held)
 
     def _known_result(self, final: Any, carried: Any, index: LoopIndex, has_run: bool) -> Any:
