@@ -20,6 +20,7 @@ from fusion_mlir.tensor.tensor import Tensor, as_tensor
 from fusion_mlir.tracing import classes, containers, context, numbers, opaque, provenance
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import ABSENT, Tracer, is_a
+from fusion_mlir.tracing.control.kinds import OneOf
 from fusion_mlir.tracing.draws import GeneratorStandIn
 from fusion_mlir.tracing.messages import DeferredText
 from fusion_mlir.tracing.sequences import Indices
@@ -73,6 +74,11 @@ class Builder:
             return f"out[{self.outputs.add(arguments.array(value))}].item()"
         if is_a(value, numbers.Traced):
             return numbers.on_host(value).variable
+        if type(value) is OneOf:
+            labels = {code: self.build(label) for label, code in value.codes.items()}
+            table = "".join(f"{code}: {label}, " for code, label in sorted(labels.items()))
+            other = "None" if value.other is ABSENT else self.build(value.other)
+            return f"{{{table}}}.get({self.build(value.code)}, {other})"
         if type(value) is containers.Run:
             buffers = map(self.build, containers.runs.trimmed(value))
             return self.program.call(containers.runs.unstacker(value), *buffers)

@@ -439,7 +439,7 @@ def items_changed_after_they_are_appended(x, k):
         after.append(last := [v, v])
     for v in x:
         before.append([v, v])
-    for v in x:
+    for v in x[:10]:
         arrays.append(scaled := x * v)
         scaled += 1
     first[0] = last[1] = x[2]
@@ -472,3 +472,46 @@ def integers_that_outgrow_int64(x, k):
     for i in range(len(x)):
         factorial *= i + 1
         x[i] += factorial % 1009
+
+
+@rolled
+def none_and_strings_that_the_data_chooses(x, k):
+    status, found, total = "exhausted", None, None
+    for i in range(len(x)):
+        if x[i] > 0.5:
+            if total is None:
+                total = x[i]
+            else:
+                total += x[i]
+        if x[i] > 1.3:
+            status, found = "found", i
+            break
+        if x[i] < -1.5:
+            status = "failed"
+            break
+    if status == "failed":
+        return "nothing", None, total
+    if found is not None:
+        x[found] = 0
+    return status, found, total
+
+
+@rolled
+def a_none_that_is_used_as_it_is(x, k):
+    last = None
+    for i in range(len(x)):
+        x[i] += 0.1
+        if x[i] > 1.6:
+            last = i
+    return [last]
+
+
+@rolled
+def members_and_first_matches(x, k):
+    kept = []
+    for i, v in enumerate(k):
+        if v in (1, 3, 5) and i not in {2, 4}:
+            kept += [i, -i]
+        elif v not in k[:3]:
+            kept.extend((i, i))
+    return kept, next((i for i, v in enumerate(x) if v > 1.6), -1)

@@ -102,7 +102,8 @@ class Branch:
                 ABSENT if x.raised and slot in self._variables else y
                 for x, y in zip(arms, held, strict=True)
             ]
-            merged[slot] = named(self._variables.get(slot), lambda s=slot: unifier.kind(found[s]))
+            name = self._variables.get(slot)
+            merged[slot] = named(name, lambda s=slot, n=name: unifier.kind(found[s], name=n))
         if len({*map(id, unifier.copied)}) < len(unifier.copied):
             raise Unrollable("two names refer to one container that an arm makes")
         leaves = {(slot, n): x for slot, kind in merged.items() for n, x in enumerate(kind.leaves)}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +12,7 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import containers, context, numbers
-from fusion_mlir.tracing.attempts import Place
+from fusion_mlir.tracing.attempts import SHORT_LIST, Place
 from fusion_mlir.tracing.control import heap, kinds
 from fusion_mlir.tracing.control.branches import Branch
 from fusion_mlir.tracing.control.regions import Unrollable
@@ -81,6 +83,19 @@ def either(place: Place, first: Any, second: Callable[[], Any]) -> Any:
 
 def _is_truth(found: Any) -> bool:
     return type(found) is GraphNumber and found.python_type is bool
+
+
+def is_in(item: Any, among: Any, wanted: bool) -> Any:
+    """`(item in among) == wanted`."""
+    is_traced = numbers.is_graph_only(item) or (type(item) is Tensor and item._scalar)
+    is_listed = containers.real_type(among) in (tuple, list, set, frozenset, range)
+    if type(among) is Tensor and kinds.is_number(item):
+        found = truth((among == item).any())
+    elif is_traced and is_listed and len(among) <= SHORT_LIST and all(map(kinds.is_number, among)):
+        found = functools.reduce(operator.or_, [truth(item == each) for each in among], False)
+    else:
+        found = item in among
+    return found if wanted else negated(found)
 
 
 def is_bool(found: Any, literal: bool, wanted: bool) -> Any:

@@ -33,9 +33,9 @@ def next_options(trace: Tracer, error: BaseException) -> dict[str, Any]:
             within = tuple(each.place for each in regions[:depth])
             return _with(trace, Demotion(region.place, peels, within, error))
     # A demoted region can fail again in a peeled step, outside the loop that is to blame.
-    for *within, place in (x.within for x in options.demotions if x.cause is error and x.within):
+    for *outer, place in (x.within for x in options.demotions if x.cause is error and x.within):
         if (earlier := options.demotion_of(place)) is None or earlier.is_peeled:
-            return _with(trace, Demotion(place, False, tuple(within), error))
+            return _with(trace, Demotion(place, False, tuple(outer), error))
     if isinstance(error, NeededValue) and (op := _last_region(trace, error.value)):
         return _with(trace, Demotion(trace.flow.places[op], False, (), error))
     return {}

@@ -14,7 +14,7 @@ from typing import Any
 from fusion_mlir.tracing.control.liveness import is_endless, own_nodes
 
 # A dot keeps these apart from the program's own names.
-_RETURNED, _RESULT = "fm.returned", "fm.result"
+_RETURNED, RESULT = "fm.returned", "fm.result"
 _LOOPS = (ast.For, ast.While)
 _JUMPS = (ast.Break, ast.Continue, ast.Return)
 
@@ -84,7 +84,7 @@ class JumpLowering:
         first, last = body[0], body[-1]
         ending = [ast.copy_location(ast.Return(None), last)] * _can_end(body)
         start = [assignment(_RETURNED, False, first)]
-        result = ast.Name(_RESULT, ast.Load())
+        result = ast.Name(RESULT, ast.Load())
         return [*start, *self._block([*body, *ending]), ast.copy_location(ast.Return(result), last)]
 
     @property
@@ -116,7 +116,7 @@ class JumpLowering:
             result = []
             if isinstance(node, ast.Return):
                 flags = [_RETURNED, *itertools.chain(*self._loops)]
-                result = [assignment(_RESULT, node.value, node)]
+                result = [assignment(RESULT, node.value, node)]
             return [*result, *(assignment(flag, True, node) for flag in dict.fromkeys(flags))]
         if isinstance(node, _LOOPS):
             return self._loop(node)

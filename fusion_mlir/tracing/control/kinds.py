@@ -25,10 +25,11 @@ from fusion_mlir.tracing import classes, containers, context, library, numbers, 
 from fusion_mlir.tracing.containers import Run
 from fusion_mlir.tracing.context import ABSENT, is_a
 from fusion_mlir.tracing.control.heap import Items
+from fusion_mlir.tracing.control.jumps import RESULT
 from fusion_mlir.tracing.control.regions import Unrollable
 from fusion_mlir.tracing.python_arithmetic import ANY_BITS, COUNTER_BITS, Number
 
-Kind: TypeAlias = "Fixed | Scalar | Array | Tree | Stack | FullList"
+Kind: TypeAlias = "Fixed | Scalar | Array | Tree | Stack | FullList | Choice"
 Leaf: TypeAlias = "Scalar | Array"
 
 _MAX_STACKED = 256  # The items that a list may hold before a region appends to it.
@@ -186,6 +187,60 @@ class FullList:
         return made
 
 
+@attrs.frozen(eq=False)
+class OneOf(context.StandIn):
+    """`None` or a string, if `code` is that of one; else, where it is 0, `other`."""
+
+    code: Any
+    codes: dict[str | None, int]
+    other: Any
+
+
+class MayChoose(str):
+    """The name of a variable that may hold a `OneOf`, as the code that reads it expects one."""
+
+    __slots__ = ()
+
+
+@attrs.frozen
+class Choice:
+    labels: frozenset[str | None]
+    other: Kind
+
+    @functools.cached_property
+    def leaves(self) -> Sequence[Leaf]:
+        return [Scalar(dtypes.INT64, True, COUNTER_BITS), *self.other.leaves]
+
+    def split(self, found: Any) -> list[Any]:
+        code = found.code if type(found) is OneOf else _code(found) if _is_label(found) else 0
+        return [code, *self.other.split(_other(found))]
+
+    def join(self, leaves: Iterator[Any]) -> OneOf:
+        return OneOf(next(leaves), {x: _code(x) for x in self.labels}, self.other.join(leaves))
+
+
+def _is_label(found: Any) -> bool:
+    return found is None or type(found) is str
+
+
+def _code(label: str | None) -> int:
+    codes = context.current().flow.labels
+    return codes.setdefault(label, len(codes) + 1)
+
+
+def _other(found: Any) -> Any:
+    return found.other if type(found) is OneOf else ABSENT if _is_label(found) else found
+
+
+def _is_immutable(kind: Kind) -> bool:
+    """Whether nothing in it can change, but for the elements of arrays."""
+    if isinstance(kind, Tree):
+        return kind.type is tuple and all(map(_is_immutable, kind.parts))
+    if isinstance(kind, Fixed):
+        return kind.value is ABSENT or type(kind.value) is Tensor or opaque.is_constant(kind.value)
+    return isinstance(kind, Scalar | Array)
+
+
 def derived(value: Value, *sources: Any) -> Tensor:
     """An array that stands for the arrays among `sources`, and so is lost if one is written."""
     tensor = _tensor(value, scalar=False)
@@ -257,8 +312,10 @@ class Unifier:
     may_broadcast: bool = False
     copied: list[Any] = attrs.Factory(list)
 
-    def kind(self, found: Sequence[Any], *, is_general: bool = False) -> Kind:
-        """With `is_general`, equal numbers are not taken for a constant."""
+    def kind(
+        self, found: Sequence[Any], *, is_general: bool = False, name: str | None = None
+    ) -> Kind:
+        """With `is_general`, equal numbers are not taken for a constant. `name` holds them."""
         present = [each for each in found if each is not ABSENT]
         first, is_everywhere = next(iter(present), ABSENT), len(present) == len(found)
         if all(each is first or _is_equal_constant(first, each) for each in present):
@@ -267,6 +324,8 @@ class Unifier:
                 is_lasting &= not (is_number(first) or is_a(first, Tensor | tuple))
             if is_lasting or not present or (is_everywhere and not is_general):
                 return Fixed(first)
+        if type(name) is MayChoose and any(_is_label(x) or type(x) is OneOf for x in present):
+            return self._choice_kind(found)
         if all(map(is_number, present)):
             return _scalar_kind(present)
         if any(type(each) is Tensor for each in present):
@@ -280,7 +339,14 @@ class Unifier:
             if not stack.is_counted and stack.bound == stack.capacity:
                 self.copied += {id(each): each for each in present}.values()
                 return FullList(stack)
-        return self._tree_kind(found, present, is_general)
+        is_result = name == RESULT and all(type(each) is tuple for each in present)
+        return self._tree_kind(found, present, is_general, name if is_result else None)
+
+    def _choice_kind(self, found: Sequence[Any]) -> Choice:
+        if not _is_immutable(other := self.kind(list(map(_other, found)))):
+            raise _differing([each for each in found if each is not ABSENT])
+        merged = (label for each in found if type(each) is OneOf for label in each.codes)
+        return Choice(frozenset([*filter(_is_label, found), *merged]), other)
 
     def _array_kind(self, found: Sequence[Any]) -> Array:
         arrays = [each for each in found if type(each) is Tensor and not each._scalar]
@@ -313,7 +379,9 @@ class Unifier:
     def item_kind(self, items: Sequence[Any]) -> Kind:
         return _without_literals(self.kind(items, is_general=True))
 
-    def _tree_kind(self, found: Sequence[Any], present: Sequence[Any], is_general: bool) -> Tree:
+    def _tree_kind(
+        self, found: Sequence[Any], present: Sequence[Any], is_general: bool, name: str | None
+    ) -> Tree:
         kinds = {
             x if (x := containers.real_type(each)) in (list, dict) else type(each)
             for each in present
@@ -333,8 +401,12 @@ class Unifier:
         if len(keys := {tuple(each) for each in parts.values()}) > 1:
             raise Unrollable(f"a {kind.__name__} has other keys or another length")
         names = keys.pop()
-        columns = ([x if x is ABSENT else parts[id(x)][name] for x in found] for name in names)
-        return Tree(kind, names, tuple(self.kind(each, is_general=is_general) for each in columns))
+        columns = ([x if x is ABSENT else parts[id(x)][key] for x in found] for key in names)
+        return Tree(
+            kind,
+            names,
+            tuple(self.kind(each, is_general=is_general, name=name) for each in columns),
+        )
 
 
 def _literals(found: Any) -> Any:

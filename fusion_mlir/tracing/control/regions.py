@@ -64,6 +64,7 @@ class ControlFlow:
         self.raises = False  # Whether a `raise` of the program's has become a check.
         self.has_python_numbers = False  # Whether the graph computes any, which may overflow.
         self.arrays_made = 0
+        self.labels: dict[str | None, int] = {}  # The codes by which the graph holds them.
         # Each dtype that was widened to hold a Python number, and to what. The two may meet again.
         self.widened: set[tuple[dtypes.DType, dtypes.DType]] = set()
         self._values = values

@@ -12,7 +12,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from fusion_mlir.tracing.control import jumps, liveness, source
+from fusion_mlir.tracing.control import jumps, liveness, optional_names, source
 from fusion_mlir.tracing.control.liveness import Liveness, Names, own_nodes
 
 STATEMENTS = "fm.statements"  # The built-in under which the code finds that module.
@@ -24,6 +24,7 @@ _INTROSPECTION = frozenset(("locals", "eval", "exec", "dir"))
 _SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await, ast.TryStar)
 # These take every item of a generator, at once.
 _CONSUMERS = ("sum", "min", "max", "list", "tuple")
+_GROWING = ("append", "extend")
 
 _MAX_CACHED = 1024
 _rewritten: dict[tuple[types.CodeType, str], types.CodeType] = {}
@@ -78,6 +79,8 @@ def _rewritten_function(node: ast.FunctionDef, file: str) -> ast.FunctionDef:
     declared = [x for x in nodes if isinstance(x, ast.Global | ast.Nonlocal)]
     outer = {name for each in declared for name in each.names}
     own = liveness.assigned(*body) - outer - liveness.parameters(node.args)
+    optional = optional_names.found_in(body) - outer
+    body = optional_names.Reads(optional, _call).visit(ast.Module(body, [])).body
     # A variable that may be read before it is assigned gets a flag that says if it has been.
     unsure = (Liveness(body).at_entry & own) | (own & {each.id for each in deleted})
     unsure = (unsure - liveness.captured(body)) & liveness.assigned(*_control_statements(body))
@@ -88,7 +91,8 @@ def _rewritten_function(node: ast.FunctionDef, file: str) -> ast.FunctionDef:
     lowering = jumps.JumpLowering()
     body = lowering.function_body(body)
     globals_ = {name for each in declared if isinstance(each, ast.Global) for name in each.names}
-    rewriter = _Rewriter(body, file, lowering.stop_flags, globals_, outer - globals_)
+    optional |= {jumps.RESULT}
+    rewriter = _Rewriter(body, file, lowering.stop_flags, globals_, outer - globals_, optional)
     body = rewriter.block(body)
     cells = ast.Tuple([_name(name) for name in sorted(rewriter.cells)], ast.Load())
     start = jumps.assignment(_CELLS, _lambda(ast.copy_location(cells, node)), node)
@@ -135,8 +139,12 @@ class _Preparation(_OwnScope):
 
     def __init__(self, nodes: Sequence[ast.AST]) -> None:
         control = (x for x in nodes if isinstance(x, ast.For | ast.While | ast.If))
-        methods = (x for x in own_nodes(*control) if isinstance(x, ast.Attribute))
-        self._growing = {ast.unparse(each.value) for each in methods if each.attr == "append"}
+        inner = list(own_nodes(*control))
+        grown = [x.value for x in inner if isinstance(x, ast.Attribute) and x.attr in _GROWING]
+        grown += [
+            x.target for x in inner if isinstance(x, ast.AugAssign) and type(x.value) is ast.List
+        ]
+        self._growing = set(map(ast.unparse, grown))
 
     def visit_Global(self, node: ast.stmt) -> ast.stmt:  # It moves to the function's start.
         return ast.copy_location(ast.Pass(), node)
@@ -237,7 +245,9 @@ class _Rewriter(_OwnScope):
         stop_flags: dict[ast.stmt, str],
         globals_: set[str],
         nonlocals: set[str],
+        optional: Names,
     ) -> None:
+        self._optional = optional
         self.cells: set[str] = set()
         self._file, self._stop_flags, self._globals = file, stop_flags, globals_
         self._live, self._captured = Liveness(body, stop_flags), liveness.captured(body) | nonlocals
@@ -263,7 +273,7 @@ class _Rewriter(_OwnScope):
         self.cells |= restored
         reached = liveness.mentioned(node) & before
         names = (tuple(sorted(each)) for each in (reached, restored, assigned & after))
-        return self._place(node), *names, stop
+        return self._place(node), *names, stop, tuple(sorted(restored & self._optional))
 
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth counts."""
@@ -313,6 +323,12 @@ class _Rewriter(_OwnScope):
         call.keywords = list(map(self.visit, node.keywords))
         return call
 
+    def visit_Return(self, node: ast.Return) -> ast.stmt:
+        may_choose = liveness.mentioned(node) & self._optional
+        self.generic_visit(node)
+        node.value = _call("returned", node, node.value) if may_choose else node.value
+        return node
+
     def visit_Raise(self, node: ast.Raise) -> list[ast.stmt]:
         error, message = node.exc, ""
         if isinstance(error, ast.Call):
@@ -353,6 +369,8 @@ class _Rewriter(_OwnScope):
             call = ast.Call(_lambda(ast.copy_location(both, node), *names), [left, right], [])
             return self.visit(ast.fix_missing_locations(ast.copy_location(call, node)))
         self.generic_visit(node)
+        if not ops and isinstance(op, ast.In | ast.NotIn):
+            return _call("is_in", node, node.left, node.comparators[0], isinstance(op, ast.In))
         if (
             not ops
             and isinstance(op, ast.Is | ast.IsNot)
@@ -369,6 +387,11 @@ class _Rewriter(_OwnScope):
             and _can_defer(first)
         ):
             return _call("search", node, node.func, self._filler(first))
+        match node:
+            case ast.Call(ast.Name("next"), [ast.GeneratorExp() as items, default], []) if (
+                _can_defer(items)
+            ):
+                return _call("first", node, node.func, self._filler(items), self.visit(default))
         self.generic_visit(node)
         return (
             _call("converted", node, node.func, *node.args)

@@ -204,7 +204,8 @@ class Roller:
                 unifier = kinds.Unifier(
                     lambda x: id(x) in own or not snapshot.is_old(x), not self._can_peel
                 )
-                kind = named(self._variables.get(slot), lambda u=unifier, x=held: u.kind(x))
+                name = self._variables.get(slot)
+                kind = named(name, functools.partial(unifier.kind, held, name=name))
                 if any(each.holder is copied for each in slots for copied in unifier.copied):
                     raise Unrollable("it both changes a container and replaces it")
                 if isinstance(kind, kinds.Stack):

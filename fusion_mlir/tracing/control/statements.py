@@ -14,23 +14,26 @@ from fusion_mlir.tracing import containers, context
 from fusion_mlir.tracing.attempts import Place
 from fusion_mlir.tracing.control import conditions, heap
 from fusion_mlir.tracing.control.branches import Branch, Raised
+from fusion_mlir.tracing.control.choices import matches, present, returned
 from fusion_mlir.tracing.control.conditions import (
     both,
     choose,
     decided,
     either,
     is_bool,
+    is_in,
     negated,
     truth,
 )
 from fusion_mlir.tracing.control.heap import Slot
 from fusion_mlir.tracing.control.iterables import iterable
+from fusion_mlir.tracing.control.kinds import MayChoose
 from fusion_mlir.tracing.control.loops import Loop
 
 __all__ = [
     "both", "bound", "branch", "choose", "collect", "converted", "decided", "each", "either",
-    "growing_list", "is_bool", "iterable", "loop", "negated", "raising", "repeat", "search",
-    "truth",
+    "first", "growing_list", "is_bool", "is_in", "iterable", "loop", "matches", "negated",
+    "present", "raising", "repeat", "returned", "search", "truth",
 ]  # fmt: skip
 
 growing_list = containers.local_list
@@ -44,11 +47,13 @@ class Site(NamedTuple):
     restored: tuple[str, ...]  # Those that it assigns, and that it or later code reads.
     merged: tuple[str, ...]  # Those of the latter that later code, or the next step, reads.
     stop: str | None
+    optional: tuple[str, ...]  # Those whose readers expect None or a string, as the data decides.
 
 
-def _variables(cells: types.FunctionType, names: tuple[str, ...]) -> dict[Slot, str]:
+def _variables(cells: types.FunctionType, site: Site) -> dict[Slot, str]:
     found = dict(zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True))
-    return {heap.variable(found[name]): name for name in names}
+    optional = site.optional if context.current().options.choices else ()
+    return {heap.variable(found[x]): MayChoose(x) if x in optional else x for x in site.restored}
 
 
 def _roots(frame: types.FrameType, site: Site) -> list[Any]:
@@ -73,7 +78,7 @@ def branch(cells: types.FunctionType, fields: Any, test: Any) -> Branch | _Plain
     site = Site(*fields)
     if type(condition := conditions.decided(site.place, test)) is bool:
         return _PlainBranch(condition)
-    variables = _variables(cells, site.restored)
+    variables = _variables(cells, site)
     dead = {slot for slot, name in variables.items() if name not in site.merged}
     return Branch(site.place, condition.value, _roots(sys._getframe(1), site), variables, dead)
 
@@ -81,7 +86,7 @@ def branch(cells: types.FunctionType, fields: Any, test: Any) -> Branch | _Plain
 def _loop(cells: types.FunctionType, site: Site, **source: Any) -> Iterator[Any]:
     roots, variables = (
         functools.partial(_roots, sys._getframe(2), site),
-        _variables(cells, site.restored),
+        _variables(cells, site),
     )
     stop = next((slot for slot, name in variables.items() if name == site.stop), None)
     return Loop(site.place, roots, variables, stop, **source).run()
@@ -109,6 +114,24 @@ class _Search:
 
     def __call__(self, item: Any) -> None:
         self.is_over.set(truth(item) if self._wanted else negated(item))
+
+
+class _First(_Search):
+    def __init__(self, default: Any) -> None:
+        super().__init__(wanted=True)
+        self.item = default
+
+    def __call__(self, item: Any) -> None:
+        self.item = item
+        self.is_over.set(True)
+
+
+def first(function: Any, fill: Callable[[Any], object], default: Any) -> Any:
+    """`next` of a generator, with a default."""
+    if function is not builtins.next:
+        return function(iter(collect(fill)), default)
+    fill(found := _First(default))
+    return found.item
 
 
 def search(function: Any, fill: Callable[[Any], object]) -> Any:

@@ -1,0 +1,57 @@
+"""What rewritten code does with a variable that may hold `None` or a string, as the data decides.
+
+The `OneOf` never leaves its variable, except as the result of the traced function itself.
+"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+from fusion_mlir.errors import TraceError
+from fusion_mlir.tracing import bytecode, context, numbers
+from fusion_mlir.tracing.context import ABSENT
+from fusion_mlir.tracing.control.conditions import negated
+from fusion_mlir.tracing.control.kinds import OneOf
+
+
+def present(found: Any, name: str) -> Any:
+    """A variable's number or array. A call in which it has none is made again as plain Python."""
+    if type(found) is not OneOf:
+        return found
+    listed = " or ".join(sorted(map(repr, found.codes)))
+    if found.other is ABSENT:
+        raise TraceError(f"the data decides if {name} is {listed}, so only compare or return it")
+    context.current().flow.raises = True
+    return numbers.required(found.other, found.code == 0, TypeError, f"{name} is {listed}")
+
+
+def matches(found: Any, constant: str | None, wanted: bool, name: str) -> Any:
+    """`is None` or `== "text"`; or, unless `wanted`, the opposite."""
+    if type(found) is OneOf and (constant is None or found.other is ABSENT):
+        holds = constant in found.codes and found.code == found.codes[constant]
+        return holds if wanted else negated(holds)
+    if constant is None:
+        return (found is None) == wanted
+    return present(found, name) == constant if wanted else present(found, name) != constant
+
+
+def returned(result: Any) -> Any:
+    if not _has_choice(result):
+        return result
+    callers = traceback.walk_stack(sys._getframe(2))
+    if any(bytecode.is_traced(frame) for frame, _ in callers):
+        raise TraceError(
+            "only the jitted function itself can return None or a string as the data decides; "
+            "return a number, such as -1"
+        )
+    return _plain(result) if context.current().options.frozen else result
+
+
+def _has_choice(found: Any) -> bool:
+    return type(found) is OneOf or (type(found) is tuple and any(map(_has_choice, found)))
+
+
+def _plain(found: Any) -> Any:
+    return tuple(map(_plain, found)) if type(found) is tuple else present(found, "its result")
