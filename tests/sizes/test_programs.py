@@ -49,6 +49,6 @@ def test_vulkan(program):
 
 @thorough
 @pytest.mark.parametrize("option", [{"portable": True}, {"fuse": False}], ids=str)
-@pytest.mark.parametrize("program", tiered([], [programs.slices], PROGRAMS))
+@pytest.mark.parametrize("program", tiered([], [programs.lengths, programs.shapes], PROGRAMS))
 def test_other_lowerings(program, option):
     check(fm.compile(recorded(program), "cpu-host", **option), program)

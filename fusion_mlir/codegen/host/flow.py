@@ -138,6 +138,7 @@ class _FlowEmitter:
         self, function: BufferizedFunction, frame: Frame, arguments: EntryArguments | None
     ) -> None:
         self._inputs, self._arguments = function.written, arguments
+        self._has_control = function.has_control
         self._scalars = {memory: frame.values[memory] for memory in function.scalars.values()}
 
     def emit(self, steps: Sequence[FlowStep], frame: Frame) -> None:
@@ -147,7 +148,7 @@ class _FlowEmitter:
         for step in steps:
             if isinstance(step, Dispatch):
                 with encoding.location(step.location):
-                    _dispatch(step, frame, constants, self._inputs)
+                    _dispatch(step, frame, constants, self._inputs, is_unique=self._has_control)
             elif isinstance(step, PortableCall):
                 _portable(step, frame)
             else:
@@ -233,7 +234,12 @@ def _portable(step: PortableCall, frame: Frame) -> None:
 
 
 def _dispatch(
-    dispatch: Dispatch, frame: Frame, constants: LaunchConstants, inputs: Sequence[MemRef]
+    dispatch: Dispatch,
+    frame: Frame,
+    constants: LaunchConstants,
+    inputs: Sequence[MemRef],
+    *,
+    is_unique: bool,
 ) -> None:
     executable, actual = dispatch.executable, dispatch.arguments
     operands = [actual[each] for each in executable.bindings if each not in executable.fresh]
@@ -244,10 +250,14 @@ def _dispatch(
     results = [*dict.fromkeys(tied), *(actual[each] for each in executable.fresh)]
     tensors = [frame.values[memory] for memory in operands]
     ties = [operands.index(memory) if memory in operands else -1 for memory in results]
+    workload = [emit_size(n, frame.symbols) for n in dispatch.workload]
+    if is_unique and executable.fresh:
+        # IREE would merge equal dispatches, and a nest that updates both results would get one.
+        workload[0] = arith.addi(workload[0], opaque(ir.IndexType.get(), 0))
     values = create(
         "flow.dispatch",
         [frame.tensor_type(memory) for memory in results],
-        [emit_size(n, frame.symbols) for n in dispatch.workload],
+        workload,
         [*tensors, *constants.words(dispatch)],
         [dim for tensor in tensors for dim in dynamic_dims(tensor)],
         [dim for memory in results for dim in frame.dynamic_dims(memory)],
