@@ -439,7 +439,7 @@ def items_changed_after_they_are_appended(x, k):
         after.append(last := [v, v])
     for v in x:
         before.append([v, v])
-    for v in x[:10]:
+    for v in x:
         arrays.append(scaled := x * v)
         scaled += 1
     first[0] = last[1] = x[2]
@@ -515,3 +515,10 @@ def members_and_first_matches(x, k):
         elif v not in k[:3]:
             kept.extend((i, i))
     return kept, next((i for i, v in enumerate(x) if v > 1.6), -1)
+
+
+@rolled
+def elements_with_their_indices(x, k):
+    for table in (x.reshape(4, 6), x[:4].reshape(2, 2)):
+        for (i, j), v in np.ndenumerate(table):
+            table[i, j] = v * i + table[i - 1, j]

@@ -195,7 +195,8 @@ class Resources:
         self._may_be_portable = options.portable or options.target.kind != "cpu"
         self._lengths: dict[Value, Size] = {}
         self._scalars = {op.outputs[0] for op in graph.operations if op.name == "scalar"}
-        # The stored values behind each value, given that views are always fused.
+        # The stored values behind each value, given that views are fused unless they are kept.
+        kept = {*graph.returned, *(x for op in graph.operations if op.regions for x in op.inputs)}
         self._buffers_of: dict[Value, frozenset[Value]] = {}
         self._symbols: dict[Value, frozenset[Symbol]] = {}
         for _, value in (*graph.parameters, *graph.weights):
@@ -203,7 +204,8 @@ class Resources:
         for op in graph.operations:
             for value in op.outputs:
                 self._define(value)
-            if op.name in VIEWS or (not op.inputs and op.name not in ("scalar", CALL)):
+            is_fused_view = op.name in VIEWS and op.outputs[0] not in kept
+            if is_fused_view or (not op.inputs and op.name not in ("scalar", CALL)):
                 operands, symbols = self._requirements(op)
                 self._buffers_of[op.outputs[0]], self._symbols[op.outputs[0]] = operands, symbols
 

@@ -55,6 +55,9 @@ class Wrapped:
 
     def made(self) -> Any:
         args = (each.made() if type(each) is Wrapped else each for each in self.args)
+        if library.real_of(self.function) is np.ndenumerate and [*map(type, self.args)] == [Tensor]:
+            [array] = self.args
+            return ((index, array[index]) for index in np.ndindex(numbers.concrete(array.shape)))
         return self.function(*args, **self.kwargs)
 
 
@@ -198,6 +201,12 @@ def _ndindex(*shape: Any) -> Steps | None:
     return _product(*(OpenRange(0, length, 1) for length in lengths))
 
 
+def _ndenumerate(arr: Any) -> Steps | None:
+    if type(arr) is not Tensor or (steps := _ndindex(arr.shape)) is None:
+        return None
+    return steps._replace(item=lambda k: (index := steps.item(k), arr[index]))
+
+
 def _count(start: Any = 0, step: Any = 1) -> Steps | None:
     if arguments.weak_type(start) is not int or arguments.weak_type(step) is not int:
         return None
@@ -206,5 +215,5 @@ def _count(start: Any = 0, step: Any = 1) -> Steps | None:
 
 _STEPS: dict[Any, Callable[..., Steps | None]] = {
     enumerate: _enumerate, zip: _zip, reversed: _reversed, itertools.product: _product,
-    np.ndindex: _ndindex, itertools.count: _count,
+    np.ndindex: _ndindex, np.ndenumerate: _ndenumerate, itertools.count: _count,
 }  # fmt: skip

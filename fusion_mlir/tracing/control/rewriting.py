@@ -310,7 +310,7 @@ class _Rewriter(_OwnScope):
 
     def _iterable(self, node: ast.expr) -> ast.expr:
         """A call such as `enumerate(x)` is left to `statements`, which may count its steps."""
-        names = ("enumerate", "zip", "reversed", "ndindex", "product", "count")
+        names = ("enumerate", "zip", "reversed", "ndindex", "ndenumerate", "product", "count")
         callee = getattr(node, "func", None)
         if not (
             isinstance(node, ast.Call)
