@@ -60,7 +60,7 @@ class TraceOptions:
     unfollowed: frozenset[Any] = frozenset()  # Library functions that `record` calls as they are.
     control: bool = False  # Whether functions are rewritten to capture their loops and branches.
     rolled: frozenset[Place] = frozenset()  # The `while` loops that have proved long, or traced.
-    choices: bool = False  # Whether the data may decide that a variable is None or a string.
+    choices: bool = False  # Whether the data may choose None, a string or a list's item.
     demotions: tuple[Demotion, ...] = ()
 
     def demotion_of(self, place: Place) -> Demotion | None:

@@ -77,14 +77,14 @@ def _more_specific(trace: Trace, error: BaseException) -> dict[str, Any]:
         isinstance(error, TraceTooLong) and options.demotions
     ):
         return {}
-    if isinstance(error, TraceError) and options.demotions and not options.choices:
+    if isinstance(error, TraceError) and not options.choices:
         return {"choices": True}
     if arrays.has_open_integers:
         return {"open_integers": False, "choices": False}
     if arrays.sizes and options.symbolic:
         return {"symbolic": False, "choices": False}
     if isinstance(error, TraceError) and arrays.could_pin > options.pinning:
-        return {"pinning": Pinning(options.pinning + 1)}
+        return {"pinning": Pinning(options.pinning + 1), "choices": False}
     return {}
 
 

@@ -522,3 +522,14 @@ def elements_with_their_indices(x, k):
     for table in (x.reshape(4, 6), x[:4].reshape(2, 2)):
         for (i, j), v in np.ndenumerate(table):
             table[i, j] = v * i + table[i - 1, j]
+
+
+PRICES = (3, 1, 4, 1, 5, 9, 2, 6, 5, 3)
+
+
+@rolled
+def tables_indexed_by_the_data(x, k):
+    weights = [0.5, -1.0, float(x[0])]
+    for i, v in enumerate(k):
+        x[i] *= weights[v % 3 - 1]
+    return sum(PRICES[int(v)] for v in k)

@@ -12,7 +12,7 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.tensor.tensor import Tensor, public_size
-from fusion_mlir.tracing import context, host, numbers
+from fusion_mlir.tracing import containers, context, host, library, numbers
 
 _LARGEST = (1 << 63) - 1
 
@@ -37,6 +37,18 @@ def item_reader(sequence: Sequence[Any]) -> Callable[[Size], Any] | None:
         return parts if has_tuples else parts[0]
 
     return item
+
+
+def looked_up(table: Any, key: Any) -> Any:
+    """`table[key]`, where the data may choose an item of a list of numbers."""
+    is_traced = numbers.is_graph_only(key) or (type(key) is Tensor and key._scalar)
+    is_listed = containers.real_type(table) in (list, tuple) and not containers.has_run(table)
+    if not (is_traced and is_listed and context.current().options.choices):
+        return table[key]
+    is_integer = key.dtype.kind in "iu" if type(key) is Tensor else key.python_type is int
+    if not is_integer or {*map(arguments.weak_type, table)} not in ({int}, {float}):
+        return table[key]
+    return numbers.of_element(library.call(np.array, [list(table)], {})[key])
 
 
 def element(array: Tensor, step: Size) -> Any:

@@ -399,6 +399,13 @@ class _Rewriter(_OwnScope):
             else node
         )
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        is_plain = isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
+        if is_plain or not isinstance(node.ctx, ast.Load):
+            return node
+        return _call("looked_up", node, node.value, node.slice)
+
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         return (
             _call("collect", node, self._filler(node))

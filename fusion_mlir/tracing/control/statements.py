@@ -29,11 +29,12 @@ from fusion_mlir.tracing.control.heap import Slot
 from fusion_mlir.tracing.control.iterables import iterable
 from fusion_mlir.tracing.control.kinds import MayChoose
 from fusion_mlir.tracing.control.loops import Loop
+from fusion_mlir.tracing.control.number_lists import looked_up
 
 __all__ = [
     "both", "bound", "branch", "choose", "collect", "converted", "decided", "each", "either",
-    "first", "growing_list", "is_bool", "is_in", "iterable", "loop", "matches", "negated",
-    "present", "raising", "repeat", "returned", "search", "truth",
+    "first", "growing_list", "is_bool", "is_in", "iterable", "looked_up", "loop", "matches",
+    "negated", "present", "raising", "repeat", "returned", "search", "truth",
 ]  # fmt: skip
 
 growing_list = containers.local_list
