@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import numpy as np
 import pytest
@@ -310,3 +311,20 @@ def test_a_long_list_of_numbers_is_read_at_each_call():
     with interpreting():
         for places in ([3] * 50, [-5] * 50, [1 << 70] * 50, [7] * 60, [*range(70)], [True] * 40):
             assert_agrees(visit, jitted, X, places)
+
+
+def test_no_spirv_branch_has_one_target_twice():
+    jitted = fm.jit(habits.a_short_loop_that_ends_early)
+    spirv = fm.dump(jitted, *habit_arguments(0), stage="asm", target="vulkan")
+    targets = re.findall(r"BranchConditional %\w+, (\^bb\d+).*, (\^bb\d+)", spirv)
+    assert targets and all(first != second for first, second in targets)
+
+
+@pytest.mark.parametrize("side", [3, 9])
+def test_a_window_whose_width_is_an_argument(side):
+    def window(u, w, side):
+        rows, columns = (n - side + 1 for n in u.shape)
+        taps = [(i, j) for i in range(side) for j in range(side)]
+        return sum(u[i : i + rows, j : j + columns] * w[i, j] for i, j in taps)
+
+    Both(window)(np.outer(X, X), np.outer(X[:side], X[:side]), side)

@@ -281,7 +281,7 @@ class _StepEmitter:
             return self.emitter.memory.load(step.decider, 0)
 
     def _control(self, step: ControlStep, taken: tuple[Size, Size] | None) -> None:
-        loops, index = self.emitter.loops, step.index
+        index = step.index
 
         def visit(counter: Size) -> None:
             self.bind(index, counter)
@@ -289,13 +289,23 @@ class _StepEmitter:
 
         if step.name == IF or index is None:
             arms = (functools.partial(self.emit, body) for body in step.bodies)
-            loops.if_else(self._decider(step).value, *arms)
+            self._branch(self._decider(step), *arms)
         elif step.name == BIND_SIZE:
             last = self.emitter.indices.integers(index.count - 1, 1, dtypes.INT64)
             number = self._decider(step).map(arith.minsi, last).map(arith.maxsi, 0)
             visit(self.emitter.indices.name(number, None))
         else:
             self.loop(step, *(taken or (0, index.count)), visit)
+
+    def _branch(self, flag: VectorValue, *arms: Callable[[], None]) -> None:
+        loops, zero = self.emitter.loops, self.emitter.arithmetic.machine.zero
+        if zero is None:
+            return loops.if_else(flag.value, *arms)
+        # MLIR merges arms that differ only in operands into one block, and SPIR-V cannot tell
+        # two edges to it apart. So there are two branches, which it cannot see are opposite.
+        opposite = flag.convert(dtypes.INT32).equals(VectorValue(zero, dtypes.INT32, 1))
+        for condition, arm in zip((flag, opposite), arms, strict=True):
+            loops.if_else(condition.value, arm, lambda: None)
 
     def loop(
         self, step: ControlStep, first: Size, stop: Size, visit: Callable[[Size], None]

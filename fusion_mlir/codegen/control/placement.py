@@ -223,9 +223,10 @@ class _Placer:
         work = functools.reduce(sizes.maximum, dict.fromkeys([0, *self._work(steps, {}, 1)]))
         margin = sizes.maximum(_MAX_WORK[kind] * threads - work, enough)
         if kind == "vulkan":
-            repeats = _vulkan_steps(steps if looping is None else looping)
-            if sizes.is_nonnegative(repeats - ENDLESS):
+            looping = steps if looping is None else looping
+            if any(x.index is not None and x.index.count == ENDLESS for x in _controls(looping)):
                 return -1
+            repeats = _vulkan_steps(looping)
             inner = {x.index for x in _controls(steps)}
             outer = [index for index in bounds.loop_indices(repeats) if index not in inner]
             margin = sizes.minimum(margin, _VULKAN_STEPS - bounds.upper_bound(repeats, outer))
@@ -243,6 +244,7 @@ class _Placer:
             inner, times = dict(middle), repeats
             if step.index is not None:
                 count = sizes.maximum(sizes.substitute(step.index.count, middle), 1)
+                count = bounds.TYPICAL_SIZE if count == ENDLESS else count
                 # The sizes that a loop takes from data mostly share out their bound, as rows do.
                 inner[step.index] = count // (2 * repeats if step.name == BIND_SIZE else 2)
                 times = repeats * count if step.name in (FOR, WHILE) and repeats == 1 else repeats

@@ -128,6 +128,9 @@ def _as_size(number: Any) -> Size | None:
 
 def _range(start: Any, stop: Any, step: Any) -> Steps:
     step = operator.index(step) if is_a(step, numbers.Replayed) else step
+    is_read = type(stop) is numbers.HostNumber and type(start) is type(step) is int
+    if is_read and len(range(start, stop.example, step)[: SHORT_LOOP + 1]) <= SHORT_LOOP:
+        stop = operator.index(stop)  # As a stencil's width is: it stays fixed until it varies.
     first, end, stride = map(_as_size, (start, stop, step))
     if first is not None and end is not None and stride is not None:
         sign = 1 if guards.decide(1, "<=", stride) else -1 if guards.decide(stride, "<=", -1) else 0
