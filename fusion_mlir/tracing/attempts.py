@@ -24,7 +24,7 @@ class Pinning(enum.IntEnum):
 
 # A loop of up to this many steps, if that is fixed, is unrolled.
 SHORT_LOOP = 8
-SHORT_LIST = 32  # A list of this few numbers often holds settings, so its loop is unrolled.
+SHORT_LIST = 128  # A list of this few numbers often holds settings, so its loop is unrolled.
 # Beyond this many results, a trace would take minutes to compile.
 MAX_TRACE_LENGTH = 25_000
 

@@ -190,6 +190,9 @@ class Trace:
     def note_array(self, value: Value) -> None:
         self.flow.arrays_made += 1
         self._note(value)
+        if (mixed := self.flow.maybe_python_ints) and not value.shape:
+            for checked in mixed.checks_for(value):
+                self.note_number(checked)
 
     def note_number(self, value: Value) -> None:
         self.flow.has_python_numbers = True

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 ROLLED, UNROLLED = [], []
-PLACES = tuple(i * i % 24 for i in range(40))
+PLACES = tuple(i * i % 24 for i in range(130))
 PAIRS = [(i * 7 % 24, i / 8) for i in PLACES]
 
 
@@ -533,3 +533,18 @@ def tables_indexed_by_the_data(x, k):
     for i, v in enumerate(k):
         x[i] *= weights[v % 3 - 1]
     return sum(PRICES[int(v)] for v in k)
+
+
+@unrolled
+def slices_of_unequal_lengths_collected(x, k):
+    parts = []
+    for i in range(10):
+        parts.append(x[k[i] : 12])
+    return [part.sum() for part in parts]
+
+
+@unrolled
+def a_selection_that_shrinks(x, k):
+    for _ in range(9):
+        x = x[x > x.min()]
+    return x

@@ -309,7 +309,7 @@ def test_a_long_list_of_numbers_is_read_at_each_call():
 
     jitted = fm.jit(visit)
     with interpreting():
-        for places in ([3] * 50, [-5] * 50, [1 << 70] * 50, [7] * 60, [*range(70)], [True] * 40):
+        for places in ([3] * 150, [-5] * 150, [1 << 70] * 150, [*range(170)], [True] * 140):
             assert_agrees(visit, jitted, X, places)
 
 
@@ -328,3 +328,18 @@ def test_a_window_whose_width_is_an_argument(side):
         return sum(u[i : i + rows, j : j + columns] * w[i, j] for i, j in taps)
 
     Both(window)(np.outer(X, X), np.outer(X[:side], X[:side]), side)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32"])
+def test_a_python_int_does_not_wrap_for_sharing_a_variable_with_a_narrow_one(dtype):
+    def total(k):
+        count = 0
+        for v in k:
+            count += (v if v > 120 else 100) // 2
+        return int(count), int(-(k[0] if k[0] > 120 else 100) * 100 * 100 * 100 * 100)
+
+    jitted = fm.jit(total)
+    with interpreting():
+        for k in (np.zeros(12, dtype), np.full(12, 127, dtype)):
+            assert jitted(k) == total(k)

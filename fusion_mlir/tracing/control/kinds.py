@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 from fusion_mlir.frontends.numpy import arguments
-from fusion_mlir.ir import build, control, dtypes, sizes
+from fusion_mlir.ir import bounds, build, control, dtypes, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import TensorSpec
@@ -26,6 +26,7 @@ from fusion_mlir.tracing.containers import Run
 from fusion_mlir.tracing.context import ABSENT, is_a
 from fusion_mlir.tracing.control.heap import Items
 from fusion_mlir.tracing.control.jumps import RESULT
+from fusion_mlir.tracing.control.narrow_integers import is_narrow
 from fusion_mlir.tracing.control.regions import Unrollable
 from fusion_mlir.tracing.python_arithmetic import ANY_BITS, COUNTER_BITS, Number
 
@@ -73,6 +74,7 @@ class Scalar(_Leaf):
     is_weak: bool
     bits: int = ANY_BITS
     literals: frozenset[Any] | None = None  # All that it can be, if that is known.
+    may_be_int: bool = attrs.field(default=False, eq=False)  # Python's, where it is not weak.
 
     @property
     def spec(self) -> TensorSpec:
@@ -89,6 +91,8 @@ class Scalar(_Leaf):
     def wrap(self, value: Value) -> Any:
         if self.is_weak:
             return numbers.GraphNumber(Number(value, self.bits), self.literals)
+        if self.may_be_int:
+            context.current().flow.maybe_python_ints.add(value)
         return _tensor(value)
 
 
@@ -416,6 +420,9 @@ def _literals(found: Any) -> Any:
 
 
 def _may_equal(pair: tuple[Size, Size]) -> bool:
+    """Symbolic sizes become a guard. Those from data cannot, and may well differ."""
+    if bounds.from_data(*pair):
+        return pair[0] == pair[1]
     return not (sizes.is_less(*pair) or sizes.is_less(*pair[::-1]))
 
 
@@ -436,6 +443,10 @@ def _differing(found: Sequence[Any]) -> Unrollable:
     return Unrollable(f"a value is either {' or '.join(kinds)}")
 
 
+def may_be_int(found: Any) -> bool:
+    return type(found) is Tensor and found._value in context.current().flow.maybe_python_ints
+
+
 def _scalar_kind(found: Sequence[Any]) -> Scalar:
     """Python's numbers take the dtype of NumPy's, if that holds them; else the wider one."""
     weak = [numbers.in_graph(each) for each in found if arguments.weak_type(each)]
@@ -451,7 +462,8 @@ def _scalar_kind(found: Sequence[Any]) -> Scalar:
         pairs = zip(types, literals, strict=True)
         wider = (kind for kind, known in pairs if known is None or not _all_fit(known, dtype))
         widened.add((dtype, wide := np.result_type(dtype, *wider)))
-        return Scalar(wide, is_weak=False)
+        is_mixed = is_narrow(wide) and (bool(weak) or any(map(may_be_int, found)))
+        return Scalar(wide, is_weak=False, may_be_int=is_mixed)
     bits = max(map(numbers.bits_of, weak))
     known = None if None in literals else frozenset[Any]().union(*filter(None, literals))
     return Scalar(

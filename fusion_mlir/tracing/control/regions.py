@@ -15,6 +15,7 @@ from fusion_mlir.ir.sizes import LoopIndex
 from fusion_mlir.ir.values import Operation, Value, constant, next_serial
 from fusion_mlir.tensor.views import Storage
 from fusion_mlir.tracing.attempts import NotCompiled, Place
+from fusion_mlir.tracing.control.narrow_integers import MaybePythonInts
 
 _ODD = 0x9E3779B97F4A7C15
 
@@ -67,6 +68,7 @@ class ControlFlow:
         self.labels: dict[str | None, int] = {}  # The codes by which the graph holds them.
         # Each dtype that was widened to hold a Python number, and to what. The two may meet again.
         self.widened: set[tuple[dtypes.DType, dtypes.DType]] = set()
+        self.maybe_python_ints = MaybePythonInts()
         self._values = values
 
     def open(self, place: Place, index: LoopIndex | None = None) -> Region:

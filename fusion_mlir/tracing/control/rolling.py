@@ -258,7 +258,7 @@ class Roller:
             return kind
         if type(stand_in) is not numbers.GraphNumber:
             return kind
-        narrow = kinds.Scalar(final.dtype, is_weak=False)
+        narrow = kinds.Scalar(final.dtype, is_weak=False, may_be_int=kinds.may_be_int(final))
         if stand_in.uses <= {final.dtype} and (stand_in.uses or kind == narrow):
             return narrow
         if self._can_peel:
@@ -301,6 +301,8 @@ class Roller:
             values += [build.conform(region.after[storage], x.shape) for storage, x in pairs]
             if name == FOR and not (run.has_arrays or region.draws):
                 self._refuse_if_plain(region, [*values, *run.initial_values])
+            if name == FOR and self._lists_few_numbers(run, values):
+                raise PlainPython
             initial, parameters = list(run.initial_values), list(run.values)
             carried = list(zip(initial, parameters, values, strict=True))
             if name == WHILE:
@@ -325,6 +327,19 @@ class Roller:
         is_few = self._count <= (_FEW_LITERAL_STEPS if is_literal else _FEW_STEPS)
         if is_few and all(op.serial > region.start or not op.inputs for op in operations):
             raise PlainPython
+
+    def _lists_few_numbers(self, run: _Run, values: Sequence[Value]) -> bool:
+        """Whether it only lists numbers that no array decides, such as a stencil's offsets."""
+        leaves = [leaf for kind in self._kinds.values() for leaf in _item_kind(kind).leaves]
+        if not self._growth or self._storages or run.region.draws or run.region.effects:
+            return False
+        if not all(isinstance(leaf, kinds.Scalar) and leaf.is_weak for leaf in leaves):
+            return False
+        operations, inputs = toposort(values)
+        if not set(inputs) <= set(run.values) or bounds.loop_indices(self._count):
+            return False
+        is_own = all(op.serial > run.region.start or not op.inputs for op in operations)
+        return is_own and bool(guards.decide(self._count, "<=", _FEW_STEPS))
 
     def _publish(
         self, run: _Run, finals: Mapping[Slot, Any], results: Sequence[Value], *, is_counted: bool
@@ -368,6 +383,10 @@ class Roller:
 
 def _bound(items: Any) -> Any:
     return items.bound if isinstance(items, Run) else len(items)
+
+
+def _item_kind(kind: Kind) -> Kind:
+    return kind.item if isinstance(kind, kinds.Stack) else kind
 
 
 def _growth(before: Any, after: Any, index: LoopIndex) -> Size | None:
