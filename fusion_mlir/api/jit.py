@@ -22,6 +22,7 @@ from fusion_mlir.tracing.attempts import NotCompiled, TraceOptions
 from fusion_mlir.tracing.context import active
 from fusion_mlir.tracing.history import ShapeProfile
 from fusion_mlir.tracing.host import GuardFailure
+from fusion_mlir.tracing.python_arithmetic import TOO_WIDE
 from fusion_mlir.tracing.replay import Replay, TraceFinalizer
 from fusion_mlir.tracing.stand_ins import Transformed
 from fusion_mlir.tracing.trace import Trace
@@ -164,7 +165,13 @@ class Jitted(Transformed):
                 portable=choices.portable,
                 reason=f"{self._name}: {reason}",
             )
-        return finished.replay(plan, self.__wrapped__ if choices.has_plain_form else None)
+        return finished.replay(plan, self._call_again if choices.has_plain_form else None)
+
+    def _call_again(self, failure: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if TOO_WIDE in failure:
+            cause = f"in this call {' '.join(failure.split())}"
+            self._warn(NotCompiled(cause, "use floats, or NumPy's integers"))
+        return self.__wrapped__(*args, **kwargs)
 
     def _call_after_error(
         self, error: BaseException, plain: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]

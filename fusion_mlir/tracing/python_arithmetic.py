@@ -22,7 +22,7 @@ from fusion_mlir.ir.values import Value, constant, elementwise
 # An int of this many bits stays so when it counts up in small steps: it would take years to wrap.
 COUNTER_BITS, _SMALL_STEP = 52, 16
 ANY_BITS = 64
-TOO_WIDE = "a Python number in compiled code does not fit in 64 bits"
+TOO_WIDE = "a Python number does not fit in the integer that compiled code has for it"
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ROUNDINGS = {"int": "trunc", "trunc": "trunc", "floor": "floor", "ceil": "ceil", "round": "round"}

@@ -137,7 +137,10 @@ class TraceFinalizer:
         return attrs.evolve(graph, assumed=tuple(relevant))
 
     def replay(self, plan: Plan | None, plain: Callable[..., Any] | None) -> Replay:
-        """There is no plan where the function made no array. `plain` is the function itself."""
+        """There is no plan where the function made no array.
+
+        `plain` makes a call that failed again in Python, given the error's text and the arguments.
+        """
         lines = self._computing if plan is None else [*self._call(plan), *self._computing]
         flow = self.trace.flow
         is_inexact = flow.raises or (
@@ -149,15 +152,15 @@ class TraceFinalizer:
             and (self._has_effects or self.trace.habits.handles_errors or is_inexact)
         ):
             # An error that the data causes has to meet the handlers, and follow the effects.
-            rerun = self.program.rewound(self.program.call(plain, "*args", "**kwargs"))
+            rerun = self.program.rewound(self.program.call(plain, "failure", "args", "kwargs"))
             backups, undo = self._backups()
-            self._finishing.insert(0, f"if failed: {undo}return {rerun}")
-            indented = (f"    {line}" for line in (*lines, "failed = False"))
+            self._finishing.insert(0, f"if failure is not None: {undo}return {rerun}")
+            indented = (f"    {line}" for line in (*lines, "failure = None"))
             lines = [
                 *backups,
                 "try:",
                 *indented,
-                f"except {self.program.constant(_DATA_ERRORS)}: failed = True",
+                f"except {self.program.constant(_DATA_ERRORS)} as error: failure = str(error)",
             ]
         return self.program.define([*lines, *self._finishing])
 

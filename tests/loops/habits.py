@@ -467,14 +467,6 @@ def a_least_integer_that_starts_infinite(x, k):
 
 
 @rolled
-def integers_that_outgrow_int64(x, k):
-    factorial = 1
-    for i in range(len(x)):
-        factorial *= i + 1
-        x[i] += factorial % 1009
-
-
-@rolled
 def none_and_strings_that_the_data_chooses(x, k):
     status, found, total = "exhausted", None, None
     for i in range(len(x)):

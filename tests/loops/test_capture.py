@@ -150,7 +150,8 @@ def test_pythons_numbers_keep_their_errors_and_their_width():
 
     jitted, k = fm.jit(function), np.array([1001] + [2] * 11)
     assert_agrees(function, jitted, np.ones(12), k)
-    assert jitted(np.ones(12), k * 1000)[1] == 1001 * 2**11 * 1000**12
+    with pytest.warns(fm.NotCompiledWarning, match=r"does not fit.*test_capture\.py"):
+        assert jitted(np.ones(12), k * 1000)[1] == 1001 * 2**11 * 1000**12
     for x, counts, error in (
         (-np.ones(12), k, ValueError),
         (np.ones(12), k - 2, ZeroDivisionError),
@@ -340,6 +341,17 @@ def test_a_python_int_does_not_wrap_for_sharing_a_variable_with_a_narrow_one(dty
         return int(count), int(-(k[0] if k[0] > 120 else 100) * 100 * 100 * 100 * 100)
 
     jitted = fm.jit(total)
-    with interpreting():
+    with interpreting(), pytest.warns(fm.NotCompiledWarning, match="does not fit"):
         for k in (np.zeros(12, dtype), np.full(12, 127, dtype)):
             assert jitted(k) == total(k)
+
+
+def test_integers_that_outgrow_int64_after_writes():
+    def factorials(x, k):
+        factorial = 1
+        for i in range(len(x)):
+            factorial *= i + 1
+            x[i] += factorial % 1009
+
+    with interpreting(), pytest.warns(fm.NotCompiledWarning, match="does not fit"):
+        assert_agrees(factorials, fm.jit(factorials), *habit_arguments(0))
