@@ -25,6 +25,7 @@ _CONSTRUCTORS = frozenset(("__init__", "__new__"))
 _NOT_IMPLICIT = {
     *_CONSTRUCTORS,
     "__post_init__",
+    "__replace__",
     "__setattr__",
     "__delattr__",
     "__dict__",
