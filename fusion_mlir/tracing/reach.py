@@ -24,6 +24,8 @@ _REFLECTION = frozenset(("getattr", "setattr", "delattr", "vars", "__dict__", "_
 _CONSTRUCTORS = frozenset(("__init__", "__new__"))
 _NOT_IMPLICIT = {
     *_CONSTRUCTORS,
+    "__annotate__",
+    "__annotate_func__",
     "__post_init__",
     "__replace__",
     "__setattr__",
