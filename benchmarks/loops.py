@@ -39,6 +39,10 @@ def measure(function, arguments):
     return warm.get("NumPy", plain), warm["ours"], warm["Numba"], firsts["ours"], firsts["Numba"]
 
 
+def _milliseconds(seconds):
+    return np.format_float_positional(seconds * 1e3, 3, fractional=False, trim="-")
+
+
 def _warm_up(x):
     for i in range(1, len(x)):
         x[i] += x[i - 1] + np.dot(x, x)
@@ -60,7 +64,7 @@ def main():
             function, arguments = PROGRAMS[name]
             rows.append(measure(function, arguments(np.random.default_rng(0), 1)))
             plain, ours, theirs, first, their_first = rows[-1]
-            times = " | ".join(f"{seconds * 1e3:.3g}" for seconds in (plain, theirs, ours))
+            times = " | ".join(map(_milliseconds, (plain, theirs, ours)))
             firsts = f"{first:.2f} | {their_first:.2f}"
             print(f"| `{name}` | {times} | {theirs / ours:.2f} | {firsts} |", flush=True)
     print(

@@ -1,9 +1,9 @@
 // RUN: fusion-mlir opt %s --pass unroll-loops | filecheck %s
 
-// A step that cannot work in place is paired with the next, and a second loop takes the odd one.
+// A step that cannot work in place is paired with the next, and the odd one follows the loop.
 // CHECK-LABEL: func.func @large
 // CHECK: "fusion_cf.for"{{.*}}count = 4 :
-// CHECK: "fusion_cf.for"{{.*}}count = 1 :
+// CHECK-NEXT: "fusion.slice"{{.*}}steps = [-1]
 func.func @large(%x: tensor<512xf32>) -> tensor<512xf32> {
   %0 = "fusion_cf.for"(%x) {count = 9, index = "i", regions = [@reverse]} : (tensor<512xf32>) -> tensor<512xf32>
   return %0 : tensor<512xf32>

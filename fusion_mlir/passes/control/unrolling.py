@@ -36,7 +36,9 @@ def unroll_loops(module: Module, options: Options) -> None:
         count = sizes.maximum(op.attributes["count"], 0)
         carried = _steps(op, inputs, 0, count // factor, factor)
         remainder = sizes.minimum(count % factor, factor - 1)
-        return _steps(op, [*carried, *inputs[len(carried) :]], count - count % factor, remainder, 1)
+        # A known remainder is one step of that many, so that it fuses too.
+        rest = (1, remainder) if isinstance(remainder, int) and remainder else (remainder, 1)
+        return _steps(op, [*carried, *inputs[len(carried) :]], count - count % factor, *rest)
 
     with guards.assuming():
         rewrite_graphs(module, lambda g: g.clone(rewrite) if control.has_control(g) else g)
@@ -72,13 +74,16 @@ def _steps(
     if count == 0:
         return inputs[:carried]
     index = attrs.evolve(old, count=count)
+    first += 0 if count == 1 else index.expr * factor
 
     def steps(*values: Value) -> Sequence[Value]:
         for offset in range(factor):
-            step: Graph = substitute_sizes(body, {old: first + index.expr * factor + offset})
+            step: Graph = substitute_sizes(body, {old: first + offset})
             mapping = step.inline([*values, *inputs[carried:]])
             values = tuple(mapping[final] for final in step.returned)
         return values
 
+    if count == 1:
+        return steps(*inputs[:carried])
     arm = control.trace_arm(inputs[:carried], steps)
     return control.close(FOR, inputs[:carried], [arm], index=index, location=loop.location)
