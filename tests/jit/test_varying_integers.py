@@ -21,10 +21,12 @@ def test_a_position_in_a_cache_settles():
     both(cache, X, -3)
 
 
-def test_a_count_of_steps_stays_out_of_the_graph():
+@pytest.mark.parametrize(("counts", "compiles"), [(range(12, 0, -1), 1), (range(1, 12), 2)])
+def test_a_count_of_steps_stays_out_of_the_graph(counts, compiles):
+    """A short count is unrolled until it has varied."""
     both = Both(lambda x, steps: [x * 2.0 for _ in range(steps)][-1])
-    with compiling_at_most(1):
-        for steps in (2, 3, 4, 5):
+    with compiling_at_most(compiles):
+        for steps in counts:
             both(X, steps)
 
 
