@@ -15,7 +15,7 @@ import attrs
 from fusion_mlir.errors import DTypeError, FormatError, ShapeError
 from fusion_mlir.ir import build, dtypes, locations, values
 from fusion_mlir.ir.attributes import Attributes
-from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.graph import Graph, ancestors
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.sizes import Expr, LoopIndex, Size, Symbol
 from fusion_mlir.ir.specs import TensorSpec
@@ -103,14 +103,8 @@ def region_of(
 
 def _operations_of(arm: Arm) -> list[Operation]:
     """Scalars stay outside, where the call supplies them."""
-    found: set[Operation] = set()
-    pending, given = [*arm.finals, *arm.effects], set(arm.parameters)
-    while pending:
-        op = None if (value := pending.pop()) in given else value.defining_op
-        if op is not None and op.serial > arm.start and op.name != "scalar" and op not in found:
-            found.add(op)
-            pending += op.inputs
-    return sorted(found, key=lambda op: op.serial)
+    found = ancestors([*arm.finals, *arm.effects], arm.start, arm.parameters)
+    return [op for op in found if op.name != "scalar"]
 
 
 def recorded_since(start: int, needed: Sequence[Value]) -> list[Operation]:

@@ -18,7 +18,7 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import bounds, build, guards, locations, size_regions, sizes
 from fusion_mlir.ir.dtypes import INT64
 from fusion_mlir.ir.equivalence import same_value
-from fusion_mlir.ir.graph import toposort
+from fusion_mlir.ir.graph import ancestors, toposort
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.padding import CAPACITY_ERROR, Padding
@@ -85,7 +85,7 @@ class SizeScope:
         It returns each size in terms of the new bounds.
         """
         limited: dict[Symbol, Size] = {}
-        wasteful = _wasteful(size_regions.ancestors(roots, self.start)) if self.bindings else ()
+        wasteful = _wasteful(ancestors(roots, self.start)) if self.bindings else ()
         for position, binding in enumerate(self.bindings):
             bound = sizes.substitute(binding.index.count - 1, limited)
             if binding.index in wasteful and not bounds.from_data(bounds.capacity(bound)):
@@ -148,7 +148,7 @@ class SizeScope:
 
     def _anchor(self, made: Value, serial: int, start: int) -> None:
         """What was recorded for `made` since `start` moves up, to follow that serial."""
-        self._anchors |= dict.fromkeys(size_regions.ancestors([made], start), serial)
+        self._anchors |= dict.fromkeys(ancestors([made], start), serial)
 
     def check(self, guard: Guard, message: str, error: str) -> None:
         left, right = constant(guard.left, INT64), constant(guard.right, INT64)

@@ -215,6 +215,17 @@ class Graph:
         return "".join(f"{line}\n" for line in graph_writer.listing(self))
 
 
+def ancestors(roots: Iterable[Value], start: int, inputs: Iterable[Value] = ()) -> list[Operation]:
+    """The operations after the serial `start` that lead from `inputs` to the values, in order."""
+    found, pending, known = set[Operation](), list(roots), set(inputs)
+    while pending:
+        op = None if (value := pending.pop()) in known else value.defining_op
+        if op is not None and op not in found and op.serial > start:
+            found.add(op)
+            pending += op.inputs
+    return sorted(found, key=lambda op: op.serial)
+
+
 def toposort(
     outputs: Iterable[Value], inputs: Iterable[Value] = ()
 ) -> tuple[list[Operation], list[Value]]:

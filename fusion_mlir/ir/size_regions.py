@@ -14,6 +14,7 @@ import attrs
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import checks, control, sizes
+from fusion_mlir.ir.graph import ancestors
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import LoopIndex, Symbol
@@ -56,17 +57,6 @@ def enclose(
     An operation in `anchors` moves up, to follow the one with that serial.
     """
     return _Enclosure(start, bindings, anchors).run(finals, effects)
-
-
-def ancestors(roots: Iterable[Value], start: int) -> set[Operation]:
-    """The operations after the serial `start` that the values need."""
-    found, pending = set[Operation](), list(roots)
-    while pending:
-        op = pending.pop().defining_op
-        if op is not None and op not in found and op.serial > start:
-            found.add(op)
-            pending += op.inputs
-    return found
 
 
 def _is_update(value: Value) -> bool:

@@ -34,8 +34,8 @@ from fusion_mlir.passes.buffers.steps import (
     RoutineCall,
     Step,
     calls_in,
+    controls_in,
     memory_uses,
-    walk,
 )
 from fusion_mlir.targets import Target
 
@@ -164,7 +164,7 @@ class Nest:
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:
-        controls = [step for step in walk(self.steps) if isinstance(step, ControlStep)]
+        controls = controls_in(self.steps)
         needed = [
             *(self.steps_taken or ()),
             *(step.index.count for step in controls if step.index),
@@ -227,7 +227,7 @@ class Nest:
 
 
 def _loops(steps: Sequence[Step]) -> Iterator[ControlStep]:
-    return (x for x in walk(steps) if isinstance(x, ControlStep) and x.name in (FOR, WHILE))
+    return (step for step in controls_in(steps) if step.name in (FOR, WHILE))
 
 
 def _copy(emitter: KernelEmitter, source: MemRef, target: MemRef) -> None:

@@ -32,8 +32,8 @@ from fusion_mlir.passes.buffers.steps import (
     Stage,
     Step,
     calls_in,
+    controls_in,
     memory_uses,
-    walk,
 )
 from fusion_mlir.targets import Target
 
@@ -224,10 +224,10 @@ class _Placer:
         margin = sizes.maximum(_MAX_WORK[kind] * threads - work, enough)
         if kind == "vulkan":
             looping = steps if looping is None else looping
-            if any(x.index is not None and x.index.count == ENDLESS for x in _controls(looping)):
+            if any(x.index is not None and x.index.count == ENDLESS for x in controls_in(looping)):
                 return -1
             repeats = _vulkan_steps(looping)
-            inner = {x.index for x in _controls(steps)}
+            inner = {x.index for x in controls_in(steps)}
             outer = [index for index in bounds.loop_indices(repeats) if index not in inner]
             margin = sizes.minimum(margin, _VULKAN_STEPS - bounds.upper_bound(repeats, outer))
         return -1 if sizes.is_less(margin, 0) else margin
@@ -316,7 +316,3 @@ class _Placer:
         operand, result = MemRef("in0", dtype, 1), attrs.evolve(self._mailbox)
         store = Store(terms.load(result, 1), terms.cast(terms.load(operand, 0), dtypes.INT64))
         return Routine("post", [operand], [result], [Stage("map", [Kernel((), (), (store,))])], ())
-
-
-def _controls(steps: Sequence[Step]) -> Iterator[ControlStep]:
-    return (step for step in walk(steps) if isinstance(step, ControlStep))

@@ -75,6 +75,10 @@ def calls_in(steps: Iterable[Step]) -> list[RoutineCall]:
     return [step for step in walk(steps) if isinstance(step, RoutineCall)]
 
 
+def controls_in(steps: Iterable[Step]) -> list[ControlStep]:
+    return [step for step in walk(steps) if isinstance(step, ControlStep)]
+
+
 def memory_uses(steps: Iterable[Step]) -> Iterator[MemRef]:
     for step in walk(steps):
         if isinstance(step, RoutineCall):

@@ -102,9 +102,9 @@ def steps_of(found: Any) -> Steps | None:
     if type(found) is OpenList:
         items = found.items_as_array
         return Steps(items._spec.shape[0], functools.partial(number_lists.element, items))
-    if type(found) in (list, tuple, containers.LAZY[list]) and len(list(found)) > SHORT_LIST:
-        item = number_lists.item_reader(found)
-        return item and Steps(len(list(found)), item)
+    if type(found) in (list, tuple, containers.LAZY[list]):
+        item = number_lists.item_reader(found) if (count := len(list(found))) > SHORT_LIST else None
+        return item and Steps(count, item)
     return None
 
 

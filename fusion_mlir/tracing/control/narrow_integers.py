@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fusion_mlir.ir import build, dtypes
-from fusion_mlir.ir.size_regions import ancestors
+from fusion_mlir.ir.graph import ancestors
 from fusion_mlir.ir.values import Value, elementwise, next_serial
 from fusion_mlir.tracing.python_arithmetic import TOO_WIDE
 
@@ -27,7 +27,7 @@ class MaybePythonInts(set[Value]):
     def checks_for(self, value: Value) -> Iterator[Value]:
         """Adds the new values behind `value` that come only from these and Python's numbers."""
         start, self._seen = self._seen, next_serial()
-        for op in sorted(ancestors([value], start), key=lambda op: op.serial):
+        for op in ancestors([value], start):
             others = (x.defining_op for x in op.inputs if x not in self)
             if op.regions or self.isdisjoint(op.inputs) or (result := op.outputs[0]).shape:
                 continue

@@ -182,9 +182,13 @@ class Roller:
             region, index, entries, initial, stand_ins, parameters, values, initial_values, lost
         )
 
+    def _is_counted(self, run: _Run, running: Any) -> bool:
+        """Whether only its count ends the loop."""
+        return running is True and run.goes_on is True and self._count != ENDLESS
+
     def _is_settled(self, run: _Run, snapshot: heap.Snapshot, running: Any) -> bool:
         """Whether the run carried all that it changed. If not, the next one will."""
-        is_counted = running is True and run.goes_on is True and self._count != ENDLESS
+        is_counted = self._is_counted(run, running)
         used, used_growth = self._kinds, self._growth
         slots = list(dict.fromkeys((*used, *run.finals)))
         entries = {slot: slot.get() for slot in slots}
@@ -291,7 +295,7 @@ class Roller:
 
     def _finish(self, run: _Run, running: Any) -> None:
         trace, leaves, region = self._trace, self._leaves(), run.region
-        name = FOR if running is True and run.goes_on is True and self._count != ENDLESS else WHILE
+        name = FOR if self._is_counted(run, running) else WHILE
         finals = run.entries | run.finals
         with AtLocation(where := location_of(self._place, name)):
             with region.applied():
