@@ -436,9 +436,9 @@ def _fourier(m):
     def inverse(re, im, dim, n):
         return np.fft.irfft(re + 1j * im, n, dim)
 
-    for shape, dim, n in (((4, 5), 0, None), ((2, 11), 1, 16), ((2, 11, 2), 1, 8), ((3,), 0, 1)):
+    for shape, dim, n in (((4, 5), 0, None), ((2, 11), 1, 16), ((2, 11, 2), 1, 9), ((3,), 0, 1)):
         m.add("rfft", forward, m.data(*shape), dim, n)
-    for shape, dim, n in (((3, 5), 0, None), ((2, 6), 1, 16), ((2, 6), 1, 2), ((3,), 0, 1)):
+    for shape, dim, n in (((3, 5), 0, None), ((2, 6), 1, 16), ((2, 6), 1, 7), ((3,), 0, 1)):
         m.add("irfft", inverse, m.data(*shape), m.data(*shape), dim, n)
 
 

@@ -58,7 +58,7 @@ IMAGE, KERNEL = np.ones((1, 4, 5, 5), np.float32), np.ones((2, 4, 3, 3), np.floa
         ("avg_pool2d", (IMAGE, 2), {"ceil_mode": "no"}, TypeError, "true or false"),
         ("interpolate", (IMAGE, 2), {"mode": "Area"}, ValueError, "Lanczos3"),
         ("attention", (IMAGE,) * 3, {"softcap": 0}, ValueError, "positive"),
-        ("rfft", (X, 1), {}, ValueError, "power of two"),
+        ("rfft", (X, 1, 0), {}, ValueError, "n"),
     ],
 )
 def test_refused(name, arguments, options, error, cause):
