@@ -12,7 +12,7 @@ from fusion_mlir.ir.graph import collect
 
 
 def model(text, opset=18):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
     return onnx.parser.parse_model(header + text)
 
 

@@ -2,6 +2,7 @@
 
 from fusion_mlir.frontends.onnx import (  # noqa: F401
     arithmetic,
+    attention,
     branches,
     creation,
     indexing,

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from fusion_mlir.errors import FormatError
-from fusion_mlir.frontends.onnx import table, tensors
+from fusion_mlir.frontends.onnx import derived_schemas, table, tensors
 from fusion_mlir.ir.values import Value
 
 # An `onnx.defs.OpSchema`, whose type stubs are incomplete.
@@ -47,6 +47,8 @@ def _schema(name: str, domain: str, opset: int) -> Schema | None:
 def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Schema | str:
     """The schema of a supported node; for any other, its name as an error should list it."""
     name, domain = node.op_type, _domain(node.domain)
+    if (derived := derived_schemas.schema_for(name, domain)) is not None:
+        return derived
     if domain:
         return f"{domain}.{name}"
     opset = opsets.get("", 0)
@@ -81,15 +83,22 @@ def unsupported(
     return found
 
 
+def converter(node: onnx.NodeProto, opsets: Opsets) -> table.Operator | None:
+    domain = _domain(node.domain)
+    return table.find(table.full_name(node.op_type, domain), opsets.get(domain, 0))
+
+
 def check(node: onnx.NodeProto, attributes: Attributes, schema: Schema) -> None:
     """Verifies a node against its schema."""
+    # Exporters list the optional inputs that they leave out, even those of a later version.
+    inputs = node.input if any(node.input[schema.max_input :]) else node.input[: schema.max_input]
     for role, count, least, most in (
-        ("inputs", len(node.input), schema.min_input, schema.max_input),
+        ("inputs", len(inputs), schema.min_input, schema.max_input),
         ("outputs", len(node.output), schema.min_output, schema.max_output),
     ):
         if not least <= count <= most:
             raise FormatError(f"it cannot have {count} {role}")
-    for position, name in enumerate(node.input):
+    for position, name in enumerate(inputs):
         formal = schema.inputs[min(position, len(schema.inputs) - 1)] if not name else None
         # Resize needed these in opset 11, where exporters left them out all the same.
         if formal and formal.option.name != "Optional" and formal.name not in ("roi", "scales"):

@@ -179,13 +179,13 @@ class Scope:
         where = Location(node.op_type, place)
         with contextlib.nullcontext() if has_subgraph else AtLocation(where):
             attributes = {**definitions.defaults(schema), **given}
-            if (operator := table.find(node.op_type, self._opsets[""])) is None:
+            if (operator := definitions.converter(node, self._opsets)) is None:
                 function = definitions.body(node, given, inputs, schema, self._opsets[""])
                 return self._call(function, node, inputs, attributes)
             options = dict(self._options(operator, attributes, schema, where))
             if "outputs" in operator.parameters:
                 options["outputs"] = len(node.output)
-            results = operator.convert(*inputs, **options)
+            results = operator.convert(*inputs[: schema.max_input], **options)
             # Scales and counts that are computed from shapes become literals.
             return [
                 known.folded(x) if _is_numeric_scalar(x) else x

@@ -2,6 +2,9 @@
 
 A converter takes a node's inputs by position and its attributes by name, with the schema's
 defaults filled in. An attribute that became an input in a later opset is one parameter for both.
+
+The onnx package has no schemas for ONNX Runtime's own operators, so there a converter's signature
+is the schema: its defaults are the attributes' defaults, and its annotations their types.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ T = TypeVar("T")
 
 # The converters follow the definitions in these opsets. A later one could mean something else.
 FIRST_OPSET, LAST_OPSET = 11, 29
+MICROSOFT = "com.microsoft"
 
 
 @attrs.frozen
@@ -31,7 +35,8 @@ class Operator:
         return self.parameters[attribute] in ("bool", bool)
 
 
-# Each operator's converters, by the first opset that they serve.
+# Each operator's converters, by the first opset that they serve. Names outside the default domain
+# begin with theirs.
 OPERATORS: dict[str, dict[int, Operator]] = {}
 
 
@@ -56,6 +61,15 @@ def operator(*names: str, since: int = 0) -> Callable[[Converter], Converter]:
         return convert
 
     return register
+
+
+def full_name(name: str, domain: str) -> str:
+    return f"{domain}.{name}" if domain else name
+
+
+def microsoft(*names: str) -> Callable[[Converter], Converter]:
+    """Registers a converter for operators of ONNX Runtime's domain."""
+    return operator(*(full_name(name, MICROSOFT) for name in names))
 
 
 def find(name: str, opset: int) -> Operator | None:

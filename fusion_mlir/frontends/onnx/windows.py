@@ -32,7 +32,8 @@ class WindowAttributes(TypedDict, total=False):
 
 
 def _axes(x: Value, window: WindowAttributes, weight: Value | None = None) -> list[WindowAxis]:
-    rank, auto_pad, pads = need_rank(x, 3).ndim - 2, window["auto_pad"], window.get("pads")
+    rank, pads = need_rank(x, 3).ndim - 2, window.get("pads")
+    auto_pad = window.get("auto_pad", "NOTSET")
     one_of("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     if pads and (len(pads) != 2 * rank or min(pads) < 0 or (auto_pad != "NOTSET" and any(pads))):
         raise ArgumentError(f"pads={pads} do not fit {rank} spatial axes and auto_pad={auto_pad}")
