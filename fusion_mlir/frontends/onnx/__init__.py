@@ -3,11 +3,13 @@
 from fusion_mlir.frontends.onnx import (  # noqa: F401
     arithmetic,
     attention,
+    block_quantisation,
     branches,
     creation,
     indexing,
     layers,
     loops,
+    qlinear,
     quantisation,
     recurrent,
     reductions,

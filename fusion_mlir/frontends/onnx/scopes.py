@@ -114,6 +114,8 @@ class Scope:
         if name in self._values or not name:
             return self._values.get(name)
         if name in self._initializers:
+            if nibbles := tensors.nibbles_of(self._initializers[name], self._model.file):
+                return self._values.setdefault(name, nibbles)
             array = tensors.array_of(self._initializers[name], self._model.file)
             with AtLocation(Location("initializer", f"tensor {name!r}")):
                 weight = build.weight(array)
@@ -179,7 +181,11 @@ class Scope:
         where = Location(node.op_type, place)
         with contextlib.nullcontext() if has_subgraph else AtLocation(where):
             attributes = {**definitions.defaults(schema), **given}
-            if (operator := definitions.converter(node, self._opsets)) is None:
+            operator = definitions.converter(node, self._opsets)
+            has_nibbles = any(isinstance(x, tensors.Nibbles) for x in inputs)
+            if has_nibbles and (operator is None or "Nibbles" not in str(operator.parameters)):
+                raise FormatError("4-bit integers are supported only where they are dequantised")
+            if operator is None:
                 function = definitions.body(node, given, inputs, schema, self._opsets[""])
                 return self._call(function, node, inputs, attributes)
             options = dict(self._options(operator, attributes, schema, where))

@@ -7,6 +7,7 @@ import os
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import attrs
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -22,6 +23,14 @@ CODES: dict[DType, int] = {
     for dtype in dtypes.ALL
 }
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
+_NIBBLES = {onnx.TensorProto.INT4: dtypes.INT8, onnx.TensorProto.UINT4: dtypes.UINT8}
+
+
+@attrs.frozen(eq=False)
+class Nibbles:
+    """A stored tensor of 4-bit integers, each in a byte. Only dequantising operators take it."""
+
+    array: NDArray[Any]
 
 
 def dtype_of(code: int) -> DType:
@@ -52,6 +61,18 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
     except (ValueError, TypeError, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise FormatError(f"tensor {tensor.name!r:.80}: {cause}") from None
+
+
+def nibbles_of(tensor: onnx.TensorProto, model: Path | None) -> Nibbles | None:
+    """None if the tensor has another element type."""
+    if (dtype := _NIBBLES.get(tensor.data_type)) is None:
+        return None
+    shape, pairs = tuple(tensor.dims), onnx.TensorProto()
+    pairs.CopyFrom(tensor)
+    pairs.data_type, pairs.dims[:] = onnx.TensorProto.UINT8, [-(-math.prod(shape) // 2)]
+    words = array_of(pairs, model).view(dtype)
+    fields = np.stack([words << 4 >> 4, words >> 4], axis=-1)
+    return Nibbles(fields.ravel()[: math.prod(shape)].reshape(shape))
 
 
 def _read_external(tensor: onnx.TensorProto, size: int, model: Path | None) -> bytes:

@@ -1,0 +1,249 @@
+"""The operators of QOperator models. Each dequantises, computes as on floats, and quantises."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from fusion_mlir.errors import ArgumentError
+from fusion_mlir.frontends.numpy import products
+from fusion_mlir.frontends.numpy.shapes import moveaxis
+from fusion_mlir.frontends.onnx import attention, layers, windows
+from fusion_mlir.frontends.onnx.quantisation import (
+    dequantize_linear,
+    fitted,
+    matmul_integer_to_float,
+)
+from fusion_mlir.frontends.onnx.table import microsoft, operator
+from fusion_mlir.frontends.onnx.windows import WindowAttributes
+from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.values import Value
+from fusion_mlir.ops import activations, checks, quantisation
+from fusion_mlir.ops.reductions import mean
+
+
+def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
+    return dequantize_linear(x, scale.astype(dtypes.FLOAT32), zero, axis=axis)
+
+
+def _quantised(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+    """Without a zero point, the result has the dtype of `like`."""
+    dtype = like.dtype if zero is None else zero.dtype
+    zero = None if zero is None else fitted(zero, y, -1)
+    return quantisation.quantize(y, fitted(scale, y, -1).astype(y.dtype), zero, dtype)
+
+
+@operator("QLinearMatMul")
+def matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    product = products.matmul(_real(a, a_scale, a_zero, -2), _real(b, b_scale, b_zero, -1))
+    return _quantised(product, scale, zero, a)
+
+
+@microsoft("QGemm")
+def gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    left, right = _real(a, a_scale, a_zero), _real(b, b_scale, b_zero, int(not transB))
+    addend = None if c is None else c.astype(dtypes.FLOAT32) * (a_scale * b_scale)
+    y = layers.gemm(left, right, addend, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    return y if scale is None else _quantised(y, scale, zero, a)
+
+
+@operator("QLinearConv")
+def conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    group: int,
+    **window: Unpack[WindowAttributes],
+) -> Value:
+    bias = None if bias is None else bias.astype(dtypes.FLOAT32) * (x_scale.reshape(()) * w_scale)
+    real, weight = _real(x, x_scale, x_zero), _real(w, w_scale, w_zero, 0)
+    return _quantised(windows.conv(real, weight, bias, group=group, **window), scale, zero, x)
+
+
+@microsoft("QLinearAdd")
+def add(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+) -> Value:
+    return _quantised(_real(a, a_scale, a_zero) + _real(b, b_scale, b_zero), scale, zero, a)
+
+
+@microsoft("QLinearMul")
+def multiply(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+) -> Value:
+    return _quantised(_real(a, a_scale, a_zero) * _real(b, b_scale, b_zero), scale, zero, a)
+
+
+@microsoft("QLinearWhere")
+def where(
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    chosen = build.select(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return _quantised(chosen, scale, zero, a)
+
+
+@microsoft("QLinearConcat")
+def concat(scale: Value, zero: Value, *inputs: Value, axis: int) -> Value:
+    if not inputs or len(inputs) % 3:
+        raise ArgumentError("each input needs its scale and its zero point")
+    parts = [_real(*inputs[n : n + 3]) for n in range(0, len(inputs), 3)]
+    return _quantised(build.concat(parts, checks.axis(parts[0], axis)), scale, zero, zero)
+
+
+@microsoft("QLinearSigmoid")
+def sigmoid(
+    x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value | None = None
+) -> Value:
+    return _quantised(activations.sigmoid(_real(x, x_scale, x_zero)), scale, zero, x)
+
+
+@microsoft("QLinearLeakyRelu")
+def leaky_relu(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Value:
+    return _quantised(activations.leaky_relu(_real(x, x_scale, x_zero), alpha), scale, zero, x)
+
+
+@microsoft("QLinearSoftmax")
+def softmax(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    """Before opset 13, a row is all the axes from `axis` on."""
+    real, axis = _real(x, x_scale, x_zero), checks.axis(x, axis)
+    if opset < 13:
+        real = real.reshape((*x.shape[:axis], sizes.product(x.shape[axis:])))
+    return _quantised(activations.softmax(real, axis).reshape(x.shape), scale, zero, x)
+
+
+@microsoft("QLinearReduceMean")
+def reduce_mean(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axes: Sequence[int],
+    keepdims: bool,
+) -> Value:
+    reduced = [checks.axis(x, axis) for axis in axes] or range(x.ndim)
+    y = mean(_real(x, x_scale, x_zero), reduced)
+    if not keepdims:
+        y = y.reshape([size for axis, size in enumerate(y.shape) if axis not in reduced])
+    return _quantised(y, scale, zero, x)
+
+
+@microsoft("QLinearGlobalAveragePool")
+def global_average_pool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    scale: Value,
+    zero: Value,
+    *,
+    channels_last: bool = False,
+) -> Value:
+    space = range(2 - channels_last, x.ndim - channels_last)
+    return _quantised(mean(_real(x, x_scale, x_zero), space), scale, zero, x)
+
+
+@microsoft("QLinearAveragePool")
+def average_pool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    channels_last: bool = False,
+    count_include_pad: bool = False,
+    **window: Unpack[WindowAttributes],
+) -> Value:
+    real, channels = _real(x, x_scale, x_zero), -1 if channels_last else 1
+    window.setdefault("auto_pad", "NOTSET")
+    y = windows.average_pool(
+        moveaxis(real, channels, 1), count_include_pad=count_include_pad, **window
+    )
+    return _quantised(moveaxis(y, 1, channels), scale, zero, x)
+
+
+@microsoft("QAttention")
+def self_attention(
+    x: Value,
+    weight: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    **options: Unpack[attention.AttentionAttributes],
+) -> tuple[Value, ...]:
+    projected = matmul_integer_to_float(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return attention.self_attention(projected, mask, past, **options)
