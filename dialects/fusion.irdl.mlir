@@ -702,6 +702,29 @@ irdl.dialect @fusion {
     irdl.results(values: %0, indices: %1)
   }
 
+  // The `count` results of `sort` from `start` on. With `whole` they keep their places, and the others lie before and after them, with those and all ties in no particular order.
+  irdl.operation @partition {
+    %0 = irdl.base "!builtin.tensor"
+    %1 = irdl.base "!builtin.tensor"
+    %2 = irdl.base "!builtin.tensor"
+    %3 = irdl.base "#builtin.integer"
+    %4 = irdl.is false
+    %5 = irdl.is true
+    %6 = irdl.any_of(%4, %5)
+    %7 = irdl.base "#builtin.integer"
+    %8 = irdl.base @fusion::@expr
+    %9 = irdl.any_of(%7, %8)
+    %10 = irdl.base "#builtin.integer"
+    %11 = irdl.base @fusion::@expr
+    %12 = irdl.any_of(%10, %11)
+    %13 = irdl.is false
+    %14 = irdl.is true
+    %15 = irdl.any_of(%13, %14)
+    irdl.operands(x: %0)
+    irdl.attributes {"axis" = %3, "descending" = %6, "start" = %9, "count" = %12, "whole" = %15}
+    irdl.results(values: %1, indices: %2)
+  }
+
   // `[..., m, k]` times `[..., k, n]`, with equal leading axes.
   irdl.operation @matmul {
     %0 = irdl.base "!builtin.tensor"

@@ -248,6 +248,11 @@ def _sort(x, *, axis, descending):
     return np.take_along_axis(x, order, axis), order
 
 
+def _partition(x, *, axis, descending, start, count, whole):
+    kept = np.arange(x.shape[axis]) if whole else np.arange(start, start + count)
+    return tuple(y.take(kept, axis) for y in _sort(x, axis=axis, descending=descending))
+
+
 def _conv(x, weight, *, strides, low, high, dilations, input_dilations, groups, channels_last):
     x, weight = _widened(np.moveaxis(x, -1, 1) if channels_last else x), _widened(weight)
     x = _pad(
@@ -310,5 +315,6 @@ MEANINGS = {
     "reduce": _reduce,
     "scan": _scan,
     "sort": _sort,
+    "partition": _partition,
     "conv": _conv,
 }

@@ -304,7 +304,7 @@ def _scan(g: Value, r: Value, x: Value, *, axis: int, kind: str) -> Gradients:
     return [build.scatter(_zeros(x), argument, g, axis, "sum", checked=False)]
 
 
-def _sort(g: Value, r: Value, x: Value, *, axis: int, descending: bool) -> Gradients:
+def _sort(g: Value, r: Value, x: Value, *, axis: int, **_: object) -> Gradients:
     assert r.defining_op is not None
     indices = r.defining_op.outputs[1]
     return [build.scatter(_zeros(x), indices, g, axis, "assign", checked=False)]
@@ -439,6 +439,7 @@ RULES: dict[str, Rule] = {
     "reduce": _reduce,
     "scan": _scan,
     "sort": _sort,
+    "partition": _sort,
     "matmul": lambda g, r, x, y: [
         build.matmul(g, _swap(y, -1, -2)),
         build.matmul(_swap(x, -1, -2), g),

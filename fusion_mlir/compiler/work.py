@@ -18,7 +18,8 @@ _PER_BYTE = {
     "reduce": 15,
     "rem": 400,
     "scatter": 250,
-    "sort": 5000,
+    "sort": 1000,
+    "partition": 400,
 }
 _PER_BYTE_ELEMENTWISE = 8
 _PER_BYTE_MULTIPLIED = 6
@@ -67,7 +68,7 @@ def operation_cost(op: Operation) -> Size:
         left, right = op.inputs
         depth = left.shape[-1] if op.name == "matmul" else sizes.product(right.shape[1:])
         return nbytes * depth * _PER_BYTE_MULTIPLIED + right.spec.nbytes * PER_BYTE_MOVED
-    if op.name in ("reduce", "scatter"):
+    if op.name in ("reduce", "scatter", "partition"):
         nbytes = op.inputs[-1].spec.nbytes
     elementwise = PRIMITIVES[op.name].family is Family.ELEMENTWISE
     return nbytes * _PER_BYTE.get(op.name, _PER_BYTE_ELEMENTWISE if elementwise else 0)

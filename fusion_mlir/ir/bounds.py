@@ -35,6 +35,11 @@ def loop_indices(*found: Size) -> list[LoopIndex]:
     return sorted(indices, key=lambda index: (-sizes.nesting_depth(index), index.name))
 
 
+def are_given(*found: Size) -> bool:
+    """Whether the sizes are known when a call begins: they need no data and no loop's index."""
+    return not from_data(*found) and not loop_indices(*found)
+
+
 def lower_bound(size: Size, keep: Collection[LoopIndex] = ()) -> Size:
     """A size that is never above `size`, and has no loop index but those to `keep`."""
     while indices := [index for index in loop_indices(size) if index not in keep]:

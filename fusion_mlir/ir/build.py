@@ -210,6 +210,15 @@ def sort(x: Value, axis: int, *, descending: bool = False) -> tuple[Value, Value
     return values, indices
 
 
+def partition(
+    x: Value, axis: int, start: Size, count: Size, *, descending: bool = False, whole: bool = True
+) -> tuple[Value, Value]:
+    values, indices = record_all(
+        "partition", x, axis=axis, descending=descending, start=start, count=count, whole=whole
+    )
+    return values, indices
+
+
 def matmul(x: Value, y: Value) -> Value:
     """Multiplies operands of rank 2 or more, whose leading axes broadcast."""
     message = f"cannot multiply matrices of shapes {x.shape} and {y.shape}"

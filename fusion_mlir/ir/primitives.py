@@ -303,6 +303,11 @@ _define("sort", Family.COLLECTIVE,
         "A stable sort along `axis`, in either direction. NaN counts as the largest value.",
         {"x": _ANY}, {"values": _ANY, "indices": _INT64}, shape_rules.along_axis,
         axis=Kind.INT, descending=Kind.BOOL)
+_define("partition", Family.COLLECTIVE,
+        "The `count` results of `sort` from `start` on. With `whole` they keep their places, and "
+        "the others lie before and after them, with those and all ties in no particular order.",
+        {"x": _ANY}, {"values": _ANY, "indices": _INT64}, shape_rules.partition,
+        axis=Kind.INT, descending=Kind.BOOL, start=Kind.SIZE, count=Kind.SIZE, whole=Kind.BOOL)
 _define("matmul", Family.COLLECTIVE, "`[..., m, k]` times `[..., k, n]`, with equal leading axes.",
         {"x": _NUMBER, "y": _NUMBER}, _NUMBER, shape_rules.matmul)
 _define("conv", Family.COLLECTIVE,
@@ -317,4 +322,5 @@ _define("conv", Family.COLLECTIVE,
 
 # The movements that read one operand at an index that depends only on the result's index.
 VIEWS = ("reshape", "permute", "broadcast", "slice", "window")
+SORTS = ("sort", "partition")
 COMMUTATIVE = ("add", "mul", "and", "or", "xor", "eq", "ne", "hypot")

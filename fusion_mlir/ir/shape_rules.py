@@ -166,6 +166,13 @@ def along_axis(x: Shape, *, axis: int, **_: object) -> Shape:
     return x
 
 
+def partition(x: Shape, *, axis: int, start: Size, count: Size, whole: bool, **_: object) -> Shape:
+    _check_axis(x, axis)
+    _check_least(0, start=[start], count=[count])
+    require(start + count, "<=", x[axis], f"{count} ranks from {start} do not fit in {x[axis]}")
+    return x if whole else replace(x, axis, count)
+
+
 def matmul(left: Shape, right: Shape) -> Shape:
     if len(left) < 2 or len(left) != len(right) or left[:-2] != right[:-2] or left[-1] != right[-2]:
         raise ShapeError(f"cannot multiply matrices of shapes {left} and {right}")

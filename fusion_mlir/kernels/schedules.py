@@ -38,7 +38,8 @@ def fitting(kernels: Sequence[Kernel], target: Target) -> list[str]:
             names += ["row_reduction", "column_reduction"]
         else:
             names.append("whole_reduction")
-    # An update of a slice in place has no form in `linalg`.
-    if len(kernels) == 1 or kernels[-1].stores[0].kind is not None:
+    # Neither an update of a slice in place nor a selection of ranks has a form in `linalg`.
+    store = kernels[-1].stores[0]
+    if (len(kernels) == 1 and store.condition is None) or store.kind is not None:
         names.append(PORTABLE)
     return list(dict.fromkeys(names))

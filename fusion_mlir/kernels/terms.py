@@ -119,12 +119,25 @@ class Scan(Term):
     kind: str
 
 
+@attrs.frozen
+class Ranks:
+    """The places that a `partition` sorts. Unless `whole`, the kernel stores no others."""
+
+    start: Size
+    count: Size
+    whole: bool
+
+
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Sorted(Term):
-    """`operands[0]` sorted along the reduction axes, or the source index of each element."""
+    """`operands[0]` sorted along the reduction axes, or the source index of each element.
+
+    With `ranks`, a full sort is still right, but more than is needed.
+    """
 
     descending: bool
     gives_indices: bool
+    ranks: Ranks | None = None
 
 
 def constant(number: Number, dtype: DType) -> Term:

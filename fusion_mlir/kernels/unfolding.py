@@ -42,6 +42,10 @@ def unfold(graph: Graph, operands: Sequence[MemRef], results: Sequence[MemRef]) 
             builder.copy(root.inputs[0], results[0], len(variables)),
             Kernel(parallel_axes, reduction_axes, (update,)),
         ]
+    if root is not None and root.name == "partition" and not root.attributes["whole"]:
+        index, pairs = indices.index_of(variables), zip(graph.returned, results, strict=True)
+        selected = tuple(builder.selected(root, *pair, index) for pair in pairs)
+        return [Kernel(parallel_axes, reduction_axes, selected)]
     stores = []
     for number, ((_, value), buffer) in enumerate(zip(graph.results, results, strict=True)):
         address = indices.position([variables[axis] for axis in nest[f"layout{number}"]])
@@ -53,6 +57,10 @@ def unfold(graph: Graph, operands: Sequence[MemRef], results: Sequence[MemRef]) 
 def is_update(op: Operation, nest: Mapping[str, Any]) -> bool:
     """Whether a kernel that ends in `op` changes a part of the operation's first operand."""
     return op.name in ("scatter", "store") or (op.name == "update_slice" and "in_place" in nest)
+
+
+def _ranks(op: Operation) -> terms.Ranks:
+    return terms.Ranks(*(op.attributes[name] for name in ("start", "count", "whole")))
 
 
 def _without_unit_axes(variables: Sequence[Symbol]) -> tuple[Symbol, ...]:
@@ -166,6 +174,7 @@ class TermBuilder:
             (element,),
             descending=attributes["descending"],
             gives_indices=gives_indices,
+            ranks=_ranks(op) if op.name == "partition" else None,
         )
 
     def _reduce(self, kind: str, element: Term) -> Term:
@@ -193,6 +202,14 @@ class TermBuilder:
         element = self.read(base, indices.index_of(variables))
         store = Store(terms.load(result, indices.position(variables)), element)
         return Kernel(_without_unit_axes(variables), (), (store,))
+
+    def selected(self, op: Operation, value: Value, result: MemRef, index: Index) -> Store:
+        """The store of a partition that keeps only some ranks, for the rank at `index`."""
+        axis, ranks = op.attributes["axis"], _ranks(op)
+        place = index[axis] - ranks.start
+        target = terms.load(result, indices.flatten(replace(index, axis, place), value.shape))
+        is_kept = terms.inside([place, ranks.count - 1 - place])
+        return Store(target, self.collective(op, value, index), condition=is_kept)
 
     def update(self, op: Operation, result: MemRef, index: Index) -> Store:
         """The store of a scatter or a slice update, for the element of its updates at `index`."""

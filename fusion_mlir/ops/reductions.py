@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import ALL, BOOL, INT64, NUMBERS, DType
-from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
@@ -135,9 +134,10 @@ def topk_with_indices(
     axis, count = checks.axis(tensor, dim), checks.size(k, "k")
     size = tensor.shape[axis]
     guards.require(count, "<=", size, f"cannot take the top {count} of {size} elements")
-    values, order = sort_with_indices(tensor, axis, True, dtype=dtype)
-    starts, shape = (0,) * tensor.ndim, replace(tensor.shape, axis, count)
-    return build.slice_(values, starts, shape), build.slice_(order, starts, shape)
+    values, order = (
+        build.narrow(y, axis, 0, count) for y in build.sort(tensor, axis, descending=True)
+    )
+    return values, checks.as_indices(order, size, dtype)
 
 
 def _count(k: Size | None, accumulator_len: Size | None) -> Size:

@@ -22,6 +22,7 @@ from fusion_mlir.passes.fuse_attention import fuse_attention
 from fusion_mlir.passes.narrow_writes import narrow_writes
 from fusion_mlir.passes.prepare_weights import prepare_weights
 from fusion_mlir.passes.scale_products import scale_products
+from fusion_mlir.passes.select_ranks import select_ranks
 from fusion_mlir.passes.simplify import simplify
 from fusion_mlir.targets import Options
 
@@ -38,12 +39,16 @@ _ORDER = (
     scale_products,
     simplify,
     cse,
+    select_ranks,
     prepare_weights,
     fuse,
     fuse_attention,
 )
 # What code generation cannot do without. With fusion turned off, nothing else runs.
-_REQUIRED = (narrow_writes, dce, drop_checks, drop_empty, expand_convolutions, scale_products, fuse)
+_REQUIRED = (
+    narrow_writes, dce, drop_checks, drop_empty, expand_convolutions, scale_products, select_ranks,
+    fuse,
+)  # fmt: skip
 
 PASSES: dict[str, Callable[[Module, Options], None]] = {
     each.__name__.replace("_", "-"): each for each in _ORDER

@@ -43,6 +43,7 @@ def every_primitive():
         "reduce": build.reduce(x, [1], "argmax"),
         "scan": build.scan(x, 1, "max"),
         "sort": build.sort(x, 1, descending=True)[1],
+        "partition": build.partition(x, 0, 1, 1, whole=False)[0],
         "matmul": build.matmul(x.permute([1, 0]), x),
         "conv": build.conv(image, build.weight(np.ones((2, 1, 2), "float32")), **settings),
     }

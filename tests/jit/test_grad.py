@@ -38,6 +38,7 @@ CASES = {
     "update": (lambda x, y: build.update_slice(x, y, (3, 0), (-2, 1)), (4, 3), (2, 2)),
     "gather": (lambda x: build.gather(x, INDICES, 1), (2, 4)),
     "sort": (lambda x: build.sort(x, 0, descending=True)[0], (4, 2)),
+    "partition": (lambda x: build.partition(x, 0, 1, 2, whole=False)[0], (4, 2)),
     "matmul": (build.matmul, (2, 3, 4), (4, 2)),
     **{
         f"window {options}": (lambda x, options=options: build.window(x, 0, *options), (21, 2))

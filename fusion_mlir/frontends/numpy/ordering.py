@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from fusion_mlir.autodiff.composites import partials_of
@@ -16,9 +18,9 @@ from fusion_mlir.frontends.numpy.indexing import index, section
 from fusion_mlir.frontends.numpy.reductions import reduce, reduced_axes
 from fusion_mlir.frontends.numpy.table import Order, implements, refusal
 from fusion_mlir.frontends.numpy.validation import require
-from fusion_mlir.ir import build, guards, sizes
+from fusion_mlir.ir import bounds, build, guards, sizes
 from fusion_mlir.ir.build import select
-from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, INT64
+from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, INT64, DType
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.values import Value, elementwise
 
@@ -26,34 +28,39 @@ from fusion_mlir.ir.values import Value, elementwise
 _MAX_LINEAR_SEARCH = 16
 
 
-def _sorted(a: Any, axis: Any, order: Any) -> tuple[Value, Value]:
+def _operand(a: Any, axis: Any, order: Any) -> tuple[Value, int]:
     if order is not None:
         raise ArgumentError("cannot specify order when the array has no fields")
-    return build.sort(*arguments.array_and_axis(a, axis))
+    return arguments.array_and_axis(a, axis)
 
 
 @implements("sort")
 def sort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
 ) -> Value:
-    return _sorted(a, axis, order)[0]
+    return build.sort(*_operand(a, axis, order))[0]
 
 
 @implements("argsort", order=Order.ROWS)
 def argsort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
 ) -> Value:
-    return _sorted(a, axis, order)[1]
+    return build.sort(*_operand(a, axis, order))[1]
 
 
 def _register_partition(name: str, part: int) -> None:
     @implements(name)
     def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None) -> Value:
-        x, axis = arguments.array_and_axis(a, axis)
-        for place in map(arguments.size, arguments.listed(kth)):
-            guards.require(-x.shape[axis], "<=", place, f"kth {place} is out of bounds")
-            guards.require(place + 1, "<=", x.shape[axis], f"kth {place} is out of bounds")
-        return _sorted(x, axis, order)[part]
+        x, axis = _operand(a, axis, order)
+        length, places = x.shape[axis], [*map(arguments.size, arguments.listed(kth))]
+        for place in places:
+            guards.require(-length, "<=", place, f"kth {place} is out of bounds")
+            guards.require(place + 1, "<=", length, f"kth {place} is out of bounds")
+        if not places or not bounds.are_given(length, *places):
+            return build.sort(x, axis)[part]
+        ranks = [k + length * (k < 0) if isinstance(k, int) else k % length for k in places]
+        first, last = (functools.reduce(pick, ranks) for pick in (sizes.minimum, sizes.maximum))
+        return build.partition(x, axis, first, last + 1 - first)[part]
 
 
 _register_partition("partition", 0)
@@ -204,33 +211,44 @@ def _on_segment_partials(
     return [slope, slope * (weight - 1), -slope * weight, 1 - weight, weight]
 
 
-def _sorted_rows(a: Any, axis: Any, keepdims: Any) -> tuple[Value, Shape]:
-    """The array with `axis` collapsed into a sorted last axis, and the reduced shape."""
-    x = array(a)
-    axes = reduced_axes(tuple(axis) if isinstance(axis, list) else axis, x)
-    kept = tuple(size for each, size in enumerate(x.shape) if each not in axes)
-    ones = tuple(1 if each in axes else size for each, size in enumerate(x.shape))
-    rows = arguments.move_axes(x, axes, len(kept))
-    rows = rows.reshape((*kept, sizes.product(rows.shape[len(kept) :])))
-    return build.sort(rows, len(kept))[0], ones if arguments.given(keepdims) and keepdims else kept
+class _OrderStatistics:
+    """The elements of an array by rank, in rows that hold all of `axis`."""
 
+    def __init__(self, a: Any, axis: Any, keepdims: Any, *, skip_nan: bool) -> None:
+        x = array(a)
+        axes = reduced_axes(tuple(axis) if isinstance(axis, list) else axis, x)
+        kept = tuple(size for each, size in enumerate(x.shape) if each not in axes)
+        ones = tuple(1 if each in axes else size for each, size in enumerate(x.shape))
+        self.shape: Shape = ones if arguments.given(keepdims) and keepdims else kept
+        rows = arguments.move_axes(x, axes, len(kept))
+        self.length = sizes.product(rows.shape[len(kept) :])
+        self._rows = rows.reshape((*kept, self.length))
+        self._sorted = build.sort(self._rows, len(kept))[0]
+        self._first: Size = 0
+        self._skips_nan = skip_nan and x.dtype in FLOATS
+        self.count = array(self.length)
+        if self._skips_nan:
+            self.count = reduce(np.add, ~isnan(self._rows), -1, keepdims=True)
 
-def _valid_count(rows: Value, *, skip_nan: bool) -> Value:
-    if skip_nan and rows.dtype in FLOATS:
-        return reduce(np.add, ~isnan(rows), -1, keepdims=True)
-    return array(rows.shape[-1])
+    def expect(self, first: Size, count: Size) -> None:
+        """Promises that no other ranks are read if all elements count, so only these are sorted."""
+        if not self._skips_nan and bounds.are_given(self.length):
+            self._sorted = build.narrow(self._sorted, self._rows.ndim - 1, first, count)
+            self._first = first
 
+    def at(self, ranks: Value) -> Value:
+        rows, places = self._sorted, ranks - array(self._first)
+        spread = places.broadcast_to((*rows.shape[:-1], shapes.at_least(places, 1).shape[-1]))
+        return build.gather(rows, spread, rows.ndim - 1, checked=False)
 
-def _gather_rows(rows: Value, places: Value) -> Value:
-    spread = places.broadcast_to((*rows.shape[:-1], shapes.at_least(places, 1).shape[-1]))
-    return build.gather(rows, spread, rows.ndim - 1, checked=False)
-
-
-def _nan_if_undefined(result: Value, rows: Value, count: Value) -> Value:
-    """NaN for rows that are empty or hold a counted NaN, which sorts last."""
-    if result.dtype not in FLOATS:
-        return result
-    return select(count.equals(0) | isnan(_gather_rows(rows, count - 1)), math.nan, result)
+    def nan_if_undefined(self, result: Value) -> Value:
+        """NaN for rows that are empty or hold a counted NaN."""
+        if result.dtype not in FLOATS:
+            return result
+        is_undefined = self.count.equals(0)
+        if not self._skips_nan and self._rows.dtype in FLOATS:
+            is_undefined |= reduce(np.logical_or, isnan(self._rows), -1, keepdims=True)
+        return select(is_undefined, math.nan, result)
 
 
 def _register_median(name: str, *, skip_nan: bool) -> None:
@@ -242,12 +260,13 @@ def _register_median(name: str, *, skip_nan: bool) -> None:
         overwrite_input: Any = False,
         keepdims: Any = False,
     ) -> Value:
-        rows, shape = _sorted_rows(a, axis, keepdims)
-        count = _valid_count(rows, skip_nan=skip_nan)
-        low, high = _gather_rows(rows, (count - 1) >> 1), _gather_rows(rows, count >> 1)
-        middle = statistics.mean(build.concat([low, high], rows.ndim - 1), -1, keepdims=True)
-        middle = select((count & 1).equals(1), low.astype(middle.dtype), middle)
-        return _nan_if_undefined(middle, rows, count).reshape(shape)
+        rows = _OrderStatistics(a, axis, keepdims, skip_nan=skip_nan)
+        first = sizes.maximum(rows.length - 1, 0) // 2
+        rows.expect(first, sizes.minimum(rows.length - first, 2))
+        low, high = rows.at((rows.count - 1) >> 1), rows.at(rows.count >> 1)
+        middle = statistics.mean(build.concat([low, high], low.ndim - 1), -1, keepdims=True)
+        middle = select((rows.count & 1).equals(1), low.astype(middle.dtype), middle)
+        return rows.nan_if_undefined(middle).reshape(rows.shape)
 
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
@@ -268,37 +287,42 @@ def _register_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
     ) -> Value:
         if weights is not None or method not in ("linear", "midpoint", *_ROUNDINGS):
             raise refusal(f"np.{name} with weights or method={method!r}")
-        rows, shape = _sorted_rows(a, axis, keepdims)
-        count, fractions = _valid_count(rows, skip_nan=skip_nan), arguments.inexact(q)
-        dtype = arguments.result_type(arguments.inexact(rows), arguments.operand(q))
+        rows = _OrderStatistics(a, axis, keepdims, skip_nan=skip_nan)
+        fractions = arguments.inexact(q)
+        dtype = arguments.result_type(arguments.inexact(array(a)), arguments.operand(q))
         flat = flattened(fractions if whole == 1 else fractions / whole)
         if not arguments.is_data(q):
             flat = require((flat >= 0) & (flat <= 1), flat, f"q must be in the range [0, {whole}]")
         elif not np.all((arguments.data(q) >= 0) & (arguments.data(q) <= whole)):
             raise ArgumentError(f"q must be in the range [0, {whole}]")
-        exact = (count - 1).astype(FLOAT64) * flat.astype(FLOAT64)
+        elif isinstance(rows.length, int) and flat.size != 0:
+            rows.expect(*_ranks_around(arguments.data(q), whole, flat.dtype, rows.length))
+        exact = (rows.count - 1).astype(FLOAT64) * flat.astype(FLOAT64)
         if method in _ROUNDINGS:
-            result = _gather_rows(rows, elementwise(_ROUNDINGS[method], exact).astype(INT64))
+            result = rows.at(elementwise(_ROUNDINGS[method], exact).astype(INT64))
         else:
-            result = _interpolate_rows(
-                rows.astype(dtype), exact, count, halfway=method == "midpoint"
-            )
-        return shapes.moveaxis(_nan_if_undefined(result, rows, count), -1, 0).reshape(
-            (*fractions.shape, *shape)
-        )
+            result = _interpolated(rows, exact, dtype, halfway=method == "midpoint")
+        result = shapes.moveaxis(rows.nan_if_undefined(result), -1, 0)
+        return result.reshape((*fractions.shape, *rows.shape))
 
 
-def _interpolate_rows(rows: Value, exact: Value, count: Value, *, halfway: bool) -> Value:
+def _ranks_around(q: Any, whole: int, dtype: DType, length: int) -> tuple[int, int]:
+    """The first and the count of the ranks that quantiles may read, however `q / whole` rounds."""
+    error = 2 * float(ml_dtypes.finfo(dtype).eps)
+    first = math.floor((float(q.min()) / whole - error) * (length - 1))
+    last = math.floor((float(q.max()) / whole + error) * (length - 1)) + 1
+    return max(first, 0), min(last + 1, length) - max(first, 0)
+
+
+def _interpolated(rows: _OrderStatistics, exact: Value, dtype: DType, *, halfway: bool) -> Value:
     below = arithmetic.floor(exact)
     weight = select(exact > below, 0.5, exact - below) if halfway else exact - below
     place = below.astype(INT64)
-    low, high = (
-        _gather_rows(rows, place),
-        _gather_rows(rows, arithmetic.minimum(place + 1, count - 1)),
-    )
+    low = rows.at(place).astype(dtype)
+    high = rows.at(arithmetic.minimum(place + 1, rows.count - 1)).astype(dtype)
     # From the nearer end, so that the result is monotonic and exact at both.
-    from_low = low + (high - low) * weight.astype(rows.dtype)
-    return select(weight >= 0.5, high - (high - low) * (1 - weight).astype(rows.dtype), from_low)
+    from_low = low + (high - low) * weight.astype(dtype)
+    return select(weight >= 0.5, high - (high - low) * (1 - weight).astype(dtype), from_low)
 
 
 for _prefix in ("", "nan"):

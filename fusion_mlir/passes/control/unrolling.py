@@ -48,7 +48,7 @@ def _factor(loop: Operation) -> int:
     [body] = loop.regions
     if len(body.operations) > _MAX_OPERATIONS or any(op.regions for op in body.operations):
         return 1
-    if any(op.name in ("matmul", "conv", "sort", "check") for op in body.operations):
+    if any(op.name in ("matmul", "conv", "sort", "partition", "check") for op in body.operations):
         return 1
     if not any(map(_replaces_large_array, body.returned, body.arguments)):
         return 1

@@ -17,7 +17,7 @@ from fusion_mlir import targets
 from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.primitives import PRIMITIVES, SORTS, VIEWS, Family
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.updates import is_small_part
@@ -32,7 +32,7 @@ from fusion_mlir.targets import Options
 
 # The longest chain in one kernel. It bounds compile time, and cuts a loop into equal kernels.
 MAX_DEPTH = 96
-_ROOT_ONLY = ("scan", "scatter", "sort", "store")
+_ROOT_ONLY = ("scan", "scatter", "store", *SORTS)
 
 
 def group_operations(graph: Graph, options: Options) -> list[FusionGroup]:

@@ -9,7 +9,7 @@ import attrs
 
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import VIEWS
+from fusion_mlir.ir.primitives import SORTS, VIEWS
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels import indices, nests
@@ -66,14 +66,14 @@ class FusionGroup:
         axes: Sequence[int] = ()
         if op.name == "reduce":
             shape, axes = op.inputs[0].shape, op.attributes["axes"]
-        elif op.name in ("scan", "sort", "scatter"):
+        elif op.name in ("scan", "scatter", *SORTS):
             shape, axes = op.inputs[-1].shape, [op.attributes["axis"]]
         elif in_place or op.name == "store":
             shape = op.inputs[-1].shape
         variables = indices.variables_for(shape)
         group = FusionGroup(position, boundary, list(variables), [variables[axis] for axis in axes])
         index = indices.index_of(variables)
-        if in_place or op.name in ("reduce", "scan", "sort", "scatter", "store"):
+        if in_place or op.name in ("reduce", "scan", "scatter", "store", *SORTS):
             group.anchor = op.name
         if op.name == "reduce":
             index = tuple(0 if axis in axes else i for axis, i in enumerate(index))

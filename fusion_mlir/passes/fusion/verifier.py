@@ -182,7 +182,8 @@ def _faults(function: Graph) -> Iterator[str]:
         is_whole = order == looping if anchors or not reduced else sorted(order) == looping
         if not (is_whole or (order == parallel and not anchors)):
             yield f"{name} must list all the axes of the domain, or those that are not reduced"
-        if sizes.product(domain[axis] for axis in order) != value.size:
+        covered = anchors[0].inputs[0] if anchors else value
+        if sizes.product(domain[axis] for axis in order) != covered.size:
             yield f"the axes of {name} do not cover its result, which is {value.spec}"
     if not anchors:
         yield from _ReductionChecker(function).faults
