@@ -19,6 +19,7 @@ import numpy as np
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.frontends.numpy import FUNCTIONS
+from fusion_mlir.frontends.numpy.table import find_scipy_function
 from fusion_mlir.ir import pytree
 from fusion_mlir.tensor import dispatch
 from fusion_mlir.tensor.batches import UnknownValue
@@ -362,6 +363,8 @@ def _has(kind: Any, value: Any) -> bool:
 
 def _call_unlisted(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Some of these work on tensors as they are; others turn them into ndarrays first."""
+    if (entry := find_scipy_function(function)) is not None:
+        return dispatch.call_entry(entry, args, kwargs, context.current().arrays.device)
     if (result := equivalents.call(function, args, kwargs)) is not NotImplemented:
         return result
     try:

@@ -62,6 +62,8 @@ class FunctionEntry:
 FUNCTIONS: dict[Callable[..., Any], FunctionEntry] = {}
 # By name. Each takes values that already have the dtypes of NumPy's loop.
 UFUNCS: dict[str, Callable[..., Any]] = {}
+# By dotted name, as SciPy is never imported here. They have no protocol, so only a trace sees them.
+SCIPY_FUNCTIONS: dict[str, FunctionEntry] = {}
 
 
 def implements(
@@ -70,11 +72,18 @@ def implements(
     order: Order = Order.KEPT,
     elementwise: bool = False,
 ) -> Callable[[Implementation], Implementation]:
-    """Registers an implementation under dotted names in `numpy`, if this version has them."""
+    """Registers an implementation under dotted names in `numpy`, if this version has them.
+
+    A name that starts with `scipy.` is one of that library's.
+    """
 
     def register(record: Implementation) -> Implementation:
         positional = record.__code__.co_varnames[: record.__code__.co_argcount]
         for name in names:
+            if name.startswith("scipy."):
+                entry = FunctionEntry(name, record, aliasing, order, elementwise, positional)
+                SCIPY_FUNCTIONS[name] = entry
+                continue
             target: Any = np
             for part in name.split("."):
                 target = getattr(target, part, None)
@@ -99,6 +108,14 @@ def find_function(function: Callable[..., Any]) -> FunctionEntry:
         module = str(getattr(function, "__module__", "np")).replace("numpy", "np", 1)
         raise refusal(f"{module}.{function.__name__}")
     return entry
+
+
+def find_scipy_function(function: Callable[..., Any]) -> FunctionEntry | None:
+    for name, entry in SCIPY_FUNCTIONS.items():
+        module, _, member = name.rpartition(".")
+        if getattr(sys.modules.get(module), member, None) is function:
+            return entry
+    return None
 
 
 def ufunc_name(ufunc: np.ufunc) -> str:
