@@ -115,7 +115,7 @@ def _concrete(value, symbols):
 
 
 def _is_float(x):
-    return x.dtype in dtypes.FLOATS
+    return x.dtype in dtypes.INEXACT
 
 
 def _widened(x):
@@ -128,7 +128,9 @@ def _exact(function):
 
 
 def _maths(function):
-    return lambda *operands: function(*(x.astype(np.float64) for x in operands))
+    return lambda *operands: function(
+        *(x.astype("D" if x.dtype.kind == "c" else "d") for x in operands)
+    )
 
 
 def _div(x, y):
@@ -140,6 +142,10 @@ def _pow(x, y):
         return _maths(np.power)(x, y)
     of_units = np.where(x == 1, 1, np.where(x == -1, 1 - 2 * (y & 1).astype(np.int8), 0))
     return np.where(y < 0, of_units.astype(x.dtype), np.power(x, np.maximum(y, 0)))
+
+
+def _as_complex(x):
+    return np.ascontiguousarray(x).view(dtypes.complex_of(x.dtype))[..., 0]
 
 
 def _cast(x, *, dtype):
@@ -300,6 +306,8 @@ MEANINGS = {
     "select": np.where,
     "cast": _cast,
     "bitcast": lambda x, *, dtype: x.view(dtype),
+    "as_real": lambda x: np.stack([x.real, x.imag], -1),
+    "as_complex": _as_complex,
     "reshape": lambda x, *, shape: x.reshape(shape),
     "permute": lambda x, *, axes: x.transpose(axes),
     "broadcast": lambda x, *, shape: np.broadcast_to(x, shape),

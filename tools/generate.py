@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fusion_mlir.dialect.encoding import ELEMENT_TYPES, MLIR_NAMES
 from fusion_mlir.ir import control, dtypes, shape_rules
-from fusion_mlir.ir.primitives import PRIMITIVES, Family, Kind, Primitive, TypeVariable
+from fusion_mlir.ir.primitives import REAL_PRIMITIVES, Family, Kind, Primitive, TypeVariable
 from fusion_mlir.ir.values import FOR, IF, REGION_NAMES
 from fusion_mlir.passes import pipeline, simplify
 
@@ -104,7 +104,7 @@ def irdl() -> Iterator[str]:
     yield '    %0 = irdl.base "#builtin.string"'
     yield "    irdl.parameters(text: %0)"
     yield "  }"
-    for op in PRIMITIVES.values():
+    for op in REAL_PRIMITIVES.values():
         yield f"\n  // {op.summary}"
         yield f"  irdl.operation @{op.name} {{"
         yield from (f"    {line}" for line in irdl_operation(op))
@@ -227,7 +227,7 @@ def dialect_reference() -> Iterator[str]:
     for family, heading in _FAMILIES.items():
         yield f"\n### {heading}\n"
         yield "| Operation | Signature | Dtypes | Attributes | Meaning |\n|---|---|---|---|---|"
-        yield from (reference_row(op) for op in PRIMITIVES.values() if op.family is family)
+        yield from (reference_row(op) for op in REAL_PRIMITIVES.values() if op.family is family)
     yield CONTROL_INTRODUCTION
     yield from map(control_row, control.SUMMARIES)
 

@@ -22,7 +22,8 @@ INTRODUCTION = """\
 The functions listed here work on a `fm.Tensor` and inside `fm.jit`, with NumPy 2's promotion and
 keywords (`axis`, `keepdims`, `dtype`, `out`, `where`, `initial`, `ddof`). Any other function, or
 an option that is not covered, raises a `TraceError` that names it. Nothing falls back to NumPy.
-The dtypes are bool, the integers, float16, bfloat16 (from ml_dtypes), float32 and float64.
+The dtypes are bool, the integers, float16, bfloat16 (from ml_dtypes), float32, float64, complex64
+and complex128.
 
 ## Views and writes
 
@@ -85,6 +86,34 @@ These raise a `TraceError`:
 - `squeeze` without an axis, `unique` along an axis while another has such a size, and a few
   functions that need an element to exist, such as `pad` with a `linear_ramp`.
 
+## Complex numbers and FFTs
+
+```python
+@fm.jit
+def low_pass(x, cutoff):
+    spectrum = np.fft.rfft(x)
+    spectrum[..., np.fft.rfftfreq(x.shape[-1]) > cutoff] = 0
+    return np.fft.irfft(spectrum, x.shape[-1])
+
+
+smooth = low_pass(np.random.rand(8, 1000), 0.1)
+```
+
+Complex arrays and Python's complex numbers work wherever real ones do, with NumPy's order for
+comparing and sorting them. `real`, `imag` and `view` between complex numbers and their parts are
+views. [Numerics](numerics.md#complex-numbers) has the accuracy, and the convention for gradients.
+
+`np.fft` is complete. Inside `fm.jit`, so are the functions of the same names in `scipy.fft`, and its
+`hfft2`, `hfftn` and their inverses; `workers` and `overwrite_x` are ignored. Any length takes
+O(n log n). Each length is compiled for, so `fm.record` refuses a symbolic one; the other axes may be
+symbolic.
+
+| With complex numbers | Here |
+|---|---|
+| `prod`, `cumprod`, `max`, `min`, `argmax` and their like | Need the length of their axes, as an FFT does |
+| A cast to reals | `astype`, an assignment and `out=` warn when they are recorded. Other such casts are a `TypeError` |
+| `real_if_close`, histograms, `scipy.special`, `fm.ops` | Refused |
+
 ## Errors from data
 
 What NumPy refuses because of an array's contents raises the same kind of exception here,
@@ -134,6 +163,8 @@ FAMILIES = {
     "signals": "Differences and convolution",
     "products": "Products and norms",
     "einsum": "Products and norms",
+    "complexes": "Complex numbers",
+    "fourier": "Fourier transforms",
 }
 
 

@@ -64,6 +64,8 @@ class Gradient(Transformed):
         ]
         layout = pytree.map_leaves(lambda tensor, _: id(tensor), [given[n] for n in positions])
         total = _floats(function(*given, **kwargs), "the result", trace)
+        if total.is_complex:
+            raise DTypeError(f"grad needs a real result, not {total.dtype}; take abs or a part")
         if total.ndim:
             raise ShapeError(f"grad needs a result of rank 0, not of shape {total.shape}; sum it")
         if any(tensor._value is not value for tensor, value in variables.values()):
@@ -85,13 +87,13 @@ def _positions(argnums: Any, count: int) -> list[int]:
 def _floats(x: Any, role: str, trace: Tracer) -> Value:
     if isinstance(x, numbers.TracedNumber):
         value = x.__fusion_number__(np.dtype(x.python_type))
-    elif isinstance(x, int | float | np.generic):
+    elif isinstance(x, int | float | complex | np.generic):
         value = as_value(np.asarray(x), trace.arrays.device)
     elif isinstance(x, Tensor | np.ndarray | numbers.Traced):
         value = as_value(x, trace.arrays.device)
     else:
         raise DTypeError(f"grad needs floats, but {role} is a {type(x).__name__}")
-    if value.dtype not in dtypes.FLOATS:
+    if value.dtype not in dtypes.INEXACT:
         raise DTypeError(f"grad needs floats, but {role} has dtype {value.dtype}")
     return value
 

@@ -154,7 +154,12 @@ def _checked(result: Any, trace: Trace) -> Any:
 
     def leaf(value: Any, _: str) -> Any:
         is_text = isinstance(value, str) and len(trace.deferred_text.split(value)) == 1
-        if _is_output(value) or is_text or value is None or isinstance(value, int | float):
+        if (
+            _is_output(value)
+            or is_text
+            or value is None
+            or isinstance(value, int | float | complex)
+        ):
             return value
         raise TraceError(
             f"a recorded function cannot return a {apparent_type(value).__name__}; "

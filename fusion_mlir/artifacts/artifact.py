@@ -250,9 +250,8 @@ def _as_array(value: Any, name: str, spec: TensorSpec) -> Array:
         array = np.asarray(value)
         if hasattr(value, "dtype"):
             return array
-        kinds = (
-            "b" if spec.dtype == dtypes.BOOL else "biuf" if spec.dtype in dtypes.FLOATS else "biu"
-        )
+        others = "biuf" if spec.dtype in dtypes.FLOATS else "biu"
+        kinds = {"b": "b", "c": "biufc"}.get(spec.dtype.kind, others)
         if array.dtype.kind in kinds or not array.size or (type(value) is int and "i" in kinds):
             with np.errstate(over="ignore"):
                 return np.asarray(value, spec.dtype)

@@ -25,7 +25,7 @@ def activities(
         if any(operands := [found.get(value, Activity.CONSTANT) for value in op.inputs]):
             results = across(op, operands)[1] if op.is_control else [_of_result(op, operands)]
             pairs = zip(op.outputs, results, strict=False)
-            found.update((x, each) for x, each in pairs if each and x.dtype in dtypes.FLOATS)
+            found.update((x, each) for x, each in pairs if each and x.dtype in dtypes.INEXACT)
     return found
 
 
@@ -58,7 +58,7 @@ def useful(operations: Sequence[Operation], roots: Iterable[Value]) -> set[Value
     for op in reversed(operations):
         if results := {n for n, value in enumerate(op.outputs) if value in found}:
             positions = useful_across(op, results)[0] if op.is_control else range(len(op.inputs))
-            found.update(op.inputs[n] for n in positions if op.inputs[n].dtype in dtypes.FLOATS)
+            found.update(op.inputs[n] for n in positions if op.inputs[n].dtype in dtypes.INEXACT)
     return found
 
 

@@ -131,7 +131,8 @@ def _patterns(dtype: DType) -> dict[str, list[_Pattern]]:
 def match(result: Value) -> tuple[Partials, list[Viewed]] | None:
     """The partials and the operands of the composite function that gave `result`, if one did."""
     assert result.defining_op is not None
-    for pattern in _patterns(result.dtype).get(result.defining_op.name, ()):
+    patterns = {} if result.is_complex else _patterns(result.dtype)
+    for pattern in patterns.get(result.defining_op.name, ()):
         bindings: dict[Value, Viewed] = {}
         if _unify(pattern.root, Viewed(result, ()), bindings):
             return pattern.partials, [bindings[each] for each in pattern.parameters]

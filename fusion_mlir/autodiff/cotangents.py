@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.autodiff.rules import RULES, Gradients, constant_of, flip
-from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir import build, dtypes, pairs, sizes
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.values import Operation, Value
 
@@ -120,6 +120,8 @@ def _operand_masks(op: Operation, cotangent: Cotangent) -> Gradients | None:
         return [None, *(taken if live is None else live & taken for taken in branches)]
     if op.name in _LINEAR:
         return [live] * len(op.inputs)
+    if op.name in ("as_real", "as_complex"):
+        return [None if live is None else _mask_of_parts(op, live)]
     if op.name in ("broadcast", "window") and not cotangent.explicit:
         return None
     if op.name == "update_slice" or (op.name, op.attributes.get("kind")) == _SCATTER_ASSIGN:
@@ -135,4 +137,13 @@ def _operand_masks(op: Operation, cotangent: Cotangent) -> Gradients | None:
         repeated = [axis for axis, size in enumerate(shape) if size == 1 and live.shape[axis] != 1]
         return [build.conform(build.reduce(live, repeated, "max") if repeated else live, shape)]
     # The remaining rules only route and add, so they take ones to where the live elements go.
-    return [None if part is None else part > 0 for part in _apply_rule(op, live.astype(g.dtype))]
+    routed = _apply_rule(op, live.astype(g.dtype))
+    return [None if part is None else part.real > 0 for part in routed]
+
+
+def _mask_of_parts(op: Operation, live: Value) -> Value:
+    """A complex number is live where either part is, and both parts are where it is."""
+    if op.name == "as_complex":
+        return live.reshape((*live.shape, 1)).broadcast_to((*live.shape, 2))
+    re, im = pairs.unstacked(live, live.ndim - 1)
+    return re | im

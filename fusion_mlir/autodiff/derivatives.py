@@ -21,7 +21,10 @@ def variable(x: Value) -> Value:
 
 
 def gradients(total: Value, variables: Sequence[Value]) -> list[Value]:
-    """The gradient of `total`, of rank 0, with respect to each result of `variable`."""
+    """The gradient of `total`, of rank 0, with respect to each result of `variable`.
+
+    That of `x + iy` is `dL/dx + i dL/dy`, the direction of steepest ascent.
+    """
     return value_and_gradients(total, variables)[1]
 
 
@@ -33,7 +36,7 @@ def value_and_gradients(total: Value, variables: Sequence[Value]) -> tuple[Value
     sweep.add(total, Cotangent(build.full((), 1, total.dtype)))
     sweep.run()
     found = (sweep.take(x) or accumulators.zero(x, with_mask=False) for x in variables)
-    return total, [cotangent.value for cotangent in found]
+    return total, [cotangent.value.conj() for cotangent in found]
 
 
 def _region_sweep(region: Graph, parameters: Sequence[Activity], finals: Collection[int]) -> _Sweep:

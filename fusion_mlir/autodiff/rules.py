@@ -3,6 +3,8 @@
 A rule takes `g`, the cotangent of the operation's result, then that result `r`, then the operands
 and attributes. It gives the cotangent of each operand, or None. Rules are differentiated again for
 higher orders, so a rule's `select` may only replace values where the derivative is singular.
+
+The cotangent of `x + iy` is `dL/dx - i dL/dy`, so a holomorphic function's rule is the real one.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import Number
 from fusion_mlir.ir.shape_rules import dilated, replace
 from fusion_mlir.ir.sizes import Shape, Size
-from fusion_mlir.ir.values import Value, elementwise
+from fusion_mlir.ir.values import Value, elementwise, record
 
 Gradients: TypeAlias = Sequence[Value | None]
 Rule: TypeAlias = Callable[..., Gradients]
@@ -389,7 +391,7 @@ _UNARY_DERIVATIVES: dict[str, Callable[[Value, Value], Any]] = {
     "sinh": lambda r, x: _of("cosh", x),
     "cosh": lambda r, x: _of("sinh", x),
     "tanh": lambda r, x: (1 - r) * (1 + r),
-    "asinh": lambda r, x: 1 / _of("hypot", x, 1),
+    "asinh": lambda r, x: 1 / (_of("sqrt", 1 + x * x) if x.is_complex else _of("hypot", x, 1)),
     "acosh": lambda r, x: 1 / (_of("sqrt", x - 1) * _of("sqrt", x + 1)),
     "atanh": lambda r, x: 1 / ((1 - x) * (1 + x)),
 }
@@ -420,7 +422,9 @@ RULES: dict[str, Rule] = {
         select(condition, g, 0),
         select(condition, 0, g),
     ],
-    "cast": lambda g, r, x, dtype: [g.astype(x.dtype)],
+    "cast": lambda g, r, x, dtype: [(g if x.is_complex else g.real).astype(x.dtype)],
+    "as_real": lambda g, r, x: [record("as_complex", g).conj()],
+    "as_complex": lambda g, r, x: [record("as_real", g.conj())],
     "reshape": lambda g, r, x, shape: [g.reshape(x.shape)],
     "permute": lambda g, r, x, axes: [g.permute(_inverse(axes))],
     "broadcast": _broadcast,

@@ -129,7 +129,7 @@ def _time_alone(
     graph = isolated(kernel)
     arrays = inputs.random_inputs(graph.inputs, symbols, None, lambda _: None)
     for number, value in enumerate(kernel.call.inputs):
-        is_flag = value.size == 1 and value.dtype not in dtypes.FLOATS
+        is_flag = value.size == 1 and value.dtype not in dtypes.INEXACT
         if is_flag and (name := f"in{number}") in arrays:
             arrays[name] = np.full_like(arrays[name], flags[value])
     buffers = [Buffer.copy_of(array, device) for array in arrays.values()]

@@ -118,7 +118,7 @@ def _as_array(name: str, value: Any, spec: TensorSpec) -> Any:
         return value
     try:
         array = np.array(value, spec.dtype)
-        if spec.dtype in dtypes.FLOATS or np.array_equal(array, value):
+        if spec.dtype in dtypes.INEXACT or np.array_equal(array, value):
             return array
     except (TypeError, ValueError, OverflowError):
         pass
@@ -153,6 +153,8 @@ def random_inputs(
 
     def drawn(spec: TensorSpec, bound: int) -> Any:
         shape = [sizes.evaluate(size, symbols) for size in spec.shape]
+        if spec.dtype in dtypes.COMPLEX:
+            return np.asarray(generator.standard_normal([*shape, 2]) @ [1, 1j], spec.dtype)
         if spec.dtype in dtypes.FLOATS:
             return generator.standard_normal(shape).astype(spec.dtype)
         return generator.integers(2 if spec.dtype == dtypes.BOOL else bound, size=shape).astype(

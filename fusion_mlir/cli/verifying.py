@@ -34,7 +34,9 @@ def verify(arguments: argparse.Namespace) -> int:
     tolerance = arguments.tolerance
     if tolerance is None:
         used = (tensor.dtype for op in inline_calls(graph).walk() for tensor in op.outputs)
-        tolerance = max((_TOLERANCES.get(dtype, 0.0) for dtype in used), default=0.0)
+        tolerance = max(
+            (_TOLERANCES.get(dtypes.real_of(dtype), 0.0) for dtype in used), default=0.0
+        )
     random.seed(arguments.seed or 0)
     found = run_on_copies(model, given)
     arguments.device = model.device
@@ -43,7 +45,7 @@ def verify(arguments: argparse.Namespace) -> int:
         baseline = compiled(graph, arguments, fuse=fuse, portable=portable)
         random.seed(arguments.seed or 0)
         for name, expected in run_on_copies(baseline, given).items():
-            allowed = tolerance if expected.dtype in dtypes.FLOATS else 0.0
+            allowed = tolerance if expected.dtype in dtypes.INEXACT else 0.0
             gap = difference(found[name], expected)
             failures += gap > allowed
             verdict = "DIFFERS" if gap > allowed else "ok"
@@ -58,6 +60,8 @@ def difference(found: Any, expected: Any) -> float:
     """For floats the largest gap over the largest magnitude; else the share of unequal elements."""
     if found.shape != expected.shape:  # A size may depend on the data.
         return math.inf
+    if expected.dtype in dtypes.COMPLEX:
+        return difference(*(np.stack([x.real, x.imag]) for x in (found, expected)))
     if expected.dtype not in dtypes.FLOATS:
         return float(np.count_nonzero(found != expected) / max(expected.size, 1))
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)

@@ -9,6 +9,7 @@ from fusion_mlir import dialect
 from fusion_mlir.codegen.iree import compile_module
 from fusion_mlir.codegen.lower import Lowered, lower
 from fusion_mlir.compiler import checks
+from fusion_mlir.compiler.complex.lowering import lower_complex, with_complex_signatures
 from fusion_mlir.compiler.error_codes import with_error_codes
 from fusion_mlir.compiler.work import estimate_work
 from fusion_mlir.ir.collector import paused_collector
@@ -32,6 +33,7 @@ def fused(
 
     Kernels that the graph already has are kept, unless the options ask for other kernels.
     """
+    graph = lower_complex(graph)
     # As text, an output that is a written input stays that input, and gets no copy.
     outputs, aliases = list(graph.outputs), {} if with_status else graph.aliases
     graph = merge_symbols(graph.without_aliases() if aliases else graph)
@@ -61,8 +63,9 @@ def lowered(graph: Graph, options: Options) -> Lowered:
 
 
 def build_program(graph: Graph, options: Options) -> Program:
-    result = lowered(graph, options)
-    return Program(
+    real = lower_complex(graph)
+    result = lowered(real, options)
+    program = Program(
         code=compile_module(result.module, options.target),
         main=result.signatures["main"],
         prepare=result.signatures.get("prepare"),
@@ -72,7 +75,8 @@ def build_program(graph: Graph, options: Options) -> Program:
         guards=graph.guards,
         dependencies=checks.dependencies(graph, guard_writes=options.guard_writes),
         launches=result.launches,
-        work=estimate_work(inline_calls(graph)) if result.is_parallel else 0,
+        work=estimate_work(inline_calls(real)) if result.is_parallel else 0,
         padding=graph.padding,
         capacities=checks.capacities(graph),
     )
+    return with_complex_signatures(program, graph)

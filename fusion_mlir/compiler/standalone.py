@@ -7,6 +7,7 @@ import attrs
 from fusion_mlir import targets
 from fusion_mlir.codegen.host.standalone import define_standalone
 from fusion_mlir.codegen.iree import compile_module
+from fusion_mlir.compiler.complex.lowering import with_real_weights
 from fusion_mlir.compiler.driver import lowered
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime.buffers import host_array
@@ -19,6 +20,7 @@ def build_vmfb(
     """IREE bytecode with the weights inside. IREE cannot choose among variants, so "cpu" is the
     one that runs everywhere."""
     variant = attrs.evolve(targets.resolve(target)[-1], standalone=True)
+    graph = with_real_weights(graph)
     result = lowered(graph, Options(variant, fuse, portable))
     weights = {name: host_array(weight) for name, weight in graph.constants.items()}
     define_standalone(result.module, result.signatures, graph, weights)

@@ -13,7 +13,7 @@ from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType, Literal
 from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.primitives import PRIMITIVES
+from fusion_mlir.ir.primitives import REAL_PRIMITIVES
 from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr
 from fusion_mlir.ir.specs import TensorSpec
@@ -25,7 +25,7 @@ NAMESPACE = "fusion"
 CONTROL_NAMESPACE = "fusion_cf"
 MLIR_NAMES = {
     CALL: "func.call",
-    **{name: f"{NAMESPACE}.{name}" for name in PRIMITIVES},
+    **{name: f"{NAMESPACE}.{name}" for name in REAL_PRIMITIVES},
     **{name: f"{CONTROL_NAMESPACE}.{name}" for name in CONTROL},
 }
 # Attributes of a function's arguments and results, and of the function itself.

@@ -58,9 +58,11 @@ def stage_text(graph: Graph, stage: str, options: Options, observer: Observer | 
     from fusion_mlir.codegen.iree import compile_module
     from fusion_mlir.codegen.lower import lower
     from fusion_mlir.compiler import driver
+    from fusion_mlir.compiler.complex.lowering import with_real_weights
     from fusion_mlir.dialect import companions
     from fusion_mlir.inspection.kernels import kernels_text
 
+    graph = with_real_weights(graph)
     if stage == "dialect":
         companions.attach(module := dialect.serialise(graph), graph)
         return dialect.text_of(module)

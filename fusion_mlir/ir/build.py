@@ -50,7 +50,7 @@ def random_key() -> Value:
     return record("scalar", name=f"{RANDOM_KEY}{next(_draws)}", dtype=dtypes.UINT64)
 
 
-def full(shape: Sequence[Size], fill: Number | Expr, dtype: DType) -> Value:
+def full(shape: Sequence[Size], fill: Number | complex | Expr, dtype: DType) -> Value:
     return constant(fill, dtype).broadcast_to(shape)
 
 
@@ -206,6 +206,14 @@ def scan(x: Value, axis: int, kind: str) -> Value:
 
 
 def sort(x: Value, axis: int, *, descending: bool = False) -> tuple[Value, Value]:
+    if x.is_complex:
+        # By the real part and then the imaginary one, as NumPy does; any NaN counts as large.
+        nans = [part.differs(part).astype(dtypes.INT32) for part in (x.real, x.imag)]
+        order = sort(x.imag, axis, descending=descending)[1]
+        for key in (x.real, 2 * nans[0] + nans[1]):
+            moves = sort(gather(key, order, axis, checked=False), axis, descending=descending)[1]
+            order = gather(order, moves, axis, checked=False)
+        return gather(x, order, axis, checked=False), order
     values, indices = record_all("sort", x, axis=axis, descending=descending)
     return values, indices
 
@@ -213,6 +221,13 @@ def sort(x: Value, axis: int, *, descending: bool = False) -> tuple[Value, Value
 def partition(
     x: Value, axis: int, start: Size, count: Size, *, descending: bool = False, whole: bool = True
 ) -> tuple[Value, Value]:
+    if x.is_complex:
+        values, indices = sort(x, axis, descending=descending)
+        return (
+            (values, indices)
+            if whole
+            else (narrow(values, axis, start, count), narrow(indices, axis, start, count))
+        )
     values, indices = record_all(
         "partition", x, axis=axis, descending=descending, start=start, count=count, whole=whole
     )

@@ -28,6 +28,8 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
 
 SIGNED = (INT8, INT16, INT32, INT64)
 UNSIGNED = (UINT8, UINT16, UINT32, UINT64)
@@ -36,10 +38,14 @@ HALVES = (FLOAT16, BFLOAT16)
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 NUMBERS = (*INTEGERS, *FLOATS)
 BITS = (BOOL, *INTEGERS)
-ALL = (BOOL, *NUMBERS)
+ALL = (BOOL, *NUMBERS)  # Those of the dialect and the kernels.
+# A graph may hold these too. The compiler's first step makes them pairs of floats.
+COMPLEX = (COMPLEX64, COMPLEX128)
+INEXACT = (*FLOATS, *COMPLEX)
+SUPPORTED = (*ALL, *COMPLEX)
 
-_BY_NAME = {dtype.name: dtype for dtype in ALL}
-_CANONICAL = {dtype: dtype for dtype in ALL}
+_BY_NAME = {dtype.name: dtype for dtype in SUPPORTED}
+_CANONICAL = {dtype: dtype for dtype in SUPPORTED}
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -62,6 +68,16 @@ def unsigned_like(dtype: DType) -> DType:
 
 def signed_like(dtype: DType) -> DType:
     return np.dtype(f"i{dtype.itemsize}")
+
+
+def real_of(dtype: DType) -> DType:
+    """The dtype of a complex number's parts; any other dtype itself."""
+    return FLOAT32 if dtype == COMPLEX64 else FLOAT64 if dtype == COMPLEX128 else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    """The narrowest complex dtype that holds `dtype`."""
+    return COMPLEX64 if dtype in HALVES else np.result_type(dtype, COMPLEX64)
 
 
 def accumulator(dtype: DType) -> DType:

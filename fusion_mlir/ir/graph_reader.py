@@ -27,7 +27,7 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import CALL, CONTROL, Operation, Value
 from fusion_mlir.ir.verifier import check_names, check_operations, check_steps
 
-_DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
+_DTYPES = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
 
 T = TypeVar("T")
@@ -219,6 +219,8 @@ def _read_dtype(name: object) -> DType:
 
 
 def _read_literal(text: str, dtype: DType) -> Literal:
+    if dtype in dtypes.COMPLEX:
+        raise FormatError("a complex constant is written as its two parts")
     try:
         if dtype == dtypes.BOOL:
             return Literal(dtype, ("False", "True").index(text))

@@ -15,7 +15,7 @@ import numpy as np
 
 from fusion_mlir.errors import CHECK_ERRORS, ArgumentError, DTypeError
 from fusion_mlir.ir import dtypes, shape_rules
-from fusion_mlir.ir.dtypes import ALL, BITS, FLOATS, INTEGERS, NUMBERS, DType, Literal
+from fusion_mlir.ir.dtypes import ALL, BITS, COMPLEX, FLOATS, INTEGERS, NUMBERS, DType, Literal
 from fusion_mlir.ir.sizes import Expr, Shape
 from fusion_mlir.ir.specs import TensorSpec
 
@@ -66,6 +66,8 @@ class Primitive:
         """Checks one use of the primitive, and gives the types of its results."""
         self._check_attributes(attributes)
         bound = self._bind(operands)
+        if bound.get("T") in COMPLEX and attributes.get("kind", "sum") not in ("sum", "assign"):
+            raise DTypeError(f"{self.name} cannot take the {attributes['kind']} of complex numbers")
         shape = self.shape_rule(*(operand.shape for operand in operands), **attributes)
         if self.dtype_rule is not None:
             return [TensorSpec(shape, self.dtype_rule(*bound.values(), **attributes))]
@@ -78,7 +80,10 @@ class Primitive:
             )
         bound: dict[str, DType] = {}
         for (role, variable), operand in zip(self.operands.items(), operands, strict=True):
-            if operand.dtype not in variable.allowed:
+            is_lowered = operand.dtype in COMPLEX and variable.name == "T"
+            if operand.dtype not in variable.allowed and not (
+                is_lowered and self.name in TAKING_COMPLEX
+            ):
                 allowed = ", ".join(dtype.name for dtype in variable.allowed)
                 raise DTypeError(f"{self.name} takes {allowed} as {role}, not {operand.dtype}")
             if bound.setdefault(variable.name, operand.dtype) != operand.dtype:
@@ -113,13 +118,21 @@ def _is_of_kind(value: object, kind: Kind | tuple[str, ...]) -> bool:
         case Kind.NAME:
             return isinstance(value, str)
         case Kind.DTYPE:
-            return isinstance(value, np.dtype) and value in ALL
+            return isinstance(value, np.dtype) and value in dtypes.SUPPORTED
         case Kind.LITERAL:
             return isinstance(value, Literal)
     return isinstance(value, str) and value in kind
 
 
-def _named_dtype(*_: DType, dtype: DType, **__: object) -> DType:
+def _scalar_dtype(*, dtype: DType, **_: object) -> DType:
+    if dtype in COMPLEX:
+        raise DTypeError("a call supplies a complex number as two scalars")
+    return dtype
+
+
+def _cast_dtype(source: DType, *, dtype: DType) -> DType:
+    if source in COMPLEX and dtype in NUMBERS:
+        raise DTypeError(f"{dtype} is needed here, not {source}; take the real part")
     return dtype
 
 
@@ -189,7 +202,7 @@ def _define_elementwise(
 _define("constant", Family.SOURCE, "A number known at compile time, of rank 0.",
         {}, _OTHER, shape_rules.scalar, lambda value: value.dtype, value=Kind.LITERAL)
 _define("scalar", Family.SOURCE, "A number of rank 0 that each call supplies under `name`.",
-        {}, _OTHER, shape_rules.scalar, _named_dtype, name=Kind.NAME, dtype=Kind.DTYPE)
+        {}, _OTHER, shape_rules.scalar, _scalar_dtype, name=Kind.NAME, dtype=Kind.DTYPE)
 _define("size", Family.SOURCE, "A symbolic size as a number of rank 0.",
         {}, _INT64, shape_rules.scalar, value=Kind.SIZE)
 _define("iota", Family.SOURCE, "0, 1, ... up to `length`, which is left out.",
@@ -244,7 +257,7 @@ _define("select", Family.ELEMENTWISE, "`x` where `condition` holds, else `y`.",
         {"condition": _BOOL, "x": _ANY, "y": _ANY}, _ANY, shape_rules.same)
 _define("cast", Family.ELEMENTWISE,
         "NumPy's `astype`, except that a float cast to an integer saturates and NaN gives 0.",
-        {"x": _ANY}, _OTHER, shape_rules.same, _named_dtype, dtype=Kind.DTYPE)
+        {"x": _ANY}, _OTHER, shape_rules.same, _cast_dtype, dtype=Kind.DTYPE)
 _define("bitcast", Family.ELEMENTWISE, "The same bits as another dtype of the same width.",
         {"x": _NUMBER}, TypeVariable("R", NUMBERS), shape_rules.same, _bitcast_dtype,
         dtype=Kind.DTYPE)
@@ -318,6 +331,23 @@ _define("conv", Family.COLLECTIVE,
         {"x": _NUMBER, "weight": _NUMBER}, _NUMBER, shape_rules.conv,
         strides=Kind.INTS, low=Kind.SIZES, high=Kind.SIZES, dilations=Kind.INTS,
         input_dilations=Kind.INTS, groups=Kind.INT, channels_last=Kind.BOOL)
+
+# The dialect has these, on real dtypes.
+REAL_PRIMITIVES = dict(PRIMITIVES)
+
+_define("as_real", Family.MOVEMENT, "The real and imaginary parts, along a new last axis.",
+        {"x": TypeVariable("T", COMPLEX)}, _OTHER, shape_rules.as_real, dtypes.real_of)
+_define("as_complex", Family.MOVEMENT, "The inverse of `as_real`.",
+        {"x": TypeVariable("T", (dtypes.FLOAT32, dtypes.FLOAT64))}, TypeVariable("R", COMPLEX),
+        shape_rules.as_complex, dtypes.complex_of)
+
+# In a graph these also take complex operands. None needs an order, and collectives only add.
+TAKING_COMPLEX = frozenset((
+    *(name for name in UNARY_MATHS if name not in ("cbrt", "erf")),
+    *(name for name, each in REAL_PRIMITIVES.items() if each.family is Family.MOVEMENT),
+    "neg", "add", "sub", "mul", "div", "pow", "sqrt", "eq", "ne", "select", "cast",
+    "scatter", "store", "reduce", "scan", "matmul", "conv",
+))
 # fmt: on
 
 # The movements that read one operand at an index that depends only on the result's index.

@@ -206,3 +206,13 @@ def conv(
         require(span, "<=", padded, f"the kernel spans {span}, the padded input only {padded}")
         counts.append((padded - span) // strides[axis] + 1)
     return (x[0], *counts, weight[0]) if channels_last else (x[0], weight[0], *counts)
+
+
+def as_real(x: Shape) -> Shape:
+    return (*x, 2)
+
+
+def as_complex(x: Shape) -> Shape:
+    if x[-1:] != (2,):
+        raise ShapeError(f"the parts of complex numbers need a last axis of 2, not shape {x}")
+    return x[:-1]

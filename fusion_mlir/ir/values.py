@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
+import numpy as np
 
 from fusion_mlir.errors import DTypeError, ShapeError
 from fusion_mlir.ir import dtypes, guards, locations
@@ -26,7 +27,7 @@ from fusion_mlir.ir.specs import TensorSpec
 if TYPE_CHECKING:
     from fusion_mlir.ir.graph import Graph
 
-Operand: TypeAlias = "Value | Number | Expr"
+Operand: TypeAlias = "Value | Number | complex | Expr"
 
 next_serial = itertools.count().__next__
 
@@ -133,6 +134,30 @@ class Value:
     def size(self) -> Size:
         return self.spec.size
 
+    @property
+    def is_complex(self) -> bool:
+        return self.spec.dtype.kind == "c"
+
+    @property
+    def real(self) -> Value:
+        """As NumPy's. With `imag`, `conj` and `abs`, one formula serves real and complex values."""
+        return self._part(0) if self.is_complex else self
+
+    @property
+    def imag(self) -> Value:
+        if self.is_complex:
+            return self._part(1)
+        return constant(0, self.dtype).broadcast_to(self.shape)
+
+    def _part(self, number: int) -> Value:
+        starts, steps = (*[0] * self.ndim, number), (1,) * (self.ndim + 1)
+        parts = record("as_real", self)
+        part = record("slice", parts, starts=starts, shape=(*self.shape, 1), steps=steps)
+        return part.reshape(self.shape)
+
+    def conj(self) -> Value:
+        return from_parts(self.real, -self.imag) if self.is_complex else self
+
     def astype(self, dtype: DType) -> Value:
         return self if dtype == self.dtype else record("cast", self, dtype=dtype)
 
@@ -170,7 +195,7 @@ class Value:
         return record("neg", self)
 
     def __abs__(self) -> Value:
-        return record("abs", self)
+        return record("hypot", self.real, self.imag) if self.is_complex else record("abs", self)
 
     def __invert__(self) -> Value:
         return record("not", self)
@@ -283,10 +308,26 @@ def _infer_cached(
     return _infer(name, operands, dict(attributes))
 
 
-def constant(number: Number | Expr, dtype: DType) -> Value:
+def from_parts(re: Value, im: Value) -> Value:
+    """The complex value with these parts, which broadcast."""
+    shape = broadcast_shapes(re.shape, im.shape)
+    parts = (part.broadcast_to(shape).reshape((*shape, 1)) for part in (re, im))
+    return record("as_complex", record("concat", *parts, axis=len(shape)))
+
+
+def constant(number: Number | complex | Expr, dtype: DType) -> Value:
     """A number, or a symbolic size, as a value of rank 0."""
     if isinstance(number, Expr):
         return record("size", value=number).astype(dtype)
+    if isinstance(number, complex | np.complexfloating):
+        if dtype == dtypes.BOOL:
+            return constant(bool(number), dtype)
+        if dtype.kind != "c":
+            raise DTypeError(f"{dtype} cannot hold the complex number {number}")
+        part = dtypes.real_of(dtype)
+        return from_parts(constant(number.real, part), constant(number.imag, part))
+    if dtype.kind == "c":
+        return constant(number, dtypes.real_of(dtype)).astype(dtype)
     # Most operations are constants, whose type needs no inference.
     held, spec = Attributes({"value": Literal.of(number, dtype)}), _scalar_spec(dtype)
     return Operation("constant", (), (spec,), held, locations.current("constant")).outputs[0]

@@ -105,7 +105,7 @@ class _Export:
         self.__array_interface__ = {
             "version": 3,
             "shape": buffer.shape,
-            "typestr": dtypes.unsigned_like(buffer.dtype).str,
+            "typestr": "<u2" if buffer.dtype == dtypes.BFLOAT16 else buffer.dtype.str,
             "data": (address, isinstance(memory, np.ndarray) and not memory.flags.writeable),
         }
 

@@ -40,7 +40,7 @@ _WEIGHT = "weights."
 
 _CODES = {
     dtype: "BOOL" if dtype == dtypes.BOOL else f"{kind}{8 * dtype.itemsize}"
-    for dtype in dtypes.ALL
+    for dtype in dtypes.SUPPORTED
     for kind in ["BF" if dtype == dtypes.BFLOAT16 else dtype.kind.upper()]
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}

@@ -92,7 +92,7 @@ class Executable:
         ]
         # For each input: its dtype, and the bits of its address that must be zero.
         self.inputs = [
-            (spec.dtype, (spec.dtype.itemsize if program.main.offsets else ALIGNMENT) - 1)
+            (spec.dtype, (spec.dtype.alignment if program.main.offsets else ALIGNMENT) - 1)
             for _, spec in program.parameters
         ]
 

@@ -66,6 +66,8 @@ class StagedArray:
 
 def changed_elements(before: Array, after: Array) -> Array:
     """By their bits, since a NaN equals nothing and 0.0 equals -0.0."""
+    if after.dtype in dtypes.COMPLEX:
+        return changed_elements(before.real, after.real) | changed_elements(before.imag, after.imag)
     bits = dtypes.unsigned_like(after.dtype)
     changed: Array = before.view(bits) != after.view(bits)
     return changed

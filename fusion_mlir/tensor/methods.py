@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusion_mlir.errors import DTypeError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir.dtypes import as_dtype
 from fusion_mlir.tensor import hooks
@@ -63,6 +64,15 @@ def _function(function: Callable[..., Any]) -> Method:
     method.__name__ = function.__name__
     method.__doc__ = f"As `np.{function.__name__}`."
     return method
+
+
+def _part(function: Callable[..., Any]) -> property:
+    def assign(self: Any, value: Any) -> None:
+        if function is np.imag and self.dtype.kind != "c":
+            raise DTypeError("array does not have imaginary part to set")
+        _function(function)(self)[...] = value
+
+    return property(_function(function), assign)
 
 
 def _gathered(items: tuple[Any, ...]) -> Any:
@@ -123,9 +133,14 @@ class ArrayMethods:
     repeat, nonzero, round = _function(np.repeat), _function(np.nonzero), _function(np.round)
     argsort, argpartition = _function(np.argsort), _function(np.argpartition)
     searchsorted = _function(np.searchsorted)
-    conj = conjugate = _function(np.real)
-    real, imag = property(_function(np.real)), property(_function(np.imag))
+    real, imag = _part(np.real), _part(np.imag)
     T, mT = property(_function(np.transpose)), property(_function(np.matrix_transpose))
+
+    def conjugate(self: Any) -> Any:
+        """As `ndarray.conjugate`: a real array gives itself."""
+        return _unary(np.conjugate)(self) if self.dtype.kind == "c" else self.real
+
+    conj = conjugate
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
         """As `ndarray.reshape`: a view wherever NumPy would give one."""

@@ -155,7 +155,7 @@ class Tensor(ArrayMethods):
         return Flat(self)
 
     def view(self, dtype: Any = None) -> Any:
-        """A view of the same bits, as a dtype of the same width."""
+        """A view of the same bits, as a dtype of the same width or as complex numbers' parts."""
         return hooks.call_entry(_VIEW, (self, dtype), {})
 
     def __getitem__(self, key: Any) -> Any:
@@ -212,7 +212,7 @@ class Tensor(ArrayMethods):
         """`convert(elements, *args)`, which a trace defers until its kernels have run."""
         trace = traced.observer.get()
         try:
-            if trace is None or not (trace.is_in_region and kind in (int, float)):
+            if trace is None or not (trace.is_in_region and kind in (int, float, complex)):
                 return convert(self._read()[()], *args)
         except UnknownValue:
             if trace is None:
@@ -244,7 +244,7 @@ class Tensor(ArrayMethods):
             raise ShapeError(f"only an array of one element is a number, not shape {self.shape}")
         if self.dtype == dtypes.BOOL:  # No stand-in could pass for True or False.
             return self._read_for("a bool", "keep the array").item(*index)
-        kind = int if self.dtype in dtypes.INTEGERS else float
+        kind = {"i": int, "u": int, "c": complex}.get(self.dtype.kind, float)
         convert = operator.methodcaller("item", *index) if index or self.ndim else kind
         return self._to_python(kind, convert)
 
@@ -269,6 +269,9 @@ class Tensor(ArrayMethods):
 
     def __float__(self) -> float:
         return float(self._number("a float", "use NumPy's function in place of Python's"))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("a complex", "use NumPy's function in place of Python's"))
 
     def __index__(self) -> int:
         if self.dtype not in dtypes.INTEGERS:
@@ -387,8 +390,6 @@ def as_value(x: Any, device: Device) -> Value:
     if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray | np.matrix):
         raise refusal(f"a {type(x).__name__}", "convert it with np.asarray")
     array = arguments.data(x)
-    if array.dtype.kind == "c":
-        raise refusal("a complex array", "keep the real and imaginary parts in two arrays")
     array = array.astype(dtypes.as_dtype(array.dtype), copy=False)
     if array.size == 1:
         return arguments.array(array.reshape(())[()]).reshape(array.shape)

@@ -23,7 +23,7 @@ from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.ir.values import Operation, Value, next_serial
+from fusion_mlir.ir.values import Operation, Value, next_serial, record
 from fusion_mlir.runtime.device import Array
 from fusion_mlir.tensor import traced
 from fusion_mlir.tensor.stream import Cell
@@ -31,7 +31,7 @@ from fusion_mlir.tensor.stream import Cell
 Chain: TypeAlias = tuple["Link", ...]
 Equality: TypeAlias = Callable[[Size, Size], bool]
 
-_LINKS = (*VIEWS, "bitcast", "gather")
+_LINKS = (*VIEWS, "bitcast", "gather", "as_real", "as_complex")
 # Their elements overlap, so a view through one cannot be written.
 _OVERLAPPING = ("broadcast", "window")
 
@@ -62,6 +62,8 @@ class Link:
             return build.scatter(
                 x, indices, view, given["axis"], "assign", checked=given["checked"]
             )
+        if self.name in ("as_real", "as_complex"):
+            return record("as_real" if view.is_complex else "as_complex", view)
         return view.reshape(x.shape).bitcast(x.dtype)
 
 
@@ -208,6 +210,10 @@ def strided(base: Array, chain: Chain) -> Array | None:
             base = base.transpose(given["axes"])
         elif link.name == "bitcast":
             base = base.view(link.spec.dtype)
+        elif link.name == "as_real":
+            base = base[..., None].view(link.spec.dtype)
+        elif link.name == "as_complex" and base.strides[-1] == base.itemsize:
+            base = base.view(link.spec.dtype)[..., 0]
         elif link.name != "reshape":
             return None
         else:
@@ -280,6 +286,10 @@ def _strides_after(link: Link, shape: Shape, strides: list[Size]) -> list[Size]:
             return [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
         case "window":
             return [*strides, strides[given["axis"]]]
+        case "as_real":
+            return [*(2 * stride for stride in strides), 1]
+        case "as_complex":
+            return [stride // 2 for stride in strides[:-1]]
     return strides
 
 

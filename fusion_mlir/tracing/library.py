@@ -34,7 +34,10 @@ from fusion_mlir.tracing.sequences import Indices, OpenList, OpenRange
 # Recorded even without a tensor among their arguments, so that they fuse and take no memory.
 _FILLS = (np.zeros, np.ones, np.empty, np.full)
 _CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
-_FROM_NUMBERS = (np.array, np.asarray, np.arange, np.linspace, np.eye, np.identity, np.tri)
+_FROM_NUMBERS = (
+    np.array, np.asarray, np.arange, np.linspace, np.eye, np.identity, np.tri,
+    np.fft.fftfreq, np.fft.rfftfreq,
+)  # fmt: skip
 # What these give for a list, from the array of its items.
 _JOINING: dict[Any, Callable[[Any], Any]] = {
     np.stack: lambda rows: rows,
@@ -173,7 +176,7 @@ class _Converter(type):
 def is_converter(kind: type) -> bool:
     is_scalar = issubclass(kind, np.number | np.bool_) or kind.__module__ == "ml_dtypes"
     is_scalar = is_scalar and kind in np.sctypeDict.values()
-    others = int, float, type, range, np.dtype, np.ndarray, np.nditer, np.errstate
+    others = int, float, complex, type, range, np.dtype, np.ndarray, np.nditer, np.errstate
     return is_scalar or kind in others
 
 
@@ -203,6 +206,12 @@ def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         args = containers.opened(args)  # Their C code reads containers without calling hooks.
     if kind is np.dtype:
         return kind(*pytree.map_leaves(lambda x, _: _for_numpy(x), args), **kwargs)
+    if kind is complex and len(args) == 2 and _has(numbers.Traced | Tensor, args):
+        if (made := _in_graph(kind, args, kwargs)) is not None:
+            return made
+        if _has(Tensor, args):
+            return trace.defer(kind, kind, *args)
+        return numbers.apply(kind, *args)
     if len(args) != 1 or kwargs:
         return kind(*args, **kwargs)
     [value] = args
@@ -210,7 +219,7 @@ def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return class_stand_in(apparent_type(value))
     if is_a(value, numbers.Traced):
         return numbers.apply(kind, value)
-    if type(value) is Tensor and kind in (int, float) and value.ndim == 0:
+    if type(value) is Tensor and kind in numbers.KINDS and value.ndim == 0:
         return value._to_python(kind, kind)
     if type(value) is Tensor and issubclass(kind, np.generic):
         return value.astype(kind, copy=False) if value.ndim else value.astype(kind)[()]
@@ -249,7 +258,7 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return is_instance(args[0], (np.generic, *np.ScalarType))
     if function is np.iterable and is_a(args[0], Tensor):
         return args[0].ndim > 0
-    if package == "math" and (result := _in_graph(function, args, kwargs)) is not None:
+    if package in ("math", "cmath") and (result := _in_graph(function, args, kwargs)) is not None:
         return result
     if (
         args
@@ -327,7 +336,7 @@ def _read_array_like(value: Any, dtype: Any, copy: bool | None) -> Any:
     """`np.asarray(value)` as a tensor, if `value` has its own way to give an array."""
     trace = context.current()
     if type(value) is opaque.Opaque and opaque.is_array_like(real := context.origin(value).real):
-        if isinstance(real, np.ndarray) and real.dtype.kind not in "biuf":
+        if isinstance(real, np.ndarray) and real.dtype.kind not in "biufc":
             return value
         expression, array = opaque.read_call(np.asarray, (value, dtype), {"copy": copy})
         label = context.origin(value).label

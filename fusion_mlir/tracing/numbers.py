@@ -19,7 +19,7 @@ from fusion_mlir.frontends.numpy import arguments, casts
 from fusion_mlir.ir import bounds, build, dtypes, exponents, guards, locations, pytree, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Size
-from fusion_mlir.ir.values import Value, constant, elementwise
+from fusion_mlir.ir.values import Value, constant, elementwise, from_parts
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor import hooks, traced
 from fusion_mlir.tensor.batches import UnknownValue
@@ -30,6 +30,7 @@ from fusion_mlir.tracing import host, python_arithmetic
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.python_arithmetic import Number
 
+KINDS = (int, float, complex)  # Python's numbers that may differ from call to call.
 _LARGEST_SAFE_FACTOR = 1 << 15  # No size that fits in memory wraps when multiplied by it.
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
@@ -124,7 +125,7 @@ class Traced(TracedScalar):
 
 
 class TracedNumber(Traced):
-    """A Python int or float: weak, so it takes the dtype of the array that it meets."""
+    """A Python number: weak, so it takes the dtype of the array that it meets."""
 
     __slots__ = ()
 
@@ -138,7 +139,7 @@ class TracedNumber(Traced):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.python_type, name):
             raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}")
-        return getattr(self.concrete(), name)
+        return _attribute(self, name)
 
 
 class Replayed(Traced):
@@ -167,11 +168,14 @@ class Replayed(Traced):
     def as_value(self, dtype: DType) -> Value:
         if self.on_host().pinned:
             return constant(self.example, dtype)
+        if dtype in dtypes.COMPLEX:
+            parts = (_attribute(self, name) for name in ("real", "imag"))
+            return from_parts(*(part.as_value(dtypes.real_of(dtype)) for part in parts))
         return self.program.scalar(self.variable, dtype)
 
 
 class HostNumber(Replayed, TracedNumber):
-    """A Python int or float that reaches the graph as a run-time scalar."""
+    """A Python number that reaches the graph as a run-time scalar."""
 
     @property
     def python_type(self) -> type:
@@ -205,7 +209,15 @@ class HostScalar(Replayed):
             raise AttributeError(f"{type(self.example).__name__!r} has no attribute {name!r}")
         if name in ("item", "astype"):
             return lambda *args: apply(getattr(np.generic, name), self, *args)
-        return getattr(self.concrete(), name)
+        return _attribute(self, name)
+
+
+def _attribute(number: Traced, name: str) -> Any:
+    if name == "conjugate":
+        return functools.partial(apply, python_arithmetic.conjugate, number)
+    if name in ("real", "imag"):
+        return apply(getattr(python_arithmetic, name), number)
+    return getattr(number.concrete(), name)
 
 
 class TracedSize(TracedNumber):
@@ -279,7 +291,7 @@ class NeededValue(TraceError):
 
 
 class GraphNumber(TracedNumber):
-    """A Python bool, int or float that only the graph can work out."""
+    """A Python number or bool that only the graph can work out."""
 
     __slots__ = ("literals", "number", "uses")
 
@@ -293,7 +305,7 @@ class GraphNumber(TracedNumber):
 
     @property
     def python_type(self) -> type:
-        return {dtypes.BOOL: bool, dtypes.INT64: int}.get(self.value.dtype, float)
+        return {"b": bool, "i": int, "c": complex}.get(self.value.dtype.kind, float)
 
     def __fusion_number__(self, dtype: DType) -> Value:
         self.uses.add(dtype)
@@ -372,7 +384,11 @@ _RANGES = {d: range(np.iinfo(d).min, np.iinfo(d).max + 1) for d in dtypes.INTEGE
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, Traced | int | float | np.number | np.bool_)
+    return isinstance(value, Traced | int | float | complex | np.number | np.bool_)
+
+
+def is_numpy_number(value: Any) -> bool:
+    return issubclass(type(value), np.generic) and value.dtype in (*dtypes.NUMBERS, *dtypes.COMPLEX)
 
 
 def on_host(number: Traced) -> Replayed:
@@ -385,11 +401,10 @@ def on_host(number: Traced) -> Replayed:
 def replayed(program: host.HostProgram, variable: str, label: str, roots: frozenset[str]) -> Any:
     """The stand-in for a variable whose type is guarded. Truth values are never left open."""
     example = program.examples[variable]
-    if type(example) in (int, float):
+    if type(example) in KINDS:
         return HostNumber(program, variable, label, roots)
     number = HostScalar(program, variable, label, roots)
-    is_scalar = isinstance(example, np.generic) and example.dtype in dtypes.NUMBERS
-    return number if is_scalar else number.concrete()
+    return number if is_numpy_number(example) else number.concrete()
 
 
 def concrete(value: Any) -> Any:
@@ -408,7 +423,7 @@ def exponent(number: Any) -> Any:
     if isinstance(number, TracedSize) and (held := number.on_host()) is not None:
         special = exponent(held)
         return number if special is held else special
-    if not isinstance(number, Replayed):
+    if not isinstance(number, Replayed) or np.iscomplexobj(number.example):
         return number
     negative = isinstance(number.example, int | np.integer) and apply(operator.lt, number, 0)
     special = negative or apply(exponents.is_special, number)
@@ -435,7 +450,7 @@ def _apply_later(function: Any, operands: tuple[Any, ...], options: dict[str, An
         return x.python_type(1) if isinstance(x, TracedNumber) else getattr(x, "example", x)
 
     trace, deferred = traced.observer.get(), [x for x in operands if type(x) is Deferred]
-    if trace is None or options or any(x.kind not in (int, float) for x in deferred):
+    if trace is None or options or any(x.kind not in KINDS for x in deferred):
         deferred[0].concrete()
     if trace.is_in_region or any(map(is_step_dependent, operands)):
         return None
@@ -443,7 +458,7 @@ def _apply_later(function: Any, operands: tuple[Any, ...], options: dict[str, An
         return None  # The exponent's value decides the type.
     with np.errstate(all="ignore"):
         kind = type(function(*map(one, operands)))
-    if kind not in (int, float):
+    if kind not in KINDS:
         return None
     result = trace.defer(kind, function, *operands)
     if all(x.is_in_graph for x in deferred):
@@ -504,7 +519,7 @@ def _apply_to_sizes(function: Any, operands: tuple[Any, ...]) -> Any:
         return None
     if not all(isinstance(x, TracedSize | HostNumber) or type(x) is int for x in operands):
         return None
-    if any(isinstance(x, HostNumber) and x.python_type is float for x in operands):
+    if any(isinstance(x, HostNumber) and x.python_type is not int for x in operands):
         return None
     name = function.__name__
     exact = ("add", "sub", "mul", "floordiv", "mod", "neg", "pos", "int", *_COMPARISONS)
@@ -541,7 +556,7 @@ def is_step_dependent(value: Any) -> bool:
 
 def is_graph_only(value: Any) -> bool:
     """Whether it is a number that the host does not know before the kernels have run."""
-    return is_step_dependent(value) or (type(value) is Deferred and value.kind in (int, float))
+    return is_step_dependent(value) or (type(value) is Deferred and value.kind in KINDS)
 
 
 def in_graph(number: Any) -> Any:
@@ -569,8 +584,8 @@ def _number(x: Any) -> Number:
         bits = max(_magnitude(bounds.upper_bound(end)) for end in ends)
         return Number(value, bits, is_nonzero=any(sizes.is_less(0, end) for end in ends))
     if type(x) is HostNumber and not x.pinned:
-        if x.python_type is float:
-            return Number(x.as_value(dtypes.FLOAT64))
+        if x.python_type is not int:
+            return Number(x.as_value(np.dtype(x.python_type)))
         is_small = apply(range.__contains__, _SMALL_INTEGERS, x)
         return Number(x.__fusion_number__(dtypes.INT64), _SIZE_BITS if is_small else 64)
     if type(x := in_graph(x)) is not GraphNumber:
@@ -633,7 +648,7 @@ def _apply_in_graph(function: Any, operands: tuple[Any, ...], options: dict[str,
     if isinstance(function, type) and issubclass(function, np.generic):
         return Tensor._of(arguments.array(operands[0], function), get_device(None))
     is_strong = [isinstance(x, np.generic | HostScalar) for x in operands]
-    is_maths = getattr(math, getattr(function, "__name__", ""), None) is function
+    is_maths = function is complex or getattr(function, "__module__", "") in ("math", "cmath")
     if isinstance(getattr(function, "__self__", function), np.ufunc) or (
         any(is_strong) and not is_maths
     ):

@@ -83,9 +83,6 @@ def has_only_identity(real: Any) -> bool:
 
 
 def _refuse_array(array: Any, label: str) -> None:
-    if array.dtype.kind == "c":
-        advice = "keep the real and imaginary parts in two arrays"
-        raise TraceError(f"{label} has dtype {array.dtype}, which cannot be compiled; {advice}")
     if isinstance(array, np.ma.MaskedArray):
         raise TraceError(f"{label} is a MaskedArray; pass its data and its mask as two arrays")
     if array.dtype.kind == "O":

@@ -1,11 +1,12 @@
-"""Python's operators and `math` on ints and floats that only the graph knows.
+"""Python's operators and `math` on numbers that only the graph knows.
 
-An int is an int64 and a float a float64. Where Python would raise an error or need more bits, the
-graph checks. A bound on each int's magnitude leaves most of those checks out.
+An int is an int64, a float a float64 and a complex a complex128. Where Python would raise an error
+or need more bits, the graph checks. A bound on each int's magnitude leaves most checks out.
 """
 
 from __future__ import annotations
 
+import cmath
 import functools
 import math
 import operator
@@ -16,8 +17,8 @@ import numpy as np
 
 from fusion_mlir.frontends.numpy import ufuncs
 from fusion_mlir.ir import build, dtypes
-from fusion_mlir.ir.dtypes import BOOL, FLOAT64, INT64
-from fusion_mlir.ir.values import Value, constant, elementwise
+from fusion_mlir.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64
+from fusion_mlir.ir.values import Value, constant, elementwise, from_parts
 
 # An int of this many bits stays so when it counts up in small steps: it would take years to wrap.
 COUNTER_BITS, _SMALL_STEP = 52, 16
@@ -41,7 +42,7 @@ _OVERFLOWING = {"exp": np.exp, "exp2": np.exp2, "expm1": np.expm1, "sinh": np.si
 
 
 class Number(NamedTuple):
-    value: Value  # A bool, an int64 or a float64.
+    value: Value  # A bool, an int64, a float64 or a complex128.
     bits: int = ANY_BITS  # An int's magnitude is below `2**bits`.
     literal: int | float | None = None
     is_nonzero: bool = False
@@ -55,7 +56,9 @@ class Number(NamedTuple):
         return self._replace(value=self.value.astype(dtype), bits=bits)
 
 
-def of_literal(x: int | float) -> Number:
+def of_literal(x: int | float | complex) -> Number:
+    if isinstance(x, complex):
+        return Number(constant(x, COMPLEX128), is_nonzero=x != 0)
     dtype = np.dtype(type(x) if type(x) is not int or abs(x) >> 63 == 0 else float)
     if type(x) is int and dtype == FLOAT64:
         raise OverflowError(TOO_WIDE)
@@ -64,8 +67,8 @@ def of_literal(x: int | float) -> Number:
 
 def of_element(x: Value) -> Number:
     """An array's element as a Python number."""
-    if x.dtype in dtypes.FLOATS:
-        return Number(x.astype(FLOAT64))
+    if x.dtype in dtypes.INEXACT:
+        return Number(x.astype(COMPLEX128 if x.is_complex else FLOAT64))
     if x.dtype == dtypes.UINT64:
         x = _fitting(x, x >> 63 < 1)
     return Number(x if x.dtype == BOOL else x.astype(INT64), 8 * x.dtype.itemsize)
@@ -83,6 +86,12 @@ def apply(function: Callable[..., Any], *operands: Number) -> Number | None:
     """What the function gives, or None if the graph has no form for it."""
     name = getattr(function, "__name__", "").rstrip("_")
     first, is_single = operands[0], len(operands) == 1
+    is_complex = function is complex or getattr(cmath, name, None) is function
+    if is_complex or any(x.value.is_complex for x in operands):
+        return _of_complex(name, function, *operands)
+    if function in (real, conjugate, imag):
+        whole = first.widened(FLOAT64 if first.is_float else INT64)
+        return Number(whole.value.imag, 0) if function is imag else whole
     if is_single and name in _ROUNDINGS:
         return _rounded(first, _ROUNDINGS[name]) if first.is_float else first.widened(INT64)
     if name == "float" and is_single:
@@ -109,6 +118,74 @@ def apply(function: Callable[..., Any], *operands: Number) -> Number | None:
     if name in ("add", "sub", "mul", "neg", "abs", "pos"):
         return Number(values[0] if name == "pos" else function(*values))
     return None
+
+
+def real(x: Any) -> Any:
+    return x.real
+
+
+def imag(x: Any) -> Any:
+    return x.imag
+
+
+def conjugate(x: Any) -> Any:
+    return x.conjugate()
+
+
+def _of_complex(name: str, function: Callable[..., Any], *operands: Number) -> Number | None:
+    """Division and powers take NumPy's steps, so their last bits may not be Python's."""
+    z, *others = values = [x.value.astype(COMPLEX128) for x in operands]
+    if function is complex:
+        if not others:
+            return Number(z)
+        [w] = others
+        re = z.real - w.imag if operands[1].value.is_complex else z.real
+        return Number(from_parts(re, w.real + z.imag if operands[0].value.is_complex else w.real))
+    if getattr(cmath, name, None) is function:
+        return _of_cmath(name, values)
+    if function in (real, imag, conjugate):
+        return Number(z.conj() if function is conjugate else function(z))
+    if getattr(operator, f"__{name}__", None) is not function:
+        if getattr(math, name, None) is function or name in (*_ROUNDINGS, "float"):
+            function(*[1j] * len(operands))  # Raises Python's TypeError.
+        return None
+    function(*[1j] * len(operands))  # Likewise for an operator that complex numbers lack.
+    if name in ("eq", "ne"):
+        return Number(elementwise(name, *values), 1)
+    if name == "truediv":
+        return _divided(name, Number(z), operands[1]._replace(value=values[1]))
+    if name == "pow":
+        w, literal = values[1], operands[1].literal
+        defined = z.differs(0) | (w.imag.equals(0) & ~(w.real < 0))
+        z = build.check(z, defined, "ZeroDivisionError", "zero to a negative or complex power")
+        result = ufuncs.apply(np.power, z, w if literal is None else literal)
+        return Number(_in_range(result, values))
+    return Number(
+        _in_range(abs(z), [z]) if name == "abs" else z if name == "pos" else function(*values)
+    )
+
+
+def _in_range(result: Value, operands: list[Value]) -> Value:
+    all_finite = functools.reduce(operator.and_, (ufuncs.apply(np.isfinite, x) for x in operands))
+    overflows = ufuncs.apply(np.isinf, result) & all_finite
+    return build.check(result, ~overflows, "OverflowError", "math range error")
+
+
+def _of_cmath(name: str, values: list[Value]) -> Number | None:
+    z = values[0]
+    if name == "rect":
+        radius, angle = (x.real for x in values)
+        return Number(from_parts(*(radius * elementwise(f, angle) for f in ("cos", "sin"))))
+    if name == "phase":
+        return Number(elementwise("atan2", z.imag, z.real))
+    ufunc = (_TOTAL | _PARTIAL | _OVERFLOWING).get(name)
+    if ufunc is None or len(values) > 1:
+        return None
+    result = ufuncs.apply(ufunc, z)
+    if name in ("log", "log10", "atan", "atanh"):
+        is_pole = ufuncs.apply(np.isinf, result) & ufuncs.apply(np.isfinite, z)
+        return Number(build.check(result, ~is_pole, "ValueError", "math domain error"))
+    return Number(_in_range(result, values) if result.is_complex else result, 1)
 
 
 def _rounded(x: Number, mode: str) -> Number:

@@ -230,6 +230,10 @@ class Builder:
                 return program.call(np.broadcast_to, base, shape)
             case "bitcast":
                 return f"{base}.view({program.constant(link.spec.dtype)})"
+            case "as_real":
+                return f"{base}[..., None].view({program.constant(link.spec.dtype)})"
+            case "as_complex":
+                return f"{base}.view({program.constant(link.spec.dtype)})[..., 0]"
             case "window":
                 sizes = (self._size(given[key]) for key in ("axis", "size", "step", "dilation"))
                 return program.call(_windows, base, *sizes)

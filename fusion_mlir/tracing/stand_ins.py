@@ -102,7 +102,7 @@ def make(trace: Tracer, origin: Origin, argument: bool) -> Any:
 
 
 def _is_supported(dtype: Any) -> bool:
-    return dtype.newbyteorder("=") in dtypes.ALL
+    return dtype.newbyteorder("=") in dtypes.SUPPORTED
 
 
 def _part(trace: Tracer, origin: Origin, name: str) -> Any:

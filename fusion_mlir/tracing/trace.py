@@ -152,7 +152,7 @@ class Trace:
         if size is not None:
             return size
         number = numbers.replayed(self.program, variable, label, frozenset([variable]))
-        if type(value) is float:
+        if type(value) in (float, complex):
             self._floats.append(origin)
             if self.options.shares_floats:
                 self.remember(origin, number)
@@ -160,7 +160,7 @@ class Trace:
 
     def constant(self, result: Any) -> Any:
         def leaf(item: Any, _: str) -> Any:
-            if type(item) is not np.ndarray or item.dtype not in dtypes.ALL:
+            if type(item) is not np.ndarray or item.dtype not in dtypes.SUPPORTED:
                 return item
             value, contiguous = build.weight(np.array(item)), item.flags.c_contiguous
             tensor = Tensor._of(value, self.arrays.device, scalar=False, contiguous=contiguous)
@@ -237,7 +237,7 @@ class Trace:
 
     def defer(self, kind: type, function: Callable[..., Any], *operands: Any) -> Any:
         variable, first = self.outputs.name(), operands[0]
-        is_element = kind in (int, float) and type(first) is Tensor and first._spec.size == 1
+        is_element = kind in numbers.KINDS and type(first) is Tensor and first._spec.size == 1
         if is_element and self.is_in_region:
             return numbers.converted(kind, function, first)
         if not self.options.frozen:
@@ -252,8 +252,8 @@ class Trace:
             return numbers.Deferred(kind, variable, None, None)
         first = Tensor._of(first._value.reshape(()), self.arrays.device)
         value = first._value
-        if kind is float:
-            value = value.astype(dtypes.FLOAT64)
+        if kind is not int:
+            value = value.astype(np.dtype(kind))
         elif value.dtype in dtypes.FLOATS:
             value = elementwise("round" if function is round else "trunc", value)
         recipe = functools.partial(numbers.converted, kind, function, first)
@@ -343,9 +343,7 @@ class Trace:
 
 
 def _is_run_time_number(value: Any) -> bool:
-    return type(value) in (int, float) or (
-        is_a(value, np.generic) and value.dtype in dtypes.NUMBERS
-    )
+    return type(value) in numbers.KINDS or numbers.is_numpy_number(value)
 
 
 def _is_code(value: Any) -> bool:

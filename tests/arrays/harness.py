@@ -133,6 +133,11 @@ def assert_same(found, wanted, *, ulps=0, floor=0.0, label=""):
     if wanted.dtype.kind in "biu":
         np.testing.assert_array_equal(found, wanted, err_msg=label)
         return
+    if wanted.dtype.kind == "c":
+        floor = max(floor, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+        for part in (np.real, np.imag):
+            assert_same(part(found), part(wanted), ulps=ulps, floor=floor, label=label)
+        return
     info = ml_dtypes.finfo(wanted.dtype)
     with np.errstate(all="ignore"):
         found, wanted = found.astype(np.float64), wanted.astype(np.float64)

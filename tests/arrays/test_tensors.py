@@ -170,10 +170,9 @@ def test_slicing_again_and_again_keeps_a_view_short():
 @pytest.mark.parametrize(
     ("use", "name"),
     [
-        (np.fft.fft, "np.fft.fft"),
+        (np.poly, "np.poly"),
         (np.linalg.inv, "np.linalg.inv"),
         (lambda t: np.pad(t, 1, "mean", stat_length=1), "stat_length"),
-        (lambda t: t * 1j, "complex"),
         (lambda t: t.strides, "ndarray.strides"),
         (np.frompyfunc(abs, 1, 1), "abs"),
     ],

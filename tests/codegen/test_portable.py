@@ -7,7 +7,7 @@ from fusion_mlir import targets
 from fusion_mlir.compiler.driver import build_program, lowered
 from fusion_mlir.errors import CompileError
 from fusion_mlir.ir import build, dtypes
-from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.primitives import REAL_PRIMITIVES, Family
 from fusion_mlir.ir.values import constant, elementwise, record
 from fusion_mlir.targets import Options
 from tests.codegen.graphs import assert_exact, compiled, device_or_skip, graph_of, whole_numbers
@@ -268,7 +268,7 @@ def test_a_matmul_is_a_contraction_of_shaped_operands():
 def every_primitive(x, y, i):
     """One long chain for the element-wise ones, so that they make few kernels."""
     chains = {x.dtype: x, i.dtype: i}
-    for name, primitive in PRIMITIVES.items():
+    for name, primitive in REAL_PRIMITIVES.items():
         if primitive.family is Family.ELEMENTWISE and name not in ("select", "cast", "bitcast"):
             other = y if x.dtype in primitive.operands["x"].allowed else i
             operands = [chains[other.dtype], other][: len(primitive.operands)]
@@ -299,6 +299,6 @@ def every_primitive(x, y, i):
 )
 def test_every_primitive_compiles(target, shape):
     graph = family_graph([*FAMILIES, every_primitive], shape, "float32")
-    unused = set(PRIMITIVES) - {op.name for op in graph.operations}
+    unused = set(REAL_PRIMITIVES) - {op.name for op in graph.operations}
     assert unused <= ({"size"} if shape == (24, 160) else set())
     assert build_program(graph, Options(targets.BY_NAME[target], portable=True)).code

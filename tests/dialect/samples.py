@@ -7,7 +7,7 @@ from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.graph import collect
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.locations import AtLocation, Location
-from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.primitives import REAL_PRIMITIVES, Family
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import constant, elementwise, record
 
@@ -23,7 +23,7 @@ def every_primitive():
         name: elementwise(
             name, *[x if x.dtype in op.operands["x"].allowed else i] * len(op.operands)
         )
-        for name, op in PRIMITIVES.items()
+        for name, op in REAL_PRIMITIVES.items()
         if op.family is Family.ELEMENTWISE and not op.attributes and name != "select"
     }
     settings = {"strides": [1], "low": [1], "high": [0], "dilations": [1]}

@@ -15,7 +15,7 @@ import fusion_mlir as fm
 from fusion_mlir import dialect
 from fusion_mlir.dialect import companions
 from fusion_mlir.ir.attributes import Attributes
-from fusion_mlir.ir.primitives import PRIMITIVES
+from fusion_mlir.ir.primitives import REAL_PRIMITIVES
 from fusion_mlir.ir.sizes import symbol
 from tests.dialect.samples import assert_identical, every_primitive, every_value
 from tools import generate
@@ -29,7 +29,7 @@ def iree_opt(text):
 
 
 def test_the_sample_has_every_primitive():
-    assert {op.name for op in every_primitive().operations} == set(PRIMITIVES)
+    assert {op.name for op in every_primitive().operations} == set(REAL_PRIMITIVES)
 
 
 def read(text):

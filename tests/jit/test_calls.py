@@ -171,7 +171,7 @@ def test_a_failed_trace_leaves_nothing():
         (lambda x: math.lgamma(x[0]), fm.TraceError, "lgamma"),
         (lambda x: x[:: x.argmax()], fm.TraceError, "argument"),
         (lambda x: x[x > 0].squeeze(), fm.TraceError, "depends on the data"),
-        (lambda x: np.fft.fft(x), fm.TraceError, "fft"),
+        (lambda x: np.poly(x), fm.TraceError, "poly"),
         (lambda x: np.ones((2, 3)) + np.ones(4) * x[0], ValueError, r"\(2, 3\) and \(4,\)"),
     ],
 )
@@ -184,8 +184,8 @@ def test_errors_name_the_line_and_the_cause(function, error, words):
 
 
 def test_arrays_that_cannot_be_traced():
-    for array in (np.array([object()]), np.array([1j]), np.ma.masked_array(X)):
-        with pytest.raises(TypeError, match=r"object|complex|MaskedArray") as caught:
+    for array in (np.array([object()]), np.ma.masked_array(X)):
+        with pytest.raises(TypeError, match=r"object|MaskedArray") as caught:
             scale(array)
         assert isinstance(caught.value, fm.FusionError)
 

@@ -7,7 +7,7 @@ import fusion_mlir as fm
 from fusion_mlir.autodiff import derivatives, rules
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.graph import collect
-from fusion_mlir.ir.primitives import PRIMITIVES, UNARY_MATHS, Family
+from fusion_mlir.ir.primitives import REAL_PRIMITIVES, UNARY_MATHS, Family
 from fusion_mlir.ir.values import elementwise
 from tests.jit.helpers import X, assert_same
 from tests.reference import evaluate
@@ -81,7 +81,7 @@ def differentiated(name):
 
 
 def test_every_primitive_that_makes_floats_has_a_rule():
-    for name, primitive in PRIMITIVES.items():
+    for name, primitive in REAL_PRIMITIVES.items():
         makes_floats = dtypes.FLOAT32 in next(iter(primitive.results.values())).allowed
         is_recorded = name != "store"  # Only a pass makes it, after differentiation.
         needs_rule = makes_floats and primitive.family != Family.SOURCE and is_recorded

@@ -406,7 +406,7 @@ PLAIN = {
         "a = np.arange(4.0)\nb = np.ma.array(a)\na += k\nreturn b.data + x",
     ),
     "a constant that a library writes": ("a = np.zeros(4)\nnp.ma.array(a)[0] = 3\nreturn a + x",),
-    "views of a dtype that we lack": ("a = np.zeros(2, complex)\nreturn a, a.real",),
+    "views of a dtype that we lack": ("a = np.zeros(2, np.clongdouble)\nreturn a, a.real",),
     "a metaclass that tests instances": (
         "return isinstance(BOX, A)",
         "class M(type):\n  def __instancecheck__(cls, v): return G > 3\nclass A(metaclass=M): pass",

@@ -86,11 +86,6 @@ def test_pythons_max_and_min_of_scalars():
         both(np.array(x))
 
 
-def test_a_complex_argument_is_refused_with_the_way_out():
-    with pytest.raises(fm.TraceError, match=r"complex128.*real and imaginary"):
-        fm.jit(lambda z: z * 2)(X * 1j)
-
-
 def test_sorting_booleans_along_an_outer_axis():
     Both(lambda x: np.sort(x > 5, 0))(np.arange(504).reshape(6, 21, 4))
 

@@ -9,7 +9,7 @@ from ml_dtypes import finfo
 
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import BOOL, FLOATS
-from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, Family
+from fusion_mlir.ir.primitives import MATHS, REAL_PRIMITIVES, Family
 from fusion_mlir.ir.values import Value, elementwise
 from tests.numerics.accuracy import random_bits, special_values
 from tests.numerics.variants import HOST, VARIANTS, Cases, Variant, any_subnormal, each_variant
@@ -70,7 +70,7 @@ def mixed_values(rng, dtype, count):
 
 def add_primitives(cases, dtype):
     x, y = operands(dtype)
-    for name, primitive in PRIMITIVES.items():
+    for name, primitive in REAL_PRIMITIVES.items():
         if primitive.family is not Family.ELEMENTWISE or primitive.attributes or name == "select":
             continue
         if dtype in primitive.operands["x"].allowed and not (dtype in FLOATS and name in MATHS):

@@ -12,7 +12,7 @@ from fusion_mlir import dialect, targets
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.graph import collect
 from fusion_mlir.ir.module import inline_calls
-from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.primitives import REAL_PRIMITIVES, Family
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import constant, elementwise
 from fusion_mlir.passes.cse import cse
@@ -66,7 +66,7 @@ def test_arithmetic_with_constants_keeps_its_bits(dtype):
     x = build.placeholder(TensorSpec((len(numbers),), dtype))
     operands = [x, *(constant(number, dtype) for number in numbers)]
     outputs = {}
-    for name, op in PRIMITIVES.items():
+    for name, op in REAL_PRIMITIVES.items():
         plain = op.family is Family.ELEMENTWISE and not op.attributes
         if plain and name not in ("select", "pow") and dtype in op.operands["x"].allowed:
             for chosen in itertools.product(enumerate(operands), repeat=len(op.operands)):

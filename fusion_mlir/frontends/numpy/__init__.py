@@ -2,9 +2,11 @@
 
 from fusion_mlir.frontends.numpy import (  # noqa: F401
     arithmetic,
+    complexes,
     creation,
     einsum,
     elements,
+    fourier,
     histograms,
     joining,
     lookups,

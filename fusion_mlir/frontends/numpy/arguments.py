@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -26,8 +27,10 @@ from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Shape, Size
 from fusion_mlir.ir.values import Value, constant
 
-_DEFAULT_DTYPES = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64}
-_CONCRETE_TYPES: dict[type, type] = {bool: bool, int: int, float: float, Expr: int}
+_DEFAULT_DTYPES: dict[type, DType] = {
+    bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128,
+}  # fmt: skip
+_CONCRETE_TYPES: dict[type, type] = {**{kind: kind for kind in _DEFAULT_DTYPES}, Expr: int}
 
 
 class Importer:
@@ -52,7 +55,7 @@ def given(argument: Any) -> bool:
 
 
 def weak_type(x: Any) -> type | None:
-    """bool, int or float if `x` is a Python number, concrete or traced."""
+    """bool, int, float or complex if `x` is a Python number, concrete or traced."""
     kind = type(x)
     if kind in _CONCRETE_TYPES:
         return _CONCRETE_TYPES[kind]
@@ -82,8 +85,6 @@ def array(x: Any, dtype: Any = None) -> Value:
         return cast(x, dtypes.as_dtype(wanted))
     elif issubclass(type(x), np.generic):
         value = constant(x, dtypes.as_dtype(x.dtype))
-    elif type(x) is complex:
-        raise refusal("a complex number", "keep the real and imaginary parts in two arrays")
     elif isinstance(x, list | tuple):
         value = _from_sequence(x, wanted)
     else:
@@ -97,6 +98,16 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Value:
     values = promoted(*(array(element(item, dtype), dtype) for item in items))
     shape = values[0].shape
     return build.concat([build.conform(x, shape).reshape((1, *shape)) for x in values], 0)
+
+
+def converted(x: Any, dtype: Any) -> Value:
+    """`array`, for a cast that the user asks for. It warns if it discards imaginary parts."""
+    is_complex = getattr(getattr(x, "dtype", None), "kind", "") == "c"
+    if is_complex and dtype is not None and dtypes.as_dtype(dtype) in dtypes.NUMBERS:
+        message = "Casting complex values to real discards the imaginary part"
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
+        x = array(x).real
+    return array(x, dtype)
 
 
 def element(x: Any, dtype: DType | None) -> Any:
@@ -136,7 +147,10 @@ def cast(x: Any, dtype: DType) -> Value:
         return casts.astype(x, dtype)
     if type(x) in _CONCRETE_TYPES:
         return constant(x, dtype)
-    converts = dtype == dtypes.BOOL or (x.python_type is float and dtype not in dtypes.FLOATS)
+    if dtype in dtypes.COMPLEX and x.python_type is not complex:
+        return cast(x, dtypes.real_of(dtype)).astype(dtype)
+    holders = {float: dtypes.FLOATS, complex: dtypes.COMPLEX}.get(x.python_type, dtypes.NUMBERS)
+    converts = dtype not in holders
     number: Value = x.__fusion_number__(_DEFAULT_DTYPES[x.python_type] if converts else dtype)
     return casts.scalar_as(number, dtype)
 
@@ -165,9 +179,9 @@ def promoted(*arguments: Any) -> list[Value]:
 
 
 def inexact(x: Any) -> Value:
-    """`x` if it holds floats, else `x` as float64."""
+    """`x` if it holds floats or complex numbers, else `x` as float64."""
     value = array(x)
-    return value if value.dtype in dtypes.FLOATS else value.astype(dtypes.FLOAT64)
+    return value if value.dtype in dtypes.INEXACT else value.astype(dtypes.FLOAT64)
 
 
 def check_cast(source: DType, target: DType, casting: Any) -> None:

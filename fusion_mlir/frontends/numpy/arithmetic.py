@@ -63,7 +63,7 @@ def _always(truth: bool) -> Callable[[Value], Value]:
 
 
 def isnan(x: Value) -> Value:
-    return x.differs(x) if x.dtype in FLOATS else build.full(x.shape, False, BOOL)
+    return x.differs(x) if x.dtype in dtypes.INEXACT else build.full(x.shape, False, BOOL)
 
 
 def _bits(x: Value) -> Value:

@@ -24,7 +24,7 @@ def astype(x: Value, dtype: DType) -> Value:
 
 def scalar_as(x: Value, dtype: DType) -> Value:
     """A scalar that NumPy converts through Python's `int`, so that it must fit an integer dtype."""
-    if dtype not in INTEGERS or np.can_cast(x.dtype, dtype):
+    if dtype not in INTEGERS or x.is_complex or np.can_cast(x.dtype, dtype):
         return x.astype(dtype)
     low, high = int(dtypes.lowest(dtype)), int(dtypes.highest(dtype))
     if x.dtype in FLOATS:

@@ -20,7 +20,7 @@ from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implement
 from fusion_mlir.frontends.numpy.ufuncs import apply
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import BOOL, FLOATS, INTEGERS
-from fusion_mlir.ir.values import Value, elementwise
+from fusion_mlir.ir.values import Value, elementwise, from_parts
 
 
 @implements("where", aliasing=Aliasing.ARRAY, elementwise=True)
@@ -71,7 +71,7 @@ def clip(
     bounds = {name: bound for name, bound in (("max", low), ("min", high)) if given(bound)}
     x, *limits = arguments.promoted(x, *bounds.values())
     for name, limit in zip(bounds, limits, strict=True):
-        x = elementwise(name, x, limit)
+        x = apply(np.maximum if name == "max" else np.minimum, x, limit)
     return array(x, dtype)
 
 
@@ -80,6 +80,8 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Value:
     x, digits = array(a), arguments.integer(decimals)
     if x.dtype in INTEGERS and digits >= 0:
         return x
+    if x.is_complex:
+        return from_parts(round_(x.real, digits), round_(x.imag, digits))
     if digits == 0:
         return apply(np.rint, x)
     scale = 10.0 ** abs(digits) if abs(digits) <= 308 else math.inf
@@ -97,7 +99,10 @@ def nan_to_num(
     x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Value | AliasedResult:
     value = array(x)
-    if value.dtype in FLOATS:
+    if value.is_complex:
+        parts = (nan_to_num(part, True, nan, posinf, neginf) for part in (value.real, value.imag))
+        value = from_parts(*map(array, parts))
+    elif value.dtype in FLOATS:
         largest = float(ml_dtypes.finfo(value.dtype).max)
         fills = (
             (isnan(value), nan),
@@ -113,19 +118,25 @@ def nan_to_num(
     return AliasedResult(value, Aliasing.IN_PLACE) if is_array and not copy else value
 
 
+def _signed(x: Any) -> Value:
+    if (value := arguments.inexact(x)).is_complex:
+        raise DTypeError("a complex infinity has no sign")
+    return value
+
+
 @implements("isposinf", elementwise=True)
 def isposinf(x: Any, out: Any = None) -> Value:
-    return arguments.inexact(x).equals(math.inf)
+    return _signed(x).equals(math.inf)
 
 
 @implements("isneginf", elementwise=True)
 def isneginf(x: Any, out: Any = None) -> Value:
-    return arguments.inexact(x).equals(-math.inf)
+    return _signed(x).equals(-math.inf)
 
 
 @implements("isreal", elementwise=True)
 def isreal(x: Any) -> Value:
-    return build.full(array(x).shape, True, BOOL)
+    return array(x).imag.equals(0)
 
 
 @implements("iscomplex", elementwise=True)

@@ -129,7 +129,7 @@ def write(x: Value, key: IndexKey, update: Any, kind: str = "assign") -> Value:
         assert kind == "assign"
         update = arguments.element(update, x.dtype)
         view = arguments.broadcast_for_assignment(
-            arguments.array(update, x.dtype), tuple(key.shape)
+            arguments.converted(update, x.dtype), tuple(key.shape)
         )
     else:
         merged = _merge(_sliced(x, key), key)

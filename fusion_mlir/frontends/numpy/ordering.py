@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from fusion_mlir.autodiff.composites import partials_of
-from fusion_mlir.errors import ArgumentError, ShapeError
+from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, lookups, shapes, statistics
 from fusion_mlir.frontends.numpy.arguments import array, flattened
 from fusion_mlir.frontends.numpy.arithmetic import isnan
@@ -18,11 +18,11 @@ from fusion_mlir.frontends.numpy.indexing import index, section
 from fusion_mlir.frontends.numpy.reductions import reduce, reduced_axes
 from fusion_mlir.frontends.numpy.table import Order, implements, refusal
 from fusion_mlir.frontends.numpy.validation import require
-from fusion_mlir.ir import bounds, build, guards, sizes
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, INT64, DType
 from fusion_mlir.ir.sizes import Shape, Size
-from fusion_mlir.ir.values import Value, elementwise
+from fusion_mlir.ir.values import Value, elementwise, from_parts
 
 # Up to this table size, a linear search is cheaper than a binary one.
 _MAX_LINEAR_SEARCH = 16
@@ -80,6 +80,12 @@ def lexsort(keys: Any, axis: Any = -1) -> Value:
 
 def _precedes(x: Value, y: Value) -> Value:
     """`x < y` in the order of a sort, where NaN is last."""
+    if x.is_complex:
+        first, second = (
+            2 * isnan(z.real).astype(INT64) + isnan(z.imag).astype(INT64) for z in (x, y)
+        )
+        by_parts = _precedes(x.real, y.real) | (~_precedes(y.real, x.real) & (x.imag < y.imag))
+        return select(first.equals(second), by_parts, first < second)
     return (x < y) | (isnan(y) & ~isnan(x)) if x.dtype in FLOATS else x < y
 
 
@@ -168,6 +174,15 @@ def isin(
 def interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Value:
+    if array(fp).is_complex:
+
+        def part(name: str) -> Value:
+            heights, *ends = (
+                y if y is None else getattr(array(y), name) for y in (fp, left, right)
+            )
+            return interp(x, xp, heights, ends[0], ends[1], period)
+
+        return from_parts(part("real"), part("imag"))
     point, knots = array(x, FLOAT64), vector(xp, "xp").astype(FLOAT64)
     heights = build.conform(vector(fp, "fp").astype(FLOAT64), knots.shape)
     guards.require(1, "<=", knots.size, "the array of sample points is empty")
@@ -225,7 +240,7 @@ class _OrderStatistics:
         self._rows = rows.reshape((*kept, self.length))
         self._sorted = build.sort(self._rows, len(kept))[0]
         self._first: Size = 0
-        self._skips_nan = skip_nan and x.dtype in FLOATS
+        self._skips_nan = skip_nan and x.dtype in dtypes.INEXACT
         self.count = array(self.length)
         if self._skips_nan:
             self.count = reduce(np.add, ~isnan(self._rows), -1, keepdims=True)
@@ -243,12 +258,20 @@ class _OrderStatistics:
 
     def nan_if_undefined(self, result: Value) -> Value:
         """NaN for rows that are empty or hold a counted NaN."""
-        if result.dtype not in FLOATS:
+        if result.dtype not in dtypes.INEXACT:
             return result
         is_undefined = self.count.equals(0)
-        if not self._skips_nan and self._rows.dtype in FLOATS:
+        if not self._skips_nan and self._rows.dtype in dtypes.INEXACT:
             is_undefined |= reduce(np.logical_or, isnan(self._rows), -1, keepdims=True)
-        return select(is_undefined, math.nan, result)
+        if not result.is_complex:
+            return select(is_undefined, math.nan, result)
+        # NumPy gives the last element, which may have one part that is a number.
+        axis = self._rows.ndim - 1
+        last = build.take(
+            build.sort(self._rows, axis)[0], array(self.length - 1), axis, checked=False
+        )
+        nan = select(isnan(last), last, complex("nan+nanj"))
+        return select(is_undefined, shapes.expand_dims(nan, -1), result)
 
 
 def _register_median(name: str, *, skip_nan: bool) -> None:
@@ -287,6 +310,8 @@ def _register_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
     ) -> Value:
         if weights is not None or method not in ("linear", "midpoint", *_ROUNDINGS):
             raise refusal(f"np.{name} with weights or method={method!r}")
+        if array(a).is_complex:
+            raise DTypeError("a must be an array of real numbers")
         rows = _OrderStatistics(a, axis, keepdims, skip_nan=skip_nan)
         fractions = arguments.inexact(q)
         dtype = arguments.result_type(arguments.inexact(array(a)), arguments.operand(q))

@@ -10,6 +10,8 @@ from fusion_mlir.ir.values import Value, elementwise
 
 def constant_power(x: Value, exponent: float) -> Value:
     """`x ** exponent`, with NumPy's own shortcuts, whose results differ from those of `pow`."""
+    if x.is_complex:
+        return _complex_power(x, exponent)
     if x.dtype not in dtypes.FLOATS and exponent < 0:
         raise ArgumentError(NEGATIVE_POWER)
     if exponent in (0, 1, 2):
@@ -22,6 +24,15 @@ def constant_power(x: Value, exponent: float) -> Value:
         base = 1 / wide if exponent < 0 else wide
         return _multiplied_out(base, abs(int(exponent))).astype(x.dtype)
     return elementwise("pow", x, exponent)
+
+
+def _complex_power(z: Value, exponent: complex) -> Value:
+    if exponent == 0.5:
+        return sqrt(z)
+    if exponent not in range(-99, 100):
+        return elementwise("pow", z, exponent)
+    product = _multiplied_out(z, abs(count := int(exponent.real)))
+    return product if count >= 0 else build.select(z.equals(0), complex("nan+nanj"), 1 / product)
 
 
 def _multiplied_out(x: Value, count: int) -> Value:

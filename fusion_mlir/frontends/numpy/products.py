@@ -28,7 +28,7 @@ def batched_matmul(x: Value, y: Value) -> Value:
     if x.dtype == dtypes.BOOL:
         return batched_matmul(x.astype(dtypes.FLOAT32), y.astype(dtypes.FLOAT32)) > 0
     if x.shape[-2] == 1 and y.shape[-1] == 1:
-        return vecdot(x, shapes.swapaxes(y, -1, -2), keepdims=True)
+        return _sum_of_products(x, shapes.swapaxes(y, -1, -2), -1, True)
     if x.ndim > 2 and y.ndim == 2:
         rows = x.reshape((sizes.product(x.shape[:-1]), x.shape[-1]))
         _require_aligned(x, y, -1, 0)
@@ -51,6 +51,10 @@ def matmul(x: Value, y: Value) -> Value:
 
 
 def vecdot(x: Value, y: Value, axis: Any = -1, keepdims: Any = False) -> Value:
+    return _sum_of_products(x.conj(), y, axis, keepdims)
+
+
+def _sum_of_products(x: Value, y: Value, axis: Any, keepdims: Any) -> Value:
     left, right = (shapes.moveaxis(shapes.need_rank(each, 1), axis, -1) for each in (x, y))
     _require_aligned(left, right, -1, -1)
     accumulator = dtypes.accumulator(x.dtype)
@@ -65,7 +69,7 @@ def _matvec(x: Value, y: Value) -> Value:
 
 
 def _vecmat(x: Value, y: Value) -> Value:
-    row = shapes.expand_dims(shapes.need_rank(x, 1), -2)
+    row = shapes.expand_dims(shapes.need_rank(x.conj(), 1), -2)
     return shapes.squeeze(matmul(row, shapes.need_rank(y, 2)), -2)
 
 
@@ -213,6 +217,9 @@ def _vector_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
     if isinstance(order, str):
         raise ArgumentError(f"invalid norm order {order!r} for vectors")
     order = 2 if order is None else float(order)
+    if order == 2 and x.is_complex:
+        return arithmetic.sqrt(total(x.real * x.real + x.imag * x.imag))
+    x = abs(x) if x.is_complex else x
     if order == 2:
         wide = x.astype(dtypes.accumulator(x.dtype))
         return arithmetic.sqrt(total(wide * wide)).astype(x.dtype)

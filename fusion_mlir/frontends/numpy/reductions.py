@@ -42,6 +42,8 @@ _MAX_UNROLLED = 256
 
 def combiner_of(ufunc: np.ufunc, dtype: DType) -> str | None:
     """The `kind` of reduce, scan or scatter that combines as this ufunc does, if any."""
+    if dtype in dtypes.COMPLEX and ufunc is not np.add:
+        return None
     return (_BOOL_COMBINERS.get(ufunc) if dtype == BOOL else None) or COMBINERS.get(ufunc)
 
 
@@ -86,7 +88,7 @@ def reduce(
     x = as_accumulator(ufunc, array(a), dtype, out)
     axes = reduced_axes(axis, x)
     start = array(initial, x.dtype) if given(initial) else None
-    identity = _identity(ufunc, x.dtype)
+    identity = identity_of(ufunc, x.dtype)
     has_default = start is not None or ufunc.identity is not None
     if given(where) and where is not True:
         if identity is None or not has_default:
@@ -119,10 +121,13 @@ def _product_from(start: Value, x: Value, axes: tuple[int, ...]) -> Value:
     return product.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
-def _identity(ufunc: np.ufunc, dtype: DType) -> Value | None:
+def identity_of(ufunc: np.ufunc, dtype: DType) -> Value | None:
     """The identity element of a reorderable ufunc; None for any other."""
-    if ufunc in (np.fmax, np.fmin) and dtype in dtypes.FLOATS:
-        return constant(math.nan, dtype)
+    if ufunc in (np.fmax, np.fmin) and dtype in dtypes.INEXACT:
+        return constant(math.nan * (1 + 1j if dtype in dtypes.COMPLEX else 1), dtype)
+    if dtype in dtypes.COMPLEX and ufunc in COMBINERS:
+        part = float(dtypes.identity(COMBINERS[ufunc], dtypes.real_of(dtype)))
+        return constant(complex(part, part if math.isinf(part) else 0), dtype)
     if kind := combiner_of(ufunc, dtype):
         return constant(dtypes.identity(kind, dtype), dtype)
     if ufunc in REORDERABLE:
@@ -195,7 +200,7 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: A
     result = _with_primitive(ufunc, x, lambda y, kind: build.scan(y, axis, kind))
     if result is not None or x.shape[axis] == 0:
         return x if result is None else result
-    if ufunc not in REORDERABLE:
+    if ufunc not in REORDERABLE and ufunc not in COMBINERS:
         return build.concat(_fold(ufunc, x, (axis,), None), axis)
     # A Hillis-Steele scan: each round doubles the stride.
     length, stride = arguments.static_size(x.shape[axis], f"np.{ufunc.__name__}.accumulate"), 1
@@ -207,7 +212,7 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: A
 
 def _without_nan(a: Any, fill: dtypes.Number) -> Value:
     x = array(a)
-    return build.select(arithmetic.isnan(x), fill, x) if x.dtype in dtypes.FLOATS else x
+    return build.select(arithmetic.isnan(x), fill, x) if x.dtype in dtypes.INEXACT else x
 
 
 def _register_total(name: str, ufunc: np.ufunc, prepare: Callable[[Any], Value]) -> None:
@@ -268,6 +273,13 @@ def _register_truth(name: str, ufunc: np.ufunc) -> None:
         return reduce(ufunc, a, axis, BOOL, None, keepdims, None, where)
 
 
+def _position_of(x: Value, axes: tuple[int, ...], kind: str) -> Value:
+    if not x.is_complex:
+        return build.reduce(x, axes, kind)
+    extreme = reduce(np.maximum if kind == "argmax" else np.minimum, x, axes, keepdims=True)
+    return build.reduce(x.equals(extreme) | arithmetic.isnan(x), axes, "argmax")
+
+
 def _register_position(name: str, kind: str) -> None:
     @implements(name)
     def position(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Value:
@@ -277,9 +289,10 @@ def _register_position(name: str, kind: str) -> None:
             return constant(0, dtypes.INT64)
         if any(x.shape[each] == 0 for each in axes):
             raise ShapeError(f"attempt to get {kind} of an empty sequence")
-        if name == kind or x.dtype not in dtypes.FLOATS:
-            return squeezed(build.reduce(x, axes, kind), axes, keepdims)
-        found = build.reduce(_without_nan(x, dtypes.identity(kind, x.dtype)), axes, kind)
+        if name == kind or x.dtype not in dtypes.INEXACT:
+            return squeezed(_position_of(x, axes, kind), axes, keepdims)
+        last = dtypes.identity(kind, dtypes.real_of(x.dtype))
+        found = _position_of(_without_nan(x, last), axes, kind)
         present = build.reduce(~arithmetic.isnan(x), axes, "max")
         return squeezed(require(present, found, "All-NaN slice encountered"), axes, keepdims)
 

@@ -34,7 +34,7 @@ def distinct(x: Value, axis: int, *, equal_nan: bool) -> Distinct:
     places = build.iota(length)
     before = build.take(ordered, places - 1, axis, checked=False)
     differs = ordered.differs(before)
-    if equal_nan and x.dtype in dtypes.FLOATS:
+    if equal_nan and x.dtype in dtypes.INEXACT:
         differs = differs & (ordered.equals(ordered) | before.equals(before))
     if others := [each for each in range(x.ndim) if each != axis]:
         differs = build.reduce(differs.astype(INT64), others, "sum", keepdims=False) > 0

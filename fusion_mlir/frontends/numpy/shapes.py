@@ -15,7 +15,7 @@ from fusion_mlir.frontends.numpy.indexing import index, section
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements, refusal
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.sizes import Shape, Size
-from fusion_mlir.ir.values import Value, broadcast_shapes
+from fusion_mlir.ir.values import Value, broadcast_shapes, record
 
 
 def need_rank(x: Value, least: int) -> Value:
@@ -293,30 +293,35 @@ def copy(a: Any, order: Any = "K", subok: Any = False) -> Value:
 
 @implements("astype", aliasing=Aliasing.VIEW, elementwise=True)
 def astype(x: Any, dtype: Any, *, copy: Any = True, device: Any = None) -> Value | AliasedResult:
-    value = array(x, dtype if dtype is not None else float)
+    value = arguments.converted(x, dtype if dtype is not None else float)
     return AliasedResult(value) if copy else value
-
-
-@implements("real", "real_if_close", aliasing=Aliasing.VIEW)
-def real(val: Any) -> Value:
-    return array(val)
-
-
-@implements("imag")
-def imag(val: Any) -> Value:
-    x = array(val)
-    return build.full(x.shape, 0, x.dtype)
 
 
 def reinterpret(a: Any, dtype: Any = None) -> Value:
     """`ndarray.view`."""
     x = array(a)
     wanted = x.dtype if dtype is None else dtypes.as_dtype(dtype)
+    if wanted != x.dtype and (x.is_complex or wanted in dtypes.COMPLEX):
+        return _reinterpret_complex(x, wanted)
     if wanted != x.dtype and (
         wanted.itemsize != x.dtype.itemsize or dtypes.BOOL in (wanted, x.dtype)
     ):
         raise refusal(f"a view of {x.dtype} as {wanted}", "use numbers of one width, or astype")
     return x.bitcast(wanted)
+
+
+def _reinterpret_complex(x: Value, dtype: dtypes.DType) -> Value:
+    """The last axis doubles or halves."""
+    part = dtypes.real_of(dtype)
+    if x.is_complex == (dtype != part) or x.real.dtype.itemsize != part.itemsize:
+        raise refusal(f"a view of {x.dtype} as {dtype}", "use parts of one width, or astype")
+    if x.ndim == 0:
+        raise ArgumentError("a view of an array of rank 0 cannot change the size of its element")
+    *rest, last = x.shape
+    if x.is_complex:
+        return record("as_real", x).reshape((*rest, 2 * last)).bitcast(dtype)
+    guards.require(last % 2, "==", 0, f"a view as {dtype} needs a last axis of even length")
+    return record("as_complex", x.bitcast(part).reshape((*rest, last // 2, 2)))
 
 
 @implements("shape")
@@ -355,9 +360,9 @@ def can_cast(from_: Any, to: Any, casting: Any = "safe") -> Any:
 
 @implements("iscomplexobj")
 def iscomplexobj(x: Any) -> bool:
-    return False
+    return array(x).is_complex
 
 
 @implements("isrealobj")
 def isrealobj(x: Any) -> bool:
-    return True
+    return not array(x).is_complex

@@ -119,6 +119,8 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Value:
 @implements("unwrap")
 def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * math.pi) -> Value:
     x, span = arguments.promoted(array(p), period)
+    if x.is_complex:
+        raise DTypeError("np.unwrap takes real phases")
     if x.dtype not in dtypes.FLOATS:
         raise refusal("np.unwrap in integers", "give the period as a float")
     axis = arguments.axis(axis, x.ndim)
@@ -176,7 +178,7 @@ def _correlated(x: Value, kernel: Value, mode: Any, *, is_convolution: bool = Fa
 
 @implements("correlate")
 def correlate(a: Any, v: Any, mode: Any = "valid") -> Value:
-    x, kernel, swapped = _signal_and_kernel(a, v)
+    x, kernel, swapped = _signal_and_kernel(a, array(v).conj())
     result = _correlated(x, kernel, mode)
     return shapes.flip(result) if swapped else result
 

@@ -15,13 +15,13 @@ from fusion_mlir.frontends.numpy.table import implements
 from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, DType
-from fusion_mlir.ir.values import Value
+from fusion_mlir.ir.values import Value, from_parts
 
 
 def _participating(x: Value, where: Any, *, skip_nan: bool) -> Any:
     """The mask of the elements that take part, or True."""
     mask = ufuncs.condition(where) if given(where) and where is not True else True
-    if skip_nan and x.dtype in FLOATS:
+    if skip_nan and x.dtype in dtypes.INEXACT:
         return ~arithmetic.isnan(x) if mask is True else ~arithmetic.isnan(x) & mask
     return mask
 
@@ -36,6 +36,10 @@ def _count(x: Value, axes: tuple[int, ...], mask: Any) -> Any:
 
 
 def _divided(total: Value, count: Any) -> Value:
+    if total.is_complex:
+        return (total.astype(dtypes.COMPLEX128) / array(count, dtypes.COMPLEX128)).astype(
+            total.dtype
+        )
     # NumPy divides in float64; rounding twice gives the same bits if the count is exact.
     if total.dtype == dtypes.FLOAT32 and type(count) is int and count <= 1 << 24:
         return total / count
@@ -45,7 +49,7 @@ def _divided(total: Value, count: Any) -> Value:
 def _summed_dtype(x: Value, dtype: Any) -> DType:
     if dtype is not None:
         return dtypes.as_dtype(dtype)
-    return dtypes.accumulator(x.dtype) if x.dtype in FLOATS else FLOAT64
+    return dtypes.accumulator(x.dtype) if x.dtype in dtypes.INEXACT else FLOAT64
 
 
 def _mean(x: Value, axes: tuple[int, ...], dtype: Any, mask: Any) -> Value:
@@ -94,14 +98,16 @@ def _register_variance(name: str, *, skip_nan: bool, root: bool) -> None:
         axes, mask = reduced_axes(axis, x), _participating(x, where, skip_nan=skip_nan)
         centre = mean if given(mean) else _mean(x, axes, dtype, mask)
         deviation = ufuncs.apply(np.subtract, x, centre)
-        total = reduce(np.add, deviation * deviation, axes, dtype, keepdims=True, where=mask)
+        squares = deviation.real * deviation.real if deviation.is_complex else deviation * deviation
+        squares = squares + deviation.imag * deviation.imag if deviation.is_complex else squares
+        total = reduce(np.add, squares, axes, dtype, keepdims=True, where=mask)
         count, dof_offset = _count(x, axes, mask), correction if given(correction) else ddof
         if type(count) is int and type(dof_offset) is int:
             degrees: Any = max(count - dof_offset, 0)
         else:
             degrees = arithmetic.maximum(array(count, FLOAT64) - array(dof_offset, FLOAT64), 0)
         result = _divided(total, degrees)
-        if skip_nan and x.dtype in FLOATS:
+        if skip_nan and x.dtype in dtypes.INEXACT:
             result = build.select(array(degrees) > 0, result, np.nan)
         if root:
             result = ufuncs.apply(np.sqrt, result).astype(result.dtype)
@@ -162,10 +168,14 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Value:
-    wanted = FLOAT64 if dtype is None else dtypes.as_dtype(dtype)
-    x = build.concat([_variables(each, rowvar, wanted) for each in (m, y) if each is not None], 0)
+    observed = [array(each) for each in (m, y) if each is not None]
+    default = dtypes.COMPLEX128 if any(each.is_complex for each in observed) else FLOAT64
+    wanted = default if dtype is None else dtypes.as_dtype(dtype)
+    x = build.concat([_variables(each, rowvar, wanted) for each in observed], 0)
     dof_offset = int(not bias) if ddof is None else arguments.integer(ddof)
-    factors = [array(each, wanted) for each in (fweights, aweights) if each is not None]
+    factors = [
+        array(each, dtypes.real_of(wanted)) for each in (fweights, aweights) if each is not None
+    ]
     if any(factor.ndim != 1 for factor in factors):
         raise ArgumentError("weights must be one-dimensional")
     if fweights is not None and array(fweights).dtype in FLOATS:
@@ -174,13 +184,15 @@ def cov(
     factors = [require(~(each < 0), each, "weights cannot be negative") for each in factors]
     w = None if not factors else factors[0] if len(factors) == 1 else factors[0] * factors[1]
     centre, total = average(x, 1, w, returned=True, keepdims=True)
+    total = total.real
     if w is None or aweights is None:
         degrees = total - dof_offset
     else:
         degrees = total - reduce(np.add, w * factors[-1]) * dof_offset / total
     x = x - centre
-    products_ = products.matmul(x, shapes.transpose(x if w is None else x * w))
-    return shapes.squeeze(products_ * (1 / arithmetic.maximum(degrees, 0)))
+    weighted = x if w is None else x * w.astype(wanted)
+    products_ = products.matmul(x, shapes.transpose(weighted.conj()))
+    return shapes.squeeze(products_ * (1 / arithmetic.maximum(degrees, 0)).astype(wanted))
 
 
 @implements("corrcoef")
@@ -188,7 +200,13 @@ def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) ->
     c = cov(x, y, rowvar, dtype=dtype)
     if c.ndim == 0:
         return c / c
-    deviation = arithmetic.sqrt(shapes.diagonal(c))
+    deviation = arithmetic.sqrt(shapes.diagonal(c.real))
+    if c.is_complex:
+        return from_parts(_correlation(c.real, deviation), _correlation(c.imag, deviation))
+    return _correlation(c, deviation)
+
+
+def _correlation(c: Value, deviation: Value) -> Value:
     quotient = c / deviation.reshape((deviation.size, 1)) / deviation
     clipped = arithmetic.clip(quotient, -1, 1)
     # Clipping only undoes rounding. A bitcast has no derivative, so the quotient keeps its own.

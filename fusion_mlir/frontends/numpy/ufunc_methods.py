@@ -18,7 +18,8 @@ from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.values import Value
 
 _LOGICAL = (np.logical_and, np.logical_or)
-_EXTREMES = {"np.max": "max", "np.amax": "max", "np.min": "min", "np.amin": "min"}
+_EXTREMES: dict[str, np.ufunc] = dict.fromkeys(("np.max", "np.amax"), np.maximum)
+_EXTREMES |= dict.fromkeys(("np.min", "np.amin"), np.minimum)
 _TOTALS = ("sum", "prod", "mean", "var", "std")
 _MASKABLE = {"np.any", "np.all", *_EXTREMES}
 _MASKABLE |= {f"np.{prefix}{name}" for name in _TOTALS for prefix in ("", "nan")}
@@ -148,7 +149,7 @@ def reduce_selection(
     if function.name not in _EXTREMES or "initial" in options:
         result: Value = function.record(x, where=selection.mask, **options)
         return result
-    neutral = dtypes.identity(_EXTREMES[function.name], x.dtype)
+    neutral = reductions.identity_of(_EXTREMES[function.name], x.dtype)
     result = function.record(x, where=selection.mask, initial=neutral, **options)
     any_kept = build.reduce(selection.keep, [0], "max", keepdims=False)
     return require(any_kept, result, f"zero-size array to {function.name}, which has no identity")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import DTypeError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, powers, validation
+from fusion_mlir.frontends.numpy import arguments, complexes, powers, validation
 from fusion_mlir.frontends.numpy.table import UFUNCS, refusal, ufunc_name
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.dtypes import DType
@@ -75,7 +75,12 @@ def _compute(
         if exponent is not None:
             arguments.cast(exponent, loop[1])  # It must fit, even if it is not used.
             return (powers.constant_power(arguments.cast(operands[0], loop[0]), exponent),)
-    results = UFUNCS[name](*map(arguments.cast, operands, loop), **core_options)
+    record = UFUNCS[name]
+    if loop[0] in dtypes.COMPLEX:
+        if not name.startswith("np."):
+            raise refusal(f"{name} of complex numbers")
+        record = complexes.UFUNCS.get(ufunc, record)
+    results = record(*map(arguments.cast, operands, loop), **core_options)
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -127,7 +132,7 @@ def stored(result: Value, old: Value | None, where: Any, casting: str) -> Value:
     """`old` after a masked store of `result`. Without `old`, masked-out elements are 0."""
     if old is not None:
         arguments.check_cast(result.dtype, old.dtype, casting)
-        result = arguments.array(result, old.dtype)
+        result = arguments.converted(result, old.dtype)
     if where is not True:
         result = build.select(condition(where), result, 0 if old is None else old)
     if old is None or result.shape == old.shape:

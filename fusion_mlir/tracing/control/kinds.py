@@ -296,8 +296,8 @@ def is_number(found: Any) -> bool:
         return found._scalar
     if type(found) is numbers.Deferred:
         return found.is_in_graph
-    is_numpy = is_a(found, np.generic) and found.dtype in dtypes.ALL
-    return is_numpy or is_a(found, numbers.Traced) or type(found) in (bool, int, float)
+    is_numpy = is_a(found, np.generic) and found.dtype in dtypes.SUPPORTED
+    return is_numpy or is_a(found, numbers.Traced) or type(found) in (bool, *numbers.KINDS)
 
 
 def _is_equal_constant(first: Any, second: Any) -> bool:
@@ -416,7 +416,7 @@ class Unifier:
 def _literals(found: Any) -> Any:
     if type(found) is numbers.GraphNumber:
         return found.literals
-    return {found} if type(found) in (bool, int, float) else None
+    return {found} if type(found) in (bool, *numbers.KINDS) else None
 
 
 def _may_equal(pair: tuple[Size, Size]) -> bool:
@@ -473,13 +473,15 @@ def _scalar_kind(found: Sequence[Any]) -> Scalar:
 
 def _all_fit(literals: Any, dtype: DType) -> bool:
     def fits(x: Any) -> bool:
-        if dtype not in dtypes.FLOATS:
+        if type(x) is complex and dtype not in dtypes.COMPLEX:
+            return False
+        if dtype not in dtypes.INEXACT:
             return (
                 type(x) is not float
                 and dtypes.lowest(dtype) <= x <= dtypes.highest(dtype)
                 and (dtype != dtypes.BOOL or type(x) is bool)
             )
         with np.errstate(all="ignore"):
-            return bool(x != x or float(dtype.type(x)) == x)
+            return bool(x != x or complex(dtype.type(x)) == x)
 
     return all(map(fits, literals))
