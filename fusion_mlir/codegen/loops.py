@@ -217,6 +217,27 @@ class Loops:
             visit(counter := self.name(after.arguments[0]))
             scf.yield_([self.index(counter + 1)])
 
+    def repeat_while(
+        self, state: State, holds: Callable[[State], VectorValue], step: Callable[[State], State]
+    ) -> State:
+        """Repeats `state = step(state)` for as long as `holds` of it."""
+        types = [x.value.type for x in state]
+        loop = scf.WhileOp(types, [x.value for x in state])
+        before, after = loop.before.blocks.append(*types), loop.after.blocks.append(*types)
+        with self._inside(loop, before):
+            scf.condition(holds(self._like(state, before.arguments)).value, list(before.arguments))
+        with self._inside(loop, after):
+            scf.yield_([x.value for x in step(self._like(state, after.arguments))])
+        return self._like(state, loop.results)
+
+    def choose(self, condition: ir.Value, *arms: Callable[[], State], like: State) -> State:
+        """What the first of two `arms` gives if `condition` holds, else the second."""
+        op = scf.IfOp(condition, [x.value.type for x in like], has_else=True)
+        for block, arm in zip((op.then_block, op.else_block), arms, strict=True):
+            with self._inside(op, block):
+                scf.yield_([x.value for x in arm()])
+        return self._like(like, op.results)
+
     def if_then(self, condition: ir.Value, state: State, step: Callable[[State], State]) -> State:
         """`step(state)` if `condition` holds, else `state`."""
         op = scf.IfOp(condition, [x.value.type for x in state], has_else=True)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref, scf, vector
+from numpy.typing import NDArray
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.elementwise import Arithmetic
@@ -66,6 +68,34 @@ class Memory:
         type_ = ir.MemRefType.get(shape, element, memory_space=space)
         reference = self._loops.hoisted((), lambda: memref.alloca(type_, [], []))
         self.bind(buffer, reference, 0, written=True)
+
+    def constant_table(self, name: str, numbers: NDArray[Any]) -> MemRef:
+        """Read-only data of a CPU executable. Tables of one `name` must be equal."""
+        buffer = MemRef(name, numbers.dtype, len(numbers))
+        element = lanes.storage_type(buffer.dtype)
+        type_ = ir.MemRefType.get([len(numbers)], element)
+
+        def emit() -> ir.Value:
+            module = ir.InsertionPoint.current.block.owner.operation
+            while module.name != "builtin.module":
+                module = module.parent
+            data = ir.DenseElementsAttr.get(numbers, type=element)
+            with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+                options = {"initial_value": data, "constant": True, "alignment": 64}
+                memref.global_(name, type_, sym_visibility="private", **options)
+            return memref.get_global(type_, name)
+
+        self.bind(buffer, self._loops.hoisted((), emit, name), 0, written=False)
+        return buffer
+
+    def either(self, condition: ir.Value, stack: MemRef, other: MemRef) -> MemRef:
+        """A buffer that is `stack` if `condition` holds, and otherwise `other`."""
+        buffer, binding = attrs.evolve(other), self._bindings[other]
+        first = memref.cast(binding.reference.type, self._bindings[stack].reference)
+        offsets = map(self._loops.index, (self._bindings[stack].offset, binding.offset))
+        offset = self._loops.name(arith.select(condition, *offsets))
+        self.bind(buffer, arith.select(condition, first, binding.reference), offset, written=True)
+        return buffer
 
     def assume_distinct(self, buffers: Sequence[MemRef]) -> None:
         """Tells LLVM that a store to one of the buffers changes none of the others."""

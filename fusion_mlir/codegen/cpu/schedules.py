@@ -10,7 +10,7 @@ from fusion_mlir.codegen.cpu.maps import map_launch, plain_map_launch
 from fusion_mlir.codegen.cpu.reductions import reduction_launches
 from fusion_mlir.codegen.cpu.scans import scan_launches
 from fusion_mlir.codegen.cpu.scatters import scatter_launch
-from fusion_mlir.codegen.cpu.sorts import sort_launches
+from fusion_mlir.codegen.cpu.sorts.launches import sort_launches
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.contractions import as_contraction
