@@ -7,6 +7,7 @@ view does, is left out.
 import argparse
 import functools
 import inspect
+import multiprocessing
 import pkgutil
 import random
 import statistics
@@ -41,6 +42,7 @@ _CALLS = {
     "kron": lambda f, x: f(x, x[:2, :2]),
     "cross": lambda f, x, y: f(*(a.ravel()[: a.size // 3 * 3].reshape(-1, 3) for a in (x, y))),
     "diag diagflat": lambda f, row: f(row),
+    "asfortranarray": lambda f, x: f(x).copy(order="F"),
     "vander": lambda f, v: f(v, 4),
     "zeros ones": lambda f, x: f(x.shape, x.dtype) + x,
     "full": lambda f, x: f(x.shape, 2, x.dtype) + x,
@@ -90,6 +92,7 @@ _CALLS = {
 _CALL_OF = {name: call for names, call in _CALLS.items() for name in names.split()}
 
 
+@functools.cache
 def _arrays(seed):
     draw, rng = random.Random(seed), np.random.default_rng(seed)
     shape = rows, columns = draw.randrange(500, 2500), draw.randrange(500, 2500)
@@ -122,19 +125,40 @@ def _numpy_call(name, arrays):
     return None
 
 
-def measure(name, arrays):
-    """Our seconds and NumPy's, or None if NumPy is too quick or needs no large array."""
-    if (found := _numpy_call(name, arrays)) is None:
+def _check(got, wanted):
+    if not np.array_equal(got, wanted):
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-3 * scale)
+
+
+def _calls(name, seed):
+    """Ours and NumPy's, or None if NumPy needs no large array."""
+    if (found := _numpy_call(name, _arrays(seed))) is None:
         return None
     function, arguments = found
-    theirs = functools.partial(function, *arguments)
-    if min(timeit.repeat(theirs, number=1, repeat=2)) < _MIN_SECONDS:
-        return None
-    ours = functools.partial(fm.jit(function), *arguments)
-    for got, wanted in zip(*(timing.arrays_of(call()) for call in (ours, theirs)), strict=True):
-        scale = np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-3 * scale)
-    return tuple(timing.race({"ours": ours, "theirs": theirs}).values())
+    return [functools.partial(each, *arguments) for each in (fm.jit(function), function)]
+
+
+@np.errstate(all="ignore")
+def prepare(name, seed):
+    """Compiles into the disk cache. Gives whether the call is worth timing, or why it is wrong."""
+    calls = _calls(name, seed)
+    if not calls or min(timeit.repeat(calls[1], number=1, repeat=2)) < _MIN_SECONDS:
+        return False
+    try:
+        for got, wanted in zip(*(timing.arrays_of(call()) for call in calls), strict=True):
+            _check(got, wanted)
+    except (fm.FusionError, fm.NotCompiledWarning, AssertionError) as error:
+        return " ".join(str(error).split())[:200]
+    return True
+
+
+@np.errstate(all="ignore")
+def measure(name, seed):
+    """Our seconds and NumPy's."""
+    ours, theirs = _calls(name, seed)
+    ours()
+    return tuple(timing.race({"ours": ours, "theirs": theirs}, timing.BRIEF).values())
 
 
 def main():
@@ -142,19 +166,18 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of functions' names")
     options = parser.parse_args()
+    timing.keep_freed_pages()
     names = sorted({*UFUNCS, *(entry.name for entry in FUNCTIONS.values())})
-    arrays, times, failures = _arrays(options.seed), {}, {}
-    for name in (name for name in names if any(part in name for part in options.only)):
-        try:
-            with np.errstate(all="ignore"):
-                found = measure(name, arrays)
-        except (fm.FusionError, AssertionError) as error:
-            failures[name] = " ".join(str(error).split())[:200]
-        else:
-            times[name] = found
-    speeds = {name: pair[1] / pair[0] for name, pair in times.items() if pair}
-    left_out = [name for name in times if name not in speeds]
-    print(f"{arrays['x'].dtype} arrays of shape {arrays['x'].shape}\n")
+    names = [name for name in names if any(part in name for part in options.only)]
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        outcomes = pool.starmap(prepare, [(name, options.seed) for name in names], chunksize=1)
+    failures = {name: x for name, x in zip(names, outcomes, strict=True) if isinstance(x, str)}
+    checked = [name for name, outcome in zip(names, outcomes, strict=True) if outcome is True]
+    times = {name: measure(name, options.seed) for name in checked}
+    speeds = {name: pair[1] / pair[0] for name, pair in times.items() if pair[1] >= _MIN_SECONDS}
+    left_out = [name for name in names if name not in speeds and name not in failures]
+    x = _arrays(options.seed)["x"]
+    print(f"{x.dtype} arrays of shape {x.shape}\n")
     print("| Function | Ours, ms | NumPy, ms | Speed |\n|---|--:|--:|--:|")
     for name in sorted(speeds, key=speeds.get):
         ours, theirs = (f"{seconds * 1e3:#.3g}" for seconds in times[name])

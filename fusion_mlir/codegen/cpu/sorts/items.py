@@ -125,16 +125,23 @@ class Items:
         [marks] = self._for_each_vector(emitter, row, (first, length), [zeros], step)
         return count_lanes(marks.differs(0))
 
-    def write(self, row: Point, first: Size, length: Size, source: Run) -> None:
-        """Stores the results for those of `length` ranks from `first` on that are kept."""
-        emitter, start = source.emitter, first
+    def write(
+        self,
+        emitter: KernelEmitter,
+        row: Point,
+        span: tuple[Size, Size],
+        load: Callable[[Size], SortItems],
+    ) -> None:
+        """Stores the results for the kept ranks of the `span`. `load` takes an offset in it."""
+        first, length = span
+        start = first
         if (ranks := self.ranks) is not None and not ranks.whole:
             start = emitter.loops.named(sizes.maximum(first, ranks.start))
             stop = sizes.minimum(first + length, ranks.start + ranks.count)
             length = emitter.loops.named(sizes.maximum(stop - start, 0))
 
         def step(point: Point, offset: Size, state: State) -> State:
-            self._assume(point, source.load(start - first + offset))
+            self._assume(point, load(start - first + offset))
             for store in self.kernel.stores:
                 emitter.store(attrs.evolve(store, condition=None), point)
             return state
@@ -144,20 +151,31 @@ class Items:
     def _assume(self, point: Point, items: SortItems) -> None:
         point.known.update(zip(self.sorted_parts, items, strict=True))
 
-    def restore_ties(self, emitter: KernelEmitter, row: Point) -> None:
-        """Stores a row's zeros and NaNs again, in their first order, to make the sort stable."""
+    def _compared(self, emitter: KernelEmitter, name: str, point: Point) -> list[VectorValue]:
+        """Which of the active lanes are below, or equal to, each kind of tie."""
         assert self.ties is not None
-        key, keys = self.ties.key, self.ties.keys
+        tests = (terms.apply(name, self.ties.key, key, dtype=BOOL) for key in self.ties.keys)
+        masks = [emitter.vector(test, point) for test in tests]
+        if point.count is None:
+            return masks
+        return [mask & emitter.indices.prefix_mask(point.count, point.width) for mask in masks]
 
-        def holds(name: str, other: Term, point: Point) -> VectorValue:
-            mask = emitter.vector(terms.apply(name, key, other, dtype=BOOL), point)
-            if point.count is None:
-                return mask
-            return mask & emitter.indices.prefix_mask(point.count, point.width)
+    def count_ties(
+        self, emitter: KernelEmitter, row: Point, span: tuple[Size, Size], *relations: str
+    ) -> State:
+        """How many elements of the `span` are in each relation to the zeros, and to the NaNs."""
 
-        def count(point: Point, _: Size, ranks: State) -> State:
-            pairs = zip(keys, ranks, strict=True)
-            return [rank + count_lanes(holds("lt", each, point)) for each, rank in pairs]
+        def step(point: Point, _: Size, counts: State) -> State:
+            masks = (mask for name in relations for mask in self._compared(emitter, name, point))
+            return [count + count_lanes(mask) for count, mask in zip(counts, masks, strict=True)]
+
+        zeros = [emitter.constant(0, INT64, 1)] * 2 * len(relations)
+        return self._for_each_vector(emitter, row, span, zeros, step)
+
+    def restore_ties(
+        self, emitter: KernelEmitter, row: Point, span: tuple[Size, Size], ranks: State
+    ) -> None:
+        """Stores the span's zeros and NaNs in order from `ranks` on, to make the sort stable."""
 
         def restore(tied: VectorValue, items: SortItems, rank: VectorValue) -> VectorValue:
             found = count_lanes(tied)
@@ -173,11 +191,10 @@ class Items:
             return rank + found
 
         def step(point: Point, _: Size, ranks: State) -> State:
-            items, pairs = [emitter.vector(self.parts[0], point)], zip(keys, ranks, strict=True)
-            return [restore(holds("eq", each, point), items, rank) for each, rank in pairs]
+            items = [emitter.vector(self.parts[0], point)]
+            pairs = zip(self._compared(emitter, "eq", point), ranks, strict=True)
+            return [restore(tied, items, rank) for tied, rank in pairs]
 
-        span, zeros = (0, self.length), [emitter.constant(0, INT64, 1)] * len(keys)
-        ranks = self._for_each_vector(emitter, row, span, zeros, count)
         self._for_each_vector(emitter, row, span, ranks, step)
 
 

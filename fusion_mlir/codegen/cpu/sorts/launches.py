@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.cpu.sorts.items import Items
+from fusion_mlir.codegen.cpu.sorts.networks import SortItems
 from fusion_mlir.codegen.cpu.sorts.quicksort import Area, Quicksort
 from fusion_mlir.codegen.cpu.sorts.runs import Run
 from fusion_mlir.codegen.cpu.tiling import Tiling
@@ -84,10 +85,13 @@ def _short_rows(items: Items, enabled: Size) -> Launch:
         def visit(row: Point) -> None:
             ties = items.read(row, 0, length, area.copy(0))
             _quicksort(items, area, networks).emit()
-            items.write(row, 0, length, area.memory)
+            items.write(emitter, row, (0, length), area.memory.load)
             if items.ties is not None:
-                found = emitter.indices.name(ties, None)
-                emitter.loops.when_positive(found, lambda: items.restore_ties(emitter, row))
+                emitter.loops.when_positive(emitter.indices.name(ties, None), lambda: restore(row))
+
+        def restore(row: Point) -> None:
+            span = 0, length
+            items.restore_ties(emitter, row, span, items.count_ties(emitter, row, span, "lt"))
 
         tiling.visit(emitter, workgroup, visit)
 
@@ -116,6 +120,7 @@ class _SampleSort:
         self._divided = of_items("divided", rows * self._chunks * (self._chunk + items.width))
         # For each chunk: where each of its buckets starts, its end, and whether it has ties.
         self._tables = MemRef("tables", INT32, rows * self._chunks * (_MAX_BUCKETS + 2))
+        self._tie_counts = MemRef("ties", INT64, rows * _MAX_BUCKETS * 4)
         areas = 2 * items.length + _MAX_BUCKETS * Area.size(0, self._slack)
         self._overflow = of_items("overflow", rows * areas)
 
@@ -128,13 +133,18 @@ class _SampleSort:
             self._launch(
                 self._buckets,
                 self._sort_bucket,
-                [*items.kernel.reads, *divided],
+                [*items.kernel.reads, *divided, self._splitters],
                 [*writes, self._overflow],
             ),
         ]
         if items.ties is None:
             return launches
-        return [*launches, self._launch(1, self._restore, [*reads, self._tables, *writes], writes)]
+        reads, counts = [*reads, self._tables], self._tie_counts
+        return [
+            *launches,
+            self._launch(self._buckets, self._count_ties, reads, [counts]),
+            self._launch(self._buckets, self._restore_ties, [*reads, counts, *writes], writes),
+        ]
 
     def _launch(
         self,
@@ -175,12 +185,22 @@ class _SampleSort:
 
         loops.for_each(0, samples, take)
         Quicksort(area, [2]).emit()
-        splitters = items.in_memory(emitter, self._splitters).scalar + row * _MAX_BUCKETS
-        loops.for_each(
-            0,
-            buckets,
-            lambda n: splitters.store(n, area.memory.scalar.load(n * _SAMPLES_PER_BUCKET)),
-        )
+
+        def splitter(number: Size) -> SortItems:
+            return area.memory.scalar.load(sizes.minimum(number * _SAMPLES_PER_BUCKET, samples - 1))
+
+        def choose(number: Size) -> None:
+            before, found, after = (splitter(number + n) for n in (-1, 0, 1))
+            if len(found) == 1:  # A frequent value gets a bucket to itself.
+                is_frequent = (before[0] < found[0]) & found[0].equals(after[0])
+                found = [found[0] - is_frequent.convert(items.dtype)]
+            self._splitters_of(emitter, row).store(number, found)
+
+        loops.for_each(1, buckets, choose)
+
+    def _splitters_of(self, emitter: KernelEmitter, row: Size) -> Run:
+        """Bucket `n` has the items above splitter `n`, up to splitter `n + 1`."""
+        return self._items.in_memory(emitter, self._splitters).scalar + row * _MAX_BUCKETS
 
     def _is_worth_dividing(
         self, emitter: KernelEmitter, first: VectorValue, span: VectorValue
@@ -201,7 +221,7 @@ class _SampleSort:
         items, loops, memory = self._items, emitter.loops, emitter.memory
         length = loops.named(sizes.minimum(items.length - chunk * self._chunk, self._chunk))
         area = Area(_on_stack(emitter, items, self._chunk), self._chunk, items.width)
-        splitters = items.in_memory(emitter, self._splitters).scalar + row * _MAX_BUCKETS
+        splitters = self._splitters_of(emitter, row)
         buckets = emitter.indices.integers(self._buckets, 1, INT64)
 
         def size(x: VectorValue) -> Size:
@@ -279,9 +299,23 @@ class _SampleSort:
 
             loops.for_loop(0, self._chunks, [emitter.constant(0, INT64, 1)], collect)
             _quicksort(items, area, self._networks, first).emit()
-            items.write(point, first, length, area.memory)
+            items.write(emitter, point, (first, length), area.memory.load)
 
-        loops.when_positive(needed, sort)
+        def sort_or_fill() -> None:
+            inner = sizes.maximum(sizes.minimum(bucket, loops.named(self._buckets) - 2), 1)
+            [low], [high] = (self._splitters_of(emitter, row).load(inner + n) for n in (0, 1))
+            is_inner = emitter.indices.nonnegative(bucket * (self._buckets - 1 - bucket) - 1, 1)
+            repeated = [lanes.splat(high, items.width)]
+            loops.if_else(
+                (is_inner & (high - low).equals(1)).value,
+                lambda: items.write(emitter, point, (first, length), lambda _: repeated),
+                sort,
+            )
+
+        has_all_buckets = ranks is None or ranks.whole
+        loops.when_positive(
+            needed, sort_or_fill if has_all_buckets and len(items.parts) == 1 else sort
+        )
 
     def _memory_for(
         self, emitter: KernelEmitter, row: Size, bucket: Size, first: Size, length: Size
@@ -304,9 +338,42 @@ class _SampleSort:
         stride = either(stack.stride, heap.stride)
         return Run(emitter, buffer, stack.parts, stride, items.width, either(0, start))
 
-    def _restore(self, emitter: KernelEmitter, point: Point, row: Size, _: Size) -> None:
-        [ties] = self._totals(emitter, row, [_MAX_BUCKETS + 1])
-        emitter.loops.when_positive(ties, lambda: self._items.restore_ties(emitter, point))
+    def _if_tied(
+        self,
+        emitter: KernelEmitter,
+        row: Size,
+        piece: Size,
+        visit: Callable[[tuple[Size, Size]], None],
+    ) -> None:
+        """Visits the start and the count of a piece of the row, if the row has any tie."""
+        named, [ties] = emitter.loops.named, self._totals(emitter, row, [_MAX_BUCKETS + 1])
+        first, stop = (
+            named((piece + n) * self._items.length // named(self._buckets)) for n in (0, 1)
+        )
+        emitter.loops.when_positive(ties, lambda: visit((first, named(stop - first))))
+
+    def _count_ties(self, emitter: KernelEmitter, point: Point, row: Size, piece: Size) -> None:
+        def visit(span: tuple[Size, Size]) -> None:
+            for number, x in enumerate(self._items.count_ties(emitter, point, span, "lt", "eq")):
+                emitter.memory.store(self._tie_counts, (row * _MAX_BUCKETS + piece) * 4 + number, x)
+
+        self._if_tied(emitter, row, piece, visit)
+
+    def _restore_ties(self, emitter: KernelEmitter, point: Point, row: Size, piece: Size) -> None:
+        def add(other: Size, ranks: State) -> State:
+            entry = (row * _MAX_BUCKETS + other) * 4
+            counts = [emitter.memory.load(self._tie_counts, entry + n) for n in range(4)]
+            is_earlier = emitter.indices.nonnegative(piece - other - 1, 1)
+            return [
+                ranks[n] + counts[n] + lanes.select(is_earlier, counts[2 + n], 0) for n in (0, 1)
+            ]
+
+        def visit(span: tuple[Size, Size]) -> None:
+            zeros = [emitter.constant(0, INT64, 1)] * 2
+            ranks = emitter.loops.for_loop(0, self._buckets, zeros, add)
+            self._items.restore_ties(emitter, point, span, ranks)
+
+        self._if_tied(emitter, row, piece, visit)
 
 
 def _jittered(number: Size, stride: Size) -> Size:
