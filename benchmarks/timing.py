@@ -20,7 +20,7 @@ class Effort(NamedTuple):
 
 
 FULL = Effort(ROUNDS, 0.06, 0.05)
-BRIEF = Effort(3, 0.02, 0.01)
+BRIEF = Effort(2, 0.025, 0.02)
 
 
 def keep_freed_pages():

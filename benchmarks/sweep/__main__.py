@@ -14,6 +14,7 @@ import statistics
 import sys
 import time
 
+from benchmarks import timing
 from benchmarks.sweep import entrants, worker
 from benchmarks.sweep.entrants import OURS
 
@@ -95,10 +96,12 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="parts of cases' names or families")
     parser.add_argument("--without", nargs="+", default=[], choices=entrants.PEERS)
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
+    parser.add_argument("--brief", action="store_true", help="on the CPU, fewer and shorter rounds")
     parser.add_argument("--json", metavar="FILE", help="also write every entrant's time")
     options = parser.parse_args()
     peers = tuple(name for name in entrants.PEERS if name not in options.without)
-    sweep = worker.Sweep(options.device, options.seed, options.draws, peers)
+    effort = timing.BRIEF if options.brief else timing.FULL
+    sweep = worker.Sweep(options.device, options.seed, options.draws, peers, effort)
     numbers = [
         number
         for number, case in enumerate(sweep.cases())

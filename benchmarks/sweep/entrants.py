@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -127,6 +128,8 @@ def numpy_eager(case, *_):
 def numba_loops(case, *_):
     import numba
 
+    # Some loops cannot run in parallel.
+    warnings.simplefilter("ignore", numba.NumbaPerformanceWarning)
     return Entrant(numba.njit(case.numba, parallel=True, fastmath=True), torch.Tensor.numpy)
 
 

@@ -24,6 +24,7 @@ class Sweep:
     seed: int
     draws: int
     peers: tuple[str, ...]
+    effort: timing.Effort = timing.FULL
 
     def cases(self):
         return cases.drawn(FAMILIES, self.seed, self.device, self.draws)
@@ -116,4 +117,5 @@ def measure(sweep, number):
     del _prepared[number]
     if sweep.device != "cpu":
         return _race_on_gpu(calls)
-    return timing.race({n: functools.partial(_seconds, *pair, 1) for n, pair in calls.items()})
+    timers = {name: functools.partial(_seconds, *pair, 1) for name, pair in calls.items()}
+    return timing.race(timers, sweep.effort)
