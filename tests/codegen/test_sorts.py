@@ -1,13 +1,17 @@
 """Both sorts, ours for the CPU and the portable one: stable, with NaN last and equal zeros."""
 
+import itertools
+
 import attrs
 import numpy as np
 import pytest
 
+import fusion_mlir as fm
 from fusion_mlir import targets
-from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.runtime.devices import get_device
 from tests.codegen.graphs import assert_exact, awkward_numbers, compiled, device_or_skip, graph_of
+from tests.reference import evaluate
 from tests.tiers import thorough, tiered
 
 HOST = targets.host_cpu()
@@ -32,7 +36,7 @@ def test_rows_of_any_length(dtype, descending):
     graph = graph_of(lambda x: build.sort(x, 1, descending=descending), (("rows", "n"), dtype))
     run = compiled(graph, get_device("cpu"))
     short = [(0, 3), (3, 0), (0, 9000), (4, 1), (700, 5), *((3, n) for n in (15, 16, 17, 33, 129))]
-    long = [(2, 8192), (2, 8193), (3, 16385), (1, 50001), (2, 70000), (1, 300007)]
+    long = [(2, 6144), (2, 6145), (3, 12289), (1, 50001), (2, 70000), (1, 300007)]
     for shape in [*short, *long]:
         check(graph, run, awkward_numbers(shape, dtype))
     for ordered in (np.arange(40000), np.arange(40000)[::-1], np.zeros(40000)):
@@ -103,3 +107,91 @@ def test_portable_rows_of_any_length(device, dtype):
     run = compiled(graph, device_or_skip(device), portable=True)
     for shape in [(0, 3), (3, 0), (4, 1), (5, 2), (3, 33), (1, 70001)]:
         check(graph, run, awkward_numbers(shape, dtype))
+
+
+def patterns(length, rng):
+    """Orders and repeats that defeat simple pivots."""
+    places = np.arange(length)
+    yield rng.permutation(length)
+    yield np.minimum(places, length - places)
+    yield places % 16 * length + places
+    yield places % (length // 8 + 1)
+    yield rng.integers(3, size=length) - 1
+    yield np.where(rng.random(length) < 0.95, 7, rng.integers(-99, 99, length))
+    yield 1 << rng.integers(31, size=length)
+    yield against_sampling(length)
+
+
+def against_sampling(length, width=16):
+    """Puts the least values wherever the pivot is sampled, for one segment after another."""
+    values, left, taken = np.full(length, length), np.arange(length), 0
+    for _ in range(12 * (length > 64 * width)):
+        sampled = np.add.outer([(len(left) - width) * n // 8 for n in (1, 4, 7)], range(width))
+        values[left[sampled.ravel()]] = taken + np.arange(sampled.size)
+        left, taken = np.delete(left, sampled)[::-1], taken + sampled.size
+    values[left] = taken + np.arange(len(left))
+    return values
+
+
+def assert_partitioned(x, values, start, count):
+    ordered = np.sort(x)
+    for part in (slice(start), slice(start, start + count), slice(start + count, None)):
+        np.testing.assert_array_equal(np.sort(values[:, part]), ordered[:, part])
+    np.testing.assert_array_equal(values[:, start : start + count], ordered[:, start:][:, :count])
+    bits = (np.sort(y.view(f"u{x.itemsize}")) for y in (x, values))
+    np.testing.assert_array_equal(*bits)
+
+
+def runnable(name):
+    if not targets.runs_here(target := targets.BY_NAME.get(name, HOST)):
+        pytest.skip(f"this processor cannot run {name}")
+    return target
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "part"),
+    tiered(
+        thorough=[("float32", "host", 0), ("float64", "cpu-avx2", 0)],
+        exhaustive=itertools.product(
+            ["float16", "float32", "float64", "uint8", "int32", "uint64"],
+            ["cpu-avx512", "cpu-avx2", "cpu-x86_64"],
+            [0, 1],
+        ),
+    ),
+)
+def test_sorts_and_selections_of_generated_rows(dtype, target, part):
+    def selections(x):
+        length = x.shape[1]
+        top = build.partition(x, 1, 0, sizes.minimum(length, 5), descending=True, whole=False)
+        middle = build.partition(x, 1, length // 3, length // 50, whole=False)
+        whole = build.partition(x, 1, length // 2, length // 100)
+        return build.sort(x, 1)[part], top[part], middle[part], whole[part]
+
+    graph = graph_of(selections, (("rows", "n"), dtype))
+    run, rng = compiled(graph, get_device("cpu"), runnable(target)), np.random.default_rng(part)
+    for length in [1, 2, 17, *rng.integers(18, 600, 8), 5000, 12289, 24577, 150001]:
+        with np.errstate(over="ignore"):
+            rows = [each.astype(dtype) for each in patterns(length, rng)]
+        x = np.stack([*rows, awkward_numbers(length, dtype)])
+        *results, whole = run([x], {})
+        for result, wanted in zip(results, evaluate(graph, {"x0": x}).values(), strict=False):
+            np.testing.assert_array_equal(result.view(np.uint8), wanted.copy().view(np.uint8))
+        whole = np.take_along_axis(x, whole, 1) if part else whole
+        assert_partitioned(x, whole, length // 2, length // 100)
+
+
+def test_slices_of_sorts_become_selections():
+    def ranks(x):
+        return np.median(x, 1), np.argsort(x, stable=True)[:, ::-1][:, :4], np.quantile(x, 0.9, 1)
+
+    x = np.random.default_rng(0).integers(50, size=(5, 1001)).astype(np.float32)
+    x[1, 7] = np.nan
+    assert '"fusion.sort"' not in fm.dump(fm.record(ranks, x), stage="fused")
+    for result, wanted in zip(fm.jit(ranks)(x), ranks(x), strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+@thorough
+def test_sorts_compile_for_neon():
+    graph = graph_of(lambda x: build.sort(x, 0)[:1], ((1000,), "float32"))
+    assert "tbl" in fm.dump(graph, stage="asm", target="cpu-aarch64")
