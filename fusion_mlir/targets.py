@@ -46,17 +46,30 @@ _V4 = (*_V3, "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
 X86_64 = Target("cpu-x86_64", "cpu", "x86_64", _V2, has_fma=False)
 AVX2 = Target("cpu-avx2", "cpu", "x86_64", _V3, vector_bytes=32)
 AVX512 = Target("cpu-avx512", "cpu", "x86_64", _V4, vector_bytes=64, vector_registers=32)
+VNNI = attrs.evolve(AVX512, name="cpu-avx512vnni", features=(*_V4, "avx512vnni"))
 NEON = Target("cpu-aarch64", "cpu", "aarch64", ("neon",), vector_registers=32)
+DOTPROD = attrs.evolve(NEON, name="cpu-aarch64-dotprod", features=("neon", "dotprod"))
+# These only add instructions for products of 8-bit integers to another variant.
+FOR_BYTES = (VNNI, DOTPROD)
 CUDA = Target("cuda-sm_80", "cuda", "sm_80", max_bindings=16)
 HOPPER = Target("cuda-sm_90", "cuda", "sm_90", max_bindings=16)
 VULKAN = Target("vulkan", "vulkan", "spirv", max_constant_words=32)
 # Indices have 32 bits on Vulkan: the most bytes in a buffer, and the most points in a loop.
 VULKAN_REACH = 1 << 31
 
-_CPU_VARIANTS = {"x86_64": (AVX512, AVX2, X86_64), "aarch64": (NEON,)}
-BY_NAME = {target.name: target for target in (X86_64, AVX2, AVX512, NEON, CUDA, HOPPER, VULKAN)}
+_CPU_VARIANTS = {"x86_64": (VNNI, AVX512, AVX2, X86_64), "aarch64": (DOTPROD, NEON)}
+BY_NAME = {
+    target.name: target
+    for target in (X86_64, AVX2, AVX512, VNNI, NEON, DOTPROD, CUDA, HOPPER, VULKAN)
+}
 
-_NUMPY_NAMES = {"sse4.1": "SSE41", "sse4.2": "SSE42", "fma": "FMA3", "neon": "ASIMD"}
+_NUMPY_NAMES = {
+    "sse4.1": "SSE41",
+    "sse4.2": "SSE42",
+    "fma": "FMA3",
+    "neon": "ASIMD",
+    "dotprod": "ASIMDDP",
+}
 
 
 def host_architecture() -> str:
@@ -70,7 +83,7 @@ def host_features() -> frozenset[str]:
     found = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     # Older NumPy does not list the scalar extensions that came with AVX2.
     unlisted = found.get("AVX2", False)
-    names = (*_V4, "neon")
+    names = (*VNNI.features, *DOTPROD.features)
     return frozenset(n for n in names if found.get(_NUMPY_NAMES.get(n, n.upper()), unlisted))
 
 

@@ -296,6 +296,11 @@ def compile(
     if not isinstance(names, Sequence) or not names:
         raise ArgumentError(f'targets must be a list such as ["cpu", "cuda"], not {targets!r}')
     groups = [known_targets.resolve(name) for name in names]
+    if not any(
+        x.dtype.itemsize == 1 and x.dtype.kind in "iu" for op in graph.walk() for x in op.inputs
+    ):
+        spare = known_targets.FOR_BYTES
+        groups = [tuple(t for t in group if t not in spare) or group for group in groups]
     variants = list(dict.fromkeys(target for group in groups for target in group))
     data = serialization.from_graph(graph, variants, fuse=fuse, portable=portable)
     # The variants of "cpu" that this processor would not pick wait until the artifact is saved.

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from fusion_mlir.codegen import lanes, vectors
+from fusion_mlir.codegen.dot_products import add_dots
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes
+from fusion_mlir.kernels.dot_products import DOT
 from fusion_mlir.kernels.terms import Apply, Reduce
 
 # Merges a state with those of the other threads of its row, by the given function.
@@ -38,8 +40,10 @@ class Combiner:
     def step(self, state: State, point: Point) -> State:
         """Accumulates the element at `point`."""
         emitter, operand, kind = self._emitter, self._operand, self._reduction.kind
-        if kind == "sum" and isinstance(operand, Apply) and operand.name == "mul":
+        if kind == "sum" and isinstance(operand, Apply) and operand.name in ("mul", DOT):
             left, right = (emitter.vector(factor, point) for factor in operand.operands)
+            if operand.name == DOT:
+                return [add_dots(emitter.arithmetic.machine.target, left, right, state[0])]
             return [emitter.arithmetic.multiply_add(left, right, state[0]), *state[1:]]
         return [combine(emitter, kind, state[0], emitter.vector(operand, point)), *state[1:]]
 

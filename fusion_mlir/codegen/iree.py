@@ -43,6 +43,7 @@ _PROCESSORS = {
     targets.X86_64.name: "x86-64-v2",
     targets.AVX2.name: "x86-64-v3",
     targets.AVX512.name: "x86-64-v4",
+    targets.VNNI.name: "x86-64-v4",
 }
 
 # IREE's named Vulkan targets assume a subgroup width, and its default one has 32-bit types only.
@@ -113,6 +114,8 @@ def _cpu_flags(target: Target) -> list[str]:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={target.architecture}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-target-cpu={_PROCESSORS.get(target.name, 'generic')}",
+        *[f"--iree-llvmcpu-target-cpu-features=+{target.features[-1]}"]
+        * (target.name in (each.name for each in targets.FOR_BYTES)),
         f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES}",
         "--iree-llvmcpu-debug-symbols=false",
         # LLVM would put each register's chain of a wide vector after the other's, not beside it.

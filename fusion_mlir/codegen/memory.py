@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref, scf, vector
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import Loops
 from fusion_mlir.codegen.vectors import LaneIndices
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.dtypes import BOOL, DType
+from fusion_mlir.ir.dtypes import BOOL, INT32, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels.terms import MemRef
 
@@ -131,6 +132,8 @@ class Memory:
         maybe_out_of_bounds: bool = False,
     ) -> VectorValue:
         """The result has width 1 if all lanes read the same element."""
+        if buffer.words_of is not None:
+            return self._load_words(*buffer.words_of, address, width, count, maybe_out_of_bounds)
         uniform, varying = self._indices.split(address)
         if varying == 0:
             if maybe_out_of_bounds:
@@ -159,6 +162,34 @@ class Memory:
             loaded = run if loaded is None else self._shuffle(loaded, run, blend)
         assert loaded is not None
         return loaded
+
+    def _load_words(
+        self,
+        buffer: MemRef,
+        group: int,
+        address: Size,
+        width: int,
+        count: Size | None,
+        bounded: bool,
+    ) -> VectorValue:
+        uniform, varying = self._indices.split(address)
+        field = np.dtype(f"i{4 // group}")
+        if varying in (0, vectors.lane(width)):
+            width, count = (1, None) if varying == 0 else (width, count)
+            active = None if count is None else group * count
+            run = self._load_run(buffer, group * uniform, group * width, active, bounded=bounded)
+            words = vector.bitcast(
+                ir.VectorType.get([width], lanes.storage_type(INT32)), run.convert(field).value
+            )
+            return VectorValue(words if width > 1 else vector.extract(words, [], [0]), INT32, width)
+        fields = (
+            self.load(buffer, group * address + n, width, count, maybe_out_of_bounds=bounded)
+            .convert(field)
+            .unsigned.convert(INT32)
+            << n * (32 // group)
+            for n in range(group)
+        )
+        return functools.reduce(VectorValue.__or__, fields)
 
     def _shuffle(
         self, first: VectorValue, second: VectorValue, shuffle_mask: list[int]
@@ -257,6 +288,8 @@ class Memory:
 
     def prefetch(self, buffer: MemRef, address: Size, *, soon: bool = True) -> None:
         """Prefetches the first lane's cache line, which may lie outside the buffer."""
+        if buffer.words_of is not None:
+            buffer, address = buffer.base, address * buffer.words_of[1]
         memref.prefetch(
             *self._place(buffer, self._indices.split(address)[0]), False, 2 + soon, True
         )

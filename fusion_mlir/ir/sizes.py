@@ -266,7 +266,7 @@ def floordiv(dividend: Size, divisor: Size) -> Size:
         if divisor < 0:
             return floordiv(-dividend, -divisor)
     quotient, remainder = _long_division(dividend, divisor)
-    if is_nonnegative(remainder) and is_less(remainder, divisor):
+    if remainder == 0 or (is_nonnegative(remainder) and is_less(remainder, divisor)):
         return quotient
     if is_nonnegative(remainder + divisor) and is_less(remainder, 0):
         return quotient - 1

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.dtypes import DType
+from fusion_mlir.ir.dtypes import HALVES, DType
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import indices, nests, terms
+from fusion_mlir.kernels import dot_products, indices, nests, terms
 from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store, scratch, stride_of
 from fusion_mlir.kernels.terms import Apply, Load, MemRef, Reduce, Term, TermRewriter
@@ -24,6 +24,8 @@ MIN_COLUMNS = 4
 _FEW_ROWS = 9
 _FEW_STRIPS = 6
 _WIDE = 256
+# The depth of a block whose panels are staged on the stack.
+STAGED_DEPTH = 256
 # A right operand of up to this many bytes stays in the cache in any layout.
 _CACHED_BYTES = 32 << 10
 
@@ -105,9 +107,8 @@ def _classify_axes(kernel: Kernel, target: Target) -> Contraction | None:
     tile = register_tile(target, reduction.dtype, indices.count(columns))
     kernel, column = nests.merge(kernel, columns)
     kernel, row = nests.merge(kernel, rows) if rows else (kernel, Symbol("#row", 1))
-    found = Contraction(
-        nests.canonicalize_loops(kernel, reduced_only=True), batch, row, column, tile
-    )
+    kernel = nests.canonicalize_loops(kernel, reduced_only=True)
+    found = Contraction(dot_products.regrouped(kernel, column, target), batch, row, column, tile)
     if has_panels(found):
         return found
     # With a few rows, packing costs more than it saves: a reduction reads the columns directly.
@@ -115,7 +116,7 @@ def _classify_axes(kernel: Kernel, target: Target) -> Contraction | None:
     k_major = all(_is_k_major(found, part) for part in found.operand_terms(column))
     if rows:
         return None if few and k_major else found
-    is_direct = all(_panel_stride(found, part) is not None for part in found.operand_terms(column))
+    is_direct = all(panel_loads(found, part) for part in found.operand_terms(column))
     return found if few and is_direct and is_streamed(found) else None
 
 
@@ -132,7 +133,9 @@ def oriented(contraction: Contraction, target: Target) -> Contraction:
     if (
         has_few_rows
         and is_large
-        and all(_is_k_major(contraction, t) for t in contraction.operand_terms(column))
+        and all(
+            as_load(t) and _is_k_major(contraction, t) for t in contraction.operand_terms(column)
+        )
     ):
         tile = register_tile(target, contraction.reduction.dtype, extent(row))
         return attrs.evolve(contraction, row=column, column=row, tile=tile)
@@ -140,8 +143,12 @@ def oriented(contraction: Contraction, target: Target) -> Contraction:
 
 
 def _is_k_major(contraction: Contraction, term: Term) -> bool:
-    load = as_load(term)
-    return load is not None and stride_of(load, contraction.kernel.reduction_axes[-1]) == 1
+    """Whether the largest load of a right operand runs along the depth."""
+    loads = _loads(contraction, term)
+    if loads is None:
+        return False
+    axes = [axis for axis in contraction.kernel.reduction_axes if axis in loads[0].variables]
+    return bool(axes) and stride_of(loads[0], axes[-1]) == 1
 
 
 def as_load(term: Term) -> Load | None:
@@ -150,25 +157,76 @@ def as_load(term: Term) -> Load | None:
     return inner if isinstance(inner, Load) and not inner.maybe_out_of_bounds else None
 
 
-def _panel_stride(contraction: Contraction, term: Term) -> Size | None:
-    """The stride between the rows of a panel, if each of those is one contiguous load."""
-    if (load := as_load(term)) is None or any(
-        contraction.column in lookup.term.variables for lookup in load.lookups
+def _loads(contraction: Contraction, term: Term) -> list[Load] | None:
+    """What a right operand loads for each column, largest first, if it only widens that."""
+    if (load := as_load(term)) is not None:
+        return [load]
+    loads = [
+        t for t in terms.walk([term]) if isinstance(t, Load) and contraction.column in t.variables
+    ]
+    loads.sort(key=lambda load: -estimate(load.buffer.size))
+    # A word may hold the fields of several steps.
+    if loads and (
+        loads[0].dtype.itemsize < term.dtype.itemsize or loads[0].dtype.kind != term.dtype.kind
     ):
-        return None
+        return loads
+    return None
+
+
+def _by_lanes(contraction: Contraction, load: Load) -> tuple[Term, Symbol, Symbol]:
+    """The load in terms of a panel and a lane in it, and those two."""
     width = contraction.tile.columns
-    lane = Symbol("#lane", sizes.minimum(width, extent(contraction.column)))
-    panel = 0 if lane.extent == extent(contraction.column) else Symbol("#panel").expr
-    moved = TermRewriter({contraction.column: panel * width + lane.expr})(load)
-    return (
-        stride_of(moved, contraction.kernel.reduction_axes[-1])
-        if stride_of(moved, lane) == 1
-        else None
+    panel, lane = (
+        Symbol("#panel"),
+        Symbol("#lane", sizes.minimum(width, extent(contraction.column))),
     )
+    first = 0 if lane.extent == extent(contraction.column) else panel.expr * width
+    return TermRewriter({contraction.column: first + lane.expr})(load), panel, lane
+
+
+def panel_loads(contraction: Contraction, term: Term) -> list[Load] | None:
+    """The loads of a right operand, if each of them reads a row of a panel contiguously."""
+    loads = _loads(contraction, term)
+    for load in loads or ():
+        moved, _, lane = _by_lanes(contraction, load)
+        is_gathered = any(contraction.column in lookup.term.variables for lookup in load.lookups)
+        if is_gathered or stride_of(moved, lane) != 1:
+            return None
+    return loads
 
 
 def _is_packed(contraction: Contraction, term: Term) -> bool:
-    return _panel_stride(contraction, term) == contraction.tile.columns
+    """Whether the largest load has a panel's rows together, apart from the other panels'."""
+    if (loads := panel_loads(contraction, term)) is None:
+        return False
+    moved, panel, _ = _by_lanes(contraction, loads[0])
+    width = contraction.tile.columns
+    if stride_of(moved, panel) not in (None, 0, width):
+        return True
+    return any(stride_of(moved, axis) == width for axis in contraction.kernel.reduction_axes)
+
+
+def is_widened(contraction: Contraction, term: Term) -> bool:
+    """Whether the loader computes a right operand from narrow loads, by more than one step."""
+    is_plain = (load := as_load(term)) is not None and (load is term or load.dtype in HALVES)
+    return not is_plain and panel_loads(contraction, term) is not None
+
+
+def can_transpose(contraction: Contraction, term: Term) -> bool:
+    """Whether a right operand's panels can be transposed as they are needed."""
+    is_simple = len(contraction.kernel.reduction_axes) == 1 and as_load(term) is not None
+    return is_simple and _is_k_major(contraction, term) and term.dtype.itemsize >= 4
+
+
+def staged_terms(contraction: Contraction) -> list[Term]:
+    """The right operands that are copied to the stack, a block of a panel at a time."""
+    inner = indices.count(contraction.kernel.reduction_axes[1:])
+    fits = sizes.is_less(inner, STAGED_DEPTH + 1)
+    return [
+        term
+        for term in contraction.operand_terms(contraction.column)
+        if panel_loads(contraction, term) is None or (fits and is_widened(contraction, term))
+    ]
 
 
 def has_panels(contraction: Contraction) -> bool:
@@ -186,7 +244,9 @@ def _has_few_strips(contraction: Contraction) -> bool:
 def is_streamed(contraction: Contraction) -> bool:
     """Whether a few rows meet a wide, unpacked right operand, so that reading it dominates."""
     wide = estimate(extent(contraction.column)) > _WIDE
-    return wide and _has_few_strips(contraction) and not has_panels(contraction)
+    right = contraction.operand_terms(contraction.column)
+    is_direct = all(panel_loads(contraction, term) for term in right)
+    return wide and is_direct and _has_few_strips(contraction) and not has_panels(contraction)
 
 
 def _is_cache_unfriendly(contraction: Contraction, term: Term) -> bool:
@@ -198,9 +258,13 @@ def _is_cache_unfriendly(contraction: Contraction, term: Term) -> bool:
     return estimate(matrix) > _CACHED_BYTES and not _is_packed(contraction, term)
 
 
-def _needs_panel_packing(contraction: Contraction, term: Term, in_chunks: bool) -> bool:
-    if _panel_stride(contraction, term) is None:
-        return True
+def _needs_panel_packing(
+    contraction: Contraction, term: Term, in_chunks: bool, has_few_rows: bool
+) -> bool:
+    if panel_loads(contraction, term) is None:
+        return not (has_few_rows and can_transpose(contraction, term))
+    if has_few_rows or is_widened(contraction, term):
+        return False
     return not (_has_few_strips(contraction) or in_chunks) and _is_cache_unfriendly(
         contraction, term
     )
@@ -221,12 +285,17 @@ def _used(term: Term, variables: Sequence[Symbol]) -> list[Symbol]:
 
 
 def pack(
-    contraction: Contraction, *, in_place: MemRef | None = None, in_chunks: bool = False
+    contraction: Contraction,
+    *,
+    in_place: MemRef | None = None,
+    in_chunks: bool = False,
+    has_few_rows: bool = False,
 ) -> tuple[list[Kernel], Contraction]:
     """Maps that pack what the inner loop cannot load well, and the contraction that reads them.
 
     A left operand that is read from `in_place` is not packed. If the sum will be split `in_chunks`,
-    each chunk fits the cache in any layout.
+    each chunk fits the cache in any layout. If it `has_few_rows`, a packed right operand would be
+    read too few times to pay.
     """
     kernel, row, column = contraction.kernel, contraction.row, contraction.column
     maps, packed = [], dict[Term, Term]()
@@ -240,7 +309,7 @@ def pack(
     panel, lane = Symbol("#panel", sizes.ceildiv(extent(column), width)), Symbol("#lane", width)
     ragged = sizes.exact_quotient(extent(column), width) is None
     for term in contraction.operand_terms(column):
-        if _needs_panel_packing(contraction, term, in_chunks):
+        if _needs_panel_packing(contraction, term, in_chunks, has_few_rows):
             batch, depth = _used(term, contraction.batch), _used(term, kernel.reduction_axes)
             layout = (*batch, panel, *depth, lane)
             buffer = MemRef("panels", term.dtype, indices.count(layout))
@@ -259,10 +328,13 @@ def pack(
 
 def is_padded(contraction: Contraction, term: Term) -> bool:
     """Whether whole panels of `term` can be loaded, even beyond the last column."""
-    load, width = as_load(term), contraction.tile.columns
-    if load is None or not _is_packed(contraction, term):
-        return False
+    loads, width = panel_loads(contraction, term), contraction.tile.columns
+    if loads is None:
+        return True  # Transposing repeats the last column.
     whole = Symbol("#whole", sizes.ceildiv(extent(contraction.column), width) * width)
-    return sizes.is_less(
-        sizes.substitute(load.address, {contraction.column: whole.expr}), load.buffer.size
+    return _is_packed(contraction, term) and all(
+        sizes.is_less(
+            sizes.substitute(load.address, {contraction.column: whole.expr}), load.buffer.size
+        )
+        for load in loads
     )

@@ -63,7 +63,8 @@ class Kernel:
     @property
     def reads(self) -> list[MemRef]:
         targets = {store.target for store in self.stores if store.kind is None}
-        return list(dict.fromkeys(load.buffer for load in self.accesses if load not in targets))
+        loads = (load for load in self.accesses if load not in targets)
+        return list(dict.fromkeys(load.buffer.base for load in loads))
 
     @property
     def points(self) -> Size:

@@ -18,12 +18,20 @@ EXP_NONPOSITIVE = "exp_nonpositive"
 
 @attrs.frozen(eq=False)
 class MemRef:
-    """A flat buffer. A `stack` one belongs to one workgroup; a `scalar` is a launch constant."""
+    """A flat buffer. A `stack` one belongs to one workgroup; a `scalar` is a launch constant.
+
+    With `words_of`, it is a view: each int32 holds so many integers of that buffer, extended alike.
+    """
 
     name: str
     dtype: DType
     size: Size
     space: OneOf["device", "stack", "scalar"] = "device"
+    words_of: tuple[MemRef, int] | None = None
+
+    @property
+    def base(self) -> MemRef:
+        return self if self.words_of is None else self.words_of[0]
 
 
 @attrs.frozen(eq=False, repr=False)

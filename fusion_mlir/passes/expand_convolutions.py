@@ -41,12 +41,16 @@ def expand_convolutions(module: Module, options: Options) -> None:
 def _expand(layouts: LayoutPropagation, rewriter: Rewriter, op: Operation) -> Value:
     x, weight = op.inputs
     attributes, spatial = op.attributes, x.ndim - 2
+    is_depthwise = weight.shape[1] == 1 and attributes["groups"] > 1
+    casts = [cast for each in op.inputs if (cast := defined_by(each, "cast"))]
+    is_narrow = not is_depthwise and x.dtype == dtypes.INT32 and len(casts) == 2
+    if is_narrow := is_narrow and all(cast.inputs[0].dtype.itemsize < 4 for cast in casts):
+        x, weight = (cast.inputs[0] for cast in casts)  # They are widened after the views.
     to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
     first = permuted(rewriter, x, to_first) if attributes["channels_last"] else x
-    is_depthwise = weight.shape[1] == 1 and attributes["groups"] > 1
     if is_depthwise and not _suits_channels_last(first):
         result = _depthwise(rewriter, _windows(rewriter, first, op, 2), weight, 1)
-    elif _is_pointwise(op) and not defined_by(first, "permute"):
+    elif _is_pointwise(op) and not defined_by(first, "permute") and not is_narrow:
         result = _pointwise(rewriter, first, weight)
     else:
         windows = _windows(rewriter, permuted(rewriter, first, to_last), op, 1)
@@ -55,7 +59,7 @@ def _expand(layouts: LayoutPropagation, rewriter: Rewriter, op: Operation) -> Va
             windows = permuted(rewriter, windows, (*range(spatial + 1), *taps, spatial + 1))
             result = _depthwise(rewriter, windows, weight, windows.ndim - 1)
         else:
-            result = _dense(rewriter, windows, weight, attributes["groups"], spatial)
+            result = _dense(rewriter, windows, weight, op)
         result = layouts.sinking_permute(rewriter, result, to_first)
     return permuted(rewriter, result, to_last) if attributes["channels_last"] else result
 
@@ -117,8 +121,9 @@ def _windows(rewriter: Rewriter, x: Value, op: Operation, first: int) -> Value:
     return rewriter.broadcast(x, (*x.shape[:first], *counts, *x.shape[first + len(kernel) :]))
 
 
-def _dense(rewriter: Rewriter, windows: Value, weight: Value, groups: int, spatial: int) -> Value:
+def _dense(rewriter: Rewriter, windows: Value, weight: Value, op: Operation) -> Value:
     """From `[batch, space..., channels, kernel...]` to `[batch, space..., out]`."""
+    groups, spatial, dtype = op.attributes["groups"], weight.ndim - 2, op.result_types[0].dtype
     pixels, kernel = windows.shape[: spatial + 1], weight.shape[2:]
     outputs, channels = weight.shape[0] // groups, weight.shape[1]
     depth, taps = sizes.product(weight.shape[1:]), range(spatial + 3, 2 * spatial + 3)
@@ -127,7 +132,9 @@ def _dense(rewriter: Rewriter, windows: Value, weight: Value, groups: int, spati
     im2col = rewriter.reshape(im2col, (groups, sizes.product(pixels), depth))
     filters = rewriter.reshape(weight, (groups, outputs, channels, *kernel))
     filters = permuted(rewriter, filters, (0, *range(3, 3 + spatial), 2, 1))
-    product = rewriter.make("matmul", im2col, rewriter.reshape(filters, (groups, depth, outputs)))
+    factors = im2col, rewriter.reshape(filters, (groups, depth, outputs))
+    wide = (x if x.dtype == dtype else rewriter.make("cast", x, dtype=dtype) for x in factors)
+    product = rewriter.make("matmul", *wide)
     if groups > 1:
         product = permuted(rewriter, product, (1, 0, 2))
     return rewriter.reshape(product, (*pixels, weight.shape[0]))

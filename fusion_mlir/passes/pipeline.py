@@ -19,6 +19,7 @@ from fusion_mlir.passes.drop_empty import drop_empty
 from fusion_mlir.passes.expand_convolutions import expand_convolutions
 from fusion_mlir.passes.fuse import fuse
 from fusion_mlir.passes.fuse_attention import fuse_attention
+from fusion_mlir.passes.multiply_integers import multiply_integers
 from fusion_mlir.passes.narrow_writes import narrow_writes
 from fusion_mlir.passes.prepare_weights import prepare_weights
 from fusion_mlir.passes.scale_products import scale_products
@@ -35,6 +36,7 @@ _ORDER = (
     dce,
     drop_checks,
     drop_empty,
+    multiply_integers,
     expand_convolutions,
     scale_products,
     simplify,

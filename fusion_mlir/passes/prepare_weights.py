@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import attrs
 
-from fusion_mlir.ir import control, dtypes
-from fusion_mlir.ir.attributes import Attributes
-from fusion_mlir.ir.dtypes import Literal
+from fusion_mlir.ir import control
 from fusion_mlir.ir.graph import Graph, toposort
-from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.module import Module
-from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS
+from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.values import Operation, Value, next_serial
-from fusion_mlir.kernels import contractions
 from fusion_mlir.kernels.indices import estimate
+from fusion_mlir.passes.panels import Packer
 from fusion_mlir.passes.rules.rewriter import keeping_guards
+from fusion_mlir.passes.widening import is_widening
 from fusion_mlir.targets import Options, Target
 
 # A prepared weight may be this many times as large as the weights that it is made from.
@@ -29,7 +27,7 @@ def prepare_weights(module: Module, options: Options) -> None:
     """Computes what follows from weights alone in `@prepare`, and packs matmuls' weights there.
 
     `@prepare` runs once, when the weights are bound. Its results are weights of `@main`. The same
-    goes for the work inside loops and branches.
+    goes for the work inside loops and branches. Large, narrow weights are not widened there.
     """
     graph = module.get("main")
     if graph is None or "prepare" in module or not graph.weights:
@@ -44,15 +42,20 @@ class _Splitter:
     """Partitions operations between `@prepare` and `@main`. Views may be in both."""
 
     def __init__(self, graph: Graph, packing_for: Target | None) -> None:
-        self._graph, self._target = graph, packing_for
+        self._graph = graph
         # For each value that is known at load, the number of weight elements that it comes from.
         self._source_elements = {value: estimate(value.size) for _, value in graph.weights}
         self._at_load: list[Operation] = []
         self._per_call: list[Operation] = []
-        self._panels: dict[Value, Value] = {}
+        self._widened: set[Value] = set()
+        self._packer = packing_for and Packer(
+            packing_for, self._at_load, self._per_call, self._is_stored, self._widened
+        )
 
     def graphs(self) -> tuple[Graph, Graph]:
         graph = self._graph.clone(self._place, self._graph.arguments)
+        if self._packer:
+            graph = self._gathering_from_panels(graph, self._packer.views)
         prepared = self._prepared()
         operations, _ = toposort(graph.returned, prepared)
         read = {*graph.returned, *(value for op in operations for value in op.inputs)}
@@ -85,17 +88,18 @@ class _Splitter:
         if op.name == "scalar" or not self._source_elements.keys() >= set(inputs) or op.symbols:
             if op.is_control:
                 return control.reopen(op, inputs, self._region)
-            if op.name == "matmul":
-                inputs = inputs[0], self._packed(inputs[1], op.location)
+            if op.name == "matmul" and self._packer:
+                inputs = inputs[0], self._packer.packed(inputs[1], op.location)
             self._per_call.append(op.with_inputs(inputs))
             return self._per_call[-1].outputs
         op = op.with_inputs(inputs)
         source_elements = sum(self._source_elements[value] for value in set(op.inputs))
         is_small = estimate(op.outputs[0].spec.size) <= _MAX_GROWTH * source_elements
+        if is_widening(op, self._widened):
+            self._widened.update(op.outputs)
         # Views cost nothing where they are read, except that a permute makes the loads strided.
-        is_free = not source_elements or (
-            op.name in VIEWS and not (op.name == "permute" and is_small)
-        )
+        is_view = op.name in VIEWS and not (op.name == "permute" and is_small)
+        is_free = not source_elements or is_view or op.outputs[0] in self._widened
         if is_free or is_small:
             self._at_load.append(op)
             self._source_elements.update(dict.fromkeys(op.outputs, source_elements))
@@ -103,61 +107,35 @@ class _Splitter:
             self._per_call.append(op)
         return op.outputs
 
-    def _packed(self, right: Value, location: Location) -> Value:
-        """A matmul's right operand, as a view of packed panels if it is a weight."""
-        matrices = right
-        if (view := right.defining_op) is not None and view.name == "broadcast":
-            matrices = view.inputs[0]
-        if self._target is None or matrices.shape[-2:] != right.shape[-2:]:
-            return right
-        size = estimate(matrices.spec.size)
-        columns = estimate(matrices.shape[-1])
-        if (
-            size > _MAX_GROWTH * self._source_elements.get(matrices, 0)
-            or columns < contractions.MIN_COLUMNS
-        ):
-            return right
-        if matrices not in self._panels:
-            wide = dtypes.accumulator(right.dtype)
-            width = contractions.register_tile(self._target, wide, columns).columns
-            self._panels[matrices] = self._pack_panels(matrices, width, location)
-        unpacked = self._panels[matrices]
-        if unpacked.shape != right.shape:
-            unpacked = self._add(
-                self._per_call, location, "broadcast", [unpacked], shape=right.shape
-            )
-        return unpacked
+    def _is_stored(self, value: Value) -> bool:
+        return estimate(value.size) <= _MAX_GROWTH * self._source_elements.get(value, 0)
 
-    def _pack_panels(self, x: Value, width: int, location: Location) -> Value:
-        """`x`, as a view of a copy in which each panel of `width` columns is contiguous."""
-        shape, rank = x.shape, len(x.shape)
-        panels = -(-estimate(shape[-1]) // width)
-        zeros, swap = (0,) * rank, (*range(rank - 2), rank - 1, rank - 2, rank)
-        high = (*zeros[1:], panels * width - shape[-1])
-        if high != zeros:
-            zero = self._add(self._at_load, location, "constant", [], value=Literal.of(0, x.dtype))
-            x = self._add(
-                self._at_load, location, "pad", [x, zero], low=zeros, high=high, interior=zeros
+    def _gathering_from_panels(self, graph: Graph, views: Mapping[Value, Value]) -> Graph:
+        """A packed table that is otherwise only gathered from, as a tied embedding is, goes."""
+        users = collections.defaultdict(list)
+        operations, _ = toposort(graph.returned, self._prepared())
+        for op in operations:
+            for value in op.inputs:
+                users[value].append(op)
+
+        def is_only_gathered(value: Value) -> bool:
+            return value not in graph.returned and all(
+                is_only_gathered(op.outputs[0])
+                if op.name in VIEWS or op.outputs[0] in self._widened
+                else op.name == "gather" and op.inputs[1] is not value
+                for op in users[value]
             )
-        padded = x.shape
-        x = self._add(self._at_load, location, "reshape", [x], shape=(*shape[:-1], panels, width))
-        x = self._add(self._at_load, location, "permute", [x], axes=swap)
-        x = self._add(self._per_call, location, "permute", [x], axes=swap)
-        x = self._add(self._per_call, location, "reshape", [x], shape=padded)
-        if padded == shape:
-            return x
-        return self._add(
-            self._per_call, location, "slice", [x], starts=zeros, shape=shape, steps=(1,) * rank
+
+        copies = {x: view for x, view in views.items() if users[x] and is_only_gathered(x)}
+        if not copies:
+            return graph
+        unpacking = set(toposort(views.values(), self._prepared())[0])
+        for op in operations:
+            if op not in unpacking:
+                copy = op.with_inputs(tuple([copies.get(value, value) for value in op.inputs]))
+                copies.update(zip(op.outputs, copy.outputs, strict=True))
+        results, writes = (
+            tuple((name, copies.get(value, value)) for name, value in named)
+            for named in (graph.results, graph.writes)
         )
-
-    def _add(
-        self,
-        operations: list[Operation],
-        location: Location,
-        name: str,
-        inputs: Sequence[Value],
-        **attributes: Any,
-    ) -> Value:
-        [spec] = PRIMITIVES[name].infer([value.spec for value in inputs], attributes)
-        operations.append(Operation(name, tuple(inputs), (spec,), Attributes(attributes), location))
-        return operations[-1].outputs[0]
+        return attrs.evolve(graph, results=results, writes=writes)

@@ -91,7 +91,7 @@ def test_wrong_inputs(saved, inputs, message):
 
 def test_every_variant_is_picked_by_features(saved, monkeypatch):
     present = targets.host_features()
-    for variant in filter(targets.runs_here, targets.resolve("cpu")):
+    for variant in filter(targets.runs_here, map(targets.BY_NAME.get, fm.load(saved).targets)):
         monkeypatch.setattr(targets, "host_features", lambda v=variant: frozenset(v.features))
         model = fm.load(saved, "cpu")
         code = zlib.decompress(container.open_container(saved).section(f"{variant.name}.code"))

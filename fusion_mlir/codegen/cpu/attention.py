@@ -24,16 +24,37 @@ from fusion_mlir.targets import Target
 _MAX_WORKGROUPS = 256
 _STRIPS_PER_TASK = 8
 _MAX_PANELS = 16
+_FEW_STRIPS = 2
+_MANY_KEYS = 255
 
 
 def attention_launches(attention: Attention, target: Target) -> list[Launch]:
-    first_maps, qk = contractions.pack(attention.qk)
-    last_maps, pv = contractions.pack(attention.pv, in_place=attention.weights)
+    """A few queries read the keys and values where they are. More share packed copies."""
+    rows, keys = extent(attention.qk.row), extent(attention.qk.column)
+    few = _FEW_STRIPS * attention.qk.tile.rows
+    if isinstance(rows, int):
+        return _launches(attention, target, has_few_rows=rows <= few)
+    if sizes.symbols_of(keys) <= sizes.symbols_of(rows) and not sizes.is_less(_MANY_KEYS, keys):
+        return _launches(attention, target, has_few_rows=False)
+    # There is a cache, so each call chooses. The launches of the other way have no workgroups.
+    is_few = sizes.minimum(sizes.maximum(few + 1 - rows, 0), 1)
+    return [
+        attrs.evolve(launch, workgroup_count=launch.workgroup_count * chosen)
+        for has_few_rows, chosen in ((True, is_few), (False, 1 - is_few))
+        for launch in _launches(attention, target, has_few_rows=has_few_rows)
+    ]
+
+
+def _launches(attention: Attention, target: Target, *, has_few_rows: bool) -> list[Launch]:
+    first_maps, qk = contractions.pack(attention.qk, has_few_rows=has_few_rows)
+    last_maps, pv = contractions.pack(
+        attention.pv, in_place=attention.weights, has_few_rows=has_few_rows
+    )
     launches = [map_launch(each, target) for each in (*first_maps, *last_maps)]
-    return [*launches, _launch(attrs.evolve(attention, qk=qk, pv=pv), target)]
+    return [*launches, _launch(attrs.evolve(attention, qk=qk, pv=pv), target, has_few_rows)]
 
 
-def _launch(attention: Attention, target: Target) -> Launch:
+def _launch(attention: Attention, target: Target, has_few_rows: bool) -> Launch:
     qk, softmax_kernel, pv = attention.qk, attention.softmax_kernel, attention.pv
     rows, length = extent(qk.row), extent(qk.column)
     height = min(qk.tile.rows, pv.tile.rows)
@@ -51,7 +72,7 @@ def _launch(attention: Attention, target: Target) -> Launch:
     scratch = [MemRef("strip", buffer.dtype, workgroup_count * slot) for buffer in intermediates]
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        stages = [_block(emitter, each, target) for each in (qk, pv)]
+        stages = [_block(emitter, each, target, has_few_rows) for each in (qk, pv)]
 
         def multiply(block: CacheBlock, batch_index: Size, top: Size, height: int) -> None:
             point = Point().within(block.contraction.batch, batch_index)
@@ -90,9 +111,13 @@ def _launch(attention: Attention, target: Target) -> Launch:
     return Launch(workgroup_count, emit, list(reads), [*pv.kernel.writes, *scratch])
 
 
-def _block(emitter: KernelEmitter, contraction: Contraction, target: Target) -> CacheBlock:
+def _block(
+    emitter: KernelEmitter, contraction: Contraction, target: Target, has_few_rows: bool
+) -> CacheBlock:
     tile = contraction.tile
     panels = balanced_tile_size(
         sizes.ceildiv(extent(contraction.column), tile.columns), _MAX_PANELS
     )
-    return CacheBlock.of(emitter, contraction, tile.rows, panels * tile.columns, target)
+    return CacheBlock.of(
+        emitter, contraction, tile.rows, panels * tile.columns, target, may_be_short=has_few_rows
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 import attrs
@@ -11,11 +11,12 @@ import attrs
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.cpu import prefetches
+from fusion_mlir.codegen.cpu.staging import PanelStage, over_depth
 from fusion_mlir.codegen.cpu.tiling import balanced_tile_size, fitted_width
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import choice, contractions
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, estimate, extent, position
@@ -34,6 +35,18 @@ _STREAMED_DEPTH = 6
 _SHORT_STRIP = 2
 
 
+def _block_depth(contraction: Contraction) -> tuple[int, bool]:
+    """The most steps of the outermost reduction axis in a block, and whether that is all."""
+    outermost, *inner = contraction.kernel.reduction_axes
+    max_depth = max_extent(extent(outermost), contraction.kernel)
+    depth = contractions.STAGED_DEPTH if contractions.staged_terms(contraction) else _BLOCK_DEPTH
+    depth = _STREAMED_DEPTH if contractions.is_streamed(contraction) else depth
+    depth = max(1, depth // estimate(count(inner)))
+    if sizes.is_nonnegative(2 * depth - max_depth):
+        return max_depth if isinstance(max_depth, int) else 2 * depth, True
+    return balanced_tile_size(max_depth, depth), False
+
+
 @attrs.frozen
 class CacheBlock:
     """Sums up to `height` x `width` results into `totals` on the stack, and runs the epilogue."""
@@ -44,15 +57,25 @@ class CacheBlock:
     width: int
     totals: MemRef
     target: Target
+    stage: PanelStage
+    may_be_short: bool  # Whether a symbolic number of rows may well be one or two.
 
     @staticmethod
     def of(
-        emitter: KernelEmitter, contraction: Contraction, height: int, width: int, target: Target
+        emitter: KernelEmitter,
+        contraction: Contraction,
+        height: int,
+        width: int,
+        target: Target,
+        *,
+        may_be_short: bool = False,
     ) -> CacheBlock:
         if isinstance(rows := extent(contraction.row), int):
             height = min(height, rows)
         totals = emitter.memory.allocate("totals", contraction.reduction.dtype, height * width)
-        return CacheBlock(emitter, contraction, height, width, totals, target)
+        stage = PanelStage.of(emitter, contraction, _block_depth(contraction)[0], target)
+        may_be_short = may_be_short and not isinstance(rows, int)
+        return CacheBlock(emitter, contraction, height, width, totals, target, stage, may_be_short)
 
     def emit_strip(self, point: Point, top: Size, height: int, left: Size) -> None:
         """Emits a block that is a single strip."""
@@ -68,15 +91,11 @@ class CacheBlock:
             self.width if columns % self.width == 0 else sizes.minimum(self.width, columns - left)
         )
         placed = _PlacedBlock(self, point, top, valid_rows, left, length, strips)
-        outermost, *inner = contraction.kernel.reduction_axes
-        depth = point.resolve(extent(outermost))
-        max_depth = max_extent(extent(outermost), contraction.kernel)
-        block_depth = _STREAMED_DEPTH if contractions.is_streamed(contraction) else _BLOCK_DEPTH
-        block_depth = max(1, block_depth // estimate(count(inner)))
-        if sizes.is_nonnegative(2 * block_depth - max_depth):
+        depth = point.resolve(extent(contraction.kernel.reduction_axes[0]))
+        block_depth, is_full_depth = _block_depth(contraction)
+        if is_full_depth:
             placed.sum_k_block(0, depth, is_full_depth=True)
         else:
-            block_depth = balanced_tile_size(max_depth, block_depth)
             self._clear(valid_rows)
 
             def sum_k_block(number: Size) -> None:
@@ -142,9 +161,9 @@ class _PlacedBlock:
         def sum_panel(number: Size, active: Size | None = None) -> None:
             at = self.point.along(contraction.column, self.left + number * step, step, active)
 
-            def sum_strip(top: Size, height: int) -> None:
-                prefetch = self._prefetcher(number, top, start, stop, is_full_depth)
-                sums = self._sum_tile(at, top, height, start, stop, prefetch)
+            def sum_strip(source: Contraction, top: Size, height: int) -> None:
+                prefetch = self._prefetcher(source, number, top, start, stop, is_full_depth)
+                sums = self._sum_tile(source, at, top, height, (start, stop), prefetch)
                 for row, total in enumerate(sums):
                     address = (top - self.top + row) * self.block.width + number * step
                     address += vectors.lane(step)
@@ -152,17 +171,23 @@ class _PlacedBlock:
                         total += emitter.memory.load(totals, address, step)
                     emitter.memory.store(totals, address, total, step)
 
-            def sum_short_or_whole(top: Size, height: int) -> None:
-                short, whole = (
-                    functools.partial(sum_strip, top, n) for n in (_SHORT_STRIP, height)
-                )
-                is_short = emitter.loops.compare("sle", rows - top, _SHORT_STRIP)
-                emitter.loops.if_else(is_short, short, whole)
+            def sum_strips(source: Contraction) -> None:
+                self.strips(functools.partial(self._fitted, functools.partial(sum_strip, source)))
 
-            # Rows that are one symbol are mostly a batch, which is often a single sample.
-            rows = extent(contraction.row)
-            may_be_few = sizes.as_symbol(rows) and not contraction.batch
-            self.strips(sum_short_or_whole if may_be_few else sum_strip)
+            def sum_staged() -> None:
+                sum_strips(stage.filled(at, self.left + number * step, start, stop))
+
+            stage, is_one_strip = self.block.stage, self.block.height <= contraction.tile.rows
+            is_loadable = all(contractions.panel_loads(contraction, each) for each in right)
+            if not stage.buffers or (is_loadable and is_one_strip):
+                sum_strips(contraction)
+            elif is_loadable and self.block.may_be_short:  # Then nothing reuses what is widened.
+                is_short = emitter.loops.compare("sle", self.valid_rows, 1)
+                emitter.loops.if_else(
+                    is_short, lambda: sum_strip(contraction, self.top, 1), sum_staged
+                )
+            else:
+                sum_staged()
 
         right = contraction.operand_terms(contraction.column)
         padded = all(contractions.is_padded(contraction, term) for term in right)
@@ -173,13 +198,31 @@ class _PlacedBlock:
             rest = length % step
             emitter.loops.when_positive(rest, lambda: sum_panel(length // step, rest))
 
+    def _fitted(self, sum_strip: Callable[[Size, int], None], top: Size, height: int) -> None:
+        """Sums a strip; a short one if the rows end early."""
+        if not self.block.may_be_short:
+            sum_strip(top, height)
+            return
+        loops, rows = self.block.emitter.loops, extent(self.block.contraction.row)
+        short, whole = (functools.partial(sum_strip, top, n) for n in (_SHORT_STRIP, height))
+        loops.if_else(loops.compare("sle", rows - top, _SHORT_STRIP), short, whole)
+
     def _prefetcher(
-        self, panel: Size, top: Size, start: Size, stop: Size, is_full_depth: bool
+        self,
+        contraction: Contraction,
+        panel: Size,
+        top: Size,
+        start: Size,
+        stop: Size,
+        is_full_depth: bool,
     ) -> Callable[[Point], None]:
         """The prefetches of one step. Together, the strips fetch what is multiplied next."""
-        emitter, contraction = self.block.emitter, self.block.contraction
+        emitter, right = self.block.emitter, contraction.operand_terms(contraction.column)
+        if widened := [term for term in right if contractions.is_widened(contraction, term)]:
+            narrow = contractions.panel_loads(contraction, widened[0]) or []
+            return functools.partial(prefetches.prefetch_ahead, emitter, narrow)
         tile, (outermost, *inner) = contraction.tile, contraction.kernel.reduction_axes
-        found = map(contractions.as_load, contraction.operand_terms(contraction.column))
+        found = map(contractions.as_load, right)
         loads = [each for each in found if each and not each.lookups and prefetches.is_large(each)]
         if self.block.height <= tile.rows:  # Nothing is reread, so memory is never idle.
             return lambda at: None
@@ -220,15 +263,15 @@ class _PlacedBlock:
 
     def _sum_tile(
         self,
+        contraction: Contraction,
         point: Point,
         top: Size,
         height: int,
-        start: Size,
-        stop: Size,
+        span: tuple[Size, Size],
         prefetch: Callable[[Point], None],
     ) -> State:
         """The microkernel: one register tile, with a vector accumulator for each row."""
-        emitter, contraction = self.block.emitter, self.block.contraction
+        emitter = self.block.emitter
         combiner = Combiner(emitter, contraction.reduction, point.width)
         right, total = contraction.operand_terms(contraction.column), extent(contraction.row)
         rows = [top + number for number in range(height)]
@@ -243,14 +286,4 @@ class _PlacedBlock:
             pairs = zip(rows, sums, strict=True)
             return [combiner.step([each], at.at({contraction.row: row}))[0] for row, each in pairs]
 
-        def sum_over(nest: Sequence[Symbol], at: Point, sums: State, *span: Size) -> State:
-            if not nest:
-                return step(at, sums)
-            first, *rest = nest
-            low, high = span or (0, extent(first))
-            return emitter.loops.for_loop(
-                low, high, sums, lambda n, s: sum_over(rest, at.at({first: n}), s)
-            )
-
-        zeros = [*combiner.start()] * len(rows)
-        return sum_over(contraction.kernel.reduction_axes, point, zeros, start, stop)
+        return over_depth(emitter, contraction, point, span, [*combiner.start()] * len(rows), step)

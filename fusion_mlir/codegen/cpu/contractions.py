@@ -100,20 +100,30 @@ def _workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[i
 
 def _launch(contraction: Contraction, target: Target) -> Launch:
     """A workgroup is one block, which reuses its rows; or a block per strip, which reuse panels."""
-    tile, is_one_block = contraction.tile, _is_memory_bound(contraction)
+    tile = contraction.tile
+    is_one_block = _is_memory_bound(contraction) or bool(contractions.staged_terms(contraction))
     rows, columns = extent(contraction.row), extent(contraction.column)
     strips, panels = _workgroup_shape(contraction, is_one_block=is_one_block)
     height, width = strips * tile.rows, panels * tile.columns
     across = Symbol("#across", sizes.ceildiv(columns, width))
     down = Symbol("#down", sizes.ceildiv(rows, height))
     nest = [*contraction.batch, across, down]
+    # Rows that are a product of symbols are mostly a batch or tokens, and often a single one.
+    may_be_short = not contraction.batch and (
+        sizes.as_symbol(rows) is not None or (is_one_block and sizes.terms_of(rows)[0][1] == 1)
+    )
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         point = Point().within(nest, workgroup)
         part, left = point.resolve(down.expr), point.resolve(across.expr) * width
         visit_strips = functools.partial(for_each_strip, emitter, rows, tile.rows, part, strips)
         block = CacheBlock.of(
-            emitter, contraction, height if is_one_block else tile.rows, width, target
+            emitter,
+            contraction,
+            height if is_one_block else tile.rows,
+            width,
+            target,
+            may_be_short=may_be_short,
         )
         if is_one_block:
             top = part * height

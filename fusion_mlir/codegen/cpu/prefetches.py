@@ -32,6 +32,14 @@ def prefetch_range(emitter: KernelEmitter, load: Load, address: Size, width: int
         emitter.memory.prefetch(load.buffer, address + offset)
 
 
+def prefetch_ahead(emitter: KernelEmitter, loads: Sequence[Load], point: Point) -> None:
+    """Prefetches what lies some way past each load, for a loop that reads its buffers in order."""
+    for load in loads:
+        if is_large(load) and not load.lookups:
+            address = emitter.address(load, point) + _DISTANCE_BYTES // load.dtype.itemsize
+            prefetch_range(emitter, load, address, point.width)
+
+
 @attrs.frozen
 class Prefetcher:
     """Prefetches what `loads` will read `distance` iterations ahead along `variable`."""

@@ -16,6 +16,7 @@ from fusion_mlir.kernels import gpu_choice, indices
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.kernels.terms import arithmetic_cost
 from fusion_mlir.passes.fusion.groups import Read, reduced_count
+from fusion_mlir.passes.widening import widened_values
 from fusion_mlir.targets import Options
 
 _LOAD = 1
@@ -47,6 +48,14 @@ class Costs:
         self._rearranged: set[Value] = set()
         # The values that follow from positions and constants, and depend on no load.
         self._generated: set[Value] = set()
+        self._widened = widened_values(graph.operations, graph.arguments)
+        # Those, and the views that they are computed from.
+        self._narrow = set(self._widened)
+        for op in reversed(graph.operations):
+            if not op.regions and op.outputs[0] in (
+                self._narrow if op.name in VIEWS else self._widened
+            ):
+                self._narrow.update(op.inputs)
         for op in graph.operations:
             self._visit(op)
 
@@ -78,6 +87,12 @@ class Costs:
         [value] = op.outputs
         if self._widens_half(op) and any(map(_feeds_matmul, reads)):
             return None
+        if _widens_integers(op) and any(map(_feeds_matmul, reads)):
+            return None
+        if value in self._widened:  # A contraction's loader computes it.
+            reads = [read for read in reads if not _is_right_factor(read)]
+        elif _is_narrow_integer(value) and any(map(_is_left_factor, reads)):
+            return "a matmul reads its integers several at a time"
         kernels = {group for group, _ in reads}
         if value in self._epilogue_of and len(kernels) > 1:
             return f"{len(kernels)} kernels read its result"
@@ -102,6 +117,8 @@ class Costs:
         """Why to store a permute: fused, it makes a matmul or a reduction gather every load."""
         if view.name == "permute" and view.attributes["axes"][-1] != len(view.inputs[0].shape) - 1:
             size = estimate(view.outputs[0].spec.size)
+            if view.outputs[0] in self._narrow and not any(map(_is_left_factor, reads)):
+                return None
             if any(_feeds_matmul(read) and _distinct_indices(read) > size for read in reads):
                 return "a matmul reads overlapping windows of it, so it is stored in that order"
             if any(_is_reread_in_order(read, size) for read in reads):
@@ -163,6 +180,24 @@ def _distinct_indices(read: Read) -> int:
 def _feeds_matmul(read: Read) -> bool:
     group, index = read
     return group.anchor == "matmul" and not set(group.reduction_axes).isdisjoint(_variables(index))
+
+
+def _is_right_factor(read: Read) -> bool:
+    group, index = read
+    return _feeds_matmul(read) and not set(group.parallel_axes[-1:]).isdisjoint(_variables(index))
+
+
+def _is_left_factor(read: Read) -> bool:
+    return _feeds_matmul(read) and not _is_right_factor(read)
+
+
+def _is_narrow_integer(value: Value) -> bool:
+    return value.dtype in dtypes.INTEGERS and value.dtype.itemsize < 4
+
+
+def _widens_integers(op: Operation) -> bool:
+    is_wide = op.result_types[0].dtype == dtypes.INT32
+    return op.name == "cast" and is_wide and _is_narrow_integer(op.inputs[0])
 
 
 def _is_reread_in_order(read: Read, size: int) -> bool:

@@ -45,11 +45,16 @@ class Rewriter:
 
     def make(self, name: str, /, *inputs: Value, **attributes: Any) -> Value:
         """One primitive, at the location of the operation that is being replaced."""
-        results = PRIMITIVES[name].infer([value.spec for value in inputs], attributes)
-        [value] = self.visit(
-            Operation(name, inputs, tuple(results), Attributes(attributes), self._location)
-        )
+        op = self.plain(name, *inputs, **attributes).defining_op
+        assert op is not None
+        [value] = self.visit(op)
         return value
+
+    def plain(self, name: str, /, *inputs: Value, **attributes: Any) -> Value:
+        """Like `make`, but no rule is applied to it."""
+        results = PRIMITIVES[name].infer([value.spec for value in inputs], attributes)
+        op = Operation(name, inputs, tuple(results), Attributes(attributes), self._location)
+        return op.outputs[0]
 
     def reshape(self, x: Value, shape: Shape) -> Value:
         return x if x.shape == shape else self.make("reshape", x, shape=shape)
