@@ -143,6 +143,12 @@ class Memory:
         if offsets == list(range(width)) and not maybe_out_of_bounds:
             return self._load_run(buffer, uniform, width, count)
         bounded = maybe_out_of_bounds or count is not None
+        if offsets is not None and not bounded and _is_part_of_pairs(buffer, uniform, offsets):
+            # The loads of both parts then share their two vectors.
+            first = uniform - uniform % 2 + min(offsets)
+            halves = (self._load_run(buffer, first + n * width, width, None) for n in range(2))
+            places = [offset - min(offsets) + int(uniform % 2) for offset in offsets]
+            return self._shuffle(next(halves), next(halves), places)
         runs = [] if offsets is None else _contiguous_runs(offsets, width)
         if offsets is None or len(runs) > max(1, width // _LANES_PER_RUN):
             return self._gather(buffer, address, width, bounded)
@@ -293,6 +299,12 @@ class Memory:
         memref.prefetch(
             *self._place(buffer, self._indices.split(address)[0]), False, 2 + soon, True
         )
+
+
+def _is_part_of_pairs(buffer: MemRef, start: Size, offsets: list[int]) -> bool:
+    """Whether the lanes read the same half of consecutive pairs, all of which exist."""
+    is_alternate = sorted(offsets) == list(range(min(offsets), min(offsets) + 2 * len(offsets), 2))
+    return is_alternate and offsets[0] == 0 and buffer.size % 2 == 0 and isinstance(start % 2, int)
 
 
 def _contiguous_runs(offsets: list[int], width: int) -> list[list[int]]:

@@ -53,6 +53,7 @@ def to_document(graph: Graph, *, weights: bool = True) -> dict[str, Any]:
     # Each file has the lowest version that can hold it, so that older readers take what they can.
     is_plain = not (graph.writes or graph.padding)
     is_plain = is_plain and all(op.name not in _SINCE_2 for op in graph.operations)
+    is_plain = is_plain and not any(value.is_complex for value in graph.numbering)
     return {
         "format": FORMAT,
         "version": 1 if is_plain else VERSION,

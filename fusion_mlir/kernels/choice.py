@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Symbol
-from fusion_mlir.kernels import nests, terms
+from fusion_mlir.kernels import stacks, terms
 from fusion_mlir.kernels.contractions import as_contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, stride_of
@@ -26,7 +26,7 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
             return name
     if as_contraction(kernel, target) is not None:
         return "contraction"
-    kernel = nests.canonicalize_loops(kernel)
+    kernel = stacks.map_loops(kernel)
     if not kernel.reductions:
         return "map" if transposed_axis(kernel, target) is None else "transpose"
     if not kernel.parallel_axes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import choice, nests
+from fusion_mlir.kernels import choice, stacks
 from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed, model_of
@@ -45,7 +45,7 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
             return "scan" if is_reassociable(term) or is_short(length) else choice.PORTABLE
     if as_tiled_contraction(kernel, target) is not None:
         return "contraction"
-    kernel = nests.canonicalize_loops(kernel)
+    kernel = stacks.map_loops(kernel)
     if not kernel.reductions:
         return "map" if choice.transposed_axis(kernel, target) is None else "transpose"
     if not kernel.parallel_axes:

@@ -13,7 +13,7 @@ from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import splitting, terms
+from fusion_mlir.kernels import splitting, stacks, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.targets import Target
@@ -33,6 +33,7 @@ def is_unrolled(kernel: Kernel) -> bool:
 
 
 def serial_launches(kernel: Kernel, target: Target) -> list[Launch]:
+    kernel = stacks.unroll_stacks(kernel)
     is_scatter = kernel.stores[0].kind is not None
     is_whole = is_scatter or kernel.reductions or not kernel.reduction_axes
     return [

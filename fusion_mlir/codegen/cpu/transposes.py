@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from fusion_mlir.codegen import vectors
+from fusion_mlir.codegen.cpu.interleaving import store_all
 from fusion_mlir.codegen.cpu.tiling import Tiling
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
@@ -63,8 +64,7 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
 
             def visit(row: Size, first: Size, count: Size | None) -> None:
                 at = point.at({across: top + row}).along(inner, left + first, width, count)
-                for store in tiled.stores:
-                    emitter.store(store, at)
+                store_all(emitter, tiled.stores, inner, at)
 
             def visit_row(row: Size) -> None:
                 emitter.loops.for_each(0, columns // width, lambda n: visit(row, n * width, None))

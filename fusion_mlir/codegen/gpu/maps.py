@@ -12,7 +12,7 @@ from fusion_mlir.codegen.gpu.threads import SharedArray, clamped
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import choice, nests, terms
+from fusion_mlir.kernels import choice, nests, stacks, terms
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Load
@@ -31,7 +31,7 @@ _TILE_STRIDE = _TILE + 1
 
 
 def map_launch(kernel: Kernel, target: Target, *, may_transpose: bool = True) -> Launch:
-    kernel = nests.canonicalize_loops(kernel)
+    kernel = stacks.map_loops(kernel)
     across = choice.transposed_axis(kernel, target) if may_transpose else None
     if across is not None and estimate(extent(across)) >= _TILE // 4:
         return _transposing_map(kernel, across, target)

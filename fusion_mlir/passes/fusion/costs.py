@@ -14,8 +14,10 @@ from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import gpu_choice, indices
 from fusion_mlir.kernels.indices import estimate
+from fusion_mlir.kernels.stacks import MAX_COPIED_COST
 from fusion_mlir.kernels.terms import arithmetic_cost
 from fusion_mlir.passes.fusion.groups import Read, reduced_count
+from fusion_mlir.passes.fusion.stacks import Stacks
 from fusion_mlir.passes.widening import widened_values
 from fusion_mlir.targets import Options
 
@@ -33,8 +35,10 @@ _MIN_SQUARE_EXTENT = 64
 
 
 class Costs:
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: Options, stacks: Stacks) -> None:
         self._has_gpu_schedules = options.target.kind != "cpu" and not options.portable
+        self._stacks = stacks
+        self._costly_stacks: set[Value] = set()
         self._zeros = {
             op.outputs[0]
             for op in graph.operations
@@ -67,6 +71,10 @@ class Costs:
             # A single number is computed once, outside every loop.
             self._recompute_cost[value] = min(cost, _LOAD if value.spec.size == 1 else _LAUNCH)
         [value, *_] = op.outputs
+        if op in self._stacks and cost > _MAX_DUPLICATED_COST:
+            self._costly_stacks.add(value)
+            if self._stacks.is_root(op):  # It is computed in one place, or else stored.
+                self._recompute_cost[value] = _LOAD
         if not collective and self._generated.issuperset(op.inputs):
             self._generated.add(value)
         elif not collective and (_rearranges(op) or any(v in self._rearranged for v in op.inputs)):
@@ -99,7 +107,13 @@ class Costs:
         if len(reads) == 1 and self._fuses_into_rows(value, reads[0]):
             return None
         size, cost = estimate(value.spec.size), self._recompute_cost[value]
-        if len(reads) > 1 and len(reads) * max(cost, 1) > _MAX_DUPLICATED_COST:
+        if value in self._costly_stacks and reads:
+            is_fused = not self._stacks.is_root(op) or self._stacks.is_unrolled(op, reads)
+            return None if is_fused else "the values that it stacks are best computed together"
+        # A butterfly reads each element once, in as many places as it has points.
+        is_spread = len(kernels) == 1 and 2 < len(reads) <= reads[0][0].unrolled
+        budget = MAX_COPIED_COST if is_spread else _MAX_DUPLICATED_COST
+        if len(reads) > 1 and len(reads) * max(cost, 1) > budget:
             return f"its result is read in {len(reads)} places, too many to compute it in each"
         if any(_feeds_matmul(read) for read in reads):
             if len(reads) == 1 and self._is_masked_copy(op):
@@ -222,5 +236,5 @@ def _evaluations(read: Read) -> int:
     if used.isdisjoint(group.reduction_axes) and group.anchor in ("reduce", "matmul"):
         nest = group.parallel_axes
     deepest = max((depth + 1 for depth, variable in enumerate(nest) if variable in used), default=0)
-    everywhere = estimate(indices.count(nest))
+    everywhere = estimate(indices.count(nest)) // (group.unrolled if group.anchor is None else 1)
     return min(everywhere, estimate(indices.count(nest[:deepest])) * _SCALAR_PENALTY)

@@ -27,6 +27,7 @@ from fusion_mlir.kernels.indices import Index
 from fusion_mlir.passes.fusion.costs import Costs
 from fusion_mlir.passes.fusion.groups import FusionGroup, Read, Resources
 from fusion_mlir.passes.fusion.ordering import InPlaceOrder
+from fusion_mlir.passes.fusion.stacks import Stacks
 from fusion_mlir.passes.rules.rewriter import defined_by
 from fusion_mlir.targets import Options
 
@@ -61,8 +62,9 @@ class _Grouper:
         self._graph = graph = attrs.evolve(graph, operations=self._order.operations)
         self._fuse, self._ignore_costs = options.fuse, ignore_costs
         self._updates_in_place = options.fuse and not options.portable and not ignore_costs
-        self._costs = Costs(graph, options)
-        self._resources = Resources(graph, options)
+        self._stacks = Stacks(graph, self._order if options.fuse else None)
+        self._costs = Costs(graph, options, self._stacks)
+        self._resources = Resources(graph, options, self._stacks.inseparable)
         self._results = set(graph.returned)
         self._call_operands: set[Value] = set()  # These must be stored.
         self._groups: dict[int, FusionGroup] = {}  # By position.
@@ -116,9 +118,14 @@ class _Grouper:
             )
             return
         [value] = op.outputs
+        if op in self._stacks.inseparable:
+            for read, depth in self._current_reads(value).items():
+                read[0].inseparable += 1
+                self._add(position, op, read, depth)
+            return
         is_shared = family is not Family.SOURCE and op.name not in VIEWS
         reads = self._merge_readers(value) if is_shared else self._current_reads(value)
-        deadline = self._order.deadline(position, op)
+        deadline = min(self._order.deadline(position, op), self._stacks.deadline(op))
         reason = self._reason_to_store(op, reads)
         if reason is None and any(group.position > deadline for group, _ in reads):
             reason = "it reads an input that is overwritten before its result is used"
@@ -206,6 +213,8 @@ class _Grouper:
         group, index = read
         group.members[position] = op
         self._resources.add(group, op)
+        if group.anchor is None and self._stacks.is_root(op):
+            group.unrolled = max(group.unrolled, self._stacks.leaves(op))
         # Merging must not delay the group until after what it reads has been overwritten.
         if (next_write := self._groups.get(self._order.deadline(position, op))) not in (
             None,
@@ -226,6 +235,13 @@ def _is_small_update(op: Operation) -> bool:
 def _used_by(index: Index, variables: Iterable[Symbol]) -> list[Symbol]:
     used = sizes.symbols_of(*index)
     return [variable for variable in variables if variable in used]
+
+
+def _unread(op: Operation, operand: Value, index: Index) -> Index:
+    """The leaves of a stack are all read at one index, so that they can share their work."""
+    if op.name == "concat" and 0 not in operand.shape:
+        return replace(index, op.attributes["axis"], 0)
+    return (0,) * operand.ndim
 
 
 def _operand_reads(
@@ -253,5 +269,5 @@ def _operand_reads(
         case _, Family.MOVEMENT:
             found = {source.operand: source.index for source in indices.sources(op, index)}
             # An operand that is never chosen here must still exist, for the function to be valid.
-            return [(x, found.get(n, (0,) * len(x.shape))) for n, x in enumerate(op.inputs)]
+            return [(x, found.get(n, _unread(op, x, index))) for n, x in enumerate(op.inputs)]
     return [(operand, index) for operand in op.inputs]

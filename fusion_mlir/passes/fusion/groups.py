@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -55,6 +55,9 @@ class FusionGroup:
     operands: set[Value] = attrs.Factory(set)
     symbols: set[Symbol] = attrs.Factory(set)
     collectives: int = 0
+    # How many points of the nest one iteration covers, once its stacks are unrolled.
+    unrolled: int = 1
+    inseparable: int = 0  # The members that came with a stack, and do not count against its size.
     merged_into: FusionGroup | None = None
 
     @staticmethod
@@ -190,7 +193,7 @@ class FusionGroup:
 class Resources:
     """Counts each kernel's buffers and launch constants, against the target's limits."""
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: Options, inseparable: Container[Operation]) -> None:
         self._target = options.target
         self._may_be_portable = options.portable or options.target.kind != "cpu"
         self._lengths: dict[Value, Size] = {}
@@ -205,7 +208,11 @@ class Resources:
             for value in op.outputs:
                 self._define(value)
             is_fused_view = op.name in VIEWS and op.outputs[0] not in kept
-            if is_fused_view or (not op.inputs and op.name not in ("scalar", CALL)):
+            if (
+                op in inseparable
+                or is_fused_view
+                or (not op.inputs and op.name not in ("scalar", CALL))
+            ):
                 operands, symbols = self._requirements(op)
                 self._buffers_of[op.outputs[0]], self._symbols[op.outputs[0]] = operands, symbols
 
@@ -244,7 +251,8 @@ class Resources:
         operands, symbols = self._requirements(op)
         after = (group.operands - {op.outputs[0]}) | operands
         written = self._written(group) + stored
-        return self._fit(after, group.symbols | symbols, written, len(group.members))
+        operations = len(group.members) - group.inseparable
+        return self._fit(after, group.symbols | symbols, written, operations)
 
     def add(self, group: FusionGroup, op: Operation) -> None:
         operands, symbols = self._requirements(op)
