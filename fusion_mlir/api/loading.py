@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -22,6 +23,9 @@ from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.specs import as_shape
 from fusion_mlir.runtime.container import is_artifact
 
+# An `onnx.ModelProto` or a `torch.export.ExportedProgram`. Both packages are optional.
+ModelObject: TypeAlias = Any
+
 _MLIR_START = re.compile(r'(\s++|//[^\n]*+)*+(module\b|func\.func\b|"builtin\.|"func\.|[#!]\w+ *=)')
 
 # An ONNX model starts with its field 1, the version of the format, as a small number.
@@ -29,7 +33,7 @@ _ONNX_START = re.compile(rb"\x08[\x01-\x3f]")
 
 
 def load_graph(
-    source: PathLike | Sequence[Any] | Mapping[str, Any],
+    source: PathLike | Sequence[Any] | Mapping[str, Any] | ModelObject,
     *,
     names: Mapping[str, str] | None = None,
     outputs: Sequence[str] | None = None,
@@ -41,7 +45,8 @@ def load_graph(
 ) -> Graph:
     """Reads a saved graph, an ONNX model, a Burn recording, MLIR text, or an artifact's graph.
 
-    `source` is a path, or Burn records as Python data. The format is told from the content.
+    `source` is a path, whose format is told from the content; or an `onnx.ModelProto`, a
+    `torch.export.ExportedProgram`, or Burn records as Python data.
 
     Args:
         names: New names for inputs and outputs. The other options take either name.
@@ -92,17 +97,42 @@ def read_graph(source: Any, options: LoadOptions, burn: Mapping[str, Any]) -> Gr
     if isinstance(source, str | os.PathLike):
         return decode_graph(read_bytes(source), os.fspath(source), options, burn)
     if isinstance(source, bytes):
-        return decode_graph(source, "the recording", options, burn)
+        name = "the model" if is_onnx(source) else "the recording"
+        return decode_graph(source, name, options, burn)
+    if _is_instance(source, "torch.export", "ExportedProgram"):
+        from fusion_mlir.frontends import pytorch
+
+        refuse_burn_options(burn, "the program")
+        return _from_onnx(pytorch.to_onnx(source), "the program", options)
+    if _is_instance(source, "onnx", "ModelProto"):
+        refuse_burn_options(burn, "the model")
+        return _from_onnx(source, "the model", options)
+    if _is_instance(source, "torch.nn", "Module"):
+        raise ArgumentError(
+            "export the module first: load_graph(torch.export.export(module, args))"
+        )
     if not isinstance(source, Sequence | Mapping):
-        raise ArgumentError(f"load_graph takes a path or Burn records, not {type(source).__name__}")
+        raise ArgumentError(
+            "load_graph takes a path, an onnx.ModelProto, a torch.export.ExportedProgram or Burn "
+            f"records, not {type(source).__name__}"
+        )
     return _from_document(source, "the recording", options, burn)
+
+
+def _is_instance(source: Any, module: str, name: str) -> bool:
+    """Without importing the module: if nothing has, there can be no such object."""
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
+
+
+def is_onnx(data: bytes) -> bool:
+    return _ONNX_START.match(data) is not None
 
 
 def decode_graph(data: bytes, path: str, options: LoadOptions, burn: Mapping[str, Any]) -> Graph:
     """Detects the format of `data`, and reads it."""
     if data.startswith(np.lib.format.MAGIC_PREFIX):  # It would pass for MessagePack.
         raise FormatError(f"{path}: this is an array, not a graph")
-    if _ONNX_START.match(data):
+    if is_onnx(data):
         refuse_burn_options(burn, path)
         return _from_onnx(data, path, options)
     if documents.is_document(data):
@@ -160,7 +190,7 @@ def _from_document(
     return load(document, path=path, **{k: v for k, v in keywords.items() if v is not None})
 
 
-def _from_onnx(data: bytes, path: str, options: LoadOptions) -> Graph:
+def _from_onnx(data: bytes | ModelObject, path: str, options: LoadOptions) -> Graph:
     try:
         from fusion_mlir.frontends.onnx import load
     except ModuleNotFoundError as error:

@@ -83,7 +83,9 @@ def _compile(graph: Graph, options: Options, reason: str) -> Program:
     from fusion_mlir.compiler import cache
 
     with progress.task(f"compiling for {options.target.name}"):
-        return cache.program_for(graph.without_aliases(), options, reason)
+        program = cache.program_for(graph.without_aliases(), options, reason)
+    # Equal graphs share a program, but each names its own nodes.
+    return attrs.evolve(program, guards=graph.guards)
 
 
 def encode(data: ArtifactData) -> list[Bytes]:
@@ -112,10 +114,7 @@ def encode(data: ArtifactData) -> list[Bytes]:
         "fuse": data.fuse,
         "portable": data.portable,
         "structure": data.structure,
-        "index_errors": [
-            checks.error_message(op, op.location.without_folder())
-            for op in checks.checked_operations(graph)
-        ],
+        "index_errors": checks.error_messages(graph, folders=False),
     }
     return container.encode(manifest, sections, data.weights)
 

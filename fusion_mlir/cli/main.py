@@ -90,6 +90,9 @@ def build_parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--tolerance", type=float, help="of the largest magnitude; the default follows the dtype"
     )
+    verify.add_argument(
+        "--against", choices=["onnxruntime"], help="compare an ONNX model with that runtime instead"
+    )
     bench = command("bench", benchmarking.bench, "model.json --size batch=8")
     bench.add_argument("--no-kernels", action="store_true", help="time only the whole call")
     bench.add_argument("--json", action="store_true", help="print the times as JSON")

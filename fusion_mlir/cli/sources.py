@@ -91,15 +91,18 @@ def has_graph_flags(arguments: argparse.Namespace) -> bool:
     return any(getattr(arguments, flag) for flag in lists) or any(v is not None for v in burn)
 
 
-def graph_of(arguments: argparse.Namespace, *, need_weights: bool = True) -> Graph:
-    options = loading.LoadOptions(
+def load_options(arguments: argparse.Namespace) -> loading.LoadOptions:
+    return loading.LoadOptions(
         names=assignments("--name", listed(arguments.names)) or None,
         outputs=listed(arguments.outputs) or None,
         constants=read_entries(arguments.constants) or None,
         shapes={k: read_shape(v) for k, v in assignments("--shape", arguments.shapes).items()}
         or None,
     )
-    burn = _burn_options(arguments)
+
+
+def graph_of(arguments: argparse.Namespace, *, need_weights: bool = True) -> Graph:
+    options, burn = load_options(arguments), _burn_options(arguments)
     if (match := _FUNCTION.fullmatch(arguments.graph)) and not os.path.exists(arguments.graph):
         loading.refuse_burn_options(burn, arguments.graph)
         return loading.apply_options(_record_function(match[1], match[2], arguments.specs), options)

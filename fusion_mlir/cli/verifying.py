@@ -1,14 +1,17 @@
-"""The command verify: three ways of compiling must agree."""
+"""The command verify: three ways of compiling must agree, or ours and ONNX Runtime's."""
 
 from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fusion_mlir.artifacts import Artifact
 from fusion_mlir.cli import terminal
+from fusion_mlir.cli.onnxruntime_peer import OnnxRuntimePeer
 from fusion_mlir.cli.running import compiled, inputs_for, model_of, run_on_copies
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.module import inline_calls
@@ -24,11 +27,12 @@ _TOLERANCES = {
 
 
 def verify(arguments: argparse.Namespace) -> int:
-    """Check the tuned code against the portable and the unfused code.
+    """Check the tuned code against the portable and the unfused code, or against ONNX Runtime.
 
     Inputs that are not given are random. Integers, infinities and NaNs must be equal; other floats
     may differ by a fraction of the output's largest magnitude. The status is 1 if any differs.
     """
+    peer = OnnxRuntimePeer(arguments) if arguments.against else None
     model = model_of(arguments)
     graph, given = model.graph, inputs_for(model, arguments, fill_random=True)
     tolerance = arguments.tolerance
@@ -37,23 +41,45 @@ def verify(arguments: argparse.Namespace) -> int:
         tolerance = max(
             (_TOLERANCES.get(dtypes.real_of(dtype), 0.0) for dtype in used), default=0.0
         )
-    random.seed(arguments.seed or 0)
-    found = run_on_copies(model, given)
     arguments.device = model.device
-    rows, failures = [("output", "against", "difference", "allowed", "")], 0
-    for label, fuse, portable in (("portable", True, True), ("unfused", False, False)):
-        baseline = compiled(graph, arguments, fuse=fuse, portable=portable)
+
+    def run(build: Artifact) -> dict[str, Any]:
         random.seed(arguments.seed or 0)
-        for name, expected in run_on_copies(baseline, given).items():
-            allowed = tolerance if expected.dtype in dtypes.INEXACT else 0.0
-            gap = difference(found[name], expected)
-            failures += gap > allowed
+        return run_on_copies(build, given)
+
+    found = run(model)
+    if peer is None:
+        baselines = {
+            label: run(compiled(graph, arguments, fuse=tuned, portable=tuned))
+            for label, tuned in (("portable", True), ("unfused", False))
+        }
+    else:
+        baselines = {arguments.against: peer.run(list(found), given)}
+    rows, failures = [("output", "against", "difference", "allowed", "")], []
+    for label, baseline in baselines.items():
+        for name, expected in baseline.items():
+            gap, allowed = difference(found[name], expected), _allowed(expected, tolerance)
+            failures += [name] * (gap > allowed)
             verdict = "DIFFERS" if gap > allowed else "ok"
             rows.append((name, label, f"{gap:.2g}", f"{allowed:g}", verdict))
     terminal.show(terminal.table(rows, right=(2, 3)), terminal.VERDICTS)
+    if failures and peer is not None:
+
+        def differing(names: Sequence[str]) -> dict[str, float]:
+            part = peer.graph_for(names)
+            ours = run(compiled(part, arguments, fuse=arguments.fuse, portable=arguments.portable))
+            pairs = ((name, ours[name], x) for name, x in peer.run(names, given).items())
+            gaps = ((name, difference(x, y), _allowed(y, tolerance)) for name, x, y in pairs)
+            return {name: gap for name, gap, allowed in gaps if gap > allowed}
+
+        terminal.show(peer.first_difference(failures, differing))
     if failures:
-        terminal.error(f"{failures} of {len(rows) - 1} comparisons failed")
-    return int(failures > 0)
+        terminal.error(f"{len(failures)} of {len(rows) - 1} comparisons failed")
+    return int(bool(failures))
+
+
+def _allowed(expected: Any, tolerance: float) -> float:
+    return tolerance if expected.dtype in dtypes.INEXACT else 0.0
 
 
 def difference(found: Any, expected: Any) -> float:

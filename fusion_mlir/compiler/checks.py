@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
-from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir import bounds, control, dtypes, sizes
 from fusion_mlir.ir.checks import checks_in, error_of, failure, is_checked
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import AtLocation, Location
@@ -27,9 +27,47 @@ def error_message(op: Operation, location: Location | None = None) -> str:
     return f"{error}: " * (op.name == "check") + f"{message}\n  in {location or op.location}"
 
 
-def error_messages(graph: Graph) -> list[str]:
-    """The message for each checked operation, which names this graph's source lines."""
-    return [error_message(op) for op in checked_operations(graph)]
+def error_messages(graph: Graph, *, folders: bool = True) -> list[str]:
+    """The message for each checked operation, which names this graph's source lines.
+
+    For the node of a model, which shows no source, it names the inputs that the check depends on.
+    """
+    graph = inline_calls(graph)
+    checked = list(filter(is_checked, graph.walk()))
+    messages = [
+        error_message(op, None if folders else op.location.without_folder()) for op in checked
+    ]
+    if any(op.location.is_node for op in checked):
+        sources = _sources(graph, {value: frozenset([name]) for name, value in graph.parameters})
+        for n, (op, names) in enumerate(zip(checked, sources, strict=True)):
+            if op.location.is_node and names:
+                listed = ", ".join(repr(name) for name in graph.inputs if name in names)
+                messages[n] += f", from the input{'s' * (len(names) > 1)} {listed}"
+    return messages
+
+
+def _sources(
+    graph: Graph, names: dict[Value, frozenset[str]], of_sizes: frozenset[str] = frozenset()
+) -> Iterator[frozenset[str]]:
+    """For each checked operation, the inputs that its indices or its condition may depend on."""
+    none = frozenset[str]()
+    for op in graph.operations:
+        read = [names.get(value, none) for value in op.inputs]
+        every = none.union(
+            *read, of_sizes if bounds.loop_indices(*(s.expr for s in op.symbols)) else none
+        )
+        if is_checked(op):
+            yield read[1]
+        for region in op.regions if op.is_control else ():
+            # What is carried may come from any operand, and the rest is passed by position.
+            count = len(op.result_types)
+            passed = [every] * count + read[count:]
+            inner = dict(zip(region.arguments, passed, strict=True))
+            selector = control.selector(op)
+            yield from _sources(
+                region, inner, of_sizes | (none if selector is None else names.get(selector, none))
+            )
+        names.update(dict.fromkeys(op.outputs, every))
 
 
 def dependencies(graph: Graph, *, guard_writes: bool) -> tuple[tuple[int, int], ...]:

@@ -72,7 +72,7 @@ def build_program(graph: Graph, options: Options) -> Program:
         indices=result.signatures.get("indices"),
         footprints=tuple(result.footprints),
         parameters=tuple(graph.inputs.items()),
-        guards=graph.guards,
+        guards=tuple(attrs.evolve(guard, origin="") for guard in graph.guards),
         dependencies=checks.dependencies(graph, guard_writes=options.guard_writes),
         launches=result.launches,
         work=estimate_work(inline_calls(real)) if result.is_parallel else 0,

@@ -24,11 +24,13 @@ from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.padding import CAPACITY_ERROR, Padding
 from fusion_mlir.ir.size_regions import SizeBinding
 from fusion_mlir.ir.sizes import LoopIndex, Size, Symbol
+from fusion_mlir.ir.substitution import substitute_guard
 from fusion_mlir.ir.values import BIND_SIZE, Operation, Value, constant, elementwise, next_serial
 
 _RECENT = 32  # How many bindings are searched for one of the same number.
 _LARGE_SIZE = 4096  # What a symbolic size is taken to be when memory is at stake.
 _FEW_ELEMENTS = 1 << 20
+_MAX_MINIMUM = 1 << 14
 
 
 class Finished(NamedTuple):
@@ -40,11 +42,32 @@ class Finished(NamedTuple):
     padding: Padding
 
 
+@attrs.define
+class Minimums:
+    """Lower bounds of sizes from data, by the order in which the sizes are bound.
+
+    A convolution, for one, is not valid at every size from 0. When recording fails for that, a
+    bound is raised here. The next recording checks it, and binds only the excess over it.
+    """
+
+    least: dict[int, int] = attrs.Factory(dict)
+    were_raised: bool = False
+
+    def raise_by(self, position: int, amount: int) -> None:
+        if not self.were_raised:  # The sizes that follow may be others next time.
+            earlier = {n: least for n, least in self.least.items() if n < position}
+            self.least = earlier | {position: self.least.get(position, 0) + amount}
+            self.were_raised = True
+
+
 class SizeScope:
     """The sizes that one function or region binds. It is the current scope until it is left."""
 
-    def __init__(self) -> None:
+    def __init__(self, minimums: Minimums | None = None) -> None:
         self.parent, self.start = current(), next_serial()
+        self.minimums: Minimums | None = minimums if self.parent is None else self.parent.minimums
+        self.every_size: list[Symbol] = [] if self.parent is None else self.parent.every_size
+        self.own: list[tuple[Value, Size, Size]] = []  # What `bind` took, and what it gave.
         self.bindings: list[SizeBinding] = []
         self.checks: list[Value] = []  # Of relations between sizes. Nothing reads them.
         self._needs: dict[str, Value] = {}  # How large each capacity has to be.
@@ -155,6 +178,17 @@ class SizeScope:
         holds = left.equals(right) if guard.relation == "==" else left <= right
         self.checks.append(build.check(holds, holds, error, bounds.without_data_names(message)))
 
+    def note_unproved(self, guard: Guard) -> None:
+        """Raises the minimum of a size of this scope, past the values that surely break `guard`."""
+        if self.minimums is None:
+            return
+        used = sizes.symbols_of(guard.left, guard.right) & {each.index for each in self.bindings}
+        for position, symbol in enumerate(self.every_size):
+            if symbol in used:
+                tried = (substitute_guard(guard, {symbol: n}) for n in range(_MAX_MINIMUM))
+                if amount := next((n for n, g in enumerate(tried) if g.verdict() is not False), 0):
+                    self.minimums.raise_by(position, amount)
+
     def common_size(self, first: Size, second: Size) -> Size:
         if not bounds.from_data(second):
             return second
@@ -213,12 +247,20 @@ def bind(number: Value, bound: Size) -> Size:
         return 0
     # A loop may carry what an outer binding was made of, so only this scope's are shared.
     scope = _scope()
-    for each in reversed(scope.bindings[-_RECENT:]):
-        if same_value(each.number, number) and guards.holds(each.index.count, "==", bound + 1):
-            return each.index.expr
-    index = LoopIndex(f"{bounds.DATA_SIZE}{(serial := next_serial())}", count=bound + 1)
-    scope.bindings.append(SizeBinding(serial, number, index, locations.current(BIND_SIZE)))
-    return index.expr
+    for earlier, earlier_bound, size in reversed(scope.own[-_RECENT:]):
+        if same_value(earlier, number) and guards.holds(earlier_bound, "==", bound):
+            return size
+    least = 0 if scope.minimums is None else scope.minimums.least.get(len(scope.every_size), 0)
+    excess = number
+    if least:
+        message = f"a size that depends on the data must be at least {least}, for a later operation"
+        excess = build.check(number, number >= least, "ValueError", message) - least
+    count = sizes.maximum(bound - least, 0) + 1 if least else bound + 1
+    index = LoopIndex(f"{bounds.DATA_SIZE}{(serial := next_serial())}", count=count)
+    scope.bindings.append(SizeBinding(serial, excess, index, locations.current(BIND_SIZE)))
+    scope.own.append((number, bound, index.expr + least))
+    scope.every_size.append(index)
+    return index.expr + least
 
 
 def numbers_behind(values: Iterable[Value]) -> list[Value]:
@@ -257,9 +299,9 @@ def within(needed: Value, capacity: Size) -> Value:
 
 def unbounded(number: Value) -> Size:
     """`bind`, for a number that has no bound."""
-    for each in reversed(_scope().bindings[-_RECENT:]):
-        if (earlier := _checked_need(each.number)) is not None and same_value(earlier, number):
-            return each.index.expr
+    for checked, _, size in reversed(_scope().own[-_RECENT:]):
+        if (earlier := _checked_need(checked)) is not None and same_value(earlier, number):
+            return size
     capacity = new_capacity()
     return bind(within(number, capacity), capacity)
 

@@ -254,4 +254,6 @@ def _read_guard(entry: object) -> Guard:
     match entry:
         case [left, "==" | "<=" as relation, right]:
             return Guard(_read_size(left), relation, _read_size(right))
+        case [left, "==" | "<=" as relation, right, str(origin)]:
+            return Guard(_read_size(left), relation, _read_size(right), origin)
     raise FormatError('an assumption is [size, "==" or "<=", size]')

@@ -89,7 +89,7 @@ def _write_block(graph: Graph, locations: dict[Location, int]) -> dict[str, Any]
         "inputs": [{"name": name, **_write_value(v, number)} for name, v in graph.parameters],
         "outputs": [{"name": name, "id": number[value]} for name, value in graph.results],
         **{key: value for key, value in optional.items() if value},
-        "assumed": [_to_json((g.left, g.relation, g.right)) for g in graph.assumed],
+        "assumed": [_to_json(guard.fields()) for guard in graph.assumed],
         "operations": list(map(operation, graph.operations)),
     }
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 import attrs
 
 from fusion_mlir.errors import FusionError, ShapeError, TraceError
-from fusion_mlir.ir import bounds, sizes
+from fusion_mlir.ir import bounds, locations, sizes
 from fusion_mlir.ir.sizes import Size
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ class Guard:
     left: Size
     relation: str = attrs.field(validator=attrs.validators.in_(("==", "<=")))
     right: Size
+    # For the error at a call: the node of a model that needs it, and what its failure means.
+    origin: str = attrs.field(default="", eq=False, repr=False)
 
     def verdict(self) -> bool | None:
         """True or False if that can be proved for all values of the symbols; otherwise None."""
@@ -48,12 +50,16 @@ class Guard:
         margin = self.right - self.left
         margins = (margin, -margin) if self.relation == "==" else (margin,)
         unproved = (each for each in margins if not sizes.is_nonnegative(each))
-        found = (Guard(0, "<=", bounds.lower_bound(each)) for each in unproved)
+        found = (Guard(0, "<=", bounds.lower_bound(each), self.origin) for each in unproved)
         return [guard for guard in found if not guard.verdict()]
 
     def holds(self, values: Mapping[str, int]) -> bool:
         left, right = sizes.evaluate(self.left, values), sizes.evaluate(self.right, values)
         return left == right if self.relation == "==" else left <= right
+
+    def fields(self) -> tuple[Size | str, ...]:
+        """As files hold it."""
+        return self.left, self.relation, self.right, *filter(None, [self.origin])
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
@@ -88,6 +94,9 @@ class DataScope(Protocol):
     def check(self, guard: Guard, message: str, error: str) -> None:
         """Raises the built-in `error` at run time unless the relation holds."""
 
+    def note_unproved(self, guard: Guard) -> None:
+        """Is told of a relation that a primitive needs, before the recording fails for it."""
+
     def common_size(self, first: Size, second: Size) -> Size:
         """What the two broadcast to."""
 
@@ -115,6 +124,12 @@ def assuming(examples: Mapping[str, int] | None = None) -> Iterator[Assumptions]
         _assumptions.reset(token)
 
 
+def _with_origin(guard: Guard, message: str) -> Guard:
+    if (node := locations.current_node()) is None:
+        return guard
+    return attrs.evolve(guard, origin=f"in {node}: {bounds.without_data_names(message)}")
+
+
 def require(
     left: Size, relation: str, right: Size, message: str, error: type[FusionError] = ShapeError
 ) -> None:
@@ -124,6 +139,7 @@ def require(
     """
     guard = Guard(left, relation, right)
     verdict = guard.verdict()
+    guard = _with_origin(guard, message) if verdict is None else guard
     if verdict is None and (scope := scope_for(left, right)) is not None:
         if not holds(left, relation, right):
             scope.check(guard, message, error.__bases__[-1].__name__)
@@ -136,12 +152,14 @@ def require(
 def require_always(left: Size, relation: str, right: Size, message: str) -> None:
     """`require`, for a primitive: it runs even after a failed check, so no data may break this."""
     guard = Guard(left, relation, right)
-    if guard.verdict() is not None or scope_for(left, right) is None:
+    if guard.verdict() is not None or (scope := scope_for(left, right)) is None:
         return require(left, relation, right, message)
     assumptions = _assumptions.get() or Assumptions()
+    guard = _with_origin(guard, message)
     needed = guard.at_every_step() if assumptions.examples is None else []
     is_likely = all(bounds.typical(each.right - each.left) >= 0 for each in needed)
     if not (is_likely and assumptions.admit(guard)):
+        scope.note_unproved(guard)
         raise TraceError(
             "this is not supported on an array whose size depends on the data, as for some data "
             + bounds.without_data_names(message)

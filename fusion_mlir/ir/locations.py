@@ -28,6 +28,10 @@ class Location:
     def is_in_file(self) -> bool:
         return self.line > 0
 
+    @property
+    def is_node(self) -> bool:
+        return bool(self.file) and not self.is_in_file
+
     def without_folder(self) -> Location:
         """For saving: the folder is private, and would make the file depend on the machine."""
         if not self.is_in_file:
@@ -60,6 +64,12 @@ def caller(operation: str) -> Location:
 
 def current(primitive: str) -> Location:
     return _current.get() or caller(primitive)
+
+
+def current_node() -> Location | None:
+    """The node of a model that is being recorded, if any is."""
+    location = _current.get()
+    return location if location is not None and location.is_node else None
 
 
 class AtLocation:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
@@ -19,7 +19,7 @@ from fusion_mlir.ir.values import Operation, Value
 
 def substitute_guard(guard: Guard, values: Mapping[Symbol, Size]) -> Guard:
     left, right = (sizes.substitute(side, values) for side in (guard.left, guard.right))
-    return Guard(left, guard.relation, right)
+    return Guard(left, guard.relation, right, guard.origin)
 
 
 def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
@@ -86,12 +86,20 @@ def with_short_indices(graph: Graph, taken: frozenset[str] = frozenset()) -> Gra
 
 def merge_symbols(graph: Graph) -> Graph:
     """Unifies the symbols that a guard makes equal, so that the passes see that shapes agree."""
-    values: dict[Symbol, Size] = {}
-    for guard in graph.guards:
+    values = solutions(graph.guards)
+    return substitute_sizes(graph, values) if values else graph
+
+
+def solutions(
+    guards: Iterable[Guard], known: Mapping[Symbol, Size] | None = None
+) -> dict[Symbol, Size]:
+    """The symbols that the equalities give in terms of the others, with those `known` before."""
+    values = dict(known or {})
+    for guard in guards:
         if guard.relation == "==":
             found = _solve(sizes.substitute(guard.left - guard.right, values))
             values = {old: sizes.substitute(new, found) for old, new in values.items()} | found
-    return substitute_sizes(graph, values) if values else graph
+    return values
 
 
 def _solve(zero: Size) -> dict[Symbol, Size]:

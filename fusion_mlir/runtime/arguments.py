@@ -50,9 +50,15 @@ def solve_symbols(
             )
     for guard in guards:
         if not guard.holds(values):
-            raise ShapeError(
-                f"the sizes do not fit: {guard} must hold{known(guard.left, guard.right)}"
-            )
+            used = sizes.symbols_of(guard.left, guard.right)
+            lines = [f"the sizes do not fit: {guard} must hold{known(guard.left, guard.right)}"]
+            lines += filter(None, [guard.origin])
+            lines += [
+                f"input {name!r} has shape {shape}, for {spec.shape}"
+                for (name, spec), shape in pairs
+                if used & sizes.symbols_of(*spec.shape)
+            ]
+            raise ShapeError("\n  ".join(lines))
     return values
 
 

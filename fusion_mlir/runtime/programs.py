@@ -44,7 +44,7 @@ class Program:
             "indices": self.indices and _signature_to_json(self.indices),
             "footprints": [footprint.to_json() for footprint in self.footprints],
             "parameters": specs_to_json(self.parameters),
-            "guards": [[str(g.left), g.relation, str(g.right)] for g in self.guards],
+            "guards": [[*map(str, guard.fields())] for guard in self.guards],
             "dependencies": [[hex(bits) for bits in pair] for pair in self.dependencies],
             "launches": self.launches,
             "work": str(self.work),
@@ -61,7 +61,10 @@ class Program:
             data["indices"] and _signature_from_json(data["indices"]),
             tuple(map(Footprint.from_json, data["footprints"])),
             specs_from_json(data["parameters"]),
-            tuple(Guard(parse_size(a), how, parse_size(b)) for a, how, b in data["guards"]),
+            tuple(
+                Guard(parse_size(a), how, parse_size(b), *origin)
+                for a, how, b, *origin in data["guards"]
+            ),
             tuple((int(inputs, 16), int(checks, 16)) for inputs, checks in data["dependencies"]),
             int(data["launches"]),
             parse_size(data["work"]),

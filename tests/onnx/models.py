@@ -17,8 +17,7 @@ def model(text, opset=18):
 
 
 def load(proto, **options):
-    """`fm.load_graph`, of a model that has no file."""
-    return fm.load_graph(proto.SerializeToString(), **options)
+    return fm.load_graph(proto, **options)
 
 
 def run_together(jobs):

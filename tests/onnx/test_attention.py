@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.onnx.oracle import Free, assert_node_agrees, normal
+from tests.onnx.models import load
+from tests.onnx.oracle import Free, assert_agrees, assert_node_agrees, expected, node_model, normal
+from tests.reference import evaluate
 
 BATCH, HEADS, FEATURES = 2, 3, 8
 HIDDEN = HEADS * FEATURES
@@ -81,3 +83,59 @@ def test_rotary_embedding(interleaved, ids):
         assert_node_agrees(
             "com.microsoft.RotaryEmbedding", *inputs, interleaved=interleaved, **options
         )
+
+
+def grouped(length, past, ends, *more, room=None, packed=False, fixed=True, **options):
+    """A model and its feeds, for sequences that hold `ends` tokens after this step."""
+    batch, total = len(ends), np.int32(past + length)
+    parts = [normal(batch, length, heads * 16) for heads in (4, 2, 2)]
+    parts = [np.concatenate(parts, 2)] if packed else parts
+    new = [*(Free(x, "b", "s") for x in parts), None, None][:3]
+    cache = [Free(normal(batch, 2, room or past, 16), "b", None, "p") for _ in range(2)]
+    lengths = Free(np.int32(ends) - 1, "b"), total if fixed else Free(total)
+    name = "com.microsoft.GroupQueryAttention"
+    options |= {"num_heads": 4, "kv_num_heads": 2}
+    return node_model(name, *new, *cache, *lengths, *more, outputs=3, **options)
+
+
+STEPS = {"prompt": (5, 0, [5, 5]), "step": (1, 6, [7, 4]), "later prompt": (3, 4, [7])}
+TABLES = normal(12, 8), normal(12, 8)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("more", "options"),
+    [
+        ((), {}),
+        ((), {"packed": True, "scale": 0.1, "fixed": False}),
+        ((), {"local_window_size": 3, "softcap": 1.5}),
+        ((), {"smooth_softmax": 1, "room": 9}),
+        ((), {"causal": 0}),
+        (TABLES, {"do_rotary": 1}),
+        (TABLES, {"do_rotary": 1, "rotary_interleaved": 1, "packed": True}),
+        ((None, None, None, None, normal(4)), {}),
+    ],
+)
+def test_group_query_attention(step, more, options):
+    assert_agrees(*grouped(*STEPS[step], *more, **options))
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_group_query_attention_with_positions_and_a_bias(step):
+    length, past, ends = STEPS[step]
+    positions = Free(np.arange(len(ends) * length).reshape(-1, length) + 1, "b", "s")
+    bias = Free(normal(len(ends), 1, length, past + length), "b", None, "s", "t")
+    assert_agrees(*grouped(length, past, ends, *TABLES, positions, bias, do_rotary=1))
+
+
+def test_a_prompt_may_end_in_padding():
+    model, feeds = grouped(5, 0, [5, 2], local_window_size=2)
+    found, wanted = evaluate(load(model), feeds)["y0"], expected(model, feeds)[0]
+    assert np.isfinite(found).all()
+    np.testing.assert_allclose(found[:, :2], wanted[:, :2], 1e-5, 1e-5)
+
+
+def test_lengths_beyond_the_cache_are_refused():
+    model, feeds = grouped(1, 6, [7, 8])
+    with pytest.raises(ValueError, match="seqlens_k does not fit"):
+        evaluate(load(model), feeds)

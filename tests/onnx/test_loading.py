@@ -130,6 +130,37 @@ def test_one_message_lists_every_unsupported_operator():
     assert list(load(model(text), outputs=["a"]).outputs) == ["a"]
 
 
+def test_one_message_lists_operators_attributes_and_dtypes():
+    text = """g (float[1, 4, 2, 2] x, string[1] words, bool c) => (float[] y, float[] z) {
+        a = Det(x)  b = DepthToSpace<blocksize = 1, mode = "RCD">(a)
+        d = DepthToSpace<blocksize = 1, mode = "RCD">(b)  e = RandomNormalLike<seed = 1.>(d)
+        f = Cast<to = 17>(e)  y = Add(f, w)  dead = MaxRoiPool(x)
+        z = If(c) <then_branch = t () => (float[] u) { u = com.acme.Blur(x) },
+                   else_branch = s () => (float[] v) { v = Neg(x)  unused = Multinomial(x) }> }"""
+    proto = model(text)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.complex64([1]), "w"))
+    with pytest.raises(fm.FormatError) as caught:
+        load(proto)
+    assert str(caught.value).split("\n  ") == [
+        "the model: unsupported operators: Det, com.acme.Blur",
+        "the input 'words': the element type string is not supported",
+        "node 1 (DepthToSpace) and 1 more: mode='RCD' is not supported; it may be DCR, CRD",
+        "node 3 (RandomNormalLike): the attribute seed=1.0 is not supported",
+        "node 4 (Cast): the element type float8e4m3fn is not supported",
+        "tensor 'w': the element type complex64 is not supported",
+    ]
+
+
+def test_dead_code_refuses_nothing_and_hides_no_error():
+    text = """g (float[2, 3] x, float[3] s) => (float[] y) {
+        dead = Det(x)  n, mean, variance = BatchNormalization(x, s, s, s, s)  y = %s }"""
+    assert load(model(text % "Neg(n)", opset=13)).outputs["y"].shape == (2, 3)
+    with pytest.raises(fm.FormatError, match=r"\(MatMul\)"):
+        load(model(text % "MatMul(n, n)", opset=13))
+    with pytest.raises(fm.FormatError, match="only 1 of its outputs"):
+        load(model(text % "Neg(mean)", opset=13))
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -157,7 +188,7 @@ def test_refusals(body, cause):
         load(model(text))
 
 
-@pytest.mark.parametrize(("opset", "cause"), [(9, "before opset 11"), (999, "newer than")])
+@pytest.mark.parametrize(("opset", "cause"), [(5, "before opset 7"), (999, "newer than")])
 def test_opsets_out_of_range(opset, cause):
     with pytest.raises(fm.FormatError, match=cause):
         load(model("g (float[2] x) => (float[2] y) { y = Clip<min = 0.>(x) }", opset))

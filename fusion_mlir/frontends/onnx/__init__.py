@@ -6,6 +6,8 @@ from fusion_mlir.frontends.onnx import (  # noqa: F401
     block_quantisation,
     branches,
     creation,
+    fused,
+    grouped_attention,
     indexing,
     layers,
     loops,
@@ -13,10 +15,12 @@ from fusion_mlir.frontends.onnx import (  # noqa: F401
     quantisation,
     recurrent,
     reductions,
+    regions,
     resizing,
     selecting,
     sequences,
     shapes,
+    signals,
     windows,
 )
 from fusion_mlir.frontends.onnx.loader import load

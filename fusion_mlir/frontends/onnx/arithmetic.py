@@ -6,6 +6,7 @@ import functools
 import math
 
 from fusion_mlir.frontends.onnx import known, symbolic
+from fusion_mlir.frontends.onnx.broadcasting import together
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
 from fusion_mlir.ir import build, dtypes
@@ -20,21 +21,30 @@ _SAME_NAME = (
 _PRIMITIVES = {
     **{name: name.lower() for name in _SAME_NAME.split()},
     **{f"Bitwise{name}": name.lower() for name in ("Not", "And", "Or", "Xor")},
-    **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le"},
+    **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Where": "select"},
 }
-for _name, _primitive in _PRIMITIVES.items():
-    operator(_name)(functools.partial(elementwise, _primitive))
 
-operator("Greater")(Value.__gt__)
-operator("GreaterOrEqual")(Value.__ge__)
-operator("Where")(build.select)
+
+def _elementwise(primitive: str, *operands: Value) -> Value:
+    return elementwise(primitive, *together(*operands))
+
+
+def _swapped(primitive: str, x: Value, y: Value) -> Value:
+    return _elementwise(primitive, y, x)
+
+
+for _name, _primitive in _PRIMITIVES.items():
+    operator(_name)(functools.partial(_elementwise, _primitive))
+
+operator("Greater")(functools.partial(_swapped, "lt"))
+operator("GreaterOrEqual")(functools.partial(_swapped, "le"))
 operator("Reciprocal")(arithmetic.recip)
 operator("Sign")(arithmetic.sign)
 operator("IsNaN")(arithmetic.is_nan)
 
 
 def _variadic(primitive: str, *operands: Value) -> Value:
-    return functools.reduce(functools.partial(elementwise, primitive), operands)
+    return functools.reduce(functools.partial(_elementwise, primitive), operands)
 
 
 for _name, _primitive in {"Sum": "add", "Min": "min", "Max": "max"}.items():
@@ -52,11 +62,12 @@ def power(base: Value, exponent: Value) -> Value:
     if exponent.dtype != base.dtype:
         mixed = base.dtype not in dtypes.FLOATS and exponent.dtype in dtypes.FLOATS
         wide = dtypes.FLOAT64 if mixed else dtypes.accumulator(base.dtype)
-    return elementwise("pow", base.astype(wide), exponent.astype(wide)).astype(base.dtype)
+    return _elementwise("pow", base.astype(wide), exponent.astype(wide)).astype(base.dtype)
 
 
 @operator("Mod")
 def mod(x: Value, y: Value, *, fmod: bool) -> Value:
+    x, y = together(x, y)
     if fmod:
         return elementwise("rem", x, y)
     if x.dtype == dtypes.INT64 and (size := _size_remainder(x, y)) is not None:
@@ -82,7 +93,7 @@ def _size_remainder(x: Value, y: Value) -> Value | None:
 
 @operator("BitShift")
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
-    return elementwise(choose("direction", direction, {"LEFT": "shl", "RIGHT": "shr"}), x, y)
+    return _elementwise(choose("direction", direction, {"LEFT": "shl", "RIGHT": "shr"}), x, y)
 
 
 @operator("IsInf")

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypedDict, Unpack
 from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import products
 from fusion_mlir.frontends.onnx import known
+from fusion_mlir.frontends.onnx.broadcasting import expanded
 from fusion_mlir.frontends.onnx.shapes import split_into
 from fusion_mlir.frontends.onnx.table import microsoft, one_of
 from fusion_mlir.ir import build, dtypes, guards
@@ -77,7 +78,7 @@ def attend(
         scores = elementwise("tanh", scores / softcap) * softcap
     for bias in biases:
         if bias is not None:
-            scores = scores + grouped(bias.astype(scores.dtype).broadcast_to(shape))
+            scores = scores + grouped(expanded(bias.astype(scores.dtype), shape))
     if hidden is not None:
         scores = build.select(grouped(hidden.broadcast_to(shape)), -math.inf, scores)
     last = scores.ndim - 1
@@ -122,7 +123,7 @@ def given_positions(ids: Value, batch: Size, length: Size) -> Value:
         return (known.scalar(ids, "position_ids") + build.iota(length, ids.dtype)).reshape(
             (1, length)
         )
-    return ids.broadcast_to((batch, length))
+    return expanded(ids, (batch, length))
 
 
 @microsoft("RotaryEmbedding")

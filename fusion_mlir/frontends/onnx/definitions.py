@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx
@@ -18,6 +17,10 @@ Schema: TypeAlias = Any
 Opsets: TypeAlias = Mapping[str, int]
 Attributes: TypeAlias = Mapping[str, onnx.AttributeProto]
 Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+# The onnx package cannot upgrade these alone, or it changes how they sample.
+_READ_AS_THEY_ARE = ("Constant", "If", "Loop", "Scan", "Resize", "Upsample", "Scatter")
+_FIRST_SCAN = 9  # Before this opset it had a batch axis.
 
 
 def _domain(name: str) -> str:
@@ -60,32 +63,24 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Schema | str:
         return name
     if schema.since_version < (first.since_version if first else 0):
         return f"{name} (before opset {table.FIRST_OPSET})"
+    if name == "Scan" and opset < _FIRST_SCAN:
+        return f"{name} (before opset {_FIRST_SCAN})"
     if name in table.OPERATORS and schema.since_version > table.LAST_OPSET:
         return f"{name} (after opset {table.LAST_OPSET})"
     return schema
 
 
-def unsupported(
-    nodes: Iterable[onnx.NodeProto], opsets: Opsets, functions: Functions
-) -> collections.Counter[str]:
-    """Counts the unsupported nodes, including those in subgraphs and functions."""
-    found: collections.Counter[str] = collections.Counter()
-    pending, seen = [(node, opsets) for node in nodes], set()
-    while pending:
-        node, imported = pending.pop()
-        pending += [(inner, imported) for each in node.attribute for inner in each.g.node]
-        if (function := local_function(node, functions)) is None:
-            if isinstance(schema := schema_of(node, imported), str):
-                found[schema] += 1
-        elif id(function) not in seen:
-            seen.add(id(function))
-            pending += [(inner, {**imported, **opsets_of(function)}) for inner in function.node]
-    return found
-
-
 def converter(node: onnx.NodeProto, opsets: Opsets) -> table.Operator | None:
     domain = _domain(node.domain)
     return table.find(table.full_name(node.op_type, domain), opsets.get(domain, 0))
+
+
+def needs_upgrade(schema: Schema, opset: int) -> bool:
+    """Whether a node is of an old opset, and has no converter of its own for that."""
+    if schema.domain or opset >= table.BASE_OPSET or schema.name in _READ_AS_THEY_ARE:
+        return False
+    base = _schema(schema.name, "", table.BASE_OPSET)
+    return base is not None and bool(base.since_version > schema.since_version)
 
 
 def check(node: onnx.NodeProto, attributes: Attributes, schema: Schema) -> None:
@@ -106,7 +101,7 @@ def check(node: onnx.NodeProto, attributes: Attributes, schema: Schema) -> None:
     declared = schema.attributes
     for name, attribute in attributes.items():
         if name not in declared:
-            raise FormatError(f"it has no attribute {name!r:.60} in this opset")
+            raise table.UnsupportedError(f"it has no attribute {name!r:.60} in this opset")
         if attribute.type != int(declared[name].type):
             raise FormatError(f"`{name}` must be of type {declared[name].type.name.lower()}")
     for name, each in declared.items():
@@ -136,7 +131,7 @@ def body(
         data = schema.get_context_dependent_function_with_opset_version(
             nearest(schema.context_dependent_function_opset_versions),
             call.SerializeToString(),
-            [_type_of(x).SerializeToString() for x in inputs],
+            [type_of(x).SerializeToString() for x in inputs],
         )
     else:
         data = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
@@ -146,7 +141,7 @@ def body(
     return function
 
 
-def _type_of(x: Any) -> onnx.TypeProto:
+def type_of(x: Any) -> onnx.TypeProto:
     if not isinstance(x, Value):
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in x.shape]

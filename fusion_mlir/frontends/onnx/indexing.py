@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusion_mlir.errors import ShapeError
+from fusion_mlir.errors import AxisError, ShapeError
 from fusion_mlir.frontends.numpy import arithmetic
 from fusion_mlir.frontends.numpy.indexing import AxisIndices, wrapped
 from fusion_mlir.frontends.onnx import known
@@ -12,7 +12,7 @@ from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import Value
+from fusion_mlir.ir.values import Value, constant
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import along, widened
 
@@ -79,7 +79,7 @@ def _scatter(x: Value, positions: AxisIndices, updates: Value, axis: int, reduct
     return divide(combined(x.astype(wide), updates.astype(wide), kind), counts).astype(x.dtype)
 
 
-@operator("ScatterElements")
+@operator("ScatterElements", "Scatter")
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
@@ -142,3 +142,20 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: in
     times = along(build.iota(x.shape[time_axis], ends.dtype), time_axis, x.ndim)
     sources = build.select(times < ends, ends - 1 - times, times)
     return build.gather(x, sources.broadcast_to(x.shape), time_axis)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
+) -> Value:
+    axis = checks.axis(cache, axis)
+    if axis == 0:
+        raise AxisError("the sequence axis cannot be the batch axis")
+    update = checks.shaped(update, replace(cache.shape, axis, update.shape[axis]), "the update")
+    places = along(build.iota(update.shape[axis]), axis, cache.ndim)
+    if starts is not None:
+        starts = checks.shaped(checks.indices(starts), cache.shape[:1], "write_indices")
+        places = places + along(starts.astype(dtypes.INT64), 0, cache.ndim)
+    if one_of("mode", mode, "linear", "circular") == "circular":
+        places = arithmetic.remainder(places, constant(cache.shape[axis], dtypes.INT64))
+    return build.scatter(cache, places.broadcast_to(update.shape), update, axis, "assign")

@@ -6,8 +6,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from fusion_mlir.frontends.numpy import einsum, products
-from fusion_mlir.frontends.onnx import known
+from fusion_mlir.frontends.numpy import einsum
+from fusion_mlir.frontends.onnx import broadcasting, known
+from fusion_mlir.frontends.onnx.broadcasting import expanded
 from fusion_mlir.frontends.onnx.reductions import norm, reduced
 from fusion_mlir.frontends.onnx.table import one_of, operator
 from fusion_mlir.frontends.onnx.tensors import dtype_of
@@ -18,7 +19,7 @@ from fusion_mlir.ops.common import along, pad_axis, repeat_each, widened
 from fusion_mlir.ops.movement import swap_dims
 from fusion_mlir.ops.reductions import mean
 
-operator("MatMul")(products.matmul)
+operator("MatMul")(broadcasting.matmul)
 operator("Relu")(activations.relu)
 operator("Sigmoid")(activations.sigmoid)
 operator("HardSigmoid")(activations.hard_sigmoid)
@@ -45,7 +46,7 @@ def gemm(
     a = swap_dims(a, -1, -2) if transA and a.ndim > 1 else a
     product = scaled(widened(layers.linear(a, b.permute((1, 0)) if transB else b)), alpha)
     if c is not None and beta != 0:
-        addend = scaled(widened(c), beta).broadcast_to(product.shape)
+        addend = expanded(scaled(widened(c), beta), product.shape)
         wide = product.dtype if product.dtype == addend.dtype else dtypes.FLOAT64
         product = product.astype(wide) + addend.astype(wide)
     return product.astype(a.dtype)
@@ -65,7 +66,7 @@ def leaky_relu(x: Value, *, alpha: float) -> Value:
 
 @operator("PRelu")
 def prelu(x: Value, slope: Value) -> Value:
-    return activations.prelu(x, slope.broadcast_to(x.shape))
+    return activations.prelu(x, expanded(slope, x.shape))
 
 
 @operator("Softplus")
@@ -137,7 +138,7 @@ def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     return centre, centred, mean(centred * centred, axes)
 
 
-def _to_stash_type(x: Value, stash_type: int) -> Value:
+def to_stash_type(x: Value, stash_type: int) -> Value:
     """`x` in the dtype for its statistics, which is never narrower than its own."""
     one_of("stash_type", dtype_of(stash_type), *dtypes.FLOATS)
     return x.astype(dtypes.FLOAT64) if dtype_of(stash_type) == dtypes.FLOAT64 else widened(x)
@@ -149,11 +150,11 @@ def layer_normalization(
 ) -> tuple[Value, Value, Value]:
     checks.same_dtype(x, scale, bias)
     axes = range(checks.axis(x, axis), x.ndim)
-    centre, centred, variance = _moments(_to_stash_type(x, stash_type), axes)
+    centre, centred, variance = _moments(to_stash_type(x, stash_type), axes)
     inverse = 1 / elementwise("sqrt", variance + epsilon)
-    y = centred * inverse * scale.astype(centred.dtype).broadcast_to(x.shape)
+    y = centred * inverse * expanded(scale.astype(centred.dtype), x.shape)
     if bias is not None:
-        y = y + bias.astype(y.dtype).broadcast_to(x.shape)
+        y = y + expanded(bias.astype(y.dtype), x.shape)
     stash = dtype_of(stash_type)
     return y.astype(x.dtype), centre.astype(stash), inverse.astype(stash)
 
@@ -163,7 +164,7 @@ def group_normalization(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float, stash_type: int = 1
 ) -> Value:
     channels, groups = x.shape[checks.axis(x, 1)], checks.whole(num_groups, "num_groups", 1)
-    grouped = _to_stash_type(x, stash_type).reshape(
+    grouped = to_stash_type(x, stash_type).reshape(
         (x.shape[0], groups, channels // groups, *x.shape[2:])
     )
     _, centred, variance = _moments(grouped, range(2, grouped.ndim))
@@ -202,7 +203,8 @@ def batch_normalization(
     momentum: float,
     training_mode: bool = False,
 ) -> tuple[Value, ...]:
-    wide, running = widened(x), [centre, variance]
+    wide = widened(x.reshape((x.size, 1)) if x.ndim == 1 else x)  # A vector is one channel.
+    running = [centre, variance]
     statistics, updated = [y.astype(wide.dtype) for y in running], []
     if training_mode:
         statistics = [y.reshape((y.size,)) for y in _moments(wide, [0, *range(2, x.ndim)])[::2]]
@@ -211,7 +213,7 @@ def batch_normalization(
             updated.append(blend.astype(old.dtype))
     scale, bias = scale.astype(wide.dtype), bias.astype(wide.dtype)
     y = layers.batch_norm(wide, scale, bias, statistics[0], statistics[1], epsilon)
-    return y.astype(x.dtype), *updated
+    return y.reshape(x.shape).astype(x.dtype), *updated
 
 
 @operator("LpNormalization")

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict, Unpack
 
 import attrs
 
 from fusion_mlir.frontends.numpy import joining
-from fusion_mlir.frontends.onnx import shapes
+from fusion_mlir.frontends.onnx import named_activations, shapes
 from fusion_mlir.frontends.onnx.loops import row, with_row
+from fusion_mlir.frontends.onnx.named_activations import Activation
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import build, control
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import Value, elementwise
+from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks, common
-from fusion_mlir.ops.activations import relu, sigmoid
 from fusion_mlir.ops.movement import swap_dims
 
-Activation: TypeAlias = Callable[[Value], Value]
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "Relu": relu,
-    "Sigmoid": sigmoid,
-    "Tanh": functools.partial(elementwise, "tanh"),
-}
 _IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+class RecurrentAttributes(TypedDict, total=False):
+    direction: str
+    activations: Sequence[str]
+    activation_alpha: Sequence[float]
+    activation_beta: Sequence[float]
+    clip: float
+    layout: bool
+    hidden_size: int
 
 
 @attrs.frozen
@@ -37,6 +39,11 @@ class _DirectionParams:
     recurrence: Value
     bias: Value
     activations: Sequence[Activation]
+    limit: float | None
+
+    def clipped(self, x: Value) -> Value:
+        """The input of a gate."""
+        return x if self.limit is None else common.clip(x, -self.limit, self.limit)
 
 
 # From the projected input and the state, whose first part is the output, to the next state.
@@ -51,28 +58,27 @@ def _recur(
     cell: Cell,
     inputs: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
-    activations: Sequence[str],
-    direction: str,
-    layout: bool,
-    hidden_size: int | None,
+    usual_activations: Sequence[str],
+    options: RecurrentAttributes,
 ) -> tuple[Value, ...]:
+    direction, layout = options.get("direction", "forward"), options.get("layout", False)
     x, weights, recurrences, biases, lengths = inputs
     checks.rank(x, 3, "X")
     x, backwards = swap_dims(x, 0, int(layout)), choose("direction", direction, _IS_REVERSED)
     count, width, hidden = len(backwards), weights.shape[1], recurrences.shape[2]
-    one_of("hidden_size", hidden_size or hidden, hidden)
+    one_of("hidden_size", options.get("hidden_size", hidden), hidden)
     biases = build.full((count, 2 * width), 0, x.dtype) if biases is None else biases
     zeros = build.full((count, x.shape[1], hidden), 0, x.dtype)
     starts = [zeros if y is None else swap_dims(y, 0, int(layout)) for y in initial]
-    functions = [choose("an activation", name, _ACTIVATIONS) for name in activations]
-    per_direction = len(functions) // count
+    per_direction = len(usual_activations)
+    functions = _activations(options.get("activations") or [*usual_activations] * count, options)
     length, outputs, finals = x.shape[0], [], []
 
     def run(n: int, backward: bool) -> tuple[Value, ...]:
         input_bias, bias = _gates(row(biases, n), 2)
         recurrence = row(recurrences, n).permute((1, 0))
         params = _DirectionParams(
-            n, recurrence, bias, functions[n * per_direction :][:per_direction]
+            n, recurrence, bias, functions[n * per_direction :][:per_direction], options.get("clip")
         )
         # One product serves all steps.
         rows = x.reshape((length * x.shape[1], x.shape[2]))
@@ -102,8 +108,16 @@ def _recur(
     return y.permute((2, 0, 1, 3)) if layout else y, *states
 
 
-def _default_activations(direction: str, *names: str) -> Sequence[str]:
-    return names * len(choose("direction", direction, _IS_REVERSED))
+def _activations(names: Sequence[str], options: RecurrentAttributes) -> list[Activation]:
+    """Each takes the next of the alphas and of the betas, if it has such a parameter."""
+    given = {
+        "alpha": iter(options.get("activation_alpha", ())),
+        "beta": iter(options.get("activation_beta", ())),
+    }
+    return [
+        named_activations.activation(name, lambda key: next(given.get(key, iter(())), None))
+        for name in names
+    ]
 
 
 @operator("RNN")
@@ -114,17 +128,13 @@ def rnn(
     b: Value | None = None,
     lengths: Value | None = None,
     h: Value | None = None,
-    *,
-    direction: str,
-    activations: Sequence[str],
-    layout: bool = False,
-    hidden_size: int | None = None,
+    **options: Unpack[RecurrentAttributes],
 ) -> tuple[Value, ...]:
     def cell(params: _DirectionParams, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         total = projected + build.matmul(state[0], params.recurrence) + params.bias
-        return [params.activations[0](total)]
+        return [params.activations[0](params.clipped(total))]
 
-    return _recur(cell, (x, w, r, b, lengths), [h], activations, direction, layout, hidden_size)
+    return _recur(cell, (x, w, r, b, lengths), [h], ["Tanh"], options)
 
 
 @operator("GRU")
@@ -136,11 +146,8 @@ def gru(
     lengths: Value | None = None,
     h: Value | None = None,
     *,
-    direction: str,
-    linear_before_reset: bool,
-    activations: Sequence[str] = (),
-    layout: bool = False,
-    hidden_size: int | None = None,
+    linear_before_reset: bool = False,
+    **options: Unpack[RecurrentAttributes],
 ) -> tuple[Value, ...]:
     def cell(params: _DirectionParams, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         [hidden], (gate, activation) = state, params.activations
@@ -148,16 +155,16 @@ def gru(
             _gates(projected, 3),
             _gates(build.matmul(hidden, params.recurrence) + params.bias, 3),
         )
-        update, reset = gate(from_input[0] + recurrent[0]), gate(from_input[1] + recurrent[1])
+        update, reset = (gate(params.clipped(from_input[n] + recurrent[n])) for n in (0, 1))
         if linear_before_reset:
             memory = reset * recurrent[2]
         else:
             memory = build.matmul(reset * hidden, _gates(params.recurrence, 3)[2])
             memory = memory + _gates(params.bias, 3)[2]
-        return [(1 - update) * activation(from_input[2] + memory) + update * hidden]
+        candidate = activation(params.clipped(from_input[2] + memory))
+        return [(1 - update) * candidate + update * hidden]
 
-    names = activations or _default_activations(direction, "Sigmoid", "Tanh")
-    return _recur(cell, (x, w, r, b, lengths), [h], names, direction, layout, hidden_size)
+    return _recur(cell, (x, w, r, b, lengths), [h], ["Sigmoid", "Tanh"], options)
 
 
 @operator("LSTM")
@@ -171,24 +178,22 @@ def lstm(
     c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    direction: str,
-    activations: Sequence[str] = (),
-    layout: bool = False,
-    hidden_size: int | None = None,
+    input_forget: bool = False,
+    **options: Unpack[RecurrentAttributes],
 ) -> tuple[Value, ...]:
     def cell(params: _DirectionParams, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         (hidden, memory), (gate, activation, output_activation) = state, params.activations
         totals = _gates(projected + build.matmul(hidden, params.recurrence) + params.bias, 4)
 
         def gate_value(number: int, cell_state: Value) -> Value:
-            if peepholes is None:
-                return gate(totals[number])
-            return gate(
-                totals[number] + _gates(row(peepholes, params.number), 3)[number] * cell_state
-            )
+            total = totals[number]
+            if peepholes is not None:
+                total = total + _gates(row(peepholes, params.number), 3)[number] * cell_state
+            return gate(params.clipped(total))
 
-        memory = gate_value(2, memory) * memory + gate_value(0, memory) * activation(totals[3])
+        admitted = gate_value(0, memory)
+        kept = 1 - admitted if input_forget else gate_value(2, memory)
+        memory = kept * memory + admitted * activation(params.clipped(totals[3]))
         return gate_value(1, memory) * output_activation(memory), memory
 
-    names = activations or _default_activations(direction, "Sigmoid", "Tanh", "Tanh")
-    return _recur(cell, (x, w, r, b, lengths), [h, c], names, direction, layout, hidden_size)
+    return _recur(cell, (x, w, r, b, lengths), [h, c], ["Sigmoid", "Tanh", "Tanh"], options)

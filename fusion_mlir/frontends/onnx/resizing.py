@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import attrs
+import numpy as np
 
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.numpy import arguments, extents
@@ -29,7 +30,13 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "ceil": lambda x: elementwise("ceil", x),
 }
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
-_TRANSFORMS = (*_CENTRED, "asymmetric", "align_corners", "tf_crop_and_resize")
+_TRANSFORMS = (
+    *_CENTRED,
+    "asymmetric",
+    "align_corners",
+    "tf_crop_and_resize",
+    "tf_half_pixel_for_nn",
+)
 
 
 @attrs.frozen
@@ -57,6 +64,8 @@ class _ResizedAxis:
         has_several = constant(self.count, INT64) > 1
         if transform == "asymmetric":
             return self._unscaled(indices)
+        if transform == "tf_half_pixel_for_nn":
+            return self._unscaled(indices + 0.5)
         if transform == "align_corners":
             return indices * last / intervals
         if transform == "tf_crop_and_resize":
@@ -123,15 +132,54 @@ def _by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[
     ]
 
 
-def _filter(mode: str, x: Value, cubic: Filter = filters.cubic) -> Filter | None:
+def _filter(mode: str, cubic: Filter = filters.cubic) -> Filter | None:
     """The filter of an interpolation mode; None for the nearest element."""
-    found = choose("mode", mode, {"nearest": None, "linear": filters.linear, "cubic": cubic})
-    if found is not None:
-        one_of(f"the dtype for {mode} interpolation", x.dtype, *dtypes.FLOATS)
-    return found
+    return choose("mode", mode, {"nearest": None, "linear": filters.linear, "cubic": cubic})
+
+
+def _for_interpolation(x: Value) -> Value:
+    one_of("the dtype for interpolation", x.dtype, *dtypes.NUMBERS)
+    if x.dtype in dtypes.FLOATS:
+        return widened(x)
+    return x.astype(dtypes.FLOAT32 if x.dtype.itemsize == 1 else FLOAT64)
+
+
+def _as_integers(y: Value, *, truncated: bool) -> Value:
+    """A sum of weights just below 1 must not turn a flat area of 255 into 254."""
+    if not truncated:
+        return elementwise("round", y)
+    return y * (1 + 4 * float(np.finfo(y.dtype).eps))
+
+
+@operator("Upsample")
+def upsample(x: Value, scales: Value | Sequence[float], *, mode: str) -> Value:
+    given = scales if isinstance(scales, Value) else build.weight(np.array(scales, np.float32))
+    return _asymmetric(x, given, mode, "floor")
 
 
 @operator("Resize")
+def early_resize(x: Value, scales: Value, *, mode: str) -> Value:
+    """Opset 10 does not say which element is nearest. ONNX Runtime rounds up where it shrinks."""
+    if mode != "nearest":
+        return upsample(x, scales, mode=mode)
+    larger = _asymmetric(x, elementwise("max", scales, 1), mode, "floor")
+    return _asymmetric(larger, elementwise("min", scales, 1), mode, "ceil")
+
+
+def _asymmetric(x: Value, scales: Value, mode: str, rounding: str) -> Value:
+    return resize(
+        x,
+        scales=scales,
+        mode=choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"}),
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode=rounding,
+        cubic_coeff_a=0.0,
+        exclude_outside=False,
+        extrapolation_value=0.0,
+    )
+
+
+@operator("Resize", since=11)
 def resize(
     x: Value,
     roi: Value | None = None,
@@ -151,7 +199,7 @@ def resize(
     transform = one_of(
         "coordinate_transformation_mode", coordinate_transformation_mode, *_TRANSFORMS
     )
-    filter_ = _filter(mode, x, functools.partial(filters.cubic, a=cubic_coeff_a))
+    filter_ = _filter(mode, functools.partial(filters.cubic, a=cubic_coeff_a))
     round_ = choose("nearest_mode", nearest_mode, _ROUNDINGS)
     chosen = axes_of(x, axes)
     match [None if y is None or y.size == 0 else y for y in (scales, sizes)]:
@@ -173,7 +221,7 @@ def resize(
         (transform, nearest_mode) == ("asymmetric", "floor")
         or (transform in _CENTRED and nearest_mode.startswith("round"))
     )
-    y, outside = x if filter_ is None else widened(x), constant(False, dtypes.BOOL)
+    y, outside = x if filter_ is None else _for_interpolation(x), constant(False, dtypes.BOOL)
     for each in resized:
         if each.numerator == each.denominator and tuple(each.region) == (0, 1):
             continue
@@ -202,6 +250,8 @@ def resize(
                 functools.partial(filters.antialiased, filter_, shrink) if shrink < 1 else filter_
             )
             y = _interpolated(y, each.axis, position, scaled_filter, exclude_outside)
+    if x.dtype not in dtypes.FLOATS and filter_ is not None:
+        y = _as_integers(y, truncated=mode == "linear" and not antialias)
     return (build.select(outside, extrapolation_value, y) if crops else y).astype(x.dtype)
 
 
@@ -221,7 +271,8 @@ def grid_sample(
     x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: bool
 ) -> Value:
     """Unlike Burn's, it rounds halves to even, and pads each tap rather than the position."""
-    filter_ = _filter(mode.removeprefix("bi"), x)
+    if (filter_ := _filter(mode.removeprefix("bi"))) is not None:
+        one_of(f"the dtype for {mode} interpolation", x.dtype, *dtypes.FLOATS)
     one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
 
     def taps_at(position: Value, size: Size) -> list[Tap]:

@@ -7,23 +7,27 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import onnx
 from onnx import AttributeProto
 
-from fusion_mlir.errors import FormatError, TraceError
-from fusion_mlir.frontends.onnx import definitions, known, table, tensors
+from fusion_mlir.errors import FormatError, FusionError, TraceError
+from fusion_mlir.frontends.onnx import definitions, known, old_opsets, parts, table, tensors
 from fusion_mlir.frontends.onnx.definitions import Attributes, Functions, Opsets, Schema
+from fusion_mlir.frontends.onnx.refusals import Refusals
 from fusion_mlir.frontends.onnx.subgraphs import Subgraph
+from fusion_mlir.frontends.onnx.table import UnsupportedError
 from fusion_mlir.ir import build, data_sizes, dtypes, sizes
 from fusion_mlir.ir.graph import toposort
 from fusion_mlir.ir.locations import AtLocation, Location
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Value
 
 # Functions and loops let a small file ask for any number of nodes.
 _MAX_NODES = 200_000
+_CAUSES = "; and "  # Separates those of one node.
 
 
 @attrs.frozen
@@ -34,32 +38,32 @@ class Model:
     functions: Functions
     inputs: dict[Value, str] = attrs.Factory(dict)
     weights: dict[Value, str] = attrs.Factory(dict)
+    # If this is given, recording goes on past failed nodes, to find all that is not supported.
+    refusals: Refusals | None = None
     node_counter: Iterator[int] = attrs.Factory(itertools.count)
+
+    def refuse(self, place: str, cause: str) -> Value:
+        """Raises the error; or notes it, and gives a value in place of the refused one."""
+        if self.refusals is None:
+            raise FormatError(f"{place}: {cause}")
+        self.refusals.add(place, cause)
+        return _unknown()
+
+
+def _unknown(spec: TensorSpec | None = None) -> Value:
+    return build.placeholder(spec or TensorSpec((1,), dtypes.FLOAT32))
+
+
+class _Missing(NamedTuple):
+    """An output that a converter does not give. It refuses the model only if it is read."""
+
+    place: str
+    cause: str
 
 
 def _is_numeric_scalar(x: Any) -> bool:
     """Bools are left out, since folding a comparison may add a guard that nothing needs."""
     return isinstance(x, Value) and x.size == 1 and x.dtype != dtypes.BOOL
-
-
-def _captured_names(graph: onnx.GraphProto) -> list[str]:
-    """What a subgraph reads from outside, leaving out its dead nodes."""
-    producers = {name: node for node in graph.node for name in node.output}
-    seen = {"", *(each.name for each in (*graph.input, *graph.initializer))}
-    pending, captured = [each.name for each in graph.output], []
-    while pending:
-        if (name := pending.pop()) in seen:
-            continue
-        seen.add(name)
-        if (node := producers.get(name)) is None:
-            captured.append(name)
-        else:
-            seen.update(node.output)
-            pending += [
-                *node.input,
-                *(x for each in node.attribute for x in _captured_names(each.g)),
-            ]
-    return captured
 
 
 class Scope:
@@ -73,7 +77,11 @@ class Scope:
         opsets: Opsets,
         outer: Scope | None = None,
         attributes: Attributes | None = None,
+        *,
+        is_inlined: bool = False,
     ) -> None:
+        # Whether it stands for one node, whose errors should not mention nodes of its own.
+        self._is_inlined = is_inlined
         self._model, self._opsets, self._outer = model, opsets, outer
         # The caller's attributes, which the nodes of a function refer to.
         self._attributes = attributes or {}
@@ -91,36 +99,31 @@ class Scope:
     def __contains__(self, name: str) -> bool:
         return name in self._values or name in self._initializers or name in self._producers
 
-    def nodes_for(self, names: Iterable[str]) -> list[onnx.NodeProto]:
-        return [self._nodes[position] for position in self._needed(names, done=())]
-
     def results(self, names: Sequence[str]) -> list[Any]:
-        for position in self._needed(names, self._started):
+        for position in self._needed(names):
             if position not in self._started:
                 self._run(position)
         return [self._read(name) for name in names]
 
-    def _needed(self, names: Iterable[str], done: Iterable[int]) -> list[int]:
+    def _needed(self, names: Iterable[str]) -> list[int]:
         needed: set[int] = set()
         pending = list(names)
         while pending:
             position = self._producers.get(pending.pop())
-            if position is not None and position not in needed and position not in done:
+            if position is not None and position not in needed and position not in self._started:
                 needed.add(position)
                 pending += self._nodes[position].input
         return sorted(needed)
 
     def _read(self, name: str) -> Any:
         if name in self._values or not name:
-            return self._values.get(name)
+            found = self._values.get(name)
+            return self._model.refuse(*found) if isinstance(found, _Missing) else found
         if name in self._initializers:
-            if nibbles := tensors.nibbles_of(self._initializers[name], self._model.file):
-                return self._values.setdefault(name, nibbles)
-            array = tensors.array_of(self._initializers[name], self._model.file)
-            with AtLocation(Location("initializer", f"tensor {name!r}")):
-                weight = build.weight(array)
-            self._model.weights[weight] = name
-            return self._values.setdefault(name, weight)
+            try:
+                return self._values.setdefault(name, self._weight(name))
+            except UnsupportedError as error:
+                return self._model.refuse(f"tensor {name!r:.80}", str(error))
         if name in self._producers:
             if self._producers[name] in self._started:
                 raise FormatError(f"the tensor {name!r:.80} depends on itself")
@@ -129,6 +132,15 @@ class Scope:
             raise FormatError(f"nothing gives the tensor {name!r:.80}")
         return self._outer._read(name)
 
+    def _weight(self, name: str) -> Any:
+        if nibbles := tensors.nibbles_of(self._initializers[name], self._model.file):
+            return nibbles
+        array = tensors.array_of(self._initializers[name], self._model.file)
+        with AtLocation(Location("initializer", f"tensor {name!r}")):
+            weight = build.weight(array)
+        self._model.weights[weight] = name
+        return weight
+
     def _run(self, position: int) -> None:
         self._started.add(position)
         node = self._nodes[position]
@@ -136,15 +148,41 @@ class Scope:
             raise FormatError(f"the model expands to more than {_MAX_NODES} nodes")
         inputs = [self._read(name) for name in node.input]
         label = repr(node.name) if node.name else position
+        place = f"node {label!s:.120} ({node.op_type!s:.60})"
         try:
             results = self._record(node, inputs, f"node {label}")
-            if any(node.output[len(results) :]):
-                raise FormatError(f"only {len(results)} of its outputs are supported")
         # A damaged node can pass the schema's checks, and then raise any of these.
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-            cause = str(error).partition("\n")[0] + self._advice(error, inputs)
-            raise FormatError(f"node {label!s:.120} ({node.op_type!s:.60}): {cause}") from None
-        self._values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
+            cause = str(error).partition("\n")[0]
+            if self._model.refusals is not None:
+                results = self._survey(node, inputs, error, place)
+            elif self._is_inlined:
+                raise
+            else:
+                raise FormatError(f"{place}: {cause}{self._advice(error, inputs)}") from None
+        missing = _Missing(place, f"only {len(results)} of its outputs are supported")
+        given = itertools.chain(results, itertools.repeat(missing))
+        self._values.update(pair for pair in zip(node.output, given, strict=False) if pair[0])
+
+    def _survey(
+        self, node: onnx.NodeProto, inputs: Sequence[Any], error: Exception, place: str
+    ) -> list[Any]:
+        """Notes what a failed node lacks, and guesses its outputs for the nodes that follow."""
+        refusals = self._model.refusals
+        assert refusals is not None
+        is_local = definitions.local_function(node, self._model.functions) is not None
+        if not is_local and isinstance(name := definitions.schema_of(node, self._opsets), str):
+            refusals.add_operator(node.SerializeToString(), name)
+        elif isinstance(error, UnsupportedError):
+            if self._is_inlined:
+                raise error
+            for cause in str(error).partition("\n")[0].split(_CAUSES):
+                refusals.add(place, cause)
+        for graph in (each.g for each in node.attribute if each.type == AttributeProto.GRAPH):
+            with contextlib.suppress(FusionError):
+                self._subgraph(graph, *(_unknown() for _ in graph.input))
+        like = next((x.spec for x in inputs if isinstance(x, Value)), None)
+        return [_unknown(like) for _ in node.output]
 
     def _advice(self, error: Exception, operands: Sequence[Any]) -> str:
         if isinstance(error, known.NotConstantError):
@@ -180,13 +218,19 @@ class Scope:
         has_subgraph = any(each.type == AttributeProto.GRAPH for each in given.values())
         where = Location(node.op_type, place)
         with contextlib.nullcontext() if has_subgraph else AtLocation(where):
+            if definitions.needs_upgrade(schema, opset := self._opsets.get("", 0)):
+                types = [definitions.type_of(x) for x in inputs]
+                function = old_opsets.upgraded(node, given, types, opset)
+                return self._call(function, node, inputs, {}, is_inlined=True)
             attributes = {**definitions.defaults(schema), **given}
             operator = definitions.converter(node, self._opsets)
             has_nibbles = any(isinstance(x, tensors.Nibbles) for x in inputs)
             if has_nibbles and (operator is None or "Nibbles" not in str(operator.parameters)):
-                raise FormatError("4-bit integers are supported only where they are dequantised")
+                raise UnsupportedError(
+                    "4-bit integers are supported only where they are dequantised"
+                )
             if operator is None:
-                function = definitions.body(node, given, inputs, schema, self._opsets[""])
+                function = definitions.body(node, given, inputs, schema, opset)
                 return self._call(function, node, inputs, attributes)
             options = dict(self._options(operator, attributes, schema, where))
             if "outputs" in operator.parameters:
@@ -204,28 +248,35 @@ class Scope:
         node: onnx.NodeProto,
         inputs: list[Any],
         attributes: Attributes,
+        *,
+        is_inlined: bool = False,
     ) -> list[Any]:
         if len(inputs) > len(function.input):
             raise FormatError(f"it cannot have {len(inputs)} inputs")
         given = dict(itertools.zip_longest(function.input, inputs))
         opsets = {**self._opsets, **definitions.opsets_of(function)}
-        scope = Scope(self._model, function, given, opsets, attributes=attributes)
+        scope = Scope(
+            self._model, function, given, opsets, attributes=attributes, is_inlined=is_inlined
+        )
         pairs = zip(function.output, node.output, strict=False)
         return scope.results([formal if actual else "" for formal, actual in pairs])
 
     def _options(
         self, operator: table.Operator, attributes: Attributes, schema: Schema, where: Location
     ) -> Iterator[tuple[str, Any]]:
+        lacking = []
         for name, attribute in attributes.items():
             value = self._decoded(attribute, where)
             if name not in operator.parameters:
                 default = definitions.defaults(schema).get(name)
                 if default is None or value != self._decoded(default, where):
-                    raise FormatError(f"the attribute {name}={value!r:.60} is not supported")
+                    lacking.append(f"the attribute {name}={value!r:.60} is not supported")
             elif operator.takes_flag(name):
                 yield name, table.choose(name, value, {0: False, 1: True})
             else:
                 yield name, value
+        if lacking:
+            raise UnsupportedError(_CAUSES.join(lacking))
 
     def _decoded(self, attribute: AttributeProto, where: Location) -> Any:
         match attribute.type:
@@ -242,7 +293,7 @@ class Scope:
         return onnx.helper.get_attribute_value(attribute)
 
     def _convert_captures(self, graph: onnx.GraphProto) -> None:
-        for name in _captured_names(graph):
+        for name in parts.captured_names(graph):
             self._read(name)
 
     def _subgraph(self, graph: onnx.GraphProto, *inputs: Any) -> list[Any]:

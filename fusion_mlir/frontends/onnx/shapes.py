@@ -10,13 +10,13 @@ from typing import Any
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, extents, joining, padding, shapes
 from fusion_mlir.frontends.numpy.indexing import section
-from fusion_mlir.frontends.onnx import known, symbolic
+from fusion_mlir.frontends.onnx import broadcasting, known, symbolic
 from fusion_mlir.frontends.onnx.known import Ints
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import as_shape
-from fusion_mlir.ir.values import Operand, Value, broadcast_shapes, constant, elementwise
+from fusion_mlir.ir.values import Operand, Value, constant, elementwise
 from fusion_mlir.ops import checks, movement
 from fusion_mlir.ops.common import along
 
@@ -109,11 +109,11 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 @operator("Expand")
 def expand(x: Value, shape: Value) -> Value:
     wanted = as_shape(known.lengths(shape, "the shape"))
-    result = broadcast_shapes(x.shape, wanted)
+    result = broadcasting.common_shape(x.shape, wanted)
     for size, found in zip(wanted[::-1], result[::-1], strict=False):
-        if bounds.from_data(size):
+        if not isinstance(size, int):
             guards.require((size - 1) * (size - found), "==", 0, "the shapes do not broadcast")
-    return x.broadcast_to(result)
+    return broadcasting.expanded(x, result)
 
 
 @operator("Tile")

@@ -15,14 +15,19 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 import attrs
 
-from fusion_mlir.errors import ArgumentError
+from fusion_mlir.errors import FormatError
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 T = TypeVar("T")
 
 # The converters follow the definitions in these opsets. A later one could mean something else.
-FIRST_OPSET, LAST_OPSET = 11, 29
+BASE_OPSET, LAST_OPSET = 11, 29
+FIRST_OPSET = 7  # Nodes from here on are upgraded to the base.
 MICROSOFT = "com.microsoft"
+
+
+class UnsupportedError(FormatError):
+    """An attribute, a value or an element type that we lack, in what may be a valid model."""
 
 
 @attrs.frozen
@@ -81,7 +86,7 @@ def choose(attribute: str, value: Any, choices: Mapping[Any, T]) -> T:
     """Looks an attribute's value up in `choices`, and refuses any other value."""
     if value not in choices:
         listed = ", ".join(map(str, choices))
-        raise ArgumentError(f"{attribute}={value!r:.60} is not supported; it may be {listed}")
+        raise UnsupportedError(f"{attribute}={value!r:.60} is not supported; it may be {listed}")
     return choices[value]
 
 

@@ -13,6 +13,7 @@ import onnx
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import FormatError
+from fusion_mlir.frontends.onnx.table import UnsupportedError
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType
 
@@ -37,14 +38,14 @@ def dtype_of(code: int) -> DType:
     if code not in _DTYPES:
         known = code in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(code).lower() if known else code
-        raise FormatError(f"the element type {name} is not supported")
+        raise UnsupportedError(f"the element type {name} is not supported")
     return _DTYPES[code]
 
 
 def array_of(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
     """The data of a tensor, in a model that was read from the file `model`."""
+    dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     try:
-        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
         if any(size < 0 for size in shape):
             raise FormatError(f"{shape} is not a shape")
         if tensor.data_location == onnx.TensorProto.EXTERNAL:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
@@ -9,15 +10,15 @@ import attrs
 
 from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy.shapes import need_rank, transpose
-from fusion_mlir.frontends.onnx import symbolic
+from fusion_mlir.frontends.onnx import known, symbolic
 from fusion_mlir.frontends.onnx.reductions import norm, reduced
 from fusion_mlir.frontends.onnx.shapes import cropped
 from fusion_mlir.frontends.onnx.table import one_of, operator
-from fusion_mlir.ir import build, guards, sizes
+from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks, convolutions, windows
-from fusion_mlir.ops.common import pad_axis
+from fusion_mlir.ops.common import pad_axis, widened
 from fusion_mlir.ops.reductions import mean
 from fusion_mlir.ops.windows import WindowAxis
 
@@ -168,3 +169,37 @@ def global_max_pool(x: Value) -> Value:
 def global_lp_pool(x: Value, *, p: int) -> Value:
     axes = range(2, need_rank(x, 3).ndim)
     return norm(x, p, lambda terms: reduced("sum", terms, axes)).astype(x.dtype)
+
+
+@operator("Col2Im")
+def col_to_image(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    """Adds each element to the pixel from which a window would have read it."""
+    checks.rank(x, 3, "the input")
+    image, block = (
+        known.lengths(image_shape, "image_shape"),
+        known.integers(block_shape, "block_shape"),
+    )
+    area, taps = sizes.product(image), math.prod(block)
+    pixels = build.iota(area).reshape((1, 1, *image))
+    window = WindowAttributes(kernel_shape=block, dilations=dilations, pads=pads, strides=strides)
+    read = windows.extract(pixels, _axes(pixels, window), -1)
+    count = sizes.product(read.shape[2 : 2 + len(image)])
+    batch, channels = x.shape[0], x.shape[1] // taps
+    columns = widened(checks.shaped(x, (batch, channels * taps, count), "the input"))
+    sums = build.put(
+        build.full((batch, channels, area), 0, columns.dtype),
+        read.reshape((count, taps)).permute((1, 0)),
+        columns.reshape((batch, channels, taps, count)),
+        2,
+        "max" if x.dtype == dtypes.BOOL else "sum",
+        checked=False,
+    )
+    return sums.reshape((batch, channels, *image)).astype(x.dtype)
