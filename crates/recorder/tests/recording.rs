@@ -1,0 +1,147 @@
+//! What `record` says when it cannot record, and what it leaves alone.
+
+use std::fs;
+use std::path::PathBuf;
+
+use burn::nn::{BatchNormConfig, Dropout, DropoutConfig, Identity, Linear, LinearConfig};
+use burn::prelude::*;
+use burn::tensor::quantization::QuantScheme;
+use fusion_mlir::{Io, Result, record};
+
+type Free = &'static [(&'static str, &'static [usize])];
+
+const BATCH: Free = &[("batch", &[2, 3])];
+
+fn file(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name)
+}
+
+#[track_caller]
+fn assert_fails(free: Free, expected: &str, forward: impl Fn(&mut Io) -> Result<()>) {
+    let path = file(&format!("{}", std::panic::Location::caller().line()));
+    fs::write(&path, "earlier").unwrap();
+    let error = record(&path, &Identity::new(), free, |_, io| forward(io)).unwrap_err();
+    assert!(error.to_string().contains(expected), "{error}");
+    assert_eq!(fs::read(path).unwrap(), b"earlier");
+}
+
+fn input(io: &mut Io) -> Result<Tensor<2>> {
+    io.input("x", "batch, 4")
+}
+
+fn negate(io: &mut Io) -> Result<()> {
+    let x = input(io)?;
+    io.output("y", -x)
+}
+
+#[test]
+fn bad_sizes() {
+    assert_fails(&[], "`batch` is neither a number nor a free size", negate);
+    assert_fails(&[("batch", &[2, 2])], "two different examples", negate);
+    assert_fails(&[("batch", &[0, 2])], "two different examples", negate);
+    assert_fails(&[("2b", &[2, 3])], "cannot name a size", negate);
+    assert_fails(&[("n", &[2, 3]), ("n", &[2, 3])], "twice", negate);
+    let spare: Free = &[("batch", &[2, 3]), ("n", &[2, 3])];
+    assert_fails(spare, "no input has the free size `n`", negate);
+}
+
+#[test]
+fn bad_inputs_and_outputs() {
+    assert_fails(BATCH, "no output", |io| input(io).map(drop));
+    assert_fails(BATCH, "rank 3", |io| {
+        io.input::<3, Float>("x", "batch, 4").map(drop)
+    });
+    assert_fails(BATCH, "`x` names two", |io| {
+        let x = input(io)?;
+        io.output("x", -x)
+    });
+    assert_fails(&[], "`y` is not on the capture device", |io| {
+        io.output("y", Tensor::<1>::ones([1], &Device::flex()))
+    });
+}
+
+#[test]
+fn panics_of_burn_come_with_advice() {
+    assert_fails(BATCH, "nothing may read a tensor", |io| {
+        input(io)?.into_data();
+        Ok(())
+    });
+    assert_fails(BATCH, "io.gradients", |io| {
+        input(io)?.autodiff().require_grad().sum().backward();
+        Ok(())
+    });
+    assert_fails(BATCH, "fake_quantize", |io| {
+        let x = input(io)?.quantize_dynamic(&QuantScheme::default());
+        io.output("y", x)
+    });
+    assert_fails(BATCH, "to_device(io.device())", |io| {
+        let x = input(io)? + Tensor::ones([1, 4], &Device::flex());
+        io.output("y", x)
+    });
+}
+
+#[test]
+fn a_size_may_not_decide_the_operations() {
+    assert_fails(BATCH, "operations become", |io| {
+        let rows = input(io)?.iter_dim(0).collect();
+        io.output("y", Tensor::cat(rows, 1))
+    });
+    assert_fails(BATCH, "batch = 4, operation 1 (Exp) becomes", |io| {
+        let x = input(io)?;
+        io.output("y", if x.dims()[0] < 4 { x.exp() } else { x.log() })
+    });
+    assert_fails(BATCH, "give four examples", |io| {
+        assert!(input(io)?.dims()[0] < 4);
+        io.output("y", Tensor::<1>::ones([1], io.device()))
+    });
+}
+
+#[test]
+fn further_sizes_keep_the_examples_divisor() {
+    let mut seen = Vec::new();
+    let free: Free = &[("batch", &[32, 64])];
+    record(file("divisor"), &Identity::new(), free, |_, io| {
+        let x = input(io)?;
+        seen.push(x.dims()[0]);
+        io.output("y", x)
+    })
+    .unwrap();
+    assert_eq!(seen, [32, 64, 96, 128]);
+}
+
+#[test]
+fn the_model_stays_on_its_device() {
+    let device = Device::flex().autodiff();
+    let model = BatchNormConfig::new(4).init(&device);
+    record(file("norm"), &model, BATCH, |model, io| {
+        let x = input(io)?;
+        io.output("y", model.forward(x))
+    })
+    .unwrap();
+    assert_eq!(model.devices(), std::slice::from_ref(&device));
+    model.forward(Tensor::<2>::ones([2, 4], &device)).to_data();
+}
+
+#[test]
+fn gradients_need_layers_that_train_as_they_infer() {
+    let linear = LinearConfig::new(4, 1).init(&Device::flex());
+    let model = (linear, DropoutConfig::new(0.5).init());
+    let attempt = |model| {
+        record::<(Linear, Dropout)>(file("dropout"), model, BATCH, |(linear, dropout), io| {
+            let loss = linear.forward(dropout.forward(input(io)?));
+            let gradients = io.gradients(&loss, &linear)?;
+            io.outputs("gradient", &gradients)
+        })
+    };
+    let valid = model.valid();
+    let error = attempt(&model).unwrap_err();
+    assert!(error.to_string().contains("model.valid()"), "{error}");
+    attempt(&valid).unwrap();
+}
+
+#[test]
+fn a_missing_folder_is_named() {
+    let path = file("missing").join("model");
+    let error = record(path, &Identity::new(), BATCH, |_, io| negate(io)).unwrap_err();
+    assert!(error.to_string().contains("cannot write"), "{error}");
+}
