@@ -30,6 +30,8 @@ TAIL = """
 | Burn | Here |
 |---|---|
 | Random, IntRandom | A fresh draw on each call; in Python, use `fm.random` |
+| Quantize, Dequantize | See [quantised tensors](burn.md#quantised-tensors) |
+| Custom `signal::rfft`, `signal::irfft` | Rfft and IRfft, as Burn 0.22 records them |
 | Init | An input, or a weight if its data is given |
 | Drop | Marks a tensor as no output |
 | ToDevice | Nothing |

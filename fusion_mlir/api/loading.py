@@ -42,6 +42,7 @@ def load_graph(
     float_dtype: Any = None,
     int_dtype: Any = None,
     null_as: float | None = None,
+    scalars: Mapping[int | str, str] | None = None,
 ) -> Graph:
     """Reads a saved graph, an ONNX model, a Burn recording, MLIR text, or an artifact's graph.
 
@@ -58,8 +59,11 @@ def load_graph(
         float_dtype: The float dtype of a Burn v0.13 recording; float32 by default.
         int_dtype: The integer dtype of a Burn v0.13 recording; int32 by default.
         null_as: The number that a `null` scalar of a Burn recording stands for.
+        scalars: For a single Burn recording with freed sizes: by an operation's position, the
+            formula of its scalar, or "fixed". `{"all": "fixed"}` keeps all others as recorded.
     """
     burn = {"float_dtype": float_dtype, "int_dtype": int_dtype, "null_as": null_as}
+    burn["scalars"] = scalars
     graph = read_graph(source, LoadOptions(names, outputs, constants, shapes), burn)
     check_weights(graph, source)
     return graph

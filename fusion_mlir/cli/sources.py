@@ -66,6 +66,7 @@ def add_graph_flags(parser: argparse.ArgumentParser, metavar: str = "GRAPH") -> 
     group.add_argument("--float-dtype", metavar="DTYPE", help="of a Burn v0.13 recording")
     group.add_argument("--int-dtype", metavar="DTYPE", help="of a Burn v0.13 recording")
     group.add_argument("--null-as", type=float, metavar="NUMBER", help="for Burn's null: -inf")
+    repeated("scalars", "POSITION=FORMULA", "a Burn scalar: 7=1/batch, or 7=fixed", "--scalar")
 
 
 def listed(values: Iterable[str]) -> list[str]:
@@ -120,7 +121,8 @@ def graph_of(arguments: argparse.Namespace, *, need_weights: bool = True) -> Gra
 
 
 def _burn_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("float_dtype", "int_dtype", "null_as")}
+    plain = {name: getattr(arguments, name) for name in ("float_dtype", "int_dtype", "null_as")}
+    return plain | {"scalars": assignments("--scalar", arguments.scalars) or None}
 
 
 def _spec(text: str) -> TensorSpec:

@@ -79,6 +79,14 @@ def per_axis(numbers: PerAxis, x: Value, role: str, least: int) -> tuple[int, ..
     return tuple(whole(number, role, least) for number in each_axis(numbers, x, role))
 
 
+def margins(amounts: Any, role: str) -> tuple[Size, Size]:
+    """Padding before and after an axis, given as that pair or as one size for both."""
+    pair = amounts if isinstance(amounts, list | tuple) else (amounts, amounts)
+    if len(pair) != 2:
+        raise ArgumentError(f"{role} takes pairs (before, after), not {reprlib.repr(amounts)}")
+    return size(pair[0], role), size(pair[1], role)
+
+
 def choice(name: Any, meanings: Mapping[str, T], role: str) -> T:
     """Looks up one of Burn's names, however it is cased: `NearestExact` or `nearest_exact`."""
     plain = name.replace("_", "").replace("-", "").lower() if isinstance(name, str) else None

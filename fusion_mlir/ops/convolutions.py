@@ -1,9 +1,13 @@
 """Convolutions, transposed ones and their gradients, all through the one `conv` primitive.
 
-Tensors are `[batch, channels, space...]`. An option is one number, or one per spatial axis.
+Tensors are `[batch, channels, space...]`. An option is one number, or one per spatial axis. An
+axis's padding may also be a pair: before and after.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import attrs
 
@@ -19,6 +23,7 @@ from fusion_mlir.ops.movement import swap_dims
 from fusion_mlir.ops.registry import operation
 
 _RANKS = (1, 2, 3)
+Margins: TypeAlias = PerAxis | Sequence[tuple[int, int]]
 
 
 @attrs.frozen
@@ -26,14 +31,15 @@ class _ConvGeometry:
     """A convolution maps `image` to `features`; its transpose maps `features` to `image`."""
 
     strides: tuple[int, ...]
-    padding: tuple[int, ...]
+    low: Shape
+    high: Shape
     dilations: tuple[int, ...]
     groups: int
     spans: Shape
 
     @staticmethod
     def of(
-        x: Value, weight: Value, stride: PerAxis, padding: PerAxis, dilation: PerAxis, groups: int
+        x: Value, weight: Value, stride: PerAxis, padding: Margins, dilation: PerAxis, groups: int
     ) -> _ConvGeometry:
         checks.same_dtype(x, weight)
         checks.rank(weight, x.ndim, "weight")
@@ -41,21 +47,30 @@ class _ConvGeometry:
         groups = checks.whole(groups, "groups", 1)
         if sizes.exact_quotient(weight.shape[0], groups) is None:
             raise ShapeError(f"weight {weight.shape} cannot be split into {groups} groups")
+        pairs = [
+            checks.margins(each, "padding") for each in checks.each_axis(padding, x, "padding")
+        ]
         return _ConvGeometry(
             checks.per_axis(stride, x, "stride", 1),
-            checks.per_axis(padding, x, "padding", 0),
+            tuple(low for low, _ in pairs),
+            tuple(high for _, high in pairs),
             dilations,
             groups,
             tuple(d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilations, strict=True)),
         )
+
+    @property
+    def padding(self) -> list[Size]:
+        """Per axis, that of both sides together."""
+        return [low + high for low, high in zip(self.low, self.high, strict=True)]
 
     def forward(self, image: Value, weight: Value) -> Value:
         return build.conv(
             image,
             weight,
             strides=self.strides,
-            low=self.padding,
-            high=self.padding,
+            low=self.low,
+            high=self.high,
             dilations=self.dilations,
             groups=self.groups,
         )
@@ -63,12 +78,12 @@ class _ConvGeometry:
     def unused_margin(self, image: Shape, features: Shape) -> list[Size]:
         """Per axis, the elements of the padded `image` that follow the last window."""
         axes = zip(image, features, self.strides, self.padding, self.spans, strict=True)
-        return [n + 2 * p - (m - 1) * s - span for n, m, s, p, span in axes]
+        return [n + p - (m - 1) * s - span for n, m, s, p, span in axes]
 
     def image_shape(self, x: Value, weight: Value, padding_out: PerAxis) -> Shape:
         extras = checks.per_axis(padding_out, x, "padding_out", 0)
         axes = zip(x.shape[2:], self.strides, self.padding, self.spans, extras, strict=True)
-        space = [(m - 1) * s - 2 * p + span + extra for m, s, p, span, extra in axes]
+        space = [(m - 1) * s - p + span + extra for m, s, p, span, extra in axes]
         message = f"{x.shape} does not fit the weight {weight.shape} and the padding"
         guards.require(x.shape[1], "==", weight.shape[0], message)
         for size in space:
@@ -80,14 +95,17 @@ class _ConvGeometry:
         mirrored = merge_axes(swap_dims(grouped, 1, 2), 0)
         for axis in range(2, weight.ndim):
             mirrored = reverse_axis(mirrored, axis)
-        low = [span - 1 - p for span, p in zip(self.spans, self.padding, strict=True)]
+        low, high = (
+            [span - 1 - p for span, p in zip(self.spans, side, strict=True)]
+            for side in (self.low, self.high)
+        )
         extras = self.unused_margin(image[2:], features.shape[2:])
         result = build.conv(
             features,
             mirrored,
             strides=(1,) * len(low),
             low=low,
-            high=[before + extra for before, extra in zip(low, extras, strict=True)],
+            high=[after + extra for after, extra in zip(high, extras, strict=True)],
             dilations=self.dilations,
             input_dilations=self.strides,
             groups=self.groups,
@@ -102,8 +120,8 @@ class _ConvGeometry:
             merge_axes(swap_dims(by_channel, 0, 2), 1),
             swap_dims(features, 0, 1),
             strides=self.dilations,
-            low=self.padding,
-            high=[p - extra for p, extra in zip(self.padding, extras, strict=True)],
+            low=self.low,
+            high=[p - extra for p, extra in zip(self.high, extras, strict=True)],
             dilations=self.strides,
             groups=self.groups,
         )
@@ -129,7 +147,7 @@ def conv(
     bias: Value | None = None,
     *,
     stride: PerAxis = 1,
-    padding: PerAxis = 0,
+    padding: Margins = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Value:
@@ -145,7 +163,7 @@ def conv_x_backward(
     output_grad: Value,
     *,
     stride: PerAxis = 1,
-    padding: PerAxis = 0,
+    padding: Margins = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Value:
@@ -162,7 +180,7 @@ def conv_weight_backward(
     output_grad: Value,
     *,
     stride: PerAxis = 1,
-    padding: PerAxis = 0,
+    padding: Margins = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Value:
@@ -189,7 +207,7 @@ def conv_transpose(
     bias: Value | None = None,
     *,
     stride: PerAxis = 1,
-    padding: PerAxis = 0,
+    padding: Margins = 0,
     padding_out: PerAxis = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
@@ -207,7 +225,7 @@ def conv_transpose_weight_backward(
     output_grad: Value,
     *,
     stride: PerAxis = 1,
-    padding: PerAxis = 0,
+    padding: Margins = 0,
     padding_out: PerAxis = 0,
     dilation: PerAxis = 1,
     groups: int = 1,

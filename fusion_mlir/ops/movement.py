@@ -11,7 +11,7 @@ from fusion_mlir.ir import build, guards, sizes
 from fusion_mlir.ir.dtypes import ALL
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import Value
+from fusion_mlir.ir.values import Operand, Value
 from fusion_mlir.ops import checks
 from fusion_mlir.ops.common import merge_axes, reverse_axis, split_axis
 from fusion_mlir.ops.registry import operation
@@ -141,6 +141,34 @@ def repeat_dim(tensor: Value, dim: int, times: Size) -> Value:
     once = split_axis(tensor, axis, 1, tensor.shape[axis])
     tiled = once.broadcast_to(replace(once.shape, axis, checks.size(times, "times")))
     return merge_axes(tiled, axis)
+
+
+@operation(ALL)
+def pad(
+    input: Value, padding: Sequence[tuple[Size, Size]], mode: str = "Constant", value: Operand = 0
+) -> Value:
+    """Adds `(before, after)` elements to each axis: Constant `value`, Reflect, or Edge."""
+    pairs = [checks.margins(pair, "padding") for pair in checks.listed(padding)]
+    if len(pairs) != input.ndim:
+        raise ShapeError(f"padding needs a pair for each axis of {input.shape}, not {len(pairs)}")
+    mode = checks.choice(mode, {name: name for name in ("Constant", "Reflect", "Edge")}, "mode")
+    if mode == "Constant":
+        fill = checks.number_as(value, input.dtype)
+        return build.pad(input, [low for low, _ in pairs], [high for _, high in pairs], fill)
+    for axis, (low, high) in enumerate(pairs):
+        before = [_margin(input, axis, low, mode)] if low != 0 else []
+        mirrored = [_margin(reverse_axis(input, axis), axis, high, mode)] if high != 0 else []
+        input = build.concat([*before, input, *(reverse_axis(x, axis) for x in mirrored)], axis)
+    return input
+
+
+def _margin(x: Value, axis: int, count: Size, mode: str) -> Value:
+    """The `count` elements that go before `x`."""
+    message = f"axis {axis} of {x.shape} is too short for {mode} padding of {count}"
+    guards.require(count + 1 if mode == "Reflect" else 1, "<=", x.shape[axis], message)
+    if mode == "Reflect":
+        return build.narrow(x, axis, count, count, -1)
+    return build.narrow(x, axis, 0, 1).broadcast_to(replace(x.shape, axis, count))
 
 
 @operation(ALL)

@@ -68,6 +68,13 @@ _define_reduction("any", ALL, "Whether any element is not zero", _any)
 _define_reduction("all", ALL, "Whether no element is zero", lambda x, a: ~_any(~x.astype(BOOL), a))
 
 
+@operation(NUMBERS)
+def sum_dims(input: Value, axes: Sequence[int]) -> Value:
+    """The sum along each of `axes`."""
+    chosen = sorted({checks.axis(input, axis) for axis in checks.listed(axes)})
+    return build.reduce(input, chosen, "sum") if chosen else input
+
+
 def _define_extremum(kind: str, superlative: str) -> None:
     def position(input: Value, axis: int, *, dtype: DTypeLike = "int64") -> Value:
         axis = checks.axis(input, axis)

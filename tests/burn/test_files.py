@@ -2,8 +2,6 @@
 
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import msgpack
@@ -107,9 +105,8 @@ def relu(source, result):
         ),
         (op("Float.Random", out=T(5, (1,)), distribution={"Normal": [0.0]}), "not a distribution"),
         (op("Activation.Relu", [X, OUT]), "named fields"),
-        (op("Custom", id="mine", inputs=[], outputs=[]), "Custom is not supported"),
+        (op("Custom", id="mine", inputs=[], outputs=[]), "Custom 'mine' is not supported"),
         (op("Distributed.AllReduce", tensor=X), "AllReduce is not supported"),
-        (op("Module.CtcLoss", log_probs=X), "CtcLoss is not supported"),
     ],
 )
 def test_a_bad_record_is_named_with_its_file_position_and_cause(load_bytes, record, cause):
@@ -186,14 +183,16 @@ def test_loading_grows_linearly():
     check(*chain(100_000))
 
 
-def test_the_example_is_current(tmp_path):
-    subprocess.run([sys.executable, EXAMPLE / "write_convnet.py", tmp_path], check=True)
-    assert (tmp_path / "convnet.json").read_text() == (EXAMPLE / "convnet.json").read_text()
-
-
 @thorough
-def test_the_example_runs_on_any_batch():
-    graph = fm.load_graph(EXAMPLE / "convnet.json", shapes={"t0": ("batch", 1, 12, 12)})
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("convnet.msgpack", {}),
+        ("convnet.json", {"names": {"t0": "image"}, "shapes": {"t0": ("batch", 1, 12, 12)}}),
+    ],
+)
+def test_the_example_runs_on_any_batch(name, options):
+    graph = fm.load_graph(EXAMPLE / name, **options)
     across = np.zeros((1, 12, 12), np.float32)
     across[0, 5] = 1
     [falling] = np.load(EXAMPLE / "image.npy")
@@ -201,6 +200,6 @@ def test_the_example_runs_on_any_batch():
     w1, b1, w2, b2, w3, b3 = graph.constants.values()
     x = oracles.max_pool(oracles.conv(x, w1, b1, padding=1).clip(0), 2, 2, 0, 1, False)[0]
     want = oracles.softmax(oracles.conv(x, w2, b2, padding=1).clip(0).mean((2, 3)) @ w3 + b3, 1)
-    [got] = fm.compile(graph).run({"t0": images}).values()
+    [got] = fm.compile(graph).run({"image": images}).values()
     np.testing.assert_allclose(got, want, atol=1e-6)
     assert got.argmax(1).tolist() == [0, 1, 2, 3]

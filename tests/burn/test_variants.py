@@ -15,6 +15,7 @@ from fusion_mlir.ir import dtypes
 from fusion_mlir.ops.registry import ENTRIES
 from tests.burn.records import NAMES, T, op, run, scaled_sums
 from tests.ops import oracles
+from tests.ops.running import interpreted
 from tests.reference import evaluate
 
 X, Y, OUT, ROWS = T(0, (2, 3)), T(1, (2, 3)), T(9, (2, 3)), T(9, (2, 1))
@@ -113,6 +114,20 @@ RECORDS = [
      lambda x: (np.fft.rfft(x, 4).real, np.fft.rfft(x, 4).imag)),
     (op("Module.IRfft", input_re=X, input_im=Y, dim=1, n=None, out_signal=T(9, (2, 4))),
      lambda re, im: np.fft.irfft(re + 1j * im)),
+    (op("Custom", id="signal::rfft", inputs=[X], outputs=[T(8, (2, 3)), OUT],
+        scalars=[{"UInt": 1}, {"Bool": True}, {"UInt": 4}]),
+     lambda x: (np.fft.rfft(x, 4).real, np.fft.rfft(x, 4).imag)),
+    (op("Custom", id="signal::irfft", inputs=[X, Y], outputs=[T(9, (2, 4))],
+        scalars=[{"UInt": 1}, {"Bool": False}, {"UInt": 0}]),
+     lambda re, im: np.fft.irfft(re + 1j * im)),
+    (op("NumericFloat.SumDims", input=X, axes=[0, 1], out=T(9, (1, 1))), lambda x: [[x.sum()]]),
+    (op("NumericFloat.Pad", input=X, padding=[[0, 1], [2, 0]], mode={"Constant": AT},
+        out=T(9, (3, 5))), lambda x: np.pad(x, [(0, 1), (2, 0)], constant_values=0.5)),
+    (op("NumericInt.Pad", input=N, padding=[[0, 1], [2, 0]], mode="Reflect",
+        out=T(9, (3, 5), "I32")), lambda n: np.pad(n, [(0, 1), (2, 0)], "reflect")),
+    (op("Module.DeformableConv2d", x=IMAGE, offset=T(1, (1, 2, 4, 4)), weight=T(2, (3, 2, 1, 1)),
+        mask=None, bias=None, options={**PLAIN, "weight_groups": 1, "offset_groups": 1},
+        out=T(9, (1, 3, 4, 4))), oracles.deform_conv),
     # Half-precision scalars of v0.19 are bits.
     (op("NumericFloat.AddScalar", version=19, lhs=X, rhs={"F16": 0x3E00}, out=OUT),
      lambda x: x + 1.5),
@@ -150,6 +165,8 @@ for old in (13, 14):
 
 def name_of(record):
     [payload] = record.values()
+    if "id" in payload:
+        return payload["id"]
     return next(iter(payload[1] if isinstance(payload, list) else payload))
 
 
@@ -169,6 +186,29 @@ def test_record(record, oracle):
             np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
         else:
             np.testing.assert_array_equal(got, want)
+
+
+def test_the_crates_gradients_stop_at_its_detach():
+    held, product, loss, slope = (T(n, (2, 3)) for n in (2, 3, 4, 5))
+    records = [
+        op("Custom", id="fusion_mlir::detach", inputs=[X], outputs=[held]),
+        op("NumericFloat.Mul", lhs=X, rhs=held, out=product),
+        op("NumericFloat.Mul", lhs=product, rhs=Y, out=loss),
+        op("Custom", id="fusion_mlir::gradients", inputs=[loss, X], outputs=[slope]),
+    ]
+    x = np.arange(6).reshape(2, 3)
+    assert run(records, {"t0": x, "t1": x + 1})["t5"] == (x * (x + 1)).tolist()
+
+
+def test_labels_that_do_not_fit_have_an_infinite_ctc_loss_and_no_gradient():
+    given = np.log(np.full((2, 2, 2), 0.5)), np.ones((2, 2), int), np.int8([2, 2])
+    lengths = np.int8([2, 1])
+    loss = interpreted("ctc_loss", *given, lengths)
+    np.testing.assert_allclose(loss, [np.inf, -np.log(0.75)])
+    gradient = interpreted("ctc_loss_backward", *given, lengths, np.ones(2))
+    np.testing.assert_allclose(gradient, [[[0, 0], [1 / 6, -1 / 6]]] * 2)
+    with pytest.raises(IndexError, match="target_lengths"):
+        interpreted("ctc_loss", *given, lengths + 1)
 
 
 def test_every_operation_has_a_variant():

@@ -358,6 +358,73 @@ def _convolutions(m):
                 m.add(f"{name}_x_backward", for_x, x, weight, g, **chosen)
 
 
+def _padding(m):
+    def padded(x, pairs, mode, value=0):
+        return np.pad(x, pairs, mode.lower(), **({"constant_values": value} if value else {}))
+
+    m.add("pad", padded, m.data(2, 5), [(1, 0), (2, 3)], "Constant", 1)
+    m.add("pad", padded, m.data(2, 5), [(0, 1), (4, 2)], "Reflect")
+    m.add("pad", padded, m.data(1, 5, 2), [(2, 1), (0, 7), (0, 0)], "Edge")
+    m.add("sum_dims", lambda x, axes: x.sum(axes, keepdims=True), m.data(2, 5, 3), (2, 0))
+    x, weight = m.data(1, 2, 6, 5, low=-1, high=1), m.data(2, 1, 3, 2)
+    options = {"stride": (2, 1), "padding": [(0, 2), (3, 1)], "groups": 2}
+    g = m.data(1, 2, 3, 8, low=-1, high=1)
+
+    def for_x(x, w, g, **options):
+        return oracles.adjoint(lambda x: oracles.conv(x, w, **options), x.shape, g)
+
+    def for_weight(x, w, g, **options):
+        return oracles.adjoint(lambda w: oracles.conv(x, w, **options), w.shape, g)
+
+    m.add("conv2d", oracles.conv, x, weight, **options)
+    m.add("conv2d_x_backward", for_x, x, weight, g, **options)
+    m.add("conv2d_weight_backward", for_weight, x, weight, g, **options)
+
+
+def _deformable(m):
+    if not m.is_float:
+        return
+    # Offsets stay off the pixels, where the slope jumps.
+    offset = m.random.integers(-2, 2, (1, 8, 2, 2)) + m.random.uniform(0.3, 0.7, (1, 8, 2, 2))
+    tensors = [m.data(1, 2, 3, 4), offset.astype(m.dtype), m.data(2, 1, 1, 2), m.data(1, 4, 2, 2)]
+    options = {"stride": (3, 1), "padding": (1, 0), "dilation": (1, 2)}
+    options |= {"weight_groups": 2, "offset_groups": 2}
+
+    def backward(*arguments, **options):
+        *given, g = arguments
+
+        def gradient(n):  # Within a pixel it is linear in each element.
+            def change(unit):
+                moved = [*given[:n], given[n] + unit / 4, *given[n + 1 :]]
+                return 4 * (oracles.deform_conv(*moved, **options) - y)
+
+            return oracles.adjoint(change, given[n].shape, g)
+
+        y = oracles.deform_conv(*given, **options)
+        return tuple(gradient(n) for n, each in enumerate(given) if each is not None)
+
+    weight = m.data(3, 2, 1, 2)
+    m.add("deform_conv2d", oracles.deform_conv, *tensors, m.data(2), **options)
+    m.add("deform_conv2d", oracles.deform_conv, m.data(2, 2, 5, 2), m.data(2, 4, 5, 1), weight)
+    m.add("deform_conv2d_backward", backward, *tensors, None, m.data(1, 2, 2, 2), **options)
+
+
+def _losses(m):
+    if not m.is_float:
+        return
+    log_probs = np.log(oracles.softmax(m.random.normal(size=(5, 4, 3)), 2)).astype(m.dtype)
+    # Repeated labels, no labels, padding that is out of range, and a sequence that is cut short.
+    labels = np.array([[0, 0, 2], [2, 0, 2], [2, 9, -1], [0, 2, 0]])
+    given = log_probs, labels, np.array([5, 4, 5, 3]), np.array([3, 0, 1, 2])
+
+    def backward(log_probs, labels, steps, counts, g, blank):
+        slope = np.exp(log_probs) - oracles.ctc(log_probs, labels, steps, counts, blank)[1]
+        return slope * g[:, None] * (np.arange(5)[:, None] < steps)[..., None]
+
+    m.add("ctc_loss", lambda *arguments: oracles.ctc(*arguments)[0], *given, 1)
+    m.add("ctc_loss_backward", backward, *given, m.data(4), 1)
+
+
 def _with_backward(m, name, forward, x, *arguments, **options):
     """A linear operation, and its adjoint."""
     if not m.is_float:
@@ -446,7 +513,7 @@ FAMILIES = {
     family.__name__[1:]: family
     for family in (
         _arithmetic, _movement, _indexing, _reductions, _activations, _layers, _convolutions,
-        _pools, _resampling, _fourier,
+        _pools, _resampling, _fourier, _padding, _deformable, _losses,
     )
 }  # fmt: skip
 

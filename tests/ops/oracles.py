@@ -42,8 +42,9 @@ def _cells(tap, count, stride, dilation):
 
 
 def conv(x, weight, bias=None, *, stride=1, padding=0, dilation=1, groups=1):
-    stride, padding, dilation = (_each(option, x) for option in (stride, padding, dilation))
-    x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in padding)])
+    stride, dilation = _each(stride, x), _each(dilation, x)
+    pairs = padding if np.ndim(padding) == 2 else [(p, p) for p in _each(padding, x)]
+    x = np.pad(x, [(0, 0), (0, 0), *pairs])
     count = (x.shape[2:] - dilation * (np.array(weight.shape[2:]) - 1) - 1) // stride + 1
     x, w = x.reshape(len(x), groups, -1, *x.shape[2:]), np.stack(np.split(weight, groups))
     out = sum(
@@ -67,6 +68,44 @@ def conv_transpose(
         )
     cropped = out[..., *(slice(p, n - p) for p, n in zip(padding, full, strict=True))]
     return _biased(cropped.reshape(len(x), -1, *cropped.shape[3:]), bias)
+
+
+def deform_conv(
+    x, offset, weight, mask=None, bias=None, *, weight_groups=1, offset_groups=1, **how
+):
+    defaults = {"stride": 1, "padding": 0, "dilation": 1}
+    stride, padding, dilation = (_each(how.get(name, n), x) for name, n in defaults.items())
+    (batch, channels, *space), count, kernel = x.shape, offset.shape[2:], weight.shape[2:]
+    offset = offset.reshape(batch, offset_groups, *kernel, 2, *count)
+    columns = np.zeros((batch, offset_groups, channels // offset_groups, *kernel, *count))
+    planes = x.reshape(*columns.shape[:3], *space)
+    for n, g, i, j, row, column in np.ndindex(batch, offset_groups, *kernel, *count):
+        at = (
+            stride * (row, column)
+            + dilation * (i, j)
+            - padding
+            + offset[n, g, i, j, :, row, column]
+        )
+        tents = [np.maximum(1 - abs(p - np.arange(s)), 0) for p, s in zip(at, space, strict=True)]
+        columns[n, g, :, i, j, row, column] = planes[n, g] @ tents[1] @ tents[0]
+    if mask is not None:
+        columns = columns * mask.reshape(batch, offset_groups, 1, *kernel, *count)
+    grouped = columns.reshape(batch, weight_groups, -1, *kernel, *count)
+    out = np.einsum("ngcijhw,gocij->ngohw", grouped, np.stack(np.split(weight, weight_groups)))
+    return _biased(out.reshape(batch, -1, *count), bias)
+
+
+def ctc(log_probs, targets, input_lengths, target_lengths, blank=0):
+    """The losses, and how likely each class is at each step, by listing every path."""
+    losses, posterior = np.zeros(len(targets)), np.zeros(log_probs.shape)
+    for n, steps in enumerate(input_lengths):
+        for path in np.ndindex((log_probs.shape[2],) * steps):
+            spelled = [label for label, _ in itertools.groupby(path) if label != blank]
+            if spelled == targets[n, : target_lengths[n]].tolist():
+                cells = np.arange(steps), n, np.array(path, int)
+                losses[n] += (likelihood := np.exp(log_probs[cells].sum()))
+                posterior[cells] += likelihood
+    return -np.log(losses), posterior / losses[:, None]
 
 
 def _biased(x, bias):

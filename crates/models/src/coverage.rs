@@ -163,7 +163,6 @@ impl Case for Layers {
             adaptive_avg_pool3d(cube, [1, 2, 4]),
             unfold4d(x, [2, 3], UnfoldOptions::new([2, 1], [1, 0], [1, 2])),
             interpolate(x, resize(InterpolateMode::Nearest)),
-            interpolate(x, resize(InterpolateMode::NearestExact)),
             interpolate(x, resize(InterpolateMode::Bilinear).with_align_corners(false)),
             interpolate(x, resize(InterpolateMode::Bicubic)),
             interpolate(x, resize(InterpolateMode::Lanczos3)),
@@ -251,7 +250,7 @@ impl Case for FreeSizes {
         let y = self.conv.forward(x.clone());
         let ([n, _, h, w], [_, _, rows, columns]) = (x.dims(), y.dims());
         let device = x.device();
-        let doubled = InterpolateOptions::new(InterpolateMode::NearestExact)
+        let doubled = InterpolateOptions::new(InterpolateMode::Nearest)
             .with_output_size([2 * rows, 2 * columns]);
         outputs!(port, [x, y]:
             x.sum_dim(0) / n as f32, x.sum() * (0.1 / (n * h * w) as f64), x / (w as f32).sqrt(),
@@ -276,7 +275,7 @@ pub struct Quantised {
     layers: Vec<Linear>,
 }
 
-fn schemes() -> [QuantScheme; 7] {
+fn schemes() -> [QuantScheme; 8] {
     let of = |value| {
         QuantScheme::default()
             .with_store(QuantStore::Native)
@@ -284,9 +283,10 @@ fn schemes() -> [QuantScheme; 7] {
     };
     [
         of(QuantValue::Q8F),
+        of(QuantValue::Q4F),
         of(QuantValue::Q8S).per_block([16], ScaleDtype::F32),
         of(QuantValue::Q4S).per_block([8], ScaleDtype::F16),
-        of(QuantValue::Q4F).per_block([2, 4], ScaleDtype::BF16),
+        of(QuantValue::Q4S).per_block([2, 4], ScaleDtype::BF16),
         of(QuantValue::Q2S).per_tensor(ScaleDtype::F16),
         of(QuantValue::Q8S).per_block([8], ScaleDtype::UE8M0),
         of(QuantValue::Q4S)

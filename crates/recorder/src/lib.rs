@@ -48,7 +48,7 @@ pub fn record<M: Module>(
         let sample = capture::run(model, sizes, &mut forward).map_err(|error| {
             error.with_advice(
                 "The model is also recorded at sizes between or above the examples. If it cannot \
-                 take those, give four examples that it can",
+                 take those, give five examples that it can",
             )
         })?;
         recording.add(sample)?;

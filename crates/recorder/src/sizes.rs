@@ -8,7 +8,7 @@ use crate::{Error, Result};
 pub(crate) type Sizes = BTreeMap<String, usize>;
 
 /// Two values determine a formula, and the others check it.
-const VALUES: usize = 4;
+const VALUES: usize = 5;
 
 /// The first sample and the others: each size varied alone, then all of them together.
 pub(crate) fn samples(free: &[(&str, &[usize])]) -> Result<(Sizes, Vec<Sizes>)> {
@@ -71,7 +71,7 @@ fn extended(name: &str, examples: &[usize]) -> Result<Vec<usize>> {
     let step = values.iter().fold(0, |a, &b| gcd(a, b));
     let span = (high - low) / step;
     // Neighbours differ in parity, which tells rounding down from rounding up.
-    let between = [span / 3, span / 3 + 1, span - 1].map(|steps| low + steps * step);
+    let between = [span / 3, span / 3 + 1, span * 3 / 4].map(|steps| low + steps * step);
     let mut further = between.into_iter().chain((1..).map(|n| high + n * step));
     while values.len() < VALUES {
         values.extend(further.next());

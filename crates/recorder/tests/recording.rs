@@ -90,7 +90,7 @@ fn a_size_may_not_decide_the_operations() {
         let x = input(io)?;
         io.output("y", if x.dims()[0] < 4 { x.exp() } else { x.log() })
     });
-    assert_fails(BATCH, "give four examples", |io| {
+    assert_fails(BATCH, "give five examples", |io| {
         assert!(input(io)?.dims()[0] < 4);
         io.output("y", Tensor::<1>::ones([1], io.device()))
     });
@@ -106,7 +106,7 @@ fn further_sizes_keep_the_examples_divisor() {
         io.output("y", x)
     })
     .unwrap();
-    assert_eq!(seen, [32, 64, 96, 128]);
+    assert_eq!(seen, [32, 64, 96, 128, 160]);
 }
 
 #[test]

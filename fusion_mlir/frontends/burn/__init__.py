@@ -1,4 +1,4 @@
-"""Reads recordings of Burn's operations, from v0.13 to main."""
+"""Reads recordings of Burn's operations, from v0.13 to v0.22."""
 
 from fusion_mlir.frontends.burn.loader import load
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from fusion_mlir.errors import FormatError
@@ -28,7 +28,8 @@ def infer(operations: Iterable[Any], float_dtype: DType, int_dtype: DType) -> di
                 source, result = (_id(wire.field(record.fields, name)) for name in ("input", "out"))
                 sources[result] = sources.get(source, source)
             elif record.variant not in ("Init", "Drop", "ToDevice"):
-                for name, number in _mentions(record):
+                for name, tensor in wire.mentions(record):
+                    number = _id(tensor)
                     kinds.setdefault(sources.get(number, number), _kind(record, name))
         except FormatError:
             continue
@@ -40,13 +41,6 @@ def infer(operations: Iterable[Any], float_dtype: DType, int_dtype: DType) -> di
 
 def _id(tensor: Any) -> int:
     return wire.tensor_id(wire.field(tensor, "id"))
-
-
-def _mentions(record: wire.Record) -> Iterator[tuple[str, int]]:
-    for name, content in record.fields.items():
-        for each in content if isinstance(content, list) else [content]:
-            if wire.is_tensor(each):
-                yield name, _id(each)
 
 
 def _kind(record: wire.Record, field: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from fusion_mlir.frontends import array_files
 from fusion_mlir.frontends.burn import symbolic_sizes, wire
+from fusion_mlir.frontends.burn.quantised import QuantisedData
 from fusion_mlir.ir import build, sizes
-from fusion_mlir.ir.editing import replay
+from fusion_mlir.ir.editing import replay, with_shapes
 from fusion_mlir.ir.graph import Graph, collect
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
@@ -35,13 +37,16 @@ class TensorTable:
         constants: Mapping[str, Any],
         shapes: Mapping[str, Any],
     ) -> None:
-        # The recorded value of each symbol that `shapes` brings in.
-        self.examples: dict[str, int] = {}
+        # The recorded value of each symbol: those of the samples, or those that `shapes` brings in.
+        self.examples = dict(recording.samples[0].sizes) if recording.samples else {}
+        # The weights of one element, which are scalars by another route.
+        self.numbers: dict[Value, float] = {}
         self._recording = recording
         self._declared_inputs = dict.fromkeys(recording.inputs or ())
-        self._ids: dict[str, int] = {}
-        self._names = {self._id(old, "names"): new for old, new in names.items()}
-        self._ids = {new: tensor_id for tensor_id, new in self._names.items()}
+        self._ids = {name: tensor_id for tensor_id, name in recording.names.items()}
+        self._renamed = {self._id(old, "names"): new for old, new in names.items()}
+        self._names = recording.names | self._renamed
+        self._ids |= {new: tensor_id for tensor_id, new in self._renamed.items()}
         self._named_constants = constants
         self._constants = {self._find_id(name): data for name, data in constants.items()}
         self._shapes = {self._id(name, "shapes"): as_shape(shape) for name, shape in shapes.items()}
@@ -52,6 +57,18 @@ class TensorTable:
         self._weights: dict[int, Value] = {}
         self._produced: set[int] = set()
         self._unconsumed: dict[int, None] = {}
+
+    def freed_shapes(self) -> list[Shape]:
+        """Finds the inputs that `shapes` frees, before the operations that precede them are run."""
+        found: dict[int, Shape] = {}
+        for data in () if self._recording.samples else self._recording.operations:
+            if len(found) == len(self._shapes):
+                break
+            with contextlib.suppress(FormatError):  # The loader reports it, with its position.
+                for tensor in (wire.tensor(each) for _, each in wire.mentions(wire.record(data))):
+                    if tensor.id in self._shapes:
+                        found.setdefault(tensor.id, tensor.shape)
+        return [self._symbolic_shape(tensor_id, shape) for tensor_id, shape in found.items()]
 
     def read(self, tensor: wire.BurnTensor) -> Value:
         value = self._values.get(tensor.id)
@@ -64,6 +81,14 @@ class TensorTable:
 
     def initialise(self, tensor: wire.BurnTensor) -> None:
         self._mark_produced(tensor.id)
+        self.read(tensor)
+
+    def initialise_free(self, tensor: wire.BurnTensor, shape: Shape) -> None:
+        """An input of a recording with samples, which give it this shape."""
+        self._mark_produced(tensor.id)
+        if tensor.id in self._constants and shape != tensor.shape:
+            raise ArgumentError(f"constants: {self._name(tensor.id)} has a free size")
+        self._define_leaf(tensor.id, TensorSpec(shape, tensor.dtype))
         self.read(tensor)
 
     def produce(self, tensor: wire.BurnTensor, value: Value) -> None:
@@ -103,14 +128,15 @@ class TensorTable:
             data = self._constant(tensor_id, spec)
         elif tensor_id in self._declared_inputs:
             data = None
-        if data is not None:
+        if isinstance(data, QuantisedData):
+            value = data.dequantised()
+        elif data is not None:
             value = self._weights[tensor_id] = build.weight(data)
+            if data.size == 1:
+                self.numbers[value] = data.item()
         else:
-            shape = (
-                self._symbolic_shape(tensor_id, spec.shape)
-                if tensor_id in self._shapes
-                else spec.shape
-            )
+            is_freed = tensor_id in self._shapes and not self._recording.samples
+            shape = self._symbolic_shape(tensor_id, spec.shape) if is_freed else spec.shape
             value = self._inputs[tensor_id] = build.placeholder(TensorSpec(shape, spec.dtype))
         self._values[tensor_id] = value
         return value
@@ -153,13 +179,16 @@ class TensorTable:
         wanted = self._recording.outputs
         if outputs is not None:
             wanted = [self._id(name, "outputs") for name in outputs]
-        self._check_options(wanted or ())
-        results = self._named(self._unconsumed if wanted is None else wanted)
+        wanted = list(self._unconsumed) if wanted is None else wanted
+        self._check_options(wanted)
+        results = self._named(wanted)
         if not results:
             raise FormatError("the recording has no outputs; name some with outputs= (--outputs)")
         inputs = self._named(n for n in self._declared_inputs | self._inputs if n in self._inputs)
         weights = {value: self._name(tensor_id) for tensor_id, value in self._weights.items()}
         graph = collect(inputs, results, weight_names=weights, assumed=assumed)
+        if self._recording.samples:
+            return with_shapes(graph, {self._name(n): shape for n, shape in self._shapes.items()})
         return _resized(graph, self._resized) if self._resized else graph
 
     def _define_unmentioned(self) -> None:
@@ -171,12 +200,12 @@ class TensorTable:
                     )
                 self._define_leaf(tensor_id, TensorSpec(data.shape, data.dtype))
 
-    def _check_options(self, outputs: Iterable[int]) -> None:
+    def _check_options(self, outputs: Sequence[int]) -> None:
         constants = array_files.without_spares(
             self._named_constants, lambda name: self._find_id(name) in self._weights
         )
         for option, ids, known, role in (
-            ("names", self._names, self._values, "a tensor"),
+            ("names", self._renamed, self._values, "a tensor"),
             ("outputs", outputs, self._values, "a tensor"),
             ("constants", [self._id(n, "constants") for n in constants], self._weights, "an input"),
             ("shapes", self._shapes, self._inputs, "an input"),
@@ -185,7 +214,8 @@ class TensorTable:
                 if tensor_id not in known:
                     raise ArgumentError(f"{option}: t{tensor_id} is not {role} of the recording")
         owners: dict[str, int] = {}
-        for tensor_id in self._values if self._names else ():
+        named = (*self._names, *self._inputs, *self._weights, *outputs)
+        for tensor_id in named if self._names else ():
             if (other := owners.setdefault(self._name(tensor_id), tensor_id)) != tensor_id:
                 raise ArgumentError(
                     f"names: t{other} and t{tensor_id} are both {self._name(tensor_id)}"
@@ -206,7 +236,10 @@ class TensorTable:
     def _id(self, name: Any, option: str) -> int:
         if (tensor_id := self._find_id(name)) is not None:
             return tensor_id
-        raise ArgumentError(f"{option}: no tensor is named {wire.shown(name)}; tensor 7 is 't7'")
+        boundary = (*(self._recording.inputs or ()), *(self._recording.outputs or ()))
+        known = [self._recording.names[n] for n in boundary if n in self._recording.names]
+        hint = f"there are {', '.join(known[:12])[:300]}" if known else "tensor 7 is 't7'"
+        raise ArgumentError(f"{option}: no tensor is named {wire.shown(name)}; {hint}")
 
 
 def _resized(graph: Graph, numbers: Mapping[Symbol, Size]) -> Graph:

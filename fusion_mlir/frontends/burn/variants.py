@@ -16,6 +16,7 @@ import attrs
 
 from fusion_mlir import ops
 from fusion_mlir.errors import FormatError
+from fusion_mlir.frontends.burn import quantised
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Size
@@ -29,16 +30,17 @@ _NUMERIC = """Add Sub Mul Div Rem Powi AddScalar SubScalar MulScalar DivScalar R
     Abs Neg Sign Clamp ClampMin ClampMax Greater GreaterEqual Lower LowerEqual GreaterElem
     GreaterEqualElem LowerElem LowerEqualElem Full Sum Prod Mean Max Min MaxAbs SumDim ProdDim
     MeanDim MaxDim MinDim MaxAbsDim ArgMax ArgMin MaxDimWithIndices MinDimWithIndices TopK ArgTopK
-    TopKWithIndices CumSum CumProd CumMin CumMax Sort ArgSort SortWithIndices IntRandom"""
+    TopKWithIndices CumSum CumProd CumMin CumMax Sort ArgSort SortWithIndices IntRandom SumDims
+    Pad"""
 _INT_AND_BOOL = """IntoFloat IntoInt BitwiseAnd BitwiseOr BitwiseXor BitwiseNot BitwiseLeftShift
     BitwiseRightShift BitwiseAndScalar BitwiseOrScalar BitwiseXorScalar BitwiseLeftShiftScalar
     BitwiseRightShiftScalar Not And Or Xor"""
 _FLOAT = """Exp Log Log1p Sqrt Erf Recip Powf PowfScalar Sin Cos Tan Sinh Cosh Tanh ArcSin ArcCos
     ArcTan ArcSinh ArcCosh ArcTanh ArcTan2 Hypot Round Floor Ceil Trunc IsNan IsInf Matmul Cross
-    GridSample2d Random"""
+    GridSample2d Random Quantize Dequantize"""
 _MODULE = """Embedding EmbeddingBackward Linear LinearXBackward LinearWeightBackward
     LinearBiasBackward Interpolate InterpolateBackward Attention Rfft IRfft LayerNorm BatchNorm
-    Unfold4d"""
+    Unfold4d CtcLoss CtcLossBackward DeformableConv2d DeformableConv2dBackward"""
 _UP_TO_2D = """AvgPool{}d AvgPool{}dBackward MaxPool{}d MaxPool{}dWithIndices
     MaxPool{}dWithIndicesBackward"""
 _UP_TO_3D = """Conv{}d Conv{}dXBackward Conv{}dWeightBackward Conv{}dBiasBackward
@@ -48,23 +50,28 @@ _ACTIVATION = """Relu ReluBackward LeakyRelu PRelu Gelu GeluBackward Sigmoid Sig
     HardSigmoid LogSigmoid LogSigmoidBackward Softmax LogSoftmax Softmin"""
 
 REFUSED = {
-    "Custom": "it is an opaque kernel",
+    "Custom": "its kernel is not in the recording; write it with Burn's own operations",
     **dict.fromkeys(("AllReduce", "SyncCollective"), "it spans several devices"),
-    **dict.fromkeys(("Quantize", "Dequantize"), "quantised tensors are not implemented"),
-    **dict.fromkeys(
-        ("CtcLoss", "CtcLossBackward", "DeformableConv2d", "DeformableConv2dBackward"),
-        "it is not implemented",
-    ),
 }
 
 _RENAMED = {
     "SelectAssign": "select_add", "Scatter": "scatter_add", "Repeat": "repeat_dim",
     "TopK": "topk", "ArgTopK": "arg_topk", "TopKWithIndices": "topk_with_indices",
     "Not": "not_", "And": "and_", "Or": "or_", "IRfft": "irfft", "PRelu": "prelu",
+    "DeformableConv2d": "deform_conv2d", "DeformableConv2dBackward": "deform_conv2d_backward",
 }  # fmt: skip
 _SCALAR_SUFFIX = re.compile("(Scalar|Elem)$")
-_ALWAYS_SCALAR = ("Clamp", "ClampMin", "ClampMax", "MaskFill", "Full", "LeakyRelu", "HardSigmoid")
-_NULLABLE = ("bias", "beta", "mask", "attn_bias", "scale", "softcap", "n")
+_ALWAYS_SCALAR = (
+    "Clamp", "ClampMin", "ClampMax", "MaskFill", "Full", "LeakyRelu", "HardSigmoid", "Pad",
+)  # fmt: skip
+_NULLABLE = ("bias", "beta", "mask", "attn_bias", "scale", "softcap", "n", "global_scale")
+_RESULTS = {
+    "Rfft": ("out_re", "out_im"),
+    "IRfft": ("out_signal",),
+    "DeformableConv2dBackward": (
+        "input_grad", "offset_grad", "weight_grad", "mask_grad", "bias_grad",
+    ),
+}  # fmt: skip
 # Fields that older versions lack, and whose defaults are what those versions did.
 _LATER_FIELDS = ("ceil_mode", "update")
 
@@ -74,7 +81,8 @@ class FieldKind(enum.Enum):
 
     TENSOR = enum.auto()
     TENSORS = enum.auto()
-    SCALAR = enum.auto()
+    SCALAR = enum.auto()  # It may be a tensor of rank 0 too, and so may follow from a size.
+    NUMBER = enum.auto()
     PLAIN = enum.auto()  # Passed as it is; the operation checks it.
     DISTRIBUTION = enum.auto()
     RESULT_SHAPE = enum.auto()
@@ -133,11 +141,17 @@ def _matmul(lhs: Value, rhs: Value, dtype: DType) -> Value:
     return layers.matmul(lhs, rhs)
 
 
+def _dequantize(input: Value, dtype: DType) -> Value:
+    return input.astype(dtype)
+
+
 _ADAPTERS: Mapping[str, Callable[..., Value]] = {
     "Random": _random,
     "IntRandom": _random,
     "Powf": _powf,
     "Matmul": _matmul,
+    "Quantize": quantised.quantize,
+    "Dequantize": _dequantize,
 }
 
 
@@ -154,7 +168,7 @@ def _kind(variant: str, parameter: inspect.Parameter) -> FieldKind:
     by_type = {
         "Value": FieldKind.TENSOR,
         "Sequence[Value]": FieldKind.TENSORS,
-        "float": FieldKind.SCALAR,
+        "float": FieldKind.NUMBER,
     }
     return by_name.get(parameter.name) or by_type.get(annotation, FieldKind.PLAIN)
 
@@ -165,19 +179,19 @@ def _describe(variant: str) -> Variant:
     function = _ADAPTERS.get(variant) or ops.REGISTRY[name]
     later = (*_LATER_FIELDS, *(["align_corners"] if name.startswith("interpolate") else []))
     # Pools and indexing have their keyword-only parameters among their own fields.
-    has_options = bool(re.match("conv|interpolate|grid_sample|attention|unfold4d", name))
+    has_options = bool(re.match("conv|deform|interpolate|grid_sample|attention|unfold4d", name))
     fields = tuple(
         Field(
             parameter.name,
             _kind(variant, parameter),
-            nullable=parameter.default is None and parameter.name in _NULLABLE,
+            nullable=parameter.annotation.endswith("None") and parameter.name in _NULLABLE,
             optional=parameter.name in later,
             in_options=has_options and parameter.kind is parameter.KEYWORD_ONLY,
         )
         for parameter in inspect.signature(function).parameters.values()
         if (parameter.name, parameter.default) != ("k", None)  # TopK says `accumulator_len`.
     )
-    results = {"Rfft": ("out_re", "out_im"), "IRfft": ("out_signal",)}.get(variant, ("out",))
+    results = _RESULTS.get(variant, ("out",))
     if variant.endswith("WithIndices"):
         results = ("out", "out_indices")
     return Variant(name, function, fields, results)

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fusion_mlir.errors import FormatError
+from fusion_mlir.frontends.burn.quantised import QuantisedData, Scheme
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.specs import MAX_RANK
+
+TensorData: TypeAlias = NDArray[Any] | QuantisedData
+
+# That of the files which our Rust crate writes, and its two custom operations.
+VERSION = 1
+GRADIENTS, DETACH = "fusion_mlir::gradients", "fusion_mlir::detach"
 
 MAX_OPERATIONS = 2_000_000
 MAX_ELEMENTS = 1 << 48
@@ -42,6 +49,7 @@ class BurnTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType | None
     is_last_use: bool
+    scheme: Scheme | None = None
 
 
 class Record(NamedTuple):
@@ -50,13 +58,24 @@ class Record(NamedTuple):
     fields: Mapping[str, Any]
 
 
+class Sample(NamedTuple):
+    """A run at other sizes, with the operations and the values that differ from the first run's."""
+
+    sizes: dict[str, int]
+    operations: dict[int, Any]
+    values: dict[int, TensorData]
+
+
 class Recording(NamedTuple):
     """The operations, and what the container declares about them."""
 
     operations: list[Any]
     inputs: list[int] | None
     outputs: list[int] | None
-    values: dict[int, NDArray[Any]]
+    values: dict[int, TensorData]
+    names: dict[int, str]
+    # If there are any, the first is the run that `operations` has.
+    samples: list[Sample]
 
 
 def shown(data: Any) -> str:
@@ -92,9 +111,12 @@ def variant(data: Any, role: str) -> tuple[str, Any]:
 
 def recording(document: Any) -> Recording:
     """Decodes a bare list, a `GraphIr`, or a capture, which holds one of those and values."""
-    values = {}
+    values, names, samples = {}, {}, []
     if isinstance(document, dict) and "graph" in document:
+        if (version := document.get("version", VERSION)) != VERSION:
+            raise FormatError(f"it has version {shown(version)}, which needs a newer fusion-mlir")
         values = _values(document.get("values", []))
+        names, samples = _names(document.get("names", [])), _samples(document)
         document = document["graph"]
     inputs = outputs = None
     if isinstance(document, dict) and "operations" in document:
@@ -109,7 +131,36 @@ def recording(document: Any) -> Recording:
         )
     if len(document) > MAX_OPERATIONS:
         raise FormatError(f"{len(document)} operations are above the limit of {MAX_OPERATIONS}")
-    return Recording(list(document), inputs, outputs, values)
+    return Recording(list(document), inputs, outputs, values, names, samples)
+
+
+def _pairs(data: Any, role: str) -> list[Any]:
+    pairs = items(data, role)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise FormatError(f"{role} must be a list of pairs, not {shown(data)}")
+    return pairs
+
+
+def _names(data: Any) -> dict[int, str]:
+    names = {tensor_id(key): name for key, name in _pairs(data, "`names`")}
+    if not all(isinstance(name, str) for name in names.values()):
+        raise FormatError(f"`names` must give strings, not {shown(data)}")
+    return names
+
+
+def _samples(document: Mapping[str, Any]) -> list[Sample]:
+    if not document.get("sizes"):
+        return []
+    others = items(field(document, "samples"), "`samples`")
+    samples = []
+    for data in ({"sizes": document["sizes"], "operations": [], "values": []}, *others):
+        given, changed = field(data, "sizes"), _pairs(field(data, "operations"), "`operations`")
+        if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
+            raise FormatError(f"`sizes` must map names to numbers, not {shown(given)}")
+        named = {name: shape([size])[0] for name, size in given.items()}
+        operations = {tensor_id(position): operation for position, operation in changed}
+        samples.append(Sample(named, operations, _values(field(data, "values"))))
+    return samples
 
 
 def _boundary(graph: Mapping[str, Any], side: str) -> list[int] | None:
@@ -118,8 +169,8 @@ def _boundary(graph: Mapping[str, Any], side: str) -> list[int] | None:
     return list(dict.fromkeys(map(tensor_id, items(graph[side], f"`{side}`"))))
 
 
-def _values(data: Any) -> dict[int, NDArray[Any]]:
-    values: dict[int, NDArray[Any]] = {}
+def _values(data: Any) -> dict[int, TensorData]:
+    values: dict[int, TensorData] = {}
     for position, pair in enumerate(
         data.items() if isinstance(data, dict) else items(data, "`values`")
     ):
@@ -130,13 +181,13 @@ def _values(data: Any) -> dict[int, NDArray[Any]]:
             is_text = isinstance(key, str) and key.isdecimal() and len(key) <= 20
             if (number := int(key) if is_text else tensor_id(key)) in values:
                 raise FormatError(f"t{number} has two values")
-            values[number] = _tensor_data(pair[1])
+            values[number] = tensor_data(pair[1])
         except FormatError as error:
             raise FormatError(f"entry {position} of `values`: {error}") from None
     return values
 
 
-def _tensor_data(data: Any) -> NDArray[Any]:
+def tensor_data(data: Any) -> TensorData:
     raw, sizes, name = field(data, "bytes"), shape(field(data, "shape")), field(data, "dtype")
     stored = wanted = dtype(name)
     if wanted == dtypes.BOOL:
@@ -145,6 +196,8 @@ def _tensor_data(data: Any) -> NDArray[Any]:
         content = bytes(raw if isinstance(raw, bytes | bytearray) else items(raw, "`bytes`"))
     except (TypeError, ValueError):
         raise FormatError("`bytes` must be a list of numbers from 0 to 255") from None
+    if (scheme := _scheme(name)) is not None:
+        return QuantisedData.read(content, sizes, scheme)
     if len(content) != (needed := math.prod(sizes) * stored.itemsize):
         raise FormatError(f"{wanted}{list(sizes)} takes {needed} bytes, not {len(content)}")
     return np.frombuffer(content, stored).reshape(sizes).astype(wanted, copy=False)
@@ -169,11 +222,44 @@ def record(data: Any) -> Record:
     elif not isinstance(payload, dict):
         hint = _POSITIONAL if isinstance(payload, list) else ""
         raise FormatError(f"expected the fields of {shown(name)}, got {shown(payload)}{hint}")
-    return Record(group, name, payload)
+    return _flattened(Record(group, name, payload))
 
 
-def is_tensor(data: Any) -> bool:
-    return isinstance(data, dict) and "id" in data
+def _flattened(found: Record) -> Record:
+    """Gives the operations that nest their arguments a field for each."""
+    group, name, fields = found
+    if name == "Pad":
+        mode, fill = variant(field(fields, "mode"), "a padding mode")
+        return Record(group, name, {**fields, "mode": mode, "value": fill or 0})
+    if name == "Quantize":
+        scales = field(field(fields, "qparams"), "scales")
+        extra = {"scales": scales, "global_scale": fields["qparams"].get("global")}
+        return Record(group, name, {**fields, **extra})
+    match fields if name == "Custom" else None:
+        case {"id": str(own)} if own in (GRADIENTS, DETACH):
+            return Record(group, own, fields)
+        case {"id": "signal::rfft", "inputs": [x], "outputs": [re, im], "scalars": numbers}:
+            tensors = {"signal": x, "out_re": re, "out_im": im}
+            return Record(group, "Rfft", tensors | _fft_options(numbers))
+        case {"id": "signal::irfft", "inputs": [re, im], "outputs": [x], "scalars": numbers}:
+            tensors = {"input_re": re, "input_im": im, "out_signal": x}
+            return Record(group, "IRfft", tensors | _fft_options(numbers))
+    return found
+
+
+def _fft_options(numbers: Any) -> dict[str, Any]:
+    match numbers:
+        case [{"UInt": dim}, {"Bool": is_given}, {"UInt": n}]:
+            return {"dim": dim, "n": n if is_given else None}
+    raise FormatError(f"{shown(numbers)} are not the scalars of an FFT")
+
+
+def mentions(found: Record) -> Iterator[tuple[str, Any]]:
+    """Each tensor among the fields, with the name of its field."""
+    for name, content in found.fields.items():
+        for each in content if isinstance(content, list) else [content]:
+            if isinstance(each, dict) and "id" in each:
+                yield name, each
 
 
 def tensor(data: Any) -> BurnTensor:
@@ -184,7 +270,12 @@ def tensor(data: Any) -> BurnTensor:
     if status not in _STATUSES:
         raise FormatError(f"unknown status {shown(status)}")
     declared = dtype(data["dtype"]) if "dtype" in data else None
-    return BurnTensor(tensor_id(number), shape(sizes), declared, status == "ReadWrite")
+    scheme = _scheme(data.get("dtype"))
+    return BurnTensor(tensor_id(number), shape(sizes), declared, status == "ReadWrite", scheme)
+
+
+def _scheme(name: Any) -> Scheme | None:
+    return Scheme.read(name["QFloat"]) if isinstance(name, dict) and "QFloat" in name else None
 
 
 def tensor_id(data: Any) -> int:
@@ -214,8 +305,8 @@ def dtype(data: Any) -> DType:
     if type(data) is str and data in _DTYPES:
         return _DTYPES[data]
     name, payload = variant(data, "a dtype")
-    if name == "QFloat":
-        raise FormatError("quantised tensors (QFloat) are not supported")
+    if name == "QFloat" and payload is not None:
+        return dtypes.FLOAT32
     if name not in _DTYPES or not (
         payload is None or (name == "Bool" and payload in [*_BOOL_STORES])
     ):
