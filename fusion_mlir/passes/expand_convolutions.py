@@ -11,6 +11,7 @@ from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.passes.rules import phases
 from fusion_mlir.passes.rules.permutes import LayoutPropagation, permuted
 from fusion_mlir.passes.rules.rewriter import Rewriter, apply_rules, defined_by
 from fusion_mlir.targets import Options
@@ -52,6 +53,11 @@ def _expand(layouts: LayoutPropagation, rewriter: Rewriter, op: Operation) -> Va
         result = _depthwise(rewriter, _windows(rewriter, first, op, 2), weight, 1)
     elif _is_pointwise(op) and not defined_by(first, "permute") and not is_narrow:
         result = _pointwise(rewriter, first, weight)
+    elif not (is_depthwise or is_narrow) and (split := phases.phased(rewriter, op, first, weight)):
+        windows = _windows(rewriter, permuted(rewriter, first, to_last), split.conv, 1)
+        result = _dense(rewriter, windows, split.conv.inputs[1], split.conv)
+        result = phases.interleaved(rewriter, result, split, op)
+        result = layouts.sinking_permute(rewriter, result, to_first)
     else:
         windows = _windows(rewriter, permuted(rewriter, first, to_last), op, 1)
         if is_depthwise:
