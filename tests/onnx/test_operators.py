@@ -43,6 +43,15 @@ OLD_NODES = [
     (9, "Upsample", [np.float32([1, 1, 2, 1.5])], {"mode": "linear"}),
     (10, "Resize", [np.float32([1, 1, 0.75, 1.5])], {}),
     (10, "Resize", [np.float32([1, 1, 0.75, 1.5])], {"mode": "linear"}),
+    (7, "ImageScaler", [], {"scale": 0.5, "bias": [1.0, 2.0, 3.0]}),
+    (7, "Crop", [], {"border": [1, 2, 0, 1]}),
+    (7, "Crop", [], {"border": [1, 2, 0, 1], "scale": [2, 3]}),
+    (7, "Affine", [], {"alpha": 2.0, "beta": 0.5}),
+    (7, "ScaledTanh", [], {"alpha": 2.0, "beta": 0.5}),
+    (7, "ThresholdedRelu", [], {"alpha": 0.5}),
+    (7, "Scale", [], {"scale": 0.5}),
+    (9, "DynamicSlice", [np.int64([1]), np.int64([4]), np.int64([3])], {}),
+    (11, "LayerNormalization", [normal(7), normal(7)], {}),
     (9, "Scatter", [np.int64([[[[3, 0]]]]), normal(1, 1, 1, 2)], {"axis": 3}),
 ]
 

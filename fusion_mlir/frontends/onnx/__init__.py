@@ -6,6 +6,7 @@ from fusion_mlir.frontends.onnx import (  # noqa: F401
     block_quantisation,
     branches,
     creation,
+    experimental,
     fused,
     grouped_attention,
     indexing,

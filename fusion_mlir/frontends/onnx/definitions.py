@@ -20,6 +20,8 @@ Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
 # The onnx package cannot upgrade these alone, or it changes how they sample.
 _READ_AS_THEY_ARE = ("Constant", "If", "Loop", "Scan", "Resize", "Upsample", "Scatter")
+# ONNX Runtime reads and writes these in opsets before the one that defines them.
+_USED_EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 _FIRST_SCAN = 9  # Before this opset it had a batch axis.
 
 
@@ -54,7 +56,7 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Schema | str:
         return derived
     if domain:
         return f"{domain}.{name}"
-    opset = opsets.get("", 0)
+    opset = max(opsets.get("", 0), _USED_EARLY.get(name, 0))
     schema, first = _schema(name, "", opset), _schema(name, "", table.FIRST_OPSET)
     if schema is None:
         return f"{name} (not in opset {opset})"
