@@ -616,13 +616,14 @@ irdl.dialect @fusion {
     %8 = irdl.is "AssertionError"
     %9 = irdl.is "RuntimeError"
     %10 = irdl.is "MemoryError"
-    %11 = irdl.any_of(%3, %4, %5, %6, %7, %8, %9, %10)
-    %12 = irdl.base "#builtin.string"
-    %13 = irdl.is false
-    %14 = irdl.is true
-    %15 = irdl.any_of(%13, %14)
+    %11 = irdl.is "LinAlgError"
+    %12 = irdl.any_of(%3, %4, %5, %6, %7, %8, %9, %10, %11)
+    %13 = irdl.base "#builtin.string"
+    %14 = irdl.is false
+    %15 = irdl.is true
+    %16 = irdl.any_of(%14, %15)
     irdl.operands(x: %0, condition: %1)
-    irdl.attributes {"error" = %11, "message" = %12, "checked" = %15}
+    irdl.attributes {"error" = %12, "message" = %13, "checked" = %16}
     irdl.results(result: %2)
   }
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextvars
 
+import numpy as np
+
 # The errors raised during the trace in progress, so that it can tell which the user's code caught.
 raised: contextvars.ContextVar[list[BaseException] | None] = contextvars.ContextVar(
     "raised", default=None
@@ -77,6 +79,10 @@ class DivisionError(FusionError, ZeroDivisionError):
     """Weights that must be normalised sum to zero."""
 
 
+class MatrixError(FusionError, np.linalg.LinAlgError):
+    """A matrix is singular, indefinite, or not of the shape that a factorisation needs."""
+
+
 class CapacityError(FusionError, MemoryError):
     """A size that depends on the data is too large to allocate."""
 
@@ -101,6 +107,7 @@ CHECK_ERRORS: dict[str, type[FusionError]] = {
         FailedAssertion,
         RaisedError,
         CapacityError,
+        MatrixError,
     )
 }
 

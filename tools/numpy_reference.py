@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fusion_mlir.frontends.numpy import FUNCTIONS, UFUNCS
+from fusion_mlir.frontends.numpy.table import SCIPY_FUNCTIONS
 from fusion_mlir.tensor.tensor import Tensor
 
 PAGE = Path(__file__).parent.parent / "docs" / "numpy.md"
@@ -114,6 +115,32 @@ symbolic.
 | A cast to reals | `astype`, an assignment and `out=` warn when they are recorded. Other such casts are a `TypeError` |
 | `real_if_close`, histograms, `scipy.special`, `fm.ops` | Refused |
 
+## Linear algebra
+
+```python
+@fm.jit
+def log_density(x, covariances):
+    factors = np.linalg.cholesky(covariances)
+    whitened = np.linalg.solve(factors, x[..., None])[..., 0]
+    return -0.5 * ((whitened**2).sum(-1) + np.linalg.slogdet(2 * np.pi * covariances).logabsdet)
+
+
+densities = log_density(np.random.rand(1000, 3), np.tile(np.eye(3), (1000, 1, 1)))
+```
+
+The solvers and factorisations take real and complex matrices and stacks of them, at fixed or symbolic
+sizes, and have gradients. Of `np.linalg` only `eig` and `eigvals` are missing. `scipy.linalg`'s
+functions work inside `fm.jit` and `fm.record`. [Numerics](numerics.md#linear-algebra) has the
+methods and their accuracy.
+
+| Subject | Here |
+|---|---|
+| Eigenvectors and singular vectors | Their signs or phases may differ from NumPy's, and so may the basis for a repeated value |
+| Precision | Always computed in float64, as by NumPy, so a Vulkan device must have that |
+| Sizes | Under `jit`, each size up to 32 is compiled for. Under `fm.record`, `svd`, `pinv` and `lstsq` take a symbolic number of rows to be the longer side, and each call checks that |
+| Warnings | No `RankWarning` from `polyfit`, whose `full=True` gives the rank, and no `LinAlgWarning` from SciPy |
+| `scipy.linalg.solve` | `assume_a` may be general, symmetric, Hermitian or positive definite |
+
 ## Errors from data
 
 What NumPy refuses because of an array's contents raises the same kind of exception here,
@@ -122,7 +149,8 @@ What NumPy refuses because of an array's contents raises the same kind of except
 | Exception | Cause |
 |---|---|
 | `IndexError` | An index out of range |
-| `ValueError` | An integer to a negative power; `max` or `min` of an empty `x[mask]`; sizes from data that are negative or do not broadcast; `nanargmax` or `nanargmin` of only NaN; a quantile outside its range; bin edges out of order, or a range that is not finite or too narrow; a negative value in `bincount` or weight in `cov`; a bad index to `choose`, `unravel_index`, `ravel_multi_index` or in a `sorter`; a zero `period` in `interp`; a scalar NaN stored as an integer |
+| `ValueError` | An integer to a negative power; `max` or `min` of an empty `x[mask]`; sizes from data that are negative or do not broadcast; `nanargmax` or `nanargmin` of only NaN; a quantile outside its range; bin edges out of order, or a range that is not finite or too narrow; a negative value in `bincount` or weight in `cov`; a bad index to `choose`, `unravel_index`, `ravel_multi_index` or in a `sorter`; a zero `period` in `interp`; a scalar NaN stored as an integer; NaN or infinity under SciPy's `check_finite` |
+| `np.linalg.LinAlgError` | A pivot of exactly zero in a solver or `inv`; a matrix that is not positive definite in `cholesky`; NaN in `svd` and what uses it, and in `eigh` from three rows on |
 | `OverflowError` | A scalar stored in an integer array that cannot hold it |
 | `ZeroDivisionError` | Weights that sum to zero in `average` or `cov` |
 | `TypeError` | `fweights` that are not whole |
@@ -163,6 +191,8 @@ FAMILIES = {
     "signals": "Differences and convolution",
     "products": "Products and norms",
     "einsum": "Products and norms",
+    "linalg": "Solvers and factorisations",
+    "special": "Element-wise",
     "complexes": "Complex numbers",
     "fourier": "Fourier transforms",
 }
@@ -180,12 +210,14 @@ def contents() -> str:
     methods = "Their `reduce`, `accumulate`, `outer` and `at` work too, and `reduceat` for sums, "
     methods += "products and extremes."
     special = [name for name in UFUNCS if name.startswith("scipy")]
+    solvers = [name.removeprefix("scipy.linalg.") for name in SCIPY_FUNCTIONS]
     members = [name for name, _ in inspect.getmembers(Tensor) if hasattr(np.ndarray, name)]
     return "".join(
         [
             INTRODUCTION,
             _section("Ufuncs", UFUNCS.keys() - special, methods),
             _section("`scipy.special`", (name.rpartition(".")[2] for name in special)),
+            _section("`scipy.linalg`", (x for x in solvers if not x.startswith("scipy"))),
             *(_section(title, names) for title, names in families.items()),
             _section("Attributes and methods", (name for name in members if name[0] != "_")),
         ]

@@ -25,22 +25,27 @@ def minimax(
     degree: int,
     bits: int,
     leading: Sequence[float] = (),
+    refit: bool = True,
 ) -> tuple[list[float], float]:
     """The coefficients, lowest first, that minimise the largest weighted error; and that error.
 
     The first coefficients are `leading`. The others are rounded to `bits` one at a time, and those
-    that remain are fitted again, so that they make up for the rounding.
+    that remain are fitted again, so that they make up for the rounding. That may not converge
+    for a high degree on an interval around zero; without `refit`, all come from one fit.
     """
     count = 2 * (_POINTS_PER_COEFFICIENT * (degree + 1) // 2)  # Even, to miss a central zero.
     middle, radius = (mpf(interval[0]) + interval[1]) / 2, (mpf(interval[1]) - interval[0]) / 2
     points = [middle - radius * mp.cospi(mpf(2 * i + 1) / (2 * count)) for i in range(count)]
     values, weights = [function(x) for x in points], [abs(weight(x)) for x in points]
     coefficients: list[float] = []
+    unrounded: list[mpf] = []
     for power in range(degree + 1):
         if power < len(leading):
             coefficient = mpf(leading[power])
         else:
-            coefficient = rounded(_exchange(points, values, weights, degree - power)[0], bits)
+            if refit or not unrounded:
+                unrounded = _exchange(points, values, weights, degree - power)
+            coefficient = rounded(unrounded.pop(0), bits)
         coefficients.append(float(coefficient))
         values = [(value - coefficient) / x for value, x in zip(values, points, strict=True)]
         weights = [w * abs(x) for w, x in zip(weights, points, strict=True)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Collection, Iterable, Sequence
 
-from fusion_mlir.autodiff import cotangents
+from fusion_mlir.autodiff import composites, cotangents
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.values import FOR, WHILE, Operation, Value
 
@@ -23,7 +23,10 @@ def activities(
     found = {value: activity for value, activity in given if activity}
     for op in operations:
         if any(operands := [found.get(value, Activity.CONSTANT) for value in op.inputs]):
-            results = across(op, operands)[1] if op.is_control else [_of_result(op, operands)]
+            if composites.loop_rule(op) is not None:
+                results = [Activity.ACTIVE] * len(op.result_types)
+            else:
+                results = across(op, operands)[1] if op.is_control else [_of_result(op, operands)]
             pairs = zip(op.outputs, results, strict=False)
             found.update((x, each) for x, each in pairs if each and x.dtype in dtypes.INEXACT)
     return found
@@ -57,7 +60,8 @@ def useful(operations: Sequence[Operation], roots: Iterable[Value]) -> set[Value
     found = set(roots)
     for op in reversed(operations):
         if results := {n for n, value in enumerate(op.outputs) if value in found}:
-            positions = useful_across(op, results)[0] if op.is_control else range(len(op.inputs))
+            is_whole = not op.is_control or composites.loop_rule(op) is not None
+            positions = range(len(op.inputs)) if is_whole else useful_across(op, results)[0]
             found.update(op.inputs[n] for n in positions if op.inputs[n].dtype in dtypes.INEXACT)
     return found
 

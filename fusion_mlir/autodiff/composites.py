@@ -34,6 +34,13 @@ class _Composite:
 
 _COMPOSITES: list[_Composite] = []
 _DEEPEST_COMPARISON = 6
+# For a loop with the name of a `function`: from its stacks, its results and their cotangents, gives
+# the cotangents of the stacks. None stands for zero.
+LOOP_RULES: dict[str, Callable[..., Sequence[Value | None]]] = {}
+
+
+def loop_rule(op: Operation) -> Callable[..., Sequence[Value | None]] | None:
+    return LOOP_RULES.get(op.attributes.get("function", "")) if op.is_control else None
 
 
 def partials_of(

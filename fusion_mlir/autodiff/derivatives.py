@@ -73,7 +73,7 @@ class _Sweep:
         for op in originals:
             inputs = tuple([copies.get(value, value) for value in op.inputs])
             wanted = [x.index for x in op.outputs if x in useful and self._activity(x)]
-            if op.is_control and wanted:
+            if op.is_control and wanted and composites.loop_rule(op) is None:
                 operands = list(map(self._activity, inputs))
                 linearised = Linearised(op, inputs, operands, wanted, _region_sweep)
                 *empty_tapes, copy = toposort(linearised.outputs, inputs)[0]
@@ -106,7 +106,7 @@ class _Sweep:
             if self._sums.keys().isdisjoint(op.outputs):
                 continue
             if op.is_control:
-                self._linearised[op].pull_back(self)
+                self._pull_back_control(op)
                 continue
             with AtLocation(op.location.of_gradient()):
                 if self._is_region:
@@ -115,6 +115,16 @@ class _Sweep:
                     with_masks = self._activity(result) is Activity.MASKED
                     for operand, part in _backward(op, cotangent, with_masks=with_masks):
                         self.add(operand, part)
+
+    def _pull_back_control(self, op: Operation) -> None:
+        if (rule := composites.loop_rule(op)) is None:
+            return self._linearised[op].pull_back(self)
+        with AtLocation(op.location.of_gradient()):
+            stacks, given = op.inputs[len(op.outputs) :], map(self.take, op.outputs)
+            parts = rule(stacks, op.outputs, [each and each.value for each in given])
+            for stack, part in zip(stacks, parts, strict=True):
+                if part is not None:
+                    self.add(stack, Cotangent(build.conform(part, stack.shape)))
 
     def _pass_patches(self, op: Operation) -> None:
         """Passes on to the operand what can be added to its cotangent in place."""

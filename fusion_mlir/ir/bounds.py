@@ -99,6 +99,9 @@ def _lower_by_intervals(size: Expr, index: LoopIndex) -> Size:
     """Bounds each term by itself, which is coarse, but always possible."""
     lows = []
     for monomial, coefficient in size.terms:
+        if coefficient < 0 and all(sizes.is_nonnegative(atom.expr) for atom in monomial):
+            lows.append(coefficient * sizes.product(_interval(x, index)[1] for x in monomial))
+            continue
         ends: list[Size] = [coefficient]
         for atom in monomial:
             products = [end * factor for end in ends for factor in _interval(atom, index)]

@@ -23,7 +23,9 @@ from fusion_mlir.ir.substitution import substitute_sizes
 from fusion_mlir.ir.values import BIND_SIZE, FOR, IF, WHILE, Operation, Value, constant
 
 SUMMARIES = {
-    FOR: "Runs its region for each `index` from 0 up to `count`. If `parallel`, in any order.",
+    FOR: "Runs its region for each `index` from 0 up to `count`. If `parallel`, in any order. "
+    "With a `function`, it applies the function of that name to each entry of its captured stacks; "
+    "a `while` in it may then be run for further steps, which must change no result.",
     WHILE: "As `for`, but only while the first carried value, a bool, holds.",
     IF: "Runs the first region if the first captured value, a bool, holds; else the second.",
     BIND_SIZE: "Runs its region once. `index` is the first captured value, an int64, clamped to "
@@ -151,6 +153,28 @@ def while_loop(
     return close(WHILE, initial, [trace_arm(initial, lambda *x: body(index.expr, *x))], index=index)
 
 
+def map_stack(
+    name: str, function: Callable[..., Sequence[Value]], stacks: Sequence[Value]
+) -> tuple[Value, ...]:
+    """Stacks the results of `function`, which is given an entry of each stack and reads no more.
+
+    The loop has the function's name, and captures exactly the stacks, in order.
+    """
+    index, start = new_index(stacks[0].shape[0]), values.next_serial()
+    captured = [Value(stack.spec) for stack in stacks]
+    found = function(*(build.narrow(x, 0, index.expr, 1).reshape(x.shape[1:]) for x in captured))
+    types = tuple(TensorSpec((index.count, *x.shape), x.dtype) for x in found)
+    carried = [Value(spec) for spec in types]
+    finals = [
+        build.update_slice(stack, x.reshape((1, *x.shape)), (index.expr, *[0] * x.ndim))
+        for stack, x in zip(carried, found, strict=True)
+    ]
+    region = region_of([*carried, *captured], ancestors(finals, start), finals)
+    attributes = Attributes({"index": index.name, "count": index.count, "function": name})
+    operands, where = (*map(unset, types), *stacks), locations.current(FOR)
+    return Operation(FOR, operands, types, attributes, where, (region,)).outputs
+
+
 def if_else(
     predicate: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
 ) -> tuple[Value, ...]:
@@ -213,6 +237,8 @@ def _check_attributes(op: Operation) -> None:
     given = dict(op.attributes)
     if op.name == FOR and given.get("parallel") is True:
         del given["parallel"]
+    if op.name == FOR and type(given.get("function")) is str:
+        del given["function"]
     wanted = [] if op.name == IF else ["count", "index"]
     if sorted(given) != wanted:
         raise FormatError(f"{op.name} takes the attributes {wanted}, not {sorted(given)}")

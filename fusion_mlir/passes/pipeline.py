@@ -10,6 +10,7 @@ from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.values import CALL
 from fusion_mlir.passes.control.branches import convert_branches
 from fusion_mlir.passes.control.motion import hoist_invariants
+from fusion_mlir.passes.control.stacks import vectorise_stacks
 from fusion_mlir.passes.control.unrolling import unroll_loops
 from fusion_mlir.passes.control.vectorisation import vectorise_loops
 from fusion_mlir.passes.cse import cse
@@ -28,6 +29,7 @@ from fusion_mlir.passes.simplify import simplify
 from fusion_mlir.targets import Options
 
 _ORDER = (
+    vectorise_stacks,
     convert_branches,
     vectorise_loops,
     hoist_invariants,
@@ -56,8 +58,8 @@ PASSES: dict[str, Callable[[Module, Options], None]] = {
     each.__name__.replace("_", "-"): each for each in _ORDER
 }
 # The first passes keep every check, in order, so they run before the checks become status results.
-KEEPING_CHECKS = ("convert-branches", "vectorise-loops")
-_ON_CONTROL = (convert_branches, vectorise_loops, hoist_invariants, unroll_loops)
+KEEPING_CHECKS = ("vectorise-stacks", "convert-branches", "vectorise-loops")
+_ON_CONTROL = (vectorise_stacks, convert_branches, vectorise_loops, hoist_invariants, unroll_loops)
 
 
 # Called after each pass with its name, its time in seconds, and the module.

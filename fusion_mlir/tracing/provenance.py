@@ -45,7 +45,10 @@ def module_name(thing: Any) -> str:
     if isinstance(thing, types.ModuleType):
         return thing.__name__
     if isinstance(thing, types.FunctionType):
-        return str(thing.__globals__.get("__name__"))
+        home = str(thing.__globals__.get("__name__"))
+        # SciPy wraps its functions in decorators of its own, which keep their `__module__`.
+        is_wrapper = home.startswith("scipy._lib.") and str(thing.__module__).startswith("scipy.")
+        return thing.__module__ if is_wrapper else home
     owner = getattr(thing, "__objclass__", None) if is_routine(thing) else None
     if isinstance(thing, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
         owner = thing.__self__
@@ -55,8 +58,8 @@ def module_name(thing: Any) -> str:
         return str(getattr(thing, "__module__", None))
     kind = thing if isinstance(thing, type) else type(thing)
     # A class from `exec` or a factory names a module that it is not in, such as `builtins`.
-    home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    is_at_home = not is_python_class(kind) or kind.__qualname__.partition(".")[0] in home
+    members = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    is_at_home = not is_python_class(kind) or kind.__qualname__.partition(".")[0] in members
     return str(kind.__module__) if is_at_home else "<dynamic>"
 
 

@@ -171,7 +171,7 @@ def test_slicing_again_and_again_keeps_a_view_short():
     ("use", "name"),
     [
         (np.poly, "np.poly"),
-        (np.linalg.inv, "np.linalg.inv"),
+        (np.linalg.eig, "np.linalg.eig"),
         (lambda t: np.pad(t, 1, "mean", stat_length=1), "stat_length"),
         (lambda t: t.strides, "ndarray.strides"),
         (np.frompyfunc(abs, 1, 1), "abs"),

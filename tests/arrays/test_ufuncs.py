@@ -11,6 +11,7 @@ import fusion_mlir as fm
 from fusion_mlir.frontends.numpy import UFUNCS
 from fusion_mlir.ir import dtypes
 from tests.arrays import harness
+from tests.numerics import special
 from tests.tiers import tiered
 
 ELEMENTWISE = {
@@ -129,6 +130,8 @@ def test_literal_exponents_agree_with_pow_at_the_edges(dtype):
 @pytest.mark.parametrize("dtype", [dtypes.FLOAT32, dtypes.FLOAT64], ids=str)
 def test_scipy_special(dtype):
     names = [name.split(".")[-1] for name in UFUNCS if name.startswith("scipy")]
+    # SciPy's own errors in these reach hundreds of ulp, so tests/numerics checks them by mpmath.
+    names = [name for name in names if name not in (*special.TRUE, "psi")]
     cases = [f"special.{n}({', '.join('xy'[: getattr(scipy.special, n).nin])})" for n in names]
     assert {"special.erf(x)", "special.expit(x)"} <= set(cases)
     harness.check(cases, data=data_for(dtype), ulps=5)

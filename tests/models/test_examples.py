@@ -27,6 +27,13 @@ def test_scientific_programs_agree_with_numpy(name, function):
 
 
 @thorough
+def test_the_kalman_filter_agrees_with_numpy(capsys):
+    importlib.import_module("kalman").main(steps=50)
+    plain, jitted = (line.split()[-1] for line in capsys.readouterr().out.splitlines())
+    assert plain == jitted
+
+
+@thorough
 def test_digits_are_learnt():
     pytest.importorskip("sklearn")
     assert importlib.import_module("digits").train() >= 0.97

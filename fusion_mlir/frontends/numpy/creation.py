@@ -12,6 +12,7 @@ from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, extents, selections, shapes, ufuncs
 from fusion_mlir.frontends.numpy.arguments import along_axis, array
 from fusion_mlir.frontends.numpy.arithmetic import floor
+from fusion_mlir.frontends.numpy.reductions import accumulate
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, Order, implements, refusal
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, DType
@@ -292,5 +293,5 @@ def vander(x: Any, N: Any = None, increasing: Any = False) -> Value:
         raise ShapeError("x must be a one-dimensional array")
     [count] = arguments.shape(base.size if N is None else N)
     column = base.astype(np.promote_types(base.dtype, int)).reshape((base.size, 1))
-    powers = build.scan(build.select(build.iota(count).equals(0), 1, column), 1, "prod")
+    powers = accumulate(np.multiply, build.select(build.iota(count).equals(0), 1, column), 1)
     return powers if increasing else shapes.flip(powers, 1)

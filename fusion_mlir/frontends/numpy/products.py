@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.errors import ArgumentError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, arithmetic, shapes, ufuncs
+from fusion_mlir.errors import ArgumentError, MatrixError, ShapeError
+from fusion_mlir.frontends.numpy import arguments, arithmetic, linalg, matrices, shapes, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce, squeezed
-from fusion_mlir.frontends.numpy.table import UFUNCS, Aliasing, Order, implements, refusal
+from fusion_mlir.frontends.numpy.table import UFUNCS, Aliasing, Order, implements
 from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.values import Value
+from fusion_mlir.ops.linalg import functions
 
 
 def _common(*operands: Any) -> list[Value]:
@@ -155,7 +156,7 @@ def matrix_power(a: Any, n: Any) -> Value:
     x, count = shapes.need_rank(array(a), 2), arguments.integer(n)
     _require_aligned(x, x, -1, -2)
     if count < 0:
-        raise refusal("a negative matrix power")
+        x, count = linalg.inv(x), -count
     if count == 0:
         places = build.iota(x.shape[-1])
         return places.equals(places.reshape((places.size, 1))).astype(x.dtype).broadcast_to(x.shape)
@@ -243,7 +244,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Va
     if ord in ("fro", "f"):
         return norm(value, None, axes, keepdims)
     if ord in (2, -2, "nuc"):
-        raise refusal(f"the matrix norm {ord!r}, which needs singular values,")
+        kept = [1 if each in axes else size for each, size in enumerate(value.shape)]
+        return squeezed(linalg.singular_norm(value, ord, axes).reshape(kept), axes, keepdims)
     if ord not in (1, -1, math.inf, -math.inf):
         raise ArgumentError(f"invalid norm order {ord!r} for matrices")
     summed, compared = axes if ord in (1, -1) else axes[::-1]
@@ -261,3 +263,20 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 @implements("linalg.matrix_norm")
 def matrix_norm(x: Any, *, keepdims: Any = False, ord: Any = "fro") -> Value:
     return norm(x, ord, (-2, -1), keepdims)
+
+
+@implements("linalg.cond")
+def cond(x: Any, p: Any = None) -> Value:
+    a = matrices.stack(*matrices.operands(x))
+    guards.require(1, "<=", a.rows * a.columns, "cond is not defined on empty arrays", MatrixError)
+    value = matrices.array_of(a)
+    if p is None or p in (2, -2):
+        values = linalg.svdvals(value)
+        largest, least = index(values, ..., 0), index(values, ..., -1)
+        ratio = least / largest if p == -2 else largest / least
+    else:
+        inverse, is_singular = functions.inv(matrices.square(a))
+        ratio = matrix_norm(value, ord=p) * matrix_norm(matrices.array_of(inverse), ord=p)
+        ratio = build.select(matrices.numbers(is_singular), math.nan, ratio)
+    peak = build.reduce(a.largest_parts(), [value.ndim - 2, value.ndim - 1], "max", keepdims=False)
+    return build.select(arithmetic.isnan(ratio) & ~arithmetic.isnan(peak), math.inf, ratio)

@@ -1,0 +1,146 @@
+"""The derivatives of linear algebra, against central differences of NumPy's own functions."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+from numpy import linalg
+
+import fusion_mlir as fm
+from tests.complex.lowered import interpreting
+from tests.linalg.problems import adjoint, normal
+from tests.tiers import thorough, tiered
+
+
+def shifted(a):
+    return a + 6 * np.eye(a.shape[-1])
+
+
+def of_eigh(a, triangle="L"):
+    values, vectors = linalg.eigh(a, triangle)
+    return values, abs(vectors) ** 2, vectors * np.exp(values)[..., None, :] @ adjoint(vectors)
+
+
+def of_svd(a, full=False):
+    u, values, vh = linalg.svd(a, full)
+    count = values.shape[-1]
+    rest = u[:, count:] @ adjoint(u[:, count:]), adjoint(vh[count:]) @ vh[count:]
+    return values, abs(u[:, :count]) ** 2, u[:, :count] @ vh[:count], *rest
+
+
+def of_complete_qr(a):
+    q, r = linalg.qr(a, "complete")
+    return q[:, :2], q[:, 2:] @ adjoint(q[:, 2:]), r
+
+
+CASES = {
+    "solve": (lambda a: linalg.solve(a[:, :, :3], a[0, :, 3]), (2, 3, 4)),
+    "solve with itself": (lambda a: linalg.solve(a, a.T), (3, 3)),
+    "inv": (linalg.inv, (2, 3, 3)),
+    "det": (linalg.det, (2, 3, 3)),
+    "slogdet": (linalg.slogdet, (3, 3)),
+    "cholesky": (lambda a: linalg.cholesky(shifted(a)), (2, 3, 3)),
+    "cho_solve": (lambda a: scipy.linalg.cho_solve(scipy.linalg.cho_factor(shifted(a)), a), (3, 3)),
+    "unit triangle": (lambda a: scipy.linalg.solve_triangular(a, a, "C", True, True), (3, 3)),
+    "qr tall": (linalg.qr, (4, 2)),
+    "qr wide": (linalg.qr, (2, 3)),
+    "qr complete": (of_complete_qr, (4, 2)),
+    "eigh": (of_eigh, (3, 3)),
+    "eigh upper": (lambda a: of_eigh(a, "U"), (2, 2, 2)),
+    "svd": (of_svd, (2, 2)),
+    "svd tall": (of_svd, (3, 2)),
+    "svd full": (lambda a: of_svd(a, True), (2, 4)),
+    "nuclear norm": (lambda a: linalg.norm(a, "nuc"), (3, 2)),
+    "pinv": (linalg.pinv, (3, 2)),
+    "pinv deficient": (lambda a: linalg.pinv(a[:, :1] @ a[:1], 1e-9), (3, 2)),
+    "lstsq tall": (lambda a: linalg.lstsq(a[:, :2], a[:, 2])[::3], (4, 3)),
+    "lstsq residuals": (lambda a: linalg.lstsq(a[:, :2], a[:, 2])[1].sum(), (4, 3)),
+    "lstsq wide": (lambda a: linalg.lstsq(a[:, :3], a[:, 3:])[0], (2, 5)),
+    "polyfit": (lambda a: np.polyfit(a[0], a[1], 1), (2, 5)),
+}
+
+
+def loss_of(function):
+    def loss(a):
+        results, total = function(a), 0
+        for x in results if isinstance(results, tuple) else [results]:
+            weights = np.cos(np.arange(1, x.size + 1)).reshape(x.shape)
+            total = total + (weights * (x.real + np.sin(x.imag))).sum()
+        return total
+
+    return loss
+
+
+def differences(function, a, step=1e-6):
+    found = np.zeros_like(a)
+    for index in np.ndindex(a.shape):
+        for direction in (1, 1j) if a.dtype.kind == "c" else (1,):
+            change = np.zeros_like(a)
+            change[index] = step * direction
+            found[index] += direction * (function(a + change) - function(a - change)) / (2 * step)
+    return found
+
+
+def assert_gradient(loss, a):
+    with interpreting():
+        found = fm.jit(fm.grad(loss))(a)
+    np.testing.assert_allclose(found, differences(loss, a), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    tiered(
+        [("solve", float), ("cholesky", float)],
+        [(name, dtype) for name in CASES for dtype in (float, complex)],
+    ),
+)
+def test_first_derivatives(name, dtype):
+    function, shape = CASES[name]
+    assert_gradient(loss_of(function), normal(np.random.default_rng(2), shape, dtype))
+
+
+@pytest.mark.parametrize(
+    "name", tiered(thorough=["solve", "det", "cholesky", "qr tall", "eigh"], exhaustive=CASES)
+)
+def test_second_derivatives(name):
+    (function, shape), rng = CASES[name], np.random.default_rng(2)
+    a, direction, slope = normal(rng, shape), normal(rng, shape), fm.grad(loss_of(function))
+    with interpreting():
+        found = fm.jit(fm.grad(lambda a: (slope(a) * direction).sum()))(a)
+        ahead, behind = map(fm.jit(slope), (a + 1e-6 * direction, a - 1e-6 * direction))
+    np.testing.assert_allclose(found, (ahead - behind) / 2e-6, 1e-5, 1e-6)
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("function", "a"),
+    [
+        (linalg.det, np.array([[1.0, 2, 3], [2, 4, 6], [0, 1, 5]])),
+        (linalg.det, np.zeros((1, 1))),
+        (linalg.det, np.ones((3, 3))),
+        (linalg.pinv, np.eye(3, 2)),
+        (lambda a: linalg.lstsq(a, np.arange(3.0))[0], np.eye(3, 2)),
+        (lambda a: np.exp(linalg.eigvalsh(a)).sum(), np.eye(3)),
+        (lambda a: linalg.norm(a, "nuc"), np.eye(2)),
+    ],
+)
+def test_singular_matrices_and_repeated_values(function, a):
+    assert_gradient(loss_of(function), a)
+
+
+@thorough
+def test_through_a_loop():
+    def loss(a):
+        x, total = np.ones(2), 0.0
+        for step in range(12):
+            spread = a @ a.T + (step + 1) * np.eye(2)
+            x = linalg.solve(spread, x) + 1
+            total += linalg.slogdet(spread).logabsdet * x[0]
+        return total
+
+    a = normal(np.random.default_rng(0), (2, 2))
+    np.testing.assert_allclose(fm.jit(fm.grad(loss))(a), differences(loss, a), 1e-6)
+
+
+def test_raw_reflections_are_refused():
+    with pytest.raises(fm.TraceError, match="raw"):
+        fm.jit(fm.grad(lambda a: linalg.qr(a, "raw")[1].sum()))(np.eye(2))
