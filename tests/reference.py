@@ -245,6 +245,10 @@ def _scan(x, *, axis, kind):
     return _COMBINERS[kind].accumulate(x, axis=axis, dtype=x.dtype)
 
 
+def _nonzero(mask, *, axis):
+    return np.argsort(~mask, axis, kind="stable")
+
+
 def _sort(x, *, axis, descending):
     if descending:
         backwards = np.argsort(np.flip(_widened(x), axis), axis, kind="stable")
@@ -322,6 +326,7 @@ MEANINGS = {
     "scatter": _scatter,
     "reduce": _reduce,
     "scan": _scan,
+    "nonzero": _nonzero,
     "sort": _sort,
     "partition": _partition,
     "conv": _conv,

@@ -12,16 +12,14 @@ from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes
 from fusion_mlir.kernels.dot_products import DOT
-from fusion_mlir.kernels.terms import Apply, Reduce
+from fusion_mlir.kernels.terms import COMBINERS, Apply, Reduce
 
 # Merges a state with those of the other threads of its row, by the given function.
 Exchange: TypeAlias = Callable[[State, Callable[[State, State], State]], State]
 
-_PRIMITIVE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
-
 
 def combine(emitter: KernelEmitter, kind: str, old: VectorValue, new: VectorValue) -> VectorValue:
-    return emitter.apply(_PRIMITIVE[kind], new, old)
+    return emitter.apply(COMBINERS[kind], new, old)
 
 
 class Combiner:

@@ -20,7 +20,7 @@ from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.kernel import Store
-from fusion_mlir.kernels.terms import Lookup, MemRef, Term
+from fusion_mlir.kernels.terms import MemRef, Term
 
 
 @attrs.frozen
@@ -111,8 +111,7 @@ class KernelEmitter:
 
     def address(self, term: Term, point: Point) -> Size:
         """The address of a load, in terms of the emitted loops."""
-        for lookup in term.lookups:
-            self._look_up(lookup, point)
+        self.look_up(term, point)
         return point.resolve(term.indices[0])
 
     def store(self, store: Store, point: Point) -> None:
@@ -135,15 +134,17 @@ class KernelEmitter:
         address = self.address(target, point)
         self.memory.store(target.buffer, address, value, point.width, point.count)
 
-    def _look_up(self, lookup: Lookup, point: Point) -> None:
-        if lookup not in point.bindings:
+    def look_up(self, term: Term, point: Point) -> None:
+        """Evaluates the term's indices that come from data, and binds them at `point`."""
+        for lookup in term.lookups:
+            if lookup in point.bindings:
+                continue
             # Unpinned, an index made from a bool becomes a cast that IREE cannot put in SPIR-V.
             found = self.arithmetic.machine.pin(self.evaluate(lookup.term, point))
             point.bindings[lookup] = self.indices.name(found, lookup.extent)
 
     def _emit(self, term: Term, point: Point) -> VectorValue:
-        for lookup in term.lookups:
-            self._look_up(lookup, point)
+        self.look_up(term, point)
         resolved = [point.resolve(index) for index in term.indices]
         match term:
             case terms.Constant():

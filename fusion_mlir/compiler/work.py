@@ -14,7 +14,7 @@ from fusion_mlir.ir.values import BIND_SIZE, Operation, Value
 PER_BYTE_MOVED = 25
 _PER_BYTE = {
     **dict.fromkeys(MATHS, 150),
-    **dict.fromkeys(("div", "sqrt", "scan", "gather", "permute"), 60),
+    **dict.fromkeys(("div", "sqrt", "scan", "nonzero", "gather", "permute"), 60),
     "reduce": 15,
     "rem": 400,
     "scatter": 250,

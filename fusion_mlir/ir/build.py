@@ -205,6 +205,10 @@ def scan(x: Value, axis: int, kind: str) -> Value:
     return record("scan", x, axis=axis, kind=kind)
 
 
+def nonzero(mask: Value, axis: int) -> Value:
+    return record("nonzero", mask, axis=axis)
+
+
 def sort(x: Value, axis: int, *, descending: bool = False) -> tuple[Value, Value]:
     if x.is_complex:
         # By the real part and then the imaginary one, as NumPy does; any NaN counts as large.

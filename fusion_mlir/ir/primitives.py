@@ -312,6 +312,9 @@ _define("reduce", Family.COLLECTIVE,
         axes=Kind.INTS, kind=(*_COMBINERS, "argmax", "argmin"))
 _define("scan", Family.COLLECTIVE, "The inclusive running combination along `axis`.",
         {"x": _ANY}, _ANY, shape_rules.along_axis, _reduced_dtype, axis=Kind.INT, kind=_COMBINERS)
+_define("nonzero", Family.COLLECTIVE,
+        "The positions along `axis` where `mask` holds, in order, and then unspecified numbers.",
+        {"mask": _BOOL}, _INT64, shape_rules.along_axis, axis=Kind.INT)
 _define("sort", Family.COLLECTIVE,
         "A stable sort along `axis`, in either direction. NaN counts as the largest value.",
         {"x": _ANY}, {"values": _ANY, "indices": _INT64}, shape_rules.along_axis,

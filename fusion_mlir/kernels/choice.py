@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Symbol
-from fusion_mlir.kernels import stacks, terms
+from fusion_mlir.kernels import cpu_model, stacks, terms
 from fusion_mlir.kernels.contractions import as_contraction
-from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, stride_of
-from fusion_mlir.kernels.terms import Load, Scan, Sorted, Term
+from fusion_mlir.kernels.terms import Load, Scan, Sorted
 from fusion_mlir.targets import Target
 
 PORTABLE = "portable"
-
-# The instructions in a horizontal reduction of one vector.
-_HORIZONTAL_COST = 12
 
 
 def schedule_of(kernel: Kernel, target: Target) -> str:
@@ -38,44 +35,12 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
     )
 
 
-def native_width(kernel: Kernel, variable: Symbol, target: Target) -> int:
-    """How many lanes of the widest type that varies with `variable` fill a register."""
-    varying = (t.dtype.itemsize for t in kernel.terms if variable in t.variables)
-    widest = max((*varying, *(r.operands[0].dtype.itemsize for r in kernel.reductions)), default=4)
-    return target.vector_bytes // widest
-
-
-def _access_cost(access: Load, variable: Symbol, width: int) -> float:
-    if variable not in access.variables:
-        return 0.5
-    stride = stride_of(access, variable)
-    return min(abs(stride), 2 * width) if isinstance(stride, int) else 2 * width
-
-
 def vector_axis(kernel: Kernel, target: Target) -> Symbol:
     """The innermost reduction axis or the innermost parallel one, whichever costs less."""
-
-    def cost(variable: Symbol) -> float:
-        width, length = native_width(kernel, variable, target), estimate(extent(variable))
-        in_row = [
-            term for term in kernel.terms if not term.variables.isdisjoint(kernel.reduction_axes)
-        ]
-        per_row = [term for term in kernel.terms if term not in set(in_row)]
-
-        def work(part: list[Term]) -> float:
-            accesses = (_access_cost(t, variable, width) for t in part if isinstance(t, Load))
-            return 1 + terms.cost(part) + sum(accesses)
-
-        vectors_per_element = -(-length // width) / length
-        row_length = estimate(count(kernel.reduction_axes))
-        if variable in kernel.parallel_axes:
-            return vectors_per_element * (work(in_row) + work(per_row) / row_length)
-        return (
-            vectors_per_element * work(in_row)
-            + (work(per_row) + _HORIZONTAL_COST * len(kernel.reductions)) / row_length
-        )
-
-    return min((*kernel.reduction_axes[-1:], *kernel.parallel_axes[-1:]), key=cost)
+    return min(
+        (*kernel.reduction_axes[-1:], *kernel.parallel_axes[-1:]),
+        key=lambda variable: cpu_model.instructions(kernel, variable, target),
+    )
 
 
 def transposed_loads(kernel: Kernel, across: Symbol) -> list[Load]:

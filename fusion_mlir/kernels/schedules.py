@@ -38,7 +38,7 @@ def fitting(kernels: Sequence[Kernel], target: Target) -> list[str]:
             names += ["row_reduction", "column_reduction"]
         else:
             names.append("whole_reduction")
-    # Neither an update of a slice in place nor a selection of ranks has a form in `linalg`.
+    # An update of a slice in place has no form in `linalg`, nor has a store of only some points.
     store = kernels[-1].stores[0]
     if (len(kernels) == 1 and store.condition is None) or store.kind is not None:
         names.append(PORTABLE)

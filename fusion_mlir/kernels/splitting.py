@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import attrs
 
 from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.indices import extent
@@ -14,9 +16,31 @@ from fusion_mlir.kernels.kernel import Kernel, Store, scratch
 from fusion_mlir.kernels.terms import Reduce, Scan, Term, TermRewriter
 from fusion_mlir.kernels.unfolding import neutral
 
+# A term that costs more than this is stored between the passes over a row, not recomputed.
+_MIN_SPILL_COST = 12
 
-def separate_phases(kernel: Kernel) -> list[Kernel]:
-    """Splits a kernel so that none of the parts needs more than one pass over a row."""
+
+def costliest_shared(
+    kernel: Kernel, earlier: Iterable[Term], later: Iterable[Term], dtype: DType
+) -> tuple[Term | None, int]:
+    """The term of `dtype` under both sets of roots that is best stored in between, and its cost."""
+    reductions = set(kernel.reductions)
+    known, best, saving = set(terms.walk(earlier, reductions)), None, _MIN_SPILL_COST
+    users = (term for term in terms.walk(later, reductions) if term not in known)
+    for term in dict.fromkeys(child for user in users for child in user.children):
+        if term in known and term.dtype == dtype:
+            below = terms.walk([term], reductions)
+            cost = terms.cost(t for t in below if not t.variables.isdisjoint(kernel.reduction_axes))
+            if cost > saving:
+                best, saving = term, cost
+    return best, saving
+
+
+def separate_phases(kernel: Kernel, *, spills: bool = False) -> list[Kernel]:
+    """Splits a kernel so that none of the parts needs more than one pass over a row.
+
+    With `spills`, the last pass may find a costly term of the one before it in its result's place.
+    """
     first = [reduction for reduction in kernel.reductions if kernel.phases[reduction] == 1]
     per_element = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
     per_row = [store for store in kernel.stores if store not in per_element]
@@ -33,10 +57,18 @@ def separate_phases(kernel: Kernel) -> list[Kernel]:
     if not later:
         return [kernel]
     needed = set(terms.walk(store.value for store in later))
-    saved = {r: scratch("phase", r, kernel.parallel_axes) for r in first if r in needed}
+    saved: dict[Term, tuple[Store, Term]] = {
+        r: scratch("phase", r, kernel.parallel_axes) for r in first if r in needed
+    }
+    if spills and first == kernel.reductions and later == per_element[-1:]:
+        target, operands = later[0].target, (x for r in first for x in r.operands)
+        shared, _ = costliest_shared(kernel, operands, [later[0].value], target.dtype)
+        if shared is not None:
+            saved[shared] = Store(target, shared), attrs.evolve(target)
     head = attrs.evolve(kernel, stores=(*now, *(store for store, _ in saved.values())))
     rest = attrs.evolve(kernel, stores=tuple(later))
-    return [head, *separate_phases(rest.rewritten(replaced={r: s[1] for r, s in saved.items()}))]
+    rest = rest.rewritten(replaced={term: load for term, (_, load) in saved.items()})
+    return [head, *separate_phases(rest, spills=spills)]
 
 
 def _in_stored_order(kernel: Kernel, store: Store) -> tuple[Symbol, ...]:

@@ -14,6 +14,8 @@ from fusion_mlir.ir.primitives import MATHS
 from fusion_mlir.ir.sizes import Size, Symbol
 
 EXP_NONPOSITIVE = "exp_nonpositive"
+# The primitive that each kind of reduction, scan or scatter applies.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 @attrs.frozen(eq=False)

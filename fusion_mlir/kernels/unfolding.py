@@ -46,6 +46,9 @@ def unfold(graph: Graph, operands: Sequence[MemRef], results: Sequence[MemRef]) 
         index, pairs = indices.index_of(variables), zip(graph.returned, results, strict=True)
         selected = tuple(builder.selected(root, *pair, index) for pair in pairs)
         return [Kernel(parallel_axes, reduction_axes, selected)]
+    if root is not None and root.name == "nonzero":
+        store = builder.nonzero(root, results[0], indices.index_of(variables))
+        return [Kernel(parallel_axes, reduction_axes, (store,))]
     stores = []
     for number, ((_, value), buffer) in enumerate(zip(graph.results, results, strict=True)):
         address = indices.position([variables[axis] for axis in nest[f"layout{number}"]])
@@ -210,6 +213,19 @@ class TermBuilder:
         target = terms.load(result, indices.flatten(replace(index, axis, place), value.shape))
         is_kept = terms.inside([place, ranks.count - 1 - place])
         return Store(target, self.collective(op, value, index), condition=is_kept)
+
+    def nonzero(self, op: Operation, result: MemRef, index: Index) -> Store:
+        """Stores a position where the mask holds, after as many as came before it."""
+        [mask], axis = op.inputs, op.attributes["axis"]
+        position = terms.Position(dtypes.INT64, indices=(index[axis],))
+        if not self._reduced:
+            return Store(terms.load(result, indices.flatten(index, mask.shape)), position)
+        holds = self.read(mask, index)
+        one = terms.cast(holds, dtypes.INT64)
+        so_far = terms.Scan(dtypes.INT64, (one, neutral("sum", dtypes.INT64)), kind="sum")
+        before = terms.Lookup("?rank", mask.shape[axis], term=terms.apply("sub", so_far, one))
+        address = indices.flatten(replace(index, axis, before.expr), mask.shape)
+        return Store(terms.load(result, address), position, condition=holds)
 
     def update(self, op: Operation, result: MemRef, index: Index) -> Store:
         """The store of a scatter or a slice update, for the element of its updates at `index`."""

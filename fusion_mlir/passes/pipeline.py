@@ -18,6 +18,7 @@ from fusion_mlir.passes.dce import dce
 from fusion_mlir.passes.drop_checks import drop_checks
 from fusion_mlir.passes.drop_empty import drop_empty
 from fusion_mlir.passes.expand_convolutions import expand_convolutions
+from fusion_mlir.passes.expand_nonzero import expand_nonzero
 from fusion_mlir.passes.fuse import fuse
 from fusion_mlir.passes.fuse_attention import fuse_attention
 from fusion_mlir.passes.multiply_integers import multiply_integers
@@ -38,6 +39,7 @@ _ORDER = (
     dce,
     drop_checks,
     drop_empty,
+    expand_nonzero,
     multiply_integers,
     expand_convolutions,
     scale_products,
@@ -51,7 +53,7 @@ _ORDER = (
 # What code generation cannot do without. With fusion turned off, nothing else runs.
 _REQUIRED = (
     narrow_writes, dce, drop_checks, drop_empty, expand_convolutions, scale_products, select_ranks,
-    fuse,
+    expand_nonzero, fuse,
 )  # fmt: skip
 
 PASSES: dict[str, Callable[[Module, Options], None]] = {

@@ -42,6 +42,7 @@ def every_primitive():
         "scatter": build.scatter(x, i, x, 1, "sum"),
         "reduce": build.reduce(x, [1], "argmax"),
         "scan": build.scan(x, 1, "max"),
+        "nonzero": build.nonzero(x > 0, 1),
         "sort": build.sort(x, 1, descending=True)[1],
         "partition": build.partition(x, 0, 1, 1, whole=False)[0],
         "matmul": build.matmul(x.permute([1, 0]), x),

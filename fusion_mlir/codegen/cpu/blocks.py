@@ -17,7 +17,7 @@ from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.kernels import choice, contractions
+from fusion_mlir.kernels import contractions, cpu_model
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, estimate, extent, position
 from fusion_mlir.kernels.splitting import max_extent
@@ -125,7 +125,7 @@ class CacheBlock:
     def _finish_row(self, point: Point, row: Size, left: Size, length: Size) -> None:
         emitter, contraction = self.emitter, self.contraction
         kernel, column = contraction.kernel, contraction.column
-        native = choice.native_width(kernel, column, self.target)
+        native = cpu_model.native_width(kernel, column, self.target)
         width = min(fitted_width(native, 2, extent(column)), contraction.tile.columns)
 
         def finish(first: Size, active: Size | None) -> None:

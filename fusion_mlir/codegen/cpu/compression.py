@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, math
 
 from fusion_mlir.codegen import lanes, vectors
-from fusion_mlir.codegen.emitter import KernelEmitter
+from fusion_mlir.codegen.cpu.tiling import for_each_vector
+from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.lanes import VectorValue
+from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir.dtypes import INT32, INT64, UINT8, DType
+from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
+
+LISTED = 1024
 
 
 def compress_width(dtype: DType, target: Target) -> int:
@@ -54,6 +60,30 @@ def compress(
         return llvm.bitcast(value.type, moved)
 
     return [x.map(shuffle) for x in values]
+
+
+def list_points(
+    emitter: KernelEmitter,
+    row: Point,
+    variable: Symbol,
+    span: tuple[Size, Size],
+    test: Callable[[Point], VectorValue],
+) -> tuple[MemRef, VectorValue]:
+    """The offsets in a `span` of at most `LISTED` points where `test` holds, and their number."""
+    width = compress_width(INT32, emitter.arithmetic.machine.target)
+    listed = emitter.memory.allocate("listed", INT32, LISTED + width)
+
+    def step(point: Point, offset: Size, state: State) -> State:
+        holds = test(point)
+        if point.count is not None:
+            holds = holds & emitter.indices.prefix_mask(point.count, width)
+        offsets = emitter.indices.integers(offset + vectors.lane(width), width, INT32)
+        end = emitter.indices.name(state[0], None) + vectors.lane(width)
+        emitter.memory.store(listed, end, compress(emitter, holds, [offsets])[0], width)
+        return [state[0] + count_lanes(holds)]
+
+    zero = emitter.constant(0, INT64, 1)
+    return listed, for_each_vector(emitter, row, variable, width, span, [zero], step)[0]
 
 
 def _by_instruction(mask: VectorValue, x: VectorValue) -> VectorValue:

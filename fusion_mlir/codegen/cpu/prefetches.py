@@ -6,29 +6,30 @@ from collections.abc import Sequence
 
 import attrs
 
+from fusion_mlir.codegen.cpu.tiling import Tiling
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import terms
+from fusion_mlir.kernels.cpu_model import CACHED_BYTES, LINE_BYTES
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, stride_of
 from fusion_mlir.kernels.terms import Load, Lookup, Reduce
 
-_LINE_BYTES = 64
-_CACHED_BYTES = 256 << 10
 # The prefetch distance, and the longest row that is still cached by the time it is used.
 _DISTANCE_BYTES = 2 << 10
 _MAX_ROW_BYTES = 128 << 10
 _STREAM_DISTANCE_BYTES = 512
+_COLUMN_DISTANCE = 8
 
 
 def is_large(load: Load) -> bool:
-    return estimate(load.buffer.size) * load.dtype.itemsize > _CACHED_BYTES
+    return estimate(load.buffer.size) * load.dtype.itemsize > CACHED_BYTES
 
 
 def prefetch_range(emitter: KernelEmitter, load: Load, address: Size, width: int) -> None:
     """Prefetches `width` elements of the load's buffer, from `address` on."""
-    for offset in range(0, width, _LINE_BYTES // load.dtype.itemsize):
+    for offset in range(0, width, LINE_BYTES // load.dtype.itemsize):
         emitter.memory.prefetch(load.buffer, address + offset)
 
 
@@ -74,11 +75,11 @@ def _streams(kernel: Kernel, vector_axis: Symbol) -> list[Load]:
     return list({load.buffer: load for load in filter(is_stream, kernel.accesses)}.values())
 
 
-def row_prefetcher(kernel: Kernel, vector_axis: Symbol, outer: Sequence[Symbol]) -> Prefetcher:
-    """Prefetches later rows, the points of `outer`, if they are short enough to stay cached."""
-    if not outer:
+def row_prefetcher(kernel: Kernel, vector_axis: Symbol, tiling: Tiling) -> Prefetcher:
+    """Prefetches the workgroup's later rows, if they are short enough to stay cached."""
+    if not tiling.outer or tiling.rows_per_workgroup == 1:
         return Prefetcher()
-    rows = outer[-1]
+    rows = tiling.outer[-1]
     # Where a later row may be shorter, its indices may not exist.
     rows_are_uniform = all(
         rows not in sizes.symbols_of(extent(v))
@@ -101,6 +102,17 @@ def row_prefetcher(kernel: Kernel, vector_axis: Symbol, outer: Sequence[Symbol])
         if row_bytes > _MAX_ROW_BYTES
         else Prefetcher(loads, rows, -(-_DISTANCE_BYTES // row_bytes))
     )
+
+
+def column_prefetcher(kernel: Kernel, vector_axis: Symbol) -> Prefetcher:
+    """Prefetches down columns, whose steps are too far apart for the hardware to follow."""
+    variable = kernel.reduction_axes[-1]
+
+    def is_far(load: Load) -> bool:
+        stride = stride_of(load, variable) or 0
+        return abs(estimate(stride)) * load.dtype.itemsize >= _DISTANCE_BYTES // 2
+
+    return Prefetcher([*filter(is_far, _streams(kernel, vector_axis))], variable, _COLUMN_DISTANCE)
 
 
 def stream_prefetcher(kernel: Kernel, vector_axis: Symbol) -> Prefetcher:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import attrs
 
@@ -10,7 +12,6 @@ from fusion_mlir.codegen.combiners import Combiners, is_float_sum
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.prefetches import Prefetcher, row_prefetcher, stream_prefetcher
 from fusion_mlir.codegen.cpu.tiling import (
-    GRAIN,
     Tiling,
     can_overlap,
     emit_masked_tail,
@@ -19,22 +20,22 @@ from fusion_mlir.codegen.cpu.tiling import (
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import choice, nests, splitting, terms, variance
+from fusion_mlir.kernels import choice, cpu_model, nests, splitting, terms, variance
+from fusion_mlir.kernels.cpu_model import LINE_BYTES, STREAMS
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.splitting import max_extent
 from fusion_mlir.kernels.terms import Reduce, Term
 from fusion_mlir.targets import Target
 
+_Step: TypeAlias = Callable[[Point, State], State]
+
+# Skipping fewer elements than this does not pay for a mispredicted branch.
+_MIN_SKIPPED = 32
 # A sum adds this many terms in each lane before it moves them to a compensated total.
 BLOCK = 32
-# How many rows of a wide matrix are read at once: hardware prefetchers track no more streams.
-_STREAMS = 16
-# A term that costs more than this is stored between the passes over a row, not recomputed.
-_MIN_SPILL_COST = 12
-_ENOUGH_WORKGROUPS = 64
 # A row with fewer terms than this in all, such as a small window, is fully unrolled.
 _MAX_UNROLLED_TERMS = 80
 
@@ -49,14 +50,15 @@ def reduction_launches(
     vector_axis = choice.vector_axis(kernel, target)
     if along_rows is not None:
         vector_axis = (kernel.reduction_axes if along_rows else kernel.parallel_axes)[-1]
-    length = _chunk_length(kernel, vector_axis) if may_split else None
+    length = _chunk_length(kernel, vector_axis, target) if may_split else None
     if length is None:
         return [reduction_launch(kernel, vector_axis, target)]
-    if len(phases := splitting.separate_phases(kernel)) == 1:
+    if len(splitting.separate_phases(kernel)) == 1:
         partial, final = splitting.split_reduction(kernel, length)
     elif (found := variance.split_variance(kernel, length)) is not None:
         partial, final = found
     else:
+        phases = splitting.separate_phases(kernel, spills=True)
         return [launch for each in phases for launch in reduction_launches(each, target)]
     vector_axis = vector_axis if vector_axis in kernel.parallel_axes else partial.reduction_axes[-1]
     may_split_again = isinstance(count(final.reduction_axes), int)
@@ -66,45 +68,41 @@ def reduction_launches(
     ]
 
 
-def _chunk_length(kernel: Kernel, vector_axis: Symbol) -> int | None:
+def _chunk_length(kernel: Kernel, vector_axis: Symbol, target: Target) -> int | None:
     """A workgroup's part of the outermost reduction axis, or None if that is not split."""
-    if sizes.is_less(kernel.points, 4 * GRAIN):
-        return None
-    rows, inner = count(kernel.parallel_axes), estimate(count(kernel.reduction_axes[1:]))
+    grain = cpu_model.grain(kernel, vector_axis, target)
+    inner = estimate(count(kernel.reduction_axes[1:]))
     if vector_axis in kernel.reduction_axes:
-        # Splitting dependent reductions costs a pass over memory for each.
-        several = len(splitting.separate_phases(kernel)) > 1
-        if not sizes.is_less(rows, _ENOUGH_WORKGROUPS // (4 if several else 1)):
+        rows, rereads = count(kernel.parallel_axes), len(splitting.separate_phases(kernel)) > 1
+        if not cpu_model.lacks_workgroups(kernel, vector_axis, rows, target, rereads=rereads):
             return None
-        length = max(1, GRAIN // inner)
+        length = max(1, grain // inner)
     else:
-        if sizes.is_nonnegative(4 * _STREAMS - count(kernel.reduction_axes)):
+        if sizes.is_less(kernel.points, 4 * grain):
             return None
-        narrow = sizes.is_nonnegative(4 * _STREAMS - extent(vector_axis))
-        is_cached = narrow or sizes.is_less(count([*kernel.reduction_axes, vector_axis]), 2 * GRAIN)
-        if is_cached and not sizes.is_less(count(kernel.parallel_axes[:-1]), _ENOUGH_WORKGROUPS):
+        if sizes.is_nonnegative(4 * STREAMS - count(kernel.reduction_axes)):
             return None
-        length = max(1, (GRAIN // estimate(extent(vector_axis)) if narrow else _STREAMS) // inner)
+        # Rows of a few cache lines follow each other like one stream.
+        row_bytes = extent(vector_axis) * kernel.reductions[0].operands[0].dtype.itemsize
+        narrow = sizes.is_nonnegative(STREAMS * LINE_BYTES // 2 - row_bytes)
+        is_cached = narrow or sizes.is_less(count([*kernel.reduction_axes, vector_axis]), 2 * grain)
+        slabs = count(kernel.parallel_axes[:-1])
+        if is_cached and not sizes.is_less(slabs, 2 * cpu_model.ENOUGH_WORKGROUPS):
+            return None
+        length = max(1, (grain // estimate(extent(vector_axis)) if narrow else STREAMS) // inner)
     if length == 1 and len(kernel.reduction_axes) == 1:
         return None
     return None if sizes.is_nonnegative(length - extent(kernel.reduction_axes[0])) else length
 
 
-def _unroll_factor(terms_: Sequence[Term], reductions: int, target: Target) -> int:
-    """Registers per vector. Several hide latency, as long as no accumulator spills."""
-    has_register_pressure = (
-        terms.cost(terms_) > 100 or reductions * 12 > target.vector_registers + 8
-    )
-    return 2 if has_register_pressure else 4
-
-
 def reduction_launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
     weight = max_extent(count(kernel.reduction_axes), kernel)
+    grain = cpu_model.grain(kernel, vector_axis, target)
     if vector_axis in kernel.parallel_axes:
         stores_in_row = any(map(kernel.varies_along_reduction, kernel.stores))
-        unroll = _unroll_factor(kernel.terms, len(kernel.reductions), target)
+        unroll = cpu_model.reduction_unroll(kernel.terms, len(kernel.reductions), target)
         width = fitted_width(
-            choice.native_width(kernel, vector_axis, target), unroll, extent(vector_axis)
+            cpu_model.native_width(kernel, vector_axis, target), unroll, extent(vector_axis)
         )
         tiling = Tiling(
             kernel.parallel_axes[:-1],
@@ -112,9 +110,10 @@ def reduction_launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Lau
             width,
             weight,
             can_overlap(kernel, vector_axis) and not stores_in_row,
+            grain,
         )
     else:
-        tiling = Tiling(_order_for_reuse(kernel), weight=weight)
+        tiling = Tiling(_order_for_reuse(kernel), weight=weight, grain=grain)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         def visit(version: Kernel, point: Point) -> None:
@@ -133,7 +132,7 @@ def reduction_launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Lau
 
 def _prefetcher(kernel: Kernel, vector_axis: Symbol, tiling: Tiling) -> Prefetcher:
     """Prefetches the next rows; or along long columns, whose later passes leave memory idle."""
-    prefetcher = row_prefetcher(kernel, vector_axis, tiling.outer)
+    prefetcher = row_prefetcher(kernel, vector_axis, tiling)
     if (
         not prefetcher.loads
         and vector_axis in kernel.parallel_axes
@@ -148,8 +147,17 @@ def _order_for_reuse(kernel: Kernel) -> list[Symbol]:
     largest = max(kernel.accesses, key=lambda access: estimate(access.buffer.size))
     return sorted(
         kernel.parallel_axes,
-        key=lambda v: v not in largest.variables and sizes.is_less(extent(v), _STREAMS),
+        key=lambda v: v not in largest.variables and sizes.is_less(extent(v), STREAMS),
     )
+
+
+def _mask_of(reduction: Reduce) -> Term | None:
+    """The condition of a `select` that otherwise gives the reduction's identity."""
+    match reduction.operands:
+        case [terms.Apply(name="select", operands=(mask, _, terms.Constant() as other))]:
+            if other.literal.number == dtypes.identity(reduction.kind, reduction.dtype):
+                return mask
+    return None
 
 
 @attrs.frozen
@@ -211,18 +219,12 @@ class RowReduction:
         if not passes[-1].stores:
             return passes
         target = passes[-1].stores[0].target
-        best, saving = None, _MIN_SPILL_COST
+        best, saving = None, 0
         for number, each in enumerate(passes[:-1]):
-            now, later = set(self._needed([each])), self._needed(passes[number + 1 :])
-            frontier = {child: None for term in later if term not in now for child in term.children}
-            for term in frontier:
-                if term in now and term.dtype == target.dtype:
-                    below = terms.walk([term], set(self.kernel.reductions))
-                    cost = terms.cost(
-                        t for t in below if not t.variables.isdisjoint(self.kernel.reduction_axes)
-                    )
-                    if cost > saving:
-                        best, saving = (number, Store(target, term)), cost
+            later = [root for other in passes[number + 1 :] for root in other.roots]
+            term, cost = splitting.costliest_shared(self.kernel, each.roots, later, target.dtype)
+            if term is not None and cost > saving:
+                best, saving = (number, Store(target, term)), cost
         if best is None:
             return passes
         number, spill = best
@@ -230,13 +232,26 @@ class RowReduction:
         reloading = [attrs.evolve(each, reloads=[spill]) for each in passes[number + 1 :]]
         return [*passes[:number], spilling, *reloading]
 
+    def _guard(self, pass_: _Pass) -> tuple[Term, Symbol] | None:
+        """A mask from the data outside of which a pass does nothing, and its innermost axis."""
+        kernel, masks = self.kernel, set(map(_mask_of, pass_.reductions))
+        if pass_.stores or len(masks) != 1 or (mask := masks.pop()) is None:
+            return None
+        axes = [axis for axis in kernel.reduction_axes if axis in mask.variables]
+        is_data = any(isinstance(term, terms.Load) for term in terms.walk([mask]))
+        skipped = (kernel.reduction_axes if self.along_row else kernel.parallel_axes)[-1:]
+        is_wide = estimate(count(skipped)) >= _MIN_SKIPPED and mask.variables.isdisjoint(skipped)
+        return (mask, axes[-1]) if axes and is_data and is_wide else None
+
     def _run(self, pass_: _Pass, point: Point, prefetcher: Prefetcher) -> State:
         emitter, loops, kernel = self.emitter, self.emitter.loops, self.kernel
         *outer, inner = kernel.reduction_axes
         length, width, stride = point.resolve(extent(inner)), point.width, 1
         if self.along_row:
-            unroll = _unroll_factor(self._needed([pass_]), len(pass_.reductions), self.target)
-            native = choice.native_width(kernel, inner, self.target)
+            unroll = cpu_model.reduction_unroll(
+                self._needed([pass_]), len(pass_.reductions), self.target
+            )
+            native = cpu_model.native_width(kernel, inner, self.target)
             width = stride = fitted_width(native, unroll, length)
         max_length = max_extent(count(kernel.reduction_axes), kernel)
         compensated = any(map(is_float_sum, pass_.reductions)) and not sizes.is_less(
@@ -245,6 +260,17 @@ class RowReduction:
         size = max_length * len(self._needed([pass_]))
         unrolled = not self.along_row and sizes.is_less(size, _MAX_UNROLLED_TERMS)
         combiners = Combiners(emitter, pass_.reductions, width, compensated=compensated)
+
+        guard = self._guard(pass_)
+
+        def guarded(variable: Symbol, at: Point, state: State, run: _Step) -> State:
+            """Skips what the guard masks, in the outermost loop that decides it."""
+            if guard is None or variable != guard[1]:
+                return run(at, state)
+            holds = emitter.evaluate(guard[0], at)
+            if holds.width > 1:
+                return run(at, state)
+            return loops.if_then(holds.value, state, lambda state: run(at.at({}), state))
 
         def step(at: Point, state: State) -> State:
             prefetcher.emit(emitter, at)
@@ -259,7 +285,7 @@ class RowReduction:
             def numbered(number: Size, state: State) -> State:
                 if self.along_row:
                     return step(at.along(inner, number * width, width), state)
-                return step(at.at({inner: number}), state)
+                return guarded(inner, at.at({inner: number}), state, step)
 
             def run_block(block: Size, state: State) -> State:
                 stop = (
@@ -283,8 +309,13 @@ class RowReduction:
                 return run_inner(at, state)
             first, *rest = variables
             stop = point.resolve(extent(first))
+            run = functools.partial(run_nest, rest)
             return loops.for_loop(
-                0, stop, state, lambda n, s: run_nest(rest, at.at({first: n}), s), unrolled=unrolled
+                0,
+                stop,
+                state,
+                lambda n, s: guarded(first, at.at({first: n}), s, run),
+                unrolled=unrolled,
             )
 
         state = run_nest(outer, point, combiners.start)

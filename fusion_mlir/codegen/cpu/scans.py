@@ -7,43 +7,57 @@ import attrs
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.combiners import combine
 from fusion_mlir.codegen.cpu import reductions
-from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling, emit_masked_tail, fitted_width
+from fusion_mlir.codegen.cpu.compression import LISTED, compress_width, list_points
+from fusion_mlir.codegen.cpu.prefetches import Prefetcher, column_prefetcher
+from fusion_mlir.codegen.cpu.tiling import Tiling, emit_masked_tail, fitted_width, for_each_vector
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir.dtypes import INT32
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import choice, nests, splitting, unfolding
-from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels import choice, cpu_model, nests, splitting, unfolding
+from fusion_mlir.kernels.cpu_model import STREAMS
+from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Scan
 from fusion_mlir.targets import Target
 
-# With fewer rows than this, a long scan is done in chunks, which costs a second read.
-_FEW_ROWS = 4
 
-
-def scan_launches(kernel: Kernel, target: Target) -> list[Launch]:
+def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
     kernel = nests.coalesce(kernel)
-    vector_axis = choice.vector_axis(kernel, target)
-    is_long = not sizes.is_less(extent(variable), 16 * GRAIN)
-    # Partial products could overflow where the running product does not.
-    is_reassociable = not _is_float_product(_scan(kernel))
-    if not (
-        is_long
-        and is_reassociable
-        and vector_axis == variable
-        and sizes.is_less(count(kernel.parallel_axes), _FEW_ROWS)
+    vector_axis = variable if _is_compaction(kernel) else choice.vector_axis(kernel, target)
+    is_across = vector_axis != variable
+    rows = count(kernel.parallel_axes)
+    if is_across:
+        rows = sizes.ceildiv(rows, _tiling(kernel, vector_axis, target).width)
+    if (
+        not may_split
+        # Partial products could overflow where the running product does not.
+        or _is_float_product(_scan(kernel))
+        or not cpu_model.lacks_workgroups(kernel, vector_axis, rows, target, rereads=True)
     ):
         return [_launch(kernel, vector_axis, target)]
-    totals, running, chunks = splitting.split_scan(kernel, GRAIN)
+    length = cpu_model.grain(kernel, vector_axis, target)
+    length = max(length // estimate(extent(vector_axis)), STREAMS) if is_across else length
+    if sizes.is_nonnegative(length - extent(variable)):
+        return [_launch(kernel, vector_axis, target)]
+    parts = splitting.split_scan(kernel, length, chunks_outermost=is_across)
+    axes = [vector_axis if is_across else each.reduction_axes[0] for each in parts]
     return [
-        reductions.reduction_launch(totals, totals.reduction_axes[0], target),
-        _launch(running, running.reduction_axes[0], target),
-        _launch(chunks, chunks.reduction_axes[0], target),
+        reductions.reduction_launch(parts[0], axes[0], target),
+        _launch(parts[1], axes[1], target),
+        _launch(parts[2], axes[2], target),
     ]
+
+
+def _is_compaction(kernel: Kernel) -> bool:
+    """Whether it is a `nonzero` along the last axis, which stores consecutive elements."""
+    place = kernel.stores[0].target
+    found = (sizes.linear_in(place.address, rank) for rank in place.lookups)
+    return any(parts and parts[0] == 1 for parts in found)
 
 
 def _scan(kernel: Kernel) -> Scan:
@@ -54,28 +68,62 @@ def _is_float_product(scan: Scan) -> bool:
     return scan.kind == "prod" and scan.dtype in dtypes.FLOATS
 
 
-def _launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
-    [variable], scan = kernel.reduction_axes, _scan(kernel)
-    native = choice.native_width(kernel, vector_axis, target)
+def _tiling(kernel: Kernel, vector_axis: Symbol, target: Target) -> Tiling:
+    [variable], grain = kernel.reduction_axes, cpu_model.grain(kernel, vector_axis, target)
     weight = splitting.max_extent(extent(variable), kernel)
     if vector_axis == variable:
-        width = (
-            1 if _is_float_product(scan) else fitted_width(min(native, 16), 1, extent(vector_axis))
-        )
-        tiling = Tiling(kernel.parallel_axes, weight=weight)
-    else:
-        width = 1
-        tiling = Tiling(
-            kernel.parallel_axes[:-1],
-            vector_axis,
-            fitted_width(native, 8, extent(vector_axis)),
-            weight,
-        )
+        return Tiling(kernel.parallel_axes, weight=weight, grain=grain)
+    width = fitted_width(
+        cpu_model.native_width(kernel, vector_axis, target), 8, extent(vector_axis)
+    )
+    return Tiling(kernel.parallel_axes[:-1], vector_axis, width, weight, grain=grain)
+
+
+def _launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
+    [variable], scan = kernel.reduction_axes, _scan(kernel)
+    tiling, width, prefetcher = _tiling(kernel, vector_axis, target), 1, Prefetcher()
+    if vector_axis != variable:
+        prefetcher = column_prefetcher(kernel, vector_axis)
+    elif not _is_float_product(scan):
+        native = cpu_model.native_width(kernel, variable, target)
+        width = fitted_width(min(native, 16), 1, extent(variable))
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        tiling.visit(emitter, workgroup, _Scanner(emitter, kernel, scan, variable, width).emit)
+        if _is_compaction(kernel):
+            tiling.visit(emitter, workgroup, lambda row: _compact(emitter, kernel, row, target))
+        else:
+            scanner = _Scanner(emitter, kernel, scan, variable, width, prefetcher)
+            tiling.visit(emitter, workgroup, scanner.emit)
 
     return Launch.of(kernel, tiling.workgroup_count, emit)
+
+
+def _compact(emitter: KernelEmitter, kernel: Kernel, row: Point, target: Target) -> None:
+    """Lists the selected points of a block on the stack, and then stores for those."""
+    [variable], [store] = kernel.reduction_axes, kernel.stores
+    [rank], loops, mask = store.target.lookups, emitter.loops, store.condition
+    width, length = compress_width(INT32, target), loops.named(row.resolve(extent(variable)))
+    assert mask is not None
+
+    def visit_block(block: Size, before: State) -> State:
+        first = block * LISTED
+        span = first, loops.named(sizes.minimum(length - first, LISTED))
+        offsets, found = list_points(
+            emitter, row, variable, span, lambda at: emitter.vector(mask, at)
+        )
+
+        def write(point: Point, offset: Size, state: State) -> State:
+            chosen = emitter.memory.load(offsets, offset + vectors.lane(width), width)
+            point = point.at({variable: first + emitter.indices.name(chosen, None)})
+            emitter.write(store.target, emitter.vector(store.value, point), point)
+            return state
+
+        span = emitter.indices.name(before[0], None), emitter.indices.name(found, None)
+        for_each_vector(emitter, row, rank, width, span, (), write)
+        return [before[0] + found]
+
+    start = emitter.evaluate(_scan(kernel).operands[1], row)
+    loops.for_loop(0, sizes.ceildiv(length, LISTED), [start], visit_block)
 
 
 @attrs.frozen
@@ -87,6 +135,7 @@ class _Scanner:
     scan: Scan
     variable: Symbol
     stride: int
+    prefetcher: Prefetcher
 
     def emit(self, point: Point) -> None:
         emitter, variable, stride = self.emitter, self.variable, self.stride
@@ -107,6 +156,7 @@ class _Scanner:
 
     def _step(self, point: Point, state: State) -> State:
         emitter, kind = self.emitter, self.scan.kind
+        self.prefetcher.emit(emitter, point)
         local = self._within_vector(emitter.vector(self.scan.operands[0], point))
         point.known[self.scan] = running = combine(emitter, kind, state[0], local)
         for store in self.kernel.stores:

@@ -9,7 +9,7 @@ from fusion_mlir.codegen.cpu.contractions import contraction_launches
 from fusion_mlir.codegen.cpu.maps import map_launch, plain_map_launch
 from fusion_mlir.codegen.cpu.reductions import reduction_launches
 from fusion_mlir.codegen.cpu.scans import scan_launches
-from fusion_mlir.codegen.cpu.scatters import scatter_launch
+from fusion_mlir.codegen.cpu.scatters import scatter_launches
 from fusion_mlir.codegen.cpu.sorts.launches import sort_launches
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
@@ -41,9 +41,9 @@ def launches(
             assert contraction is not None
             return contraction_launches(contraction, target)
         case "scatter":
-            return [scatter_launch(kernel, target)]
+            return scatter_launches(kernel, target, may_split=may_split)
         case "scan":
-            return scan_launches(kernel, target)
+            return scan_launches(kernel, target, may_split=may_split)
         case "sort":
             return sort_launches(kernel, target)
         case "map" if not kernel.reduction_axes:

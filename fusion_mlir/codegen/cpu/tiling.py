@@ -18,7 +18,7 @@ from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, stride_of
 from fusion_mlir.kernels.versioning import KernelVersion, common_versions
 
-# The elements per workgroup. It is fixed, so results do not depend on the core count.
+# The elements per workgroup of a plain map. `cpu_model.grain` gives those of any kernel.
 GRAIN = 1 << 14
 
 
@@ -68,6 +68,27 @@ def emit_masked_tail(
     return emitter.loops.if_positive(remainder, state, lambda state: step(tail, state))
 
 
+def for_each_vector(
+    emitter: KernelEmitter,
+    point: Point,
+    variable: Symbol,
+    width: int,
+    span: tuple[Size, Size],
+    state: State,
+    step: Callable[[Point, Size, State], State],
+) -> State:
+    """Steps over the `span`, a start and a count, of `variable`. `step` gets the offset in it."""
+    first, length = span
+
+    def vector(number: Size, state: State, count: Size | None = None) -> State:
+        at = point.along(variable, first + number * width, width, count)
+        return step(at, number * width, state)
+
+    whole, odd = length // width, emitter.loops.named(length % width)
+    state = emitter.loops.for_loop(0, whole, state, vector)
+    return emitter.loops.if_positive(odd, state, lambda state: vector(whole, state, odd))
+
+
 @attrs.frozen
 class Tiling:
     """Gives each workgroup several rows (points of `outer`), or a piece of one long row.
@@ -81,6 +102,7 @@ class Tiling:
     width: int = 1
     weight: Size = 1
     overlap: bool = False
+    grain: int = GRAIN
 
     @property
     def _length(self) -> Size:
@@ -92,19 +114,19 @@ class Tiling:
 
     @property
     def _vectors_per_workgroup(self) -> Size:
-        return sizes.maximum(GRAIN // sizes.maximum(self.weight * self.width, 1), 1)
+        return sizes.maximum(self.grain // sizes.maximum(self.weight * self.width, 1), 1)
 
     @property
     def _pieces(self) -> Size:
         return sizes.ceildiv(self._vectors, self._vectors_per_workgroup)
 
     @property
-    def _rows_per_workgroup(self) -> Size:
+    def rows_per_workgroup(self) -> Size:
         return sizes.maximum(self._vectors_per_workgroup // sizes.maximum(self._vectors, 1), 1)
 
     @property
     def workgroup_count(self) -> Size:
-        return sizes.ceildiv(indices.count(self.outer), self._rows_per_workgroup) * self._pieces
+        return sizes.ceildiv(indices.count(self.outer), self.rows_per_workgroup) * self._pieces
 
     def visit(
         self, emitter: KernelEmitter, workgroup: Size, visit: Callable[[Point], object]
@@ -114,7 +136,7 @@ class Tiling:
         rows, pieces, per_workgroup = (
             indices.count(self.outer),
             named(self._pieces),
-            named(self._rows_per_workgroup),
+            named(self.rows_per_workgroup),
         )
         first = workgroup // pieces * per_workgroup
         piece = workgroup % pieces

@@ -11,7 +11,7 @@ from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import choice, terms
+from fusion_mlir.kernels import choice, cpu_model, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.terms import Load, Term
@@ -28,7 +28,7 @@ def _tile_extent(variable: Symbol, limit: int, multiple: int) -> int:
 def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
     inner = kernel.parallel_axes[-1]
     loads = choice.transposed_loads(kernel, across)
-    width = min(choice.native_width(kernel, inner, target), 16)
+    width = min(cpu_model.native_width(kernel, inner, target), 16)
     side = max(
         16,
         _TILE_BYTES

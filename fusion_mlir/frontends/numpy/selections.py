@@ -66,8 +66,7 @@ def _count(keep: Value) -> Value:
 def _positions(mask: Value) -> Value:
     keep = arguments.flattened(mask)
     known = arguments.importer.get().elements_of(count := _count(keep))
-    targets, zeros = build.select(keep, _ranks(keep), -1), build.full(keep.shape, 0, INT64)
-    found = build.put(zeros, targets, build.iota(keep.size), 0, "assign", checked=False)
+    found = build.nonzero(keep, 0)
     length = data_sizes.bind(count, keep.size) if known is None else int(known)
     return build.narrow(found, 0, 0, length)
 

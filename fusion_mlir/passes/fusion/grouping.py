@@ -33,7 +33,7 @@ from fusion_mlir.targets import Options
 
 # The longest chain in one kernel. It bounds compile time, and cuts a loop into equal kernels.
 MAX_DEPTH = 96
-_ROOT_ONLY = ("scan", "scatter", "store", *SORTS)
+_ROOT_ONLY = ("scan", "nonzero", "scatter", "store", *SORTS)
 
 
 def group_operations(graph: Graph, options: Options) -> list[FusionGroup]:

@@ -69,14 +69,14 @@ class FusionGroup:
         axes: Sequence[int] = ()
         if op.name == "reduce":
             shape, axes = op.inputs[0].shape, op.attributes["axes"]
-        elif op.name in ("scan", "scatter", *SORTS):
+        elif op.name in ("scan", "nonzero", "scatter", *SORTS):
             shape, axes = op.inputs[-1].shape, [op.attributes["axis"]]
         elif in_place or op.name == "store":
             shape = op.inputs[-1].shape
         variables = indices.variables_for(shape)
         group = FusionGroup(position, boundary, list(variables), [variables[axis] for axis in axes])
         index = indices.index_of(variables)
-        if in_place or op.name in ("reduce", "scan", "scatter", "store", *SORTS):
+        if in_place or op.name in ("reduce", "scan", "nonzero", "scatter", "store", *SORTS):
             group.anchor = op.name
         if op.name == "reduce":
             index = tuple(0 if axis in axes else i for axis, i in enumerate(index))

@@ -15,6 +15,7 @@ from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.cpu.compression import compress, compress_width, count_lanes
 from fusion_mlir.codegen.cpu.sorts.networks import SortItems
 from fusion_mlir.codegen.cpu.sorts.runs import Run
+from fusion_mlir.codegen.cpu.tiling import for_each_vector
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -100,16 +101,7 @@ class Items:
         state: State,
         step: Callable[[Point, Size, State], State],
     ) -> State:
-        """Steps over the `span`, a start and a count, of a row. `step` gets the offset in it."""
-        width, (first, length) = self.width, span
-
-        def vector(number: Size, state: State, count: Size | None = None) -> State:
-            point = row.along(self.variable, first + number * width, width, count)
-            return step(point, number * width, state)
-
-        whole, odd = length // width, emitter.loops.named(length % width)
-        state = emitter.loops.for_loop(0, whole, state, vector)
-        return emitter.loops.if_positive(odd, state, lambda state: vector(whole, state, odd))
+        return for_each_vector(emitter, row, self.variable, self.width, span, state, step)
 
     def read(self, row: Point, first: Size, length: Size, target: Run) -> VectorValue:
         """Stores the items of a part of a row. Gives a count that is 0 only if there is no tie."""

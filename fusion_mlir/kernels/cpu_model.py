@@ -1,0 +1,106 @@
+"""The cost model of a CPU, from which its schedules take their widths, splits and workgroups.
+
+Times are in cycles of one core. Nothing here depends on the number of cores, so no result does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion_mlir.ir import sizes
+from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.kernels import terms
+from fusion_mlir.kernels.indices import estimate, extent
+from fusion_mlir.kernels.kernel import Kernel, stride_of
+from fusion_mlir.kernels.terms import Load, Term
+from fusion_mlir.targets import Target
+
+LINE_BYTES = 64
+# What a core keeps in its own caches, and how many rows its prefetchers follow at once.
+CACHED_BYTES = 256 << 10
+STREAMS = 16
+# The workgroups that a launch of a millisecond should have.
+ENOUGH_WORKGROUPS = 32
+
+_INSTRUCTIONS_PER_CYCLE = 2
+_BYTES_PER_CYCLE = 8  # From beyond the core's own caches.
+_HORIZONTAL_INSTRUCTIONS = 12  # To reduce the lanes of one vector.
+_WORKGROUP_CYCLES = 24_000  # A hundred times what it costs to claim one.
+_MILLISECOND = 2_500_000
+
+
+def native_width(kernel: Kernel, variable: Symbol, target: Target) -> int:
+    """How many lanes of the widest type that varies with `variable` fill a register."""
+    varying = (t.dtype.itemsize for t in kernel.terms if variable in t.variables)
+    widest = max((*varying, *(r.operands[0].dtype.itemsize for r in kernel.reductions)), default=4)
+    return target.vector_bytes // widest
+
+
+def _access_instructions(access: Load, variable: Symbol, width: int) -> float:
+    if variable not in access.variables:
+        return 0.5
+    stride = stride_of(access, variable)
+    return min(abs(stride), 2 * width) if isinstance(stride, int) else 2 * width
+
+
+def instructions(kernel: Kernel, variable: Symbol, target: Target) -> float:
+    """For each point of the kernel, if its vectors run along `variable`."""
+    width, length = native_width(kernel, variable, target), estimate(extent(variable))
+    in_row = [t for t in kernel.terms if not t.variables.isdisjoint(kernel.reduction_axes)]
+    per_row = [t for t in kernel.terms if t.variables.isdisjoint(kernel.reduction_axes)]
+
+    def work(part: Sequence[Term]) -> float:
+        accesses = (_access_instructions(t, variable, width) for t in part if isinstance(t, Load))
+        return 1 + terms.cost(part) + sum(accesses)
+
+    vectors_per_element = -(-length // width) / length
+    row_length = estimate(sizes.product(map(extent, kernel.reduction_axes)))
+    if variable in kernel.parallel_axes:
+        return vectors_per_element * (work(in_row) + work(per_row) / row_length)
+    once = work(per_row) + _HORIZONTAL_INSTRUCTIONS * len(kernel.reductions)
+    return vectors_per_element * work(in_row) + once / row_length
+
+
+def _bytes_moved(kernel: Kernel) -> float:
+    """For each point, given that each buffer is read or written at most once."""
+    points, buffers = estimate(kernel.points), {access.buffer for access in kernel.accesses}
+    return sum(each.dtype.itemsize * min(estimate(each.size) / points, 1) for each in buffers)
+
+
+def cycles(kernel: Kernel, variable: Symbol, target: Target) -> float:
+    """For each point: the arithmetic or the memory traffic, whichever takes longer."""
+    arithmetic = instructions(kernel, variable, target) / _INSTRUCTIONS_PER_CYCLE
+    return max(arithmetic, _bytes_moved(kernel) / _BYTES_PER_CYCLE)
+
+
+def grain(kernel: Kernel, variable: Symbol, target: Target) -> int:
+    """The points of one workgroup: a power of two."""
+    points = max(round(1.4 * _WORKGROUP_CYCLES / cycles(kernel, variable, target)), 256)
+    return 1 << points.bit_length() - 1
+
+
+def lacks_workgroups(
+    kernel: Kernel, variable: Symbol, workgroups: Size, target: Target, *, rereads: bool
+) -> bool:
+    """Whether to split the kernel's rows, which would otherwise make so many `workgroups`.
+
+    If the split `rereads` the data, it has to leave cores idle for longer to be worth that.
+    """
+    if not sizes.is_less(workgroups, ENOUGH_WORKGROUPS if rereads else 2 * ENOUGH_WORKGROUPS):
+        return False
+    least = 4 * _WORKGROUP_CYCLES
+    if rereads:
+        least = 4 * least if estimate(workgroups) == 1 else _MILLISECOND
+    return not sizes.is_less(kernel.points, round(least / cycles(kernel, variable, target)))
+
+
+def map_unroll(kernel: Kernel) -> int:
+    """Registers per vector. Several hide latency, but a costly body must stay small."""
+    cost = terms.cost(kernel.terms)
+    return 2 if cost < 12 else 4 if cost < 300 else 2 if cost < 600 else 1
+
+
+def reduction_unroll(body: Sequence[Term], reductions: int, target: Target) -> int:
+    """Registers per vector. Several hide latency, as long as no accumulator spills."""
+    has_register_pressure = terms.cost(body) > 100 or reductions * 12 > target.vector_registers + 8
+    return 2 if has_register_pressure else 4
