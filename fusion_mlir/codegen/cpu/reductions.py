@@ -95,8 +95,22 @@ def _chunk_length(kernel: Kernel, vector_axis: Symbol, target: Target) -> int | 
     return None if sizes.is_nonnegative(length - extent(kernel.reduction_axes[0])) else length
 
 
+def _with_narrow_sums(kernel: Kernel, length: Size) -> Kernel:
+    """Sums of bools and bytes take twice the lanes as int32, where `length` of them fit in that."""
+    narrowed: dict[Term, Term] = {}
+    for reduction in kernel.reductions if sizes.is_less(length, 1 << 23) else ():
+        match reduction:
+            case Reduce(kind="sum", operands=[terms.Apply(name="cast", operands=[x])]):
+                is_wide = reduction.dtype in (dtypes.INT64, dtypes.UINT64)
+                if is_wide and x.dtype.itemsize == 1 and kernel.phases[x] == 0:
+                    total = Reduce(dtypes.INT32, (terms.cast(x, dtypes.INT32),), kind="sum")
+                    narrowed[reduction] = terms.cast(total, reduction.dtype)
+    return kernel.rewritten(replaced=narrowed) if narrowed else kernel
+
+
 def reduction_launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
     weight = max_extent(count(kernel.reduction_axes), kernel)
+    kernel = _with_narrow_sums(kernel, weight)
     grain = cpu_model.grain(kernel, vector_axis, target)
     if vector_axis in kernel.parallel_axes:
         stores_in_row = any(map(kernel.varies_along_reduction, kernel.stores))

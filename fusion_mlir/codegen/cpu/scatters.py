@@ -36,6 +36,7 @@ _MIN_RANGES = 4
 _PREFETCH_BYTES = 2 << 10
 # Clearing and adding up a private table takes less time than this many updates for each entry.
 _UPDATES_PER_ENTRY = 8
+_MAX_TABLES = 2 * ENOUGH_WORKGROUPS
 
 
 def scatter_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
@@ -50,7 +51,7 @@ def scatter_launches(kernel: Kernel, target: Target, *, may_split: bool = True) 
     if inner or not (may_split and is_any_order):
         return [launch]
     size = _UPDATES_PER_ENTRY * store.target.buffer.size + 2 * GRAIN
-    tables = sizes.minimum(kernel.points // size, 2 * ENOUGH_WORKGROUPS)
+    tables = sizes.minimum(kernel.points // size, _MAX_TABLES)
     # For symbolic sizes, the launches that do not apply get no workgroups.
     is_split = sizes.minimum(tables // 2, 1)
     if is_split == 0:
@@ -88,7 +89,9 @@ def _privatised(kernel: Kernel, tables: Size, target: Target) -> list[Launch]:
     assert kind is not None
     line = LINE_BYTES // dtype.itemsize
     stride = (sizes.ceildiv(result.size, line) + 2) * line  # Neighbours share no cache line.
-    private, own = MemRef("tables", dtype, tables * stride), attrs.evolve(result)
+    # This bounds `tables * stride`, and unlike that can itself be bounded if sizes come from data.
+    private = MemRef("tables", dtype, updates // _UPDATES_PER_ENTRY + 3 * line * _MAX_TABLES)
+    own = attrs.evolve(result)
     update = attrs.evolve(store, target=attrs.evolve(store.target, buffer=own))
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
