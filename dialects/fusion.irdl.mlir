@@ -385,6 +385,13 @@ irdl.dialect @fusion {
     irdl.results(result: %0)
   }
 
+  // The greatest common divisor of the magnitudes; the lowest integer wraps to itself.
+  irdl.operation @gcd {
+    %0 = irdl.base "!builtin.tensor"
+    irdl.operands(x: %0, y: %0)
+    irdl.results(result: %0)
+  }
+
   // `x << y`; 0 for a count that is negative or not below the width.
   irdl.operation @shl {
     %0 = irdl.base "!builtin.tensor"
@@ -688,6 +695,16 @@ irdl.dialect @fusion {
     irdl.operands(x: %0)
     irdl.attributes {"axis" = %1, "kind" = %6}
     irdl.results(result: %0)
+  }
+
+  // The positions along `axis` where `mask` holds, in order, and then unspecified numbers.
+  irdl.operation @nonzero {
+    %0 = irdl.base "!builtin.tensor"
+    %1 = irdl.base "!builtin.tensor"
+    %2 = irdl.base "#builtin.integer"
+    irdl.operands(mask: %0)
+    irdl.attributes {"axis" = %2}
+    irdl.results(result: %1)
   }
 
   // A stable sort along `axis`, in either direction. NaN counts as the largest value.

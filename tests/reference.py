@@ -287,6 +287,7 @@ _EXACT = {
     "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil,
     "trunc": np.trunc, "round": np.rint, "not": np.invert, "add": np.add, "sub": np.subtract,
     "mul": np.multiply, "rem": np.fmod, "max": np.maximum, "min": np.minimum,
+    "gcd": np.gcd,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "shl": np.left_shift,
     "shr": np.right_shift, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
     "matmul": np.matmul,

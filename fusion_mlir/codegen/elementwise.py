@@ -45,6 +45,7 @@ _INTEGER: dict[str, Callable[..., VectorValue]] = {
     "div": integers.divide,
     "rem": integers.remainder,
     "pow": integers.power,
+    "gcd": integers.gcd,
     "shl": integers.shift_left,
     "shr": integers.shift_right,
     "max": at_least,

@@ -21,6 +21,17 @@ def remainder(x: VectorValue, y: VectorValue) -> VectorValue:
     return x - _quotient(x, divisor) * divisor
 
 
+def gcd(x: VectorValue, y: VectorValue) -> VectorValue:
+    """Euclid's algorithm with the least remainder, until every lane is done."""
+
+    def step(larger: VectorValue, smaller: VectorValue) -> list[VectorValue]:
+        rest = remainder(larger, smaller)
+        return [select(smaller.equals(0), larger, smaller), at_most(rest, smaller - rest)]
+
+    state = [abs(x).unsigned, abs(y).unsigned]
+    return while_any(lambda _, smaller: smaller.differs(0), step, state)[0].view(x.dtype)
+
+
 def _safe_divisor(y: VectorValue) -> VectorValue:
     """`y`, with 1 for the divisors that can trap."""
     if (known := y.known) is not None:

@@ -17,6 +17,7 @@ _PER_BYTE = {
     **dict.fromkeys(("div", "sqrt", "scan", "nonzero", "gather", "permute"), 60),
     "reduce": 15,
     "rem": 400,
+    "gcd": 3000,
     "scatter": 250,
     "sort": 1000,
     "partition": 400,

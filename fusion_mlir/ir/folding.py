@@ -17,7 +17,7 @@ _EXACT: dict[str, np.ufunc] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "rem": np.fmod,
     "min": np.minimum, "max": np.maximum,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "shl": np.left_shift, "shr": np.right_shift,
+    "gcd": np.gcd, "shl": np.left_shift, "shr": np.right_shift,
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
 }  # fmt: skip
 UFUNCS: dict[str, np.ufunc] = {**_EXACT, "pow": np.power, "exp": np.exp, "log": np.log}

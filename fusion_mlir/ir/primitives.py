@@ -247,6 +247,7 @@ _define_elementwise("xy", BITS, None, {
     "and": "Bitwise and.", "or": "Bitwise or.", "xor": "Bitwise exclusive or.",
 })
 _define_elementwise("xy", INTEGERS, None, {
+    "gcd": "The greatest common divisor of the magnitudes; the lowest integer wraps to itself.",
     "shl": "`x << y`; 0 for a count that is negative or not below the width.",
     "shr": "`x >> y`, arithmetic if signed; such counts shift every bit out.",
 })

@@ -205,7 +205,7 @@ def walk(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
 
 def arithmetic_cost(name: str) -> int:
     """Roughly the vector instructions that a primitive takes."""
-    if name in (*MATHS, "rem", EXP_NONPOSITIVE):
+    if name in (*MATHS, "rem", "gcd", EXP_NONPOSITIVE):
         return 20
     return 6 if name in ("div", "sqrt") else 1
 

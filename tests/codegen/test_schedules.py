@@ -89,6 +89,19 @@ def indexing(x, y):
     return x[rows], x[:, columns], x[rows].sum(0), added, assigned
 
 
+def counts(x):
+    places = np.abs(x * 7 + x[::-1]).astype(np.int32).ravel()
+    largest = np.full(40, -9)
+    np.maximum.at(largest, places, np.arange(x.size) % 1001 - 500)
+    return np.bincount(places, minlength=33), largest, np.count_nonzero(x > 0, axis=1)
+
+
+def masks(x):
+    rows = x[:, 0] > 2
+    kept = x[rows]
+    return kept.sum(0), kept.sum(), (x * 2)[x > 3], np.flatnonzero(x < 4), x[rows]
+
+
 def updates(x):
     grid = x * 2
     grid[0] = 5
@@ -127,8 +140,10 @@ PROGRAMS = {
     movements: (["mn", "mn"], MATRICES),
     reductions: (["mn"], MATRICES),
     dependent_reductions: (["mn"], MATRICES),
-    scans: (["mn"], MATRICES),
+    scans: (["mn"], [*MATRICES, (40_001, 70)]),
     indexing: (["mn", "mn"], MATRICES),
+    counts: (["mn"], MATRICES),
+    masks: (["mn"], MATRICES),
     updates: (["mn"], [(300, 301), (2, 2), (1031, 129)]),
     windows: (["mn"], MATRICES),
     contractions: (
@@ -299,6 +314,37 @@ def test_long_sums_lose_no_precision():
 
 
 @thorough
+@thorough
+@pytest.mark.parametrize(("rows", "width"), [(5, 1001), (700, 83), (30_000, 70)])
+def test_scattered_rows_are_added_in_order(rows, width):
+    def added(start, places, x):
+        totals = start.copy()
+        np.add.at(totals, places, x)
+        return totals
+
+    rng = np.random.default_rng(0)
+    start, x = (rng.standard_normal((n, width), np.float32) for n in (rows, 5003))
+    places = rng.integers(-rows, rows, len(x))
+    np.testing.assert_array_equal(fm.jit(added)(start, places, x), added(start, places, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (softmax, (20, 300_000)),
+        (lambda x: x.cumsum(1), (8, 1_000_000)),
+        (lambda x: x.cumsum(0), (300_000, 24)),
+        (lambda x: x.sum(0), (1_000_000, 5)),
+        (lambda x: np.sin(np.exp(np.tanh(x)) ** x) ** np.arctan(x), (600_000,)),
+        (np.sort, (400_000,)),
+        (lambda x: np.bincount(x.astype(int), minlength=100), (2_000_000,)),
+    ],
+)
+def test_a_millisecond_of_work_has_32_workgroups(function, shape):
+    kernels = fm.explain(fm.record(function, fm.TensorSpec(shape, "float32"))).kernels
+    assert min(k.workgroups for k in kernels if k.bytes_moved > 1 << 20) >= 32
+
+
 def test_sums_overflow_and_extrema_find_the_first_nan_or_tie():
     x = np.zeros((4, 100_003), np.float32)
     x[0, [70_000, 99_999]] = np.nan

@@ -216,12 +216,7 @@ def _unsigned_abs(x: Value) -> Value:
 
 
 def _gcd(x: Value, y: Value) -> Value:
-    # Euclid's algorithm with the least remainder, which at least halves at each step.
-    larger, smaller = _unsigned_abs(x), _unsigned_abs(y)
-    for _ in range(8 * x.dtype.itemsize + 1):
-        rest = elementwise("rem", larger, smaller)
-        larger, smaller = select(smaller.equals(0), larger, smaller), minimum(rest, smaller - rest)
-    return larger.astype(x.dtype)
+    return elementwise("gcd", x, y)
 
 
 def _lcm(x: Value, y: Value) -> Value:

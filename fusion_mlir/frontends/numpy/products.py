@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce, squeezed
 from fusion_mlir.frontends.numpy.table import UFUNCS, Aliasing, Order, implements
-from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.values import Value
 from fusion_mlir.ops.linalg import functions
 
@@ -143,12 +144,26 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Value:
     values = _common(*arrays)
     if len(values) < 2:
         raise ArgumentError("expecting at least two arrays")
-    # Starting from a vector, where there is one, keeps every product a vector.
-    backwards = values[-1].ndim == 1
-    product = values.pop(-1 if backwards else 0)
-    for x in reversed(values) if backwards else values:
-        product = dot(x, product) if backwards else dot(product, x)
-    return product
+    for x in values:
+        shapes.need_rank(x, 1)
+    # The cheapest order, by dynamic programming. A vector at either end is a row or a column.
+    rows = [1 if values[0].ndim == 1 else values[0].shape[0], *(x.shape[0] for x in values[1:])]
+    sides = [*map(bounds.typical, (*rows, 1 if values[-1].ndim == 1 else values[-1].shape[-1]))]
+
+    @functools.cache
+    def best(first: int, stop: int) -> tuple[int, int]:
+        """The multiplications for `values[first:stop]`, and where the last product splits them."""
+        costs = (
+            (best(first, n)[0] + best(n, stop)[0] + sides[first] * sides[n] * sides[stop], n)
+            for n in range(first + 1, stop)
+        )
+        return min(costs, default=(0, first))
+
+    def product(first: int, stop: int) -> Value:
+        split = best(first, stop)[1]
+        return values[first] if split == first else dot(product(first, split), product(split, stop))
+
+    return product(0, len(values))
 
 
 @implements("linalg.matrix_power", aliasing=Aliasing.UNKNOWN)

@@ -78,7 +78,11 @@ def positions(mask: Value) -> Value:
 
 def compacted(selection: Selection) -> Value:
     """Only the selected elements."""
-    return build.take(selection.values, positions(selection.keep), selection.axis, checked=False)
+    values, op = selection.values, selection.values.defining_op
+    if op is not None and op.name == "select" and values.ndim == 1:
+        is_masking = same_value(_plain(op.inputs[0]), _plain(selection.keep))
+        values = op.inputs[1] if is_masking else values
+    return build.take(values, positions(selection.keep), selection.axis, checked=False)
 
 
 def as_value(x: Any) -> Any:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Sequence
 
 from fusion_mlir.ir import bounds, control, guards
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.module import Module, bottom_up, map_regions
-from fusion_mlir.ir.primitives import PRIMITIVES, Family
-from fusion_mlir.ir.values import FOR, WHILE, Operation, Value, next_serial
+from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.values import BIND_SIZE, FOR, WHILE, Operation, Value, next_serial
 from fusion_mlir.kernels.terms import arithmetic_cost
 from fusion_mlir.targets import Options
 
 _FEW_ELEMENTS = 16  # LLVM hoists the work on these, which stay in registers.
+_MAX_SUNK = 32  # The longest chain of operations that moves into a region.
 
 
 def hoist_invariants(module: Module, options: Options) -> None:
@@ -73,14 +75,36 @@ def _made_again(value: Value) -> Value:
     return op.with_inputs(tuple(map(_made_again, op.inputs))).outputs[0]
 
 
+def _fuses(op: Operation) -> bool:
+    if op.regions or bounds.typical(op.outputs[0].size) <= _FEW_ELEMENTS:
+        return False
+    return op.name in (*VIEWS, "concat") or PRIMITIVES[op.name].family is Family.ELEMENTWISE
+
+
 def _with_constants_sunk(graph: Graph) -> Graph:
-    def body(region: Graph, arguments: list[Value]) -> control.Arm:
-        start, arguments = next_serial(), list(map(_made_again, arguments))
-        return control.arm_of(start, region, arguments, region.inline(arguments))
+    def sunk(old: Value, new: Value, depth: int = 0) -> Value:
+        """A new copy of a value that has one use and would fuse, as `x + 1` in `(x + 1)[mask]`."""
+        op, copy = old.defining_op, new.defining_op
+        if op is None or copy is None or not _fuses(op) or uses[old] > 1 or depth == _MAX_SUNK:
+            return _made_again(new)
+        inputs = (sunk(*pair, depth + 1) for pair in zip(op.inputs, copy.inputs, strict=True))
+        return copy.with_inputs(tuple(inputs)).outputs[0]
 
     def rewrite(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        return control.reopen(op, inputs, body) if op.is_control else op.with_inputs(inputs).outputs
+        if not op.is_control:
+            return op.with_inputs(inputs).outputs
+        # A `bind_size` runs once, so work that moves into it is not repeated.
+        originals = dict(zip(inputs, op.inputs, strict=True)) if op.name == BIND_SIZE else {}
+
+        def body(region: Graph, arguments: list[Value]) -> control.Arm:
+            start = next_serial()
+            arguments = [sunk(originals.get(x, Value(x.spec)), x) for x in arguments]
+            return control.arm_of(start, region, arguments, region.inline(arguments))
+
+        return control.reopen(op, inputs, body)
 
     if not control.has_control(graph):
         return graph
+    uses = collections.Counter(x for op in graph.operations for x in set(op.inputs))
+    uses.update(graph.returned)
     return map_regions(graph.clone(rewrite), _with_constants_sunk)

@@ -13,7 +13,7 @@ from fusion_mlir.ir.graph import ancestors
 from fusion_mlir.ir.values import Value, elementwise, next_serial
 from fusion_mlir.tracing.python_arithmetic import TOO_WIDE
 
-_MAY_WRAP = ("add", "sub", "mul", "neg", "abs", "not", "shl", "pow")
+_MAY_WRAP = ("add", "sub", "mul", "neg", "abs", "not", "shl", "pow", "gcd")
 _FROM_PYTHON = ("constant", "scalar", "size", "cast")
 
 
