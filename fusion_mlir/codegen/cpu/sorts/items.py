@@ -14,7 +14,7 @@ import ml_dtypes
 from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.cpu.compression import compress, compress_width, count_lanes
 from fusion_mlir.codegen.cpu.sorts.networks import SortItems
-from fusion_mlir.codegen.cpu.sorts.runs import Run
+from fusion_mlir.codegen.cpu.sorts.runs import ItemRun
 from fusion_mlir.codegen.cpu.tiling import for_each_vector
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.lanes import VectorValue
@@ -43,7 +43,7 @@ class Ties:
 
 
 @attrs.frozen
-class Items:
+class SortPlan:
     """`parts` compute an element's item. `sorted_parts` stand for the sorted one in `kernel`."""
 
     kernel: Kernel
@@ -56,7 +56,7 @@ class Items:
     width: int
 
     @staticmethod
-    def of(kernel: Kernel, target: Target) -> Items:
+    def of(kernel: Kernel, target: Target) -> SortPlan:
         kernel, variable = nests.merge(kernel, kernel.reduction_axes)
         kernel = nests.coalesce(kernel)
         results = [term for term in kernel.terms if isinstance(term, Sorted)]
@@ -79,7 +79,7 @@ class Items:
                 ties = _ties(value, descending)
         width = compress_width(parts[0].dtype, target)
         rewritten = kernel.rewritten(replaced=replaced)
-        return Items(rewritten, variable, parts, items, ranks, ties, kernel.reads, width)
+        return SortPlan(rewritten, variable, parts, items, ranks, ties, kernel.reads, width)
 
     @property
     def length(self) -> Size:
@@ -89,9 +89,9 @@ class Items:
     def dtype(self) -> DType:
         return self.parts[0].dtype
 
-    def in_memory(self, emitter: KernelEmitter, buffer: MemRef) -> Run:
+    def in_memory(self, emitter: KernelEmitter, buffer: MemRef) -> ItemRun:
         """The items that fill `buffer`."""
-        return Run(emitter, buffer, len(self.parts), buffer.size // len(self.parts), self.width)
+        return ItemRun(emitter, buffer, len(self.parts), buffer.size // len(self.parts), self.width)
 
     def _for_each_vector(
         self,
@@ -103,7 +103,7 @@ class Items:
     ) -> State:
         return for_each_vector(emitter, row, self.variable, self.width, span, state, step)
 
-    def read(self, row: Point, first: Size, length: Size, target: Run) -> VectorValue:
+    def read(self, row: Point, first: Size, length: Size, target: ItemRun) -> VectorValue:
         """Stores the items of a part of a row. Gives a count that is 0 only if there is no tie."""
         emitter = target.emitter
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.cpu.sorts.items import Items
+from fusion_mlir.codegen.cpu.sorts.items import SortPlan
 from fusion_mlir.codegen.cpu.sorts.networks import SortItems
 from fusion_mlir.codegen.cpu.sorts.quicksort import Area, Quicksort
-from fusion_mlir.codegen.cpu.sorts.runs import Run
+from fusion_mlir.codegen.cpu.sorts.runs import ItemRun
 from fusion_mlir.codegen.cpu.tiling import Tiling
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
@@ -32,7 +32,7 @@ _COST_PER_ELEMENT = 8
 
 
 def sort_launches(kernel: Kernel, target: Target) -> list[Launch]:
-    items = Items.of(kernel, target)
+    items = SortPlan.of(kernel, target)
     # For a symbolic length, the launches that do not apply get no workgroups.
     is_long = _is_positive(items.length - _capacity(items))
     short = [] if is_long == 1 else [_short_rows(items, 1 - is_long)]
@@ -44,11 +44,11 @@ def _is_positive(size: Size) -> Size:
     return sizes.minimum(sizes.maximum(size, 0), 1)
 
 
-def _capacity(items: Items) -> int:
+def _capacity(items: SortPlan) -> int:
     return _STACK_BYTES // (len(items.parts) * items.dtype.itemsize)
 
 
-def _networks(items: Items, length: Size | None = None) -> list[int]:
+def _networks(items: SortPlan, length: Size | None = None) -> list[int]:
     """The base cases for rows of `length`, or for parts of longer ones, in vectors."""
     most = _NETWORK_REGISTERS // len(items.parts)
     if isinstance(length, int) and length <= most * items.width:
@@ -58,7 +58,7 @@ def _networks(items: Items, length: Size | None = None) -> list[int]:
     return [*[1] * (length is not None and not isinstance(length, int)), most // 2, most]
 
 
-def _on_stack(emitter: KernelEmitter, items: Items, length: Size) -> Run:
+def _on_stack(emitter: KernelEmitter, items: SortPlan, length: Size) -> ItemRun:
     """Room for an `Area` of `length` items. The sorts in one loop share these few sizes."""
     share = 16 if sizes.is_nonnegative(_capacity(items) // 16 - length) else 1
     slack = _NETWORK_REGISTERS * items.width
@@ -66,7 +66,7 @@ def _on_stack(emitter: KernelEmitter, items: Items, length: Size) -> Run:
     return items.in_memory(emitter, emitter.memory.allocate("items", items.dtype, size))
 
 
-def _quicksort(items: Items, area: Area, networks: Sequence[int], first: Size = 0) -> Quicksort:
+def _quicksort(items: SortPlan, area: Area, networks: Sequence[int], first: Size = 0) -> Quicksort:
     """For the ranks of a row from `first` on."""
     if (ranks := items.ranks) is None:
         return Quicksort(area, networks)
@@ -74,7 +74,7 @@ def _quicksort(items: Items, area: Area, networks: Sequence[int], first: Size = 
     return Quicksort(area, networks, (start, start + ranks.count), ranks.whole)
 
 
-def _short_rows(items: Items, enabled: Size) -> Launch:
+def _short_rows(items: SortPlan, enabled: Size) -> Launch:
     length, networks = items.length, _networks(items, items.length)
     weight = _COST_PER_ELEMENT * sizes.maximum(length, items.width)
     tiling = Tiling(items.kernel.parallel_axes, weight=weight)
@@ -101,7 +101,7 @@ def _short_rows(items: Items, enabled: Size) -> Launch:
 class _SampleSort:
     """Splitters from a sample divide each chunk of a row into buckets, which are then sorted."""
 
-    def __init__(self, items: Items, enabled: Size) -> None:
+    def __init__(self, items: SortPlan, enabled: Size) -> None:
         self._items, self._chunk = items, _capacity(items)
         self._rows = rows = enabled * count(items.kernel.parallel_axes)
         self._chunks = sizes.ceildiv(items.length, self._chunk)
@@ -168,7 +168,7 @@ class _SampleSort:
     def _bound(self, emitter: KernelEmitter, row: Size, chunk: Size, number: Size) -> VectorValue:
         return emitter.memory.load(self._tables, self._entry(row, chunk, number)).convert(INT64)
 
-    def _divided_chunk(self, emitter: KernelEmitter, row: Size, chunk: Size) -> Run:
+    def _divided_chunk(self, emitter: KernelEmitter, row: Size, chunk: Size) -> ItemRun:
         start = (row * self._chunks + chunk) * (self._chunk + self._items.width)
         return self._items.in_memory(emitter, self._divided) + start
 
@@ -198,7 +198,7 @@ class _SampleSort:
 
         loops.for_each(1, buckets, choose)
 
-    def _splitters_of(self, emitter: KernelEmitter, row: Size) -> Run:
+    def _splitters_of(self, emitter: KernelEmitter, row: Size) -> ItemRun:
         """Bucket `n` has the items above splitter `n`, up to splitter `n + 1`."""
         return self._items.in_memory(emitter, self._splitters).scalar + row * _MAX_BUCKETS
 
@@ -319,7 +319,7 @@ class _SampleSort:
 
     def _memory_for(
         self, emitter: KernelEmitter, row: Size, bucket: Size, first: Size, length: Size
-    ) -> Run:
+    ) -> ItemRun:
         """The stack, which stays cached; or for a bucket that is too large, memory of its own."""
         items = self._items
         stack, heap = (
@@ -336,7 +336,7 @@ class _SampleSort:
 
         buffer = emitter.memory.either(fits.value, stack.buffer, heap.buffer)
         stride = either(stack.stride, heap.stride)
-        return Run(emitter, buffer, stack.parts, stride, items.width, either(0, start))
+        return ItemRun(emitter, buffer, stack.parts, stride, items.width, either(0, start))
 
     def _if_tied(
         self,

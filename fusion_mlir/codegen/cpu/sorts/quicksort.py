@@ -16,7 +16,7 @@ import attrs
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.cpu.sorts import networks
 from fusion_mlir.codegen.cpu.sorts.networks import SortItems
-from fusion_mlir.codegen.cpu.sorts.runs import Run
+from fusion_mlir.codegen.cpu.sorts.runs import ItemRun
 from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -39,7 +39,7 @@ class Area:
     from left to right, so a store of whole vectors there overwrites nothing that is still needed.
     """
 
-    memory: Run
+    memory: ItemRun
     length: Size
     slack: int
 
@@ -47,7 +47,7 @@ class Area:
     def size(length: Size, slack: int) -> Size:
         return 2 * length + 3 * slack
 
-    def copy(self, number: Size) -> Run:
+    def copy(self, number: Size) -> ItemRun:
         return self.memory + (self.slack + number * (self.length + self.slack))
 
 
@@ -139,7 +139,7 @@ class Quicksort:
 
         return loops.choose(is_split.value, split, finish, like=state)
 
-    def _sort_short(self, source: Run, result: Run, length: Size, counts: Sequence[int]) -> None:
+    def _sort_short(self, source: ItemRun, result: ItemRun, length: Size, counts: Sequence[int]) -> None:
         """Sorts by the smallest of the networks of `counts` vectors that holds `length` items."""
         [count, *larger], width = counts, source.width
         if larger:
@@ -162,7 +162,7 @@ class Quicksort:
             result.store(number * width, items)
 
 
-def _sampled_pivot(run: Run, length: Size) -> SortItems:
+def _sampled_pivot(run: ItemRun, length: Size) -> SortItems:
     """The median across lanes of the medians of three vectors."""
     width = run.width
     first, second, third = (run.load((length - width) * n // 8) for n in (1, 4, 7))
@@ -172,7 +172,7 @@ def _sampled_pivot(run: Run, length: Size) -> SortItems:
     return [vectors.shuffle(x, x, [(width - 1) // 2]) for x in medians]
 
 
-def _safe_pivot(run: Run, length: Size, sampled: SortItems, lopsided: VectorValue) -> State:
+def _safe_pivot(run: ItemRun, length: Size, sampled: SortItems, lopsided: VectorValue) -> State:
     """Whether the items differ at all, and a pivot that then leaves some on each side."""
     least, greatest = run.extremes(length)
     ranges = list(zip(least, greatest, strict=True))

@@ -19,7 +19,7 @@ from fusion_mlir.kernels.terms import MemRef
 
 
 @attrs.frozen
-class Run:
+class ItemRun:
     """Items from the address `start` on. A second part of each lies `stride` further."""
 
     emitter: KernelEmitter
@@ -29,11 +29,11 @@ class Run:
     width: int
     start: Size = 0
 
-    def __add__(self, offset: Size) -> Run:
+    def __add__(self, offset: Size) -> ItemRun:
         return attrs.evolve(self, start=self.start + offset)
 
     @property
-    def scalar(self) -> Run:
+    def scalar(self) -> ItemRun:
         """The same, for one item at a time."""
         return attrs.evolve(self, width=1)
 
@@ -60,7 +60,7 @@ class Run:
         is_real = positions < indices.integers(length, self.width, dtype)
         return networks.either(is_real, items, padding)
 
-    def copy_to(self, target: Run, length: Size) -> None:
+    def copy_to(self, target: ItemRun, length: Size) -> None:
         """Copies whole vectors, so it may write a little too much."""
         width = self.width
         self.emitter.loops.for_each(
@@ -82,7 +82,7 @@ class Run:
         found = [_across_lanes(pick, x) for pick, x in zip(picks, state, strict=True)]
         return found[:parts], found[parts:]
 
-    def partition_to(self, target: Run, length: Size, pivot: SortItems) -> VectorValue:
+    def partition_to(self, target: ItemRun, length: Size, pivot: SortItems) -> VectorValue:
         """Moves the items up to `pivot` to the start of `target`, and the others to its end.
 
         Gives the number of the former. Each vector is compressed and stored at both ends of the gap
