@@ -30,7 +30,7 @@ class Sweep:
         return cases.drawn(FAMILIES, self.seed, self.device, self.draws)
 
 
-def _inputs(case, device):
+def inputs(case, device):
     generator = torch.Generator(device).manual_seed(0)
     return [entrants.random_tensor(array, generator) for array in case.arrays]
 
@@ -66,7 +66,7 @@ def prepare(sweep, number):
     """Keeps each entrant whose result is right. Gives the reason for each that is left out."""
     _configure()
     case, device = sweep.cases()[number], sweep.device
-    tensors = _inputs(case, device)
+    tensors = inputs(case, device)
     expected = parts(entrants.torch_function(case, device, _widened)(*map(_widened, tensors)))
     peers = {n: entrants.PEERS[n] for n in entrants.peers_for(case, device) if n in sweep.peers}
     _prepared[number], failures = {}, {}
@@ -104,7 +104,7 @@ def _race_on_gpu(calls):
 
 def calls_of(sweep, number):
     """For each entrant of a prepared case, a call without arguments and a way to wait for it."""
-    tensors = _inputs(sweep.cases()[number], sweep.device)
+    tensors = inputs(sweep.cases()[number], sweep.device)
     return {
         name: (functools.partial(each.function, *map(each.from_torch, tensors)), each.wait)
         for name, each in _prepared[number].items()

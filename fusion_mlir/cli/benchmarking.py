@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,10 +23,14 @@ from fusion_mlir.inspection.isolation import isolated, values_at_zero
 from fusion_mlir.inspection.kernel_reports import KernelReport
 from fusion_mlir.inspection.ranking import KernelGroup, group_equal, rank
 from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.container import is_artifact, read_manifest
-from fusion_mlir.runtime.devices import Device, get_device
+from fusion_mlir.runtime.devices import get_device
+
+if TYPE_CHECKING:
+    from fusion_mlir.compiler.plans import Plan
 
 _CALL_SECONDS = 0.5
 _KERNEL_SECONDS = 0.1
@@ -43,8 +49,10 @@ def bench(arguments: argparse.Namespace) -> None:
     given |= {name: np.array(given[name]) for name in model.writes}
     seconds = median_seconds(lambda: model.run(given), _CALL_SECONDS)
     symbols = inputs.symbol_values(arguments, model.inputs, given) | dict(model.capacities)
+    built = read_manifest(arguments.graph) if is_artifact(arguments.graph) else vars(arguments)
+    options = {name: built[name] for name in ("fuse", "portable")}
     groups, control = (
-        ([], []) if arguments.no_kernels else _profile(model, symbols, seconds, arguments)
+        ([], []) if arguments.no_kernels else profile(model, symbols, seconds, options)
     )
     if arguments.json:
         kernels = [_as_json(group, symbols) for group in groups]
@@ -99,34 +107,50 @@ def median_seconds(call: Callable[[], object], budget: float) -> float:
     return statistics.median(times)
 
 
-def _profile(
-    model: Artifact, symbols: Mapping[str, int], seconds: float, arguments: argparse.Namespace
+def profile(
+    model: Artifact,
+    symbols: Mapping[str, int],
+    seconds: float,
+    options: Mapping[str, Any],
+    budget: float = _KERNEL_SECONDS,
 ) -> tuple[list[KernelGroup], list[ControlReport]]:
-    """Leaves out the parts of a loop's own kernel, which take less time than a call does."""
-    built = read_manifest(arguments.graph) if is_artifact(arguments.graph) else vars(arguments)
-    device, options = get_device(model.device), {name: built[name] for name in ("fuse", "portable")}
+    """Times each kernel for `budget` seconds, given that a whole call takes `seconds`.
+
+    It leaves out the parts of a loop's own kernel, which take less time than a call does.
+    """
+    from fusion_mlir.compiler.plans import plan_for  # Every other command starts sooner without it.
+
+    device = get_device(model.device)
     report = fm.explain(model.graph, target=device.target.name, **options)
     launched = [x for x in report.kernels if x.is_launched_at(symbols) and x.runs_at(symbols)]
     groups, flags = group_equal(launched), values_at_zero(report.main, symbols)
     terminal.note(f"timing {counted(len(groups), 'kernel')}")
 
+    def compiled(kernel: KernelReport) -> tuple[Graph, Plan]:
+        graph = isolated(kernel)
+        return graph, plan_for(graph, device, **options, reason="timing one kernel")
+
+    # Most of a compile is another process's work.
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        plans = {id(calls[0]): threads.submit(compiled, calls[0]) for calls in groups}
+
     def seconds_of(kernel: KernelReport) -> float:
-        return _time_alone(kernel, flags, midway(kernel.enclosing, symbols), device, options)
+        graph, plan = plans[id(kernel)].result()
+        sizes = midway(kernel.enclosing, symbols)
+        return median_seconds(_call_alone(kernel, graph, plan, flags, sizes), budget)
 
     whole = seconds if len(launched) < len(report.kernels) else 0
     return rank(groups, seconds_of, symbols, whole), report.control
 
 
-def _time_alone(
+def _call_alone(
     kernel: KernelReport,
+    graph: Graph,
+    plan: Plan,
     flags: Mapping[Value, Any],
     symbols: Mapping[str, int],
-    device: Device,
-    options: Mapping[str, Any],
-) -> float:
-    from fusion_mlir.compiler.plans import plan_for  # Every other command starts sooner without it.
-
-    graph = isolated(kernel)
+) -> Callable[[], None]:
+    device = plan.shared.device
     arrays = inputs.random_inputs(graph.inputs, symbols, None, lambda _: None)
     for number, value in enumerate(kernel.call.inputs):
         is_flag = value.size == 1 and value.dtype not in dtypes.INEXACT
@@ -134,13 +158,13 @@ def _time_alone(
             arrays[name] = np.full_like(arrays[name], flags[value])
     buffers = [Buffer.copy_of(array, device) for array in arrays.values()]
     scalars = {**dict.fromkeys(graph.scalars, 1), **symbols}
-    bound = plan_for(graph, device, **options, reason="timing one kernel").bind({})
+    bound = plan.bind({})
 
     def call() -> None:
         bound(buffers, scalars)
         device.wait()
 
-    return median_seconds(call, _KERNEL_SECONDS)
+    return call
 
 
 def _duration(seconds: float) -> str:

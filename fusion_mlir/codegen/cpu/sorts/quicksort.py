@@ -139,7 +139,9 @@ class Quicksort:
 
         return loops.choose(is_split.value, split, finish, like=state)
 
-    def _sort_short(self, source: ItemRun, result: ItemRun, length: Size, counts: Sequence[int]) -> None:
+    def _sort_short(
+        self, source: ItemRun, result: ItemRun, length: Size, counts: Sequence[int]
+    ) -> None:
         """Sorts by the smallest of the networks of `counts` vectors that holds `length` items."""
         [count, *larger], width = counts, source.width
         if larger:
