@@ -12,6 +12,7 @@ from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from fusion_mlir import targets
+from fusion_mlir.codegen import libraries
 from fusion_mlir.errors import ArgumentError, CompileError
 from fusion_mlir.targets import Target
 
@@ -82,6 +83,8 @@ def compile_module(module: ir.Module, target: Target, stop_at: str | None = None
         # IREE verifies what it is given. Skipping its earlier stages saves two fifths of the time.
         command += [f"--compile-from={stage}", "--verify=false"]
     if stop_at is None:
+        if target.kind == "cpu" and stage == "stream" and (copy := libraries.grouped(module)):
+            return _run([*command, "--iree-hal-link-executables=false"], copy)
         return _run(command, module)
     if stop_at != "asm":
         elide = "--mlir-elide-elementsattrs-if-larger=256"

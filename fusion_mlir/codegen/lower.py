@@ -9,12 +9,9 @@ from typing import NamedTuple, cast
 import attrs
 from iree.compiler import ir
 
-from fusion_mlir.codegen import portable
 from fusion_mlir.codegen.control.nests import Nest
 from fusion_mlir.codegen.control.placement import HostControl, Placed, leaves, place_steps
 from fusion_mlir.codegen.control.working_copies import on_working_copies
-from fusion_mlir.codegen.cpu import schedules as cpu_schedules
-from fusion_mlir.codegen.gpu import schedules as gpu_schedules
 from fusion_mlir.codegen.host import flow, launches
 from fusion_mlir.codegen.host.commands import Command, Commands
 from fusion_mlir.codegen.host.entry import define_entry
@@ -111,11 +108,15 @@ def for_flow(function: BufferizedFunction, target: Target) -> BufferizedFunction
 
 def routine_launches(routine: Routine, target: Target) -> list[Launch]:
     """What the routine's schedules launch. No code is emitted until a launch is defined."""
-    schedules = cpu_schedules if target.kind == "cpu" else gpu_schedules
+    # A first call waits for every import, so only the target's own schedules are imported.
+    if target.kind == "cpu":
+        from fusion_mlir.codegen.cpu.schedules import launches as launches_of
+    else:
+        from fusion_mlir.codegen.gpu.schedules import launches as launches_of  # type: ignore[assignment]
     return [
         launch
         for schedule, kernels in routine.stages
-        for launch in schedules.launches(schedule, kernels, routine.results, target)
+        for launch in launches_of(schedule, kernels, routine.results, target)
     ]
 
 
@@ -188,6 +189,8 @@ class _Lowering:
                 source = _Source("nest", step.symbols, step.location)
                 steps.append(self._dispatch(step.launch, memory, source, defined, unaligned))
             elif _is_portable(step):
+                from fusion_mlir.codegen import portable  # Importing `linalg` takes 0.1 s.
+
                 defined.update(step.writes)
                 [stage], results, self.is_parallel = step.routine.stages, step.routine.results, True
                 steps.append(

@@ -20,6 +20,7 @@ from fusion_mlir import settings
 from fusion_mlir.errors import CompileError, FusionError
 from fusion_mlir.files import replacing
 from fusion_mlir.ir.attributes import Attributes
+from fusion_mlir.ir.collector import paused_collector
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.runtime.device import iree_version
@@ -43,7 +44,8 @@ def program_for(graph: Graph, options: Options, reason: str = "") -> Program:
     if (program := _read(path, key)) is not None:
         counters.disk_hits += 1
         return program
-    from fusion_mlir.compiler.driver import build_program
+    with paused_collector():  # An import makes many objects, and no garbage.
+        from fusion_mlir.compiler.driver import build_program
 
     start = time.perf_counter()
     program = build_program(graph, options)
