@@ -94,6 +94,12 @@ def lacks_workgroups(
     return not sizes.is_less(kernel.points, round(least / cycles(kernel, variable, target)))
 
 
+def walks_down_columns(kernel: Kernel) -> bool:
+    """Whether each step of a reduction is in new cache lines, unlike a sliding window's."""
+    strides = (stride_of(x, axis) for x in kernel.accesses for axis in kernel.reduction_axes)
+    return any(stride is not None and abs(estimate(stride)) > STREAMS for stride in strides)
+
+
 def map_unroll(kernel: Kernel) -> int:
     """Registers per vector. Several hide latency, but a costly body must stay small."""
     cost = terms.cost(kernel.terms)

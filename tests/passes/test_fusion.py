@@ -174,6 +174,15 @@ def test_kernels_on_a_gpu(name, target):
     assert schedules(function, *specs, target=target) == expected
 
 
+def test_a_long_sum_is_cut_along_its_length_only():
+    def stencil(u, weights):
+        taps = [(i, j) for i in range(15) for j in range(15)]
+        return sum(u[i : i + 300, j : j + 300] * weights[i, j] for i, j in taps)
+
+    graph = fm.record(stencil, *(fm.TensorSpec((n, n), "float32") for n in (314, 15)))
+    assert len(fm.explain(graph).kernels) == 3
+
+
 def test_without_fusion_each_primitive_is_a_kernel():
     assert schedules(lambda x: np.exp(x).T + x, MATRIX, fuse=False) == ["map", "transpose", "map"]
 

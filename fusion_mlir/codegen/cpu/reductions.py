@@ -87,6 +87,9 @@ def _chunk_length(kernel: Kernel, vector_axis: Symbol, target: Target) -> int | 
         narrow = sizes.is_nonnegative(STREAMS * LINE_BYTES // 2 - row_bytes)
         is_cached = narrow or sizes.is_less(count([*kernel.reduction_axes, vector_axis]), 2 * grain)
         slabs = count(kernel.parallel_axes[:-1])
+        if not cpu_model.walks_down_columns(kernel):
+            is_cached, width = True, 4 * cpu_model.native_width(kernel, vector_axis, target)
+            slabs *= sizes.ceildiv(extent(vector_axis), width)
         if is_cached and not sizes.is_less(slabs, 2 * cpu_model.ENOUGH_WORKGROUPS):
             return None
         length = max(1, (grain // estimate(extent(vector_axis)) if narrow else STREAMS) // inner)

@@ -26,13 +26,14 @@ from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.passes.fusion.costs import Costs
 from fusion_mlir.passes.fusion.groups import FusionGroup, Read, Resources
-from fusion_mlir.passes.fusion.ordering import InPlaceOrder
+from fusion_mlir.passes.fusion.ordering import InPlaceOrder, with_terms_sunk
 from fusion_mlir.passes.fusion.stacks import Stacks
 from fusion_mlir.passes.rules.rewriter import defined_by
 from fusion_mlir.targets import Options
 
 # The longest chain in one kernel. It bounds compile time, and cuts a loop into equal kernels.
 MAX_DEPTH = 96
+_SIDE_DEPTH = 16
 _ROOT_ONLY = ("scan", "nonzero", "scatter", "store", *SORTS)
 
 
@@ -58,7 +59,7 @@ def loop_nest_of(function: Graph) -> dict[str, Any]:
 
 class _Grouper:
     def __init__(self, graph: Graph, options: Options, *, ignore_costs: bool = False) -> None:
-        self._order = InPlaceOrder(graph)
+        self._order = InPlaceOrder(with_terms_sunk(graph))
         self._graph = graph = attrs.evolve(graph, operations=self._order.operations)
         self._fuse, self._ignore_costs = options.fuse, ignore_costs
         self._updates_in_place = options.fuse and not options.portable and not ignore_costs
@@ -70,6 +71,10 @@ class _Grouper:
         self._groups: dict[int, FusionGroup] = {}  # By position.
         # For each value, its reads, each with the depth of the chain of consumers in that kernel.
         self._reads: dict[Value, dict[Read, int]] = collections.defaultdict(dict)
+        self._heights: dict[Operation | None, int] = {}  # The longest chain that ends in each.
+        for op in graph.operations:
+            before = (self._heights.get(value.defining_op, 0) for value in op.inputs)
+            self._heights[op] = 1 + max(before, default=0)
 
     def run(self) -> list[FusionGroup]:
         for position, op in reversed(list(enumerate(self._graph.operations))):
@@ -156,7 +161,7 @@ class _Grouper:
             return None
         if not self._fuse:
             return "fusion is turned off"
-        if max(reads.values(), default=0) >= MAX_DEPTH:
+        if any(self._is_too_deep(op, group, depth) for (group, _), depth in reads.items()):
             return "the chain of operations has reached the length limit of a kernel"
         if self._ignore_costs and PRIMITIVES[op.name].family is not Family.COLLECTIVE:
             return None
@@ -170,6 +175,12 @@ class _Grouper:
             return f"the {op.name} is read in {len(reads)} places, and is not computed twice"
         [read] = reads
         return self._reason_to_refuse(op, read)
+
+    def _is_too_deep(self, op: Operation, group: FusionGroup, depth: int) -> bool:
+        """Only the longest chain is cut at the limit, and not each term that joins it there."""
+        root = group.members[group.position]
+        is_longest = self._heights[op] + depth >= self._heights[root]
+        return depth >= MAX_DEPTH + (0 if is_longest else _SIDE_DEPTH)
 
     def _reason_to_refuse(self, op: Operation, read: Read) -> str | None:
         group, index = read

@@ -230,8 +230,9 @@ class Resources:
     ) -> bool:
         scalars = len(operands & self._scalars)
         buffers = len(operands) - scalars
-        # Each buffer may come with an offset; a scalar or a size takes up to two words.
-        words = buffers + 2 * (scalars + len(symbols))
+        # Each buffer may come with an offset; a size takes two words, and so does a wide scalar.
+        wide = sum(value.dtype.itemsize > 4 for value in operands & self._scalars)
+        words = buffers + scalars + wide + 2 * len(symbols)
         if self._may_be_portable and symbols:
             # IREE's own kernels are also given each buffer's symbolic length.
             lengths = {self._lengths[value] for value in operands}

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import sys
 
+import attrs
+
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import VIEWS
+from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.values import Operation, Value
 
 _NEVER = sys.maxsize
 _IN_PLACE = ("store", "scatter", "reshape")
+
+_WRITING = ("update_slice", "store", "scatter")
+_MAX_TERM = 12  # In operations.
 
 
 def _overwritten(graph: Graph) -> dict[Value, Value]:
@@ -64,3 +71,41 @@ class InPlaceOrder:
         return min(
             (n for n in map(self._positions.__getitem__, found) if n > position), default=_NEVER
         )
+
+
+def with_terms_sunk(graph: Graph) -> Graph:
+    """Moves each small expression that has one, distant, element-wise user to just before that.
+
+    `sum(terms)` records all the terms before any addition. In that order the additions alone would
+    use up a kernel's buffers, and each term would become a kernel.
+    """
+    users = collections.defaultdict(set)
+    for op in graph.operations:
+        for value in op.inputs:
+            users[value].add(op)
+    positions = {op: position for position, op in enumerate(graph.operations)}
+    # Nothing moves past an operation that may write memory.
+    barriers = [*itertools.accumulate(bool(op.regions) or op.name in _WRITING for op in positions)]
+    trees: dict[Operation, list[Operation]] = {}
+    sunk: dict[Operation, list[Operation]] = collections.defaultdict(list)
+    returned = set(graph.returned)
+    for op in positions:
+        if not _is_local(op) or len(users[op.outputs[0]]) != 1 or op.outputs[0] in returned:
+            continue
+        parts = (trees.get(x.defining_op, ()) for x in dict.fromkeys(op.inputs) if x.defining_op)
+        [user], tree = users[op.outputs[0]], [*itertools.chain(*parts), op]
+        if len(tree) > _MAX_TERM or not _is_local(user) or op in sunk:
+            continue
+        if barriers[min(map(positions.__getitem__, tree))] == barriers[positions[user]]:
+            if positions[user] - positions[op] > _MAX_TERM:
+                sunk[user] += tree
+            else:
+                trees[op] = tree
+    moved = {op for tree in sunk.values() for op in tree}
+    order = (each for op in positions if op not in moved for each in (*sunk.get(op, ()), op))
+    return attrs.evolve(graph, operations=tuple(order)) if moved else graph
+
+
+def _is_local(op: Operation) -> bool:
+    is_primitive = not op.regions and op.name in PRIMITIVES
+    return is_primitive and (op.name in VIEWS or PRIMITIVES[op.name].family is Family.ELEMENTWISE)
