@@ -53,9 +53,8 @@ def _narrowed(graph: Graph) -> Graph:
         given, source = op.attributes, op.inputs[0].defining_op if op.inputs else None
         with AtLocation(op.location):
             if op in ranks:
-                return build.partition(
-                    *inputs, given["axis"], *ranks[op], descending=given["descending"], whole=False
-                )
+                order = {"descending": given["descending"], "whole": False}
+                return build.partition(inputs[0], given["axis"], *ranks[op], **order)
             if source is not None and source in ranks:
                 axis, starts = source.attributes["axis"], given["starts"]
                 starts = replace(starts, axis, starts[axis] - ranks[source][0])

@@ -70,7 +70,7 @@ class SortPlan:
             last = terms.Position(UINT64, indices=(length - 1,))
             inside = terms.cast(terms.apply("min", terms.cast(origin, UINT64), last), INT64)
             values = TermRewriter({variable: Lookup("?origin", length, term=inside).expr})(value)
-            replaced = {r: origin if r.gives_indices else values for r in results}
+            replaced: dict[Term, Term] = {r: origin if r.gives_indices else values for r in results}
         else:
             parts = [_encoded(value, descending)]
             items = [Term(parts[0].dtype)]

@@ -52,7 +52,7 @@ def _networks(items: SortPlan, length: Size | None = None) -> list[int]:
     """The base cases for rows of `length`, or for parts of longer ones, in vectors."""
     most = _NETWORK_REGISTERS // len(items.parts)
     if isinstance(length, int) and length <= most * items.width:
-        return [1 << (sizes.ceildiv(length, items.width) - 1).bit_length()]
+        return [1 << ((length - 1) // items.width).bit_length()]
     if items.ranks is not None and estimate(items.ranks.count) < 4 * items.width:
         return [4]  # A selection ends in only one or two of them.
     return [*[1] * (length is not None and not isinstance(length, int)), most // 2, most]
@@ -63,7 +63,7 @@ def _on_stack(emitter: KernelEmitter, items: SortPlan, length: Size) -> ItemRun:
     share = 16 if sizes.is_nonnegative(_capacity(items) // 16 - length) else 1
     slack = _NETWORK_REGISTERS * items.width
     size = Area.size(_STACK_BYTES // items.dtype.itemsize // share, slack)
-    return items.in_memory(emitter, emitter.memory.allocate("items", items.dtype, size))
+    return items.in_memory(emitter, emitter.memory.allocate("items", items.dtype, estimate(size)))
 
 
 def _quicksort(items: SortPlan, area: Area, networks: Sequence[int], first: Size = 0) -> Quicksort:
