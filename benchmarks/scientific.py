@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 import fusion_mlir as fm
-from benchmarks import timing
+from benchmarks import spectral_programs, timing
 from benchmarks.scientific_programs import FOR_JAX, PROGRAMS
 
 _STACK_ELEMENTS = 1 << 18
@@ -75,7 +75,7 @@ def _matrix_case(group, name, shape):
 
 
 def cases():
-    for name, program in PROGRAMS.items():
+    for name, program in (PROGRAMS | spectral_programs.PROGRAMS).items():
         yield Case("programs", name, *program)
     for name, n in itertools.product(_LINEAR_ALGEBRA, (2, 3, 4, 8, 16)):
         yield _matrix_case("stacks", name, (_STACK_ELEMENTS // n**2, n, n))
@@ -97,7 +97,8 @@ def _on_jax(function, arguments):
     scope |= {
         name: rebound(f) for name, f in functions.items() if f.__module__ == function.__module__
     }
-    compiled, given = jax.jit(FOR_JAX.get(function) or rebound(function)), jax.device_put(arguments)
+    own_version = (FOR_JAX | spectral_programs.FOR_JAX).get(function)
+    compiled, given = jax.jit(own_version or rebound(function)), jax.device_put(arguments)
     return lambda: jax.block_until_ready(compiled(*given))
 
 

@@ -113,7 +113,7 @@ symbolic.
 |---|---|
 | `prod`, `cumprod`, `max`, `min`, `argmax` and their like | Need the length of their axes, as an FFT does |
 | A cast to reals | `astype`, an assignment and `out=` warn when they are recorded. Other such casts are a `TypeError` |
-| `real_if_close`, histograms, `scipy.special`, `fm.ops` | Refused |
+| `real_if_close`, histograms, `scipy.special`, the arithmetic of `fm.ops` | Refused |
 
 ## Linear algebra
 

@@ -35,6 +35,8 @@ def _write_npz(file: BinaryIO, outputs: Mapping[str, Any]) -> None:
 def _write_safetensors(file: BinaryIO, outputs: Mapping[str, Any]) -> None:
     from safetensors.numpy import save
 
+    for name in (name for name, array in outputs.items() if array.dtype in dtypes.COMPLEX):
+        raise ArgumentError(f"{name} is complex; save it as .npz or .npy, not .safetensors")
     file.write(save({name: np.asarray(array, order="C") for name, array in outputs.items()}))
 
 

@@ -30,6 +30,8 @@ class Pair(NamedTuple):
         return Pair(-self.re, -self.im)
 
     def scaled(self, factor: Operand) -> Pair:
+        if not isinstance(factor, Value):
+            factor = build.full(self.re.shape, factor, self.re.dtype)
         return Pair(self.re * factor, self.im * factor)
 
     def conjugate(self) -> Pair:

@@ -6,11 +6,13 @@ their work, which a loop over that axis would repeat for each, only to select on
 
 from __future__ import annotations
 
+import attrs
+
 from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.kernels import nests, terms
 from fusion_mlir.kernels.indices import extent
-from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.kernels.terms import Apply, Inside, Load, Term, TermRewriter
+from fusion_mlir.kernels.kernel import Kernel, Store
+from fusion_mlir.kernels.terms import Apply, Constant, Inside, Load, Term, TermRewriter
 
 MAX_STORES = 64
 # The most instructions that the copies of what follows the stack may add.
@@ -29,10 +31,25 @@ def unroll_stacks(kernel: Kernel) -> Kernel:
         return kernel
     refined = nests.refine(kernel)
     while (axis := _stacked_axis(refined)) is not None:
-        copies = [TermRewriter({axis: position}) for position in range(_length(axis))]
-        stores = tuple(store.rewritten(copy) for store in refined.stores for copy in copies)
+        shared = {term: term for term in refined.terms if axis not in term.variables}
+        copies = [TermRewriter({axis: position}, shared) for position in range(_length(axis))]
+        stores = tuple(_copied(store, copy) for store in refined.stores for copy in copies)
         kernel = refined = Kernel(tuple(v for v in refined.parallel_axes if v != axis), (), stores)
     return kernel
+
+
+def _copied(store: Store, copy: TermRewriter) -> Store:
+    """It first follows the choices that the position decides, to spare copying the others."""
+    value = store.value
+    while _is_choice(value) and isinstance(test := copy(value.operands[0]), Constant):
+        value = value.operands[1 if test.literal.number else 2]
+    return attrs.evolve(store, value=value).rewritten(copy)
+
+
+def _is_choice(term: Term) -> bool:
+    return (
+        isinstance(term, Apply) and term.name == "select" and isinstance(term.operands[0], Inside)
+    )
 
 
 def _length(axis: Symbol) -> int:
@@ -43,8 +60,7 @@ def _length(axis: Symbol) -> int:
 def _cost(term: Term) -> int:
     if not isinstance(term, Apply):
         return int(isinstance(term, Load))
-    is_choice = term.name == "select" and isinstance(term.operands[0], Inside)
-    return 0 if is_choice else terms.arithmetic_cost(term.name)
+    return 0 if _is_choice(term) else terms.arithmetic_cost(term.name)
 
 
 def _stacked_axis(kernel: Kernel) -> Symbol | None:

@@ -21,7 +21,7 @@ from fusion_mlir.ir.pairs import Pair
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks
-from fusion_mlir.ops.common import fit_axis, reverse_axis, widened
+from fusion_mlir.ops.common import fit_axis, pad_axis, reverse_axis, widened
 from fusion_mlir.ops.registry import operation
 
 # The most points of a butterfly that is written out, and of one that is a matrix product.
@@ -259,10 +259,11 @@ def _real_forward(x: Value) -> Pair:
         spectrum = spectrum.map(lambda part: build.narrow(part, 1, 0, half + 1))
         return Pair(spectrum.re, _without_ends(spectrum.im, n))
     z = _forward(pairs.unstacked(x.reshape((outer, half, 2, inner)), 2))
-    z = z.map(lambda part: build.concat([part, build.narrow(part, 1, 0, 1)], 1))
-    opposite = _mirrored(z, 0, half + 1).conjugate()
-    twiddles = _table(-1j * _roots(np.arange(half + 1), n), x.dtype)
-    return ((z + opposite) + (z - opposite) * twiddles).scaled(0.5)
+    (even, odd), opposite = _entry(z, 1, 0), _mirrored(z, 1, half - 1).conjugate()
+    z = z.map(lambda part: build.narrow(part, 1, 1, half - 1))
+    twiddles = _table(-1j * _roots(np.arange(1, half), n), x.dtype)
+    re, im = ((z + opposite) + (z - opposite) * twiddles).scaled(0.5)
+    return Pair(build.concat([even + odd, re, even - odd], 1), pad_axis(im, 1, 1, 1))
 
 
 def _real_backward(z: Pair, n: int) -> Value:

@@ -34,6 +34,7 @@ _ELEMENT_TYPES = {
     **{np.dtype(f"int{bits}"): f"SINT_{bits}" for bits in (8, 16, 32, 64)},
     **{np.dtype(f"uint{bits}"): f"UINT_{bits}" for bits in (8, 16, 32, 64)},
     **{np.dtype(f"float{bits}"): f"FLOAT_{bits}" for bits in (16, 32, 64)},
+    **{np.dtype(f"complex{bits}"): f"COMPLEX_{bits}" for bits in (64, 128)},
 }
 
 

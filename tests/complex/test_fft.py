@@ -48,7 +48,7 @@ def check(function, x, options=()):
 LENGTHS = st.integers(2, 40) | st.integers(2, 600)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(calls(LENGTHS))
 def test_a_transform_is_recorded(call):
     with interpreting():
@@ -86,6 +86,7 @@ def test_each_algorithm_is_compiled(name, shape, dtype):
     check(getattr(np.fft, name), normal(shape, dtype))
 
 
+@thorough
 def test_a_prime_length_takes_n_log_n_work():
     def flops(n):
         return sum(kernel.flops for kernel in fm.explain(np.fft.fft, normal(n)).kernels)

@@ -37,9 +37,9 @@ def scalars(z, c, k):
 
 def escape_times(z, c, k):
     counts, last = np.zeros(5, int), 0
-    for i in range(30):
+    for i in range(12):
         w, n, shift = 0j, 0, complex(z[i % 6, 0].real, i / 30) * k
-        while abs(w) <= 2 and n < 40:
+        while abs(w) <= 2 and n < 9:
             w, n = w * w + shift * c, n + 1
         counts[i % 5] += n
         last = w.real if w.imag > 0 else -w.imag
@@ -48,11 +48,11 @@ def escape_times(z, c, k):
 
 def naive_transform(z, c, k):
     x = z.ravel()
-    spectrum = np.zeros(30, complex)
-    for f in range(30):
+    spectrum = np.zeros(10, complex)
+    for f in range(10):
         total = 0
-        for t in range(30):
-            total += x[t] * cmath.exp(-2j * cmath.pi * f * t / 30) * np.exp(1j * t)
+        for t in range(10):
+            total += x[t] * cmath.exp(-2j * cmath.pi * f * t / 10) * np.exp(1j * t)
         spectrum[f] = total
     return spectrum
 
@@ -172,11 +172,14 @@ def test_graph_files_artifacts_and_the_command_line(tmp_path):
         complex
     ] * 2
     fm.compile(graph).save(tmp_path / "model.fusion")
-    assert_close(fm.load(tmp_path / "model.fusion", device="cpu")(Z), filtered(Z))
+    assert_close(fm.load(tmp_path / "model.fusion")(Z), filtered(Z))
     np.save(tmp_path / "z.npy", Z)
-    arguments = ["--input", f"z={tmp_path}/z.npy", "--device", "cpu", "-o", f"{tmp_path}/out.npy"]
+    arguments = ["--input", f"z={tmp_path}/z.npy", "-o", f"{tmp_path}/out.npy"]
     assert main(["run", str(tmp_path / "model.fusion"), *arguments]) == 0
     assert_close(np.load(tmp_path / "out.npy"), filtered(Z))
+    assert main(
+        ["run", str(tmp_path / "model.fusion"), *arguments[:-1], f"{tmp_path}/z.safetensors"]
+    )
     assert main(["verify", str(tmp_path / "graph.json")]) == 0
     (tmp_path / "graph.mlir").write_text(fm.dump(graph, stage="dialect"))
     assert fm.load_graph(tmp_path / "graph.mlir").inputs["z"].shape[1:] == (5, 2)

@@ -5,8 +5,10 @@ import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import fusion_mlir as fm
 from tests.tiers import thorough, tiered
 
 
@@ -24,6 +26,14 @@ def test_quickstart(examples, capsys):
 def test_scientific_programs_agree_with_numpy(name, function):
     example = importlib.import_module(name)
     assert example.compare(getattr(example, function), example.problem(67), steps=3) > 0
+
+
+@thorough
+def test_turbulence_agrees_with_numpy():
+    example = importlib.import_module("turbulence")
+    arguments = *example.problem(8), 9
+    found = fm.jit(example.evolve)(*arguments)
+    np.testing.assert_allclose(found, example.evolve(*arguments), atol=1e-12)
 
 
 @thorough

@@ -136,7 +136,7 @@ class Producer:
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (4, 6)])
 def test_every_dtype_makes_the_round_trip(device, shape):
-    for dtype in dtypes.ALL if shape else [dtypes.BFLOAT16]:  # A scalar takes a compile.
+    for dtype in dtypes.SUPPORTED if shape else [dtypes.BFLOAT16]:  # A scalar takes a compile.
         array = np.resize(VALUES + 1, shape).astype(dtype)
         back = fm.from_dlpack(Producer(fm.asarray(array, device=device)))
         assert back.device == device

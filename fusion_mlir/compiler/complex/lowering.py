@@ -279,6 +279,9 @@ def _matmul(x: _Complex, y: _Complex) -> Sequence[Value]:
         return x.parts.map(lambda part: build.matmul(part, y.parts.re))
     *batch, rows, depth = x.parts.re.shape
     columns, rank = y.parts.re.shape[-1], len(batch)
+    if columns == 1 and not x.is_real:  # Two columns would leave a product's vectors empty.
+        terms = x.parts * y.parts.map(lambda part: part.reshape((*batch, 1, depth)))
+        return terms.map(lambda part: build.reduce(part, [rank + 1], "sum"))
     if x.is_real or bounds.typical(rows) < bounds.typical(columns):
         left = x.parts.re if x.is_real else build.concat(x.parts, rank)
         product = build.matmul(left, y.interleaved.reshape((*batch, depth, 2 * columns)))

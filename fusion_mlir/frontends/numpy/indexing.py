@@ -152,7 +152,7 @@ def overwritten(x: Value, update: Value, starts: Sequence[Size], steps: Sequence
 def _masked_update(update: Any, target: Selection) -> Value:
     full = selections.spread(update, target)
     return arguments.broadcast_for_assignment(
-        arguments.array(full, target.values.dtype), target.values.shape
+        arguments.converted(full, target.values.dtype), target.values.shape
     )
 
 
@@ -160,7 +160,7 @@ def _scattered(merged: _MergedAxes, places: AxisIndices, update: Any, kind: str)
     x, axis, indices = merged.value, merged.axis, places.indices
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if places.keep is None:
-        updates = arguments.array(selections.as_value(update), x.dtype)
+        updates = arguments.converted(selections.as_value(update), x.dtype)
         updates = arguments.broadcast_for_assignment(updates, shape)
         return build.put(x, indices, updates, axis, kind, checked=places.checked)
     # Indices count from 1, so that 0 stands for a masked-out update; bad ones stay out of bounds.

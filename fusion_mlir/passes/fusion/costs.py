@@ -120,6 +120,8 @@ class Costs:
                 return None
             if len(reads) > 1 or _distinct_indices(reads[0]) > size or value in self._epilogue_of:
                 return "a matmul reads each element of its result many times"
+            if cost > _MAX_DUPLICATED_COST and any(map(_is_left_factor, reads)):
+                return "it takes too much work to compute while a matmul loads it"
             return None
         evaluations = sum(map(_evaluations, reads))
         storing = size * value.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH

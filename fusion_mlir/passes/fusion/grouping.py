@@ -89,7 +89,9 @@ class _Grouper:
         """The reads of `value`, after merging the sibling kernels that read it at one index."""
         by_index = collections.defaultdict(list)
         for group, index in self._current_reads(value):
-            by_index[index].append(group)
+            # The two parts of a complex number lie side by side, so one pass should read both.
+            is_part = value.shape[-1:] == (2,) and index[-1:] in ((0,), (1,))
+            by_index[index[:-1] if is_part else index].append(group)
         for groups in by_index.values() if self._fuse and value.spec.size != 1 else ():
             later, *others = sorted(groups, key=lambda group: -group.position)
             for earlier in others:
