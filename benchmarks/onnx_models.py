@@ -40,6 +40,18 @@ def sentences(batch, length):
     return tokens(batch, length) | {"token_type_ids": np.zeros((batch, length), np.int64)}
 
 
+def phonemes(length):
+    """For Piper, with both of its noises at 0."""
+    ids = np.random.default_rng(0).integers(1, 120, (1, length))
+    return {"input": ids, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])}
+
+
+def styled_phonemes(length):
+    """For Kokoro, in no particular voice."""
+    ids = np.pad(np.random.default_rng(0).integers(43, 70, (1, length - 2)), [(0, 0), (1, 1)])
+    return {"input_ids": ids, "style": np.zeros((1, 256), np.float32), "speed": np.float32([1])}
+
+
 def export(module, feeds, path, exporter):
     """Writes the first result of `module`, with the batch and the length of tokens symbolic."""
     import torch
@@ -97,12 +109,16 @@ class Model:
     sizes: tuple
     # Makes the PyTorch module, unless the repository holds an ONNX file.
     module: Callable | None = None
+    file: str = "onnx/model.onnx"
+    # Tensors after which the model magnifies rounding errors, in any runtime. Each is checked, and
+    # ONNX Runtime then goes on from our value of it.
+    cuts: tuple = ()
 
     def path(self, exporter):
         if self.module is None:
             import huggingface_hub
 
-            return Path(huggingface_hub.hf_hub_download(self.repository, "onnx/model.onnx"))
+            return Path(huggingface_hub.hf_hub_download(self.repository, self.file))
         path = EXPORTS / f"{self.repository.partition('/')[2]}-{exporter}" / "model.onnx"
         if not path.exists():
             print(f"exporting {path}", file=sys.stderr)
@@ -115,7 +131,38 @@ MODELS = {
     "resnet18": Model("timm/resnet18.a1_in1k", images, ((1,), (8,)), _resnet),
     "vit": Model("google/vit-base-patch16-224", images, ((1,), (4,)), _vit),
     "distilgpt2": Model("distilbert/distilgpt2", tokens, ((1, 32), (4, 128)), _gpt),
+    "piper": Model(
+        "rhasspy/piper-voices",
+        phonemes,
+        ((20,), (100,)),
+        file="en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+    ),
+    # It takes the sine of a running phase, and then the angle of spectral bins that are nearly 0.
+    "kokoro": Model(
+        "onnx-community/Kokoro-82M-v1.0-ONNX",
+        styled_phonemes,
+        ((8,), (24,)),
+        cuts=(
+            "/decoder/decoder/Unsqueeze_output_0",
+            "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",
+            "/decoder/decoder/generator/STFT_output_0",
+        ),
+    ),
 }
+
+
+def resuming_at(cuts, path):
+    """The model with each cut as one more output, and with an input `given NAME` read for it."""
+    import onnx
+
+    model = onnx.load(path)
+    for node in model.graph.node:
+        node.input[:] = [f"given {name}" if name in cuts else name for name in node.input]
+    for name in cuts:
+        given = onnx.helper.make_tensor_value_info(f"given {name}", onnx.TensorProto.FLOAT, None)
+        model.graph.input.append(given)
+        model.graph.output.add(name=name)
+    return model.SerializeToString()
 
 
 def measure(model, exporter):
@@ -125,18 +172,29 @@ def measure(model, exporter):
     path = model.path(exporter)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings.threads()
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    open_session = functools.partial(
+        onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"]
+    )
+    session = open_session(path)
+    oracle = open_session(resuming_at(model.cuts, path)) if model.cuts else session
     start = time.perf_counter()
-    artifact = fm.compile(fm.load_graph(path), targets=["cpu-host"])
+    graph = fm.load_graph(path, outputs=[each.name for each in oracle.get_outputs()])
+    artifact = fm.compile(graph, targets=["cpu-host"])
     print(f"compiled {model.repository} in {time.perf_counter() - start:.1f} s", file=sys.stderr)
     for sizes in model.sizes:
         feeds = model.feeds(*sizes)
         ours = functools.partial(artifact.run, feeds)
         theirs = functools.partial(session.run, None, feeds)
-        pairs = zip(ours().values(), theirs(), strict=True)
-        error = np.max([np.abs(got - wanted).max() for got, wanted in pairs])
-        if not error <= TOLERANCE:
-            raise AssertionError(f"{model.repository} is off by {error} at {sizes}")
+        found = ours()
+        given = {f"given {name}": found[name] for name in model.cuts}
+        errors = []
+        for (name, got), wanted in zip(found.items(), oracle.run(None, feeds | given), strict=True):
+            if got.shape != wanted.shape:
+                raise AssertionError(f"{name} has the shape {got.shape}, not {wanted.shape}")
+            scale = max(np.abs(wanted).max(), 1) if model.cuts else 1
+            errors.append(np.abs(got - wanted).max() / scale)
+        if not (error := np.max(errors)) <= TOLERANCE:
+            raise AssertionError(f"{model.repository} is off by {errors} at {sizes}")
         yield sizes, *timing.race({"ours": ours, "theirs": theirs}).values(), error
 
 

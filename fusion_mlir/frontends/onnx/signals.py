@@ -12,7 +12,7 @@ from fusion_mlir.ir import build, dtypes, guards, pairs, sizes
 from fusion_mlir.ir.pairs import Pair
 from fusion_mlir.ir.values import Value
 from fusion_mlir.ops import checks, fourier
-from fusion_mlir.ops.common import fit_axis, widened
+from fusion_mlir.ops.common import along, fit_axis, repeat_each, widened
 from fusion_mlir.ops.movement import swap_dims
 
 # Up to this length a transform is one matrix product, which beats the passes of an FFT.
@@ -26,9 +26,12 @@ def _signal(x: Value) -> Value:
     return widened(x)
 
 
-def _transform(x: Value, axis: int, length: int, *, inverse: bool, onesided: bool) -> Value:
+def _transform(
+    x: Value, axis: int, length: int, window: Value | None = None, *, inverse: bool, onesided: bool
+) -> Value:
     if checks.whole(length, "the length of a transform", 1) <= _MAX_DENSE_LENGTH:
-        return _dense(x, axis, length, inverse, onesided)
+        return _dense(x, axis, length, window, inverse, onesided)
+    x = x if window is None else x * along(window, axis, x.ndim)
     last = x.ndim - 1
     re, im = (x.reshape(x.shape[:-1]), None) if x.shape[-1] == 1 else pairs.unstacked(x, last)
     if inverse and onesided:
@@ -43,7 +46,9 @@ def _transform(x: Value, axis: int, length: int, *, inverse: bool, onesided: boo
     return build.narrow(whole, axis, 0, length // 2 + 1) if onesided else whole
 
 
-def _dense(x: Value, axis: int, length: int, inverse: bool, onesided: bool) -> Value:
+def _dense(
+    x: Value, axis: int, length: int, window: Value | None, inverse: bool, onesided: bool
+) -> Value:
     """Each row of the matrix is the transform of one part of one sample."""
     bins, parts = length // 2 + 1 if onesided else length, known.static_size(x.shape[-1], "parts")
     count = bins if inverse else length
@@ -56,7 +61,10 @@ def _dense(x: Value, axis: int, length: int, inverse: bool, onesided: bool) -> V
     matrix[abs(matrix) < 1e-12] = 0  # As the imaginary part of a real signal's mean should be.
     samples = moveaxis(fit_axis(x, axis, 0, count), axis, -2)
     rows = samples.reshape((sizes.product(samples.shape[:-2]), count * parts))
-    product = build.matmul(rows, build.weight(matrix.reshape(count * parts, -1).astype(x.dtype)))
+    weights = build.weight(matrix.reshape(count * parts, -1).astype(x.dtype))
+    if window is not None:
+        weights = weights * along(repeat_each(window, 0, parts), 0, 2)
+    product = build.matmul(rows, weights)
     return moveaxis(product.reshape((*samples.shape[:-2], *matrix.shape[1:])), -2, axis)
 
 
@@ -71,13 +79,13 @@ def dft(
 ) -> Value:
     signal = _signal(x)
     number = known.number(axis, "the axis") if isinstance(axis, Value) else axis
-    along = checks.axis(x, -2 if number is None else number)
-    if along == x.ndim - 1:
+    chosen = checks.axis(x, -2 if number is None else number)
+    if chosen == x.ndim - 1:
         raise AxisError("the last axis holds the parts of a number, and cannot be transformed")
-    default = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    default = 2 * (x.shape[chosen] - 1) if inverse and onesided else x.shape[chosen]
     wanted = default if dft_length is None else known.size(dft_length, "dft_length")
     length = known.static_size(wanted, "the length of a transform")
-    return _transform(signal, along, length, inverse=inverse, onesided=onesided).astype(x.dtype)
+    return _transform(signal, chosen, length, inverse=inverse, onesided=onesided).astype(x.dtype)
 
 
 @operator("STFT")
@@ -100,6 +108,6 @@ def stft(
     message = f"a signal of {signal.shape[1]} samples is shorter than a frame of {length}"
     guards.require(length, "<=", signal.shape[1], message)
     frames = swap_dims(build.window(_signal(signal), 1, length, step), 2, 3)
-    if window is not None:
-        frames = frames * widened(checks.shaped(window, [length], "window")).reshape((length, 1))
-    return _transform(frames, 2, length, inverse=False, onesided=onesided).astype(signal.dtype)
+    window = None if window is None else widened(checks.shaped(window, [length], "window"))
+    spectra = _transform(frames, 2, length, window, inverse=False, onesided=onesided)
+    return spectra.astype(signal.dtype)
