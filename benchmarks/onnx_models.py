@@ -1,6 +1,6 @@
 """Published ONNX models against ONNX Runtime, on equal threads: `python -m benchmarks.onnx_models`.
 
-Each model is compiled once, with symbolic batch and length, and run at two sets of sizes.
+Each model is compiled once, with symbolic batch and length, and run at one or two sets of sizes.
 """
 
 import argparse
@@ -141,7 +141,7 @@ MODELS = {
     "kokoro": Model(
         "onnx-community/Kokoro-82M-v1.0-ONNX",
         styled_phonemes,
-        ((8,), (24,)),
+        ((12,),),
         cuts=(
             "/decoder/decoder/Unsqueeze_output_0",
             "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",

@@ -99,7 +99,8 @@ def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_ResizedAxi
         product = constant(x.shape[axis], scales.dtype) * scale
         count = known.size_or_value(product.astype(INT64), "the size at this scale")
         if isinstance(count, Value):
-            count = data_sizes.bind(count, x.shape[axis] * math.ceil(scale * 64 + 1) // 64)
+            steps = 64 << max(-math.floor(math.log2(scale)), 0)  # The bound is within 3%.
+            count = data_sizes.bind(count, x.shape[axis] * math.ceil(scale * steps + 1) // steps)
         numerator, denominator = scale.as_integer_ratio()
         resized.append(
             _ResizedAxis(axis, x.shape[axis], count, numerator, denominator, precision=scales.dtype)
