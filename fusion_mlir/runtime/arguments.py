@@ -51,8 +51,10 @@ def solve_symbols(
     for guard in guards:
         if not guard.holds(values):
             used = sizes.symbols_of(guard.left, guard.right)
-            lines = [f"the sizes do not fit: {guard} must hold{known(guard.left, guard.right)}"]
-            lines += filter(None, [guard.origin])
+            needed = f"{guard} must hold{known(guard.left, guard.right)}"
+            lines = [f"the sizes do not fit: {needed}"]
+            if guard.origin:
+                lines = [f"the sizes do not fit {guard.origin}", needed]
             lines += [
                 f"input {name!r} has shape {shape}, for {spec.shape}"
                 for (name, spec), shape in pairs

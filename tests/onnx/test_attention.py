@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import fusion_mlir as fm
 from tests.onnx.models import load
 from tests.onnx.oracle import Free, assert_agrees, assert_node_agrees, expected, node_model, normal
 from tests.reference import evaluate
+from tests.tiers import thorough
 
 BATCH, HEADS, FEATURES = 2, 3, 8
 HIDDEN = HEADS * FEATURES
@@ -139,3 +141,29 @@ def test_lengths_beyond_the_cache_are_refused():
     model, feeds = grouped(1, 6, [7, 8])
     with pytest.raises(ValueError, match="seqlens_k does not fit"):
         evaluate(load(model), feeds)
+
+
+def test_queries_and_keys_may_be_normalised_by_head():
+    """ONNX Runtime does this only on GPUs, so here it is given the normalised inputs."""
+    weights = normal(16), normal(16)
+    fused, feeds = grouped(1, 6, [7, 4], *TABLES, *[None] * 5, *weights, do_rotary=1)
+    plain, normalised = grouped(1, 6, [7, 4], *TABLES, do_rotary=1)[0], dict(feeds)
+    for name, weight in zip(("x0", "x1"), weights, strict=True):
+        x = feeds[name].reshape(2, 1, -1, 16)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+        normalised[name] = x.reshape(feeds[name].shape)
+    found = evaluate(load(fused), feeds)["y0"]
+    np.testing.assert_allclose(found, expected(plain, normalised)[0], 1e-4, 1e-5)
+
+
+@thorough
+def test_one_artifact_reads_a_prompt_and_takes_steps():
+    model, feeds = grouped(5, 0, [5, 5], *TABLES, fixed=False, do_rotary=1)
+    artifact = fm.compile(load(model), "cpu-host")
+    for past in 5, 6, None:
+        found = list(artifact.run(feeds).values())
+        for got, wanted in zip(found, expected(model, feeds), strict=True):
+            np.testing.assert_allclose(got, wanted, 1e-4, 1e-5, strict=True)
+        if past:
+            feeds = grouped(1, past, [past + 1] * 2, fixed=False)[1]
+            feeds |= {"x3": found[1], "x4": found[2]}

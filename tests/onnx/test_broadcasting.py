@@ -21,6 +21,7 @@ BODIES = {
     "reshaped": "t = Add(x, m)  s = Constant<value_ints = [0, -1, 3]>()  y = Reshape(t, s)",
     "batched product": "t = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(t, m)",
     "fixed": "w = Constant<value_floats = [1., 2., 3., 4.]>()  t = Add(x, w)  y = Add(t, m)",
+    "einsum": 'y = Einsum<equation = "...ij,...ik->...jk">(x, m)',
     "slope": "y = PRelu(x, m)",
 }
 SIZES = [(2, 4, 2, 4), (2, 4, 1, 1), (1, 1, 2, 4), (1, 4, 2, 1), (1, 1, 1, 1)]
@@ -96,8 +97,8 @@ def test_failed_checks_name_the_node_and_the_inputs(tmp_path):
         fm.compile(fm.load_graph(tmp_path / "graph.json"), "cpu-host").save(tmp_path / name)
         with pytest.raises(ValueError, match="do not fit") as caught:
             fm.load(tmp_path / name).run(feeds)
-        _, node, *inputs = str(caught.value).split("\n  ")
-        assert node.startswith(f"in Add at node '{name}': cannot broadcast")
+        node, _, *inputs = str(caught.value).split("\n  ")
+        assert f"in Add at node '{name}': cannot broadcast" in node
         assert inputs == [
             "input 'x' has shape (3, 4), for (a, 4)",
             "input 'm' has shape (2, 4), for (b, 4)",

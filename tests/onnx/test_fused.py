@@ -1,10 +1,12 @@
 """The fused layers of ONNX Runtime's optimisers, against ONNX Runtime or else against PyTorch."""
 
 import numpy as np
+import onnx
 import pytest
 
+from fusion_mlir.frontends.onnx import derived_schemas
 from tests.onnx.models import load
-from tests.onnx.oracle import Free, assert_node_agrees, node_model, normal
+from tests.onnx.oracle import Free, assert_node_agrees, node_model, normal, onnxruntime
 from tests.reference import evaluate
 
 
@@ -121,3 +123,17 @@ def test_layers_that_onnx_runtime_has_only_for_gpus():
     check("GemmFastGelu", functional.gelu(x @ square + beta, approximate="tanh"), x, square, beta)
     for inner, bias in (1, x[:, :1, :1]), (0, x[:1, :1]):
         check("BiasSoftmax", (x + bias).softmax(-1), x, bias, axis=3, is_inner_broadcast=inner)
+
+
+def test_every_attribute_that_onnx_runtime_fills_in_is_known():
+    """When it saves an optimised model, it writes out the defaults."""
+    unknown = []
+    for schema in onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema():
+        if (ours := derived_schemas.schema_for(schema.name, schema.domain)) is not None:
+            unknown += [
+                f"{schema.name}.{name}"
+                for name, each in schema.attributes.items()
+                if onnx.AttributeProto.FromString(each._default_value).type
+                and name not in ours.attributes
+            ]
+    assert not unknown

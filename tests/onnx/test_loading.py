@@ -151,6 +151,15 @@ def test_one_message_lists_operators_attributes_and_dtypes():
     ]
 
 
+def test_what_follows_a_failed_node_does_not_hide_its_error():
+    text = """g (float[1, 2] x, int64[1] axes) => (float[] y) {
+        a = Squeeze(x, axes)
+        y = If(a) <then_branch = t () => (float[] u) { u = Abs(x) },
+                   else_branch = s () => (float[] v) { v = Neg(x) }> }"""
+    with pytest.raises(fm.FormatError, match="depends on 'axes'"):
+        load(model(text))
+
+
 def test_dead_code_refuses_nothing_and_hides_no_error():
     text = """g (float[2, 3] x, float[3] s) => (float[] y) {
         dead = Det(x)  n, mean, variance = BatchNormalization(x, s, s, s, s)  y = %s }"""

@@ -102,6 +102,7 @@ def _common_size(first: Size, second: Size) -> Size:
         if _is_free(free) and not bounds.loop_indices(other) and not known.are_equal(free, other):
             return known.common(first, second)
         if _is_free(free) and bounds.from_data(other) and known.may_be_one(free):
+            known.used = True
             is_one = constant(free, INT64).equals(1)
             number = build.select(is_one, constant(other, INT64), constant(free, INT64))
             return data_sizes.bind(number, sizes.maximum(free, other))
@@ -125,7 +126,7 @@ def _stretched(x: Value, shape: Sequence[Size]) -> Value:
             continue
         if known.may_be_one(old) and not known.are_equal(old, new):
             known.used = True
-            message = f"cannot broadcast {original} to {tuple(shape)}"
+            message = f"cannot broadcast {original}: {old} is neither 1 nor the size that it meets"
             guards.require((old - 1) * (old - new), "==", 0, message)
             x = _stretched_axis(x, axis, new)
     return x
@@ -153,6 +154,23 @@ def together(*operands: Value) -> Sequence[Value]:
     if bounds.from_data(*shape):
         return [expanded(x, shape) if x.ndim else x for x in operands]
     return [_stretched(x, shape) for x in operands]
+
+
+def by_labels(operands: Sequence[Value], terms: Sequence[str]) -> Sequence[Value]:
+    """The operands of an `Einsum`, in which axes with one label broadcast."""
+    labelled: list[list[str | int]] = []
+    for x, term in zip(operands, terms, strict=False):
+        before, dots, after = term.partition("...")
+        rest = x.ndim - len(before) - len(after) if dots else 0
+        labelled.append([*before, *range(-rest, 0), *after])
+    if [len(labels) for labels in labelled] != [x.ndim for x in operands]:
+        return operands  # The equation is wrong, which `einsum` reports.
+    met: dict[str | int, Size] = {}
+    for x, labels in zip(operands, labelled, strict=True):
+        for label, size in zip(labels, x.shape, strict=True):
+            met[label] = _common_size(met.get(label, 1), size)
+    pairs = zip(operands, labelled, strict=True)
+    return [_stretched(x, [met[label] for label in labels]) for x, labels in pairs]
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -89,6 +89,8 @@ def check(node: onnx.NodeProto, attributes: Attributes, schema: Schema) -> None:
     """Verifies a node against its schema."""
     # Exporters list the optional inputs that they leave out, even those of a later version.
     inputs = node.input if any(node.input[schema.max_input :]) else node.input[: schema.max_input]
+    if len(inputs) > schema.max_input and schema.domain:
+        raise table.UnsupportedError(f"only its first {schema.max_input} inputs are supported")
     for role, count, least, most in (
         ("inputs", len(inputs), schema.min_input, schema.max_input),
         ("outputs", len(node.output), schema.min_output, schema.max_output),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.frontends.onnx import attention, known
+from fusion_mlir.frontends.onnx import attention, fused, known
 from fusion_mlir.frontends.onnx.shapes import split_into
 from fusion_mlir.frontends.onnx.table import choose, microsoft, one_of
 from fusion_mlir.ir import build, dtypes, guards, sizes
@@ -27,6 +27,12 @@ def _heads(
         checks.shaped(x, (*query.shape[:2], x.shape[-1]), "key and value") for x in (key, value)
     ]
     return list(map(attention.split_heads, (query, *parts), counts))
+
+
+def _normalised(x: Value, weight: Value | None, epsilon: float) -> Value:
+    if weight is None:
+        return x
+    return fused.simplified_layer_normalization(x, weight, epsilon=epsilon)[0].astype(x.dtype)
 
 
 def _past_lengths(last: Value, is_prompt: Value, length: Size, total: Size, cached: Size) -> Value:
@@ -67,6 +73,10 @@ def group_query_attention(
     position_ids: Value | None = None,
     attention_bias: Value | None = None,
     head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -81,14 +91,23 @@ def group_query_attention(
     sliding_window_cache: int = 0,
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
 ) -> tuple[Value, ...]:
-    """The cache either grows, or has room for more than `total_sequence_length` tokens."""
+    """The cache either grows, or has room for more than `total_sequence_length` tokens.
+
+    The scales and the bit width concern only a quantised cache, which is refused.
+    """
     one_of("sliding_window_cache", sliding_window_cache, 0)
     one_of("k_quant_type", k_quant_type, "NONE")
     one_of("v_quant_type", v_quant_type, "NONE")
     if (past_key is None) != (past_value is None):
         raise ArgumentError("past_key and past_value must be given together")
     query, key, value = _heads(query, key, value, num_heads, kv_num_heads)
+    query = _normalised(query, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    key = _normalised(key, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     batch, _, length, _ = query.shape
     [total] = known.lengths(known.scalar(total_sequence_length, "the total length"), "the length")
     guards.require(1, "<=", total, "total_sequence_length must be positive")

@@ -55,7 +55,9 @@ def gemm(
 @operator("Einsum")
 def einstein_sum(*operands: Value, equation: str) -> Value:
     checks.same_dtype(*operands)
-    result = einsum.einsum(equation.replace(" ", ""), *operands)
+    equation = equation.replace(" ", "")
+    terms = equation.partition("->")[0].split(",")
+    result = einsum.einsum(equation, *broadcasting.by_labels(operands, terms))
     return result if isinstance(result, Value) else result.value
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from fusion_mlir.frontends.onnx.table import choose
+from fusion_mlir.frontends.onnx.table import UnsupportedError
 from fusion_mlir.ir import build
 from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import activations
@@ -52,8 +52,9 @@ _FORMULAS = {
 
 def activation(name: str, parameter: Callable[[str], float | None]) -> Activation:
     """`parameter` is asked, in order, for each that the activation takes. None is the default."""
-    proper = next((each for each in _FORMULAS if each.lower() == name.lower()), name)
-    function, defaults = choose("an activation", proper, _FORMULAS)
+    if (proper := next((each for each in _FORMULAS if each.lower() == name.lower()), None)) is None:
+        raise UnsupportedError(f"the activation {name!r:.60} is not supported")
+    function, defaults = _FORMULAS[proper]
     values = [
         default if (given := parameter(key)) is None else given for key, default in defaults.items()
     ]

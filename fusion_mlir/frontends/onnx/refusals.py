@@ -14,6 +14,8 @@ class Refusals:
     def __init__(self) -> None:
         self._operators: dict[Hashable, str] = {}
         self._places: dict[str, dict[str, None]] = {}
+        # After a failure tensors are guessed, so their dtypes and shapes prove nothing.
+        self.has_guesses = False
 
     def __bool__(self) -> bool:
         return bool(self._operators or self._places)

@@ -47,6 +47,7 @@ class Model:
         if self.refusals is None:
             raise FormatError(f"{place}: {cause}")
         self.refusals.add(place, cause)
+        self.refusals.has_guesses = True
         return _unknown()
 
 
@@ -173,11 +174,14 @@ class Scope:
         is_local = definitions.local_function(node, self._model.functions) is not None
         if not is_local and isinstance(name := definitions.schema_of(node, self._opsets), str):
             refusals.add_operator(node.SerializeToString(), name)
-        elif isinstance(error, UnsupportedError):
+        elif isinstance(error, UnsupportedError) and (
+            not refusals.has_guesses or error.subject in ("", *(a.name for a in node.attribute))
+        ):
             if self._is_inlined:
                 raise error
             for cause in str(error).partition("\n")[0].split(_CAUSES):
                 refusals.add(place, cause)
+        refusals.has_guesses = True
         for graph in (each.g for each in node.attribute if each.type == AttributeProto.GRAPH):
             with contextlib.suppress(FusionError):
                 self._subgraph(graph, *(_unknown() for _ in graph.input))

@@ -29,6 +29,8 @@ MICROSOFT = "com.microsoft"
 class UnsupportedError(FormatError):
     """An attribute, a value or an element type that we lack, in what may be a valid model."""
 
+    subject = ""  # What `choose` was asked about: an attribute, or a property of the inputs.
+
 
 @attrs.frozen
 class Operator:
@@ -86,7 +88,9 @@ def choose(attribute: str, value: Any, choices: Mapping[Any, T]) -> T:
     """Looks an attribute's value up in `choices`, and refuses any other value."""
     if value not in choices:
         listed = ", ".join(map(str, choices))
-        raise UnsupportedError(f"{attribute}={value!r:.60} is not supported; it may be {listed}")
+        error = UnsupportedError(f"{attribute}={value!r:.60} is not supported; it may be {listed}")
+        error.subject = attribute
+        raise error
     return choices[value]
 
 
