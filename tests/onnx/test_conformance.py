@@ -22,6 +22,7 @@ from tests.tiers import tiered
 DOCS = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
 CASES_PER_COMPILE = 60
 
+WITH_CONSTANTS = "Pass, with an input given as a constant"
 # Each row of the table in the docs, and the messages that belong to it.
 REFUSALS = {
     "Refused: an unsupported operator": r"unsupported operators",
@@ -124,7 +125,8 @@ def test_node_cases(stride):
         else:
             runnable.append((case, graph, feeds, [np.asarray(array_of(y)) for y in outputs]))
     for (case, graph, feeds, expected), got in with_results(runnable, stride):
-        counts[outcome(case, got, expected)] += 1
+        row = outcome(case, got, expected)
+        counts[WITH_CONSTANTS if row == "Pass" and len(graph.inputs) < len(feeds) else row] += 1
         folded = folded_results(graph, feeds)
         if all(x is not None for x in folded) and not agree(case, folded, got):
             counts[f"{case.name} is folded wrongly"] += 1
