@@ -27,7 +27,7 @@ WITH_CONSTANTS = "Pass, with an input given as a constant"
 REFUSALS = {
     "Refused: an unsupported operator": r"unsupported operators",
     "Refused: an unsupported element type": r"the element type \w+ is not supported",
-    "Refused: a sequence or optional as input or output": r"put '.*'(: it)? is not a tensor",
+    "Refused: a sequence or optional as input or output": r"put '.* is not a tensor",
     "Refused: a `seed`": r"the attribute seed=",
 }
 # Each row for results that differ, the cases that it may hold, and how far off they may be.

@@ -54,9 +54,11 @@ def _dense(
     count = bins if inverse else length
     impulses = np.kron(np.eye(count), np.array([[1], [1j]])[:parts])
     if inverse and onesided:
-        matrix = np.fft.irfft(impulses, length)[..., None]
+        matrix = np.fft.irfft(impulses, length, norm="forward")[..., None]
     else:
-        spectra = np.fft.ifft(impulses) if inverse else np.fft.fft(impulses)[:, :bins]
+        spectra = (
+            np.fft.ifft(impulses, norm="forward") if inverse else np.fft.fft(impulses)[:, :bins]
+        )
         matrix = np.stack([spectra.real, spectra.imag], -1)
     matrix[abs(matrix) < 1e-12] = 0  # As the imaginary part of a real signal's mean should be.
     samples = moveaxis(fit_axis(x, axis, 0, count), axis, -2)
@@ -65,6 +67,7 @@ def _dense(
     if window is not None:
         weights = weights * along(repeat_each(window, 0, parts), 0, 2)
     product = build.matmul(rows, weights)
+    product = product / length if inverse else product  # The matrix keeps its exact ones.
     return moveaxis(product.reshape((*samples.shape[:-2], *matrix.shape[1:])), -2, axis)
 
 
