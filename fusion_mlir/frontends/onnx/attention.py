@@ -221,7 +221,8 @@ def self_attention(
     one_of("do_rotary", options.get("do_rotary", 0), 0)
     one_of("past_present_share_buffer", options.get("past_present_share_buffer", 0), 0)
     checks.rank(projected, 3, "the input")
-    widths = options.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
+    thirds = [projected.shape[2] // 3] * 3
+    widths: Sequence[Size] = options.get("qkv_hidden_sizes") or thirds
     query, key, value = (
         split_heads(part, options.get("num_heads", 0)) for part in split_into(projected, 2, widths)
     )

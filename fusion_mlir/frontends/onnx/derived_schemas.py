@@ -26,12 +26,12 @@ def _attribute_type(annotation: Any) -> Any:
     """An annotation is text, or a type if it comes from a group of attributes."""
     text = annotation.__name__ if annotation in (bool, int, float, str) else str(annotation)
     plain = re.sub(r"collections\.abc\.| \| None", "", text)
-    return OpSchema.AttrType.__members__[_ATTRIBUTE_TYPES[plain]]
+    return getattr(OpSchema.AttrType, _ATTRIBUTE_TYPES[plain])
 
 
 def _formal(name: str, option: str) -> Any:
-    options = OpSchema.FormalParameterOption.__members__
-    return OpSchema.FormalParameter(name, "tensor(float)", param_option=options[option])
+    chosen = getattr(OpSchema.FormalParameterOption, option)
+    return OpSchema.FormalParameter(name, "tensor(float)", param_option=chosen)
 
 
 @functools.lru_cache(1024)

@@ -20,10 +20,10 @@ _RANK = 6  # Boxes, the bins along two axes, their samples along two axes, and c
 
 
 class _Samples(NamedTuple):
-    """Along one axis. All boxes have as many as the largest needs, but use only their `count`."""
+    """Along one axis. All boxes have as many as the largest needs, but use only their `number`."""
 
     taps: list[Tap]
-    count: Value
+    number: Value
     is_used: Value
     is_inside: Value
 
@@ -90,7 +90,7 @@ def roi_align(
         terms.append(read * (row_weight * weight))
     combine = functools.partial(elementwise, "add" if mode == "avg" else "max")
     values = build.select(rows.is_inside & columns.is_inside, functools.reduce(combine, terms), 0)
-    is_used, count = rows.is_used & columns.is_used, rows.count * columns.count
+    is_used, count = rows.is_used & columns.is_used, rows.number * columns.number
     if mode == "avg":
         pooled = build.reduce(build.select(is_used, values, 0), [3, 4], "sum")
         pooled = pooled / elementwise("max", count, 1)

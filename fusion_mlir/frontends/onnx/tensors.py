@@ -24,7 +24,10 @@ CODES: dict[DType, int] = {
     for dtype in dtypes.ALL
 }
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
-_NIBBLES = {onnx.TensorProto.INT4: dtypes.INT8, onnx.TensorProto.UINT4: dtypes.UINT8}
+_NIBBLES: dict[int, DType] = {
+    onnx.TensorProto.INT4: dtypes.INT8,
+    onnx.TensorProto.UINT4: dtypes.UINT8,
+}
 
 
 @attrs.frozen(eq=False)

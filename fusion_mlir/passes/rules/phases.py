@@ -7,7 +7,7 @@ the output are ordinary convolutions of the input: one with `s` times the channe
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
@@ -45,7 +45,9 @@ def phased(rewriter: Rewriter, op: Operation, x: Value, weight: Value) -> Phased
     """
     given, spatial = op.attributes, x.ndim - 2
     strides, kernel, groups = given["input_dilations"], weight.shape[2:], given["groups"]
-    numbers = list(zip(kernel, given["low"], given["high"], strides, strict=True))
+    numbers: list[tuple[Any, ...]] = list(
+        zip(kernel, given["low"], given["high"], strides, strict=True)
+    )
     if (
         math.prod(strides) == 1
         or {*given["strides"], *given["dilations"]} != {1}
