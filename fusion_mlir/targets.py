@@ -26,6 +26,7 @@ class Target:
     has_float64: bool = True
     max_bindings: int = 32
     max_constant_words: int = 64
+    subgroup_size: int = 1  # A GPU's consecutive threads that are sure to share a warp.
     standalone: bool = False  # For IREE's own tools and C API, in place of our runtime.
 
 
@@ -51,8 +52,8 @@ NEON = Target("cpu-aarch64", "cpu", "aarch64", ("neon",), vector_registers=32)
 DOTPROD = attrs.evolve(NEON, name="cpu-aarch64-dotprod", features=("neon", "dotprod"))
 # These only add instructions for products of 8-bit integers to another variant.
 FOR_BYTES = (VNNI, DOTPROD)
-CUDA = Target("cuda-sm_80", "cuda", "sm_80", max_bindings=16)
-HOPPER = Target("cuda-sm_90", "cuda", "sm_90", max_bindings=16)
+CUDA = Target("cuda-sm_80", "cuda", "sm_80", max_bindings=16, subgroup_size=32)
+HOPPER = Target("cuda-sm_90", "cuda", "sm_90", max_bindings=16, subgroup_size=32)
 VULKAN = Target("vulkan", "vulkan", "spirv", max_constant_words=32)
 # Indices have 32 bits on Vulkan: the most bytes in a buffer, and the most points in a loop.
 VULKAN_REACH = 1 << 31

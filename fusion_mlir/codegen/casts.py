@@ -88,12 +88,20 @@ def cast(machine: Machine, x: VectorValue, dtype: DType) -> VectorValue:
         return _saturate(x, dtype) if x.dtype in FLOATS else x.convert(dtype)
     if x.dtype == BOOL:
         return select(x, constant(1, dtype, x.width), 0)
+    is_short = x.dtype in dtypes.INTEGERS and x.dtype.itemsize <= 2
+    if is_short and dtype != FLOAT64 and machine.target.kind == "cuda":
+        x = _short_to_float(x)
     if dtype not in HALVES:
         return x.convert(dtype)
     # NumPy rounds a float64 to float16 once, but ml_dtypes reaches bfloat16 through float32.
     if (x.dtype, dtype) == (FLOAT64, FLOAT16):
         x = _round_to_odd(x)
     return round_to_half(machine, x.convert(FLOAT32), dtype)
+
+
+def _short_to_float(x: VectorValue) -> VectorValue:
+    """By a float whose ulp is 1, since CUDA converts narrow integers slowly."""
+    return (x.convert(INT32) + 0x4B40_0000).view(FLOAT32) - 1.5 * 2**23
 
 
 def round_to_half(machine: Machine, x: VectorValue, dtype: DType) -> VectorValue:

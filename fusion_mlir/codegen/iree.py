@@ -52,7 +52,7 @@ _VULKAN = """#hal.device.target<"vulkan", [
   #hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {iree_codegen.target_info =
     #iree_gpu.target<arch = "", features = "spirv:v1.6,cap:Shader", wgp = <
       compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
-      subgroup = none, subgroup_size_choices = [64], max_workgroup_sizes = [128, 128, 64],
+      subgroup = shuffle, subgroup_size_choices = [64], max_workgroup_sizes = [128, 128, 64],
       max_thread_count_per_workgroup = 128, max_workgroup_memory_bytes = 16384,
       max_workgroup_counts = [65535, 65535, 65535]>>}>]> : !hal.device"""
 

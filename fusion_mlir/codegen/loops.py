@@ -247,6 +247,10 @@ class Loops:
             scf.yield_([x.value for x in state])
         return self._like(state, op.results)
 
+    def when(self, condition: ir.Value, visit: Callable[[], object]) -> None:
+        """An `if_then` that carries nothing."""
+        self.if_else(condition, visit, lambda: None)
+
     def if_else(self, condition: ir.Value, *visits: Callable[[], object]) -> None:
         """The first of the two `visits` if `condition` holds, else the second."""
         op = scf.IfOp(condition, [], has_else=True)

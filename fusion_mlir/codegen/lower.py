@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import attrs
 from iree.compiler import ir
@@ -12,16 +13,15 @@ from iree.compiler import ir
 from fusion_mlir.codegen.control.nests import Nest
 from fusion_mlir.codegen.control.placement import HostControl, Placed, leaves, place_steps
 from fusion_mlir.codegen.control.working_copies import on_working_copies
+from fusion_mlir.codegen.gpu.batching import Batcher
 from fusion_mlir.codegen.host import flow, launches
 from fusion_mlir.codegen.host.commands import Command, Commands
 from fusion_mlir.codegen.host.entry import define_entry
 from fusion_mlir.codegen.host.flow import FlowStep, PortableCall
-from fusion_mlir.codegen.host.launches import Dispatch, KernelExecutable, Launch
+from fusion_mlir.codegen.host.launches import Dispatch, KernelExecutable, Launch, LaunchCall
 from fusion_mlir.dialect import encoding, read_module
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.graph import Graph, Named
-from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.kernels.choice import PORTABLE
 from fusion_mlir.kernels.terms import MemRef
@@ -147,6 +147,7 @@ class _Lowering:
         self._target, self._at_flow = target, at_flow
         self._launches = functools.cache(functools.partial(routine_launches, target=target))
         self._executables: dict[tuple[int, frozenset[MemRef]], KernelExecutable] = {}
+        self._batcher = Batcher(target) if target.kind == "cuda" and not at_flow else None
 
     def define(self, signature: Signature, function: BufferizedFunction) -> Signature:
         """Adds the entry point, and gives its signature complete."""
@@ -179,16 +180,18 @@ class _Lowering:
     ) -> list[FlowStep]:
         """`defined` is the memory that holds something so far, and gains what the steps write."""
         steps: list[FlowStep] = []
-        for step in placed:
-            if isinstance(step, HostControl):
+        for step in self._with_launches(placed):
+            if isinstance(step, LaunchCall):
+                steps.append(self._dispatch(step, defined, unaligned))
+            elif isinstance(step, HostControl):
                 bodies = [self._steps(body, defined, unaligned) for body in step.bodies]
                 queued = step.queued_steps
                 steps.append(HostControl(step.name, step.index, step.decider, bodies, None, queued))
             elif isinstance(step, Nest):
                 memory = {each: each for each in (*step.launch.reads, *step.launch.writes)}
-                source = _Source("nest", step.symbols, step.location)
-                steps.append(self._dispatch(step.launch, memory, source, defined, unaligned))
-            elif _is_portable(step):
+                call = LaunchCall(step.launch, memory, "nest", step.symbols, step.location)
+                steps.append(self._dispatch(call, defined, unaligned))
+            else:
                 from fusion_mlir.codegen import portable  # Importing `linalg` takes 0.1 s.
 
                 defined.update(step.writes)
@@ -196,44 +199,43 @@ class _Lowering:
                 steps.append(
                     PortableCall(step, portable.steps(stage.kernels, results, self._target))
                 )
-            else:
+        return steps
+
+    def _with_launches(self, placed: Sequence[Placed]) -> Iterator[Placed | LaunchCall]:
+        """Replaces each call of a routine with our own schedules by its launches."""
+
+        def is_scheduled(step: Placed) -> bool:
+            return isinstance(step, RoutineCall) and not _is_portable(step)
+
+        for are_scheduled, run in itertools.groupby(placed, is_scheduled):
+            if not are_scheduled:
+                yield from run
+                continue
+            calls = []
+            for step in cast("Iterator[RoutineCall]", run):
                 routine, memory = step.routine, dict(step.arguments)
-                source = _Source(routine.name, routine.symbols, step.location)
                 for launch in self._launches(routine):
                     # A schedule's own temporaries are new in each call.
                     memory |= {x: attrs.evolve(x) for x in launch.writes if x not in memory}
-                    steps.append(self._dispatch(launch, memory, source, defined, unaligned))
-        return steps
+                    source = routine.name, routine.symbols, step.location
+                    calls.append(LaunchCall(launch, dict(memory), *source))
+            yield from self._batcher.batched(calls) if self._batcher else calls
 
-    def _dispatch(
-        self,
-        launch: Launch,
-        actual: Mapping[MemRef, MemRef],
-        source: _Source,
-        defined: set[MemRef],
-        unaligned: set[MemRef],
-    ) -> Dispatch:
+    def _dispatch(self, call: LaunchCall, defined: set[MemRef], unaligned: set[MemRef]) -> Dispatch:
+        launch, actual = call.launch, call.arguments
         fresh = [each for each in launch.writes if self._at_flow and actual[each] not in defined]
         moved = [each for each, memory in actual.items() if memory in unaligned]
-        if (key := (id(launch), frozenset((*fresh, *moved)))) not in self._executables:
-            with encoding.location(source.location):
+        if (key := (id(launch.emit), frozenset((*fresh, *moved)))) not in self._executables:
+            with encoding.location(call.location):
                 self._executables[key] = launches.define(
                     self.module,
-                    f"{source.name}_{len(self._executables)}",
+                    f"{call.name}_{len(self._executables)}",
                     launch,
                     self._target,
                     fresh=fresh,
                     unaligned=moved,
-                    symbols=source.symbols,
+                    symbols=call.symbols,
                 )
         defined.update(actual[each] for each in launch.writes)
         self.is_parallel |= launch.workgroup_count != 1
-        return Dispatch(self._executables[key], actual, source.location)
-
-
-class _Source(NamedTuple):
-    """What a launch is a part of."""
-
-    name: str
-    symbols: Sequence[Symbol]
-    location: Location
+        return Dispatch(self._executables[key], launch, actual, call.location)

@@ -92,7 +92,7 @@ def _launch_sizes(routine: Routine, target: Target) -> tuple[LaunchSize, ...]:
         return (LaunchSize(None, 0),) * len(portable.steps(kernels, routine.results, target))
     return tuple(
         LaunchSize(
-            launch.workgroup_count,
+            launch.workgroup_count * launch.is_needed,
             sizes.total(
                 each.size * each.dtype.itemsize for each in (*launch.reads, *launch.writes)
             ),

@@ -322,6 +322,11 @@ def maximum(left: Size, right: Size) -> Size:
     return Call("max", *sorted((left, right), key=str)).expr
 
 
+def is_above(size: Size, bound: Size) -> Size:
+    """1 if `size > bound`, else 0."""
+    return minimum(maximum(size - bound, 0), 1)
+
+
 FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
     "floordiv": floordiv,
     "min": minimum,

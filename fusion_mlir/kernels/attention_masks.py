@@ -31,6 +31,7 @@ class TileMasks:
     is_needed: Term
     has_hidden: Term
     unmasked_logit: Term
+    is_used: Size = 1  # Or 0, at sizes for which the kernels are not run.
 
     @property
     def buffers(self) -> list[terms.MemRef]:

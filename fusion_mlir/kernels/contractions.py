@@ -114,7 +114,7 @@ def _classify_axes(kernel: Kernel, target: Target) -> Contraction | None:
     # With a few rows, packing costs more than it saves: a reduction reads the columns directly.
     few = target.kind == "cpu" and sizes.is_less(extent(row), _FEW_ROWS)
     k_major = all(_is_k_major(found, part) for part in found.operand_terms(column))
-    if rows:
+    if rows or target.kind == "cuda":
         return None if few and k_major else found
     is_direct = all(panel_loads(found, part) for part in found.operand_terms(column))
     return found if few and is_direct and is_streamed(found) else None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import choice, stacks
+from fusion_mlir.kernels import choice, splitting, stacks, terms
 from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed, model_of
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store, stride_of
-from fusion_mlir.kernels.online_softmax import OnlineAttention, as_online_attention
+from fusion_mlir.kernels.online_softmax import OnlineAttention, as_online_attention, factors
 from fusion_mlir.kernels.terms import Apply, Load, Scan, Sorted, Term
 from fusion_mlir.targets import Target
 
@@ -22,6 +22,8 @@ CHUNK = 8
 
 # With fewer rows, a tiled contraction has too little reuse to beat a reduction.
 _MIN_ROWS = 4
+# On CUDA, products of up to this many rows and at least this depth have a schedule of their own.
+SKINNY_ROWS, _MIN_SKINNY_DEPTH = 16, 32
 _MAX_STAGED_TERMS = 4
 # Threads whose addresses are this many elements apart share no memory transaction.
 _UNCOALESCED_STRIDE = 8
@@ -30,6 +32,7 @@ _THREAD_HEAD_BYTES = 640
 _MAX_TENSOR_CORE_HEAD = 128
 # Three launches pass over the scores about this often, given how well they coalesce.
 _PASSES_OVER_SCORES = 6
+_MAX_KEY_PARTS = 64
 
 
 def schedule_of(kernel: Kernel, target: Target) -> str:
@@ -76,10 +79,48 @@ def has_atomic(store: Store, target: Target) -> bool:
 def as_tiled_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     """The kernel as a contraction, if it is one that gains from tiles in shared memory."""
     found = as_contraction(kernel, target)
-    if found is None or estimate(extent(found.row)) < _MIN_ROWS:
+    if found is None or (estimate(extent(found.row)) < _MIN_ROWS and not is_skinny(found, target)):
         return None
     staged = len(found.operand_terms(found.row)) + len(found.operand_terms(found.column))
     return found if staged <= _MAX_STAGED_TERMS else None
+
+
+def may_be_skinny(contraction: Contraction, target: Target) -> bool:
+    """Whether few enough rows would make it so. Each element on the right must be read once."""
+    if target.kind != "cuda" or (found := factors(contraction)) is None:
+        return False
+    depths = contraction.kernel.reduction_axes
+    matrix = estimate(count([*depths, contraction.column]))
+    loads = (x for x in terms.walk(found[1:]) if isinstance(x, Load))
+    # Up to four elements may be packed in a byte.
+    is_streamed = any(4 * estimate(x.buffer.size) * x.dtype.itemsize >= matrix for x in loads)
+    depth = splitting.max_extent(count(depths), contraction.kernel)
+    return is_streamed and assumed(depth) >= _MIN_SKINNY_DEPTH
+
+
+def is_skinny(contraction: Contraction, target: Target) -> bool:
+    rows, found = extent(contraction.row), factors(contraction)
+    if found is None or not sizes.is_nonnegative(SKINNY_ROWS - rows):
+        return False
+    # Without tensor cores or narrow weights, tiles in shared memory soon win.
+    is_wide = isinstance(found[1], Load) and isinstance(rows, int)
+    return may_be_skinny(contraction, target) and not (
+        is_wide and estimate(rows) * found[1].dtype.itemsize > 32
+    )
+
+
+def narrow_factors(contraction: Contraction) -> tuple[Term, Term] | None:
+    """The factors before they were widened, if tensor cores can multiply those."""
+    match factors(contraction):
+        case (Apply(name="cast", operands=(left,)), Apply(name="cast", operands=(right,))):
+            total = contraction.reduction.dtype
+            if total == dtypes.FLOAT32:
+                fits = left.dtype == right.dtype and left.dtype in dtypes.HALVES
+            else:
+                are_bytes = {left.dtype, right.dtype} <= {dtypes.INT8, dtypes.UINT8}
+                fits = are_bytes and total in (dtypes.INT32, dtypes.UINT32)
+            return (left, right) if fits else None
+    return None
 
 
 def as_fused_attention(attention: Attention, target: Target) -> OnlineAttention | None:
@@ -98,9 +139,31 @@ def attention_height(online: OnlineAttention, target: Target) -> int:
     return min((128, 64), key=lambda height: fused_attention_time(online, height, target))
 
 
+def attention_workgroups(online: OnlineAttention, height: int) -> Size:
+    return count(online.qk.batch) * sizes.ceildiv(extent(online.qk.row), height)
+
+
+def key_parts(online: OnlineAttention, height: int, target: Target) -> Size:
+    """Among how many workgroups the keys are divided, where the queries leave the device idle."""
+    is_fast, keys = bool(half_operands(online, target)), extent(online.qk.column)
+    # The keys that take about as long as the launch which merges the parts, and a part's fewest.
+    worthwhile, fewest = (448, 128) if is_fast else (32, 32)
+    # One workgroup keeps tensor cores busy, unless its queries are so few that it waits for memory.
+    has_few = 1 - sizes.is_above(extent(online.qk.row), SKINNY_ROWS) if is_fast else 1
+    room = model_of(target).multiprocessors * (1 + has_few * (256 // height - 1))
+    spare = room // sizes.maximum(attention_workgroups(online, height), 1)
+    most = sizes.minimum(sizes.ceildiv(keys, fewest), _MAX_KEY_PARTS)
+    return sizes.maximum(sizes.minimum(spare, most * sizes.is_above(keys, worthwhile)), 1)
+
+
+def _cache_bytes(online: OnlineAttention, target: Target) -> int:
+    """Of the keys and values, if each head has its own."""
+    itemsize = 2 if half_operands(online, target) else online.dtype.itemsize
+    return assumed(count([*online.qk.batch, online.qk.column])) * sum(online.head_sizes) * itemsize
+
+
 def fused_attention_time(online: OnlineAttention, height: int, target: Target) -> float:
-    """One workgroup loops over all keys, so many keys for few queries leave the device idle."""
-    qk, head = online.qk, sum(online.head_sizes)
+    qk, head, model = online.qk, sum(online.head_sizes), model_of(target)
     if half_operands(online, target):
         busy, latency = (height + 16) * (8 + head / 64), 1200 + 4 * head
         cost = WorkgroupCost(2 * height, 128, (height + 320) * head, busy, latency, 1000, 4000)
@@ -108,8 +171,11 @@ def fused_attention_time(online: OnlineAttention, height: int, target: Target) -
         words = head * online.dtype.itemsize // 4
         busy, latency = (height + 4) * (words + 16) * 1.2, 128 * (words + 16)
         cost = WorkgroupCost(height, min(255, 40 + words), 128 * words, busy, latency, 0, 4000)
-    workgroups = assumed(count(qk.batch) * sizes.ceildiv(extent(qk.row), height))
-    return model_of(target).launch_time(cost, workgroups, -(-assumed(extent(qk.column)) // 64), 0)
+    parts = assumed(key_parts(online, height, target))
+    workgroups = parts * assumed(attention_workgroups(online, height))
+    steps = -(-assumed(extent(qk.column)) // (64 * parts))
+    merging = model.launch_us if parts > 1 else 0
+    return merging + model.launch_time(cost, workgroups, steps, _cache_bytes(online, target))
 
 
 def _unfused_attention_time(attention: Attention, online: OnlineAttention, target: Target) -> float:
@@ -117,6 +183,7 @@ def _unfused_attention_time(attention: Attention, online: OnlineAttention, targe
     per_cycle = 2000 if half_operands(online, target) else 320 // online.dtype.itemsize
     cycles = scores * sum(online.head_sizes) / (per_cycle * model.multiprocessors)
     moved = _PASSES_OVER_SCORES * scores * attention.scores.dtype.itemsize
+    moved += _cache_bytes(online, target)
     # Each launch also takes about as long again to fill and to drain.
     return 5 * model.launch_us + moved / model.bytes_per_us + cycles / model.cycles_per_us
 

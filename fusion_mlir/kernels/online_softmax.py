@@ -17,6 +17,7 @@ from fusion_mlir.kernels import indices, nests, terms
 from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.kernel import Kernel, scratch
 from fusion_mlir.kernels.terms import Apply, Constant, Load, MemRef, Reduce, Term, TermRewriter
 
 
@@ -48,15 +49,15 @@ class OnlineAttention:
 
     @property
     def query(self) -> Term:
-        return self.qk.operand_terms(self.qk.row)[0]
+        return _factor(self.qk, 0)
 
     @property
     def key(self) -> Term:
-        return self.qk.operand_terms(self.qk.column)[0]
+        return _factor(self.qk, 1)
 
     @property
     def value(self) -> Term:
-        return self.pv.operand_terms(self.pv.column)[0]
+        return _factor(self.pv, 1)
 
     @property
     def depth(self) -> Symbol:
@@ -70,9 +71,9 @@ class OnlineAttention:
         assert isinstance(depth, int) and isinstance(features, int)
         return depth, features
 
-    def reads(self, factors: Sequence[Term]) -> list[MemRef]:
-        """The buffers that `factors` (Q, K and V), the logits and the epilogue read."""
-        roots = [*factors, self.softmax.logit, *(s.value for s in self.pv.kernel.stores)]
+    def reads(self, operands: Sequence[Term]) -> list[MemRef]:
+        """The buffers that `operands` (Q, K and V), the logits and the epilogue read."""
+        roots = [*operands, self.softmax.logit, *(s.value for s in self.pv.kernel.stores)]
         found = terms.walk(roots, {self.qk.reduction, self.pv.reduction})
         return list(dict.fromkeys(term.buffer for term in found if isinstance(term, Load)))
 
@@ -82,9 +83,9 @@ def as_online_attention(attention: Attention) -> OnlineAttention | None:
     kernel, depth = nests.merge(attention.qk.kernel, attention.qk.kernel.reduction_axes)
     qk, softmax_kernel = attrs.evolve(attention.qk, kernel=kernel), attention.softmax_kernel
     pv, softmax = attention.pv, _as_softmax(softmax_kernel.stores[0].value)
-    if softmax is None or not is_matmul(qk) or not is_matmul(pv):
+    if softmax is None or not factors(qk) or not factors(pv):
         return None
-    weights = _uncast(pv.operand_terms(pv.row)[0])
+    weights = _uncast(_factor(pv, 0))
     fits = (
         isinstance(weights, Load)
         and [x for x in pv.kernel.accesses if x.buffer is attention.weights] == [weights]
@@ -110,20 +111,61 @@ def as_online_attention(attention: Attention) -> OnlineAttention | None:
     return OnlineAttention(qk, attrs.evolve(softmax, logit=logit), pv, attention.weights.dtype)
 
 
+@attrs.frozen
+class KeyParts:
+    """Where each `part` of the keys leaves its online softmax, and the kernel that merges those."""
+
+    part: Symbol
+    row_max: Load
+    row_sum: Load
+    output: Load  # Not yet divided by the sum.
+    merge: Kernel
+
+    @property
+    def buffers(self) -> list[MemRef]:
+        return [self.row_max.buffer, self.row_sum.buffer, self.output.buffer]
+
+
+def split_keys(online: OnlineAttention, parts: Size) -> KeyParts:
+    part, pv, dtype = Symbol("#part", parts), online.pv, online.dtype
+    rows = part, *pv.batch, pv.row
+    row_max, row_sum, output = (
+        scratch("parts", Term(dtype), axes)[1] for axes in (rows, rows, (*rows, pv.column))
+    )
+    excess = terms.apply("sub", row_max, Reduce(dtype, (row_max,), kind="max"))
+    weight = terms.apply(terms.EXP_NONPOSITIVE, excess)
+    total, weighted = (
+        Reduce(dtype, (terms.apply("mul", weight, x),), kind="sum") for x in (row_sum, output)
+    )
+    floor = terms.constant(online.softmax.sum_floor, dtype)
+    result = terms.apply("div", weighted, terms.apply("max", total, floor))
+    merge = pv.kernel.rewritten(replaced={pv.reduction: result}, reduction_axes=[part])
+    return KeyParts(part, row_max, row_sum, output, merge)
+
+
 def _in_terms_of(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:
     """Maps the axes `old` to expressions in `new`, at the same row-major position."""
     index = indices.unflatten(indices.position(new), tuple(map(extent, old)))
     return dict(zip(old, index, strict=True))
 
 
-def is_matmul(contraction: Contraction) -> bool:
-    summand = contraction.reduction.operands[0]
-    left, right = (
-        contraction.operand_terms(contraction.row),
-        contraction.operand_terms(contraction.column),
-    )
-    is_product = isinstance(summand, Apply) and summand.name == "mul"
-    return is_product and len(left) == len(right) == 1 and {*left, *right} == {*summand.operands}
+def factors(contraction: Contraction) -> tuple[Term, Term] | None:
+    """The left and the right operand, if the summand is their product."""
+    match contraction.reduction.operands[0]:
+        case Apply(name="mul", operands=pair):
+            for left, right in (pair, pair[::-1]):
+                if (
+                    contraction.column not in left.variables
+                    and contraction.column in right.variables
+                ):
+                    return None if contraction.row in right.variables else (left, right)
+    return None
+
+
+def _factor(contraction: Contraction, side: int) -> Term:
+    found = factors(contraction)
+    assert found is not None
+    return found[side]
 
 
 def _uncast(term: Term) -> Term:

@@ -14,7 +14,7 @@ from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.passes.rules import phases
 from fusion_mlir.passes.rules.permutes import LayoutPropagation, permuted
 from fusion_mlir.passes.rules.rewriter import Rewriter, apply_rules, defined_by
-from fusion_mlir.targets import Options
+from fusion_mlir.targets import Options, Target
 
 _SHORT_ROW = 32
 
@@ -31,7 +31,7 @@ def expand_convolutions(module: Module, options: Options) -> None:
         if all(op.name != "conv" for op in graph.operations):
             return graph
         layouts = LayoutPropagation()
-        expand = functools.partial(_expand, layouts)
+        expand = functools.partial(_expand, layouts, options.target)
         return apply_rules(
             graph, lambda op: [expand] if op.name == "conv" else layouts.rules_for(op)
         )
@@ -39,7 +39,7 @@ def expand_convolutions(module: Module, options: Options) -> None:
     rewrite_graphs(module, expanded)
 
 
-def _expand(layouts: LayoutPropagation, rewriter: Rewriter, op: Operation) -> Value:
+def _expand(layouts: LayoutPropagation, target: Target, rewriter: Rewriter, op: Operation) -> Value:
     x, weight = op.inputs
     attributes, spatial = op.attributes, x.ndim - 2
     is_depthwise = weight.shape[1] == 1 and attributes["groups"] > 1
@@ -49,7 +49,7 @@ def _expand(layouts: LayoutPropagation, rewriter: Rewriter, op: Operation) -> Va
         x, weight = (cast.inputs[0] for cast in casts)  # They are widened after the views.
     to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
     first = permuted(rewriter, x, to_first) if attributes["channels_last"] else x
-    if is_depthwise and not _suits_channels_last(first):
+    if is_depthwise and not _suits_channels_last(first, target):
         result = _depthwise(rewriter, _windows(rewriter, first, op, 2), weight, 1)
     elif _is_pointwise(op) and not defined_by(first, "permute") and not is_narrow:
         result = _pointwise(rewriter, first, weight)
@@ -70,11 +70,12 @@ def _expand(layouts: LayoutPropagation, rewriter: Rewriter, op: Operation) -> Va
     return permuted(rewriter, result, to_last) if attributes["channels_last"] else result
 
 
-def _suits_channels_last(x: Value) -> bool:
-    """Whether the channels are last in memory, or would fill a vector while a row would not."""
+def _suits_channels_last(x: Value, target: Target) -> bool:
+    """Whether the channels are last in memory, or would fill a CPU's vector and a row would not."""
     if (permute := defined_by(x, "permute")) and permute.attributes["axes"][1] == x.ndim - 1:
         return True
-    return sizes.is_less(x.shape[-1], _SHORT_ROW) and sizes.is_less(_SHORT_ROW, x.shape[1] + 1)
+    is_short = target.kind == "cpu" and sizes.is_less(x.shape[-1], _SHORT_ROW)
+    return is_short and sizes.is_less(_SHORT_ROW, x.shape[1] + 1)
 
 
 def _is_pointwise(op: Operation) -> bool:

@@ -15,6 +15,7 @@ from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import contractions, dot_products, indices
+from fusion_mlir.kernels.gpu_choice import SKINNY_ROWS
 from fusion_mlir.kernels.indices import Index, estimate
 from fusion_mlir.passes.rules.rewriter import defined_by
 from fusion_mlir.targets import Target
@@ -45,7 +46,7 @@ class Packer:
     _packed: dict[tuple[Any, ...], Value] = attrs.Factory(dict)
     _location: Location = attrs.Factory(lambda: Location(""))
 
-    def packed(self, right: Value, location: Location) -> Value:
+    def packed(self, left: Value, right: Value, location: Location) -> Value:
         """A matmul's right operand, as it follows from packed panels if it is made of weights."""
         *batch, _, column = indices.variables_for(right.shape)
         columns = indices.extent(column)
@@ -57,6 +58,9 @@ class Packer:
         is_weight = self.is_stored(matrices) or matrices in self.widened
         if not is_weight or matrices.shape[-2:] != right.shape[-2:]:
             return right
+        if self.target.kind == "cuda":
+            matrices = self._by_columns(matrices, left.shape[-2])
+            return self._view(self.per_call, "broadcast", matrices, right.shape)
         tile = contractions.register_tile(self.target, dtypes.accumulator(right.dtype), columns)
         layout = _Layout(tuple(batch), column, tile.columns, 1)
         index = indices.index_of(indices.variables_for(matrices.shape))
@@ -69,6 +73,24 @@ class Packer:
         else:
             matrices = self._pack_sources(matrices, index, layout, {})
         return self._view(self.per_call, "broadcast", matrices, right.shape)
+
+    def _by_columns(self, x: Value, rows: sizes.Size) -> Value:
+        """On CUDA a panel is one column. Integer tensor cores need that, and a few rows gain."""
+        if (cast := defined_by(x, "cast")) is not None and x in self.widened:
+            narrow = self._by_columns(cast.inputs[0], rows)
+            return self._add(self.per_call, "cast", [narrow], dtype=x.dtype)
+        if x in self.widened or (x.dtype.itemsize > 2 and sizes.is_less(SKINNY_ROWS, rows)):
+            return x
+        if (x,) not in self._packed:
+            swap, view = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2), defined_by(x, "permute")
+            is_turned = view is not None and view.attributes["axes"] == swap
+            columns = (
+                view.inputs[0]
+                if view and is_turned
+                else self._add(self.at_load, "permute", [x], axes=swap)
+            )
+            self._packed[x,] = self._add(self.per_call, "permute", [columns], axes=swap)
+        return self._packed[x,]
 
     def _pack_sources(
         self, x: Value, index: Index, layout: _Layout, done: dict[tuple[Value, Index], Value]

@@ -32,7 +32,7 @@ def prepare_weights(module: Module, options: Options) -> None:
     graph = module.get("main")
     if graph is None or "prepare" in module or not graph.weights:
         return
-    packs = options.target.kind == "cpu" and not options.portable
+    packs = options.target.kind != "vulkan" and not options.portable
     main, prepare = _Splitter(graph, options.target if packs else None).graphs()
     if prepare.results:
         module.update(main=keeping_guards(graph, main), prepare=prepare)
@@ -89,7 +89,7 @@ class _Splitter:
             if op.is_control:
                 return control.reopen(op, inputs, self._region)
             if op.name == "matmul" and self._packer:
-                inputs = inputs[0], self._packer.packed(inputs[1], op.location)
+                inputs = inputs[0], self._packer.packed(inputs[0], inputs[1], op.location)
             self._per_call.append(op.with_inputs(inputs))
             return self._per_call[-1].outputs
         op = op.with_inputs(inputs)

@@ -21,11 +21,10 @@ from fusion_mlir.targets import Options
 def select_ranks(module: Module, options: Options) -> None:
     """Replaces a sort that only slices read by a `partition` that gives just their ranks.
 
-    That covers top-k, medians and quantiles, however they are written. For a back end without
-    selection it does the reverse, and each `partition` becomes a sort.
+    That covers top-k, medians and quantiles, however they are written. For the portable lowering
+    it does the reverse, and each `partition` becomes a sort.
     """
-    has_selection = options.target.kind == "cpu" and not options.portable
-    rewrite_graphs(module, _narrowed if has_selection else _expanded)
+    rewrite_graphs(module, _expanded if options.portable else _narrowed)
 
 
 def _expanded(graph: Graph) -> Graph:

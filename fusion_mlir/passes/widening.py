@@ -45,8 +45,8 @@ def _widens(op: Operation) -> bool:
 
 def _is_cheap(op: Operation) -> bool:
     family = PRIMITIVES[op.name].family
-    if op.name == "cast" and op.inputs[0].dtype in dtypes.FLOATS:  # Else it quantises or rounds.
-        return _widens(op)
+    if op.name == "cast" and op.inputs[0].dtype in dtypes.FLOATS:  # Else it quantises.
+        return op.result_types[0].dtype in dtypes.FLOATS
     if family is Family.ELEMENTWISE:
         return op.name not in (*MATHS, "rem")
     return family is Family.MOVEMENT and op.name != "gather"

@@ -19,9 +19,11 @@ from fusion_mlir.runtime.pool import MemoryBlock
 from fusion_mlir.targets import Target
 
 _LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
-_VERSION_1_1 = 1 << 22 | 1 << 12
+_VERSION_1_3 = 1 << 22 | 3 << 12
 # The tags of Vulkan's structures.
 _APPLICATION, _INSTANCE, _FEATURES, _NARROW_FEATURES = 0, 1, 1000059000, 1000082000
+_ALL_PROPERTIES, _SUBGROUPS, _SUBGROUP_SIZES = 1000059001, 1000094000, 1000225000
+_COMPUTE_STAGE, _SHUFFLES = 0x20, 0x10
 _PROPERTIES_BYTES, _FEATURES_BYTES = 824, 240
 # Of VkPhysicalDeviceProperties: the type, the name, and two of the limits.
 _PROPERTIES = struct.Struct("16x I 256s 48x I 44x I")
@@ -39,10 +41,22 @@ class Features:
     lacking: frozenset[str] = frozenset()
     max_bindings: int = targets.VULKAN.max_bindings
     max_bytes: int = targets.VULKAN_REACH
+    subgroup_size: int = targets.VULKAN.subgroup_size
 
 
 def _structure(layout: str, *fields: int) -> ctypes.Array[ctypes.c_char]:
     return ctypes.create_string_buffer(struct.pack(layout, *fields))
+
+
+def _subgroup_size(loader: ctypes.CDLL, device: ctypes.c_void_p) -> int:
+    """The fewest threads in a subgroup, or 1 if kernels cannot shuffle."""
+    limits = _structure("I P 16x", _SUBGROUP_SIZES, 0)
+    subgroups = _structure("I P 16x", _SUBGROUPS, ctypes.addressof(limits))
+    core = _structure(f"I P {_PROPERTIES_BYTES}x", _ALL_PROPERTIES, ctypes.addressof(subgroups))
+    loader.vkGetPhysicalDeviceProperties2(device, core)
+    stages, operations = struct.unpack_from("20x 2I", subgroups)
+    [fewest] = struct.unpack_from("16x I", limits)
+    return max(fewest, 1) if stages & _COMPUTE_STAGE and operations & _SHUFFLES else 1
 
 
 def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, Features]:
@@ -59,6 +73,7 @@ def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, Featur
         min(max_bindings, targets.VULKAN.max_bindings),
         # Lavapipe states the least range that Vulkan allows, and reads any.
         targets.VULKAN_REACH if kind == _PROCESSOR else min(max_bytes, targets.VULKAN_REACH),
+        _subgroup_size(loader, device),
     )
 
 
@@ -68,7 +83,7 @@ def features_by_name() -> Mapping[str, Features]:
         loader = ctypes.CDLL(_LOADERS.get(sys.platform, "libvulkan.so.1"))
     except OSError as error:
         raise DeviceError(f"no vulkan driver is usable here: {error}") from None
-    application = _structure("I 40x I", _APPLICATION, _VERSION_1_1)
+    application = _structure("I 40x I", _APPLICATION, _VERSION_1_3)
     request = _structure("I 20x P 32x", _INSTANCE, ctypes.addressof(application))
     instance, count = ctypes.c_void_p(), ctypes.c_uint32()
     if status := loader.vkCreateInstance(request, None, ctypes.byref(instance)):
@@ -113,6 +128,7 @@ class Vulkan(Gpu):
         return attrs.evolve(
             targets.VULKAN,
             max_bindings=self.features.max_bindings,
+            subgroup_size=self.features.subgroup_size,
             has_float64=self.features.lacking.isdisjoint({"float64", "int64"}),
         )
 

@@ -12,7 +12,7 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.executables import Executable
 from fusion_mlir.runtime.in_place import bind
-from fusion_mlir.targets import Options
+from fusion_mlir.targets import BY_NAME, CUDA, Options
 from tests.reference import evaluate
 
 
@@ -21,6 +21,15 @@ def device_or_skip(name):
         return get_device(name)
     except DeviceError as error:
         pytest.skip(str(error))
+
+
+def gpu_or_skip(name):
+    """The device and the target for a target's name. On Vulkan that is the device's own."""
+    target = BY_NAME[name]
+    device = device_or_skip(target.kind)
+    if target.kind == "cuda" and target not in (device.target, CUDA):
+        pytest.skip(f"{device.description} cannot run {name}")
+    return device, target if target.kind == "cuda" else device.target
 
 
 def graph_of(function, *specs):

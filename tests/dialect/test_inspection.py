@@ -10,6 +10,7 @@ import pytest
 
 import fusion_mlir as fm
 from fusion_mlir.codegen import grid
+from fusion_mlir.codegen.gpu.batching import Batcher
 from fusion_mlir.compiler import driver
 from fusion_mlir.inspection.arguments import options_for
 from fusion_mlir.inspection.isolation import isolated
@@ -127,6 +128,7 @@ def graph_of_many_schedules(rows):
 def test_launches_are_those_that_lowering_emits(target, rows, portable, monkeypatch):
     emitted = []  # The bodies are left out, since they take most of the time.
     monkeypatch.setattr(grid, "for_each_workgroup", lambda _, count, *__: emitted.append(count))
+    monkeypatch.setattr(Batcher, "batched", lambda _, calls: calls)  # It joins kernels' launches.
     graph = graph_of_many_schedules(rows)
     kernels = fm.explain(graph, target=target, portable=portable).kernels
     assert not emitted

@@ -8,7 +8,7 @@ from benchmarks import gpu_minilm
 from examples import minilm
 from fusion_mlir import targets
 from fusion_mlir.compiler.driver import lowered
-from tests.codegen.graphs import compiled, device_or_skip
+from tests.codegen.graphs import compiled, device_or_skip, gpu_or_skip
 from tests.tiers import thorough, tiered
 
 on_each = pytest.mark.parametrize("name", ["vulkan", "cuda-sm_80", "cuda-sm_90"])
@@ -37,10 +37,7 @@ def operands(batch, queries, keys, depth, features, dtype):
 
 
 def runner(name, function, *specs, is_streamed=True):
-    target = targets.BY_NAME[name]
-    device = device_or_skip(target.kind)
-    if target not in (device.target, targets.CUDA):
-        pytest.skip(f"{device.description} cannot run {name}")
+    device, target = gpu_or_skip(name)
     graph = fm.record(function, *specs)
     schedules = [kernel.schedule for kernel in fm.explain(graph, target=name).kernels]
     assert ("attention" in schedules) == is_streamed
@@ -76,6 +73,15 @@ def test_static_sizes(sizes, dtype, name):
 @pytest.mark.parametrize("sizes", [(2, 200, 330, 128, 128), (3, 40, 64, 96, 40)], ids=str)
 def test_long_heads(sizes, name):
     arrays = operands(*sizes, "float16")
+    assert_close(runner(name, attention, *arrays)(*arrays), attention, arrays)
+
+
+@thorough
+@pytest.mark.parametrize("name", ["cuda-sm_80", "cuda-sm_90"])
+@pytest.mark.parametrize("sizes", [(6, 1, 3001, 64, 64), (2, 3, 700, 80, 36)], ids=str)
+def test_few_queries_divide_the_keys(sizes, name):
+    arrays = operands(*sizes, "float16")
+    arrays[2][1, 600, 3] = np.nan
     assert_close(runner(name, attention, *arrays)(*arrays), attention, arrays)
 
 
@@ -134,7 +140,7 @@ def test_hidden_tiles_are_skipped_without_a_trace(dtype, head, name):
     shapes = ("b", "m", head), ("b", "n", head), ("b", "n", head)
     specs = [*(fm.TensorSpec(s, dtype) for s in shapes), fm.TensorSpec(("b", "m", "n"), "bool")]
     run = runner(name, masked, *specs)
-    for queries, keys in [(1, 1), (256, 256), (301, 433), (270, 65)]:
+    for queries, keys in [(1, 1), (3, 700), (256, 256), (301, 433), (270, 65)]:
         arrays = [*operands(6, queries, keys, head, head, dtype)[:3], masks_for(queries, keys)]
         assert_close(run(*arrays), masked, arrays)
         # Under the mask, these keys have no effect. These values have: zero times them is NaN.
@@ -157,7 +163,7 @@ def test_long_causal_attention_with_shared_keys(sizes, name):
 
 @pytest.mark.parametrize(("length", "launches"), [(4096, 3), (100, 1)])
 def test_only_long_attention_looks_for_hidden_tiles(length, launches):
-    specs = [fm.TensorSpec((8, length, 16), "float32")] * 3
+    specs = [fm.TensorSpec((600, length, 16), "float32")] * 3
     graph = fm.record(masked, *specs, fm.TensorSpec((length, length), "bool"))
     assert lowered(graph, targets.Options(targets.CUDA)).launches == launches
 

@@ -10,18 +10,10 @@ from fusion_mlir.codegen.gpu import contraction_plans
 from fusion_mlir.compiler.driver import lowered
 from fusion_mlir.ir import build
 from fusion_mlir.ir.values import elementwise
-from tests.codegen.graphs import assert_exact, compiled, device_or_skip, graph_of, whole_numbers
+from tests.codegen.graphs import assert_exact, compiled, gpu_or_skip, graph_of, whole_numbers
 from tests.tiers import tiered
 
 on_each = pytest.mark.parametrize("name", ["vulkan", "cuda-sm_80", "cuda-sm_90"])
-
-
-def device_for(name):
-    target = targets.BY_NAME[name]
-    device = device_or_skip(target.kind)
-    if target not in (device.target, targets.CUDA):
-        pytest.skip(f"{device.description} cannot run {name}")
-    return device, target
 
 
 @on_each
@@ -37,7 +29,7 @@ def device_for(name):
 )
 def test_every_tiling_whole_and_split(dtype, sizes, name, monkeypatch):
     """Each product of the graph is a kernel of its own, and is given the next plan."""
-    device, target = device_for(name)
+    device, target = gpu_or_skip(name)
     m, k, n = sizes
     offered, taken = [], []
 
@@ -72,7 +64,7 @@ def test_every_tiling_whole_and_split(dtype, sizes, name, monkeypatch):
 @on_each
 @pytest.mark.parametrize("dtype", tiered(thorough=["float64"], exhaustive=["float16", "int32"]))
 def test_a_symbolic_depth_of_any_length(dtype, name):
-    device, target = device_for(name)
+    device, target = gpu_or_skip(name)
     graph = graph_of(lambda x: [build.matmul(x.permute([1, 0]), x)], (("rows", 24), dtype))
     run = compiled(graph, device, target)
     for rows in (0, 1, 255, 257, 1000, 70_001):

@@ -100,7 +100,8 @@ def test_vulkan_reports_its_features():
     assert any(device.features is each for each in vulkan.features_by_name().values())
     assert device.features.max_bytes >= 1 << 27 and device.features.max_bindings >= 4
     if "llvmpipe" in device.description:
-        assert device.features == vulkan.Features()
+        assert device.features.subgroup_size in (4, 8, 16)
+        assert device.features == vulkan.Features(subgroup_size=device.target.subgroup_size)
 
 
 def test_code_keeps_within_what_a_vulkan_device_can_do(modest_vulkan):

@@ -173,6 +173,31 @@ def test_long_variances_read_their_data_once(dtype, device):
 
 
 @thorough
+def test_a_long_correlation_reads_its_data_once(device):
+    def correlation(x, y):
+        x, y = x - x.mean(), y - y.mean()
+        return (x * y).sum() / np.sqrt((x * x).sum() * (y * y).sum())
+
+    x, noise = np.random.default_rng(0).normal(0, 1, (2, 1 << 17))
+    arrays = np.float32([x + 1000, noise - x + np.linspace(-500, -497, len(x))])
+    graph = fm.record(correlation, *arrays)
+    [result] = compiled(graph, device)([*arrays], {})
+    np.testing.assert_allclose(result, np.corrcoef(arrays)[0, 1], rtol=1e-6)
+    assert build_program(graph, Options(device.target)).launches == 2
+
+
+@pytest.mark.parametrize("dtype", tiered(thorough=["float32"], exhaustive=["float16"]))
+def test_many_small_windows(dtype, device):
+    def windows(x, filters):
+        pooled = fm.ops.max_pool2d(x, kernel_size=3, stride=1, padding=1)
+        return fm.ops.conv2d(x, filters, padding=(1, 2), groups=40), pooled
+
+    arrays = whole_numbers((40, 40, 19, 18), dtype), whole_numbers((40, 1, 3, 5), dtype, 1)
+    graph = fm.record(windows, *arrays)
+    assert_exact(graph, compiled(graph, device), *arrays)
+
+
+@thorough
 @pytest.mark.parametrize("portable", [False, True])
 def test_positions_are_compared_with_constants(device, portable):
     def compared(x):

@@ -55,7 +55,7 @@ def reduction_launches(
         return [reduction_launch(kernel, vector_axis, target)]
     if len(splitting.separate_phases(kernel)) == 1:
         partial, final = splitting.split_reduction(kernel, length)
-    elif (found := variance.split_variance(kernel, length)) is not None:
+    elif (found := variance.split_variance(kernel, length, target.max_bindings)) is not None:
         partial, final = found
     else:
         phases = splitting.separate_phases(kernel, spills=True)

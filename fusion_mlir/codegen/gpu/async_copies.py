@@ -16,26 +16,9 @@ from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import INT32, INT64
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import terms
-from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, scratch
 from fusion_mlir.kernels.terms import Apply, Constant, Inside, Load, Term, TermRewriter
-
-
-def half_factors(contraction: Contraction) -> tuple[Term, Term] | None:
-    """The left and right operands, if the summand is a product of 16-bit floats."""
-    summand = contraction.reduction.operands[0]
-    sides = [
-        *contraction.operand_terms(contraction.row),
-        *contraction.operand_terms(contraction.column),
-    ]
-    if not isinstance(summand, Apply) or summand.name != "mul" or set(sides) != {*summand.operands}:
-        return None
-    match sides:
-        case [Apply(name="cast", operands=(left,)), Apply(name="cast", operands=(right,))]:
-            is_half = left.dtype == right.dtype and left.dtype in dtypes.HALVES
-            return (left, right) if is_half and summand.dtype == dtypes.FLOAT32 else None
-    return None
 
 
 @attrs.frozen
@@ -71,7 +54,8 @@ class AsyncOperand:
         for first in range(0, length, threads // per_line):
             line, chunk = first + thread // per_line, thread % per_line
             row, k = tile.row_and_k(line, chunk)
-            at = point.at({self.variable: origin[0] + row, self.depth: origin[1] + k})
+            k = origin[1] + k * (2 // self.load.dtype.itemsize)
+            at = point.at({self.variable: origin[0] + row, self.depth: k})
             in_bounds = _all_nonnegative(emitter, [at.resolve(margin) for margin in margins])
             source = memory.byte_address(self.load.buffer, at.resolve(self.load.address))
             # `cp.async` fills the bytes that it does not read with zeros.
@@ -109,12 +93,14 @@ def async_operand(
     factor: Term, batch: Sequence[Symbol], variable: Symbol, depth: Symbol
 ) -> tuple[list[Kernel], AsyncOperand]:
     """Makes `factor` copyable. Returns a packing kernel, if one is needed, and the operand."""
-    for k_major in (True, False):
+    chunk = ACCESS_BYTES // factor.dtype.itemsize
+    # Only 16-bit elements can be transposed on their way out of shared memory.
+    for k_major in (True, False) if chunk == CHUNK else (True,):
         if (found := _as_copyable(factor, variable, depth, k_major)) is not None:
             return [], found
     # In a split-K sum only the last part is shorter than the first.
     longest = sizes.substitute(extent(depth), dict.fromkeys(batch, 0))
-    padded = Symbol("#padded", sizes.ceildiv(longest, CHUNK) * CHUNK)
+    padded = Symbol("#padded", sizes.ceildiv(longest, chunk) * chunk)
     value = TermRewriter({depth: padded.expr}, maybe_out_of_bounds=padded.extent != extent(depth))(
         factor
     )
@@ -126,14 +112,14 @@ def async_operand(
     return [Kernel(nest, (), (store,))], AsyncOperand(load, (), variable, depth, True)
 
 
-def _by_chunks(index: Size, variable: Symbol) -> Size:
-    return sizes.substitute(index, {variable: Symbol("#chunk").expr * CHUNK + vectors.lane(CHUNK)})
+def _by_chunks(index: Size, variable: Symbol, chunk: int) -> Size:
+    return sizes.substitute(index, {variable: Symbol("#chunk").expr * chunk + vectors.lane(chunk)})
 
 
-def is_chunk_aligned(access: Load, variable: Symbol) -> bool:
-    """Whether the access runs along `variable` in whole, aligned chunks of 16 bytes."""
-    is_whole = sizes.exact_quotient(extent(variable), CHUNK) is not None
-    return is_whole and is_aligned_vector(_by_chunks(access.address, variable), CHUNK)
+def is_chunk_aligned(access: Load, variable: Symbol, chunk: int) -> bool:
+    """Whether the access runs along `variable` in whole, aligned chunks of that many elements."""
+    is_whole = sizes.exact_quotient(extent(variable), chunk) is not None
+    return is_whole and is_aligned_vector(_by_chunks(access.address, variable, chunk), chunk)
 
 
 def _as_copyable(
@@ -150,11 +136,11 @@ def _as_copyable(
             margins = inside.indices
         case _:
             return None
-    minor = depth if k_major else variable
-    lane = sizes.symbols_of(vectors.lane(CHUNK))
+    minor, chunk = depth if k_major else variable, ACCESS_BYTES // load.dtype.itemsize
+    lane = sizes.symbols_of(vectors.lane(chunk))
     is_copyable = (
         not any(term.lookups for term in terms.walk([factor]))
-        and is_chunk_aligned(load, minor)
-        and lane.isdisjoint(sizes.symbols_of(*(_by_chunks(margin, minor) for margin in margins)))
+        and is_chunk_aligned(load, minor, chunk)
+        and lane.isdisjoint(sizes.symbols_of(*(_by_chunks(x, minor, chunk) for x in margins)))
     )
     return AsyncOperand(load, margins, variable, depth, k_major) if is_copyable else None

@@ -6,7 +6,7 @@ It uses an online softmax: when a row's maximum rises, the accumulators are resc
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -25,9 +25,10 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import gpu_choice
 from fusion_mlir.kernels.attention_masks import TileMasks, tile_masks
 from fusion_mlir.kernels.gpu_model import assumed, model_of
-from fusion_mlir.kernels.indices import count, extent
-from fusion_mlir.kernels.online_softmax import OnlineAttention
-from fusion_mlir.kernels.terms import EXP_NONPOSITIVE, Term
+from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.online_softmax import KeyParts, OnlineAttention, split_keys
+from fusion_mlir.kernels.terms import EXP_NONPOSITIVE, Load, Term
 from fusion_mlir.targets import Target
 
 # The keys per update of the running maximum, and per tile of shared memory.
@@ -37,36 +38,121 @@ _KEYS_PER_STEP, _KEYS_PER_TILE = 4, 32
 _MIN_KEYS_TO_SKIP, _MIN_LAUNCHES_TO_SKIP = 256, 6
 
 
-def workgroup_count(online: OnlineAttention, height: int) -> Size:
-    return count(online.qk.batch) * sizes.ceildiv(extent(online.qk.row), height)
+@attrs.frozen
+class Division:
+    """A workgroup takes `height` queries, and one of `parts` of the keys that they need."""
+
+    online: OnlineAttention
+    height: int
+    tile_keys: int
+    masks: TileMasks | None
+    parts: Size
+    split: KeyParts | None
+
+    @staticmethod
+    def of(online: OnlineAttention, height: int, tile_keys: int, target: Target) -> Division:
+        masks = _useful_masks(online, height, tile_keys, target)
+        parts = gpu_choice.key_parts(online, height, target)
+        split = None if parts == 1 else split_keys(online, parts * sizes.is_above(parts, 1))
+        return Division(online, height, tile_keys, masks, parts, split)
+
+    def launches(self, main: Launch, target: Target) -> list[Launch]:
+        """`main`, after the launches that find hidden tiles and before that which merges parts."""
+        masks, split = self.masks, self.split
+
+        def reducing(kernel: Kernel, is_needed: Size) -> list[Launch]:
+            found = reduction_launches(kernel, target, may_split=False)
+            return [launch.only_if(is_needed) for launch in found]
+
+        before = (
+            [x for each in masks.kernels for x in reducing(each, masks.is_used)] if masks else []
+        )
+        after = reducing(split.merge, sizes.is_above(self.parts, 1)) if split else []
+        reads = [*main.reads, *(masks.buffers if masks else ())]
+        writes = [*main.writes, *(split.buffers if split else ())]
+        return [*before, attrs.evolve(main, reads=reads, writes=writes), *after]
+
+    @property
+    def workgroup_count(self) -> Size:
+        return self.parts * gpu_choice.attention_workgroups(self.online, self.height)
+
+    def locate(self, emitter: KernelEmitter, workgroup: Size) -> tuple[Point, Size]:
+        """A workgroup's point in the batch, and its first query row.
+
+        The last rows come first, since under a causal mask they have the most work.
+        """
+        qk, point = self.online.qk, Point()
+        down = Symbol("#down", sizes.ceildiv(extent(qk.row), self.height))
+        if self.split:
+            loops, each = emitter.loops, gpu_choice.attention_workgroups(self.online, self.height)
+            point = point.at({self.split.part: loops.named(workgroup // each)})
+            workgroup = loops.name(loops.index(workgroup % each), each)
+        point = point.within([*qk.batch, down], workgroup)
+        tile = point.resolve(extent(down) - 1 - down.expr)
+        return point.at({self.masks.row_tile: tile} if self.masks else {}), tile * self.height
+
+    def key_tiles(self, emitter: KernelEmitter, point: Point, size: int) -> tuple[Size, Size]:
+        """The first tile of keys for a workgroup of `size` threads, and the one after its last."""
+        tiles = sizes.ceildiv(extent(self.online.qk.column), self.tile_keys)
+        first, stop = _needed_tiles(emitter, self.masks, point, size) if self.masks else (0, tiles)
+        if self.split is None:
+            return first, stop
+        loops = emitter.loops
+        length, parts = loops.named(sizes.maximum(stop - first, 0)), loops.named(self.parts)
+        part = point.bindings[self.split.part]
+        first, stop = (loops.index(first + (part + n) * length // parts) for n in (0, 1))
+        return loops.name(first, tiles + 1), loops.name(stop, tiles + 1)
+
+    def finish(
+        self, emitter: KernelEmitter, whole: Callable[[], None], part: Callable[[], None]
+    ) -> None:
+        emitter.loops.when_positive(2 - self.parts, whole)
+        emitter.loops.when_positive(self.parts - 1, part)
+
+    def store_part(
+        self,
+        emitter: KernelEmitter,
+        point: Point,
+        row: Size,
+        statistics: State,
+        outputs: Sequence[tuple[Size, VectorValue]],
+    ) -> None:
+        """Stores a row's maximum and sum, and elements of its output, each with its column."""
+        split, pv = self.split, self.online.pv
+        assert split is not None
+
+        def store(target: Load, column: Size, x: VectorValue) -> None:
+            at = point.at({pv.row: row, pv.column: column})
+            emitter.loops.when_positive(
+                extent(pv.column) - column, lambda: emitter.write(target, x, at)
+            )
+
+        def store_all() -> None:
+            for target, x in zip((split.row_max, split.row_sum), statistics, strict=True):
+                store(target, 0, x)
+            for column, x in outputs:
+                store(split.output, column, x)
+
+        emitter.loops.when_positive(extent(pv.row) - row, store_all)
 
 
-def locate_rows(online: OnlineAttention, height: int, workgroup: Size) -> tuple[Point, Size]:
-    """A workgroup's point in the batch, and its first query row.
-
-    The last rows come first, since under a causal mask they have the most work.
-    """
-    down = Symbol("#down", sizes.ceildiv(extent(online.qk.row), height))
-    point = Point().within([*online.qk.batch, down], workgroup)
-    return point, point.resolve(extent(down) - 1 - down.expr) * height
-
-
-def useful_masks(
+def _useful_masks(
     online: OnlineAttention, height: int, tile_keys: int, target: Target
-) -> tuple[list[Launch], TileMasks | None]:
-    """The launches that find the hidden tiles, if skipping those is likely to gain."""
+) -> TileMasks | None:
+    """The hidden tiles, if skipping those is likely to gain. With a few queries it does not."""
     overhead = _MIN_LAUNCHES_TO_SKIP * model_of(target).launch_us
+    is_used = sizes.is_above(extent(online.qk.row), gpu_choice.SKINNY_ROWS)
     if (
-        assumed(extent(online.qk.column)) < _MIN_KEYS_TO_SKIP
+        is_used == 0
+        or assumed(extent(online.qk.column)) < _MIN_KEYS_TO_SKIP
         or gpu_choice.fused_attention_time(online, height, target) < overhead
         or (masks := tile_masks(online, height, tile_keys)) is None
     ):
-        return [], None
-    each = (reduction_launches(kernel, target, may_split=False) for kernel in masks.kernels)
-    return [launch for launches in each for launch in launches], masks
+        return None
+    return attrs.evolve(masks, is_used=is_used)
 
 
-def needed_tiles(
+def _needed_tiles(
     emitter: KernelEmitter, masks: TileMasks, rows: Point, size: int
 ) -> tuple[Size, Size]:
     """The first tile of keys that `rows` need, and the one after the last."""
@@ -83,8 +169,9 @@ def needed_tiles(
         wider = widest(span, [own, own + 1])
         return [lanes.select(is_needed, *pair) for pair in zip(wider, span, strict=True)]
 
-    empty = [emitter.indices.integers(n, 1, INT32) for n in (tiles, 0)]
-    span = emitter.loops.for_loop(0, sizes.ceildiv(tiles, size), empty, look)
+    flagged = tiles * masks.is_used
+    start = [emitter.indices.integers(n, 1, INT32) for n in (flagged, tiles - flagged)]
+    span = emitter.loops.for_loop(0, sizes.ceildiv(flagged, size), start, look)
     first, stop = (emitter.indices.name(x, tiles + 1) for x in member.reduce(span, widest))
     return first, stop
 
@@ -131,27 +218,19 @@ def attention_launches(online: OnlineAttention, target: Target) -> list[Launch]:
     if target.kind != "cuda" or any(length % width for length in online.head_sizes):
         width = 1
     bytes_per_key = sum(online.head_sizes) * online.dtype.itemsize
-    # The rest is for the exchange in `needed_tiles`.
+    # The rest is for the exchange in `_needed_tiles`.
     while tile_keys * bytes_per_key > threads.max_shared_bytes(target) - 8 * size:
         tile_keys //= 2
-    finding, masks = useful_masks(online, size, tile_keys, target)
+    division = Division.of(online, size, tile_keys, target)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        point, top = locate_rows(online, size, workgroup)
+        point, top = division.locate(emitter, workgroup)
         thread = threads.thread_id(emitter, size)
-        span: tuple[Size, Size] = 0, sizes.ceildiv(extent(online.qk.column), tile_keys)
-        if masks:
-            span = needed_tiles(emitter, masks, point.at({masks.row_tile: top // size}), size)
-        query = _QueryThread(emitter, online, point, thread, size, width, tile_keys)
-        query.emit(top + thread, *span)
+        query = _QueryThread(emitter, online, division, point, thread, size, width, tile_keys)
+        query.emit(top + thread, *division.key_tiles(emitter, point, size))
 
-    reads = online.reads([online.query, online.key, online.value]) + (
-        masks.buffers if masks else []
-    )
-    return [
-        *finding,
-        Launch(workgroup_count(online, size), emit, reads, online.pv.kernel.writes, size),
-    ]
+    reads, writes = online.reads([online.query, online.key, online.value]), online.pv.kernel.writes
+    return division.launches(Launch(division.workgroup_count, emit, reads, writes, size), target)
 
 
 @attrs.frozen
@@ -160,6 +239,7 @@ class _QueryThread:
 
     emitter: KernelEmitter
     online: OnlineAttention
+    division: Division
     point: Point
     thread: Size
     size: int
@@ -201,15 +281,24 @@ class _QueryThread:
 
         start = [emitter.constant(n, online.dtype, 1) for n in (online.softmax.max_floor, 0)]
         start += [emitter.constant(0, online.dtype, width)] * (features // width)
-        _, total, *sums = emitter.loops.for_loop(first_tile, stop_tile, start, process_tile)
-        total = emitter.splat(softmax_denominator(emitter, online, total), width)
+        row_max, total, *sums = emitter.loops.for_loop(first_tile, stop_tile, start, process_tile)
 
-        def finish(vector: Size, sums: State) -> State:
-            output = emitter.apply("div", sums[0], total)
-            contractions.emit_epilogue(emitter, pv, self.point, query_row, vector * width, output)
-            return [*sums[1:], sums[-1]]
+        def finish_whole() -> None:
+            denominator = emitter.splat(softmax_denominator(emitter, online, total), width)
 
-        emitter.loops.for_loop(0, len(sums), sums, finish)
+            def finish(vector: Size, sums: State) -> State:
+                output = emitter.apply("div", sums[0], denominator)
+                column = vector * width
+                contractions.emit_epilogue(emitter, pv, self.point, query_row, column, output)
+                return [*sums[1:], sums[-1]]
+
+            emitter.loops.for_loop(0, len(sums), sums, finish)
+
+        def finish_part() -> None:
+            outputs = list(enumerate(x for each in sums for x in threads.unpack_lanes(each)))
+            self.division.store_part(emitter, self.point, query_row, [row_max, total], outputs)
+
+        self.division.finish(emitter, finish_whole, finish_part)
 
     def _dot(self, left: Sequence[VectorValue], right: Sequence[VectorValue]) -> VectorValue:
         total = left[0] * right[0]

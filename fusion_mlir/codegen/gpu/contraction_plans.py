@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import attrs
 
-from fusion_mlir.codegen.gpu import contractions, tensor_cores
+from fusion_mlir.codegen.gpu import contractions, skinny, tensor_cores
 from fusion_mlir.codegen.gpu.reductions import reduction_launches
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import gpu_choice, nests, splitting
-from fusion_mlir.kernels.contractions import Contraction
+from fusion_mlir.kernels.contractions import Contraction, as_load
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed, model_of
-from fusion_mlir.kernels.indices import count
+from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.targets import Target
 
@@ -50,6 +50,30 @@ class ContractionPlan:
 
 
 def contraction_launches(kernel: Kernel, contraction: Contraction, target: Target) -> list[Launch]:
+    """Where the rows are symbolic and may be few, each call runs one of two versions."""
+    row, most = contraction.row, gpu_choice.SKINNY_ROWS
+    rows = extent(row)
+    fewest = sizes.substitute(rows, dict.fromkeys(sizes.symbols_of(rows), 1))
+    right = contraction.operand_terms(contraction.column)
+    if rows == 1 and all(
+        as_load(x)
+        and contractions.is_k_major(x, contraction.column, contraction.kernel.reduction_axes)
+        for x in right
+    ):
+        return reduction_launches(kernel, target)  # Whole teams stream a row best.
+    general = _planned_launches(kernel, contraction, target)
+    may_be_few = not sizes.is_nonnegative(most - rows) and sizes.is_nonnegative(most - fewest)
+    if not (may_be_few and gpu_choice.may_be_skinny(contraction, target)):
+        return general
+    few = Symbol(row.name, sizes.minimum(rows, most))
+    axes = [few if axis == row else axis for axis in contraction.kernel.parallel_axes]
+    kernel = contraction.kernel.rewritten({row: few.expr}, parallel_axes=axes)
+    special = _planned_launches(kernel, attrs.evolve(contraction, kernel=kernel, row=few), target)
+    has_many = sizes.is_above(rows, most)
+    return [*(x.only_if(1 - has_many) for x in special), *(x.only_if(has_many) for x in general)]
+
+
+def _planned_launches(kernel: Kernel, contraction: Contraction, target: Target) -> list[Launch]:
     plan, depth = best_plan(contraction, target), count(kernel.reduction_axes)
     if plan.parts == 1 and sizes.is_less(0, depth) and sizes.is_nonnegative(_MAX_DEPTH - depth):
         return plan.tiling.launches(contraction, target)
@@ -73,13 +97,14 @@ def best_plan(contraction: Contraction, target: Target) -> ContractionPlan:
 
 def plans(contraction: Contraction, target: Target) -> Iterator[ContractionPlan]:
     family = tensor_cores if tensor_cores.suits(contraction, target) else contractions
-    tilings: Sequence[ContractionTiling] = family.tilings(contraction, target)
+    family = skinny if gpu_choice.is_skinny(contraction, target) else family
+    tilings: Iterable[ContractionTiling] = family.tilings(contraction, target)
     room = 8 * model_of(target).multiprocessors
     for tiling in tilings:
         tiles = contractions.tile_count(contraction, tiling.height, tiling.width)
         # A symbolic result may be large, and then several copies of it would cost much memory.
-        is_static = isinstance(tiles, int)
-        most = min(room // max(assumed(tiles), 1), _depth(contraction) // _DEPTH_UNIT) * is_static
+        is_bounded = sizes.is_nonnegative(room - tiles)
+        most = min(room // max(assumed(tiles), 1), _depth(contraction) // _DEPTH_UNIT) * is_bounded
         parts = 1
         while parts <= max(most, 1):
             yield ContractionPlan(tiling, parts)

@@ -33,7 +33,7 @@ from fusion_mlir.kernels import gpu_choice, nests, splitting, terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed
 from fusion_mlir.kernels.indices import count, extent
-from fusion_mlir.kernels.online_softmax import is_matmul
+from fusion_mlir.kernels.online_softmax import factors
 from fusion_mlir.kernels.terms import Load, Term
 from fusion_mlir.targets import Target
 
@@ -179,7 +179,7 @@ def tilings(contraction: Contraction, target: Target) -> list[ThreadTiling]:
         room = threads.max_workgroup_size(target) // (axes[0].threads * axes[1].threads)
         if (slices := next_power_of_two(depth // 8, min(room, ptx.WARP))) > 1:
             found.append(ThreadTiling(*axes, next_power_of_two(depth, 16 * slices), slices=slices))
-    if is_cuda and dtype == FLOAT64 and is_matmul(contraction) and depth >= _MMA_DEPTH:
+    if is_cuda and dtype == FLOAT64 and factors(contraction) and depth >= _MMA_DEPTH:
         found += [
             ThreadTiling(_TileAxis(down, rows), _TileAxis(across, columns), 16, uses_mma=True)
             for down, across, rows, columns in _MMA_SHAPES

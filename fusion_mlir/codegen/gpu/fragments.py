@@ -1,16 +1,18 @@
 """CUDA's tensor-core instructions, `mma.sync` and `wgmma`, on tiles in shared memory.
 
 A tile is a stack of lines of 64 16-bit floats, with the 128-byte swizzle: the eight 16-byte chunks
-of a line are permuted by an XOR with its number, which avoids bank conflicts.
+of a line are permuted by an XOR with its number, which avoids bank conflicts. With 8-bit integers,
+each pair along the depth takes the place of one such float.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import attrs
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, vector
 
 from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu import ptx
@@ -22,6 +24,8 @@ from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import FLOAT32, INT32, INT64, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import gpu_choice
+
+FactorTypes: TypeAlias = tuple[DType, DType]
 
 LINE, CHUNK = 64, gpu_choice.CHUNK  # In elements.
 LINE_BYTES = 2 * LINE
@@ -61,7 +65,26 @@ class SwizzledTile:
 
 
 def type_name(dtype: DType) -> str:
-    return "f16" if dtype == dtypes.FLOAT16 else "bf16"
+    names = {dtypes.FLOAT16: "f16", dtypes.BFLOAT16: "bf16", dtypes.INT8: "s8", dtypes.UINT8: "u8"}
+    return names[dtype]
+
+
+def _depth_and_types(types: FactorTypes, layouts: str = "") -> tuple[str, str]:
+    """The part of an instruction's name that its factors decide, and its accumulator's type."""
+    total = "f32" if types[0] in dtypes.HALVES else "s32"
+    depth = 2 * FRAGMENT // types[0].itemsize
+    return f"k{depth}{layouts}.{total}.{type_name(types[0])}.{type_name(types[1])}", total
+
+
+def registers(emitter: KernelEmitter, elements: State) -> list[ir.Value]:
+    """Packs narrow numbers into an even count of 32-bit registers, with zeros after them."""
+    dtype, word = elements[0].dtype, ir.IntegerType.get_signless(32)
+    per_register = 4 // dtype.itemsize
+    padded = [*elements, *[emitter.constant(0, dtype, 1)] * (-len(elements) % (2 * per_register))]
+    stored = emitter.arithmetic.to_storage(pack_lanes(padded))
+    count = len(padded) // per_register
+    words = vector.bitcast(ir.VectorType.get([count], word), stored)
+    return [vector.extract(words, [], [n]) for n in range(count)]
 
 
 def _registers(first: int, count: int) -> str:
@@ -69,7 +92,7 @@ def _registers(first: int, count: int) -> str:
 
 
 def _accumulators(values: Sequence[ir.Value]) -> list[VectorValue]:
-    return [VectorValue(value, FLOAT32, 1) for value in values]
+    return [VectorValue(x, FLOAT32 if isinstance(x.type, ir.F32Type) else INT32, 1) for x in values]
 
 
 def accumulator_coordinates(number: int, lane: Size) -> tuple[Size, Size]:
@@ -90,17 +113,24 @@ def load_fragment(
     )
 
 
-def mma(sums: State, left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: DType) -> State:
-    """Adds the product of two 16 x 16 fragments to the thread's eight accumulators."""
-    kind, accumulators = type_name(dtype), _registers(0, 4)
+def mma_half(
+    sums: State, left: Sequence[ir.Value], right: Sequence[ir.Value], types: FactorTypes
+) -> State:
+    """Adds the product of 16 rows and 8 columns to the thread's four accumulators."""
+    (kind, total), accumulators = _depth_and_types(types, ".row.col"), _registers(0, 4)
     text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+        f"mma.sync.aligned.m16n8{kind}.{total} "
         f"{accumulators}, {_registers(4, 4)}, {_registers(8, 2)}, {accumulators};"
     )
-    halves = (([*left, *right[n::2]], [x.value for x in sums[4 * n : 4 * n + 4]]) for n in (0, 1))
-    return _accumulators(
-        [x for given, old in halves for x in ptx.assembly(text, given, updated=old)]
-    )
+    found = ptx.assembly(text, [*left, *right], updated=[x.value for x in sums])
+    return [attrs.evolve(x, value=value) for x, value in zip(sums, found, strict=True)]
+
+
+def mma(
+    sums: State, left: Sequence[ir.Value], right: Sequence[ir.Value], types: FactorTypes
+) -> State:
+    """Adds the product of two 16 x 16 fragments to the thread's eight accumulators."""
+    return [x for n in (0, 1) for x in mma_half(sums[4 * n : 4 * n + 4], left, right[n::2], types)]
 
 
 def mma_float64(sums: State, left: State, right: VectorValue) -> State:
@@ -136,7 +166,7 @@ def start_wgmma(
     left: SwizzledTile | Sequence[ir.Value],
     top: Size,
     right: SwizzledTile,
-    dtype: DType,
+    types: FactorTypes,
     depth: int = LINE,
 ) -> State:
     """Starts a warpgroup's asynchronous `sums += left[top : top + 64] @ right`.
@@ -145,9 +175,10 @@ def start_wgmma(
     registers.
     """
     new_count, old = (sums, []) if isinstance(sums, int) else (0, [x.value for x in sums])
-    kind, count = type_name(dtype), new_count + len(old)
+    (kind, total), count = _depth_and_types(types), new_count + len(old)
     tiles = [side for side in (left, right) if isinstance(side, SwizzledTile)]
     transposed = ", ".join(str(int(not tile.k_major)) for tile in tiles)
+    options = f", 1, 1, {transposed}" if total == "f32" else ""
     text, operands = ["wgmma.fence.sync.aligned;"], list[ir.Value]()
     for step, k in enumerate(range(0, depth, FRAGMENT)):
         first = count + len(operands)
@@ -156,9 +187,9 @@ def start_wgmma(
         else:
             operands, rows = [*operands, *left[4 * step : 4 * step + 4]], _registers(first, 4)
         text.append(
-            f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
+            f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} "
             f"{_registers(0, count)}, {rows}, ${count + len(operands)}, "
-            f"{int(step > 0 or not new_count)}, 1, 1, {transposed};"
+            f"{int(step > 0 or not new_count)}{options};"
         )
         operands.append(_descriptor(emitter, right, 0, k))
     text.append("wgmma.commit_group.sync.aligned;")

@@ -23,8 +23,9 @@ _MIN_UNROLLED_POINTS = 1 << 16
 # The bytes that each thread should have in flight to saturate memory bandwidth.
 _BYTES_IN_FLIGHT = 32
 _MAX_UNROLLED_COST = 150
-# A thread of a stencil takes this many rows, if that saves a quarter of its loads.
+# A thread of a stencil takes up to this many rows, if that saves a quarter of its loads.
 _STENCIL_ROWS = 8
+_MAX_STENCIL_COST = 200
 _TILE = 32
 # An odd row stride avoids bank conflicts when threads write a column.
 _TILE_STRIDE = _TILE + 1
@@ -80,7 +81,7 @@ def _stencil_axis(kernel: Kernel) -> Symbol | None:
     if sizes.is_less(kernel.points, _MIN_UNROLLED_POINTS * _STENCIL_ROWS):
         return None
     loads = [x for x in terms.walk(store.value for store in kernel.stores) if isinstance(x, Load)]
-    if terms.cost(kernel.terms) > _MAX_UNROLLED_COST or any(load.lookups for load in loads):
+    if terms.cost(kernel.terms) > _MAX_STENCIL_COST or any(load.lookups for load in loads):
         return None
     for axis in reversed(kernel.parallel_axes[:-1]):
         moving = [load for load in loads if {axis, kernel.parallel_axes[-1]} <= load.variables]
@@ -89,7 +90,7 @@ def _stencil_axis(kernel: Kernel) -> Symbol | None:
             for load in moving
             for row in range(_STENCIL_ROWS)
         }
-        is_tall = sizes.is_less(4 * _STENCIL_ROWS, extent(axis))
+        is_tall = sizes.is_less(_STENCIL_ROWS // 2, extent(axis))
         if is_tall and 4 * len(distinct) < 3 * len(moving) * _STENCIL_ROWS:
             return axis
     return None
@@ -97,17 +98,21 @@ def _stencil_axis(kernel: Kernel) -> Symbol | None:
 
 def _stencil_map(kernel: Kernel, down: Symbol, target: Target) -> Launch:
     """Each thread takes consecutive rows of one column. The compiler merges their equal loads."""
-    strip = Symbol(f"{down.name}s", sizes.ceildiv(extent(down), _STENCIL_ROWS))
+    height, rows = extent(down), _STENCIL_ROWS
+    if isinstance(height, int):
+        rows = -(-height // -(-height // rows))
+    rows = rows if sizes.is_nonnegative(height - rows) else _STENCIL_ROWS // 2
+    strip = Symbol(f"{down.name}s", sizes.ceildiv(extent(down), rows))
     nest = [strip if axis == down else axis for axis in kernel.parallel_axes]
     size, strips = threads.max_workgroup_size(target), count(nest)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         position = workgroup * size + threads.thread_id(emitter, size)
         column = Point().within(nest, clamped(emitter, position, strips))
-        first = column.resolve(strip.expr) * _STENCIL_ROWS
+        first = column.resolve(strip.expr) * rows
         # The last strip moves up to fit, and then does not store the rows of the one before.
-        top = clamped(emitter, first, extent(down) - _STENCIL_ROWS + 1)
-        points = [column.at({down: top + row}) for row in range(_STENCIL_ROWS)]
+        top = clamped(emitter, first, extent(down) - rows + 1)
+        points = [column.at({down: top + row}) for row in range(rows)]
         threads.issue_loads(emitter, [store.value for store in kernel.stores], points)
         for row, point in enumerate(points):
             remaining = strips - position, top + row + 1 - first

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
@@ -58,15 +58,36 @@ def opaque(x: VectorValue) -> VectorValue:
     return (bits | hidden).view(x.dtype)
 
 
-def shuffle(x: VectorValue, mode: str, operand: VectorValue, threads: int) -> VectorValue:
-    """`shfl.sync` in the given mode, among the first `threads` threads of a warp."""
+def lanes_that_agree(x: VectorValue, bit: int) -> VectorValue:
+    """The mask of the warp's lanes whose int32 `x` has the same value of that bit."""
+    text = (
+        f"{{ .reg .pred p; and.b32 $0, $1, {1 << bit}; setp.ne.u32 p, $0, 0; "
+        "vote.sync.ballot.b32 $0, p, -1; @!p not.b32 $0, $0; }"
+    )
+    [mask] = assembly(text, [x.value], results=[x.value.type])
+    return VectorValue(mask, INT32, 1)
+
+
+def count_ones(x: VectorValue) -> VectorValue:
+    return instruction("popc.b32 $0, $1;", x)
+
+
+def sync_warp() -> None:
+    """Orders the accesses of a warp's lanes to shared memory."""
+    assembly("bar.warp.sync -1;")
+
+
+def by_halves(x: VectorValue, move: Callable[[VectorValue], VectorValue]) -> VectorValue:
+    """Moves 64 bits between lanes, 32 at a time."""
+    bits = x.view(UINT64)
+    low, high = (move(half.convert(UINT32)).convert(UINT64) for half in (bits, bits >> 32))
+    return (low | high << 32).view(x.dtype)
+
+
+def shuffle(x: VectorValue, bit: int, threads: int = WARP) -> VectorValue:
+    """The value of the lane whose id differs in `bit`, among the first `threads` of a warp."""
     if x.dtype.itemsize == 8:
-        bits = x.view(UINT64)
-        low, high = (
-            shuffle(half.convert(UINT32), mode, operand, threads).convert(UINT64)
-            for half in (bits, bits >> 32)
-        )
-        return (low | high << 32).view(x.dtype)
-    text = f"shfl.sync.{mode}.b32 $0, $1, $2, {WARP - 1}, {(1 << threads) - 1};"
-    [value] = assembly(text, [x.value, operand.value], results=[x.value.type])
+        return by_halves(x, lambda half: shuffle(half, bit, threads))
+    text = f"shfl.sync.bfly.b32 $0, $1, {bit}, {WARP - 1}, {(1 << threads) - 1};"
+    [value] = assembly(text, [x.value], results=[x.value.type])
     return VectorValue(value, x.dtype, 1)

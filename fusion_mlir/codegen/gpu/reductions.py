@@ -15,9 +15,9 @@ from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.threads import TeamLayout, TeamMember, clamped, next_power_of_two
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.kernels import gpu_choice, nests, splitting, terms, variance
+from fusion_mlir.kernels import gpu_choice, indices, nests, splitting, terms, variance
 from fusion_mlir.kernels.gpu_model import assumed
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
@@ -35,6 +35,7 @@ _COALESCED_COLUMNS = 32
 _SECTOR_BYTES = 32  # The unit in which memory is read.
 # A large team takes up to this many steps if that saves a second launch.
 _MAX_UNSPLIT_STEPS = 32
+_MAX_TAPS, _MAX_UNROLLED_COST = 64, 256
 
 
 def teams_for(
@@ -69,6 +70,8 @@ def reduction_launches(
     phases = splitting.separate_phases(kernel)
     if not kernel.reductions:
         return [map_launch(each, target) for each in phases]
+    if unrolled := _unrolled_windows(kernel, target):
+        return [map_launch(unrolled, target, may_transpose=False)]
     if along_rows is None:
         along_rows = gpu_choice.coalesces_along_rows(kernel)
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
@@ -90,7 +93,7 @@ def reduction_launches(
     if len(phases) == 1:
         chunk = teams.size * _chunk_per_thread(kernel, teams)
         partial, final = splitting.split_reduction(kernel, chunk)
-    elif (found := variance.split_variance(kernel, teams.size * _MAX_RESIDENT)) is not None:
+    elif found := variance.split_variance(kernel, teams.size * _MAX_RESIDENT, target.max_bindings):
         partial, final = found
     else:
         return [launch for each in phases for launch in reduction_launches(each, target)]
@@ -102,6 +105,41 @@ def reduction_launches(
         ),
         *reduction_launches(final, target, may_split=isinstance(length, int)),
     ]
+
+
+def _unrolled_windows(kernel: Kernel, target: Target) -> Kernel | None:
+    """Many small, overlapping windows as a stencil, whose neighbouring points share their loads."""
+    axes, taps, rows = (
+        kernel.reduction_axes,
+        count(kernel.reduction_axes),
+        count(kernel.parallel_axes),
+    )
+    if (
+        not isinstance(taps, int)
+        or not 0 < taps <= _MAX_TAPS
+        or sizes.is_less(rows, ENOUGH_THREADS)
+    ):
+        return None
+    if (
+        2 * max(estimate(each.size) for each in kernel.reads or kernel.writes)
+        > estimate(kernel.points)
+        or taps * terms.cost(terms.walk(kernel.reductions)) > _MAX_UNROLLED_COST
+        or any(kernel.phases[x] > 1 or len(x.operands) > 1 for x in kernel.reductions)
+        or any(map(kernel.varies_along_reduction, kernel.stores))
+        or any(each.lookups for each in kernel.accesses)
+        or threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target) > 1
+    ):
+        return None
+    places = (indices.unflatten(n, tuple(map(extent, axes))) for n in range(taps))
+    at_taps = [terms.TermRewriter(dict(zip(axes, place, strict=True))) for place in places]
+
+    def unrolled(reduction: Reduce) -> Term:
+        total = terms.constant(dtypes.identity(reduction.kind, reduction.dtype), reduction.dtype)
+        for at_tap in at_taps:
+            total = terms.apply(terms.COMBINERS[reduction.kind], at_tap(*reduction.operands), total)
+        return total
+
+    return kernel.rewritten(replaced={x: unrolled(x) for x in kernel.reductions}, reduction_axes=[])
 
 
 def _few_columns_launch(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -10,31 +11,30 @@ from fusion_mlir.codegen import lanes
 from fusion_mlir.codegen.combiners import combine
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
-from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.memory import gpu_memory
 from fusion_mlir.codegen.gpu.reductions import reduction_launches
+from fusion_mlir.codegen.gpu.threads import SharedArray
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import BOOL, INT32, INT64
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import gpu_choice, indices, nests, terms
-from fusion_mlir.kernels.gpu_model import assumed
+from fusion_mlir.kernels import gpu_choice, indices, nests, terms, unfolding
+from fusion_mlir.kernels.gpu_model import assumed, model_of
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel, Store, scratch
-from fusion_mlir.kernels.terms import Load, MemRef, Reduce, TermRewriter, apply
+from fusion_mlir.kernels.terms import Constant, Load, MemRef, Reduce, TermRewriter, apply
 from fusion_mlir.targets import Target
 
 # Up to this many updates in a row are quickest in a serial loop.
 _MAX_SERIAL_UPDATES = 16
-# Atomics on one sector wait for each other. So this many updates of a target this small are spread
-# over copies of it, of this size together.
-_CONTENDED_UPDATES, _CONTENDED_BYTES, _REPLICATED_BYTES = 1 << 17, 1 << 13, 1 << 17
-_MAX_REPLICAS = 256
+# Atomics on one sector wait for each other, so this many updates of a small target go through
+# copies of it. A copy takes at least a few updates for each element.
+_CONTENDED_UPDATES, _UPDATES_PER_ELEMENT, _WORKGROUPS_PER_SM = 1 << 16, 4, 4
 # With more indices than this, there are enough rows for a serial loop in each to beat grouping.
 _MAX_GROUPED_INDICES = 1 << 20
 _NUMBER_BITS = 16  # Enough for the updates of a short row.
-_BATCH = 8  # The updates of a group whose loads are in flight together.
+_BATCH = 8  # The updates whose loads are in flight together.
 
 
 def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
@@ -46,7 +46,7 @@ def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
         # The order of a float sum shows in its bits, so atomics are its last resort.
         keeps_order = store.value.dtype in dtypes.FLOATS and gpu_choice.is_short(updates)
         if gpu_choice.has_atomic(store, target) and not keeps_order:
-            return _replicated(kernel, target) or [_in_parallel(kernel, store, target)]
+            return [_privatised(kernel, target) or _in_parallel(kernel, store, target)]
         if assumed(count(_index_axes(kernel)) * updates) <= _MAX_GROUPED_INDICES:
             return _grouped(kernel, target)
 
@@ -139,34 +139,64 @@ def _grouped(kernel: Kernel, target: Target) -> list[Launch]:
     ]
 
 
-def _replicated(kernel: Kernel, target: Target) -> list[Launch]:
-    """Clears copies of a contended target, updates those, and combines them into it.
+def _privatised(kernel: Kernel, target: Target) -> Launch | None:
+    """Each workgroup combines its updates of a small target in shared memory first."""
+    [store], size = kernel.stores, threads.max_workgroup_size(target)
+    buffer, kind, condition = store.target.buffer, store.kind, store.condition
+    assert kind is not None and condition is not None
+    is_count = kind == "sum" and isinstance(store.value, Constant) and store.value.literal.bits == 1
+    dtype = INT32 if is_count and buffer.dtype not in dtypes.FLOATS else buffer.dtype
+    length, points, nest = buffer.size, kernel.points, _coalesced_nest(kernel)
+    if not isinstance(length, int) or not 0 < length * dtype.itemsize <= threads.max_shared_bytes(
+        target
+    ):
+        return None
+    if sizes.is_less(points, _CONTENDED_UPDATES):
+        return None
+    tile, most = size * _BATCH, _WORKGROUPS_PER_SM * model_of(target).multiprocessors
+    workgroups = sizes.minimum(
+        sizes.ceildiv(points, max(_UPDATES_PER_ELEMENT * length, tile)), most
+    )
 
-    Not for floats: adding a total of zero would change a -0.0 that no update touched.
-    """
-    [store] = kernel.stores
-    buffer, kind = store.target.buffer, store.kind
-    assert kind is not None
-    size = buffer.size * buffer.dtype.itemsize
-    if not isinstance(size, int) or not 0 < size <= _CONTENDED_BYTES:
-        return []
-    if buffer.dtype in dtypes.FLOATS or sizes.is_less(kernel.points, _CONTENDED_UPDATES):
-        return []
-    replica = Symbol("#replica", min(_REPLICATED_BYTES // size, _MAX_REPLICAS))
-    element = Symbol("#element", buffer.size)
-    identity = dtypes.identity(kind, buffer.dtype)
-    clear, copies = scratch("replicas", terms.constant(identity, buffer.dtype), (replica, element))
-    workgroup = indices.position(kernel.reduction_axes) // threads.max_workgroup_size(target)
-    address = workgroup % extent(replica) * buffer.size + store.target.address
-    spread = attrs.evolve(store, target=terms.load(copies.buffer, address))
-    total = Reduce(buffer.dtype, (copies,), kind=kind)
-    updated = apply("add" if kind == "sum" else kind, terms.load(buffer, element.expr), total)
-    ending = Kernel((element,), (replica,), (Store(terms.load(buffer, element.expr), updated),))
-    return [
-        map_launch(Kernel((replica, element), (), (clear,)), target),
-        _in_parallel(kernel, spread, target),
-        *reduction_launches(ending, target, may_split=False),
-    ]
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        loops, memory = emitter.loops, gpu_memory(emitter.memory)
+        thread, copy = (
+            threads.thread_id(emitter, size),
+            SharedArray.allocate(emitter, dtype, length),
+        )
+        # Adding -0.0 leaves every float as it is, so an element that still holds it is skipped.
+        neutral = emitter.evaluate(unfolding.neutral(kind, dtype), Point())
+
+        def for_own_elements(visit: Callable[[Size], None]) -> None:
+            turns = sizes.ceildiv(length - thread, size)
+            loops.for_each(0, turns, lambda turn: visit(turn * size + thread))
+
+        def update(turn: Size) -> None:
+            first = (turn * workgroups + workgroup) * tile + thread
+            positions = [first + n * size for n in range(_BATCH)]
+            batch = [Point().within(nest, threads.clamped(emitter, n, points)) for n in positions]
+            sources = [store.value, condition, *(each.term for each in store.target.lookups)]
+            threads.issue_loads(emitter, sources, batch)
+            for position, point in zip(positions, batch, strict=True):
+                x = emitter.evaluate(store.value, point).convert(dtype)
+                exists = emitter.indices.nonnegative(points - 1 - position, 1)
+                place = copy.buffer, emitter.address(store.target, point)
+                combining = functools.partial(memory.combine_atomically, *place, kind, x)
+                loops.when((exists & emitter.evaluate(condition, point)).value, combining)
+
+        def flush(element: Size) -> None:
+            x = copy.load(element)
+            total = x.convert(buffer.dtype)
+            combining = functools.partial(memory.combine_atomically, buffer, element, kind, total)
+            loops.when(x.bits.differs(neutral.bits).value, combining)
+
+        for_own_elements(lambda element: copy.store(element, neutral))
+        threads.barrier(emitter)
+        loops.for_each(0, sizes.ceildiv(points, tile * workgroups), update)
+        threads.barrier(emitter)
+        for_own_elements(flush)
+
+    return Launch.of(kernel, workgroups, emit, size)
 
 
 def _last_wins(kernel: Kernel, target: Target) -> list[Launch]:

@@ -22,7 +22,7 @@ from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.dtypes import FLOAT32, INT32, DType
+from fusion_mlir.ir.dtypes import FLOAT32, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import gpu_choice
 from fusion_mlir.kernels.attention_masks import TileMasks
@@ -48,30 +48,19 @@ def tensor_attention_launches(
     ]
     operands = [operand for _, operand in prepared]
     height = gpu_choice.attention_height(online, target)
-    finding, masks = attention.useful_masks(online, height, LINE, target)
+    division = attention.Division.of(online, height, LINE, target)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        point, top = attention.locate_rows(online, height, workgroup)
+        point, top = division.locate(emitter, workgroup)
         kind = _WgmmaAttention if target.architecture == "sm_90" else _MmaAttention
         matmul = kind(emitter, halves[0].dtype, threads.thread_id(emitter, 2 * height))
-        point = point.at({masks.row_tile: top // height}) if masks else point
-        _QueryBlock(emitter, online, matmul, point, top, height, masks).emit(*operands)
+        _QueryBlock(emitter, online, matmul, point, top, height, division).emit(*operands)
 
     maps = [map_launch(each, target) for kernels, _ in prepared for each in kernels]
     reads, writes = online.reads([operand.load for operand in operands]), online.pv.kernel.writes
-    reads += masks.buffers if masks else []
-    return [
-        *maps,
-        *finding,
-        Launch(
-            attention.workgroup_count(online, height),
-            emit,
-            reads,
-            writes,
-            2 * height,
-            _workgroups_per_sm(online, height, target),
-        ),
-    ]
+    per_sm = _workgroups_per_sm(online, height, target)
+    main = Launch(division.workgroup_count, emit, reads, writes, 2 * height, per_sm)
+    return [*maps, *division.launches(main, target)]
 
 
 def _workgroups_per_sm(online: OnlineAttention, height: int, target: Target) -> int:
@@ -88,6 +77,10 @@ class _MmaAttention:
     dtype: DType
     thread: Size
 
+    @property
+    def types(self) -> fragments.FactorTypes:
+        return self.dtype, self.dtype
+
     def columns(self, features: int) -> int:
         """The accumulator's columns: `features`, rounded up to what the instruction needs."""
         return -(-features // FRAGMENT) * FRAGMENT
@@ -99,7 +92,7 @@ class _MmaAttention:
         lane, added = self.thread % ptx.WARP, list[VectorValue]()
         for first in range(0, len(sums), 8):
             fragment = fragments.load_fragment(self.emitter, right, 2 * first, k, lane)
-            added += fragments.mma(sums[first : first + 8], left, fragment, self.dtype)
+            added += fragments.mma(sums[first : first + 8], left, fragment, self.types)
         return added
 
     def start_qk(
@@ -139,12 +132,12 @@ class _WgmmaAttention(_MmaAttention):
         for first, left, right in zip(range(0, depth, LINE), queries, keys, strict=True):
             tile_depth = min(LINE, depth - first)
             sums = fragments.start_wgmma(
-                self.emitter, sums or _SCORES, left, top, right, self.dtype, tile_depth
+                self.emitter, sums or _SCORES, left, top, right, self.types, tile_depth
             )
         return sums
 
     def start_pv(self, sums: State, weights: Sequence[ir.Value], values: SwizzledTile) -> State:
-        return fragments.start_wgmma(self.emitter, sums, weights, 0, values, self.dtype)
+        return fragments.start_wgmma(self.emitter, sums, weights, 0, values, self.types)
 
     def complete(self, sums: State) -> State:
         return fragments.wait_for_wgmma(sums, 0)
@@ -175,7 +168,11 @@ class _QueryBlock:
     point: Point
     top: Size
     height: int
-    masks: TileMasks | None
+    division: attention.Division
+
+    @property
+    def masks(self) -> TileMasks | None:
+        return self.division.masks
 
     def _coordinates(self, number: int) -> tuple[Size, Size]:
         thread = self.matmul.thread
@@ -185,9 +182,7 @@ class _QueryBlock:
     def _reduce_row(self, x: VectorValue, combine: threads.Combine) -> VectorValue:
         """An all-reduce over the four threads that hold a row."""
         for distance in (1, 2):
-            x = combine(
-                x, ptx.shuffle(x, "bfly", self.emitter.constant(distance, INT32, 1), ptx.WARP)
-            )
+            x = combine(x, ptx.shuffle(x, distance))
         return x
 
     def emit(self, query: AsyncOperand, key: AsyncOperand, value: AsyncOperand) -> None:
@@ -232,21 +227,24 @@ class _QueryBlock:
 
         for k, tile in zip(k_starts, queries, strict=True):
             fill(query, tile, (self.top, k), self.height)
-        span: tuple[Size, Size] = 0, sizes.ceildiv(extent(online.qk.column), LINE)
-        if self.masks:
-            span = attention.needed_tiles(emitter, self.masks, self.point, 2 * self.height)
+        span = self.division.key_tiles(emitter, self.point, 2 * self.height)
         emitter.loops.for_each(0, stages - 1, lambda number: copy(span[0] + number))
         start = [emitter.constant(online.softmax.max_floor, FLOAT32, 1)] * 2
         start += [emitter.constant(0, FLOAT32, 1)] * (2 + matmul.columns(features) // 2)
         state = emitter.loops.for_loop(*span, start, step)
         async_copies.wait_for_copies(0)
-        self._finish(state[2:4], state[4 : 4 + -(-features // 8) * 4])
+        totals = [self._reduce_row(total, VectorValue.__add__) for total in state[2:4]]
+        sums = state[4 : 4 + -(-features // 8) * 4]
+        whole = functools.partial(self._finish, totals, sums)
+        part = functools.partial(self._store_part, state[:2], totals, sums)
+        self.division.finish(emitter, whole, part)
 
     def _has_hidden(self, key_tile: Size) -> VectorValue | None:
         if self.masks is None:
             return None
         tile = self.point.at({self.masks.key_tile: key_tile})
-        return self.emitter.evaluate(self.masks.has_hidden, tile)
+        is_unknown = self.emitter.indices.nonnegative(-self.masks.is_used, 1)
+        return self.emitter.evaluate(self.masks.has_hidden, tile) | is_unknown
 
     def _masked_logits(self, first: Size, scores: State, has_hidden: VectorValue | None) -> State:
         """Only the tiles that need them pay for the mask, and for the end of the keys."""
@@ -301,10 +299,17 @@ class _QueryBlock:
         totals = list(map(self.emitter.arithmetic.multiply_add, totals, rescales, added))
         return [*maxima, *totals, *self.matmul.complete(sums)]
 
+    def _store_part(self, maxima: State, totals: State, sums: State) -> None:
+        for row, statistics in enumerate(zip(maxima, totals, strict=True)):
+            outputs = [
+                (self._coordinates(n)[1], x) for n, x in enumerate(sums) if _row_of(n) == row
+            ]
+            position = self._coordinates(2 * row)[0]
+            self.division.store_part(self.emitter, self.point, position, statistics, outputs)
+
     def _finish(self, totals: State, sums: State) -> None:
         emitter, online = self.emitter, self.online
-        whole = (self._reduce_row(total, VectorValue.__add__) for total in totals)
-        scales = [1 / attention.softmax_denominator(emitter, online, total) for total in whole]
+        scales = [1 / attention.softmax_denominator(emitter, online, total) for total in totals]
         for n in range(0, len(sums), 2):
             pair = threads.pack_lanes([x * scales[_row_of(n)] for x in sums[n : n + 2]])
             contractions.emit_epilogue(emitter, online.pv, self.point, *self._coordinates(n), pair)

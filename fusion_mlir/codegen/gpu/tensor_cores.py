@@ -1,4 +1,4 @@
-"""The contraction schedule for float16 and bfloat16 on CUDA, with float32 accumulators."""
+"""The contraction schedule for 16-bit floats and 8-bit integers on CUDA, with 32-bit sums."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from fusion_mlir.codegen.gpu.fragments import CHUNK, FRAGMENT, LINE, LINE_BYTES,
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.threads import SharedArray
 from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.dtypes import FLOAT32, DType
+from fusion_mlir.ir.dtypes import FLOAT32, HALVES, INT32
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.kernels import nests, terms
+from fusion_mlir.kernels import gpu_choice, nests, terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed
 from fusion_mlir.kernels.indices import count, extent
+from fusion_mlir.kernels.terms import Load
 from fusion_mlir.targets import Target
 
 _PADDING = 8
+_EPILOGUE_BATCH = 4
 
 
 @attrs.frozen
@@ -34,7 +37,7 @@ class TensorCoreTiling:
     width: int
     stages: int
     prefetch_distance: int
-    tile_k: int = LINE
+    tile_k: int
 
     @property
     def threads(self) -> int:
@@ -70,20 +73,22 @@ class TensorCoreTiling:
 def tilings(contraction: Contraction, target: Target) -> list[TensorCoreTiling]:
     shapes = [(128, 128, 3, 2), (128, 64, 4, 3), (64, 128, 4, 3), (64, 64, 4, 3), (64, 64, 6, 4)]
     shapes += [(128, 256, 4, 2), (128, 128, 5, 3)] * (target.architecture == "sm_90")
-    return [TensorCoreTiling(*shape) for shape in shapes]
+    factors = gpu_choice.narrow_factors(contraction)
+    assert factors is not None
+    return [TensorCoreTiling(*shape, LINE_BYTES // factors[0].dtype.itemsize) for shape in shapes]
 
 
 def suits(contraction: Contraction, target: Target) -> bool:
     """Whether the contraction can run on tensor cores, and is large enough to gain."""
     lengths = extent(contraction.column), count(contraction.kernel.reduction_axes)
     is_large = min(map(assumed, lengths)) >= FRAGMENT
-    return target.kind == "cuda" and is_large and async_copies.half_factors(contraction) is not None
+    return target.kind == "cuda" and is_large and gpu_choice.narrow_factors(contraction) is not None
 
 
 def _launches(contraction: Contraction, tiling: TensorCoreTiling, target: Target) -> list[Launch]:
     kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
     contraction = attrs.evolve(contraction, kernel=kernel)
-    factors = async_copies.half_factors(contraction)
+    factors = gpu_choice.narrow_factors(contraction)
     assert factors is not None
     left_maps, left = async_copies.async_operand(
         factors[0], contraction.batch, contraction.row, depth
@@ -97,13 +102,16 @@ def _launches(contraction: Contraction, tiling: TensorCoreTiling, target: Target
         point, top, first = contractions.locate_tile(
             contraction, tiling.height, tiling.width, workgroup
         )
-        kind = _WgmmaMatmul if target.architecture == "sm_90" else _MmaMatmul
-        matmul = kind(emitter, tiling, factors[0].dtype, thread)
+        types = factors[0].dtype, factors[1].dtype
+        # A `wgmma` of a signed and an unsigned factor would need a newer driver.
+        has_wgmma = target.architecture == "sm_90" and types[0] == types[1]
+        matmul = (_WgmmaMatmul if has_wgmma else _MmaMatmul)(emitter, tiling, types, thread)
         shared, base = fragments.allocate_tiles(emitter, tiling.stages * tiling.stage_bytes)
         sums = _main_loop(matmul, base, point, (left, right), (top, first))
         _epilogue(matmul, shared, contraction, point, (top, first), sums)
 
-    epilogue = kernel.rewritten(replaced={contraction.reduction: terms.constant(0, FLOAT32)})
+    total = contraction.reduction
+    epilogue = kernel.rewritten(replaced={total: terms.constant(0, total.dtype)})
     reads = [*dict.fromkeys([left.load.buffer, right.load.buffer, *epilogue.reads])]
     workgroup_count = contractions.tile_count(contraction, tiling.height, tiling.width)
     maps = [map_launch(each, target) for each in (*left_maps, *right_maps)]
@@ -125,7 +133,7 @@ class _MmaMatmul:
 
     emitter: KernelEmitter
     tiling: TensorCoreTiling
-    dtype: DType
+    types: fragments.FactorTypes
     thread: Size
 
     def _warp_rows(self) -> tuple[list[Size], Size, int]:
@@ -159,7 +167,7 @@ class _MmaMatmul:
             sums = [
                 x
                 for n, pair in pairs
-                for x in fragments.mma(sums[8 * n : 8 * n + 8], *pair, self.dtype)
+                for x in fragments.mma(sums[8 * n : 8 * n + 8], *pair, self.types)
             ]
         return sums
 
@@ -179,7 +187,7 @@ class _WgmmaMatmul(_MmaMatmul):
 
     def start(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         top = self.thread // fragments.WARPGROUP * LINE
-        return fragments.start_wgmma(self.emitter, sums, left, top, right, self.dtype)
+        return fragments.start_wgmma(self.emitter, sums, left, top, right, self.types)
 
     def complete(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         return fragments.wait_for_wgmma(
@@ -205,10 +213,9 @@ def _main_loop(
 
     def copy(k_tile: Size) -> None:
         parts = zip(operands, starts(k_tile), origin, (tiling.height, tiling.width), strict=True)
+        k = k_tile * tiling.tile_k
         for operand, start, first, length in parts:
-            operand.copy(
-                emitter, point, start, (first, k_tile * LINE), length, matmul.thread, tiling.threads
-            )
+            operand.copy(emitter, point, start, (first, k), length, matmul.thread, tiling.threads)
         async_copies.commit_copies()
 
     def step(k_tile: Size, sums: State) -> State:
@@ -222,8 +229,9 @@ def _main_loop(
         return matmul.complete(sums, *tiles)
 
     emitter.loops.for_each(0, tiling.prefetch_distance, copy)
-    k_tiles = sizes.ceildiv(point.resolve(extent(operands[0].depth)), LINE)
-    zeros = [emitter.constant(0, FLOAT32, 1)] * len(matmul.coordinates())
+    k_tiles = sizes.ceildiv(point.resolve(extent(operands[0].depth)), tiling.tile_k)
+    dtype = FLOAT32 if matmul.types[0] in HALVES else INT32
+    zeros = [emitter.constant(0, dtype, 1)] * len(matmul.coordinates())
     return matmul.drain(emitter.loops.for_loop(0, k_tiles, zeros, step))
 
 
@@ -237,11 +245,11 @@ def _epilogue(
 ) -> None:
     """Passes the accumulators through shared memory, so the epilogue runs on whole vectors."""
     emitter, tiling, width = matmul.emitter, matmul.tiling, matmul.tiling.width
-    stride = width + _PADDING
+    stride, axes = width + _PADDING, (contraction.row, contraction.column)
     async_copies.wait_for_copies(0)
     threads.barrier(emitter)
     for (row, column), x, y in zip(matmul.coordinates()[::2], sums[::2], sums[1::2], strict=True):
-        shared.store(row * stride + column, threads.pack_lanes([x, y]))
+        shared.store(row * stride + column, threads.pack_lanes([x, y]).view(FLOAT32))
     threads.barrier(emitter)
 
     # Unaligned vectors are stored lane by lane, so they run down a column and consecutive threads
@@ -249,19 +257,34 @@ def _epilogue(
     is_along_row = _stores_whole_chunks(contraction)
     per_row = width // CHUNK if is_along_row else width
 
-    def finish(iteration: Size) -> None:
+    def vector(iteration: Size) -> tuple[Size, Size, VectorValue]:
         number = iteration * tiling.threads + matmul.thread
         row, column = number // per_row, number % per_row
         row, column = (row, column * CHUNK) if is_along_row else (row * CHUNK, column)
         found = shared.load(row * stride + column, CHUNK, 1 if is_along_row else stride)
-        position = origin[0] + row, origin[1] + column
-        contractions.emit_epilogue(
-            emitter, contraction, point, *position, found, down=not is_along_row
-        )
+        return origin[0] + row, origin[1] + column, found.view(contraction.reduction.dtype)
 
-    emitter.loops.for_each(0, tiling.height * width // (tiling.threads * CHUNK), finish)
+    # What differs from row to row, such as a residual, is loaded for several vectors at once.
+    values = terms.walk(
+        (store.value for store in contraction.kernel.stores), [contraction.reduction]
+    )
+    streamed = [x for x in values if isinstance(x, Load) and {*axes} <= x.variables]
+    batch = _EPILOGUE_BATCH if streamed and is_along_row else 1
+
+    def finish(number: Size) -> None:
+        found = [vector(number * batch + n) for n in range(batch)]
+        points = [point.at({}) for _ in found]
+        for (row, column, _), own in zip(found, points, strict=True) if batch > 1 else ():
+            first = threads.clamped(emitter, column // CHUNK, extent(axes[1]) // CHUNK) * CHUNK
+            at = point.at({axes[0]: threads.clamped(emitter, row, extent(axes[0]))})
+            at = at.along(axes[1], first, CHUNK)
+            own.known.update({x: emitter.evaluate(x, at) for x in streamed})
+        for each, own in zip(found, points, strict=True):
+            contractions.emit_epilogue(emitter, contraction, own, *each, down=not is_along_row)
+
+    emitter.loops.for_each(0, tiling.height * width // (tiling.threads * CHUNK * batch), finish)
 
 
 def _stores_whole_chunks(contraction: Contraction) -> bool:
     targets = [store.target for store in contraction.kernel.stores]
-    return all(async_copies.is_chunk_aligned(target, contraction.column) for target in targets)
+    return all(async_copies.is_chunk_aligned(each, contraction.column, CHUNK) for each in targets)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
+from iree.compiler import ir
 from iree.compiler.dialects import gpu, llvm, vector
 
 from fusion_mlir.codegen import lanes, vectors
@@ -46,30 +48,35 @@ def next_power_of_two(size: Size, limit: int) -> int:
     return min(limit, 1 << (max(estimate(size), 1) - 1).bit_length())
 
 
-def access_width(roots: Iterable[Term], variable: Symbol, target: Target) -> int:
-    """A thread's vector width along `variable`: 1 unless all large accesses are aligned."""
+def access_width(
+    roots: Iterable[Term], variable: Symbol, target: Target, *, divides: Size = 0
+) -> int:
+    """A thread's widest vector along `variable` for which all large accesses are aligned."""
     varying = [term for term in terms.walk(roots) if variable in term.variables]
     accesses = [term for term in varying if isinstance(term, Load)]
     # IREE's SPIR-V is invalid where it takes a vector from a buffer of scalars.
     if target.kind != "cuda" or not accesses:
         return 1
     width = ACCESS_BYTES // max(2, *(load.dtype.itemsize for load in accesses))
-    vectorised = {variable: Symbol("#vector").expr * width + vectors.lane(width)}
     largest = max(estimate(load.buffer.size) for load in accesses)
 
     def allows_vector(access: Load) -> bool:
-        address = sizes.substitute(access.address, vectorised)
+        position = Symbol("#vector").expr * width + vectors.lane(width)
+        address = sizes.substitute(access.address, {variable: position})
         is_cached = 16 * estimate(access.buffer.size) <= largest
         is_direct = all(variable not in lookup.term.variables for lookup in access.lookups)
         return is_cached or (is_direct and is_aligned_vector(address, width))
 
-    return width if all(map(allows_vector, accesses)) else 1
+    while width > 1 and (
+        sizes.exact_quotient(divides, width) is None or not all(map(allows_vector, accesses))
+    ):
+        width //= 2
+    return width
 
 
 def exact_width(roots: Iterable[Term], variable: Symbol, target: Target) -> int:
-    """`access_width` if it divides the extent of `variable`, else 1."""
-    width = access_width(roots, variable, target)
-    return width if sizes.exact_quotient(extent(variable), width) is not None else 1
+    """An `access_width` that divides the extent of `variable`."""
+    return access_width(roots, variable, target, divides=extent(variable))
 
 
 def clamped(emitter: KernelEmitter, position: Size, count: Size) -> Size:
@@ -138,6 +145,14 @@ def exchange_cast(x: VectorValue, dtype: DType) -> VectorValue:
     return x.differs(0) if dtype == dtypes.BOOL else x.convert(dtype)
 
 
+def _subgroup_xor(x: VectorValue, mask: VectorValue) -> VectorValue:
+    if x.dtype.itemsize == 8:
+        return ptx.by_halves(x, lambda half: _subgroup_xor(half, mask))
+    scope = {"execution_scope": ir.Attribute.parse("#spirv.scope<Subgroup>")}
+    name, operands = "spirv.GroupNonUniformShuffleXor", [x.value, mask.value]
+    return attrs.evolve(x, value=ir.Operation.create(name, [x.value.type], operands, scope).result)
+
+
 @attrs.frozen
 class SharedArray:
     """An array in shared memory, stored in the exchange type of `dtype`."""
@@ -163,6 +178,11 @@ class SharedArray:
     def store(self, address: Size, x: VectorValue) -> None:
         value = exchange_cast(x, self.buffer.dtype)
         self.emitter.memory.store(self.buffer, address + vectors.lane(x.width), value, x.width)
+
+    def increment(self, address: Size) -> None:
+        """Adds 1 atomically."""
+        one = self.emitter.constant(1, self.buffer.dtype, 1)
+        gpu_memory(self.emitter.memory).combine_atomically(self.buffer, address, "sum", one)
 
 
 @attrs.frozen
@@ -192,7 +212,7 @@ class TeamMember:
     def __init__(self, emitter: KernelEmitter, teams: TeamLayout, target: Target) -> None:
         self._emitter, self._teams = emitter, teams
         self._thread = thread_id(emitter, teams.threads)
-        self._warp = min(ptx.WARP, teams.threads) if target.kind == "cuda" else 1
+        self._is_cuda, self._warp = target.kind == "cuda", min(target.subgroup_size, teams.threads)
         self._slots: dict[tuple[DType, int], SharedArray] = {}
         self._rearrange_buffer: SharedArray | None = None
         self.rank = self._thread // teams.stride % teams.size
@@ -211,9 +231,11 @@ class TeamMember:
         barrier(self._emitter)
         return lambda thread: [slot.load(thread) for slot in slots]
 
-    def _shuffled(self, x: VectorValue, mode: str, operand: Size) -> VectorValue:
-        word = self._emitter.indices.integers(operand, 1, dtypes.INT32)
-        moved = ptx.shuffle(exchange_cast(x, exchange_dtype(x.dtype)), mode, word, self._warp)
+    def _shuffled(self, x: VectorValue, bit: int) -> VectorValue:
+        """The value of the thread whose id differs in `bit`."""
+        mask = self._emitter.constant(bit, dtypes.INT32, 1)
+        wide = exchange_cast(x, exchange_dtype(x.dtype))
+        moved = ptx.shuffle(wide, bit, self._warp) if self._is_cuda else _subgroup_xor(wide, mask)
         return exchange_cast(moved, x.dtype)
 
     def reduce(self, state: State, merge: Merge) -> State:
@@ -225,7 +247,7 @@ class TeamMember:
             return [pack_lanes([lane[n] for lane in by_lane]) for n in range(len(state))]
         step, end = self._teams.stride, self._teams.stride * self._teams.size
         while step < min(end, self._warp):
-            state = merge(state, [self._shuffled(x, "bfly", step) for x in state])
+            state = merge(state, [self._shuffled(x, step) for x in state])
             step *= 2
         while step < end:
             fan, read = min(_FAN_IN, end // step), self._share(state)
@@ -264,25 +286,30 @@ class TeamMember:
         barrier(self._emitter)
         return [self._rearrange_buffer.load(slot) for slot in new]
 
-    def _from_rank(self, x: VectorValue, rank: Size) -> VectorValue:
-        teams = self._teams
-        thread = self._thread + (rank - self.rank) * teams.stride
-        if teams.stride * teams.size <= self._warp:
-            return self._shuffled(x, "idx", thread)
-        return self._share([x])(thread)[0]
-
     def scan(
         self, x: VectorValue, identity: VectorValue, combine: Combine
     ) -> tuple[VectorValue, VectorValue]:
-        """The exclusive prefix of `x` over the team's members, and the team's total."""
+        """The exclusive prefix of `x` over the team's members, and the team's total.
 
-        def earlier(x: VectorValue, distance: int) -> VectorValue:
-            exists = self._emitter.indices.nonnegative(self.rank - distance, 1)
-            found = self._from_rank(x, sizes.maximum(self.rank - distance, 0))
-            return lanes.select(exists, found, identity)
-
-        if (size := self._teams.size) == 1:
-            return identity, x
-        for level in range(size.bit_length() - 1):
-            x = combine(earlier(x, 1 << level), x)
-        return earlier(x, 1), self._from_rank(x, size - 1)
+        It scans ever larger groups: by shuffles as far as they reach, then in shared memory.
+        """
+        step, end = self._teams.stride, self._teams.stride * self._teams.size
+        before = identity
+        while step < end:
+            fan = 2 if step < self._warp else min(_FAN_IN, end // step)
+            own = self._thread // step % fan
+            if step < self._warp:
+                other = self._shuffled(x, step)
+                is_second = self._emitter.indices.nonnegative(own - 1, 1)
+                totals = [lanes.select(is_second, other, x), lanes.select(is_second, x, other)]
+            else:
+                read = self._share([x])
+                totals = [read(self._thread + (n - own) * step)[0] for n in range(fan)]
+            *prefixes, x = itertools.accumulate(totals, combine)
+            earlier = identity
+            for n, prefix in enumerate(prefixes, 1):
+                earlier = lanes.select(
+                    self._emitter.indices.nonnegative(own - n, 1), prefix, earlier
+                )
+            before, step = combine(earlier, before), step * fan
+        return before, x

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 from iree.compiler import ir
@@ -26,6 +27,9 @@ from fusion_mlir.passes.buffers.scratch import Accesses
 from fusion_mlir.runtime.signatures import ALIGNMENT
 from fusion_mlir.targets import Target
 
+# In a kernel that is launched several times in a row, the number of this launch.
+REPETITION = Symbol("#repetition")
+
 _AS_WRITTEN = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{}>"
 
 
@@ -39,6 +43,14 @@ class Launch:
     writes: Sequence[MemRef]
     workgroup_size: int = 0  # In threads; 0 on a CPU.
     workgroups_per_sm: int = 0  # On CUDA, the occupancy that register allocation must allow.
+    is_needed: Size = 1  # Or 0, at the sizes for which a GPU's schedule has other launches.
+    repetition: int | None = None
+
+    def repeated(self, number: int) -> Launch:
+        return attrs.evolve(self, repetition=number)
+
+    def only_if(self, is_needed: Size) -> Launch:
+        return attrs.evolve(self, is_needed=self.is_needed * is_needed)
 
     @staticmethod
     def of(
@@ -50,12 +62,23 @@ class Launch:
         return Launch(workgroup_count, emit, kernel.reads, kernel.writes, workgroup_size)
 
 
+class LaunchCall(NamedTuple):
+    """A launch with the caller's memory for each of its buffers, and what it is a part of."""
+
+    launch: Launch
+    arguments: Mapping[MemRef, MemRef]
+    name: str
+    symbols: Sequence[Symbol]
+    location: Location
+
+
 @attrs.frozen(eq=False)
 class KernelExecutable:
     """A launch as a `stream.executable`.
 
     Its function takes the bindings that are not `fresh`, then 32-bit words, then the fresh ones,
-    which at the `flow` stage are results. The words hold the scalars, offsets and symbols in turn.
+    which at the `flow` stage are results. The words hold the scalars, offsets and symbols in turn,
+    and then the repetition.
     """
 
     name: str
@@ -76,22 +99,23 @@ class KernelExecutable:
     def entry_points(self) -> ir.Attribute:
         return ir.ArrayAttr.get([ir.SymbolRefAttr.get([self.name, self.name])])
 
-    @functools.cached_property
-    def workload(self) -> tuple[Size, Size]:
-        return grid.sides(self.launch.workgroup_count, self.target)
-
 
 @attrs.frozen(eq=False)
 class Dispatch:
     """One use of an executable."""
 
     executable: KernelExecutable
+    launch: Launch  # It may differ from the executable's in `is_needed` and `repetition`.
     arguments: Mapping[MemRef, MemRef]  # The caller's memory for each of the kernel's.
     location: Location
 
     @property
     def workload(self) -> tuple[Size, Size]:
-        return self.executable.workload
+        launch, target = self.launch, self.executable.target
+        width, height = grid.sides(launch.workgroup_count, target)
+        if target.kind != "cpu" and sizes.symbols_of(launch.workgroup_count, launch.is_needed):
+            width *= sizes.minimum(launch.workgroup_count, 1) * launch.is_needed
+        return width, height
 
     @property
     def bound(self) -> list[MemRef]:
@@ -124,6 +148,8 @@ class LaunchConstants:
         words += [self.offsets[actual[each]] for each in executable.unaligned]
         for symbol in executable.symbols:
             words += self._split(self._symbols[symbol.name])[: 1 if executable.is_vulkan else 2]
+        if (repetition := dispatch.launch.repetition) is not None:
+            words.append(arith.constant(ir.IntegerType.get_signless(32), repetition))
         return [*words, self._zero()] if executable.is_vulkan else words
 
 
@@ -169,7 +195,7 @@ def define(
     with ir.InsertionPoint.at_block_begin(module.body):
         holder = ir.Operation.create("stream.executable", attributes=private, regions=1)
     with ir.InsertionPoint(holder.regions[0].blocks.append()):
-        _export(name)
+        _export(name, target)
         inner = ir.Operation.create("builtin.module", regions=1)
         create("stream.executable.end", [])
     with ir.InsertionPoint(inner.regions[0].blocks.append()):
@@ -186,12 +212,16 @@ def _is_loaded(reference: ir.Value) -> bool:
     return any(use.owner.name in ("memref.load", "vector.load") for use in reference.uses)
 
 
-def _export(name: str) -> None:
+def _export(name: str, target: Target) -> None:
     names = {"sym_name": ir.StringAttr.get(name), "function_ref": ir.FlatSymbolRefAttr.get(name)}
     export = ir.Operation.create("stream.executable.export", attributes=names, regions=1)
     block = export.regions[0].blocks.append(ir.IndexType.get(), ir.IndexType.get())
     with ir.InsertionPoint(block):
-        create("stream.return", [], [*block.arguments, emit_size(1, {})])
+        (width, height), depth = block.arguments, emit_size(1, {})
+        if target.kind != "cpu":  # IREE skips a dispatch only if every side of its grid is 0.
+            depth = arith.minui(width, depth)
+            height = arith.muli(height, depth)
+        create("stream.return", [], [width, height, depth])
 
 
 def _function(executable: KernelExecutable, target: Target) -> list[ir.Value]:
@@ -202,6 +232,7 @@ def _function(executable: KernelExecutable, target: Target) -> list[ir.Value]:
     scalar_words = {each: 2 if each.dtype.itemsize == 8 else 1 for each in executable.scalars}
     word_count = sum(scalar_words.values()) + len(executable.unaligned)
     word_count += index_words * len(executable.symbols) + executable.is_vulkan
+    word_count += launch.repetition is not None
     first_word = len(executable.bindings) - len(executable.fresh)
     types = [binding] * len(executable.bindings)
     types[first_word:first_word] = [ir.IntegerType.get_signless(32)] * word_count
@@ -230,6 +261,8 @@ def _function(executable: KernelExecutable, target: Target) -> list[ir.Value]:
         }
         for symbol in executable.symbols:
             emitter.loops.bind(symbol, arith.index_castui(index, _joined(given, index_words)))
+        if launch.repetition is not None:
+            emitter.loops.bind(REPETITION, arith.index_castui(index, next(given)))
         written = []
         for buffer, argument in zip(executable.bindings, arguments, strict=True):
             start = offsets.get(buffer, 0)

@@ -28,6 +28,8 @@ _LAUNCH = 100_000
 _SCALAR_PENALTY = 8
 # The most code that copies of one expression may add, which keeps stencil chains from exploding.
 _MAX_DUPLICATED_COST = 64
+# Up to this cost, a function of positions alone mostly folds into constants.
+_FOLDED = 4
 # A GPU computes this much for each element while it waits for memory.
 _HIDDEN_ON_GPUS = 8
 # A GPU's tiles are about square, so a matmul this large each way fills them either way round.
@@ -96,6 +98,8 @@ class Costs:
         if self._widens_half(op) and any(map(_feeds_matmul, reads)):
             return None
         if _widens_integers(op) and any(map(_feeds_matmul, reads)):
+            return None
+        if value in self._generated and self._recompute_cost[value] <= _FOLDED:
             return None
         if value in self._widened:  # A contraction's loader computes it.
             reads = [read for read in reads if not _is_right_factor(read)]

@@ -19,7 +19,8 @@ from fusion_mlir.targets import Options
 Read: TypeAlias = tuple["FusionGroup", Index]
 
 _MAX_OPERATIONS = 600
-_SCRATCH_PER_COLLECTIVE = 3
+# A reduction that is split keeps its partial results and its total; an argmax, the places too.
+_SCRATCH_PER_REDUCTION, _SPARE_SCRATCH, _MIN_SCRATCH = 2, 2, 6
 # For the lengths of a portable launch's result and scratch, and for its opaque zero.
 _PORTABLE_WORDS = 7
 
@@ -54,7 +55,7 @@ class FusionGroup:
     # The values that it reads from outside, and the symbolic sizes that it uses.
     operands: set[Value] = attrs.Factory(set)
     symbols: set[Symbol] = attrs.Factory(set)
-    collectives: int = 0
+    scratch: int = 0  # The buffers that schedules may add for its reductions.
     # How many points of the nest one iteration covers, once its stacks are unrolled.
     unrolled: int = 1
     inseparable: int = 0  # The members that came with a stack, and do not count against its size.
@@ -156,7 +157,7 @@ class FusionGroup:
 
     def add_reduction(self, op: Operation, index: Index) -> list[Symbol]:
         """Adds the loops that a reduce or matmul needs, and returns the reduction axes."""
-        self.collectives += 1
+        self.scratch += _SCRATCH_PER_REDUCTION + op.attributes.get("kind", "").startswith("arg")
         if self.anchor is None and op.name == "reduce":
             self.adopt_rows(indices.layout(index, op.outputs[0].shape) or ())
         if self.anchor is None:
@@ -246,7 +247,12 @@ class Resources:
 
     @staticmethod
     def _written(group: FusionGroup) -> int:
-        return len(group.stores) + _SCRATCH_PER_COLLECTIVE * (group.collectives + 1)
+        scratch = (
+            max(group.scratch + _SPARE_SCRATCH, _MIN_SCRATCH)
+            if group.scratch
+            else _MIN_SCRATCH // 2
+        )
+        return len(group.stores) + scratch
 
     def admits(self, group: FusionGroup, op: Operation, *, stored: bool = False) -> bool:
         operands, symbols = self._requirements(op)
@@ -272,7 +278,7 @@ class Resources:
         later.operands, later.symbols, later.members = operands, symbols, members
         later.stores |= earlier.stores
         later.readers += earlier.readers
-        later.collectives += earlier.collectives
+        later.scratch += earlier.scratch
         if earlier.anchor is not None:
             later.anchor, later.reduction_axes = earlier.anchor, earlier.reduction_axes
         earlier.merged_into = later
