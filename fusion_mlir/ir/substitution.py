@@ -87,7 +87,7 @@ def with_short_indices(graph: Graph, taken: frozenset[str] = frozenset()) -> Gra
 def merge_symbols(graph: Graph) -> Graph:
     """Unifies the symbols that a guard makes equal, so that the passes see that shapes agree."""
     values = solutions(graph.guards)
-    return substitute_sizes(graph, values) if values else graph
+    return _without_clipping(substitute_sizes(graph, values) if values else graph)
 
 
 def solutions(
@@ -100,6 +100,20 @@ def solutions(
             found = _solve(sizes.substitute(guard.left - guard.right, values))
             values = {old: sizes.substitute(new, found) for old, new in values.items()} | found
     return values
+
+
+def _without_clipping(graph: Graph) -> Graph:
+    """`x[:n]` has `min(n, size)` elements. If a guard makes that `n`, it is `n` everywhere."""
+    for guard in graph.guards if graph.symbols else ():
+        for clipped, length in ((guard.left, guard.right), (guard.right, guard.left)):
+            for size in sizes.symbols_of(clipped) - sizes.symbols_of(length):
+                if guard.relation == "==" and clipped == sizes.minimum(size.expr, length):
+                    spare = Symbol(f"{size.name}%spare")
+                    graph = substitute_sizes(graph, {size: length + spare.expr})
+                    graph = substitute_sizes(graph, {spare: size.expr - length})
+                    assumed = (*graph.assumed, Guard(length, "<=", size.expr))
+                    return _without_clipping(attrs.evolve(graph, assumed=assumed))
+    return graph
 
 
 def _solve(zero: Size) -> dict[Symbol, Size]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusion_mlir.ir import bounds
-from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.sizes import Size, symbols_of
 from fusion_mlir.ir.values import Operation, Value
 
 UPDATES = ("update_slice", "store", "scatter", "select")
@@ -40,7 +40,9 @@ def chain_of(final: Value, initial: Value | None = None) -> list[Operation] | No
 
 def is_small_part(part: Size, whole: Size, *, any_whole: bool = False) -> bool:
     """Whether `part` is small enough to write in place. `any_whole` allows a small base."""
-    least = max(4 * bounds.typical(part), 0 if any_whole else _LARGE_ELEMENTS)
+    # Sizes of their own, such as a cache's capacity and the tokens of a step, may have any ratio.
+    own = [each for each in symbols_of(part) ^ symbols_of(whole) if each.limit is None]
+    least = max(0 if own else 4 * bounds.typical(part), 0 if any_whole else _LARGE_ELEMENTS)
     return bounds.typical(whole) >= least
 
 

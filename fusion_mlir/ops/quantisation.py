@@ -25,10 +25,22 @@ def quantize(
     limits: tuple[int, int] | None = None,
 ) -> Value:
     """Rounds halves to even, and saturates at `limits` or those of `dtype`."""
-    steps = elementwise("round", widened(x / scale))
+    ratio = x * (1 / scale) if x.dtype == dtypes.FLOAT32 and _is_sum(x) else x / scale
+    steps = elementwise("round", widened(ratio))
     if zero is not None:
         steps = steps + zero.astype(steps.dtype)
     return (steps if limits is None else clip(steps, *limits)).astype(dtype)
+
+
+def _is_sum(x: Value, depth: int = 8) -> bool:
+    """Whether `x` is the epilogue of a product, whose last bit no one can rely on.
+
+    A division there would cost more than the rest of a narrow layer.
+    """
+    if (op := x.defining_op) is None or op.name in ("matmul", "conv"):
+        return op is not None
+    keeps_rounding = op.name in ("add", "max", "min", "reshape", "permute")
+    return keeps_rounding and depth > 0 and any(_is_sum(each, depth - 1) for each in op.inputs)
 
 
 def centred(x: Value, zero: Value | None) -> Value:

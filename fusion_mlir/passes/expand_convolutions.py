@@ -17,6 +17,7 @@ from fusion_mlir.passes.rules.rewriter import Rewriter, apply_rules, defined_by
 from fusion_mlir.targets import Options, Target
 
 _SHORT_ROW = 32
+_NARROW = ("int8", "uint8", "int16")
 
 
 def expand_convolutions(module: Module, options: Options) -> None:
@@ -43,10 +44,9 @@ def _expand(layouts: LayoutPropagation, target: Target, rewriter: Rewriter, op: 
     x, weight = op.inputs
     attributes, spatial = op.attributes, x.ndim - 2
     is_depthwise = weight.shape[1] == 1 and attributes["groups"] > 1
-    casts = [cast for each in op.inputs if (cast := defined_by(each, "cast"))]
-    is_narrow = not is_depthwise and x.dtype == dtypes.INT32 and len(casts) == 2
-    if is_narrow := is_narrow and all(cast.inputs[0].dtype.itemsize < 4 for cast in casts):
-        x, weight = (cast.inputs[0] for cast in casts)  # They are widened after the views.
+    is_narrow = not is_depthwise and all(map(_is_widened_integer, op.inputs))
+    if is_narrow:  # They are widened after the views.
+        x, weight = (_narrowed(rewriter, each) for each in op.inputs)
     to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
     first = permuted(rewriter, x, to_first) if attributes["channels_last"] else x
     if is_depthwise and not _suits_channels_last(first, target):
@@ -68,6 +68,21 @@ def _expand(layouts: LayoutPropagation, target: Target, rewriter: Rewriter, op: 
             result = _dense(rewriter, windows, weight, op)
         result = layouts.sinking_permute(rewriter, result, to_first)
     return permuted(rewriter, result, to_last) if attributes["channels_last"] else result
+
+
+def _is_widened_integer(x: Value) -> bool:
+    if permute := defined_by(x, "permute"):
+        [x] = permute.inputs
+    cast = defined_by(x, "cast")
+    return cast is not None and x.dtype == dtypes.INT32 and cast.inputs[0].dtype.name in _NARROW
+
+
+def _narrowed(rewriter: Rewriter, x: Value) -> Value:
+    op = x.defining_op
+    assert op is not None
+    if op.name == "permute":
+        return permuted(rewriter, _narrowed(rewriter, op.inputs[0]), op.attributes["axes"])
+    return op.inputs[0]
 
 
 def _suits_channels_last(x: Value, target: Target) -> bool:

@@ -191,10 +191,9 @@ def _widened(rewriter: Rewriter, x: Value, dtype: DType | None = None) -> Value:
 
 def _finished(rewriter: Rewriter, total: Value, scales: list[Value | None], op: Operation) -> Value:
     total = _cast(rewriter, total, op.result_types[0].dtype)
-    for scale in scales:
-        if scale is not None:
-            total = _apply(rewriter, "mul", total, _cast(rewriter, scale, total.dtype))
-    return total
+    factors = [_cast(rewriter, scale, total.dtype) for scale in scales if scale is not None]
+    multiply = functools.partial(_apply, rewriter, "mul")
+    return multiply(total, functools.reduce(multiply, factors)) if factors else total
 
 
 def _matmul(target: Target, rewriter: Rewriter, op: Operation) -> Value | None:

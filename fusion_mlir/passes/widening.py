@@ -13,7 +13,7 @@ from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels.indices import estimate
 
 # A smaller value stays in the cache in any dtype.
-_MIN_ELEMENTS = 1 << 12
+_MIN_ELEMENTS = 1 << 16
 _UNPACKING = ("and", "shr", "shl")
 
 
@@ -31,7 +31,12 @@ def widened_values(operations: Iterable[Operation], arrays: Iterable[Value]) -> 
 
 def is_widening(op: Operation, widened: set[Value]) -> bool:
     """Whether `op` starts to widen something, or goes on from a value in `widened`."""
-    if op.regions or estimate(op.result_types[0].size) < _MIN_ELEMENTS:
+    if op.regions:
+        return False
+    [result, *_] = op.result_types
+    if op.name == "cast" and (op.inputs[0].dtype, result.dtype) == (dtypes.INT8, dtypes.INT32):
+        return True  # Dot products take bytes at any size.
+    if estimate(result.size) < _MIN_ELEMENTS:
         return False
     return _is_cheap(op) and (_widens(op) or not widened.isdisjoint(op.inputs))
 

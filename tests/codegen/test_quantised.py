@@ -87,9 +87,9 @@ class Cases:
         self.functions.append(lambda xs: build.conv(x(xs), w(xs), **options))
 
     def widened(self):
-        rows, columns = self.pick(1, 1, 2, 7, 40, 130), self.pick(64, 70, 300)
+        rows, columns = self.pick(1, 1, 2, 7, 40, 130), self.pick(64, 130, 300)
         block, is_weight = self.pick(16, 32), self.pick(True, True, False)
-        depth, bits = block * self.pick(5, 40), self.pick(2, 4, 4, 8)
+        depth, bits = block * self.pick(5, 33, 64), self.pick(2, 4, 4, 8)
         dtype, axis = self.pick(*BYTES, np.dtype(np.uint32)), self.pick(0, 1)
 
         def shape(length):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 
@@ -15,22 +16,26 @@ from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import contractions, splitting
+from fusion_mlir.kernels import contractions, splitting, terms
 from fusion_mlir.kernels.contractions import Contraction, is_streamed
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.splitting import max_extent
 from fusion_mlir.targets import Target
 
-# The multiply-adds of one workgroup: about a tenth of a millisecond.
-_WORKGROUP_WORK = 1 << 22
+# The multiply-adds of one workgroup: from a few microseconds to a tenth of a millisecond. An idle
+# worker sleeps after ten microseconds and is slow to wake, so a short launch needs short tails.
+_MIN_WORK, _MAX_WORK = 1 << 18, 1 << 22
+_WORKGROUPS = 64
+_STORE_COST = 8
+_MIN_STRIPS = 2
 _STRIPS_PER_WORKGROUP = 8
 # The panels of one workgroup stay in L2 while it loops over its strips.
 _PANEL_BYTES = 192 << 10
 _MAX_COLUMNS = 1024
 _STREAMED_TOTALS = 4096
 _MANY_ROWS = 256
-# For a block of many strips: the panels that amortise loading its rows, and its maximum width.
-_BLOCK_PANELS, _BLOCK_COLUMNS = 4, 256
+# The most columns in a block of many strips.
+_BLOCK_COLUMNS = 256
 _SMALL_RESULT = 1 << 15
 _CHUNK_DEPTH = 256
 
@@ -60,7 +65,7 @@ def _split_k_length(contraction: Contraction) -> int | None:
         or contractions.has_panels(contraction)
     ):
         return None
-    if outputs > _SMALL_RESULT or depth < 4 * _CHUNK_DEPTH or outputs * depth < _WORKGROUP_WORK:
+    if outputs > _SMALL_RESULT or depth < 4 * _CHUNK_DEPTH or outputs * depth < _MAX_WORK:
         return None
     # A single row is read in its whole width, so chunks are the only parallelism.
     chunk = _CHUNK_DEPTH // 2 if contraction.row.extent == 1 else _CHUNK_DEPTH
@@ -81,8 +86,13 @@ def _workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[i
     tile, kernel = contraction.tile, contraction.kernel
     strips = sizes.ceildiv(extent(contraction.row), tile.rows)
     panels = sizes.ceildiv(extent(contraction.column), tile.columns)
-    panel = estimate(max_extent(count(kernel.reduction_axes), kernel)) * tile.columns
-    tiles = _WORKGROUP_WORK // (panel * tile.rows)
+    depth = estimate(max_extent(count(kernel.reduction_axes), kernel))
+    epilogue = terms.cost(terms.walk((s.value for s in kernel.stores), {contraction.reduction}))
+    tile_work = tile.rows * tile.columns * (depth + _STORE_COST + epilogue)
+    # A symbolic size is often a batch of one, which must keep the cores busy too.
+    fewest_strips, fewest_panels = _at_least(strips), _at_least(panels)
+    work = _at_least(count(contraction.batch)) * fewest_strips * fewest_panels * tile_work
+    tiles = max(1, min(max(work // _WORKGROUPS, _MIN_WORK), _MAX_WORK) // tile_work)
 
     def across(max_panels: int, max_columns: int) -> int:
         return balanced_tile_size(panels, max(1, min(max_panels, max_columns // tile.columns)))
@@ -92,10 +102,15 @@ def _workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[i
         if is_streamed(contraction):
             max_columns = max(_MAX_COLUMNS, _STREAMED_TOTALS // estimate(extent(contraction.row)))
             return down, across(max_columns, max_columns)
-        return down, across(max(tiles // down, _BLOCK_PANELS), _BLOCK_COLUMNS)
-    cached = _PANEL_BYTES // (panel * contraction.reduction.dtype.itemsize)
-    wide = across(min(cached, tiles // min(estimate(strips), _STRIPS_PER_WORKGROUP)), _MAX_COLUMNS)
-    return balanced_tile_size(strips, max(_STRIPS_PER_WORKGROUP, tiles // wide)), wide
+        return down, across(tiles // min(down, fewest_strips), _BLOCK_COLUMNS)
+    cached = _PANEL_BYTES // (depth * tile.columns * contraction.reduction.dtype.itemsize)
+    wide = across(min(cached, tiles // min(fewest_strips, _MIN_STRIPS)), _MAX_COLUMNS)
+    least = _MIN_STRIPS if depth * tile.columns < _PANEL_BYTES // 8 else _STRIPS_PER_WORKGROUP
+    return balanced_tile_size(strips, max(least, tiles // wide)), wide
+
+
+def _at_least(size: Size) -> int:
+    return max(1, sizes.evaluate(size, collections.defaultdict(lambda: 1)))
 
 
 def _launch(contraction: Contraction, target: Target) -> Launch:
