@@ -25,10 +25,7 @@ def add_dots(
         _add(target, *(vectors.shuffle(x, x, range(n, n + width)) for x in (left, right, total)))
         for n in range(0, total.width, width)
     ]
-    while len(pieces) > 1:
-        pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        pieces = [vectors.shuffle(x, y, range(2 * x.width)) for x, y in pairs]
-    return pieces[0]
+    return functools.reduce(lambda x, y: vectors.shuffle(x, y, range(x.width + y.width)), pieces)
 
 
 def _add(target: Target, left: VectorValue, right: VectorValue, total: VectorValue) -> VectorValue:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.ir.sizes import Size, Symbol
+from fusion_mlir.ir.sizes import Size, Symbol, is_less
 from fusion_mlir.kernels import indices, nests
 from fusion_mlir.kernels.contractions import Contraction, as_contraction
 from fusion_mlir.kernels.indices import count, estimate, extent
@@ -18,6 +18,7 @@ ATTENTION = "attention"
 # The fused kernel rereads all of K and V for each strip of queries. That beats storing the scores
 # if the two head sizes together are at most the first limit, or if K and V stay in the cache.
 _MAX_HEAD_SIZES, _CACHED_BYTES = 512, 1 << 20
+_FEW_QUERIES, _FEW_HEADS, _LONG_KEYS = 8, 32, 512
 
 
 @attrs.frozen
@@ -46,6 +47,13 @@ class Attention:
         head_sizes = estimate(count(self.qk.kernel.reduction_axes) + extent(self.pv.column))
         kv_bytes = head_sizes * estimate(extent(self.qk.column)) * self.scores.dtype.itemsize
         return head_sizes <= _MAX_HEAD_SIZES or kv_bytes <= _CACHED_BYTES
+
+    @property
+    def starves_cores(self) -> bool:
+        """Whether a few queries meet long keys. Apart, the kernels divide those among the cores."""
+        rows, keys = extent(self.qk.row), extent(self.qk.column)
+        is_few = is_less(rows, _FEW_QUERIES + 1) and is_less(count(self.qk.batch), _FEW_HEADS)
+        return is_few and estimate(keys) >= _LONG_KEYS
 
 
 def _is_accessed_by_rows(

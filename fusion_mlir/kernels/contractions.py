@@ -24,6 +24,8 @@ MIN_COLUMNS = 4
 _FEW_ROWS = 9
 _FEW_STRIPS = 6
 _WIDE = 256
+# With 32 registers: the vectors across a tile, and the relative time of a multiply-add.
+_TILE_COSTS = {4: 1.0, 3: 1.04, 5: 1.04, 2: 1.12}
 # The depth of a block whose panels are staged on the stack.
 STAGED_DEPTH = 256
 # A right operand of up to this many bytes stays in the cache in any layout.
@@ -43,11 +45,12 @@ def register_tile(target: Target, dtype: DType, columns: Size) -> RegisterTile:
     vectors = target.vector_registers // 8
     while vectors > 1 and sizes.is_nonnegative(vectors // 2 * lanes - columns):
         vectors //= 2
+    if vectors == 4 and isinstance(columns, int):
+        # Another width may fit the columns better. The fewer vectors, the more loads for each.
+        vectors = min(_TILE_COSTS, key=lambda n: -(-columns // (n * lanes)) * n * _TILE_COSTS[n])
     # Beside the accumulators, registers hold one row of a panel and what it is multiplied by.
     spare = vectors + (2 if target.has_fma else 4)
-    return RegisterTile(
-        min(8 if vectors < 4 else 6, (target.vector_registers - spare) // vectors), vectors * lanes
-    )
+    return RegisterTile(min(8, (target.vector_registers - spare) // vectors), vectors * lanes)
 
 
 @attrs.frozen

@@ -103,6 +103,6 @@ class _AttentionFuser:
         nests = kernels_of(kernel).kernels
         if not (found := fits and len(nests) == 3 and as_attention(nests, target)):
             return False
-        return bool(
-            found.saves_traffic if target.kind == "cpu" else as_fused_attention(found, target)
-        )
+        if target.kind == "cpu":
+            return found.saves_traffic and not found.starves_cores
+        return bool(as_fused_attention(found, target))

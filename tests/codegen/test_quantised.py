@@ -78,6 +78,8 @@ class Cases:
 
     def conv(self):
         groups, channels, outputs = self.pick(1, 1, 2), self.pick(1, 3, 6, 16), self.pick(3, 20)
+        if self.pick(0, 0, 1):
+            groups, channels, outputs = self.pick(5, 72), 1, self.pick(1, 2)
         kernel, is_real = self.pick((1, 1), (3, 3), (2, 1)), self.pick(True, False)
         shape = (2, groups * channels, 6, 7)
         x = self.quantised(shape, None, False, is_real, *self.pick([], ["n"]))

@@ -132,3 +132,25 @@ def test_gathering_from_packed_bytes(bits):
         assert_node_agrees(
             MS + "GatherBlockQuantized", table, rows, scale(7, 3), zero, block_size=16, bits=bits
         )
+
+
+def test_quantised_embedding():
+    tables = [ints(np.uint8, *shape) for shape in ((30, 8), (6, 8), (2, 8), (8,), (8,))]
+    ids, kinds = (Free(rng.integers(n, size=(2, 5), dtype=np.int32), "n") for n in (30, 2))
+    parameters = [*(scale() for _ in tables), *(ints(np.uint8) for _ in tables)]
+    inputs = ids, kinds, *tables, None, *parameters
+    assert_node_agrees(MS + "QEmbedLayerNormalization", *inputs, outputs=2)
+
+
+@pytest.mark.parametrize("channels", [(2,), (2, 16)])
+def test_dynamically_quantised_lstm(channels):
+    (w, *w_parameters), (r, *r_parameters) = (
+        weight(np.int8, 2, depth, 16, channels=channels) for depth in (6, 4)
+    )
+    w_parameters[1][...] = r_parameters[1][...] = 0
+    inputs = Free(normal(5, 1, 6), "n"), w, r, normal(2, 32), *[None] * 4
+    assert_node_agrees(
+        MS + "DynamicQuantizeLSTM",
+        *(*inputs, *w_parameters, *r_parameters),
+        **{"outputs": 3, "hidden_size": 4, "direction": "bidirectional"},
+    )

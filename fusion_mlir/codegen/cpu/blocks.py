@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -11,9 +13,10 @@ import attrs
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.cpu import prefetches
-from fusion_mlir.codegen.cpu.staging import PanelStage, over_depth
+from fusion_mlir.codegen.cpu.staging import PanelStage, across_panel, over_depth
 from fusion_mlir.codegen.cpu.tiling import balanced_tile_size, fitted_width
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
@@ -112,7 +115,7 @@ class CacheBlock:
 
     def _clear(self, rows: Size) -> None:
         emitter, tile = self.emitter, self.contraction.tile
-        step = tile.columns
+        step = tile.columns & -tile.columns
         zeros = emitter.constant(0, self.totals.dtype, step)
 
         def clear(number: Size) -> None:
@@ -126,7 +129,7 @@ class CacheBlock:
         emitter, contraction = self.emitter, self.contraction
         kernel, column = contraction.kernel, contraction.column
         native = cpu_model.native_width(kernel, column, self.target)
-        width = min(fitted_width(native, 2, extent(column)), contraction.tile.columns)
+        width = math.gcd(fitted_width(native, 2, extent(column)), contraction.tile.columns)
 
         def finish(first: Size, active: Size | None) -> None:
             at = point.along(column, left + first, width, active)
@@ -159,23 +162,22 @@ class _PlacedBlock:
         step, length = contraction.tile.columns, self.length
 
         def sum_panel(number: Size, active: Size | None = None) -> None:
-            at = self.point.along(contraction.column, self.left + number * step, step, active)
+            left, span = self.left + number * step, (start, stop)
 
             def sum_strip(source: Contraction, top: Size, height: int) -> None:
                 prefetch = self._prefetcher(source, number, top, start, stop, is_full_depth)
-                sums = self._sum_tile(source, at, top, height, (start, stop), prefetch)
-                for row, total in enumerate(sums):
-                    address = (top - self.top + row) * self.block.width + number * step
-                    address += vectors.lane(step)
+                sums = self._sum_tile(source, left, active, top, height, span, prefetch)
+                for row, column, total in sums:
+                    address = (top - self.top + row) * self.block.width + column - self.left
                     if not is_full_depth:
-                        total += emitter.memory.load(totals, address, step)
-                    emitter.memory.store(totals, address, total, step)
+                        total += emitter.memory.load(totals, address, total.width)
+                    emitter.memory.store(totals, address, total, total.width)
 
             def sum_strips(source: Contraction) -> None:
                 self.strips(functools.partial(self._fitted, functools.partial(sum_strip, source)))
 
             def sum_staged() -> None:
-                sum_strips(stage.filled(at, self.left + number * step, start, stop))
+                sum_strips(stage.filled(self.point, left, active, span))
 
             stage, is_one_strip = self.block.stage, self.block.height <= contraction.tile.rows
             is_loadable = all(contractions.panel_loads(contraction, each) for each in right)
@@ -231,9 +233,7 @@ class _PlacedBlock:
             def prefetch_next_rows(at: Point) -> None:
                 below = at.at({outermost: at.bindings[outermost] + stop - start})
                 for load in loads:
-                    prefetches.prefetch_range(
-                        emitter, load, emitter.address(load, below), tile.columns
-                    )
+                    prefetches.prefetch_range(emitter, load, emitter.address(load, below), at.width)
 
             return prefetch_next_rows
         if not contractions.has_panels(contraction):
@@ -251,6 +251,8 @@ class _PlacedBlock:
         before = ((top - self.top) // tile.rows * (stop - start) - start) * count(inner)
 
         def prefetch_next_panel(at: Point) -> None:
+            if 2 * at.width <= tile.columns:  # Once for a step, by its widest vector.
+                return
             steps = before + at.resolve(position(contraction.kernel.reduction_axes))
             for load in loads:
                 emitter.memory.prefetch(
@@ -264,26 +266,36 @@ class _PlacedBlock:
     def _sum_tile(
         self,
         contraction: Contraction,
-        point: Point,
+        left: Size,
+        active: Size | None,
         top: Size,
         height: int,
         span: tuple[Size, Size],
         prefetch: Callable[[Point], None],
-    ) -> State:
-        """The microkernel: one register tile, with a vector accumulator for each row."""
-        emitter = self.block.emitter
-        combiner = Combiner(emitter, contraction.reduction, point.width)
-        right, total = contraction.operand_terms(contraction.column), extent(contraction.row)
+    ) -> list[tuple[int, Size, VectorValue]]:
+        """The microkernel: one register tile. It gives each accumulator's row and columns too."""
+        emitter, column = self.block.emitter, contraction.column
+        right, total = contraction.operand_terms(column), extent(contraction.row)
         rows = [top + number for number in range(height)]
         if not isinstance(total, int):
             last = sizes.maximum(total - 1, 0)  # A provably non-negative row divides cheaply.
             rows = [sizes.minimum(row, last) for row in rows]
+        parts = across_panel(contraction, self.point, left, active)
+        combiners = [Combiner(emitter, contraction.reduction, part.width) for part in parts]
 
-        def step(at: Point, sums: State) -> State:
-            prefetch(at)
-            for term in right:
-                emitter.evaluate(term, at)
-            pairs = zip(rows, sums, strict=True)
-            return [combiner.step([each], at.at({contraction.row: row}))[0] for row, each in pairs]
+        def step(depth: Point, sums: State) -> State:
+            points = across_panel(contraction, depth, left, active)
+            for at in points:
+                prefetch(at)
+                for term in right:
+                    emitter.evaluate(term, at)
+            cells = itertools.product(rows, zip(points, combiners, strict=True))
+            return [
+                combiner.step([each], at.at({contraction.row: row}))[0]
+                for (row, (at, combiner)), each in zip(cells, sums, strict=True)
+            ]
 
-        return over_depth(emitter, contraction, point, span, [*combiner.start()] * len(rows), step)
+        zeros = [zero for each in combiners for zero in each.start()] * height
+        sums = over_depth(emitter, contraction, self.point, span, zeros, step)
+        cells = zip(itertools.product(range(height), parts), sums, strict=True)
+        return [(row, part.bindings[column], total) for (row, part), total in cells]

@@ -123,13 +123,22 @@ def _launch(contraction: Contraction, target: Target) -> Launch:
     across = Symbol("#across", sizes.ceildiv(columns, width))
     down = Symbol("#down", sizes.ceildiv(rows, height))
     nest = [*contraction.batch, across, down]
+    # Several small matrices share a workgroup.
+    matrix = count([contraction.row, contraction.column, *contraction.kernel.reduction_axes])
+    is_small = isinstance(matrix, int) and across.extent == down.extent == 1
+    together = max(1, _MIN_WORK // estimate(matrix)) if is_small else 1
     # Rows that are a product of symbols are mostly a batch or tokens, and often a single one.
     may_be_short = not contraction.batch and (
         sizes.as_symbol(rows) is not None or (is_one_block and sizes.terms_of(rows)[0][1] == 1)
     )
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        point = Point().within(nest, workgroup)
+        first = workgroup * together
+        stop = first + 1 if together == 1 else sizes.minimum(first + together, count(nest))
+        emitter.loops.for_each(first, stop, functools.partial(emit_block, emitter))
+
+    def emit_block(emitter: KernelEmitter, number: Size) -> None:
+        point = Point().within(nest, number)
         part, left = point.resolve(down.expr), point.resolve(across.expr) * width
         visit_strips = functools.partial(for_each_strip, emitter, rows, tile.rows, part, strips)
         block = CacheBlock.of(
@@ -147,7 +156,7 @@ def _launch(contraction: Contraction, target: Target) -> Launch:
         else:
             visit_strips(lambda top, height: block.emit_strip(point, top, height, left))
 
-    return Launch.of(contraction.kernel, count(nest), emit)
+    return Launch.of(contraction.kernel, sizes.ceildiv(count(nest), together), emit)
 
 
 def for_each_strip(

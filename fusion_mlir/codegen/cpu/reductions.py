@@ -25,6 +25,7 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, cpu_model, nests, splitting, terms, variance
 from fusion_mlir.kernels.cpu_model import LINE_BYTES, STREAMS
 from fusion_mlir.kernels.indices import count, estimate, extent
+from fusion_mlir.kernels.jamming import jammed
 from fusion_mlir.kernels.kernel import Kernel, Store
 from fusion_mlir.kernels.splitting import max_extent
 from fusion_mlir.kernels.terms import Reduce, Term
@@ -52,7 +53,7 @@ def reduction_launches(
         vector_axis = (kernel.reduction_axes if along_rows else kernel.parallel_axes)[-1]
     length = _chunk_length(kernel, vector_axis, target) if may_split else None
     if length is None:
-        return [reduction_launch(kernel, vector_axis, target)]
+        return [reduction_launch(jammed(kernel, vector_axis), vector_axis, target)]
     if len(splitting.separate_phases(kernel)) == 1:
         partial, final = splitting.split_reduction(kernel, length)
     elif (found := variance.split_variance(kernel, length, target.max_bindings)) is not None:
@@ -313,12 +314,14 @@ class RowReduction:
                 return combiners.flush(loops.for_loop(block * BLOCK, stop, state, numbered))
 
             steps = length // stride
+            # Unrolled, jammed windows load what they share once.
+            slides = not self.along_row and len(pass_.reductions) > 1 and sizes.is_less(steps, 8)
             if self.along_row and compensated and outer:
                 state = combiners.flush(state)
             if compensated:
                 state = loops.for_loop(0, sizes.ceildiv(steps, BLOCK), state, run_block)
             else:
-                state = loops.for_loop(0, steps, state, numbered, unrolled=unrolled)
+                state = loops.for_loop(0, steps, state, numbered, unrolled=unrolled or slides)
             return emit_masked_tail(emitter, at, inner, width, state, step) if stride > 1 else state
 
         def run_nest(variables: Sequence[Symbol], at: Point, state: State) -> State:

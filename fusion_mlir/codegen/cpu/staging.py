@@ -22,6 +22,19 @@ from fusion_mlir.targets import Target
 _MAX_UNROLLED = 8
 
 
+def across_panel(
+    contraction: Contraction, point: Point, left: Size, active: Size | None = None
+) -> list[Point]:
+    """Vectors that cover a panel. LLVM keeps only those of a power of two lanes in registers."""
+    columns, points, offset = contraction.tile.columns, [], 0
+    while offset < columns:
+        width = 1 << (columns - offset).bit_length() - 1
+        count = None if active is None else active - offset
+        points.append(point.along(contraction.column, left + offset, width, count))
+        offset += width
+    return points
+
+
 def over_depth(
     emitter: KernelEmitter,
     contraction: Contraction,
@@ -74,8 +87,11 @@ class PanelStage:
         buffers = {term: emitter.memory.allocate("panel", term.dtype, size) for term in staged}
         return PanelStage(emitter, contraction, buffers, target)
 
-    def filled(self, point: Point, left: Size, start: Size, stop: Size) -> Contraction:
-        """Copies the panel at `point`, whose first column is `left`. The result reads the copy."""
+    def filled(
+        self, point: Point, left: Size, active: Size | None, span: tuple[Size, Size]
+    ) -> Contraction:
+        """Copies `active` columns, or a whole panel, from `left` on. The result reads the copy."""
+        start, stop = span
         contraction, axes = self.contraction, self.contraction.kernel.reduction_axes
         steps = position(axes) - start * count(axes[1:])
         address = steps * contraction.tile.columns + contraction.column.expr - left
@@ -84,18 +100,27 @@ class PanelStage:
             if contractions.panel_loads(contraction, term) is None:
                 self._transpose(term, copy, point, left, start, stop)
             else:
-                self._widen(term, copy, point, start, stop)
+                self._widen(term, copy, point, left, active, span)
         return attrs.evolve(contraction, kernel=contraction.kernel.rewritten(replaced=copies))
 
-    def _widen(self, term: Term, copy: Load, point: Point, start: Size, stop: Size) -> None:
+    def _widen(
+        self,
+        term: Term,
+        copy: Load,
+        point: Point,
+        left: Size,
+        active: Size | None,
+        span: tuple[Size, Size],
+    ) -> None:
         emitter = self.emitter
 
-        def step(at: Point, state: State) -> State:
-            prefetch_ahead(emitter, contractions.panel_loads(self.contraction, term) or [], at)
-            emitter.write(copy, emitter.evaluate(term, at), attrs.evolve(at, count=None))
+        def step(depth: Point, state: State) -> State:
+            for at in across_panel(self.contraction, depth, left, active):
+                prefetch_ahead(emitter, contractions.panel_loads(self.contraction, term) or [], at)
+                emitter.write(copy, emitter.evaluate(term, at), attrs.evolve(at, count=None))
             return state
 
-        over_depth(emitter, self.contraction, point, (start, stop), (), step)
+        over_depth(emitter, self.contraction, point, span, (), step)
 
     def _transpose(
         self, term: Term, copy: Load, point: Point, left: Size, start: Size, stop: Size
@@ -105,14 +130,13 @@ class PanelStage:
         [depth] = self.contraction.kernel.reduction_axes
         columns, last = self.contraction.tile.columns, sizes.maximum(extent(column) - 1, 0)
         side = min(self.target.vector_bytes // term.dtype.itemsize, columns, 16)
-        plain = Point(point.bindings)
 
         def square(first: Size, step: Size) -> None:
             active = None if (stop - start) % side == 0 else emitter.loops.named(stop - step)
-            lines = [plain.at({column: sizes.minimum(first + n, last)}) for n in range(side)]
+            lines = [point.at({column: sizes.minimum(first + n, last)}) for n in range(side)]
             read = [emitter.vector(term, at.along(depth, step, side, active)) for at in lines]
             for n, row in enumerate(vectors.transposed(read)):
-                emitter.write(copy, row, plain.at({depth: step + n}).along(column, first, side))
+                emitter.write(copy, row, point.at({depth: step + n}).along(column, first, side))
 
         def strip(number: Size) -> None:
             squares = sizes.ceildiv(stop - start, side)

@@ -19,6 +19,7 @@ _ATTRIBUTE_TYPES = {
     "str": "STRING",
     "Sequence[int]": "INTS",
     "Sequence[float]": "FLOATS",
+    "Sequence[str]": "STRINGS",
 }
 
 

@@ -8,9 +8,10 @@ from typing import Unpack
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.numpy import products
 from fusion_mlir.frontends.numpy.shapes import moveaxis
-from fusion_mlir.frontends.onnx import attention, layers, windows
+from fusion_mlir.frontends.onnx import attention, fused, layers, recurrent, windows
 from fusion_mlir.frontends.onnx.quantisation import (
     dequantize_linear,
+    dynamic_quantize_linear,
     fitted,
     matmul_integer_to_float,
 )
@@ -247,3 +248,73 @@ def self_attention(
 ) -> tuple[Value, ...]:
     projected = matmul_integer_to_float(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias)
     return attention.self_attention(projected, mask, past, **options)
+
+
+@microsoft("QEmbedLayerNormalization")
+def embed_layer_normalization(
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    word_scale: Value,
+    position_scale: Value,
+    segment_scale: Value | None,
+    gamma_scale: Value,
+    beta_scale: Value,
+    word_zero: Value,
+    position_zero: Value,
+    segment_zero: Value | None,
+    gamma_zero: Value,
+    beta_zero: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, Value]:
+    if segments is not None and segment_scale is not None:
+        segments = _real(segments, segment_scale, segment_zero)
+    return fused.embed_layer_normalization(
+        *(ids, segment_ids, _real(words, word_scale, word_zero)),
+        *(_real(positions, position_scale, position_zero), segments),
+        *(_real(gamma, gamma_scale, gamma_zero), _real(beta, beta_scale, beta_zero), mask),
+        epsilon=epsilon,
+    )[:2]
+
+
+@microsoft("DynamicQuantizeLSTM")
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None,
+    lengths: Value | None,
+    h: Value | None,
+    c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    *,
+    input_forget: bool = False,
+    **options: Unpack[recurrent.RecurrentAttributes],
+) -> tuple[Value, ...]:
+    """Its weights are those of `LSTM` transposed, with scales for each direction or column."""
+
+    def matrices(integers: Value, *parameters: Value) -> Value:
+        checks.rank(integers, 3, "a weight")
+        count = integers.shape[0]
+        scale, zero = (each.reshape((count, 1, each.size // count)) for each in parameters)
+        return quantisation.dequantize(integers, scale, zero).permute((0, 2, 1))
+
+    inputs = x, matrices(w, w_scale, w_zero), matrices(r, r_scale, r_zero), b, lengths
+    return recurrent.run_lstm(
+        inputs,
+        [h, c],
+        peepholes,
+        input_forget,
+        options,
+        lambda y: quantisation.dequantize(*dynamic_quantize_linear(y)),
+    )

@@ -60,6 +60,7 @@ def _recur(
     initial: Sequence[Value | None],
     usual_activations: Sequence[str],
     options: RecurrentAttributes,
+    rounded: Callable[[Value], Value] = lambda x: x,
 ) -> tuple[Value, ...]:
     direction, layout = options.get("direction", "forward"), options.get("layout", False)
     x, weights, recurrences, biases, lengths = inputs
@@ -82,7 +83,7 @@ def _recur(
         )
         # One product serves all steps.
         rows = x.reshape((length * x.shape[1], x.shape[2]))
-        projected = build.matmul(rows, row(weights, n).permute((1, 0))) + input_bias
+        projected = build.matmul(rounded(rows), row(weights, n).permute((1, 0))) + input_bias
         projected = projected.reshape((*x.shape[:2], width))
 
         def step(index: Size, y: Value, *state: Value) -> list[Value]:
@@ -181,9 +182,23 @@ def lstm(
     input_forget: bool = False,
     **options: Unpack[RecurrentAttributes],
 ) -> tuple[Value, ...]:
+    return run_lstm((x, w, r, b, lengths), [h, c], peepholes, input_forget, options)
+
+
+def run_lstm(
+    inputs: tuple[Value, Value, Value, Value | None, Value | None],
+    initial: Sequence[Value | None],
+    peepholes: Value | None,
+    input_forget: bool,
+    options: RecurrentAttributes,
+    rounded: Callable[[Value], Value] = lambda x: x,
+) -> tuple[Value, ...]:
+    """The input and the hidden state are `rounded` before they are multiplied."""
+
     def cell(params: _DirectionParams, projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         (hidden, memory), (gate, activation, output_activation) = state, params.activations
-        totals = _gates(projected + build.matmul(hidden, params.recurrence) + params.bias, 4)
+        recurrent = build.matmul(rounded(hidden), params.recurrence)
+        totals = _gates(projected + recurrent + params.bias, 4)
 
         def gate_value(number: int, cell_state: Value) -> Value:
             total = totals[number]
@@ -196,4 +211,4 @@ def lstm(
         memory = kept * memory + admitted * activation(params.clipped(totals[3]))
         return gate_value(1, memory) * output_activation(memory), memory
 
-    return _recur(cell, (x, w, r, b, lengths), [h, c], ["Sigmoid", "Tanh", "Tanh"], options)
+    return _recur(cell, inputs, initial, ["Sigmoid", "Tanh", "Tanh"], options, rounded)

@@ -101,6 +101,10 @@ class Costs:
             return None
         if value in self._generated and self._recompute_cost[value] <= _FOLDED:
             return None
+        if _converts_bytes(op) and not any(map(_feeds_matmul, reads)) and len(reads) == 1:
+            return None
+        if self._ends_epilogue(op, reads):
+            return "it is the last of a matmul's epilogue, which its reader cannot compute"
         if value in self._widened:  # A contraction's loader computes it.
             reads = [read for read in reads if not _is_right_factor(read)]
         elif _is_narrow_integer(value) and any(map(_is_left_factor, reads)):
@@ -132,6 +136,16 @@ class Costs:
         if (evaluations - size) * cost > storing and not self._is_latency_hidden(value):
             return f"each element of its result is read about {round(evaluations / size)} times"
         return None
+
+    def _ends_epilogue(self, op: Operation, reads: Sequence[Read]) -> bool:
+        """Whether it is better to store this than the bare product: it is narrower, or reread."""
+        [value], product = op.outputs, self._epilogue_of.get(op.outputs[0])
+        if product is None or product.name != "matmul" or len(reads) != 1:
+            return False
+        size = estimate(value.size)
+        is_narrower = _is_narrow_integer(value) and not _is_narrow_integer(product.outputs[0])
+        is_better = is_narrower or (_distinct_indices(reads[0]) >= 2 * size and len(op.inputs) > 1)
+        return is_better and indices.layout(reads[0][1], value.shape) is None
 
     def reason_to_reorder(self, view: Operation, reads: Sequence[Read]) -> str | None:
         """Why to store a permute: fused, it makes a matmul or a reduction gather every load."""
@@ -213,6 +227,12 @@ def _is_left_factor(read: Read) -> bool:
 
 def _is_narrow_integer(value: Value) -> bool:
     return value.dtype in dtypes.INTEGERS and value.dtype.itemsize < 4
+
+
+def _converts_bytes(op: Operation) -> bool:
+    """A load does that by the way, and the bytes are a quarter of the traffic."""
+    is_byte = op.name == "cast" and op.inputs[0].dtype in (dtypes.INT8, dtypes.UINT8)
+    return is_byte and op.result_types[0].dtype == dtypes.FLOAT32
 
 
 def _widens_integers(op: Operation) -> bool:

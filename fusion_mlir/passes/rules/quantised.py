@@ -1,0 +1,141 @@
+"""Recognises dequantised bytes, however they are spelt: `(integers - zero) * scale`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from fusion_mlir.ir import dtypes
+from fusion_mlir.ir.dtypes import INT32, DType
+from fusion_mlir.ir.values import Operation, Value, broadcast_shapes
+from fusion_mlir.passes.rules.rewriter import Rewriter, defined_by, literal_of
+
+BYTES = (dtypes.INT8, dtypes.UINT8)
+# The dtypes that hold the difference of two bytes, and the product of two of those.
+_WIDE = (INT32, dtypes.INT64, dtypes.FLOAT32, dtypes.FLOAT64)
+
+
+@attrs.frozen
+class Quantised:
+    """`(integers - zero) * scale`. The parameters have size 1 along the axes that share them."""
+
+    integers: Value
+    zero: Value | None = None  # Of int32.
+    scale: Value | None = None
+    is_bounded: bool = True  # Whether `zero` is known to lie in the range of `integers`.
+
+    @property
+    def parameters(self) -> list[Value]:
+        return [each for each in (self.zero, self.scale) if each is not None]
+
+    def varies_along(self, *axes: int) -> bool:
+        return any(each.shape[axis] != 1 for each in self.parameters for axis in axes)
+
+    def mapped(self, integers: Value, change: Callable[[Value], Value]) -> Quantised:
+        zero, scale = (None if x is None else change(x) for x in (self.zero, self.scale))
+        return Quantised(integers, zero, scale, self.is_bounded)
+
+
+def broadcasting(rewriter: Rewriter, name: str, *operands: Value) -> Value:
+    shape = broadcast_shapes(*(x.shape for x in operands))
+    return rewriter.make(name, *(rewriter.broadcast(x, shape) for x in operands))
+
+
+def converted(rewriter: Rewriter, x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else rewriter.make("cast", x, dtype=dtype)
+
+
+def unbroadcast(rewriter: Rewriter, x: Value) -> Value:
+    if op := defined_by(x, "broadcast"):
+        return unbroadcast(rewriter, op.inputs[0])
+    if op := defined_by(x, "cast"):
+        return converted(rewriter, unbroadcast(rewriter, op.inputs[0]), x.dtype)
+    return x
+
+
+def _is_within(zero: Value, dtype: DType) -> bool:
+    if (literal := literal_of(zero)) is not None:
+        limits = np.iinfo(dtype)
+        return limits.min <= literal.number <= limits.max and literal.number % 1 == 0
+    op = zero.defining_op
+    if zero.dtype not in _WIDE or op is None or op.name not in ("cast", "reshape", "broadcast"):
+        return zero.dtype == dtype
+    return _is_within(op.inputs[0], dtype)
+
+
+def as_quantised(rewriter: Rewriter, x: Value) -> Quantised | None:
+    op = x.defining_op
+    if op is None or x.dtype not in _WIDE:
+        return None
+    if op.name == "mul" and x.dtype in dtypes.FLOATS:
+        for first, second in (op.inputs, op.inputs[::-1]):
+            if (
+                _starts_match(first)
+                and (found := as_quantised(rewriter, first))
+                and found.scale is None
+            ):
+                return attrs.evolve(found, scale=unbroadcast(rewriter, second))
+        return None
+    if op.name == "cast" and op.inputs[0].dtype in BYTES:
+        return Quantised(op.inputs[0])
+    if not _starts_match(x) or (found := as_quantised(rewriter, op.inputs[0])) is None:
+        return None
+    if op.name == "cast":
+        return found if found.scale is None and found.is_bounded else None
+    if op.name == "sub":
+        zero = op.inputs[1]
+        is_bounded = _is_within(zero, found.integers.dtype)
+        if found.parameters or not (is_bounded or x.dtype == INT32):
+            return None
+        zero = converted(rewriter, unbroadcast(rewriter, zero), INT32)
+        return Quantised(found.integers, zero, None, is_bounded)
+    return _viewed(rewriter, found, op)
+
+
+def _starts_match(x: Value) -> bool:
+    """A chain of products is no match, and following both sides of each would take too long."""
+    views = ("reshape", "permute", "broadcast", "slice")
+    return x.defining_op is not None and x.defining_op.name in ("cast", "sub", *views)
+
+
+def _viewed(rewriter: Rewriter, found: Quantised, view: Operation) -> Quantised | None:
+    old, new = view.inputs[0].shape, view.result_types[0].shape
+    integers = rewriter.make(view.name, found.integers, **view.attributes)
+    if view.name == "broadcast":
+        return attrs.evolve(found, integers=integers)
+    if view.name == "permute":
+        return found.mapped(integers, lambda x: rewriter.make("permute", x, **view.attributes))
+    if all(each.size == 1 for each in found.parameters):
+        return found.mapped(integers, lambda x: rewriter.reshape(x, (1,) * len(new)))
+    if view.name == "slice" or [n for n in old if n != 1] != [n for n in new if n != 1]:
+        return None
+
+    def reshaped(x: Value) -> Value:
+        kept = (own for own, whole in zip(x.shape, old, strict=True) if whole != 1)
+        return rewriter.reshape(x, tuple(1 if size == 1 else next(kept) for size in new))
+
+    return found.mapped(integers, reshaped)
+
+
+def with_signedness(rewriter: Rewriter, x: Quantised, dtype: DType) -> Quantised:
+    """Flipping the top bit turns int8 into uint8 or back, and moves the zero point by 128."""
+    integers, ones = x.integers, (1,) * x.integers.ndim
+    if integers.dtype == dtype or dtype not in BYTES:
+        return x
+    bits = rewriter.make("bitcast", unbroadcast(rewriter, integers), dtype=dtype)
+    top = rewriter.full(ones, 128 if dtype == dtypes.UINT8 else -128, dtype)
+    flipped = rewriter.broadcast(broadcasting(rewriter, "xor", bits, top), integers.shape)
+    shift = 128 if dtype == dtypes.UINT8 else -128
+    if x.zero is not None and _is_within(x.zero, integers.dtype) and _number(x.zero) == -shift:
+        return attrs.evolve(x, integers=flipped, zero=None)
+    moved = rewriter.full(ones, shift, INT32)
+    zero = moved if x.zero is None else broadcasting(rewriter, "add", x.zero, moved)
+    return attrs.evolve(x, integers=flipped, zero=zero)
+
+
+def _number(x: Value) -> float | None:
+    while (op := x.defining_op) is not None and op.name in ("cast", "reshape"):
+        [x] = op.inputs
+    return None if (literal := literal_of(x)) is None else literal.number
