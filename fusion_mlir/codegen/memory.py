@@ -147,7 +147,7 @@ class Memory:
             # The loads of both parts then share their two vectors.
             first = uniform - uniform % 2 + min(offsets)
             halves = (self._load_run(buffer, first + n * width, width, None) for n in range(2))
-            places = [offset - min(offsets) + int(uniform % 2) for offset in offsets]
+            places = [offset - min(offsets) + (uniform % 2 == 1) for offset in offsets]
             return self._shuffle(next(halves), next(halves), places)
         runs = [] if offsets is None else _contiguous_runs(offsets, width)
         if offsets is None or len(runs) > max(1, width // _LANES_PER_RUN):
@@ -295,7 +295,7 @@ class Memory:
     def prefetch(self, buffer: MemRef, address: Size, *, soon: bool = True) -> None:
         """Prefetches the first lane's cache line, which may lie outside the buffer."""
         if buffer.words_of is not None:
-            buffer, address = buffer.base, address * buffer.words_of[1]
+            address, buffer = address * buffer.words_of[1], buffer.base
         memref.prefetch(
             *self._place(buffer, self._indices.split(address)[0]), False, 2 + soon, True
         )

@@ -121,7 +121,7 @@ class Packer:
         if key in self._packed:
             return self._packed[key]
         inner = [axis for axis in range(x.ndim) if axis != across and axis not in outer]
-        padded, split, first = list(map(estimate, x.shape)), [], {}
+        padded, split, first = list(map(estimate, x.shape)), list[int](), {}
         for axis in range(x.ndim):
             is_depth = layout.group > 1 and axis == x.ndim - 2
             part = layout.width if axis == across else layout.group if is_depth else 1

@@ -139,7 +139,7 @@ def where(
 def concat(scale: Value, zero: Value, *inputs: Value, axis: int) -> Value:
     if not inputs or len(inputs) % 3:
         raise ArgumentError("each input needs its scale and its zero point")
-    parts = [_real(*inputs[n : n + 3]) for n in range(0, len(inputs), 3)]
+    parts = list(map(_real, inputs[0::3], inputs[1::3], inputs[2::3]))
     return _quantised(build.concat(parts, checks.axis(parts[0], axis)), scale, zero, zero)
 
 
@@ -275,11 +275,13 @@ def embed_layer_normalization(
 ) -> tuple[Value, Value]:
     if segments is not None and segment_scale is not None:
         segments = _real(segments, segment_scale, segment_zero)
+    words, positions = (
+        _real(words, word_scale, word_zero),
+        _real(positions, position_scale, position_zero),
+    )
+    gamma, beta = _real(gamma, gamma_scale, gamma_zero), _real(beta, beta_scale, beta_zero)
     return fused.embed_layer_normalization(
-        *(ids, segment_ids, _real(words, word_scale, word_zero)),
-        *(_real(positions, position_scale, position_zero), segments),
-        *(_real(gamma, gamma_scale, gamma_zero), _real(beta, beta_scale, beta_zero), mask),
-        epsilon=epsilon,
+        ids, segment_ids, words, positions, segments, gamma, beta, mask, epsilon=epsilon
     )[:2]
 
 
