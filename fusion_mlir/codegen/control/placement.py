@@ -44,6 +44,7 @@ _MAX_PARALLEL_ARENA = 1 << 18  # In elements, for each workgroup.
 # Some Vulkan drivers end a thread's loops after 65,535 steps in all.
 _VULKAN_STEPS = 1 << 15
 _SORT_COST = 40
+_FEW_STEPS = 16
 # Queued steps cannot be cancelled, so these bound the delay of Ctrl-C. Work is in instructions.
 _MAX_QUEUED_STEPS = 256
 _MAX_QUEUED_WORK = {"cpu": 1 << 26, "cuda": 1 << 36, "vulkan": 1 << 30}
@@ -116,6 +117,22 @@ def _vulkan_steps(steps: Sequence[Step]) -> Size:
     return total
 
 
+def _serves_few_steps(loop: ControlStep, margin: Size) -> bool:
+    """Whether the steps grow with their number, so that only a short loop would fit in a kernel.
+
+    That would save a few launches, and cost a second compile of the whole body.
+    """
+    if loop.name != FOR or loop.index is None or not isinstance(margin, sizes.Expr):
+        return False
+    count, margin = bounds.midway(loop.index.count), bounds.midway(margin)
+    least, growing = {x.name: 1 for x in sizes.symbols_of(margin)}, sizes.symbols_of(count)
+    for power in range(16 if growing else 0):
+        values = least | {symbol.name: 1 << power for symbol in growing}
+        if sizes.evaluate(count, values) >= _FEW_STEPS:
+            return sizes.evaluate(margin, values) < 0
+    return False
+
+
 class _Placer:
     def __init__(
         self, function: BufferizedFunction, target: Target, mailbox: MemRef | None, at_flow: bool
@@ -126,6 +143,8 @@ class _Placer:
         self._given = {*self._callers, *function.weights, *function.results, mailbox}
         self._given.update(function.scalars.values())
         self._post = functools.cache(self._post_routine)
+        controls = controls_in(function.steps)
+        self._from_data = {step.index for step in controls if step.name == BIND_SIZE}
 
     def block(self, steps: Sequence[Step], *, in_loop: bool) -> list[Placed]:
         placed: list[Placed] = []
@@ -168,7 +187,7 @@ class _Placer:
     def _control(self, step: ControlStep, parallel: tuple[Nest, Size] | None) -> list[Placed]:
         """The first way to run it whose margin is not negative."""
         ways = [] if parallel is None else [parallel]
-        if (margin := self._margin([step])) != -1:
+        if (margin := self._margin([step])) != -1 and not _serves_few_steps(step, margin):
             ways.append((self._nest([step]), margin))
         ways = [(nest, margin) for nest, margin in ways if self._fits(nest)]
 
@@ -221,6 +240,9 @@ class _Placer:
         if kind != "cpu" and not all(serial.fits(k) for call in calls for k in _kernels(call)):
             return -1
         work = functools.reduce(sizes.maximum, dict.fromkeys([0, *self._work(steps, {}, 1)]))
+        if self._from_data.isdisjoint(sizes.symbols_of(work)):
+            # One choice serves all steps of a triangular nest. Each costs a compile of the body.
+            work = midway if isinstance(midway := bounds.midway(work), int) else work
         margin = sizes.maximum(_MAX_WORK[kind] * threads - work, enough)
         if kind == "vulkan":
             looping = steps if looping is None else looping
