@@ -1,10 +1,10 @@
 // RUN: fusion-mlir opt %s --pass vectorise-stacks --target cpu-avx2 | filecheck %s
 // RUN: fusion-mlir opt %s --pass vectorise-stacks --target cuda | filecheck %s --check-prefix GPU
 
-// A CPU takes 64 entries at a time, and a GPU all of them. The entry is the last axis.
+// A CPU takes two vectors of entries at a time, and a GPU all of them. The entry is the last axis.
 // CHECK-LABEL: func.func @main
-// CHECK: "fusion_cf.for"{{.*}}count = 10 :{{.*}}parallel = true
-// CHECK: "fusion.scan"{{.*}}axis = 0 {{.*}} -> tensor<3x64xf64>
+// CHECK: "fusion_cf.for"{{.*}}count = 80 :{{.*}}parallel = true
+// CHECK: "fusion.scan"{{.*}}axis = 0 {{.*}} -> tensor<3x8xf64>
 // GPU-LABEL: func.func @main
 // GPU-NOT: "fusion_cf.for"
 // GPU: "fusion.scan"{{.*}}axis = 0 {{.*}} -> tensor<3x640xf64>

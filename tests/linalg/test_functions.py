@@ -8,8 +8,8 @@ import scipy.linalg
 from numpy import linalg
 
 import fusion_mlir as fm
-from tests.complex.lowered import interpreting
-from tests.linalg.problems import adjoint, normal
+from tests.complex.lowered import interpreted, interpreting
+from tests.linalg.problems import adjoint, check_svd, normal
 from tests.tiers import thorough, tiered
 
 
@@ -154,6 +154,33 @@ def test_compiled_results(name):
     operands = [normal(rng, shape) for shape in shapes]
     with np.errstate(all="ignore"):
         assert_same(jitted(function)(*operands), function(*operands))
+
+
+@thorough
+@pytest.mark.parametrize("name", ["polyfit", "lstsq", "svd", "pinv"])
+def test_rows_that_a_mask_selects(name):
+    function = {
+        "polyfit": lambda a: np.polyfit(a[:, 0], a[:, 1], 1, full=True)[:4],
+        "lstsq": lambda a: linalg.lstsq(a[:, :2].T, np.ones(2)),
+        "svd": lambda a: linalg.svdvals(a),
+        "pinv": linalg.pinv,
+    }[name]
+    a, compiled = normal(np.random.default_rng(0), (7, 3)), fm.jit(lambda a, m: function(a[m]))
+    with interpreting():
+        for count in (1, 2, 3, 6):
+            assert_same(compiled(a, np.arange(7) < count), function(a[:count]))
+
+
+@thorough
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("shape", [("n", 3), (3, "n")])
+def test_one_svd_serves_tall_and_wide_matrices(shape, full):
+    graph = fm.record(lambda a: tuple(linalg.svd(a, full)), fm.TensorSpec(shape, "float64"))
+    for n in (1, 2, 5):
+        a = np.ones([n if size == "n" else size for size in shape])
+        found = list(interpreted(graph, {"a": a}).values())
+        assert [x.shape for x in found] == [x.shape for x in linalg.svd(a, full)]
+        check_svd(a, *found)
 
 
 @pytest.mark.parametrize(

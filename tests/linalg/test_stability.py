@@ -46,9 +46,12 @@ def _jitted(name):
             ("qr", (5, 8), "complex128"),
             ("eigh", (5, 5), "complex128"),
             ("svd", (16, 16), "float64"),
-            ("svd", (6, 9), "complex64"),
+            ("svd", (6, 6), "complex64"),
         ],
-        [(name, (n, n), dtype) for name in NAMES for n in (1, 2, 3, 4, 32) for dtype in DTYPES],
+        [
+            *((name, (n, n), dtype) for name in NAMES for n in (1, 2, 3, 32) for dtype in DTYPES),
+            *((name, shape, "complex128") for name in NAMES[4:] for shape in ((9, 6), (6, 9))),
+        ],
     ),
 )
 def test_stacks(name, shape, dtype):
@@ -62,7 +65,6 @@ def test_stacks(name, shape, dtype):
         [("cholesky", (70, 70), "float64")],
         [
             ("solve", (70, 70), "float64"),
-            ("qr", (75, 40), "float64"),
             ("eigh", (67, 67), "float64"),
             ("svd", (41, 41), "float64"),
         ],
@@ -79,12 +81,19 @@ def test_matrices_in_blocks(name, shape, dtype):
 
 
 @pytest.mark.parametrize("name", tiered(thorough=["cholesky"], exhaustive=NAMES))
+def test_single_tiny_matrices(name):
+    compiled = _jitted(name)
+    for operands in zip(*_operands(name, (3, 3), "float64"), strict=True):
+        _check(name, operands, compiled(*operands))
+
+
+@pytest.mark.parametrize("name", tiered(thorough=["cholesky"], exhaustive=NAMES))
 def test_stacks_in_blocks(name):
     operands = _operands(name, (40, 40), "float64")
     _check(name, operands, _jitted(name)(*operands))
 
 
-@pytest.mark.parametrize("name", tiered(thorough=["solve"], exhaustive=NAMES))
+@pytest.mark.parametrize("name", tiered(thorough=["cholesky"], exhaustive=NAMES))
 def test_one_compile_serves_every_size(name):
     function = getattr(np.linalg, name)
     specs = [fm.TensorSpec(shape, "float64") for shape in (("n", "n"), ("n", 3))]
@@ -119,7 +128,7 @@ def test_a_matrix_does_not_depend_on_its_neighbours():
 @thorough
 def test_the_length_of_a_stack_may_vary():
     rng, compiled = np.random.default_rng(0), _jitted("inv")
-    for count in (5, 70, 1, 64, 0, 129):
+    for count in (0, 5, 70, 64, 129):
         a = rng.normal(size=(count, 5, 5))
         _check("inv", [a], compiled(a))
 

@@ -13,6 +13,7 @@ from fusion_mlir.frontends.numpy.matrices import (
     array_of,
     numbers,
     operands,
+    oriented,
     reshaped,
     square,
     stack,
@@ -149,7 +150,10 @@ def _for_svd(x: Matrix, is_hermitian: Any = False) -> Matrix:
 @implements("linalg.svd", order=Order.ROWS)
 def svd(a: Any, full_matrices: Any = True, compute_uv: Any = True, hermitian: Any = False) -> Any:
     x = _for_svd(operands(a)[0], hermitian)
-    u, values, vh = functions.svd(x, full=bool(full_matrices and compute_uv))
+    count, is_full = guards.smaller(x.rows, x.columns), bool(full_matrices and compute_uv)
+    u, values, vh = functions.svd(oriented(x), full=is_full)
+    u, values = u[: x.rows, : x.rows if is_full else count], values[:, :count]
+    vh = vh[: x.columns if is_full else count, : x.columns]
     return (
         _NUMPY.SVDResult(array_of(u), vectors(values), array_of(vh))
         if compute_uv
@@ -177,7 +181,8 @@ def pinv(a: Any, rcond: Any = None, hermitian: Any = False, *, rtol: Any = ...) 
         rcond = 1e-15 if is_default else rtol
     if rcond is None:
         rcond = _rounding_error(sizes.maximum(x.rows, x.columns), x.re.dtype)
-    return array_of(*functions.pinv(x, matrices.per_matrix(rcond, x.re.dtype)))
+    [inverse] = functions.pinv(oriented(x), matrices.per_matrix(rcond, x.re.dtype))
+    return array_of(inverse[: x.columns, : x.rows])
 
 
 @implements("linalg.matrix_rank")
@@ -188,7 +193,7 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any = 
         nonzero = arguments.flattened(given.largest_parts().differs(0)).astype(INT64)
         return (build.reduce(nonzero, [0], "sum", keepdims=False) > 0).astype(INT64)
     x = _for_svd(operands(A)[0], hermitian)
-    values = functions.svd(x)[1]
+    values = functions.svd(oriented(x))[1][:, : guards.smaller(x.rows, x.columns)]
     if tol is None and rtol is None:
         rtol = _rounding_error(sizes.maximum(x.rows, x.columns), x.re.dtype)
     limit = matrices.per_matrix(rtol if tol is None else tol, FLOAT64)
@@ -201,7 +206,9 @@ def _least_squares(a: Matrix, b: Matrix, rcond: Any) -> tuple[Matrix, Matrix, Ma
     """The solution, the squared residuals as a row, the rank and the singular values."""
     limit = matrices.per_matrix(rcond, a.re.dtype)
     limit = where(~(limit.re < 0), limit, 2.0**-53)  # LAPACK's own limit.
-    x, values, rank = functions.lstsq(_for_svd(a), b, limit)
+    whole = oriented(_for_svd(a))
+    x, values, rank = functions.lstsq(whole, matrices.padded(b, whole.rows, b.columns), limit)
+    x, values = x[: a.columns, :], values[:, : guards.smaller(a.rows, a.columns)]
     wide = [each.astype(FLOAT64) for each in (a, x, b)]
     residuals = Matrix((wide[2] - wide[0] @ wide[1]).squares()).sum(0)
     return x, residuals.astype(a.re.dtype), rank.astype(INT32), values

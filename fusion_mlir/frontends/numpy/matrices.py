@@ -7,7 +7,7 @@ from typing import Any
 from fusion_mlir.errors import DTypeError, MatrixError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.frontends.numpy.validation import require
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64, DType
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.values import Value, from_parts
@@ -55,6 +55,23 @@ def square(x: Matrix) -> Matrix:
     guards.require(x.rows, "==", x.columns, message, MatrixError)
     size = x.rows if isinstance(x.rows, int) else x.columns
     return _with_shape(x, size, size)
+
+
+def padded(x: Matrix, rows: Size, columns: Size) -> Matrix:
+    """`x`, with zeros up to that shape."""
+    none = [0] * x.re.ndim
+    return x.map(
+        lambda part: build.pad(part, none, [*none[2:], rows - x.rows, columns - x.columns])
+    )
+
+
+def oriented(x: Matrix) -> Matrix:
+    """`x`, with zeros that make it tall, or wide, if its sizes leave open which it is."""
+    if guards.decide(x.columns, "<=", x.rows) is not None:
+        return x
+    if isinstance(x.rows, int):
+        return padded(x, x.rows, x.columns + sizes.maximum(x.rows - x.columns, 0))
+    return padded(x, x.rows + sizes.maximum(x.columns - x.rows, 0), x.columns)
 
 
 def right_side(b: Matrix, a: Matrix) -> Matrix:

@@ -19,8 +19,8 @@ from fusion_mlir.ops.linalg.matrix import (
     in_blocks,
     is_small,
     joined,
+    loop,
     offsets,
-    repeat,
     sqrt,
     transposed,
     where,
@@ -36,7 +36,7 @@ def substitute(t: Matrix, b: Matrix, *, lower: bool, unit: bool = False) -> Matr
         rest = x[i, :] - (t[i, solved].T * x[solved, :]).sum(0)
         return [x.updated(i, 0, rest if unit else rest / t[i, i])]
 
-    return repeat(t.rows, row, b.like(t))[0]
+    return loop(t.rows, row, b.like(t))[0]
 
 
 def solve_triangular(t: Matrix, b: Matrix, *, lower: bool, unit: bool = False) -> Matrix:
@@ -59,7 +59,7 @@ def _cholesky_panel(panel: Matrix) -> Matrix:
         scaled = where(across(rest.columns) > 0, rest * (1 / root), root)
         return [panel.updated(j, j, scaled)]
 
-    [panel] = repeat(panel.rows, column, panel)
+    [panel] = loop(panel.rows, column, panel)
     return where(offsets(panel) >= 0, panel, 0)
 
 
@@ -91,7 +91,7 @@ def _lu_panel(panel: Matrix) -> tuple[Matrix, Value]:
 
     # The row numbers are one more column, so that the same exchange moves them.
     numbers = Matrix(across(panel.columns).astype(FLOAT64))
-    [panel] = repeat(width, column, joined(panel, numbers, 0))
+    [panel] = loop(width, column, joined(panel, numbers, 0))
     return panel[:width, :], transposed(panel[width, :].re).astype(INT64)
 
 
@@ -135,4 +135,4 @@ def sign_of_determinant(pivots: Matrix, order: Value) -> Matrix:
     if pivots.im is None:
         return sign
     phases = where(abs(pivots).differs(0), pivots / abs(pivots), 1)
-    return repeat(count, lambda i, sign: [sign * phases[0, i]], sign)[0]
+    return loop(count, lambda i, sign: [sign * phases[0, i]], sign)[0]

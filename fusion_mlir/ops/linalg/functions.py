@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusion_mlir.ir import build, guards
+from fusion_mlir.ir import build, guards, sizes
 from fusion_mlir.ir.dtypes import INT64
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, elementwise
@@ -149,12 +149,12 @@ def _square_svd(a: Matrix) -> tuple[Matrix, Matrix, Matrix]:
 
 
 def is_tall(a: Matrix) -> bool:
-    """Whether it has no more columns than rows. If that is open, a guard requires the likelier."""
+    """Whether it has no more columns than rows. If that is open, a guard requires it."""
+    if a.rows != a.columns and sizes.is_nonnegative(a.columns - a.rows):
+        return False
     if (verdict := guards.decide(a.columns, "<=", a.rows)) is None:
-        verdict = not isinstance(a.rows, int)
-        fewer, more = (a.columns, a.rows) if verdict else (a.rows, a.columns)
-        guards.require(fewer, "<=", more, f"cannot tell whether {a.shape} is tall or wide")
-    return verdict
+        guards.require(a.columns, "<=", a.rows, f"cannot tell whether {a.shape} is tall or wide")
+    return verdict is not False
 
 
 def _svd(a: Matrix, *, full: bool = False) -> tuple[Matrix, Matrix, Matrix]:

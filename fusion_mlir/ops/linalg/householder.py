@@ -23,7 +23,6 @@ from fusion_mlir.ops.linalg.matrix import (
     loop,
     normalised,
     offsets,
-    repeat,
     sqrt,
     where,
 )
@@ -52,7 +51,7 @@ class Reflections(NamedTuple):
             return [x.updated(top, left, part.apply_at_once(x[top:, left:], inverse=inverse))]
 
         if is_small(self.skipped + count):
-            return repeat(count, one, x.like(self.vectors))[0]
+            return loop(count, one, x.like(self.vectors))[0]
         return in_blocks(count, block, x.like(self.vectors), backwards=not inverse)[0]
 
     def apply_at_once(self, x: Matrix, *, inverse: bool) -> Matrix:
@@ -94,7 +93,7 @@ def _qr_panel(panel: Matrix, count: Size) -> Sequence[Matrix]:
         rest = _reflected(panel[j + 1 :, j:], _with_ones(panel[j, j:]), taus[j, 0].conj())
         return panel.updated(j + 1, j, rest), taus
 
-    return repeat(count, column, panel, panel.zeros(count, 1))
+    return loop(count, column, panel, panel.zeros(count, 1))
 
 
 def qr(columns: Matrix, count: Size) -> Reflections:
@@ -136,12 +135,28 @@ class _Deferred(NamedTuple):
         return (self.matrix.conj() * v.T).sum(0) - pending
 
 
-def condense(a: Matrix, *, is_hermitian: bool) -> tuple[Matrix, Matrix, Reflections]:
-    """Reduces a square matrix to a real one: tridiagonal if it is Hermitian, else bidiagonal.
+def _condense(a: Matrix, is_hermitian: bool) -> Sequence[Matrix]:
+    """The vectors; and for each row the element on the diagonal, the one beside it, and `tau`."""
 
-    Gives the diagonal and what is right of it, as rows of equal length, and the reflections on the
-    right.
-    """
+    def step(j: Size, a: Matrix, numbers: Matrix) -> Sequence[Matrix]:
+        on = Matrix(a[j, j].re)
+        if not is_hermitian:
+            u, tau, on = _reflection(a[j:, j].T, 0)
+            a = a.updated(j, j, u.T)
+            a = a.updated(j, j + 1, _reflected(a[j:, j + 1 :].T, a[j:, j].T, tau.conj()).T)
+        v, tau, beside = _reflection(a[j, j:].conj(), 1)
+        numbers = numbers.updated(j, 0, joined(joined(on, beside, 1), tau, 1))
+        a, rest, tau = a.updated(j, j, v), slice(j + 1, None), numbers[j, 2]
+        a = a.updated(j + 1, j + 1, _reflected(a[rest, rest], a[j, rest].conj(), tau))
+        if is_hermitian:
+            a = a.updated(j + 1, j + 1, _reflected(a[rest, rest].T, a[j, rest], tau.conj()).T)
+        return a, numbers
+
+    return loop(a.rows, step, a, a.zeros(a.rows, 3))
+
+
+def _condense_in_blocks(a: Matrix, is_hermitian: bool) -> Sequence[Matrix]:
+    """`_condense`, which reads the rest of the matrix at each step, and writes it once a block."""
     n = a.rows
 
     def block(start: Size, stop: Size, a: Matrix, *state: Matrix) -> Sequence[Matrix]:
@@ -175,7 +190,16 @@ def condense(a: Matrix, *, is_hermitian: bool) -> tuple[Matrix, Matrix, Reflecti
         vectors = right.map(lambda x: build.narrow(x, 0, 0 if is_hermitian else 1, width, 2))
         return a.updated(stop, stop, rest).updated(start, start, vectors), numbers
 
-    vectors, numbers = in_blocks(n, block, a, a.zeros(n, 3))
-    first = sizes.minimum(n, 1)
-    reflections = Reflections(vectors, numbers[: n - first, 2], first)
+    return in_blocks(n, block, a, a.zeros(n, 3))
+
+
+def condense(a: Matrix, *, is_hermitian: bool) -> tuple[Matrix, Matrix, Reflections]:
+    """Reduces a square matrix to a real one: tridiagonal if it is Hermitian, else bidiagonal.
+
+    Gives the diagonal and what is right of it, as rows of equal length, and the reflections on the
+    right.
+    """
+    vectors, numbers = (_condense if is_small(a.rows) else _condense_in_blocks)(a, is_hermitian)
+    first = sizes.minimum(a.rows, 1)
+    reflections = Reflections(vectors, numbers[: a.rows - first, 2], first)
     return Matrix(numbers.re)[:, 0].T, Matrix(numbers.re)[:, 1].T, reflections

@@ -19,7 +19,6 @@ _Key: TypeAlias = tuple[Size | slice, Size | slice]
 
 SMALL = 32  # The most rows of a matrix that is not worked on in blocks.
 BLOCK = 32
-_MAX_UNROLLED = 4
 # A sum of squares below this may have lost digits. In a normalised matrix it counts as zero.
 NEGLIGIBLE = 2.0**-900
 
@@ -256,17 +255,8 @@ def _on_parts(
     return lambda index, *parts: flattened(step(index, *regrouped(parts, state)))
 
 
-def repeat(count: Size, step: Callable[..., Sequence[Matrix]], *state: Matrix) -> Sequence[Matrix]:
-    """Repeats `state = step(index, *state)`. A few steps are written out, so that they fuse."""
-    if isinstance(count, int) and count <= _MAX_UNROLLED:
-        for index in range(count):
-            state = tuple(step(index, *state))
-        return state
-    return loop(count, step, *state)
-
-
 def loop(count: Size, step: Callable[..., Sequence[Matrix]], *state: Matrix) -> Sequence[Matrix]:
-    """`repeat`, never written out."""
+    """Repeats `state = step(index, *state)`."""
     if count in (0, 1):
         return step(0, *state) if count else state
     return regrouped(control.for_loop(count, flattened(state), _on_parts(step, state)), state)

@@ -17,8 +17,8 @@ from fusion_mlir.ir.values import BIND_SIZE, FOR, WHILE, Operation, Value, eleme
 from fusion_mlir.targets import Options, Target
 
 # The elements of an operand, over all lanes: as many as should stay in L1, and in L2.
-_CACHED_ELEMENTS, _MAX_ELEMENTS = 1 << 10, 1 << 15
-_MAX_LANES, _MIN_STEPS = 64, 4
+_CACHED_ELEMENTS, _MAX_ELEMENTS = 1 << 11, 1 << 15
+_MIN_STEPS, _MAX_UNROLLED = 4, 3
 # What each attribute with an entry for each axis has for the lanes.
 _TRAILING = {"starts": 0, "steps": 1, "low": 0, "high": 0, "interior": 0}
 
@@ -28,6 +28,7 @@ def vectorise_stacks(module: Module, options: Options) -> None:
 
     Inner loops stay, and take all lanes in step. A GPU takes the whole stack at once. A CPU takes
     as many lanes as stay in its cache, in a `parallel` loop, and leaves large steps as they are.
+    The loop over a stack of one is removed.
     """
 
     def rewrite(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
@@ -37,7 +38,7 @@ def vectorise_stacks(module: Module, options: Options) -> None:
             return inputs[: len(op.result_types)]
         if index.count == 1:
             step = substitute_sizes(op.regions[0], {index: 0})
-            mapping = step.inline(inputs, _without_single_rows)
+            mapping = step.inline(inputs, _for_one_entry)
             return [mapping[final] for final in step.returned]
         try:
             with AtLocation(op.location):
@@ -55,7 +56,17 @@ class _NoLanes(Exception):
     pass
 
 
-def _without_single_rows(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+def _for_one_entry(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
+    """Unrolls the short inner loops, so that a tiny matrix stays in registers."""
+    index, count = op.index, len(op.result_types)
+    is_inner = op.name == FOR and not control.has_control(op.regions[0])
+    if is_inner and index and isinstance(index.count, int) and index.count <= _MAX_UNROLLED:
+        carried = inputs[:count]
+        for number in range(index.count):
+            step = substitute_sizes(op.regions[0], {index: number})
+            mapping = step.inline([*carried, *inputs[count:]])
+            carried = tuple(mapping[final] for final in step.returned)
+        return carried
     is_whole = op.name == "update_slice" and inputs[0].shape == inputs[1].shape
     is_forward = is_whole and set(op.attributes["steps"]) <= {1}
     return [inputs[1]] if is_forward else op.with_inputs(inputs).outputs
@@ -68,7 +79,8 @@ def _lane_count(loop: Operation, index: LoopIndex, target: Target) -> int:
         raise _NoLanes
     if any(op.name == "matmul" for op in body.walk()):
         raise _NoLanes
-    while 2 * lanes * elements <= _CACHED_ELEMENTS and lanes < _MAX_LANES:
+    # A second vector hides the latency of the first. A `while` is bound by that, not by the cache.
+    if 2 * lanes * elements <= _CACHED_ELEMENTS or any(op.name == WHILE for op in body.walk()):
         lanes *= 2
     return min(lanes, index.count) if isinstance(index.count, int) else lanes
 
