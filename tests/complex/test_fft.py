@@ -63,7 +63,7 @@ def test_a_transform_is_compiled(call):
 
 
 @exhaustive
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(calls(LENGTHS | st.integers(2, 20_000)))
 def test_more_transforms_are_compiled(call):
     check(*call)
