@@ -6,6 +6,7 @@ import attrs
 
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.cpu.interleaving import store_all
+from fusion_mlir.codegen.cpu.prefetches import Prefetcher, is_large
 from fusion_mlir.codegen.cpu.tiling import Tiling
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
@@ -13,7 +14,7 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, cpu_model, terms
 from fusion_mlir.kernels.indices import extent
-from fusion_mlir.kernels.kernel import Kernel
+from fusion_mlir.kernels.kernel import Kernel, stride_of
 from fusion_mlir.kernels.terms import Load, Term
 from fusion_mlir.targets import Target
 
@@ -43,6 +44,10 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
     others = [variable for variable in kernel.parallel_axes[:-1] if variable != across]
     tiling = Tiling([*others, down, along], weight=height * length)
 
+    # A tile has too many short rows for the hardware's prefetchers.
+    in_order = [x for x in kernel.accesses if stride_of(x, inner) == 1 and not x.lookups]
+    next_tile = Prefetcher([*filter(is_large, in_order)], inner, length)
+
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         tiles = [emitter.memory.allocate("tile", load.dtype, height * length) for load in loads]
 
@@ -57,13 +62,14 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
             for load, tile in zip(loads, tiles, strict=True):
                 staged[load] = destination = terms.load(tile, address)
                 transposer = _TileTransposer(
-                    emitter, point, load, destination, across, inner, width
+                    emitter, point, load, destination, across, inner, width, length
                 )
                 transposer.transpose_tile(top, rows, left, columns)
             tiled = kernel.rewritten(replaced=staged)
 
             def visit(row: Size, first: Size, count: Size | None) -> None:
                 at = point.at({across: top + row}).along(inner, left + first, width, count)
+                next_tile.emit(emitter, at)
                 store_all(emitter, tiled.stores, inner, at)
 
             def visit_row(row: Size) -> None:
@@ -94,6 +100,7 @@ class _TileTransposer:
     across: Symbol
     inner: Symbol
     width: int
+    length: int  # Of a tile, along `inner`.
 
     def transpose_tile(self, top: Size, rows: Size, left: Size, columns: Size) -> None:
         width, loops = self.width, self.emitter.loops
@@ -114,6 +121,9 @@ class _TileTransposer:
         load = attrs.evolve(self.load, maybe_out_of_bounds=self.load.maybe_out_of_bounds or ragged)
         columns = [self.point.at({self.inner: left + n}) for n in range(width)]
         read = [emitter.vector(load, column.along(self.across, top, width)) for column in columns]
+        next_tile = Prefetcher([*filter(is_large, [self.load])], self.inner, self.length)
+        for column in columns:
+            next_tile.emit(emitter, column.along(self.across, top, width))
         for number, row in enumerate(vectors.transposed(read)):
             at = self.point.at({self.across: top + number}).along(self.inner, left, width)
             emitter.write(self.destination, row, at)
