@@ -35,6 +35,7 @@ _Step: TypeAlias = Callable[[Point, State], State]
 
 # Skipping fewer elements than this does not pay for a mispredicted branch.
 _MIN_SKIPPED = 32
+_ROW, _MAX_STACK_ROW = "%row", 512
 # A sum adds this many terms in each lane before it moves them to a compensated total.
 BLOCK = 32
 # A row with fewer terms than this in all, such as a small window, is fully unrolled.
@@ -169,6 +170,11 @@ def _order_for_reuse(kernel: Kernel) -> list[Symbol]:
     )
 
 
+def _unmasked(spill: Store, point: Point) -> Point:
+    """A row on the stack has room for whole vectors. A load would wait for a masked store."""
+    return attrs.evolve(point, count=None) if spill.target.buffer.name == _ROW else point
+
+
 def _mask_of(reduction: Reduce) -> Term | None:
     """The condition of a `select` that otherwise gives the reduction's identity."""
     match reduction.operands:
@@ -182,7 +188,7 @@ def _mask_of(reduction: Reduce) -> Term | None:
 class _Pass:
     reductions: Sequence[Reduce]
     stores: Sequence[Store]
-    # Terms that an earlier pass spilled to the output buffer.
+    # Terms that an earlier pass spilled.
     reloads: Sequence[Store] = ()
 
     @property
@@ -233,7 +239,7 @@ class RowReduction:
         return self._spill_costliest_term([each for each in passes if each.roots])
 
     def _spill_costliest_term(self, passes: list[_Pass]) -> list[_Pass]:
-        """Stores the costliest term that two passes share in the last pass's output buffer."""
+        """Stores the costliest term that two passes share, on the stack or in the last pass's output."""
         if not passes[-1].stores:
             return passes
         target = passes[-1].stores[0].target
@@ -246,6 +252,10 @@ class RowReduction:
         if best is None:
             return passes
         number, spill = best
+        [inner, *others] = self.kernel.reduction_axes
+        if self.along_row and not others and sizes.is_less(extent(inner), _MAX_STACK_ROW):
+            room = self.emitter.memory.allocate(_ROW, target.dtype, 2 * _MAX_STACK_ROW)
+            spill = Store(terms.load(room, inner.expr), spill.value)
         spilling = attrs.evolve(passes[number], stores=[*passes[number].stores, spill])
         reloading = [attrs.evolve(each, reloads=[spill]) for each in passes[number + 1 :]]
         return [*passes[:number], spilling, *reloading]
@@ -293,10 +303,11 @@ class RowReduction:
         def step(at: Point, state: State) -> State:
             prefetcher.emit(emitter, at)
             for spill in pass_.reloads:
-                at.known[spill.value] = emitter.evaluate(spill.target, at)
+                at.known[spill.value] = emitter.evaluate(spill.target, _unmasked(spill, at))
             state = combiners.step(state, at, masked=self.along_row)
             for store in pass_.stores:
-                emitter.store(store, at)
+                emitter.evaluate(store.value, at)
+                emitter.store(store, _unmasked(store, at))
             return state
 
         def run_inner(at: Point, state: State) -> State:

@@ -26,6 +26,8 @@ _STORE_AND_RELOAD_PER_BYTE = 3
 _LAUNCH = 100_000
 # Code outside the innermost loop is not vectorised.
 _SCALAR_PENALTY = 8
+# The elements of a CPU's unrolled vector, and how much slower that is with bounds checks.
+_VECTOR_ELEMENTS, _CHECKED_PENALTY = 64, 64
 # The most code that copies of one expression may add, which keeps stencil chains from exploding.
 _MAX_DUPLICATED_COST = 64
 # Up to this cost, a function of positions alone mostly folds into constants.
@@ -39,6 +41,7 @@ _MIN_SQUARE_EXTENT = 64
 class Costs:
     def __init__(self, graph: Graph, options: Options, stacks: Stacks) -> None:
         self._has_gpu_schedules = options.target.kind != "cpu" and not options.portable
+        self._is_cpu = options.target.kind == "cpu" and not options.portable
         self._stacks = stacks
         self._costly_stacks: set[Value] = set()
         self._zeros = {
@@ -131,7 +134,10 @@ class Costs:
             if cost > _MAX_DUPLICATED_COST and any(map(_is_left_factor, reads)):
                 return "it takes too much work to compute while a matmul loads it"
             return None
-        evaluations = sum(map(_evaluations, reads))
+        if self._is_cpu and len(reads) == 1 and self._is_thin_border(op, reads[0]):
+            return None
+        is_index = self._is_cpu and value.dtype in dtypes.INTEGERS
+        evaluations = sum(_evaluations(read, is_index=is_index) for read in reads)
         storing = size * value.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
         if (evaluations - size) * cost > storing and not self._is_latency_hidden(value):
             return f"each element of its result is read about {round(evaluations / size)} times"
@@ -189,6 +195,16 @@ class Costs:
         length = op.inputs[0].shape[-1]
         is_whole = sizes.exact_quotient(length, gpu_choice.CHUNK) is not None
         return is_whole and op.outputs[0].shape[-1] == length
+
+    def _is_thin_border(self, op: Operation, read: Read) -> bool:
+        """A window's pad is free but near the ends of rows: loop versioning drops its checks."""
+        if op.name != "pad" or read[0].anchor != "reduce" or any(op.attributes["interior"]):
+            return False
+        [x, _], padded = op.inputs, op.outputs[0]
+        border = estimate(padded.size) - estimate(x.size)
+        border += _VECTOR_ELEMENTS * estimate(sizes.product(x.shape[:-1]))
+        is_plain = self._recompute_cost[x] <= _LOAD
+        return is_plain and border * _CHECKED_PENALTY < estimate(x.size)
 
     def _fuses_into_rows(self, value: Value, read: Read) -> bool:
         group, index = read
@@ -251,7 +267,7 @@ def _is_reread_in_order(read: Read, size: int) -> bool:
     return bool(is_along) and estimate(indices.count(group.variables)) >= 2 * size
 
 
-def _evaluations(read: Read) -> int:
+def _evaluations(read: Read, *, is_index: bool) -> int:
     """How often a kernel computes what it reads at an index, given that invariants are hoisted."""
     group, index = read
     used, nest = set(_variables(index)), [*group.parallel_axes, *group.reduction_axes]
@@ -259,6 +275,10 @@ def _evaluations(read: Read) -> int:
         return estimate(indices.count(list(used)))
     if not used <= set(nest):
         return estimate(indices.count(nest))
+    if is_index and used and [*group.parallel_axes[-1:]] == [v for v in nest if v not in used]:
+        # As the index of a row, it is one scalar for a vector, and computed beside that.
+        vectors = -(-estimate(indices.count(group.parallel_axes[-1:])) // _VECTOR_ELEMENTS)
+        return estimate(indices.count(list(used))) * vectors * _SCALAR_PENALTY // 2
     if used.isdisjoint(group.reduction_axes) and group.anchor in ("reduce", "matmul"):
         nest = group.parallel_axes
     deepest = max((depth + 1 for depth, variable in enumerate(nest) if variable in used), default=0)
