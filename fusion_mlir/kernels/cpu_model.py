@@ -25,6 +25,7 @@ ENOUGH_WORKGROUPS = 32
 _INSTRUCTIONS_PER_CYCLE = 2
 _BYTES_PER_CYCLE = 8  # From beyond the core's own caches.
 _HORIZONTAL_INSTRUCTIONS = 12  # To reduce the lanes of one vector.
+_LOOP_STEP = 2  # Its counter and addresses take as long as this many loads.
 _WORKGROUP_CYCLES = 24_000  # A hundred times what it costs to claim one.
 _MILLISECOND = 2_500_000
 
@@ -36,11 +37,14 @@ def native_width(kernel: Kernel, variable: Symbol, target: Target) -> int:
     return target.vector_bytes // widest
 
 
-def _access_instructions(access: Load, variable: Symbol, width: int) -> float:
+def _access_instructions(access: Load, variable: Symbol, width: int, *, is_store: bool) -> float:
+    """A strided load is put together by shuffles, and a strided store goes lane by lane."""
     if variable not in access.variables:
         return 0.5
     stride = stride_of(access, variable)
-    return min(abs(stride), 2 * width) if isinstance(stride, int) else 2 * width
+    if not isinstance(stride, int) or (is_store and stride != 1):
+        return 2 * width
+    return min(2 * abs(stride) - 1, 2 * width)
 
 
 def instructions(kernel: Kernel, variable: Symbol, target: Target) -> float:
@@ -48,9 +52,14 @@ def instructions(kernel: Kernel, variable: Symbol, target: Target) -> float:
     width, length = native_width(kernel, variable, target), estimate(extent(variable))
     in_row = [t for t in kernel.terms if not t.variables.isdisjoint(kernel.reduction_axes)]
     per_row = [t for t in kernel.terms if t.variables.isdisjoint(kernel.reduction_axes)]
+    targets = {store.target for store in kernel.stores}
 
     def work(part: Sequence[Term]) -> float:
-        accesses = (_access_instructions(t, variable, width) for t in part if isinstance(t, Load))
+        accesses = (
+            _access_instructions(term, variable, width, is_store=term in targets)
+            for term in part
+            if isinstance(term, Load)
+        )
         return 1 + terms.cost(part) + sum(accesses)
 
     vectors_per_element = -(-length // width) / length
@@ -104,6 +113,12 @@ def map_unroll(kernel: Kernel) -> int:
     """Registers per vector. Several hide latency, but a costly body must stay small."""
     cost = terms.cost(kernel.terms)
     return 2 if cost < 12 else 4 if cost < 300 else 2 if cost < 600 else 1
+
+
+def column_width(native: int, unroll: int, length: int) -> int:
+    """The width of the overlapping vectors that cover a row. Each has a loop down all the rows."""
+    widths = (native << n for n in range(unroll.bit_length()) if native << n <= length)
+    return min(widths, key=lambda width: -(-length // width) * (width // native + _LOOP_STEP))
 
 
 def reduction_unroll(body: Sequence[Term], reductions: int, target: Target) -> int:

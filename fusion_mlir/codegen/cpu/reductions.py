@@ -120,17 +120,12 @@ def reduction_launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Lau
     if vector_axis in kernel.parallel_axes:
         stores_in_row = any(map(kernel.varies_along_reduction, kernel.stores))
         unroll = cpu_model.reduction_unroll(kernel.terms, len(kernel.reductions), target)
-        width = fitted_width(
-            cpu_model.native_width(kernel, vector_axis, target), unroll, extent(vector_axis)
-        )
-        tiling = Tiling(
-            kernel.parallel_axes[:-1],
-            vector_axis,
-            width,
-            weight,
-            can_overlap(kernel, vector_axis) and not stores_in_row,
-            grain,
-        )
+        native, length = cpu_model.native_width(kernel, vector_axis, target), extent(vector_axis)
+        width = fitted_width(native, unroll, length)
+        overlap = can_overlap(kernel, vector_axis) and not stores_in_row
+        if overlap and isinstance(length, int) and length > native:
+            width = cpu_model.column_width(native, unroll, length)
+        tiling = Tiling(kernel.parallel_axes[:-1], vector_axis, width, weight, overlap, grain)
     else:
         tiling = Tiling(_order_for_reuse(kernel), weight=weight, grain=grain)
 
@@ -239,7 +234,7 @@ class RowReduction:
         return self._spill_costliest_term([each for each in passes if each.roots])
 
     def _spill_costliest_term(self, passes: list[_Pass]) -> list[_Pass]:
-        """Stores the costliest term that two passes share, on the stack or in the last pass's output."""
+        """Stores the costliest term that two passes share, on the stack or in the output."""
         if not passes[-1].stores:
             return passes
         target = passes[-1].stores[0].target
@@ -281,6 +276,8 @@ class RowReduction:
             )
             native = cpu_model.native_width(kernel, inner, self.target)
             width = stride = fitted_width(native, unroll, length)
+            if sizes.is_less(native, length) and sizes.is_less(length, 2 * native) and pass_.stores:
+                width = stride = 2 * native
         max_length = max_extent(count(kernel.reduction_axes), kernel)
         compensated = any(map(is_float_sum, pass_.reductions)) and not sizes.is_less(
             max_length, BLOCK * stride + 1

@@ -136,7 +136,7 @@ class Costs:
             return None
         if self._is_cpu and len(reads) == 1 and self._is_thin_border(op, reads[0]):
             return None
-        is_index = self._is_cpu and value.dtype in dtypes.INTEGERS
+        is_index = self._is_cpu and value.dtype not in dtypes.FLOATS
         evaluations = sum(_evaluations(read, is_index=is_index) for read in reads)
         storing = size * value.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
         if (evaluations - size) * cost > storing and not self._is_latency_hidden(value):
@@ -275,10 +275,11 @@ def _evaluations(read: Read, *, is_index: bool) -> int:
         return estimate(indices.count(list(used)))
     if not used <= set(nest):
         return estimate(indices.count(nest))
-    if is_index and used and [*group.parallel_axes[-1:]] == [v for v in nest if v not in used]:
+    unused = [variable for variable in nest if variable not in used]
+    if is_index and used and unused and unused == group.parallel_axes[-1:]:
         # As the index of a row, it is one scalar for a vector, and computed beside that.
-        vectors = -(-estimate(indices.count(group.parallel_axes[-1:])) // _VECTOR_ELEMENTS)
-        return estimate(indices.count(list(used))) * vectors * _SCALAR_PENALTY // 2
+        vectors = -(-estimate(indices.count(unused)) // _VECTOR_ELEMENTS)
+        return estimate(indices.count(list(used))) * vectors
     if used.isdisjoint(group.reduction_axes) and group.anchor in ("reduce", "matmul"):
         nest = group.parallel_axes
     deepest = max((depth + 1 for depth, variable in enumerate(nest) if variable in used), default=0)
