@@ -77,6 +77,12 @@ def contractions(x, y, z, bias):
     return np.maximum(x @ y + bias, 0), x @ z.T, (y.T * 2) @ x.T, x[:1] @ y, x @ y[:, :1], distances
 
 
+def symmetric_products(x):
+    twice, halves = x * 2, x[: len(x) // 2 * 2].reshape(2, len(x) // 2, x.shape[1])
+    lopsided = (x + 1) @ (x + 1).T + x[:, 0]
+    return x @ x.T * 3, twice.T @ twice, halves @ halves.mT, lopsided, x @ x[::-1].T
+
+
 def attention(query, key, value, mask):
     return softmax(query @ key.swapaxes(1, 2) * 0.125 + mask) @ value
 
@@ -163,6 +169,7 @@ PROGRAMS = {
         ],
     ),
     reshaped_products: (["bmk", "bkn"], [(3, 37, 20, 45), (1, 1, 1, 1), (2, 3, 70, 300)]),
+    symmetric_products: (["mk"], [(301, 140), (2, 3), (140, 1300), (1100, 131)]),
     attention: (
         ["bmd", "bnd", "bne", "n"],
         [(3, 37, 20, 45, 24), (1, 1, 1, 1, 1), (2, 6, 8, 530, 5)],
@@ -215,6 +222,7 @@ def static_cases():
         name = f"{function.__name__}-{sizes}"
         return pytest.param(function, sizes, target, dtype, id=name, marks=marks)
 
+    slow = contractions, symmetric_products, masks
     others = [(WIDE, np.float32), (NARROW, np.float64), (HOST, np.float32), (HOST, np.float64)]
     if targets.runs_here(targets.X86_64):
         others += [(targets.X86_64, np.float32)]
@@ -222,7 +230,7 @@ def static_cases():
         others[2] = (targets.AVX2, np.float32)
     for offset, (function, (_, [first, *rest])) in enumerate(PROGRAMS.items()):
         # `reshaped_products` is the quick check of the contraction schedule.
-        yield case(function, first, HOST, np.float32, thorough if function is contractions else ())
+        yield case(function, first, HOST, np.float32, thorough if function in slow else ())
         in_ci = rest[-1], rest[offset % len(rest)]
         for number, sizes in enumerate(rest, offset):
             target, dtype = others[number % len(others)]

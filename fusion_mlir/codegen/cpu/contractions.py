@@ -16,7 +16,7 @@ from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import contractions, splitting, terms
+from fusion_mlir.kernels import contractions, splitting, symmetry, terms
 from fusion_mlir.kernels.contractions import Contraction, is_streamed
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.splitting import max_extent
@@ -45,11 +45,14 @@ def contraction_launches(contraction: Contraction, target: Target) -> list[Launc
     length = _split_k_length(contraction)
     maps, packed = contractions.pack(contraction, in_chunks=length is not None)
     launches = [map_launch(each, target) for each in maps]
+    mirror = symmetry.mirror_kernel(contraction)
+    last = [] if mirror is None else [map_launch(mirror, target)]
     if length is None:
-        return [*launches, _launch(packed, target)]
+        return [*launches, _launch(packed, target, is_upper=bool(last)), *last]
     partial, final = splitting.split_reduction(packed.kernel, length)
     chunked = attrs.evolve(packed, kernel=partial, batch=(partial.parallel_axes[0], *packed.batch))
-    return [*launches, _launch(chunked, target), *reduction_launches(final, target)]
+    launches.append(_launch(chunked, target, is_upper=bool(last)))
+    return [*launches, *reduction_launches(final, target), *last]
 
 
 def _split_k_length(contraction: Contraction) -> int | None:
@@ -113,8 +116,11 @@ def _at_least(size: Size) -> int:
     return max(1, sizes.evaluate(size, collections.defaultdict(lambda: 1)))
 
 
-def _launch(contraction: Contraction, target: Target) -> Launch:
-    """A workgroup is one block, which reuses its rows; or a block per strip, which reuse panels."""
+def _launch(contraction: Contraction, target: Target, *, is_upper: bool) -> Launch:
+    """A workgroup is one block, which reuses its rows; or a block per strip, which reuse panels.
+
+    With `is_upper`, the blocks that lie wholly below the diagonal are left out.
+    """
     tile = contraction.tile
     is_one_block = _is_memory_bound(contraction) or bool(contractions.staged_terms(contraction))
     rows, columns = extent(contraction.row), extent(contraction.column)
@@ -135,7 +141,13 @@ def _launch(contraction: Contraction, target: Target) -> Launch:
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         first = workgroup * together
         stop = first + 1 if together == 1 else sizes.minimum(first + together, count(nest))
-        emitter.loops.for_each(first, stop, functools.partial(emit_block, emitter))
+        emitter.loops.for_each(first, stop, functools.partial(emit_if_needed, emitter))
+
+    def emit_if_needed(emitter: KernelEmitter, number: Size) -> None:
+        reach = (across.expr + 1) * width - down.expr * height if is_upper else 1
+        emitter.loops.when_positive(
+            Point().within(nest, number).resolve(reach), lambda: emit_block(emitter, number)
+        )
 
     def emit_block(emitter: KernelEmitter, number: Size) -> None:
         point = Point().within(nest, number)

@@ -276,7 +276,8 @@ class RowReduction:
             )
             native = cpu_model.native_width(kernel, inner, self.target)
             width = stride = fitted_width(native, unroll, length)
-            if sizes.is_less(native, length) and sizes.is_less(length, 2 * native) and pass_.stores:
+            is_short = sizes.is_less(native, length) and sizes.is_less(length, 2 * native)
+            if is_short and max(kernel.phases.values()) > 1:
                 width = stride = 2 * native
         max_length = max_extent(count(kernel.reduction_axes), kernel)
         compensated = any(map(is_float_sum, pass_.reductions)) and not sizes.is_less(
