@@ -45,6 +45,18 @@ def test_generated_products_and_windows(seed):
     assert_exact(graph, compiled(graph, device_or_skip("cpu")), *arrays)
 
 
+@pytest.mark.parametrize(
+    "shape", tiered([[200, 2100, 70]], thorough=[[1, 2500, 500], [49, 4608, 130]])
+)
+def test_a_long_product_has_workgroups_for_many_cores(shape):
+    rows, depth, columns = shape
+    x, weight = whole_numbers((rows, depth), F32), whole_numbers((depth, columns), F32, 1)
+    graph = fm.record(lambda x: np.maximum(x @ weight, 0), x)
+    np.testing.assert_array_equal(fm.compile(graph, "cpu-host")(x), np.maximum(x @ weight, 0))
+    [kernel] = fm.explain(graph, target="cpu-host").kernels
+    assert max(each.workgroups for each in kernel.launch_sizes) >= 32
+
+
 def attention(query, key, value, visible):
     scores = np.where(visible, query @ key.swapaxes(-1, -2), -np.inf)
     powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
