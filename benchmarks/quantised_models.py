@@ -7,6 +7,7 @@ on a quantised model, so ours must be about as close to the float model as ONNX 
 import argparse
 import functools
 import itertools
+import logging
 
 import numpy as np
 import onnx
@@ -163,6 +164,7 @@ def main():
     )
     parser.add_argument("model", nargs="?", choices=MODELS, help="all of them by default")
     chosen = parser.parse_args().model
+    logging.disable(logging.INFO)  # The quantisers name every node.
     print("| Model | Batch, length | fusion-mlir, ms | ONNX Runtime, ms | Speed-up | Errors |")
     print("|---|---|--:|--:|--:|--:|")
     for name in [chosen] if chosen else MODELS:

@@ -13,7 +13,7 @@ import attrs
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.cpu import prefetches
-from fusion_mlir.codegen.cpu.staging import PanelStage, across_panel, over_depth
+from fusion_mlir.codegen.cpu.staging import PanelStage, across_panel, over_depth, over_streams
 from fusion_mlir.codegen.cpu.tiling import balanced_tile_size, fitted_width
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.lanes import VectorValue
@@ -24,7 +24,7 @@ from fusion_mlir.kernels import contractions, cpu_model
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.indices import count, estimate, extent, position
 from fusion_mlir.kernels.splitting import max_extent
-from fusion_mlir.kernels.terms import MemRef
+from fusion_mlir.kernels.terms import Load, MemRef
 from fusion_mlir.targets import Target
 
 # Calls its argument with the first row and the height of each strip.
@@ -36,6 +36,7 @@ _BLOCK_DEPTH = 512
 _STREAMED_DEPTH = 6
 # The height of a second microkernel, for when a whole strip would mostly overhang the rows.
 _SHORT_STRIP = 2
+_MIN_STREAMED = 128
 
 
 def _block_depth(contraction: Contraction) -> tuple[int, bool]:
@@ -48,6 +49,19 @@ def _block_depth(contraction: Contraction) -> tuple[int, bool]:
     if sizes.is_nonnegative(2 * depth - max_depth):
         return max_depth if isinstance(max_depth, int) else 2 * depth, True
     return balanced_tile_size(max_depth, depth), False
+
+
+def _streamed_loads(contraction: Contraction) -> list[Load]:
+    """The large, packed loads that run along the whole depth, if that is a single axis."""
+    axes, right = contraction.kernel.reduction_axes, contraction.operand_terms(contraction.column)
+    if (
+        len(axes) != 1
+        or estimate(extent(axes[0])) < _MIN_STREAMED
+        or not contractions.has_panels(contraction)
+    ):
+        return []
+    loads = (load for term in right for load in contractions.panel_loads(contraction, term) or ())
+    return [load for load in loads if axes[0] in load.variables and prefetches.is_large(load)]
 
 
 @attrs.frozen
@@ -283,6 +297,12 @@ class _PlacedBlock:
         parts = across_panel(contraction, self.point, left, active)
         combiners = [Combiner(emitter, contraction.reduction, part.width) for part in parts]
 
+        streamed = _streamed_loads(contraction) if height <= _SHORT_STRIP else []
+        if streamed:
+            prefetch = functools.partial(
+                prefetches.prefetch_ahead, emitter, streamed, is_one_of_many=True
+            )
+
         def step(depth: Point, sums: State) -> State:
             points = across_panel(contraction, depth, left, active)
             for at in points:
@@ -296,6 +316,7 @@ class _PlacedBlock:
             ]
 
         zeros = [zero for each in combiners for zero in each.start()] * height
-        sums = over_depth(emitter, contraction, self.point, span, zeros, step)
+        loop = over_streams if streamed else over_depth
+        sums = loop(emitter, contraction, self.point, span, zeros, step)
         cells = zip(itertools.product(range(height), parts), sums, strict=True)
         return [(row, part.bindings[column], total) for (row, part), total in cells]

@@ -33,11 +33,14 @@ def prefetch_range(emitter: KernelEmitter, load: Load, address: Size, width: int
         emitter.memory.prefetch(load.buffer, address + offset)
 
 
-def prefetch_ahead(emitter: KernelEmitter, loads: Sequence[Load], point: Point) -> None:
+def prefetch_ahead(
+    emitter: KernelEmitter, loads: Sequence[Load], point: Point, *, is_one_of_many: bool = False
+) -> None:
     """Prefetches what lies some way past each load, for a loop that reads its buffers in order."""
     for load in loads:
         if is_large(load) and not load.lookups:
-            address = emitter.address(load, point) + _DISTANCE_BYTES // load.dtype.itemsize
+            distance = _STREAM_DISTANCE_BYTES if is_one_of_many else _DISTANCE_BYTES
+            address = emitter.address(load, point) + distance // load.dtype.itemsize
             prefetch_range(emitter, load, address, point.width)
 
 

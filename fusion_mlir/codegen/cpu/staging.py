@@ -20,6 +20,7 @@ from fusion_mlir.targets import Target
 
 # An innermost axis of the depth that is no longer than this is unrolled: the fields of a word.
 _MAX_UNROLLED = 8
+_STREAMS = 8
 
 
 def across_panel(
@@ -64,6 +65,27 @@ def over_depth(
     return emitter.loops.for_loop(
         *span, state, lambda n, s: over(inner, point.at({outermost: n}), s)
     )
+
+
+def over_streams(
+    emitter: KernelEmitter,
+    contraction: Contraction,
+    point: Point,
+    span: tuple[Size, Size],
+    state: State,
+    step: Callable[[Point, State], State],
+) -> State:
+    """Like `over_depth`, by turns through several parts: one stream leaves memory half idle."""
+    [depth], (start, stop) = contraction.kernel.reduction_axes, span
+    length = emitter.loops.named((stop - start) // _STREAMS)
+
+    def steps(number: Size, state: State) -> State:
+        for part in range(_STREAMS):
+            state = step(point.at({depth: start + part * length + number}), state)
+        return state
+
+    state = emitter.loops.for_loop(0, length, state, steps)
+    return over_depth(emitter, contraction, point, (start + _STREAMS * length, stop), state, step)
 
 
 @attrs.frozen
@@ -135,6 +157,10 @@ class PanelStage:
             active = None if (stop - start) % side == 0 else emitter.loops.named(stop - step)
             lines = [point.at({column: sizes.minimum(first + n, last)}) for n in range(side)]
             read = [emitter.vector(term, at.along(depth, step, side, active)) for at in lines]
+            if (load := contractions.as_load(term)) is not None and not load.lookups:
+                for n in range(side):
+                    later = point.at({column: first + 2 * side + n, depth: step})
+                    emitter.memory.prefetch(load.buffer, emitter.address(load, later))
             for n, row in enumerate(vectors.transposed(read)):
                 emitter.write(copy, row, point.at({depth: step + n}).along(column, first, side))
 
