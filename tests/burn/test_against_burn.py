@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import msgpack
@@ -118,8 +119,11 @@ def test_the_example_is_current(tmp_path):
 
 def test_the_manual_leads_from_a_model_to_an_artifact(tmp_path):
     page = (ROOT / "docs" / "burn.md").read_text(encoding="utf-8")
-    rust, commands = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("rust", "sh"))
-    assert rust == (CRATES / "recorder" / "examples" / "classifier.rs").read_text()
+    (program, step), (commands, *_) = (
+        re.findall(rf"```{kind}\n(.*?)```", page, re.S) for kind in ("rust", "sh")
+    )
+    assert program == (CRATES / "recorder" / "examples" / "classifier.rs").read_text()
+    assert textwrap.indent(step, "    ") in (CRATES / "recorder/tests/recording.rs").read_text()
     subprocess.run([BUILD / "examples" / "classifier"], cwd=tmp_path, check=True)
     pixels = np.random.default_rng(0).random((5, 784), np.float32)
     np.save(tmp_path / "pixels.npy", pixels)

@@ -217,7 +217,9 @@ impl Case for Training {
             .head
             .forward(gelu(model.norm.forward(model.hidden.forward(x))));
         let criterion = CrossEntropyLossConfig::new().init(&logits.device());
-        let loss = criterion.forward(logits, labels);
+        // The second term has a gradient only because one of its factors is held constant.
+        let pull = (fusion_mlir::detach(logits.clone()) - logits.clone()) * logits.clone();
+        let loss = criterion.forward(logits, labels) + pull.mean();
         let gradients = port.gradients(&loss, &model)?;
         port.output("loss", loss)?;
         port.outputs("gradient", &gradients)?;

@@ -140,6 +140,23 @@ fn gradients_need_layers_that_train_as_they_infer() {
 }
 
 #[test]
+#[rustfmt::skip]
+fn the_manuals_training_step() -> Result<()> {
+    let (path, model) = (file("step"), LinearConfig::new(784, 10).init(&Device::flex()));
+    fusion_mlir::record(path, &model, &[("batch", &[2, 16])], |model, io| {
+        let (pixels, wanted) = (io.input("pixels", "batch, 784")?, io.input("wanted", "batch, 10")?);
+        let model = io.parameters(&model)?;
+        let loss = (model.forward(pixels) - wanted).square().mean();
+        let gradients = io.gradients(&loss, &model)?;
+        io.output("loss", loss)?;
+        io.outputs("gradient", &gradients)
+    })?;
+    let written = fs::read(file("step")).unwrap();
+    assert!(String::from_utf8_lossy(&written).contains("gradient.weight"));
+    Ok(())
+}
+
+#[test]
 fn a_missing_folder_is_named() {
     let path = file("missing").join("model");
     let error = record(path, &Identity::new(), BATCH, |_, io| negate(io)).unwrap_err();

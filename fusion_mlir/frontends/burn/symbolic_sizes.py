@@ -30,7 +30,7 @@ def _tie_error(size: Size, examples: Examples, cause: str) -> FormatError:
     values = " and ".join(f"{name} to {examples[name]}" for name in symbols)
     return FormatError(
         f"this operation ties {values}: {cause}. Free that axis on every input that has it, "
-        "or leave it fixed"
+        "leave it fixed, or record with the fusion-mlir crate, which tries several sizes"
     )
 
 
