@@ -94,7 +94,8 @@ def random_inputs(graph, values, seed=0):
 def build():
     """Builds Flex with its SIMD, its threads and AVX-512, for this processor."""
     environment = {"RUSTFLAGS": "-C target-cpu=native", **os.environ}
-    command = "cargo build --release --locked -p models --features fast --message-format json"
+    command = "cargo build --release --locked -p models --features fast"
+    command += " --message-format json-render-diagnostics"
     lines = subprocess.check_output(command.split(), cwd=CRATES, env=environment).splitlines()
     return next(Path(path) for line in lines if (path := json.loads(line).get("executable")))
 
