@@ -144,7 +144,8 @@ fn gradients_need_layers_that_train_as_they_infer() {
 fn the_manuals_training_step() -> Result<()> {
     let (path, model) = (file("step"), LinearConfig::new(784, 10).init(&Device::flex()));
     fusion_mlir::record(path, &model, &[("batch", &[2, 16])], |model, io| {
-        let (pixels, wanted) = (io.input("pixels", "batch, 784")?, io.input("wanted", "batch, 10")?);
+        let pixels: Tensor<2> = io.input("pixels", "batch, 784")?;
+        let wanted = io.input("wanted", "batch, 10")?;
         let model = io.parameters(&model)?;
         let loss = (model.forward(pixels) - wanted).square().mean();
         let gradients = io.gradients(&loss, &model)?;
