@@ -79,8 +79,8 @@ def _lane_count(loop: Operation, index: LoopIndex, target: Target) -> int:
         raise _NoLanes
     if any(op.name == "matmul" for op in body.walk()):
         raise _NoLanes
-    # A second vector hides the latency of the first. A `while` is bound by that, not by the cache.
-    if 2 * lanes * elements <= _CACHED_ELEMENTS or any(op.name == WHILE for op in body.walk()):
+    # A second vector hides the latency of the first. Over several loops that outweighs the cache.
+    if 2 * lanes * elements <= _CACHED_ELEMENTS or sum(op.is_control for op in body.walk()) > 1:
         lanes *= 2
     return min(lanes, index.count) if isinstance(index.count, int) else lanes
 

@@ -50,6 +50,9 @@ def _factor(loop: Operation) -> int:
         return 1
     if any(op.name in ("matmul", "conv", "sort", "partition", "check") for op in body.operations):
         return 1
+    parts = (op.inputs[1] for op in body.operations if op.name == "update_slice")
+    if any(loop.index in sizes.symbols_of(*part.shape) for part in parts):
+        return 1  # It works in place on a part that shrinks or grows, as an elimination does.
     if not any(map(_replaces_large_array, body.returned, body.arguments)):
         return 1
     arrays = [op for op in body.operations if op.outputs[0].size != 1 and op.name != "broadcast"]
