@@ -87,6 +87,15 @@ _CALLS = {
     "quantile nanquantile percentile nanpercentile": lambda f, x: f(x, 0.3, axis=1),
     "convolve correlate": lambda f, v, row: f(v, row[:15], "same"),
     "bincount": lambda f, j: f(j.ravel(), minlength=32),
+    "fftfreq rfftfreq": lambda f, v: f(v.size) + v[0],
+    "cholesky cond det eigvalsh inv matrix_rank pinv slogdet svdvals": lambda f, square: f(square),
+    "solve": lambda f, square: f(square, square[:, :8]),
+    "lstsq": lambda f, square: f(square[:, ::2], square[:, 1])[0],
+    "tensorinv": lambda f, square: f(square, 1),
+    "tensorsolve": lambda f, square: f(square, square[0]),
+    # The signs of these factors are arbitrary.
+    "qr eigh svd": lambda f, square: [abs(factor).sum() for factor in f(square)],
+    "polyfit": lambda f, x, y: f(x[:100].ravel(), y[:100].ravel(), 3),
     "histogram2d": lambda f, x, y: f(x.ravel(), y.ravel()),
 }
 _CALL_OF = {name: call for names, call in _CALLS.items() for name in names.split()}
@@ -98,7 +107,10 @@ def _arrays(seed):
     shape = rows, columns = draw.randrange(500, 2500), draw.randrange(500, 2500)
     x, y = rng.uniform(0.01, 1, (2, rows, columns)).astype(draw.choice(["float32", "float64"]))
     i, j = rng.integers(columns, size=shape), rng.integers(1, 32, shape)
-    return {"x": x, "y": y, "i": i, "j": j, "v": x.ravel(), "row": y[0], "mask": x < y}
+    side = draw.randrange(150, 400)
+    square = (np.cov(x[:side]) + np.diag(np.linspace(0.5, 1.5, side))).astype(x.dtype)
+    found = {"x": x, "y": y, "i": i, "j": j, "v": x.ravel(), "row": y[0], "mask": x < y}
+    return found | {"square": square}
 
 
 def _bound(call, function, arrays):
