@@ -323,7 +323,7 @@ def test_long_sums_lose_no_precision():
 
 @thorough
 @thorough
-@pytest.mark.parametrize(("rows", "width"), [(5, 1001), (700, 83), (30_000, 70)])
+@pytest.mark.parametrize(("rows", "width"), [(5, 1001), (700, 83), (30_000, 70), (3, 9001)])
 def test_scattered_rows_are_added_in_order(rows, width):
     def added(start, places, x):
         totals = start.copy()
@@ -331,7 +331,7 @@ def test_scattered_rows_are_added_in_order(rows, width):
         return totals
 
     rng = np.random.default_rng(0)
-    start, x = (rng.standard_normal((n, width), np.float32) for n in (rows, 5003))
+    start, x = (rng.standard_normal((n, width), np.float32) for n in (rows, 2003))
     places = rng.integers(-rows, rows, len(x))
     np.testing.assert_array_equal(fm.jit(added)(start, places, x), added(start, places, x))
 

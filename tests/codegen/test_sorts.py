@@ -195,3 +195,18 @@ def test_slices_of_sorts_become_selections():
 def test_sorts_compile_for_neon():
     graph = graph_of(lambda x: build.sort(x, 0)[:1], ((1000,), "float32"))
     assert "tbl" in fm.dump(graph, stage="asm", target="cpu-aarch64")
+
+
+@thorough
+def test_sorts_and_masks_inside_a_loop():
+    def steps(x, places, count):
+        total, hits = 0.0, np.zeros(1, int)
+        for step in range(count):
+            ordered = np.sort(x * (step - 5))
+            total += np.median(ordered[:700]) + ordered[ordered > step][::2].sum() + ordered[step]
+        np.add.at(hits, places, 1)
+        return total, hits, np.gcd(places + 18, np.arange(len(places)) - 99)
+
+    x, places = np.random.default_rng(0).integers(-99, 99, 13_000) / 4, np.zeros(100_000, int)
+    for result, wanted in zip(fm.jit(steps)(x, places, 12), steps(x, places, 12), strict=True):
+        np.testing.assert_array_equal(result, wanted)

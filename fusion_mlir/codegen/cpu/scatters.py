@@ -33,6 +33,7 @@ from fusion_mlir.targets import Target
 # Every range reads all the indices, so there is one for every this many bytes of a row.
 _BYTES_PER_RANGE = 64
 _MIN_RANGES = 4
+_PIECE = 4096  # Of a long row, in elements.
 _PREFETCH_BYTES = 2 << 10
 # Clearing and adding up a private table takes less time than this many updates for each entry.
 _UPDATES_PER_ENTRY = 8
@@ -139,14 +140,23 @@ class _Rows:
 
     @property
     def _row_bytes(self) -> int:
-        return estimate(extent(self.inner)) * self._store.target.dtype.itemsize
+        return min(estimate(extent(self.inner)), _PIECE) * self._store.target.dtype.itemsize
+
+    @property
+    def _piece(self) -> Symbol:
+        """Counts the pieces of a row, each of which is scattered by itself."""
+        return Symbol("#piece", sizes.ceildiv(extent(self.inner), _PIECE))
+
+    @property
+    def _across(self) -> list[Symbol]:
+        return [*self.kernel.parallel_axes[:-1], self._piece]
 
     def _ranges(self) -> Size:
         """Into how many ranges the scattered axis is divided."""
         kernel, lookups = self.kernel, self._store.target.lookups
         most = min(self._row_bytes // _BYTES_PER_RANGE, 2 * ENOUGH_WORKGROUPS)
         is_worthwhile = self.may_split and cpu_model.lacks_workgroups(
-            kernel, self.inner, count(kernel.parallel_axes[:-1]), self.target, rereads=False
+            kernel, self.inner, count(self._across), self.target, rereads=False
         )
         if not (is_worthwhile and most >= _MIN_RANGES and lookups and kernel.reduction_axes):
             return 1
@@ -159,7 +169,7 @@ class _Rows:
     def launch(self) -> Launch:
         kernel, ranges = self.kernel, self._ranges()
         updates = count(kernel.reduction_axes)
-        tiling = Tiling(kernel.parallel_axes[:-1], weight=updates * extent(self.inner))
+        tiling = Tiling(self._across, weight=updates * sizes.minimum(extent(self.inner), _PIECE))
 
         def emit(emitter: KernelEmitter, workgroup: Size) -> None:
             named = emitter.loops.named
@@ -234,16 +244,22 @@ class _Rows:
 
         def combine_row(state: State) -> State:
             width, length = cpu_model.native_width(kernel, inner, self.target), extent(inner)
-            emitter.loops.for_each(0, length // width, lambda n: combine_part(n * width, width))
+            piece, whole = point.resolve(self._piece.expr), _PIECE // width
+            stop = sizes.minimum((piece + 1) * whole, length // width)
+            emitter.loops.for_each(piece * whole, stop, lambda n: combine_part(n * width, width))
+            is_last = piece + 2 - extent(self._piece)
+            emitter.loops.when_positive(is_last, lambda: combine_rest(width, length))
+            return state
+
+        def combine_rest(width: int, length: Size) -> None:
             first, rest = length // width * width, length % width
             if not isinstance(rest, int):
                 emitter.loops.when_positive(rest, lambda: combine_part(first, width, rest))
-                return state
+                return
             # A later load would have to wait for a masked store.
             for part in (1 << bit for bit in reversed(range(width)) if rest >> bit & 1):
                 combine_part(first, part)
                 first += part
-            return state
 
         for each in (row, later):
             emitter.look_up(store.target, each)
