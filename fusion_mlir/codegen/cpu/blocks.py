@@ -52,7 +52,10 @@ def _block_depth(contraction: Contraction) -> tuple[int, bool]:
 
 
 def _streamed_loads(contraction: Contraction) -> list[Load]:
-    """The large, packed loads that run along the whole depth, if that is a single axis."""
+    """The large, packed loads that run along the whole depth, if that is a single axis.
+
+    Widening takes about as long as its loads, and gains nothing from more streams.
+    """
     axes, right = contraction.kernel.reduction_axes, contraction.operand_terms(contraction.column)
     if (
         len(axes) != 1
@@ -60,7 +63,8 @@ def _streamed_loads(contraction: Contraction) -> list[Load]:
         or not contractions.has_panels(contraction)
     ):
         return []
-    loads = (load for term in right for load in contractions.panel_loads(contraction, term) or ())
+    plain = (term for term in right if not contractions.is_widened(contraction, term))
+    loads = (load for term in plain for load in contractions.panel_loads(contraction, term) or ())
     return [load for load in loads if axes[0] in load.variables and prefetches.is_large(load)]
 
 
@@ -297,7 +301,8 @@ class _PlacedBlock:
         parts = across_panel(contraction, self.point, left, active)
         combiners = [Combiner(emitter, contraction.reduction, part.width) for part in parts]
 
-        streamed = _streamed_loads(contraction) if height <= _SHORT_STRIP else []
+        is_alone = height <= _SHORT_STRIP and not sizes.is_less(_SHORT_STRIP, total)
+        streamed = _streamed_loads(contraction) if is_alone else []
         if streamed:
             prefetch = functools.partial(
                 prefetches.prefetch_ahead, emitter, streamed, is_one_of_many=True
