@@ -92,7 +92,10 @@ class _DocumentReader:
             operations=tuple(operations),
             results=tuple(outputs),
             writes=tuple((_name(e), self._use(e.get("id"))) for e in written),
-            assumed=tuple(_read_guard(entry) for entry in self._each(block, "assumed")),
+            assumed=tuple(
+                _read_guard(entry, n, block.get("assumed_origins", {}))
+                for n, entry in enumerate(self._each(block, "assumed"))
+            ),
             attributes=_read_function_attributes(attributes),
         )
 
@@ -250,10 +253,11 @@ def _read_location(entry: object) -> Location:
     raise FormatError("an origin is [operation, file, line]")
 
 
-def _read_guard(entry: object) -> Guard:
+def _read_guard(entry: object, position: int, origins: object) -> Guard:
+    origin = origins.get(str(position), "") if isinstance(origins, dict) else None
+    if not isinstance(origin, str):
+        raise FormatError("assumed_origins gives a string for the number of an assumption")
     match entry:
         case [left, "==" | "<=" as relation, right]:
-            return Guard(_read_size(left), relation, _read_size(right))
-        case [left, "==" | "<=" as relation, right, str(origin)]:
             return Guard(_read_size(left), relation, _read_size(right), origin)
     raise FormatError('an assumption is [size, "==" or "<=", size]')

@@ -83,13 +83,14 @@ def _write_block(graph: Graph, locations: dict[Location, int]) -> dict[str, Any]
     optional = {
         "writes": [{"name": name, "id": number[value]} for name, value in graph.writes],
         "attributes": {name: _to_json(value) for name, value in graph.attributes.items()},
+        "assumed_origins": {str(n): g.origin for n, g in enumerate(graph.assumed) if g.origin},
         **{name: _to_json(entries) for name, entries in graph.padding.fields().items()},
     }
     return {
         "inputs": [{"name": name, **_write_value(v, number)} for name, v in graph.parameters],
         "outputs": [{"name": name, "id": number[value]} for name, value in graph.results],
         **{key: value for key, value in optional.items() if value},
-        "assumed": [_to_json(guard.fields()) for guard in graph.assumed],
+        "assumed": [_to_json((g.left, g.relation, g.right)) for g in graph.assumed],
         "operations": list(map(operation, graph.operations)),
     }
 

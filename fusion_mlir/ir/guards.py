@@ -57,10 +57,6 @@ class Guard:
         left, right = sizes.evaluate(self.left, values), sizes.evaluate(self.right, values)
         return left == right if self.relation == "==" else left <= right
 
-    def fields(self) -> tuple[Size | str, ...]:
-        """As files hold it."""
-        return self.left, self.relation, self.right, *filter(None, [self.origin])
-
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
 

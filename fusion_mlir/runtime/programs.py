@@ -44,7 +44,7 @@ class Program:
             "indices": self.indices and _signature_to_json(self.indices),
             "footprints": [footprint.to_json() for footprint in self.footprints],
             "parameters": specs_to_json(self.parameters),
-            "guards": [[*map(str, guard.fields())] for guard in self.guards],
+            "guards": [[str(g.left), g.relation, str(g.right), g.origin] for g in self.guards],
             "dependencies": [[hex(bits) for bits in pair] for pair in self.dependencies],
             "launches": self.launches,
             "work": str(self.work),
