@@ -38,6 +38,10 @@ DIFFERENCES = {
         r"logsoftmax_small.*expanded",
         1e-4,
     ),
+    "Differ: an inverse `DFT` gives an exact 0 where the case holds a rounding error": (
+        r"dft_inverse",
+        2e-7,
+    ),
     "Differ: `AveragePool` leaves out what overhangs the padding, as ONNX Runtime does": (
         r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
         None,
