@@ -149,7 +149,7 @@ def _unpacked(content: bytes, shape: tuple[int, ...], scheme: Scheme) -> NDArray
         return None
     high: NDArray[np.uint8] = codes.reshape(shape) << np.uint8(8 - bits)
     if scheme.value in _FLOAT_VALUES:
-        return (high >> np.uint8(8 - bits)).view(_FLOAT_VALUES[scheme.value]).astype(np.float16)
+        return np.array((high >> np.uint8(8 - bits)).view(_FLOAT_VALUES[scheme.value]), np.float16)
     return high.view(np.int8) >> np.int8(8 - bits)
 
 
