@@ -111,6 +111,7 @@ def group_query_attention(
     batch, _, length, _ = query.shape
     [total] = known.lengths(known.scalar(total_sequence_length, "the total length"), "the length")
     guards.require(1, "<=", total, "total_sequence_length must be positive")
+    total = sizes.maximum(total, 1)  # Provably so, for the softmax to need no empty case.
     cached = 0 if past_key is None else past_key.shape[2]
     last = checks.shaped(seqlens_k.reshape([seqlens_k.size]), [batch], "seqlens_k")
     last = checks.indices(last).astype(dtypes.INT64)
