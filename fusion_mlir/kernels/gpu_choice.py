@@ -87,7 +87,8 @@ def as_tiled_contraction(kernel: Kernel, target: Target) -> Contraction | None:
 
 def may_be_skinny(contraction: Contraction, target: Target) -> bool:
     """Whether few enough rows would make it so. Each element on the right must be read once."""
-    if target.kind != "cuda" or (found := factors(contraction)) is None:
+    found = factors(contraction)
+    if target.kind != "cuda" or found is None or contraction.reduction.dtype.itemsize < 4:
         return False
     depths = contraction.kernel.reduction_axes
     matrix = estimate(count([*depths, contraction.column]))

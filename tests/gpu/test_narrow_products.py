@@ -132,5 +132,5 @@ def test_blocks_of_4_bit_weights(rows, dtype, name):
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (16, "float16")])
 def test_a_few_rows_store_no_widened_weights(rows, dtype):
-    graph = fm.record(with_4_bit_weights, *quantised_operands(rows, dtype, 1024))
+    graph = fm.record(with_4_bit_weights, *quantised_operands(rows, dtype, 12_288))
     assert lowered(graph, targets.Options(targets.CUDA)).launches == 1
