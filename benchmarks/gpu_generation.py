@@ -1,11 +1,11 @@
 """A step of examples/generate.py on CUDA against PyTorch: `python -m benchmarks.gpu_generation`.
 
 The weights are random, in SmolLM2-135M's shapes. PyTorch replays a CUDA graph that was captured for
-each length of the cache. We run one artifact at all lengths. Both wait for each step's logits.
+each length of the cache. We run one artifact, and our cache grows by a token with each step. Both
+wait for each step's logits.
 """
 
 import argparse
-import functools
 import statistics
 import sys
 import time
@@ -22,6 +22,7 @@ import generate
 import language_models
 
 CACHED = (32, 512, 2048)
+ROUNDS, REPEATS = 5, 16
 HIDDEN, HEADS, SHARED_HEADS, DEPTH, WIDE, LAYERS, WORDS = 576, 9, 3, 64, 1536, 30, 49_152
 CONFIG = {
     "model_type": "llama",
@@ -119,14 +120,25 @@ def waited(step, *arguments):
     return logits
 
 
-def race(calls, rounds=5, repeats=20):
+def stepping(step, tokens, caches, cached):
+    """A call for each next step. The first is made at exactly `cached` tokens."""
+    inputs = iter(
+        [
+            [fm.asarray(x, device="cuda") for x in (tokens[:n], tokens[n : n + 1])]
+            for n in range(cached, cached + ROUNDS * REPEATS + 1)
+        ]
+    )
+    return lambda: waited(step, *next(inputs), caches)
+
+
+def race(calls):
     def seconds(call):
         start = time.perf_counter()
-        for _ in range(repeats):
+        for _ in range(REPEATS):
             call()
-        return (time.perf_counter() - start) / repeats
+        return (time.perf_counter() - start) / REPEATS
 
-    times = [list(map(seconds, calls)) for _ in range(rounds)]
+    times = [list(map(seconds, calls)) for _ in range(ROUNDS)]
     return list(map(statistics.median, zip(*times, strict=True)))
 
 
@@ -138,17 +150,16 @@ def main():
     precisions, weights = parser.parse_args().precisions, random_weights()
     steps = {precision: our_step(weights, precision) for precision in precisions}
     halves = {name: torch.from_numpy(x).cuda().half() for name, x in weights.items()}
-    tokens = np.random.default_rng(1).integers(WORDS, size=max(CACHED) + 1)
+    tokens = np.random.default_rng(1).integers(WORDS, size=max(CACHED) + ROUNDS * REPEATS + 1)
     caches = {name: generate.empty_caches(step, len(tokens)) for name, step in steps.items()}
     for name, step in steps.items():
         waited(step, *(fm.asarray(x, device="cuda") for x in (tokens[:0], tokens)), caches[name])
     print(f"| Cached tokens | PyTorch | {' | '.join(steps)} |\n|---|--:|{'--:|' * len(steps)}")
     for cached in CACHED:
-        parts = [fm.asarray(x, device="cuda") for x in (tokens[:cached], tokens[cached:][:1])]
         theirs = [torch.from_numpy(x.numpy()).cuda().half() for x in caches[precisions[0]]]
         token = torch.from_numpy(tokens[cached:][:1]).cuda()
         calls = [as_cuda_graph(torch_step(halves, theirs, token, cached))]
-        calls += [functools.partial(waited, steps[name], *parts, caches[name]) for name in steps]
+        calls += [stepping(steps[name], tokens, caches[name], cached) for name in steps]
         expected = calls[0]().float().cpu().numpy()
         for name, call in zip(steps, calls[1:], strict=True):
             # Quantised weights are another model.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -156,8 +157,16 @@ class Artifact:
                 any_tensor = True
             else:
                 inputs.append(_as_array(value, name, spec))
+        # Tensors can overlap only within one cell. Comparing all pairs would be slow.
+        rivals = collections.defaultdict[object, list[int]](list)
+        for position, x in enumerate(inputs) if bound.written else ():
+            rivals[None if type(x) is np.ndarray else x._cell].append(position)
         for position in bound.written:
-            self._check_writable(position, values[position], inputs)
+            x = inputs[position]
+            others = [
+                n for n in rivals[None if type(x) is np.ndarray else x._cell] if n != position
+            ]
+            self._check_writable(position, values[position], inputs, others)
         if tensors is None or not any_tensor:
             return bound.arrays(inputs, scalars)
         from fusion_mlir.tensor import donation, stream
@@ -169,22 +178,20 @@ class Artifact:
             result.check()
         return [result.read_unchecked() for result in results]
 
-    def _check_writable(self, position: int, value: Any, inputs: Sequence[Any]) -> None:
+    def _check_writable(
+        self, position: int, value: Any, inputs: Sequence[Any], others: Sequence[int]
+    ) -> None:
         names, x = self._data.inputs, inputs[position]
         name = names[position][0]
         if isinstance(value, np.ndarray):
             is_writable = value.flags.writeable
-            others = (
-                n
-                for n, y in enumerate(inputs)
-                if type(y) is np.ndarray and np.may_share_memory(x, y)
-            )
-            shared = [n for n in others if n != position and np.shares_memory(x, inputs[n])]
+            near = (n for n in others if np.may_share_memory(x, inputs[n]))
+            shared = [n for n in near if np.shares_memory(x, inputs[n])]
         elif x is value:
             from fusion_mlir.tensor import donation
 
             is_writable = donation.is_writable(x)
-            shared = [n for n, y in enumerate(inputs) if n != position and donation.overlap(x, y)]
+            shared = [n for n in others if donation.overlap(x, inputs[n])]
         else:
             kind = type(value).__name__
             raise DTypeError(

@@ -172,7 +172,12 @@ class _Lowering:
                 define_entry(signature, function, body, on_host=on_host, mailbox=mailbox)
                 return signature
             commands = Commands(cast("list[Command]", steps), given, unaligned)
-            define_entry(signature, function, commands.emit, on_host=on_host, mailbox=mailbox)
+            # Without sizes or scalars to pass, IREE records the commands only once.
+            varies = bool(signature.symbols or signature.scalars)
+            body = functools.partial(
+                commands.emit, in_pieces=varies and self._target.kind == "cuda"
+            )
+            define_entry(signature, function, body, on_host=on_host, mailbox=mailbox)
         return attrs.evolve(signature, offsets=on_host, scratch=commands.layout.size)
 
     def _steps(

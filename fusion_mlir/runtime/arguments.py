@@ -11,6 +11,7 @@ from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import DType, Literal
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.signatures import NamedSpecs
 
@@ -27,9 +28,12 @@ def solve_symbols(
         raise ArgumentError(f"expected {len(parameters)} inputs ({names}), got {len(shapes)}")
     values = dict(given)
     pairs = list(zip(parameters, shapes, strict=True))
+    distinct: dict[tuple[TensorSpec, tuple[int, ...]], str] = {}  # As a model's caches are alike.
+    for (name, spec), shape in pairs:
+        distinct.setdefault((spec, shape), name)
     equations = [
         size - found
-        for (_, spec), shape in pairs
+        for spec, shape in distinct
         for size, found in zip(spec.shape, shape, strict=False)
     ]
     equations += [guard.left - guard.right for guard in guards if guard.relation == "=="]
@@ -41,7 +45,7 @@ def solve_symbols(
         listed = ", ".join(f"{name} = {values[name]}" for name in names if name in values)
         return f", where {listed}" if listed else ""
 
-    for (name, spec), shape in pairs:
+    for (spec, shape), name in distinct.items():
         solved = all(symbol.name in values for symbol in sizes.symbols_of(*spec.shape))
         if not solved or shape != tuple(sizes.evaluate(size, values) for size in spec.shape):
             raise ShapeError(

@@ -51,6 +51,11 @@ class Status:
             self._failed = sum(word << n * STATUS_BITS for n, word in enumerate(words))
         return self._failed
 
+    @property
+    def has_passed(self) -> bool:
+        """Whether it is known, without waiting, that no check failed."""
+        return self._failed == 0
+
     def check(self, operations: int = -1) -> None:
         """Raises the error of the first that failed among `operations`, given as bits."""
         if failed := self.failed() & operations:
@@ -63,6 +68,10 @@ class SkippedWrite(Status):
 
     def __init__(self, status: Status) -> None:
         self._status = status
+
+    @property
+    def has_passed(self) -> bool:
+        return self._status.has_passed
 
     def failed(self) -> int:
         return 0 if self._status.reported else self._status.failed()

@@ -73,11 +73,11 @@ class BoundExecutable:
         self, outputs: Sequence[Buffer], inputs: Sequence[Array | Buffer], status: Status | None
     ) -> None:
         """Marks each output with the checks that it depends on, in this call and before."""
-        inherited = [
-            (position, x.pending)
-            for position, x in enumerate(inputs)
-            if isinstance(x, Buffer) and x.pending
-        ]
+        inherited = []
+        for position, x in enumerate(inputs):
+            if isinstance(x, Buffer) and x.pending:
+                x.pending = tuple([each for each in x.pending if not each[0].has_passed])
+                inherited += [(position, x.pending)] * bool(x.pending)
         if status is None and not inherited:
             return
         dependencies = self.executable.program.dependencies

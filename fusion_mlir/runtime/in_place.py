@@ -62,9 +62,12 @@ class InPlaceExecutable(BoundExecutable):
             return results
         written = [x for n in self.written if isinstance(x := given[n], Buffer)]
         self._propagate_errors(results + written, given, status)
-        for buffer in written if status else ():
-            pending = ((SkippedWrite(s) if s is status else s, bits) for s, bits in buffer.pending)
-            buffer.pending = tuple(pending)
+        if status is not None:
+            skipped = SkippedWrite(status)
+            for buffer in written:
+                buffer.pending = tuple(
+                    [(skipped if s is status else s, n) for s, n in buffer.pending]
+                )
         return results
 
     def arrays(self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]) -> list[Array]:

@@ -118,7 +118,8 @@ class Pool:
         with self._lock:
             self._raise_quota(size_class)
         # A loop that alternates between large sizes must be able to keep a block of each.
-        self.trim(max(_MAX_IDLE_BYTES_WHILE_GROWING, 4 * capacity))
+        if capacity > ALIGNMENT:  # A GPU's status words pile up for a while, and displace nothing.
+            self.trim(max(_MAX_IDLE_BYTES_WHILE_GROWING, 4 * capacity))
         with contextlib.suppress(Exception):
             return self._allocate_block(capacity)
         self.trim(0)

@@ -1,5 +1,7 @@
 """On CUDA, launches that do not depend on each other are joined."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,18 @@ def test_a_launch_waits_for_what_it_reads():
 def test_a_joint_launch_keeps_within_the_limit_on_buffers():
     arrays = [np.ones(8 + n // 4, np.float32) for n in range(16)]
     assert launches(lambda *x: [sum(x[n + 1 : n + 4], x[n]) for n in (0, 4, 8, 12)], *arrays) == 2
+
+
+@thorough
+def test_a_long_program_runs_in_order_across_its_submissions():
+    def chain(x, turn):
+        return functools.reduce(lambda x, step: x @ step + 1, [turn] * 200, x)
+
+    turn, x = np.roll(np.eye(8, dtype=np.float32), 1, 0), whole_numbers((30, 8), "float32")
+    graph = fm.record(chain, fm.TensorSpec(("rows", 8), "float32"), turn)
+    run = compiled(graph, *gpu_or_skip("cuda-sm_80"))
+    for _ in range(20):
+        np.testing.assert_array_equal(run([x, turn], {})[0], chain(x, turn))
 
 
 @thorough

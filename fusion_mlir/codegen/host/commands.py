@@ -1,7 +1,7 @@
 """The body of an entry point at IREE's `stream` stage: command buffers over our own memory.
 
-Straight code is one command buffer. Loops and branches on the host are blocks of IREE's virtual
-machine, with a command buffer for each stretch between them.
+Straight code is one command buffer, or on CUDA a few. Loops and branches on the host are blocks of
+IREE's virtual machine, with a command buffer for each stretch between them.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ _Operands: TypeAlias = Mapping[Dispatch, tuple[list[ir.Value], list[ir.Value]]]
 _READ, _WRITE = 1, 2
 # A command buffer costs as much as several launches, so one holds several steps of a counted loop.
 _MAX_BATCHED_STEPS, _MAX_BATCHED_LAUNCHES = 8, 32
+# Where commands are recorded at each call, the first this many start while the others are.
+_FIRST_PIECE = 48
 
 
 def _stretches(commands: Sequence[Command]) -> Iterator[list[Group] | HostControl[Dispatch]]:
@@ -44,6 +46,15 @@ def _stretches(commands: Sequence[Command]) -> Iterator[list[Group] | HostContro
                 dispatches.append(command)
         if groups := scratch.concurrent_groups([each.accesses for each in dispatches]):
             yield [dispatches[group.start : group.stop] for group in groups]
+
+
+def _pieces(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
+    """They grow, since recording is quicker than launching and each submission has a cost."""
+    length = _FIRST_PIECE
+    while len(groups) > 2 * length:
+        yield groups[:length]
+        groups, length = groups[length:], 2 * length
+    yield groups
 
 
 def _uses(commands: Sequence[Command], earlier: set[MemRef]) -> Iterator[list[MemRef]]:
@@ -70,9 +81,10 @@ class Commands:
         self._external = list(dict.fromkeys(m for group in used for m in group if m in given))
         self.layout = scratch.lay_out([[m for m in group if m not in given] for group in used])
 
-    def emit(self, arguments: EntryArguments) -> ir.Block:
+    def emit(self, arguments: EntryArguments, *, in_pieces: bool) -> ir.Block:
         """Gives the block in which the function goes on."""
-        emitter, timepoint = _CommandEmitter(arguments), ir.Type.parse("!stream.timepoint")
+        emitter = _CommandEmitter(arguments, in_pieces)
+        timepoint = ir.Type.parse("!stream.timepoint")
         for memory in self._external:
             emitter.import_memory(memory, is_unaligned=memory in self._unaligned)
         emitter.import_scratch(self.layout)
@@ -86,7 +98,8 @@ class Commands:
 
 
 class _CommandEmitter:
-    def __init__(self, arguments: EntryArguments) -> None:
+    def __init__(self, arguments: EntryArguments, in_pieces: bool) -> None:
+        self._in_pieces = in_pieces
         self._arguments, self._symbols = arguments, dict(arguments.symbols)
         self.block = ir.InsertionPoint.current.block
         self.wait: list[ir.Value] = []  # The timepoint after the commands so far, if there are any.
@@ -132,7 +145,8 @@ class _CommandEmitter:
         for stretch in _stretches(commands):
             if not isinstance(stretch, HostControl):
                 with ir.InsertionPoint(self.block):
-                    self._execute(stretch, [self._symbols])
+                    for piece in _pieces(stretch) if self._in_pieces else [stretch]:
+                        self._execute(piece, [self._symbols])
             elif stretch.index is None:
                 self._branch(stretch)
             elif stretch.name == BIND_SIZE:
