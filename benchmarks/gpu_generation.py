@@ -122,13 +122,12 @@ def waited(step, *arguments):
 
 def stepping(step, tokens, caches, cached):
     """A call for each next step. The first is made at exactly `cached` tokens."""
-    inputs = iter(
-        [
-            [fm.asarray(x, device="cuda") for x in (tokens[:n], tokens[n : n + 1])]
-            for n in range(cached, cached + ROUNDS * REPEATS + 1)
-        ]
-    )
-    return lambda: waited(step, *next(inputs), caches)
+    inputs = [
+        [fm.asarray(x, device="cuda") for x in (tokens[:n], tokens[n : n + 1])]
+        for n in reversed(range(cached, cached + ROUNDS * REPEATS + 1))
+    ]
+    fm.sync()
+    return lambda: waited(step, *inputs.pop(), caches)
 
 
 def race(calls):

@@ -32,8 +32,8 @@ _Operands: TypeAlias = Mapping[Dispatch, tuple[list[ir.Value], list[ir.Value]]]
 _READ, _WRITE = 1, 2
 # A command buffer costs as much as several launches, so one holds several steps of a counted loop.
 _MAX_BATCHED_STEPS, _MAX_BATCHED_LAUNCHES = 8, 32
-# Where commands are recorded at each call, the first this many start while the others are.
-_FIRST_PIECE = 48
+# Where commands are recorded at each call, pieces this long run while the next is recorded.
+_PIECE = 40
 
 
 def _stretches(commands: Sequence[Command]) -> Iterator[list[Group] | HostControl[Dispatch]]:
@@ -46,15 +46,6 @@ def _stretches(commands: Sequence[Command]) -> Iterator[list[Group] | HostContro
                 dispatches.append(command)
         if groups := scratch.concurrent_groups([each.accesses for each in dispatches]):
             yield [dispatches[group.start : group.stop] for group in groups]
-
-
-def _pieces(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
-    """They grow, since recording is quicker than launching and each submission has a cost."""
-    length = _FIRST_PIECE
-    while len(groups) > 2 * length:
-        yield groups[:length]
-        groups, length = groups[length:], 2 * length
-    yield groups
 
 
 def _uses(commands: Sequence[Command], earlier: set[MemRef]) -> Iterator[list[MemRef]]:
@@ -145,8 +136,10 @@ class _CommandEmitter:
         for stretch in _stretches(commands):
             if not isinstance(stretch, HostControl):
                 with ir.InsertionPoint(self.block):
-                    for piece in _pieces(stretch) if self._in_pieces else [stretch]:
-                        self._execute(piece, [self._symbols])
+                    count = max(len(stretch) // _PIECE, 1) if self._in_pieces else 1
+                    cuts = (len(stretch) * n // count for n in range(count + 1))
+                    for first, stop in itertools.pairwise(cuts):
+                        self._execute(stretch[first:stop], [self._symbols])
             elif stretch.index is None:
                 self._branch(stretch)
             elif stretch.name == BIND_SIZE:

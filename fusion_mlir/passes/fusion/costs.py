@@ -108,6 +108,8 @@ class Costs:
             return None
         if self._ends_epilogue(op, reads):
             return "it is the last of a matmul's epilogue, which its reader cannot compute"
+        if self._rounds_computed_value(op) and any(map(_is_left_factor, reads)):
+            return "tensor cores read their operands from memory"
         if value in self._widened:  # A contraction's loader computes it.
             reads = [read for read in reads if not _is_right_factor(read)]
         elif _is_narrow_integer(value) and any(map(_is_left_factor, reads)):
@@ -187,6 +189,11 @@ class Costs:
         if not self._has_gpu_schedules or op.name != "cast":
             return False
         return op.inputs[0].dtype in dtypes.HALVES and op.outputs[0].dtype == dtypes.FLOAT32
+
+    def _rounds_computed_value(self, op: Operation) -> bool:
+        if not self._has_gpu_schedules or op.name != "cast":
+            return False
+        return op.outputs[0].dtype in dtypes.HALVES and self._recompute_cost[op.inputs[0]] > _FOLDED
 
     def _is_masked_copy(self, op: Operation) -> bool:
         """A GPU pads with zeros as it copies a matmul's operand, but only by whole vectors."""
