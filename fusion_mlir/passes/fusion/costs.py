@@ -34,6 +34,8 @@ _MAX_DUPLICATED_COST = 64
 _FOLDED = 4
 # A GPU computes this much for each element while it waits for memory.
 _HIDDEN_ON_GPUS = 8
+# It computes this much a second time sooner than it stores and reloads the result.
+_TWICE_ON_GPUS = 96
 # A GPU's tiles are about square, so a matmul this large each way fills them either way round.
 _MIN_SQUARE_EXTENT = 64
 
@@ -141,6 +143,8 @@ class Costs:
         is_index = self._is_cpu and value.dtype not in dtypes.FLOATS
         evaluations = sum(_evaluations(read, is_index=is_index) for read in reads)
         storing = size * value.dtype.itemsize * _STORE_AND_RELOAD_PER_BYTE + _LAUNCH
+        if self._has_gpu_schedules and evaluations <= 2 * size and cost <= _TWICE_ON_GPUS:
+            return None
         if (evaluations - size) * cost > storing and not self._is_latency_hidden(value):
             return f"each element of its result is read about {round(evaluations / size)} times"
         return None
