@@ -257,13 +257,14 @@ def polyfit(
     if (order := int(deg) + 1) < 1:
         raise ArgumentError("expected deg >= 0")
     points = _samples(x, "x", (1,), None)
-    sides = _samples(y, "y", (1, 2), points.rows).astype(FLOAT64)
+    sides = _samples(y, "y", (1, 2), points.rows)
+    precision, sides = sides.re.dtype, sides.astype(FLOAT64)
     if rcond is None:
         rcond = _rounding_error(points.rows, points.re.dtype).astype(points.re.dtype)
     powers = matrices.parts_of(creation.vander(vectors(points), order)).astype(FLOAT64)
     if w is not None:
         weights = _samples(w, "w", (1,), points.rows).astype(FLOAT64)
-        powers, sides = powers * weights, sides * weights
+        powers, sides = powers * weights, (sides * weights).astype(precision).astype(FLOAT64)
     scales = Matrix(sqrt(abs((powers * powers).sum(0))))
     powers = stack(powers / scales)
     c, residuals, rank, values = _least_squares(powers, matrices.right_side(sides, powers), rcond)
