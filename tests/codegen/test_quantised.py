@@ -174,3 +174,20 @@ def test_weights_stay_narrow_and_are_held_once():
     np.testing.assert_array_equal(artifact(ids), tied(ids, packed, scales))
     weights = artifact._ensure_bound().executable.program.main.weights
     assert sum(spec.nbytes for _, spec in weights) == packed.nbytes + scales.nbytes
+
+
+@pytest.mark.parametrize("columns", tiered([352], thorough=[320]))
+def test_blocks_may_run_along_the_columns(columns):
+    rng = np.random.default_rng(0)
+    numbers = rng.integers(-128, 128, (300, columns), np.int8)
+    scales = (2.0 ** rng.integers(-2, 2, (300, columns // 32))).astype(F32)
+
+    def layer(x):
+        return x @ (numbers.astype(F32) * np.repeat(scales, 32, axis=1))
+
+    graph = fm.record(layer, fm.TensorSpec(("n", 300), F32))
+    artifact, [kernel] = fm.compile(graph, "cpu-host"), fm.explain(graph, target="cpu-host").kernels
+    assert len(kernel.launch_sizes) == 1  # None stores the widened weights.
+    for rows in (1, 9):
+        x = whole_numbers((rows, 300), F32)
+        np.testing.assert_array_equal(artifact(x), layer(x))
