@@ -78,7 +78,7 @@ CASES = {
     "cond": (lambda a: [linalg.cond(a, p) for p in (None, -2, 1, "fro")], (2, 2)),
     "cond singular": (lambda a: [linalg.cond(a * 0, p) for p in (None, 1)], (2, 2)),
     "polyfit": (lambda x, y: np.polyfit(x, y, 2), (9,), (9, 2)),
-    "polyfit full": (lambda x, y: np.polyfit(x, y, 1, full=True, w=abs(x)), (9,), (9,)),
+    "polyfit full": (lambda x, y: np.polyfit(x, y, 1, full=True, w=abs(x.real)), (9,), (9,)),
     "polyfit cov": (lambda x, y: np.polyfit(x.real, y.real, 1, cov=True), (9,), (9, 2)),
     "polyfit unscaled": (lambda x, y: np.polyfit(x.real, y, 1, cov="unscaled"), (9,), (9,)),
     **{
