@@ -127,6 +127,25 @@ def test_singular_matrices_and_repeated_values(function, a):
     assert_gradient(loss_of(function), a)
 
 
+def test_a_matrix_function_at_repeated_values_gives_no_wrong_number():
+    def logarithm(a):
+        values, vectors = linalg.eigh(a)
+        return ((vectors * np.log(values)) @ vectors.T).sum()
+
+    def leading(a):
+        values, vectors = linalg.eigh(a)
+        return values[-1] * (vectors[:, -1] @ np.arange(1.0, 4)) ** 2
+
+    def polar(a):
+        u, _, vh = linalg.svd(a)
+        return (u @ vh)[0, 1]
+
+    with interpreting():
+        assert np.isnan(fm.jit(fm.grad(logarithm))(np.eye(3))[1, 0])
+    assert_gradient(leading, np.diag([1.0, 1, 3]))
+    assert_gradient(polar, np.eye(3))
+
+
 @thorough
 def test_through_a_loop():
     def loss(a):

@@ -150,7 +150,8 @@ def _unpacked(content: bytes, shape: tuple[int, ...], scheme: Scheme) -> NDArray
     high: NDArray[np.uint8] = codes.reshape(shape) << np.uint8(8 - bits)
     if scheme.value in _FLOAT_VALUES:
         return np.array((high >> np.uint8(8 - bits)).view(_FLOAT_VALUES[scheme.value]), np.float16)
-    return high.view(np.int8) >> np.int8(8 - bits)
+    signed: NDArray[np.int8] = high.view(np.int8) >> np.int8(8 - bits)
+    return signed
 
 
 def quantize(tensor: Value, scales: Value, global_scale: Value | None, scheme: Any) -> Value:

@@ -6,6 +6,7 @@ Each takes the operands, the results, and the results' cotangents, of which an u
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -38,6 +39,18 @@ def _over(x: Matrix, gaps: Matrix) -> Matrix:
     """The quotient, or 0 where the gap is: turning the vectors of equal values changes nothing."""
     is_open = gaps.re.differs(0)
     return where(is_open, x / build.select(is_open, gaps.re, 1), 0)
+
+
+def _unknown_at_ties(inner: Matrix, values: Matrix, g: _Cotangent, *g_vectors: Matrix) -> Matrix:
+    """NaN between equal values that are used with their vectors, as in `V f(w) V^H`.
+
+    The derivative there needs the slope of `f`, which the cotangents do not hold.
+    """
+    if g is None:
+        return inner
+    used = _sum(g * g, *((each.conj() * each).sum(0) for each in g_vectors))
+    is_tie = (values - values.T).re.equals(0) & offsets(inner).differs(0)
+    return where(~is_tie | (used + used.T).re.equals(0), inner, math.nan)
 
 
 @functions.solve.derivative
@@ -118,7 +131,9 @@ def _reflections(*_: _Cotangent) -> _Pulled:
 
 @functions.eigh.derivative
 def _eigh(a: Matrix, values: Matrix, v: Matrix, g: _Cotangent, g_v: _Cotangent) -> _Pulled:
-    turned = None if g_v is None else v @ _over(v.H @ g_v, values - values.T)
+    turned = None
+    if g_v is not None:
+        turned = v @ _unknown_at_ties(_over(v.H @ g_v, values - values.T), values, g, g_v)
     return [_onto_lower(_sum(None if g is None else v * g, turned) @ v.H)]
 
 
@@ -135,6 +150,7 @@ def _svd(
     left, right = u.H @ g_u, v.H @ g_v
     skews = left - left.H, right - right.H
     inner = _over(skews[0] + skews[1], s - s.T) + _over(skews[0] - skews[1], s + s.T)
+    inner = _unknown_at_ties(inner, s, g, g_u, g_v)
     return [
         _sum(
             stretched,
