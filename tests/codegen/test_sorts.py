@@ -134,9 +134,9 @@ def against_sampling(length, width=16):
 
 
 def assert_partitioned(x, values, start, count):
-    ordered = np.sort(x)
+    ordered = np.sort(x, stable=True)  # NumPy's default can misplace float16 infinities.
     for part in (slice(start), slice(start, start + count), slice(start + count, None)):
-        np.testing.assert_array_equal(np.sort(values[:, part]), ordered[:, part])
+        np.testing.assert_array_equal(np.sort(values[:, part], stable=True), ordered[:, part])
     np.testing.assert_array_equal(values[:, start : start + count], ordered[:, start:][:, :count])
     bits = (np.sort(y.view(f"u{x.itemsize}")) for y in (x, values))
     np.testing.assert_array_equal(*bits)

@@ -6,14 +6,14 @@ import attrs
 
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.cpu.interleaving import store_all
-from fusion_mlir.codegen.cpu.prefetches import Prefetcher, is_large
+from fusion_mlir.codegen.cpu.prefetches import Prefetcher
 from fusion_mlir.codegen.cpu.tiling import Tiling
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, cpu_model, terms
-from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, stride_of
 from fusion_mlir.kernels.terms import Load, Term
 from fusion_mlir.targets import Target
@@ -24,6 +24,11 @@ _TILE_BYTES = 256  # Along each side.
 def _tile_extent(variable: Symbol, limit: int, multiple: int) -> int:
     length = extent(variable)
     return min(limit, -(-length // multiple) * multiple) if isinstance(length, int) else limit
+
+
+def _is_distant(load: Load) -> bool:
+    """Prefetching from the shared cache costs more than it gains."""
+    return estimate(load.buffer.size) * load.dtype.itemsize > 16 * cpu_model.CACHED_BYTES
 
 
 def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
@@ -46,7 +51,7 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
 
     # A tile has too many short rows for the hardware's prefetchers.
     in_order = [x for x in kernel.accesses if stride_of(x, inner) == 1 and not x.lookups]
-    next_tile = Prefetcher([*filter(is_large, in_order)], inner, length)
+    next_tile = Prefetcher([*filter(_is_distant, in_order)], inner, length)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         tiles = [emitter.memory.allocate("tile", load.dtype, height * length) for load in loads]
@@ -121,7 +126,7 @@ class _TileTransposer:
         load = attrs.evolve(self.load, maybe_out_of_bounds=self.load.maybe_out_of_bounds or ragged)
         columns = [self.point.at({self.inner: left + n}) for n in range(width)]
         read = [emitter.vector(load, column.along(self.across, top, width)) for column in columns]
-        next_tile = Prefetcher([*filter(is_large, [self.load])], self.inner, self.length)
+        next_tile = Prefetcher([*filter(_is_distant, [self.load])], self.inner, self.length)
         for column in columns:
             next_tile.emit(emitter, column.along(self.across, top, width))
         for number, row in enumerate(vectors.transposed(read)):
