@@ -15,8 +15,7 @@ import attrs
 
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType
-from fusion_mlir.kernels import splitting, terms
-from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels import indices, splitting, terms
 from fusion_mlir.kernels.kernel import Kernel, scratch
 from fusion_mlir.kernels.terms import Apply, Load, Reduce, Term, apply
 
@@ -68,11 +67,12 @@ def split_variance(kernel: Kernel, length: int, max_buffers: int) -> tuple[Kerne
     stores = tuple(scratch("first", each, kernel.parallel_axes)[0] for each in first)
     partial, final = splitting.split_reduction(attrs.evolve(kernel, stores=stores), length)
     finals = dict[Term, Term](zip(first, (store.value for store in final.stores), strict=True))
-    [chunk], [within], saved = final.reduction_axes, partial.reduction_axes, list(partial.stores)
+    [chunk], within, saved = final.reduction_axes, partial.reduction_axes[0], list(partial.stores)
     in_chunk = terms.TermRewriter({kernel.reduction_axes[0]: chunk.expr * length + within.expr})
 
     def count(dtype: DType) -> Term:
-        return terms.cast(terms.Position(dtypes.INT64, indices=(extent(within),)), dtype)
+        elements = indices.count(partial.reduction_axes)
+        return terms.cast(terms.Position(dtypes.INT64, indices=(elements,)), dtype)
 
     def save(x: Term) -> Load:
         store, load = scratch("moment", x, partial.parallel_axes)
@@ -113,5 +113,6 @@ def _contribution(product: Term, x: _Moments, y: _Moments, count: Term) -> Term:
     contribution = apply("add", centred, apply("mul", *shifts))
     zero, infinity = (terms.constant(number, product.dtype) for number in (0, math.inf))
     has_overflowed = apply("eq", apply("abs", product), infinity, dtype=dtypes.BOOL)
+    is_empty = apply("eq", count, zero, dtype=dtypes.BOOL)
     contribution = apply("max", contribution, zero) if x is y else contribution
-    return apply("select", has_overflowed, product, contribution)
+    return apply("select", apply("or", has_overflowed, is_empty), product, contribution)

@@ -6,6 +6,7 @@ against unmapped pages, so that a read outside one ends the process.
 
 import ctypes
 import mmap
+import warnings
 
 import attrs
 import numpy as np
@@ -322,6 +323,21 @@ def test_long_sums_lose_no_precision():
 
 
 @thorough
+@pytest.mark.parametrize("shape", [(301, 5, 203), ("a", "b", "c")], ids=str)
+def test_long_variances_over_axes_that_do_not_merge(shape):
+    def spreads(x):
+        odd = x[:, ::2, 1:]
+        return ((odd - odd.mean()) ** 2).sum(), x.transpose(2, 0, 1).var(axis=(0, 1))
+
+    bound = compiled(fm.record(spreads, fm.TensorSpec(shape, "float64")), HOST)
+    for sizes in [shape] if shape[0] != "a" else [(301, 5, 203), (2, 3, 40_001), (900, 3, 1)]:
+        x = np.random.default_rng(0).normal(1000, 1, sizes)
+        with warnings.catch_warnings(action="ignore"):
+            expected = spreads(x)
+        for result, wanted in zip(bound.arrays([x], {}), expected, strict=True):
+            np.testing.assert_allclose(result, wanted, rtol=1e-11)
+
+
 @thorough
 @pytest.mark.parametrize(("rows", "width"), [(5, 1001), (700, 83), (30_000, 70), (3, 9001)])
 def test_scattered_rows_are_added_in_order(rows, width):
