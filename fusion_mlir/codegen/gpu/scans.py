@@ -23,7 +23,7 @@ from fusion_mlir.targets import Target
 # The elements that a thread loads at once.
 _ITEMS_PER_THREAD = 8
 _TILES_PER_CHUNK = 8
-_MAX_TEAM_SIZE = 128
+_MIN_TEAM_SIZE, _MAX_TEAM_SIZE = 8, 128
 
 
 def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> list[Launch]:
@@ -56,6 +56,8 @@ def _teams(kernel: Kernel, length: Size, along_rows: bool, target: Target) -> Te
     size = reductions.teams_for(
         kernel, length, _ITEMS_PER_THREAD, target, along_rows=along_rows
     ).size
+    if along_rows:  # A small team's accesses would not coalesce.
+        size = max(size, next_power_of_two(sizes.ceildiv(length, 2), _MIN_TEAM_SIZE))
     size = min(size, _MAX_TEAM_SIZE) if gpu_choice.is_reassociable(_scan(kernel)) else 1
     max_teams = threads.max_workgroup_size(target) // size
     return TeamLayout(size, next_power_of_two(count(kernel.parallel_axes), max_teams), along_rows)

@@ -12,9 +12,10 @@ from fusion_mlir.codegen.combiners import combine
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
 from fusion_mlir.codegen.gpu.memory import gpu_memory
-from fusion_mlir.codegen.gpu.reductions import reduction_launches
+from fusion_mlir.codegen.gpu.reductions import ENOUGH_THREADS, reduction_launches
 from fusion_mlir.codegen.gpu.threads import SharedArray
 from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import BOOL, INT32, INT64
@@ -142,11 +143,11 @@ def _grouped(kernel: Kernel, target: Target) -> list[Launch]:
 def _privatised(kernel: Kernel, target: Target) -> Launch | None:
     """Each workgroup combines its updates of a small target in shared memory first."""
     [store], size = kernel.stores, threads.max_workgroup_size(target)
-    buffer, kind, condition = store.target.buffer, store.kind, store.condition
-    assert kind is not None and condition is not None
+    buffer, kind = store.target.buffer, store.kind
+    assert kind is not None
     is_count = kind == "sum" and isinstance(store.value, Constant) and store.value.literal.bits == 1
     dtype = INT32 if is_count and buffer.dtype not in dtypes.FLOATS else buffer.dtype
-    length, points, nest = buffer.size, kernel.points, _coalesced_nest(kernel)
+    length, points = buffer.size, kernel.points
     if not isinstance(length, int) or not 0 < length * dtype.itemsize <= threads.max_shared_bytes(
         target
     ):
@@ -173,16 +174,12 @@ def _privatised(kernel: Kernel, target: Target) -> Launch | None:
 
         def update(turn: Size) -> None:
             first = (turn * workgroups + workgroup) * tile + thread
-            positions = [first + n * size for n in range(_BATCH)]
-            batch = [Point().within(nest, threads.clamped(emitter, n, points)) for n in positions]
-            sources = [store.value, condition, *(each.term for each in store.target.lookups)]
-            threads.issue_loads(emitter, sources, batch)
-            for position, point in zip(positions, batch, strict=True):
+            for is_valid, point in _batch(emitter, kernel, store, range(0, tile, size), first):
                 x = emitter.evaluate(store.value, point).convert(dtype)
-                exists = emitter.indices.nonnegative(points - 1 - position, 1)
                 place = copy.buffer, emitter.address(store.target, point)
-                combining = functools.partial(memory.combine_atomically, *place, kind, x)
-                loops.when((exists & emitter.evaluate(condition, point)).value, combining)
+                loops.when(
+                    is_valid.value, functools.partial(memory.combine_atomically, *place, kind, x)
+                )
 
         def flush(element: Size) -> None:
             x = copy.load(element)
@@ -227,31 +224,54 @@ def _coalesced_nest(kernel: Kernel) -> tuple[Symbol, ...]:
     return kernel.reduction_axes + kernel.parallel_axes
 
 
+def _batch(
+    emitter: KernelEmitter, kernel: Kernel, store: Store, offsets: Sequence[int], first: Size
+) -> list[tuple[VectorValue, Point]]:
+    """Loads the updates at `offsets` from `first`. Each comes with whether it is to be made."""
+    assert store.condition is not None
+    nest, points = _coalesced_nest(kernel), kernel.points
+    batch = [Point().within(nest, threads.clamped(emitter, first + n, points)) for n in offsets]
+    sources = [store.value, store.condition, *(each.term for each in store.target.lookups)]
+    threads.issue_loads(emitter, sources, batch)
+    exist = (emitter.indices.nonnegative(points - 1 - first - n, 1) for n in offsets)
+    return [
+        (x & emitter.evaluate(store.condition, at), at) for x, at in zip(exist, batch, strict=True)
+    ]
+
+
 def _in_parallel(kernel: Kernel, store: Store, target: Target) -> Launch:
-    def visit(emitter: KernelEmitter, point: Point) -> None:
-        _update(emitter, store, point, atomic=True)
+    size, kind = threads.max_workgroup_size(target), store.kind
+    assert kind is not None
+    tile = size * (1 if sizes.is_less(kernel.points, _BATCH * ENOUGH_THREADS) else _BATCH // 2)
 
-    return _launch(attrs.evolve(kernel, stores=(store,)), _coalesced_nest(kernel), visit, target)
+    def write(emitter: KernelEmitter, point: Point) -> None:
+        value, address = emitter.evaluate(store.value, point), emitter.address(store.target, point)
+        if kind == "assign":
+            emitter.write(store.target, value, point)
+        else:
+            gpu_memory(emitter.memory).combine_atomically(store.target.buffer, address, kind, value)
+
+    def emit(emitter: KernelEmitter, workgroup: Size) -> None:
+        first = workgroup * tile + threads.thread_id(emitter, size)
+        for is_valid, point in _batch(emitter, kernel, store, range(0, tile, size), first):
+            emitter.loops.when(is_valid.value, functools.partial(write, emitter, point))
+
+    return Launch.of(
+        attrs.evolve(kernel, stores=(store,)), sizes.ceildiv(kernel.points, tile), emit, size
+    )
 
 
-def _update(emitter: KernelEmitter, store: Store, point: Point, *, atomic: bool = False) -> None:
+def _update(emitter: KernelEmitter, store: Store, point: Point) -> None:
     kind, target = store.kind, store.target
     assert store.condition is not None and kind is not None
 
-    def write(state: State) -> State:
+    def write() -> None:
         value = emitter.evaluate(store.value, point)
-        if kind == "assign":
-            emitter.write(target, value, point)
-        elif atomic:
-            address = emitter.address(target, point)
-            gpu_memory(emitter.memory).combine_atomically(target.buffer, address, kind, value)
-        else:
-            emitter.write(
-                target, combine(emitter, kind, emitter.evaluate(target, point), value), point
-            )
-        return state
+        if kind != "assign":
+            value = combine(emitter, kind, emitter.evaluate(target, point), value)
+        emitter.write(target, value, point)
 
-    emitter.loops.if_then(emitter.evaluate(store.condition, point).value, (), write)
+    emitter.loops.when(emitter.evaluate(store.condition, point).value, write)
 
 
 def _launch(
