@@ -79,6 +79,25 @@ def _increment(_, x):
     return x * 2 + 1
 
 
+def _with_4_bit_weights(rows, side=8192):
+    """Blocks of 32 weights share a scale. Every contestant is given this same formula."""
+
+    def inputs():
+        x, scales = normal((rows, side), (side, side // 32, 1), dtype=torch.float16, scale=0.1)()
+        return [x, integers(256, side, side // 32, 16, 1, dtype=torch.uint8), scales]
+
+    def formula(np, x, packed, scales):
+        steps = (packed >> np.arange(0, 8, 4, dtype="uint8") & 15).reshape(side, -1, 32)
+        return x @ ((steps.astype(x.dtype) - 8) * scales).reshape(side, side).T
+
+    def with_torch(_, x, packed, scales):
+        steps = torch.cat([packed & 15, packed >> 4], -1).reshape(side, -1, 32)
+        return x @ ((steps.to(x.dtype) - 8) * scales).reshape(side, side).T
+
+    name = f"{rows}x{side} float16 times {side}² 4-bit weights"
+    return Workload(name, "quantised", inputs, formula, with_torch, tolerance=4e-3)
+
+
 def _minilm_inputs():
     weights = gpu_minilm.random_weights(gpu_minilm.CONFIG, np.float16)
     arrays = *gpu_minilm.random_tokens(gpu_minilm.CONFIG, 64, 128), *weights.values()
@@ -135,6 +154,31 @@ WORKLOADS = [
         tolerance=1e-2,
     ),
     Workload("a small call", "overhead", normal(1024), _increment, _increment),
+    Workload(
+        "matmul 4096³, int8",
+        "quantised",
+        lambda: [integers(256, 4096, 4096).to(torch.int8) for _ in range(2)],
+        lambda _, x, weights: x.astype("int32") @ weights.T.astype("int32"),
+        lambda _, x, weights: torch._int_mm(x, weights.T),
+        tolerance=0,
+    ),
+    *map(_with_4_bit_weights, (1, 16)),
+    Workload(
+        "sort of 16M",
+        "sorting",
+        normal(1 << 24),
+        lambda np, x: np.sort(x),
+        lambda _, x: x.sort().values,
+        tolerance=0,
+    ),
+    Workload(
+        "median of 512 rows of 32,769",
+        "sorting",
+        normal((512, 32_769)),
+        lambda np, x: np.median(x, axis=1),
+        lambda _, x: x.median(1).values,
+        tolerance=0,
+    ),
 ]
 
 

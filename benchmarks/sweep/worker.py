@@ -98,8 +98,9 @@ def _race_on_gpu(calls):
         _seconds(call, wait, 2)
         count = max(2, int(_GPU_SECONDS_PER_ROUND / _seconds(call, wait, 2)))
         timers[name] = functools.partial(_seconds, call, wait, count)
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_GPU_ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in timers}
+    # The first round lets the allocators grow to what many calls in flight need.
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + _GPU_ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in timers}
 
 
 def calls_of(sweep, number):

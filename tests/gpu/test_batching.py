@@ -37,7 +37,7 @@ def test_a_joint_launch_keeps_within_the_limit_on_buffers():
 @thorough
 def test_a_long_program_runs_in_order_across_its_submissions():
     def chain(x, turn):
-        return functools.reduce(lambda x, step: x @ step + 1, [turn] * 200, x)
+        return functools.reduce(lambda x, step: x @ step + 1, [turn] * 300, x)
 
     turn, x = np.roll(np.eye(8, dtype=np.float32), 1, 0), whole_numbers((30, 8), "float32")
     graph = fm.record(chain, fm.TensorSpec(("rows", 8), "float32"), turn)

@@ -33,7 +33,7 @@ _READ, _WRITE = 1, 2
 # A command buffer costs as much as several launches, so one holds several steps of a counted loop.
 _MAX_BATCHED_STEPS, _MAX_BATCHED_LAUNCHES = 8, 32
 # Where commands are recorded at each call, pieces this long run while the next is recorded.
-_PIECE = 40
+_PIECE = 100
 
 
 def _stretches(commands: Sequence[Command]) -> Iterator[list[Group] | HostControl[Dispatch]]:
