@@ -56,7 +56,14 @@ def chunk_for_more_workgroups(contraction: Contraction, is_one_block: bool) -> i
 
 
 def needs_one_block(contraction: Contraction) -> bool:
-    return _is_memory_bound(contraction) or bool(contractions.staged_terms(contraction))
+    """Whether a workgroup's strips take each block of a panel in turn, and not the whole panel."""
+    depth = estimate(max_extent(count(contraction.kernel.reduction_axes), contraction.kernel))
+    panel_bytes = depth * contraction.tile.columns * contraction.reduction.dtype.itemsize
+    return (
+        panel_bytes > 2 * _PANEL_BYTES
+        or _is_memory_bound(contraction)
+        or bool(contractions.staged_terms(contraction))
+    )
 
 
 def split_k_length(contraction: Contraction) -> int | None:
