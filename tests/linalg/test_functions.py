@@ -73,6 +73,8 @@ CASES = {
     "lstsq tall": (linalg.lstsq, (5, 2), (5, 3)),
     "lstsq wide": (linalg.lstsq, (2, 3), (2,)),
     "lstsq deficient": (lambda a, b: linalg.lstsq(rank_two(a), b, 1e-5), (5, 3), (5,)),
+    "lstsq rcond of 1": (lambda a, b: linalg.lstsq(a, b, rcond=1), (5, 2), (5,)),
+    "lstsq rcond of 0": (lambda a, b: linalg.lstsq(a * [1, 1e-20], b, 0)[2], (5, 2), (5,)),
     "lstsq empty": (linalg.lstsq, (0, 2), (0,)),
     "norms": (lambda a: [linalg.norm(a, p, (2, 0), True) for p in (2, -2, "nuc")], (2, 1, 2)),
     "cond": (lambda a: [linalg.cond(a, p) for p in (None, -2, 1, "fro")], (2, 2)),

@@ -205,7 +205,7 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any = 
 def _least_squares(a: Matrix, b: Matrix, rcond: Any) -> tuple[Matrix, Matrix, Matrix, Matrix]:
     """The solution, the squared residuals as a row, the rank and the singular values."""
     limit = matrices.per_matrix(rcond, a.re.dtype)
-    limit = where(~(limit.re < 0), limit, 2.0**-53)  # LAPACK's own limit.
+    limit = where(~((limit.re <= 0) | (limit.re >= 1)), limit, 2.0**-53)  # As LAPACK does.
     whole = oriented(_for_svd(a))
     x, values, rank = functions.lstsq(whole, matrices.padded(b, whole.rows, b.columns), limit)
     x, values = x[: a.columns, :], values[:, : guards.smaller(a.rows, a.columns)]
