@@ -22,6 +22,8 @@ Atom: TypeAlias = Union["Symbol", "Call"]
 Monomial: TypeAlias = tuple[Atom, ...]
 
 _CACHE_SIZE = 1 << 16
+# The search for a proof is exponential, so it is shallow for a size with more calls than this.
+_MANY_CALLS = 16
 
 
 @attrs.frozen(cache_hash=True, repr=False)
@@ -341,7 +343,16 @@ def is_less(left: Size, right: Size) -> bool:
 
 def is_nonnegative(size: Size) -> bool:
     """Whether `size >= 0` can be proved. False means only that no proof was found."""
-    return size >= 0 if isinstance(size, int) else _prove(size, 12)
+    if isinstance(size, int):
+        return size >= 0
+    return _prove(size, 12 if len(_calls(size)) <= _MANY_CALLS else 4)
+
+
+@functools.lru_cache(_CACHE_SIZE)
+def _calls(size: Size) -> frozenset[Call]:
+    """Those in it at any depth."""
+    calls = [] if isinstance(size, int) else [x for x in size.atoms if isinstance(x, Call)]
+    return frozenset(calls).union(*(_calls(side) for x in calls for side in (x.left, x.right)))
 
 
 @functools.lru_cache(_CACHE_SIZE)

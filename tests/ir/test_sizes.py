@@ -67,6 +67,15 @@ def test_flattening_and_unflattening_cancel(shape):
     assert indices.flatten(indices.unflatten(flat, shape), shape) == flat
 
 
+def test_the_search_for_a_proof_is_short_for_a_long_size():
+    names = [sizes.symbol(f"side{number}") for number in range(40)]
+    size = sizes.total(sizes.maximum(x, N) - sizes.minimum(x, M) for x in names)
+    before = sizes._prove.cache_info().misses
+    assert not sizes.is_nonnegative(size - 1)
+    assert sizes._prove.cache_info().misses - before < 200
+    assert sizes.is_nonnegative(sizes.total(sizes.maximum(x, N) for x in names))
+
+
 def test_text_round_trips_whatever_the_names():
     size = (sizes.symbol("past + 1") - 1) // 2 * sizes.symbol("if") + sizes.maximum(N - 3, 0)
     assert parse_size(str(size)) == size

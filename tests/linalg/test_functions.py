@@ -10,7 +10,7 @@ from numpy import linalg
 import fusion_mlir as fm
 from tests.complex.lowered import interpreted, interpreting
 from tests.linalg.problems import adjoint, check_svd, normal
-from tests.tiers import thorough, tiered
+from tests.tiers import exhaustive, thorough, tiered
 
 
 def definite(a):
@@ -270,3 +270,11 @@ def test_a_graph_file_and_an_artifact_for_every_target(tmp_path):
     assert_same(artifact(a), linalg.inv(a))
     with pytest.raises(linalg.LinAlgError):
         artifact(a * 0)
+
+
+@exhaustive
+def test_a_stack_of_large_matrices_of_open_shape_compiles():
+    function = fm.jit(lambda a: linalg.svdvals(a))
+    for rows in (4, 40):  # The second call makes both sides symbolic.
+        a = np.random.default_rng(rows).normal(size=(3, rows, rows))
+        np.testing.assert_allclose(function(a), linalg.svdvals(a), atol=1e-12)
