@@ -142,3 +142,22 @@ def test_memory_that_pytorch_holds_is_not_reused(torch):
     assert bool((held == 2).all())
     with pytest.raises(DTypeError, match="cannot share"):
         fm.from_dlpack(torch.ones(4, 5, device="cuda").T)
+
+
+@on_each
+def test_checks_that_have_passed_do_not_pile_up_on_a_written_tensor(name):
+    def step(cache, table, token):
+        cache[:1] = row = table[token]
+        return row * 2
+
+    device_or_skip(name)
+    arrays = np.zeros((99, 4), np.float32), np.eye(4, dtype=np.float32), np.array([2])
+    compiled = fm.compile(fm.record(step, *arrays), name)
+    cache, table, token = (fm.asarray(x, device=name) for x in arrays)
+    for _ in range(5):
+        fm.sync(compiled(cache, table, token))
+    assert len(cache._cell.value.data.pending) <= 1
+    compiled(cache, table, fm.asarray(np.array([4]), device=name))
+    with pytest.raises(IndexError):
+        cache.numpy()
+    np.testing.assert_array_equal(cache.numpy()[0], [0, 0, 1, 0])

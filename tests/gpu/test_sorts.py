@@ -126,3 +126,16 @@ def test_a_partition_keeps_every_element(device):
     np.testing.assert_array_equal(np.sort(places), np.indices(x.shape)[1])
     parts = np.sort(values[:, :start]), values[:, start:stop], np.sort(values[:, stop:])
     np.testing.assert_array_equal(np.hstack(parts), np.sort(x))
+
+
+@thorough
+def test_skipped_launches_beside_a_portable_kernel(device):
+    """IREE then places the buffers, and lets the first launch that writes one create it."""
+
+    def both(x):
+        return build.sort(x, 0)[0], build.scan(x * 0 + 1, 0, "prod")
+
+    graph = graph_of(both, (("n",), "float32"))
+    run = compiled(graph, device)
+    for length in (0, 5, 5000):
+        assert_sorted(graph, run, np.random.default_rng(0).random(length, np.float32))
