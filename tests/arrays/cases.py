@@ -168,6 +168,7 @@ np.average(m), np.average(m, 1, abs(q[0])), np.average(n, weights=abs(f), return
 np.cov(m), np.cov(v), np.cov(v, w, bias=True), np.cov(f, rowvar=False), np.corrcoef(m), np.corrcoef(v, w)
 np.cov(v, w, fweights=k), np.cov(v, w, aweights=abs(v)), np.bincount(k, w, 5), np.histogram(m, 5, density=True)
 np.quantile(m, 0.3), np.percentile(c, [10, 50, 100], 1), np.quantile(f, 0.7, 0, keepdims=True), np.percentile(n, 35)
+[np.quantile(m.ravel()[:11], np.float32([0.1, 0.35, 0.7]), method=x) for x in ("lower", "higher", "nearest", "midpoint")]
 np.nanquantile(nans, 0.4, 1), np.nanpercentile(nans, [5, 95]), np.quantile(nans, 0.5, 0), np.quantile(m, 0.3, method="midpoint")
 np.interp(m, long, long**2), np.interp(nans * 3, [-1, 0, 1], w[:3], -7, 7), np.interp(long, long, long), np.interp(m, v, w, period=2)
 np.gradient(m), np.gradient(f, 0.5, axis=1), np.gradient(n, 2, 3, edge_order=2), np.gradient(v, long[::6], edge_order=2)

@@ -322,13 +322,22 @@ def _register_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
             raise ArgumentError(f"q must be in the range [0, {whole}]")
         elif isinstance(rows.length, int) and flat.size != 0:
             rows.expect(*_ranks_around(arguments.data(q), whole, flat.dtype, rows.length))
-        exact = (rows.count - 1).astype(FLOAT64) * flat.astype(FLOAT64)
+        exact = _fractional_ranks((rows.count - 1).astype(FLOAT64), flat)
         if method in _ROUNDINGS:
             result = rows.at(elementwise(_ROUNDINGS[method], exact).astype(INT64))
         else:
             result = _interpolated(rows, exact, dtype, halfway=method == "midpoint")
         result = shapes.moveaxis(rows.nan_if_undefined(result), -1, 0)
         return result.reshape((*fractions.shape, *rows.shape))
+
+
+def _fractional_ranks(last: Value, fractions: Value) -> Value:
+    """Rounded to the dtype of `fractions` as in NumPy, where ten times a float32 0.7 is 7."""
+    exact = last * fractions.astype(FLOAT64)
+    if fractions.dtype == FLOAT64:
+        return exact
+    rounded = exact.astype(fractions.dtype).astype(FLOAT64)
+    return select(rounded <= last, rounded, exact)
 
 
 def _ranks_around(q: Any, whole: int, dtype: DType, length: int) -> tuple[int, int]:
