@@ -98,6 +98,13 @@ def test_other_vector_widths(vector_bytes, dtype):
     check(graph, run, awkward_numbers((3, 40001), dtype))
 
 
+@thorough
+def test_repeats_in_a_sample_with_two_lanes():
+    graph = graph_of(lambda x: build.sort(x, 1)[:1], ((8, 100_003), "int64"))
+    run = compiled(graph, get_device("cpu"), attrs.evolve(HOST, vector_bytes=16))
+    check(graph, run, np.random.default_rng(0).integers(64, size=(8, 100_003)))
+
+
 @pytest.mark.parametrize(
     ("device", "dtype"),
     tiered(thorough=[("vulkan", "float32"), ("cpu", "float64")], exhaustive=[("cpu", "bool")]),

@@ -108,8 +108,10 @@ class Quicksort:
         def partition(pivot: SortItems) -> State:
             target = area.copy(self._size(1 - copy)) + first
             left = source.partition_to(target, length, pivot)
+            # Rounded down, so that a split which moves nothing is lopsided at any length.
+            most = count * 7 >> 3
             for level, (end, size) in enumerate([(stop, count - left), (state[0] + left, left)]):
-                strikes = lanes.select(size > count - (count >> 3), lopsided + 1, 0)
+                strikes = lanes.select(size > most, lopsided + 1, 0)
                 self._push(pending, depth + level, end, 1 - copy, strikes)
             return [state[0], state[1] + 1]
 
