@@ -190,10 +190,10 @@ def _by_lanes(contraction: Contraction, load: Load) -> tuple[Term, Symbol, Symbo
 def panel_loads(contraction: Contraction, term: Term) -> list[Load] | None:
     """The loads of a right operand, if the largest reads a row of a panel contiguously."""
     loads = _loads(contraction, term)
-    for load in loads or ():
+    for number, load in enumerate(loads or ()):
         moved, _, lane = _by_lanes(contraction, load)
         is_gathered = any(contraction.column in lookup.term.variables for lookup in load.lookups)
-        if is_gathered or (load is loads[0] and stride_of(moved, lane) != 1):
+        if is_gathered or (number == 0 and stride_of(moved, lane) != 1):
             return None
     return loads
 
