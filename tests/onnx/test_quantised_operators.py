@@ -64,6 +64,8 @@ def requantising(t):
         yield MS + "QLinearGlobalAveragePool", pooled, {"channels_last": last}
         window = {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "channels_last": last}
         yield MS + "QLinearAveragePool", pooled, window
+        filters = weight(np.int8, 4, 5 if last else 6, 3, 2, channels=[4])
+        yield MS + "QLinearConv", (*image, *filters, *result(t, 0.2), bias), window
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

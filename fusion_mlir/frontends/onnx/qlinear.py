@@ -91,6 +91,29 @@ def conv(
     return _quantised(windows.conv(real, weight, bias, group=group, **window), scale, zero, x)
 
 
+@microsoft("QLinearConv")
+def conv_in_either_layout(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    channels_last: bool = False,
+    group: int = 1,
+    **window: Unpack[WindowAttributes],
+) -> Value:
+    """The weight keeps the standard's layout."""
+    channels = -1 if channels_last else 1
+    window.setdefault("auto_pad", "NOTSET")
+    operands = moveaxis(x, channels, 1), x_scale, x_zero, w, w_scale, w_zero
+    return moveaxis(conv(*operands, scale, zero, bias, group=group, **window), 1, channels)
+
+
 @microsoft("QLinearAdd")
 def add(
     a: Value,
