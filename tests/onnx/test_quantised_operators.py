@@ -88,6 +88,7 @@ def test_products_of_integers():
     for real in (normal(5, 12), np.zeros((5, 12), np.float32), np.abs(normal(1, 12))):
         assert_node_agrees("DynamicQuantizeLinear", Free(real, "n"), outputs=3)
         assert_node_agrees(MS + "DynamicQuantizeMatMul", Free(real, "n"), w, w_scale, None, bias)
+    assert_node_agrees("DynamicQuantizeLinear", Free(normal(0, 12)), outputs=3)
     mask = Free(np.array([5, 3], np.int32), "n")
     assert_node_agrees(
         MS + "QAttention", x, w, bias, x_scale / 4, w_scale, mask, x_zero, w_zero, num_heads=3

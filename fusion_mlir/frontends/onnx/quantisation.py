@@ -9,6 +9,7 @@ import numpy as np
 from fusion_mlir.errors import DTypeError
 from fusion_mlir.frontends.numpy import products
 from fusion_mlir.frontends.onnx import known
+from fusion_mlir.frontends.onnx.reductions import reduced
 from fusion_mlir.frontends.onnx.table import microsoft, one_of, operator
 from fusion_mlir.frontends.onnx.tensors import Nibbles, dtype_of
 from fusion_mlir.frontends.onnx.windows import WindowAttributes, conv
@@ -114,8 +115,7 @@ def _dequantize(
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     """As in ONNX Runtime, a tensor of zeros has the scale 1, where the standard divides by 0."""
     low, high = (
-        elementwise(kind, build.reduce(x, range(x.ndim), kind, keepdims=False), 0)
-        for kind in ("min", "max")
+        elementwise(kind, reduced(kind, x, range(x.ndim)).reshape(()), 0) for kind in ("min", "max")
     )
     scale = build.select(high.equals(low), 1, (high - low) / 255)
     zero = quantisation.quantize(-low, scale, None, dtypes.UINT8)
