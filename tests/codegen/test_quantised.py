@@ -153,6 +153,35 @@ def test_bytes_are_multiplied_by_the_dot_product_instruction(target, instruction
     assert instruction in fm.dump(graph, stage="asm", target=target.name)
 
 
+@pytest.mark.thorough
+def test_other_spellings_multiply_bytes_too():
+    cases = Cases(0)
+    x, w = cases.extremes((7, 70), np.uint8), cases.extremes((70, 20), np.int8)
+
+    def products(x, w, offset):
+        return [
+            (x.astype(np.int16) - np.uint8(200)).astype(I32) @ w,
+            (x.astype(I32) + offset) @ (-3 + w.astype(I32)),
+            (x.astype(np.int16) - 255) @ w,
+            (x.astype(np.float64) + -255) @ (w.astype(np.float64) + 128),
+        ]
+
+    def near_misses(x, w, offset):
+        return [
+            (x.astype(np.int16) + offset.astype(np.int16)).astype(I32) @ w,
+            (x.astype(np.float64) + 0.5) @ w,
+            (x.astype(I32) + x[::-1]) @ w,
+        ]
+
+    arrays = x, w, np.array(32700, I32)
+    both = fm.jit(lambda *xs: products(*xs) + near_misses(*xs))
+    for found, wanted in zip(both(*arrays), products(*arrays) + near_misses(*arrays), strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+    for number in range(4):
+        graph = fm.record(lambda *xs, number=number: products(*xs)[number], *arrays)
+        assert "vpdpbusd" in fm.dump(graph, stage="lowered", target=targets.VNNI.name)
+
+
 def test_a_sum_too_deep_for_int32_stays_in_floats():
     x = np.full((2, 40_000), 255, np.uint8)
     product = fm.jit(lambda a, b: a.astype(np.float64) @ b.astype(np.float64).T)

@@ -13,8 +13,9 @@ from fusion_mlir.ir.values import Operation, Value, broadcast_shapes
 from fusion_mlir.passes.rules.rewriter import Rewriter, defined_by, literal_of
 
 BYTES = (dtypes.INT8, dtypes.UINT8)
-# The dtypes that hold the difference of two bytes, and the product of two of those.
-_WIDE = (INT32, dtypes.INT64, dtypes.FLOAT32, dtypes.FLOAT64)
+# The dtypes that hold the difference of two bytes. A product of those is exact too, or wraps.
+_WIDE = (dtypes.INT16, INT32, dtypes.INT64, dtypes.FLOAT32, dtypes.FLOAT64)
+_VIEWS = ("reshape", "permute", "broadcast", "slice")
 
 
 @attrs.frozen
@@ -55,49 +56,53 @@ def unbroadcast(rewriter: Rewriter, x: Value) -> Value:
     return x
 
 
-def _is_within(zero: Value, dtype: DType) -> bool:
+def _is_within(zero: Value, dtype: DType, sign: int = 1) -> bool:
+    """Whether `sign * zero` is known to be a value of `dtype`."""
     if (literal := literal_of(zero)) is not None:
         limits = np.iinfo(dtype)
-        return limits.min <= literal.number <= limits.max and literal.number % 1 == 0
+        return limits.min <= sign * literal.number <= limits.max and literal.number % 1 == 0
     op = zero.defining_op
     if zero.dtype not in _WIDE or op is None or op.name not in ("cast", "reshape", "broadcast"):
-        return zero.dtype == dtype
-    return _is_within(op.inputs[0], dtype)
+        return zero.dtype == dtype and sign == 1
+    return _is_within(op.inputs[0], dtype, sign)
 
 
-def as_quantised(rewriter: Rewriter, x: Value) -> Quantised | None:
+def as_quantised(
+    rewriter: Rewriter, x: Value, steps: tuple[str, ...] = ("mul", "sub", "add")
+) -> Quantised | None:
+    """`steps` is the arithmetic that may yet be met, so a long chain of it is not followed."""
     op = x.defining_op
-    if op is None or x.dtype not in _WIDE:
+    if op is None or x.dtype not in _WIDE or op.name not in ("cast", *_VIEWS, *steps):
         return None
-    if op.name == "mul" and x.dtype in dtypes.FLOATS:
-        for first, second in (op.inputs, op.inputs[::-1]):
-            if (
-                _starts_match(first)
-                and (found := as_quantised(rewriter, first))
-                and found.scale is None
-            ):
+    if op.name == "mul":
+        for first, second in (op.inputs, op.inputs[::-1]) if x.dtype in dtypes.FLOATS else ():
+            if found := as_quantised(rewriter, first, ("sub", "add")):
                 return attrs.evolve(found, scale=unbroadcast(rewriter, second))
         return None
+    if op.name == "sub":
+        return _centred(rewriter, op.inputs[0], op.inputs[1], 1)
+    if op.name == "add":
+        first, second = op.inputs
+        return _centred(rewriter, first, second, -1) or _centred(rewriter, second, first, -1)
     if op.name == "cast" and op.inputs[0].dtype in BYTES:
         return Quantised(op.inputs[0])
-    if not _starts_match(x) or (found := as_quantised(rewriter, op.inputs[0])) is None:
+    if (found := as_quantised(rewriter, op.inputs[0], steps)) is None:
         return None
     if op.name == "cast":
         return found if found.scale is None and found.is_bounded else None
-    if op.name == "sub":
-        zero = op.inputs[1]
-        is_bounded = _is_within(zero, found.integers.dtype)
-        if found.parameters or not (is_bounded or x.dtype == INT32):
-            return None
-        zero = converted(rewriter, unbroadcast(rewriter, zero), INT32)
-        return Quantised(found.integers, zero, None, is_bounded)
     return _viewed(rewriter, found, op)
 
 
-def _starts_match(x: Value) -> bool:
-    """A chain of products is no match, and following both sides of each would take too long."""
-    views = ("reshape", "permute", "broadcast", "slice")
-    return x.defining_op is not None and x.defining_op.name in ("cast", "sub", *views)
+def _centred(rewriter: Rewriter, x: Value, zero: Value, sign: int) -> Quantised | None:
+    """`x - sign * zero`. Only int32 takes any zero point, since it wraps as the product does."""
+    if (found := as_quantised(rewriter, x, ())) is None:
+        return None
+    is_bounded = _is_within(zero, found.integers.dtype, sign)
+    if not is_bounded and x.dtype != INT32:
+        return None
+    zero = converted(rewriter, unbroadcast(rewriter, zero), INT32)
+    zero = zero if sign == 1 else rewriter.make("neg", zero)
+    return Quantised(found.integers, zero, None, is_bounded)
 
 
 def _viewed(rewriter: Rewriter, found: Quantised, view: Operation) -> Quantised | None:
