@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import attrs
 
-from fusion_mlir.ir import sizes
+from fusion_mlir.ir import bounds, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.targets import Target
 
@@ -74,4 +74,6 @@ def model_of(target: Target) -> GpuModel:
 
 def assumed(size: Size) -> int:
     """The value of `size` for which a schedule is chosen."""
-    return sizes.evaluate(size, {symbol.name: _LARGE_SIZE for symbol in sizes.symbols_of(size)})
+    size = bounds.midway(size)  # What is left of a matrix shrinks with a loop's index.
+    value = sizes.evaluate(size, {symbol.name: _LARGE_SIZE for symbol in sizes.symbols_of(size)})
+    return value if isinstance(size, int) and value >= 0 else max(value, 1)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fusion_mlir as fm
+from fusion_mlir import settings
 from tests.tiers import tiered
 
 # Each with its greatest error, in units of eps times the modulus of the exact result.
@@ -35,6 +36,9 @@ def special_values(dtype):
         info.max / 8,
         np.inf,
     ]
+    if dtype == np.complex64 and settings.default_device().startswith("vulkan"):
+        # These lead to subnormals, which a Vulkan driver may flush.
+        sizes = [size for size in sizes if not 0 < size < info.eps and not 80 < size < np.inf]
     parts = [*sizes, *(-np.float64(size) for size in sizes), np.nan]
     return joined(*np.array(list(itertools.product(parts, parts))).T, dtype)
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import fusion_mlir as fm
@@ -109,3 +110,9 @@ def test_the_operations_compile(start, tmp_path):
 def test_burns_vectors_compile(part, tmp_path):
     graph, _ = joined([each for each, _ in vectors()[part::2]])
     assert ".entry" in ptx_of(graph, targets.CUDA, tmp_path)
+
+
+@thorough
+def test_products_that_shrink_in_a_loop(tmp_path):
+    graph = fm.record(np.linalg.cholesky, fm.TensorSpec((70, 70), "float64"))
+    assert "mma.sync" in ptx_of(graph, targets.CUDA, tmp_path)

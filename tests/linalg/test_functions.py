@@ -94,7 +94,11 @@ CASES = {
     **{
         f"cho_solve {lower}": (
             lambda a, b, lower=lower: (
-                pair := scipy.linalg.cho_factor(definite(a), lower),
+                # The other triangle is unspecified, and differs between versions of SciPy.
+                (np.tril if lower else np.triu)(
+                    (pair := scipy.linalg.cho_factor(definite(a), lower))[0]
+                ),
+                pair[1],
                 scipy.linalg.cho_solve(pair, b),
                 scipy.linalg.cholesky(definite(a), lower),
             ),
