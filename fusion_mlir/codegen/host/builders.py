@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -13,7 +13,7 @@ from fusion_mlir.codegen.lanes import storage_type
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.dtypes import DType
-from fusion_mlir.ir.sizes import Atom, Size, Symbol
+from fusion_mlir.ir.sizes import Atom, Call, Size, Symbol
 
 
 def flat_type(size: Size, dtype: DType) -> ir.Type:
@@ -24,24 +24,36 @@ def flat_type(size: Size, dtype: DType) -> ir.Type:
 
 def emit_size(size: Size, symbols: Mapping[str, ir.Value]) -> ir.Value:
     """`size` as a value of type index, given each symbol's."""
-    if isinstance(size, int):
-        return arith.constant(ir.IndexType.get(), size)
-    terms = []
-    for monomial, coefficient in size.terms:
-        factors = [_emit_atom(atom, symbols) for atom in monomial]
-        if coefficient != 1 or not factors:
-            factors.append(emit_size(coefficient, symbols))
-        terms.append(functools.reduce(arith.muli, factors))
-    return functools.reduce(arith.addi, terms)
+    return size_emitter(symbols)(size)
 
 
-def _emit_atom(atom: Atom, symbols: Mapping[str, ir.Value]) -> ir.Value:
-    if isinstance(atom, Symbol):
-        return symbols[atom.name]
-    left, right = emit_size(atom.left, symbols), emit_size(atom.right, symbols)
+def size_emitter(symbols: Mapping[str, ir.Value]) -> Callable[[Size], ir.Value]:
+    """`emit_size` for one stretch of a block. What its sizes have in common is emitted once."""
+
+    @functools.cache
+    def emit(size: Size | Atom) -> ir.Value:
+        if isinstance(size, int):
+            return arith.constant(ir.IndexType.get(), size)
+        if isinstance(size, Symbol):
+            return symbols[size.name]
+        if isinstance(size, Call):
+            return _emit_call(size, emit)
+        terms = []
+        for monomial, coefficient in size.terms:
+            factors = list(map(emit, monomial))
+            if coefficient != 1 or not factors:
+                factors.append(emit(coefficient))
+            terms.append(functools.reduce(arith.muli, factors))
+        return functools.reduce(arith.addi, terms)
+
+    return emit
+
+
+def _emit_call(atom: Call, emit: Callable[[Size], ir.Value]) -> ir.Value:
+    left, right = emit(atom.left), emit(atom.right)
     if atom.function != "floordiv":
         return (arith.minsi if atom.function == "min" else arith.maxsi)(left, right)
-    zero, one = emit_size(0, symbols), emit_size(1, symbols)
+    zero, one = emit(0), emit(1)
     divisor = arith.maxsi(right, one)
     if not sizes.is_nonnegative(atom.left):
         # IREE's virtual machine only has the division that rounds toward zero.

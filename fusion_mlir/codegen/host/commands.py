@@ -15,7 +15,13 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, cf
 
 from fusion_mlir.codegen.control.placement import HostControl, leaves
-from fusion_mlir.codegen.host.builders import clamped_index, create, emit_size, is_below
+from fusion_mlir.codegen.host.builders import (
+    clamped_index,
+    create,
+    emit_size,
+    is_below,
+    size_emitter,
+)
 from fusion_mlir.codegen.host.entry import EntryArguments, wait_for
 from fusion_mlir.codegen.host.launches import Dispatch, LaunchConstants
 from fusion_mlir.dialect import encoding
@@ -98,7 +104,7 @@ class _CommandEmitter:
         self._lengths: list[ir.Value] = []
         self._ranges: dict[MemRef, tuple[int, ir.Value, ir.Value]] = {}  # Resource, offset, length.
         self._offsets: dict[MemRef, ir.Value] = {}
-        self._size = functools.cache(lambda size: emit_size(size, arguments.symbols))
+        self._size = size_emitter(arguments.symbols)
 
     def import_memory(self, memory: MemRef, *, is_unaligned: bool) -> None:
         place, length = self._arguments.places[memory], self._size(scratch.nbytes(memory))
@@ -275,7 +281,7 @@ class _CommandEmitter:
             create("stream.yield", [])
 
     def _operands(self, groups: Sequence[Group], symbols: Mapping[str, ir.Value]) -> _Operands:
-        size = functools.cache(lambda size: emit_size(size, symbols))
+        size = size_emitter(symbols)
         constants = LaunchConstants(symbols, self._arguments.scalars)
         constants.offsets = self._offsets
         return {
