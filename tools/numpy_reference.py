@@ -137,7 +137,7 @@ methods and their accuracy.
 |---|---|
 | Eigenvectors and singular vectors | Their signs or phases may differ from NumPy's, and so may the basis for a repeated value |
 | Precision | Always computed in float64, as by NumPy, so a Vulkan device must have that |
-| Sizes | Under `jit`, each size up to 32 is compiled for. Give `fm.record` small sizes as numbers: a symbolic one gets the method for large matrices |
+| Sizes | Under `jit`, each size up to 32 is compiled for, and each size in `eigh` or `svd` of a stack. Give `fm.record` small sizes as numbers: a symbolic one gets the method for large matrices |
 | Warnings | No `RankWarning` from `polyfit`, whose `full=True` gives the rank, and no `LinAlgWarning` from SciPy |
 | `scipy.linalg.solve` | `assume_a` may be general, symmetric, Hermitian or positive definite |
 

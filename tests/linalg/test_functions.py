@@ -277,8 +277,8 @@ def test_a_graph_file_and_an_artifact_for_every_target(tmp_path):
 
 
 @exhaustive
-def test_a_stack_of_large_matrices_of_open_shape_compiles():
+def test_the_svd_of_stacks_of_changing_shapes():
     function = fm.jit(lambda a: linalg.svdvals(a))
-    for rows in (4, 40):  # The second call makes both sides symbolic.
-        a = np.random.default_rng(rows).normal(size=(3, rows, rows))
+    for shape in [(3, 4, 4), (3, 40, 40), (5, 40, 40), (2, 33, 41)]:
+        a = np.random.default_rng(0).normal(size=shape)
         np.testing.assert_allclose(function(a), linalg.svdvals(a), atol=1e-12)

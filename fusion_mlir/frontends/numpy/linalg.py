@@ -122,7 +122,7 @@ def _is_nan(x: Matrix) -> Value:
 def _eigenpairs(a: Any, triangle: Any) -> tuple[Matrix, Matrix]:
     if not isinstance(triangle, str) or triangle.upper() not in ("L", "U"):
         raise ArgumentError("UPLO argument must be 'L' or 'U'")
-    x = square(*operands(a))
+    x = matrices.fixed_if_stacked(square(*operands(a)))
     x = x if triangle.upper() == "L" else x.H
     values, columns = functions.eigh(x)
     if sizes.is_less(x.rows, 3):  # LAPACK does not iterate on these, so it cannot fail.
@@ -143,7 +143,7 @@ def eigvalsh(a: Any, UPLO: Any = "L") -> Value:
 
 
 def _for_svd(x: Matrix, is_hermitian: Any = False) -> Matrix:
-    x = hermitian(square(x)) if is_hermitian else stack(x)
+    x = matrices.fixed_if_stacked(hermitian(square(x)) if is_hermitian else stack(x))
     return unless(_is_nan(x), x, "SVD did not converge")
 
 

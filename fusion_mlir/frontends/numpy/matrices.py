@@ -43,6 +43,13 @@ def _with_shape(x: Matrix, rows: Size, columns: Size) -> Matrix:
     return x.map(lambda part: build.conform(part, (*part.shape[:-2], rows, columns)))
 
 
+def fixed_if_stacked(x: Matrix) -> Matrix:
+    """Fixes a stack's sides under `jit`: with symbols, `eigh` and `svd` are slow to compile."""
+    if x.re.ndim == 2:
+        return x
+    return _with_shape(x, *(guards.fixed(size) or size for size in (x.rows, x.columns)))
+
+
 def stack(x: Matrix) -> Matrix:
     if x.re.ndim < 2:
         raise MatrixError(f"a {x.re.ndim}-dimensional array was given; it must have at least two")
