@@ -82,6 +82,8 @@ def from_dlpack(x: Any) -> Tensor:
     with AtLocation("fm.from_dlpack"):
         if not hasattr(x, "__dlpack__"):
             raise DTypeError(f"a {type(x).__name__} does not support DLPack")
+        if hasattr(x, "is_neg") and x.is_neg():  # PyTorch would export it with the wrong sign.
+            raise DTypeError("this tensor's negation is pending; pass x.resolve_neg()")
         buffer = _borrow(x)
         tensor = Tensor._of(stream.leaf(buffer), buffer.device, scalar=False)
         buffer.is_borrowed = True  # From here on, another Tensor of this value takes a copy.

@@ -152,3 +152,11 @@ def test_bfloat16_with_pytorch():
     assert_array_equal(ours.numpy().astype("f4"), theirs.float().numpy())
     back = torch.from_dlpack(ours)
     assert back.dtype == torch.bfloat16 and back.data_ptr() == theirs.data_ptr()
+
+
+def test_a_pending_negation_is_not_lost():
+    torch = pytest.importorskip("torch")
+    negated = torch.tensor([1 + 2j]).conj().imag
+    with pytest.raises(TypeError, match="resolve_neg"):
+        fm.from_dlpack(negated)
+    assert fm.from_dlpack(negated.resolve_neg()).tolist() == [-2]
