@@ -13,6 +13,7 @@ TEMPTATIONS = [
     "x + 0.0, x * 0.0, x - x, x / x, 0.0 / x, x / 3, x / y, np.sqrt(x)",
     "x == x, x != x, x <= x, ~(x < y), np.isnan(x)",
     "np.where(x < 1, 1, x), np.where(x > y, y, x), x * (y > 1)",
+    "np.where(x > 1, -0.0, 0.0).astype(x.dtype), np.copysign(0 * np.ones_like(x), y)",
 ]
 
 

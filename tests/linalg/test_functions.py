@@ -98,7 +98,7 @@ CASES = {
                 (np.tril if lower else np.triu)(
                     (pair := scipy.linalg.cho_factor(definite(a), lower))[0]
                 ),
-                pair[1],
+                bool(pair[1]),
                 scipy.linalg.cho_solve(pair, b),
                 scipy.linalg.cholesky(definite(a), lower),
             ),

@@ -27,7 +27,7 @@ def make_strict(block: ir.Block, machine: Machine) -> None:
     zero = VectorValue(machine.zero, INT32, 1)
     rules = _RULES | _THROUGH_FLOAT64 if machine.target.has_float64 else _RULES
     for op in [op for op in _operations(block) if op.name in rules]:
-        if (dtype := _DTYPES.get(str(op.operands[0].type))) is None:
+        if (dtype := _DTYPES.get(str(op.operands[-1].type))) is None:
             continue
         operands = [VectorValue(x, dtype, 1) for x in op.operands]
         with ir.InsertionPoint(op):
@@ -106,6 +106,15 @@ def _add_or_multiply(op: ir.Operation, zero: VectorValue, x: VectorValue, y: Vec
         op.operands[1] = _opaque(y, zero).value
 
 
+def _select(
+    op: ir.Operation, zero: VectorValue, _: VectorValue, x: VectorValue, y: VectorValue
+) -> None:
+    """Hides a negative zero, or a choice between it and 0.0 would be folded to one of them."""
+    for position, side in ((1, x), (2, y)):
+        if side.known == 0 and np.signbit(side.known):
+            op.operands[position] = _opaque(side, zero).value
+
+
 def _divide(op: ir.Operation, zero: VectorValue, x: VectorValue, y: VectorValue) -> VectorValue:
     dividend = _widened(x, zero) if _is_visibly_zero(x) else x.convert(FLOAT64)
     return (dividend / _widened(y, zero)).convert(x.dtype)
@@ -118,6 +127,7 @@ def _root(op: ir.Operation, zero: VectorValue, x: VectorValue) -> VectorValue:
 _RULES: dict[str, Callable[..., VectorValue | None]] = {
     "arith.cmpf": _compare,
     "arith.cmpi": _compare_integers,
+    "arith.select": _select,
     "arith.addf": _add_or_multiply,
     "arith.subf": _add_or_multiply,
     "arith.mulf": _add_or_multiply,
