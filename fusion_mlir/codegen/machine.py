@@ -65,6 +65,12 @@ class Machine:
         zero = VectorValue(self.zero, dtypes.INT32, 1).convert(bits.dtype)
         return (bits ^ splat(zero, x.width)).view(x.dtype)
 
+    def evict_vectors(self) -> None:
+        """Keeps a CPU's vector registers from holding any value across this point."""
+        prefix = "v" if self.target.architecture == "aarch64" else "xmm"
+        clobbers = ",".join(f"~{{{prefix}{n}}}" for n in range(self.target.vector_registers))
+        llvm.inline_asm(None, [], "", clobbers, has_side_effects=True)
+
     def sqrt(self, x: VectorValue) -> VectorValue:
         """The square root."""
         if self.target.kind == "cuda" and x.dtype == dtypes.FLOAT32 and not self.portable:

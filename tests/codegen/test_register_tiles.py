@@ -1,6 +1,7 @@
 """Contractions whose tiles, jammed rows and skipped keys depend on their sizes."""
 
 import operator
+import re
 
 import numpy as np
 import pytest
@@ -28,6 +29,10 @@ def test_generated_products_and_windows(seed):
         rows, depth, columns = rng.integers([1, 1, 17], [30, 700, 250]).tolist()
         x, w = operand(rows, depth), operand(depth, columns, is_weight=rng.random() < 0.5)
         functions.append(lambda xs: build.matmul(x(xs), w(xs)))
+        some, wide = operand(rows + 40, depth), operand(depth, columns + 256)
+        functions.append(lambda xs: build.matmul(some(xs), wide(xs)))
+        tall = operand(columns + 256, depth)
+        functions.append(lambda xs: build.matmul(some(xs), tall(xs).permute((1, 0))))
         a, b = operand(41, 8, 9), operand(41, 9, columns)
         functions.append(lambda xs: build.matmul(a(xs), b(xs)))
         few, long = operand(rows % 7 + 2, depth + 200), operand(columns + 100, depth + 200)
@@ -80,3 +85,21 @@ def test_attention_skips_only_what_cannot_show(sizes):
                 with np.errstate(invalid="ignore"):
                     wanted = attention(query, key, values, visible)
                 np.testing.assert_allclose(run(query, key, values, visible), wanted, 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize("target", tiered(thorough=["cpu-avx512", "cpu-avx2"]))
+def test_a_costly_epilogue_does_not_spill_the_accumulators(target):
+    weight, bias = np.ones((768, 3072), F32), np.ones(3072, F32)
+
+    def layer(x):
+        y = x @ weight + bias
+        return y * (1 + fm.ops.erf(y))
+
+    text = fm.dump(fm.record(layer, fm.TensorSpec((456, 768), F32)), stage="asm", target=target)
+    blocks = [each for each in re.split(r"(?m)^\.LBB", text) if each.count("vfmadd231ps") >= 12]
+    loops = [
+        each.partition("\tj")[0] for each in blocks if "vmulps" not in each.partition("\tj")[0]
+    ]
+    assert loops and not any(
+        re.search(r"[yz]mm.*\(%r[sb]p\)|\(%r[sb]p\).*[yz]mm", x) for x in loops
+    )

@@ -51,6 +51,11 @@ def _block_depth(contraction: Contraction) -> tuple[int, bool]:
     return balanced_tile_size(max_depth, depth), False
 
 
+def _fills_registers(contraction: Contraction, height: int, target: Target) -> bool:
+    tile_bytes = height * contraction.tile.columns * contraction.reduction.dtype.itemsize
+    return 2 * tile_bytes >= target.vector_registers * target.vector_bytes
+
+
 def _streamed_loads(contraction: Contraction) -> list[Load]:
     """The large, packed loads that run along the whole depth, if that is a single axis.
 
@@ -190,6 +195,10 @@ class _PlacedBlock:
                     if not is_full_depth:
                         total += emitter.memory.load(totals, address, total.width)
                     emitter.memory.store(totals, address, total, total.width)
+                if _fills_registers(contraction, height, self.block.target):
+                    # LLVM takes the epilogue's nested loops for the hotter ones, and would keep
+                    # their constants in registers at the cost of the accumulators.
+                    emitter.arithmetic.machine.evict_vectors()
 
             def sum_strips(source: Contraction) -> None:
                 self.strips(functools.partial(self._fitted, functools.partial(sum_strip, source)))
