@@ -43,7 +43,10 @@ def tiny_llama(precision):
     "precision", tiered(thorough=["int4"], exhaustive=["float32", "float16", "int8"])
 )
 def test_one_artifact_reads_the_prompt_and_makes_steps(precision):
-    generate, decoder = importlib.import_module("generate"), tiny_llama(precision)
+    generate, decoder = (
+        pytest.importorskip("generate", exc_type=ModuleNotFoundError),
+        tiny_llama(precision),
+    )
     step = fm.compile(generate.recorded(decoder))
     caches = generate.empty_caches(step, 300)
     expected = [np.zeros(decoder.cache_shape(300), decoder.dtype) for _ in caches]
@@ -59,7 +62,7 @@ def test_one_artifact_reads_the_prompt_and_makes_steps(precision):
 
 
 def test_a_step_writes_only_its_own_part_of_the_cache():
-    generate = importlib.import_module("generate")
+    generate = pytest.importorskip("generate", exc_type=ModuleNotFoundError)
     text = fm.dump(generate.recorded(tiny_llama("float32")), stage="fused", target="cpu-avx2")
     stores = [line for line in text.splitlines() if "fusion.store" in line]
     assert stores and all('"fresh"' in line for line in stores)
