@@ -285,6 +285,8 @@ def every_primitive(x, y, i):
         build.check(x, x < y, "ValueError", "too large"),
         build.window(x, 1, 2),
         *build.sort(x, 1),
+        *build.partition(x, 1, 0, 1),
+        build.nonzero(x < y, 1),
         build.conv(image, weight, strides=ones, low=ones, high=ones, dilations=ones),
     )
 
