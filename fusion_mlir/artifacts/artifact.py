@@ -303,9 +303,7 @@ def compile(
     if not isinstance(names, Sequence) or not names:
         raise ArgumentError(f'targets must be a list such as ["cpu", "cuda"], not {targets!r}')
     groups = [known_targets.resolve(name) for name in names]
-    if not any(
-        x.dtype.itemsize == 1 and x.dtype.kind in "iu" for op in graph.walk() for x in op.inputs
-    ):
+    if not any(x.dtype in dtypes.BYTES for op in graph.walk() for x in op.inputs):
         spare = known_targets.FOR_BYTES
         groups = [tuple(t for t in group if t not in spare) or group for group in groups]
     variants = list(dict.fromkeys(target for group in groups for target in group))

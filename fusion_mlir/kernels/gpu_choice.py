@@ -118,7 +118,7 @@ def narrow_factors(contraction: Contraction) -> tuple[Term, Term] | None:
             if total == dtypes.FLOAT32:
                 fits = left.dtype == right.dtype and left.dtype in dtypes.HALVES
             else:
-                are_bytes = {left.dtype, right.dtype} <= {dtypes.INT8, dtypes.UINT8}
+                are_bytes = left.dtype in dtypes.BYTES and right.dtype in dtypes.BYTES
                 fits = are_bytes and total in (dtypes.INT32, dtypes.UINT32)
             return (left, right) if fits else None
     return None

@@ -155,8 +155,7 @@ def _dense(rewriter: Rewriter, windows: Value, weight: Value, op: Operation) -> 
     filters = rewriter.reshape(weight, (groups, outputs, channels, *kernel))
     filters = permuted(rewriter, filters, (0, *range(3, 3 + spatial), 2, 1))
     factors = im2col, rewriter.reshape(filters, (groups, depth, outputs))
-    wide = (x if x.dtype == dtype else rewriter.make("cast", x, dtype=dtype) for x in factors)
-    product = rewriter.make("matmul", *wide)
+    product = rewriter.make("matmul", *(rewriter.cast(x, dtype) for x in factors))
     if groups > 1:
         product = permuted(rewriter, product, (1, 0, 2))
     return rewriter.reshape(product, (*pixels, weight.shape[0]))
@@ -183,4 +182,4 @@ def _depthwise(rewriter: Rewriter, windows: Value, weight: Value, axis: int) -> 
     taps = tuple(range(end - len(kernel), end))
     total = rewriter.make("reduce", rewriter.make("mul", *factors), axes=taps, kind="sum")
     total = rewriter.reshape(total, (*shape[: taps[0]], *shape[end:]))
-    return total if wide == dtype else rewriter.make("cast", total, dtype=dtype)
+    return rewriter.cast(total, dtype)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from fusion_mlir.ir import dtypes
-from fusion_mlir.ir.dtypes import INT32, DType
+from fusion_mlir.ir.dtypes import BYTES, INT32, DType
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.shape_rules import replace
@@ -14,11 +14,9 @@ from fusion_mlir.ir.sizes import Size, is_less, is_nonnegative, product
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels.dot_products import MAX_GROUP, Form, form_for
 from fusion_mlir.passes.rules.quantised import (
-    BYTES,
     Quantised,
     as_quantised,
     broadcasting,
-    converted,
     unbroadcast,
     with_signedness,
 )
@@ -74,13 +72,13 @@ def _operands(
 def _widened(rewriter: Rewriter, x: Value, dtype: DType | None = None) -> Value:
     """As int32, through `dtype`. Fusion stores that, as the operand of the product."""
     small = unbroadcast(rewriter, x)
-    small = small if dtype is None else converted(rewriter, small, dtype)
-    return rewriter.broadcast(converted(rewriter, small, INT32), x.shape)
+    small = small if dtype is None else rewriter.cast(small, dtype)
+    return rewriter.broadcast(rewriter.cast(small, INT32), x.shape)
 
 
 def _finished(rewriter: Rewriter, total: Value, scales: list[Value | None], op: Operation) -> Value:
-    total = converted(rewriter, total, op.result_types[0].dtype)
-    factors = [converted(rewriter, scale, total.dtype) for scale in scales if scale is not None]
+    total = rewriter.cast(total, op.result_types[0].dtype)
+    factors = [rewriter.cast(scale, total.dtype) for scale in scales if scale is not None]
     multiply = functools.partial(broadcasting, rewriter, "mul")
     return multiply(total, functools.reduce(multiply, factors)) if factors else total
 
@@ -97,7 +95,7 @@ def _matmul(form: Form | None, rewriter: Rewriter, op: Operation) -> Value | Non
     def summed(x: Value, axis: int) -> Value:
         small = unbroadcast(rewriter, x)
         whole = rewriter.broadcast(small, replace(small.shape, axis, depth))
-        return rewriter.make("reduce", converted(rewriter, whole, INT32), axes=(axis,), kind="sum")
+        return rewriter.make("reduce", rewriter.cast(whole, INT32), axes=(axis,), kind="sum")
 
     a, b = left.integers, right.integers
     total = rewriter.plain("matmul", _left(rewriter, a, form), _widened(rewriter, b))
@@ -107,7 +105,7 @@ def _matmul(form: Form | None, rewriter: Rewriter, op: Operation) -> Value | Non
         columns = summed(b, last - 1)
         if right.zero is not None:
             count = rewriter.splat(
-                converted(rewriter, rewriter.make("size", value=depth), INT32), (1,) * a.ndim
+                rewriter.cast(rewriter.make("size", value=depth), INT32), (1,) * a.ndim
             )
             columns = _minus(rewriter, columns, right.zero, count)
         total = _minus(rewriter, total, left.zero, columns)
@@ -147,12 +145,12 @@ def _conv(form: Form | None, rewriter: Rewriter, op: Operation) -> Value | None:
     def per_channel(x: Value) -> Value:
         return rewriter.reshape(x, replace((1,) * rank, channels, x.shape[0]))
 
-    filters = converted(rewriter, b, INT32)
+    filters = rewriter.cast(b, INT32)
     if right.zero is not None:
         filters = broadcasting(rewriter, "sub", filters, right.zero)
     if is_depthwise:  # No channels are summed, so it is a sum of floats, from bytes in memory.
         total = rewriter.plain(
-            "conv", *(converted(rewriter, y, x.dtype) for y in (a, filters)), **attributes
+            "conv", *(rewriter.cast(y, x.dtype) for y in (a, filters)), **attributes
         )
     else:
         total = convolved(b)
@@ -180,7 +178,7 @@ def _padded(rewriter: Rewriter, x: Quantised, conv: Operation, more_channels: Si
     if {*low, *high, *gaps} == {0}:
         return x.integers
     zero = rewriter.full((), 0, INT32) if x.zero is None else rewriter.reshape(x.zero, ())
-    fill = converted(rewriter, zero, x.integers.dtype)
+    fill = rewriter.cast(zero, x.integers.dtype)
     return rewriter.make("pad", x.integers, fill, low=low, high=high, interior=gaps)
 
 
@@ -191,7 +189,7 @@ def _repeated(rewriter: Rewriter, x: Value, axis: int, times: Size) -> Value:
 
 
 def _minus(rewriter: Rewriter, total: Value, zero: Value, sums: Value) -> Value:
-    correction = converted(rewriter, broadcasting(rewriter, "mul", zero, sums), total.dtype)
+    correction = rewriter.cast(broadcasting(rewriter, "mul", zero, sums), total.dtype)
     return broadcasting(rewriter, "sub", total, correction)
 
 

@@ -25,7 +25,7 @@ from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.dtypes import INT8, UINT8, UINT32
+from fusion_mlir.ir.dtypes import BYTES, UINT8, UINT32
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import gpu_choice, nests, terms
 from fusion_mlir.kernels.contractions import Contraction
@@ -68,7 +68,7 @@ def _vector(term: Term, variable: Symbol) -> tuple[int, int]:
 
 def _scalars(x: VectorValue) -> list[VectorValue]:
     """Bytes come out of words by shifts, since CUDA has no cheap operations on vectors of them."""
-    if x.dtype not in (INT8, UINT8) or x.width % 4:
+    if x.dtype not in BYTES or x.width % 4:
         return threads.unpack_lanes(x)
     type_ = ir.VectorType.get([x.width // 4], lanes.register_type(UINT32, 1))
     packed = vector.bitcast(type_, x.value)

@@ -258,7 +258,7 @@ def _is_narrow_integer(value: Value) -> bool:
 
 def _converts_bytes(op: Operation) -> bool:
     """A load does that by the way, and the bytes are a quarter of the traffic."""
-    is_byte = op.name == "cast" and op.inputs[0].dtype in (dtypes.INT8, dtypes.UINT8)
+    is_byte = op.name == "cast" and op.inputs[0].dtype in dtypes.BYTES
     return is_byte and op.result_types[0].dtype == dtypes.FLOAT32
 
 

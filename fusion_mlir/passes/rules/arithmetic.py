@@ -88,17 +88,13 @@ def decide_select(_: Rewriter, op: Operation) -> Value | None:
     return x if x is y else None
 
 
-def _convert(rewriter: Rewriter, name: str, x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else rewriter.make(name, x, dtype=dtype)
-
-
 def merge_casts(rewriter: Rewriter, op: Operation) -> Value | None:
     """A cast to the same dtype is removed, as is one that only widens before another cast."""
     [x], dtype = op.inputs, op.result_types[0].dtype
     if (x.dtype, dtype) == (dtypes.INT16, dtypes.INT32):  # The operand of a dot product.
         return None
     if (inner := defined_by(x, "cast")) and _widens(inner.inputs[0].dtype, x.dtype):
-        return _convert(rewriter, "cast", inner.inputs[0], dtype)
+        return rewriter.cast(inner.inputs[0], dtype)
     return x if x.dtype == dtype else None
 
 
@@ -113,7 +109,8 @@ def merge_bitcasts(rewriter: Rewriter, op: Operation) -> Value | None:
     """Only the last of several bitcasts counts."""
     [x], dtype = op.inputs, op.result_types[0].dtype
     if inner := defined_by(x, "bitcast"):
-        return _convert(rewriter, "bitcast", inner.inputs[0], dtype)
+        [source] = inner.inputs
+        return source if source.dtype == dtype else rewriter.make("bitcast", source, dtype=dtype)
     return x if x.dtype == dtype else None
 
 
@@ -142,7 +139,7 @@ def expand_power(rewriter: Rewriter, op: Operation) -> Value | None:
         return rewriter.full(x.shape, 1, x.dtype)
     # Where there are several roundings, 16-bit floats take them in float32.
     wide = x.dtype if exponent in (-1, 1, 2) else dtypes.accumulator(x.dtype)
-    base = _convert(rewriter, "cast", x, wide)
+    base = rewriter.cast(x, wide)
     if exponent < 0:  # Inverting last would lose the results whose reciprocal overflows.
         base = rewriter.make("div", rewriter.full(x.shape, 1, wide), base)
     power = base
@@ -150,17 +147,17 @@ def expand_power(rewriter: Rewriter, op: Operation) -> Value | None:
         power = rewriter.make("mul", power, power)
         if bit == "1":
             power = rewriter.make("mul", power, base)
-    return _convert(rewriter, "cast", power, x.dtype)
+    return rewriter.cast(power, x.dtype)
 
 
 def _half_power(rewriter: Rewriter, x: Value, exponent: float) -> Value:
     """Unlike `sqrt`, C's `pow` gives 0.0 for -0.0 and infinity for minus infinity."""
     make, wide = rewriter.make, dtypes.accumulator(x.dtype)
-    base = _convert(rewriter, "cast", x, wide)
+    base = rewriter.cast(x, wide)
     one, lowest, highest = (rewriter.full(x.shape, n, wide) for n in (1, -math.inf, math.inf))
     power = make("select", make("eq", base, lowest), highest, make("abs", make("sqrt", base)))
     if exponent == 1.5:
         power = make("mul", make("abs", base), power)
     elif exponent < 0:
         power = make("div", one if exponent == -0.5 else make("div", one, make("abs", base)), power)
-    return _convert(rewriter, "cast", power, x.dtype)
+    return rewriter.cast(power, x.dtype)

@@ -8,11 +8,10 @@ import attrs
 import numpy as np
 
 from fusion_mlir.ir import dtypes
-from fusion_mlir.ir.dtypes import INT32, DType
+from fusion_mlir.ir.dtypes import BYTES, INT32, DType
 from fusion_mlir.ir.values import Operation, Value, broadcast_shapes
 from fusion_mlir.passes.rules.rewriter import Rewriter, defined_by, literal_of
 
-BYTES = (dtypes.INT8, dtypes.UINT8)
 # The dtypes that hold the difference of two bytes. A product of those is exact too, or wraps.
 _WIDE = (dtypes.INT16, INT32, dtypes.INT64, dtypes.FLOAT32, dtypes.FLOAT64)
 _VIEWS = ("reshape", "permute", "broadcast", "slice")
@@ -44,15 +43,11 @@ def broadcasting(rewriter: Rewriter, name: str, *operands: Value) -> Value:
     return rewriter.make(name, *(rewriter.broadcast(x, shape) for x in operands))
 
 
-def converted(rewriter: Rewriter, x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else rewriter.make("cast", x, dtype=dtype)
-
-
 def unbroadcast(rewriter: Rewriter, x: Value) -> Value:
     if op := defined_by(x, "broadcast"):
         return unbroadcast(rewriter, op.inputs[0])
     if op := defined_by(x, "cast"):
-        return converted(rewriter, unbroadcast(rewriter, op.inputs[0]), x.dtype)
+        return rewriter.cast(unbroadcast(rewriter, op.inputs[0]), x.dtype)
     return x
 
 
@@ -100,7 +95,7 @@ def _centred(rewriter: Rewriter, x: Value, zero: Value, sign: int) -> Quantised 
     is_bounded = _is_within(zero, found.integers.dtype, sign)
     if not is_bounded and x.dtype != INT32:
         return None
-    zero = converted(rewriter, unbroadcast(rewriter, zero), INT32)
+    zero = rewriter.cast(unbroadcast(rewriter, zero), INT32)
     zero = zero if sign == 1 else rewriter.make("neg", zero)
     return Quantised(found.integers, zero, None, is_bounded)
 
@@ -130,9 +125,9 @@ def with_signedness(rewriter: Rewriter, x: Quantised, dtype: DType) -> Quantised
     if integers.dtype == dtype or dtype not in BYTES:
         return x
     bits = rewriter.make("bitcast", unbroadcast(rewriter, integers), dtype=dtype)
-    top = rewriter.full(ones, 128 if dtype == dtypes.UINT8 else -128, dtype)
-    flipped = rewriter.broadcast(broadcasting(rewriter, "xor", bits, top), integers.shape)
     shift = 128 if dtype == dtypes.UINT8 else -128
+    top = rewriter.full(ones, shift, dtype)
+    flipped = rewriter.broadcast(broadcasting(rewriter, "xor", bits, top), integers.shape)
     if x.zero is not None and _is_within(x.zero, integers.dtype) and _number(x.zero) == -shift:
         return attrs.evolve(x, integers=flipped, zero=None)
     moved = rewriter.full(ones, shift, INT32)

@@ -62,6 +62,9 @@ class Rewriter:
     def broadcast(self, x: Value, shape: Shape) -> Value:
         return x if x.shape == shape else self.make("broadcast", x, shape=shape)
 
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype == dtype else self.make("cast", x, dtype=dtype)
+
     def splat(self, scalar: Value, shape: Shape) -> Value:
         return self.broadcast(self.reshape(scalar, (1,) * len(shape)), shape)
 
