@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import collections
+import operator
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,9 @@ import numpy as np
 from fusion_mlir import settings
 from fusion_mlir import targets as known_targets
 from fusion_mlir.artifacts import pages, progress, serialization
+from fusion_mlir.artifacts.inputs import as_array, check_written
 from fusion_mlir.artifacts.serialization import ArtifactData
-from fusion_mlir.errors import ArgumentError, DeviceError, DTypeError, RangeError
+from fusion_mlir.errors import ArgumentError, DeviceError
 from fusion_mlir.files import PathLike, replacing
 from fusion_mlir.ir import dtypes, pytree
 from fusion_mlir.ir.specs import TensorSpec
@@ -39,7 +40,15 @@ class Artifact:
         self._requested_device = device
         self._bound: BoundExecutable | None = None
         self._lock = forks.Lock()
-        self._output_names = [name for name, _ in data.outputs if name not in data.aliases]
+        self._input_names = [name for name, _ in data.inputs]
+        # Each output's position among a call's results, which are followed by its inputs.
+        results = [name for name, _ in data.outputs if name not in data.aliases]
+        sources = {name: n for n, name in enumerate(results)}
+        for name, written in data.aliases.items():
+            sources[name] = len(results) + self._input_names.index(written)
+        self._sources = [(name, sources[name]) for name, _ in data.outputs]
+        getters = {name: operator.itemgetter(n) for name, n in self._sources}
+        self._nest = _builder(pytree.rebuild(data.structure, getters))
         plain = [[name, ["tensor", name]] for name, _ in data.inputs]
         self._is_flat = [list(each) for each in data.structure["arguments"]] == plain
 
@@ -94,24 +103,23 @@ class Artifact:
             given = pytree.bind(data.structure, args, kwargs)
             args = tuple(given[name] for name, _ in data.inputs)
         results = self._run(args, {}, keep_tensors=True)
-        results = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in results]
-        return pytree.rebuild(data.structure, self._named(results, args))
+        for position, x in enumerate(results):
+            if type(x) is np.ndarray and not x.ndim:
+                results[position] = x[()]
+        results += args
+        return self._nest(results)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs it on inputs by name, and gives ndarrays by name."""
-        if not isinstance(inputs, Mapping):
-            raise ArgumentError(f"run takes a dict of inputs by name, not {type(inputs).__name__}")
-        names = dict(self._data.inputs)
-        scalars = {name: value for name, value in inputs.items() if name not in names}
-        wrong = [f"{name!r} is missing" for name in names if name not in inputs]
-        if scalars:
-            known = dict(self._ensure_bound().executable.scalars)
-            wrong += [f"there is no {name!r}" for name in scalars if name not in known]
-        if wrong:
-            raise ArgumentError(f"the inputs are ({', '.join(names)}), but {' and '.join(wrong)}")
-        values = [inputs[name] for name in names]
-        named = self._named(self._run(values, scalars, keep_tensors=False), values)
-        return {name: np.asarray(x) for name, x in named.items()} if self._data.aliases else named
+        names = self._input_names
+        is_usual = type(inputs) is dict and [*inputs] == names
+        scalars = {} if is_usual else self._scalars_among(inputs)
+        values = [*inputs.values()] if is_usual else [inputs[name] for name in names]
+        results = self._run(values, scalars, keep_tensors=False)
+        if not self._data.aliases:
+            return {name: results[n] for name, n in self._sources}
+        results += values
+        return {name: np.asarray(results[n]) for name, n in self._sources}
 
     def save(self, path: PathLike) -> None:
         """Writes the one file that `fm.load` needs. The same graph gives the same bytes."""
@@ -132,77 +140,46 @@ class Artifact:
         )
         return f"<Artifact ({inputs}) -> ({outputs}) for {', '.join(self.targets)}>"
 
-    def _named(self, results: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
-        data, named = self._data, dict(zip(self._output_names, results, strict=True))
-        if not data.aliases:
-            return named
-        given = dict(zip(dict(data.inputs), values, strict=True))
-        return {
-            n: given[data.aliases[n]] if n in data.aliases else named[n] for n, _ in data.outputs
-        }
+    def _scalars_among(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks the names that `run` is given. Those that are not inputs must be scalars."""
+        if not isinstance(inputs, Mapping):
+            raise ArgumentError(f"run takes a dict of inputs by name, not {type(inputs).__name__}")
+        names = dict(self._data.inputs)
+        scalars = {name: value for name, value in inputs.items() if name not in names}
+        wrong = [f"{name!r} is missing" for name in names if name not in inputs]
+        if scalars:
+            known = dict(self._ensure_bound().executable.scalars)
+            wrong += [f"there is no {name!r}" for name in scalars if name not in known]
+        if wrong:
+            raise ArgumentError(f"the inputs are ({', '.join(names)}), but {' and '.join(wrong)}")
+        return scalars
 
     def _run(
         self, values: Sequence[Any], scalars: Mapping[str, Any], *, keep_tensors: bool
     ) -> list[Any]:
         bound = self._bound or self._ensure_bound()
-        # No Tensor can exist before its module is imported, and importing it takes time.
-        tensors = sys.modules.get("fusion_mlir.tensor.tensor")
-        inputs: list[Any] = []
-        any_tensor = False
-        for value, (name, spec) in zip(values, self._data.inputs, strict=True):
+        inputs, has_tensors = list(values), False
+        for position, value in enumerate(values):
             if type(value) is np.ndarray:
-                inputs.append(value)
-            elif tensors is not None and isinstance(value, tensors.Tensor):
-                inputs.append(value)
-                any_tensor = True
+                continue
+            # No Tensor can exist before its module is imported, and importing it takes time.
+            module = sys.modules.get("fusion_mlir.tensor.tensor")
+            if module is not None and isinstance(value, module.Tensor):
+                has_tensors = True
             else:
-                inputs.append(_as_array(value, name, spec))
-        # Tensors can overlap only within one cell. Comparing all pairs would be slow.
-        rivals = collections.defaultdict[object, list[int]](list)
-        for position, x in enumerate(inputs) if bound.written else ():
-            rivals[None if type(x) is np.ndarray else x._cell].append(position)
-        for position in bound.written:
-            x = inputs[position]
-            others = [
-                n for n in rivals[None if type(x) is np.ndarray else x._cell] if n != position
-            ]
-            self._check_writable(position, values[position], inputs, others)
-        if tensors is None or not any_tensor:
+                inputs[position] = as_array(value, *self._data.inputs[position])
+        if bound.written:
+            check_written(self._data.inputs, values, inputs, bound.written)
+        if not has_tensors:
             return bound.arrays(inputs, scalars)
-        from fusion_mlir.tensor import donation, stream
+        from fusion_mlir.tensor import donation, stream, tensor
 
         results = donation.call_with_tensors(bound, inputs, scalars)
         if keep_tensors:
-            return [tensors.Tensor._of(stream.leaf(b), b.device) for b in results]
+            return [tensor.Tensor._of(stream.leaf(b), b.device) for b in results]
         for result in results:
             result.check()
         return [result.read_unchecked() for result in results]
-
-    def _check_writable(
-        self, position: int, value: Any, inputs: Sequence[Any], others: Sequence[int]
-    ) -> None:
-        names, x = self._data.inputs, inputs[position]
-        name = names[position][0]
-        if isinstance(value, np.ndarray):
-            is_writable = value.flags.writeable
-            near = (n for n in others if np.may_share_memory(x, inputs[n]))
-            shared = [n for n in near if np.shares_memory(x, inputs[n])]
-        elif x is value:
-            from fusion_mlir.tensor import donation
-
-            is_writable = donation.is_writable(x)
-            shared = [n for n in others if donation.overlap(x, inputs[n])]
-        else:
-            kind = type(value).__name__
-            raise DTypeError(
-                f"input {name!r} is written, so it must be an ndarray or a Tensor, not a {kind}"
-            )
-        if not is_writable:
-            raise ArgumentError(f"input {name!r} is read-only, and the function writes to it")
-        if shared:
-            raise ArgumentError(
-                f"input {name!r} is written, and shares memory with {names[shared[0]][0]!r}"
-            )
 
     def _ensure_bound(self) -> BoundExecutable:
         with self._lock:
@@ -251,22 +228,15 @@ def _check_processor(target: Target, own: Target) -> None:
     raise DeviceError(f"needs {lacking}, and this processor has {', '.join(sorted(present))}")
 
 
-def _as_array(value: Any, name: str, spec: TensorSpec) -> Array:
-    """Arrays keep their dtype. Python numbers and lists take the input's, if of their kind."""
-    try:
-        array = np.asarray(value)
-        if hasattr(value, "dtype"):
-            return array
-        others = "biuf" if spec.dtype in dtypes.FLOATS else "biu"
-        kinds = {"b": "b", "c": "biufc"}.get(spec.dtype.kind, others)
-        if array.dtype.kind in kinds or not array.size or (type(value) is int and "i" in kinds):
-            with np.errstate(over="ignore"):
-                return np.asarray(value, spec.dtype)
-    except OverflowError as error:
-        raise RangeError(f"input {name!r}: {error}") from None
-    except (TypeError, ValueError):
-        pass
-    raise DTypeError(f"input {name!r} must be {spec}, not {value!r:.60}")
+def _builder(template: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function that copies a pytree, applying each `itemgetter` in it to its own argument."""
+    if (items := pytree.children(template)) is None:
+        return template if isinstance(template, operator.itemgetter) else lambda _: template
+    parts = {key: _builder(item) for key, item in items}
+    if isinstance(template, dict):
+        return lambda values: {key: part(values) for key, part in parts.items()}
+    make = getattr(template, "_make", type(template))
+    return lambda values: make([part(values) for part in parts.values()])
 
 
 def _unpickle(data: bytes, device: str | None) -> Artifact:

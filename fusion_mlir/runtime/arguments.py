@@ -34,7 +34,8 @@ def solve_symbols(
     equations = [
         size - found
         for spec, shape in distinct
-        for size, found in zip(spec.shape, shape, strict=False)
+        if len(shape) == spec.ndim
+        for size, found in zip(spec.shape, shape, strict=True)
     ]
     equations += [guard.left - guard.right for guard in guards if guard.relation == "=="]
     while sum(_solve_for_one(equation, values) for equation in equations):

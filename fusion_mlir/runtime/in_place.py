@@ -42,7 +42,11 @@ class InPlaceExecutable(BoundExecutable):
         self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]
     ) -> list[Buffer]:
         """Raises a failed check, or leaves it pending if the call does not wait for its GPU."""
-        given, staged = self._stage_inputs(inputs)
+        return self._call_staged(*self._stage_inputs(inputs), scalars)
+
+    def _call_staged(
+        self, given: Sequence[Array | Buffer], staged: list[StagedArray], scalars: Mapping[str, Any]
+    ) -> list[Buffer]:
         waits = bool(staged) or self.executable.device.is_host
 
         def load(layout: CallLayout, _: object, operands: list[Any]) -> None:
@@ -71,7 +75,10 @@ class InPlaceExecutable(BoundExecutable):
         return results
 
     def arrays(self, inputs: Sequence[Array | Buffer], scalars: Mapping[str, Any]) -> list[Array]:
-        results = self(inputs, scalars)
+        given, staged = self._stage_inputs(inputs)
+        if not staged and self.executable.device.is_host:
+            return super().arrays(inputs, scalars)
+        results = self._call_staged(given, staged, scalars)
         for buffer in (*results, *(x for n in self.written if isinstance(x := inputs[n], Buffer))):
             buffer.check()
         return [result.read_unchecked() for result in results]
@@ -109,25 +116,27 @@ class InPlaceExecutable(BoundExecutable):
     ) -> tuple[list[Array | Buffer], list[StagedArray]]:
         """The inputs, with a staging buffer for each written one that kernels cannot access."""
         executable, given, staged = self.executable, list(inputs), []
+        # Through DLPack, a Tensor that is read may lie in an array that is written.
+        shared = [
+            y.read_unchecked()
+            for y in (*inputs, *self._borrowed_weights)
+            if type(y) is Buffer and (y.is_borrowed or y.is_exported) and y.device.is_host
+        ]
         for footprint in executable.program.footprints:
             x = inputs[position := footprint.position]
-            if not isinstance(x, Buffer) and not self._is_direct(x, position, inputs):
+            if not isinstance(x, Buffer) and not self._is_direct(x, position, shared):
                 name = executable.program.parameters[position][0]
                 staged.append(StagedArray(f"input {name!r}", x, footprint, executable.device))
                 given[position] = staged[-1].buffer
         return given, staged
 
-    def _is_direct(self, x: Array, position: int, inputs: Sequence[Array | Buffer]) -> bool:
+    def _is_direct(self, x: Array, position: int, shared: Sequence[Array]) -> bool:
         dtype, misaligned = self.executable.inputs[position]
         flags = x.flags
         if not (self.executable.device.is_host and x.dtype == dtype and x.size):
             return False
-        # Through DLPack, a Tensor that is read may lie in this very array.
-        for y in (*inputs, *self._borrowed_weights):
-            if type(y) is not Buffer or not (y.is_borrowed or y.is_exported):
-                continue
-            if y.device.is_host and np.may_share_memory(x, y.read_unchecked()):
-                return False
+        if shared and any(np.may_share_memory(x, y) for y in shared):
+            return False
         is_aligned = flags.aligned if misaligned < x.itemsize else not x.ctypes.data & misaligned
         return flags.c_contiguous and is_aligned
 

@@ -239,6 +239,9 @@ def test_arguments_that_cannot_be_written_are_refused_untouched(model):
         (frozen, ROW, "'cache' is read-only"),
         (np.broadcast_to(tensor[0], cache.shape), ROW, "'cache' is read-only"),
         (cache, cache[3], "shares memory with 'row'"),
+        (cache[:8], cache[3], "shares memory with 'row'"),
+        (cache, np.frombuffer(cache.data, np.float32, WIDTH), "shares memory with 'row'"),
+        (np.asarray(cache.data), cache[3], "shares memory with 'row'"),
         (tensor, tensor[3], "shares memory with 'row'"),
         (repeated, ROW, "its elements share memory"),
         (cache.tolist(), ROW, "must be an ndarray or a Tensor"),
@@ -248,6 +251,7 @@ def test_arguments_that_cannot_be_written_are_refused_untouched(model):
         with pytest.raises(fm.FusionError, match=message):
             model(given, 2, row)
     assert not cache.any() and not tensor.any()
+    model(cache[:8], 2, cache[9])
     model(tensor[:8], 2, tensor[9] + ROW)
     model(tensor[8:], 2, tensor[2])
     assert np.array_equal(tensor[10], ROW * 4)
