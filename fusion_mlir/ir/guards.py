@@ -156,9 +156,10 @@ def require_always(left: Size, relation: str, right: Size, message: str) -> None
     is_likely = all(bounds.typical(each.right - each.left) >= 0 for each in needed)
     if not (is_likely and assumptions.admit(guard)):
         scope.note_unproved(guard)
+        need = bounds.without_data_names(message).partition(", got ")[0]
         raise TraceError(
-            "this is not supported on an array whose size depends on the data, as for some data "
-            + bounds.without_data_names(message)
+            "this is not supported on an array whose size depends on the data, since this cannot "
+            f"be proved for all data: {need}; keep the full shape with np.where"
         )
 
 

@@ -369,7 +369,7 @@ def _prove(size: Size, depth: int) -> bool:
         return False
     atom = max(bounded, key=nesting_depth)
     if (parts := linear_in(size, atom)) is None:
-        return False
+        return isinstance(atom, Call) and _prove_nonlinear(size, atom, depth - 1)
     multiplier, rest = parts
     increasing = _prove(multiplier, depth - 1)
     if not increasing and not _prove(-multiplier, depth - 1):
@@ -384,6 +384,23 @@ def _prove(size: Size, depth: int) -> bool:
         return _prove(atom.right * (rest + 1) - 1 + multiplier * scaled, depth - 1)
     proofs = (_prove(rest + multiplier * side, depth - 1) for side in (atom.left, atom.right))
     return any(proofs) if increasing == (atom.function == "max") else all(proofs)
+
+
+def _prove_nonlinear(size: Expr, call: Call, depth: int) -> bool:
+    """Tries the call as each of its sides, then as a side and a slack: `min(n, 1)` as `n - s`."""
+
+    def holds_for(value: Size) -> bool:
+        terms = (
+            scale * product(value if atom == call else atom.expr for atom in monomial)
+            for monomial, scale in size.terms
+        )
+        return _prove(total(terms), depth)
+
+    slack, sides = symbol(f"slack {depth}"), (call.left, call.right)
+    if call.function == "floordiv":
+        return is_nonnegative(call.left) and holds_for(call.left - slack)
+    slack = slack if call.function == "max" else -slack
+    return all(map(holds_for, sides)) or any(holds_for(side + slack) for side in sides)
 
 
 @functools.lru_cache(_CACHE_SIZE)

@@ -8,6 +8,8 @@ import pytest
 import fusion_mlir as fm
 from fusion_mlir.ir import pytree
 from fusion_mlir.ir.values import BIND_SIZE
+from tests.jit.helpers import Both
+from tests.jit.interpreter import interpreting
 from tests.reference import evaluate
 from tests.sizes.programs import PROGRAMS, recorded, samples
 
@@ -156,3 +158,15 @@ def test_an_array_that_shrinks_in_a_while_is_refused():
 
     with pytest.raises(fm.TraceError, match=r"test_recording\.py"):
         fm.record(clipped, X, K)
+
+
+@pytest.mark.parametrize("part", [slice(1, None), slice(-3, None), slice(2, -1)], ids=str)
+def test_the_outer_product_of_a_slice_of_a_selection(part):
+    def outer(x, m, k, a):
+        kept = x[m][part]
+        return kept[:, None] * kept
+
+    both = Both(outer)
+    with interpreting():
+        for arguments in samples():
+            both(*arguments)
