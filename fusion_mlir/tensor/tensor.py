@@ -276,7 +276,8 @@ class Tensor(ArrayMethods):
     def __index__(self) -> int:
         if self.dtype not in dtypes.INTEGERS:
             raise DTypeError(f"an array of {self.dtype} cannot serve as an integer")
-        return int(self._number("a size or a count", "pass it as a Python int"))
+        use = "a size, a step or the index of a list"
+        return int(self._number(use, "index an array instead, or pass it as a Python int"))
 
     def _number(self, use: str, advice: str) -> Any:
         if self.ndim:

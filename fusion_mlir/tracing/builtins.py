@@ -71,8 +71,7 @@ def _fold(items: Any, combine: Callable[[Any, Any], Any], start: Any = ABSENT) -
     if start is ABSENT:
         if steps.holds:
             return ABSENT
-        length = public_size(steps.length)
-        numbers.required(length, length > 0, ValueError, "the iterable is empty")
+        numbers.require(public_size(steps.length) > 0, ValueError, "the iterable is empty")
         start = items[0]
     frame, result = bytecode.caller(), heap.variable(types.CellType(start))
     place = frame.f_code.co_filename, frame.f_lineno, -frame.f_lasti

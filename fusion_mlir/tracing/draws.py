@@ -108,7 +108,7 @@ class GeneratorStandIn(opaque.Opaque):
             )
         if self._variable is not None:
             self._save(name)
-        name, args, kwargs, scaled = drawing_ahead.standardised(name, args, kwargs)
+        name, args, kwargs, scaled = drawing_ahead.standardised(self._example, name, args, kwargs)
         fixed = pytree.map_leaves(
             lambda x, _: numbers.concrete(x) if weak_type(x) is int else x, (args, kwargs)
         )

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusion_mlir.tracing import bytecode, context, opaque, provenance, reach
-from fusion_mlir.tracing.attempts import NotCompiled, Restart
+from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import Origin, Tracer
 
 _MARKER = re.compile("\U000f0000([0-9]+)\U000f0001")  # Characters for private use.
@@ -32,40 +32,42 @@ class DeferredText:
     """The markers of one trace, and the calls that they are passed to."""
 
     def __init__(self, inspected: frozenset[Site]) -> None:
-        self.inspected = inspected
-        self.variables: list[str] = []  # The host variable for each marker's text.
+        self._inspected = inspected
+        self._variables: list[str] = []  # The host variable for each marker's text.
         self._receivers: dict[Site, set[Site]] = {}
         self._harmless: set[Site] = set()
 
-    def can_defer(self, frame: types.FrameType, *, has_format: bool) -> bool:
-        """Whether the text that `frame` is asking for goes only to calls, or is the result."""
-        code, source = frame.f_code, bytecode.running(frame)
-        if (code, source.offset) in self.inspected:
-            return False
-        if not bytecode.gives_text_unchanged(code, source, has_format=has_format):
-            return False
-        receivers = self._receivers.setdefault((code, source.offset), set())
-        return _find_receivers(frame, receivers)
+    def marker(
+        self, frame: types.FrameType, defer: Callable[[], str], *, has_format: bool
+    ) -> str | None:
+        """Stands for the text that `frame` asks for, if that goes only to calls or is the result.
 
-    def marker(self, variable: str) -> str:
-        self.variables.append(variable)
-        return f"\U000f0000{len(self.variables) - 1}\U000f0001"
+        `defer` gives the host variable that will hold the text.
+        """
+        code, source, receivers = frame.f_code, bytecode.running(frame), set[Site]()
+        if (
+            (code, source.offset) in self._inspected
+            or not bytecode.gives_text_unchanged(code, source, has_format=has_format)
+            or not _find_receivers(frame, receivers)
+        ):
+            return None
+        self._variables.append(defer())
+        self._receivers.setdefault((code, source.offset), set()).update(receivers)
+        return f"\U000f0000{len(self._variables) - 1}\U000f0001"
 
     def note_harmless_call(self) -> None:
         """The call in progress keeps its arguments as they are."""
         frame = bytecode.caller()
         self._harmless.add((frame.f_code, bytecode.running(frame).offset))
 
-    def check(self) -> None:
-        """Starts again if a marker may have reached any other call."""
-        sites = {site for site, calls in self._receivers.items() if not calls <= self._harmless}
-        if sites:
-            raise Restart(inspected_text=self.inspected | sites)
+    def leaked(self) -> frozenset[Site]:
+        """The sites whose markers may have reached any other call."""
+        return frozenset(x for x, calls in self._receivers.items() if not calls <= self._harmless)
 
     def split(self, text: str) -> list[str]:
         """Literal parts, with the variable of a marker between each two."""
-        parts = _MARKER.split(text) if self.variables else [text]
-        parts[1::2] = [self.variables[int(number)] for number in parts[1::2]]
+        parts = _MARKER.split(text) if self._variables else [text]
+        parts[1::2] = [self._variables[int(number)] for number in parts[1::2]]
         return parts
 
 

@@ -625,15 +625,13 @@ def as_python_int(number: Any) -> Any:
     return apply(int, number) if isinstance(number, Traced) else operator.index(number)
 
 
-def required(number: Any, holds: Any, error: type[Exception], message: str) -> Any:
-    """The number, after a test that raises the error, now or when the graph runs."""
-    if not (type(holds) is Tensor or is_graph_only(holds)):
-        if not holds:
-            raise error(message)
-        return number
-    condition = holds._value if type(holds) is Tensor else holds.value
-    _noted(Number(build.check(condition, condition, error.__name__, message)))
-    return number
+def require(holds: Any, error: type[Exception], message: str) -> None:
+    """Raises the error unless `holds`, now or when the graph runs."""
+    if type(holds) is Tensor or is_graph_only(holds):
+        condition = holds._value if type(holds) is Tensor else holds.value
+        _noted(Number(build.check(condition, condition, error.__name__, message)))
+    elif not holds:
+        raise error(message)
 
 
 def _as_element(number: Any) -> Any:

@@ -35,6 +35,7 @@ def attempt(
     run: Callable[[Trace], Result],
 ) -> tuple[Trace, Result | BaseException]:
     """The last trace, with what `run` gave for it, or else its NotCompiled or its error."""
+    first = options
     for attempts in itertools.count():
         trace = Trace(function, options, history.copy())
         try:
@@ -52,6 +53,9 @@ def attempt(
         except BaseException as error:
             error = _located(error, function)
             following = attrs.evolve(options, **_next_options(trace, error))
+            if following == options and (leaked := trace.deferred_text.leaked()):
+                # Nothing else has helped, so a marker that was read as text may be the cause.
+                following = attrs.evolve(first, inspected_text=options.inspected_text | leaked)
             if following == options or attempts == _MAX_ATTEMPTS:
                 return trace, fallbacks.explained(trace, error)
         options = following
@@ -105,7 +109,8 @@ def _reviewing(trace: Trace) -> Iterator[None]:
     finally:
         errors.raised.reset(token)
     try:
-        trace.deferred_text.check()
+        if escaped is None and (leaked := trace.deferred_text.leaked()):
+            raise Restart(inspected_text=trace.options.inspected_text | leaked)
         for each in raised:
             _review(trace, each, escaped)
         if escaped is not None:

@@ -264,8 +264,12 @@ class Trace:
         if frame is None:
             return None
         has_format = function is not str and function is not repr
-        if bytecode.is_traced(frame) and self.deferred_text.can_defer(frame, has_format=has_format):
-            return self.deferred_text.marker(self.defer(str, function, *operands).variable)
+        if bytecode.is_traced(frame) and (
+            marker := self.deferred_text.marker(
+                frame, lambda: self.defer(str, function, *operands).variable, has_format=has_format
+            )
+        ):
+            return marker
         if any(type(x) is Tensor or numbers.is_graph_only(x) for x in pytree.leaves(operands)):
             raise NotCompiled(
                 "it works on text that it has made from an array", "only print, log or return that"

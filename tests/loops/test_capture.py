@@ -172,6 +172,8 @@ def walk(rng, x, steps):
         x += legacy.randn(len(x)) + legacy.normal(2, 3)
     for _ in range(steps):
         x[2] += rng.integers(5) - rng.integers(5)
+    for _ in range(steps):
+        x[3] += rng.random(dtype=np.float32) + legacy.uniform(1, 0)
     return x + rng.random()
 
 
@@ -180,6 +182,19 @@ def test_draws_in_counted_loops_keep_numpys_stream():
     with interpreting():
         for steps in (12, 30):
             assert_agrees(walk, jitted, np.random.default_rng(steps), X, steps)
+
+
+@pytest.mark.parametrize(("width", "error"), [(-1, ValueError), (np.inf, OverflowError)])
+def test_a_draw_in_a_loop_checks_its_range(width, error):
+    def total(rng, widths):
+        return sum(rng.uniform(0, each) for each in widths)
+
+    jitted, widths = fm.jit(total), np.ones(12)
+    with interpreting():
+        assert_agrees(total, jitted, np.random.default_rng(0), widths)
+        widths[7] = width
+        with pytest.raises(error):
+            jitted(np.random.default_rng(0), widths)
 
 
 def test_our_own_draws_differ_from_step_to_step():
@@ -227,6 +242,35 @@ def test_a_short_loop_that_prints_is_unrolled_and_a_long_one_runs_plain(capsys):
     with pytest.warns(fm.NotCompiledWarning, match=r"unrolls into.*test_capture\.py.*: "):
         fm.jit(noisy)(X, 10**5)
     assert len(capsys.readouterr().out.split()) == 10**4
+
+
+def test_formatted_text_does_not_keep_a_loop_from_compiling(capsys):
+    def halved(x):
+        for step in range(12):
+            x = x * 0.5
+            if step % 5 == 0:
+                print(f"step {step}: {x.sum():.3f}")
+        return x
+
+    def reported(x):
+        print(f"from {x[0]:.2f} to", halved(x)[0])
+
+    reported(X)
+    expected = capsys.readouterr().out
+    with interpreting():
+        fm.jit(reported)(X)
+    assert capsys.readouterr().out == expected
+
+
+def test_a_conditional_expression_may_give_none_or_a_string():
+    def signed(x):
+        sign = "positive" if x[0] > 0 else "negative" if x[0] < 0 else None
+        return sign, x * 2
+
+    with interpreting():
+        for function in map(Both, (signed, lambda x: None if x[0] > 0 else x + 1)):
+            for x in (X, -X, 0 * X):
+                function(x)
 
 
 def test_without_source_a_loop_is_unrolled_and_a_condition_is_refused():

@@ -24,7 +24,8 @@ def present(found: Any, name: str) -> Any:
     if found.other is ABSENT:
         raise TraceError(f"the data decides if {name} is {listed}, so only compare or return it")
     context.current().flow.raises = True
-    return numbers.required(found.other, found.code == 0, TypeError, f"{name} is {listed}")
+    numbers.require(found.code == 0, TypeError, f"{name} is {listed}")
+    return found.other
 
 
 def matches(found: Any, constant: str | None, wanted: bool, name: str) -> Any:

@@ -139,7 +139,7 @@ def _range(start: Any, stop: Any, step: Any) -> Steps:
             if not isinstance(count, int) or count < ENDLESS:
                 return Steps(count, lambda k: public_size(first + k * stride))
     start, stop, step = map(numbers.as_python_int, (start, stop, step))
-    step = numbers.required(step, step != 0, ValueError, "range() arg 3 must not be zero")
+    numbers.require(step != 0, ValueError, "range() arg 3 must not be zero")
 
     def item(k: Size) -> Any:
         ends = [arguments.cast(x, dtypes.INT64) for x in (start, step)]

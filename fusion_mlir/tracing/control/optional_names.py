@@ -14,6 +14,13 @@ def _is_label(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and (node.value is None or type(node.value) is str)
 
 
+def may_be_label(node: ast.expr) -> bool:
+    """Whether it is None or a string, or a conditional expression with such an arm."""
+    if isinstance(node, ast.IfExp):
+        return may_be_label(node.body) or may_be_label(node.orelse)
+    return _is_label(node)
+
+
 def _labelled(target: ast.AST, value: ast.AST | None) -> Iterator[str]:
     if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
         for pair in zip(target.elts, value.elts, strict=False):

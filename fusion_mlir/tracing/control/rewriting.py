@@ -7,6 +7,7 @@ that a region may carry, through which `statements` reads and replaces them.
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
 import types
 from collections.abc import Sequence
@@ -175,7 +176,20 @@ class _Preparation(_OwnScope):
             node.args[0] = ast.copy_location(ast.ListComp(x.elt, x.generators), x)
         return node
 
-    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+    def visit_Return(self, node: ast.Return) -> Any:
+        return self._as_branch(node) or self.generic_visit(node)
+
+    def _as_branch(self, node: ast.Return | ast.Assign) -> Any:
+        """`None if c else x` as an `if`, since only a variable can hold None or a string."""
+        if not (isinstance(value := node.value, ast.IfExp) and optional_names.may_be_label(value)):
+            return None
+        then, otherwise = copy.deepcopy(node), copy.deepcopy(node)
+        then.value, otherwise.value = value.body, value.orelse
+        return self.visit(ast.copy_location(ast.If(value.test, [then], [otherwise]), value))
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        if [*map(type, node.targets)] == [ast.Name] and (branch := self._as_branch(node)):
+            return branch
         self.generic_visit(node)
         node.value = self._assigned(node.targets[0], node.value)
         return node
