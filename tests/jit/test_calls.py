@@ -166,7 +166,7 @@ def test_a_failed_trace_leaves_nothing():
 @pytest.mark.parametrize(
     ("function", "error", "words"),
     [
-        (lambda x: x if x.sum() > 0 else "none", fm.TraceError, "np.where"),
+        (lambda x: x if x.sum() > 0 else [x], fm.TraceError, "np.where"),
         (lambda x: {1: x}[int(x[0])], fm.TraceError, "depends on an argument"),
         (lambda x: math.lgamma(x[0]), fm.TraceError, "lgamma"),
         (lambda x: x[:: x.argmax()], fm.TraceError, "argument"),
