@@ -8,7 +8,7 @@ from fusion_mlir.kernels import cpu_model, stacks, terms
 from fusion_mlir.kernels.contractions import as_contraction
 from fusion_mlir.kernels.indices import estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, stride_of
-from fusion_mlir.kernels.terms import Load, Scan, Sorted
+from fusion_mlir.kernels.terms import Load
 from fusion_mlir.targets import Target
 
 PORTABLE = "portable"
@@ -18,9 +18,10 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
     """The name of the kernel's schedule."""
     if any(store.kind is not None for store in kernel.stores):
         return "scatter"
-    for kind, name in ((Sorted, "sort"), (Scan, "scan")):
-        if any(isinstance(term, kind) for term in kernel.terms):
-            return name
+    if kernel.sorts:
+        return "sort"
+    if kernel.scans:
+        return "scan"
     if as_contraction(kernel, target) is not None:
         return "contraction"
     kernel = stacks.map_loops(kernel)

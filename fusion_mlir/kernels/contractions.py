@@ -67,6 +67,21 @@ class Contraction:
     def reduction(self) -> Reduce:
         return self.kernel.reductions[0]
 
+    @property
+    def factors(self) -> tuple[Term, ...]:
+        """The left and the right operand if the summand is their product, and otherwise none."""
+        match self.reduction.operands[0]:
+            case Apply(name="mul", operands=pair):
+                for left, right in (pair, pair[::-1]):
+                    if self.column not in left.variables and self.column in right.variables:
+                        return () if self.row in right.variables else (left, right)
+        return ()
+
+    def with_merged_depth(self) -> tuple[Contraction, Symbol]:
+        """The same with a single reduction axis, and that axis."""
+        kernel, depth = nests.merge(self.kernel, self.kernel.reduction_axes)
+        return attrs.evolve(self, kernel=kernel), depth
+
     def operand_terms(self, variable: Symbol) -> list[Term]:
         """The largest subterms of the summand that vary with only the row, or only the column."""
         both = {self.row, self.column}
@@ -82,7 +97,7 @@ def as_contraction(kernel: Kernel, target: Target) -> Contraction | None:
     if len(kernel.reductions) != 1 or not kernel.parallel_axes:
         return None
     [reduction] = kernel.reductions
-    if reduction.kind != "sum" or any(map(kernel.varies_along_reduction, kernel.stores)):
+    if reduction.kind != "sum" or kernel.point_stores:
         return None
     found = _classify_axes(kernel, target)
     if found is None or estimate(extent(found.row)) < _FEW_ROWS:

@@ -10,8 +10,8 @@ from fusion_mlir.kernels.contractions import Contraction, as_contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed, model_of
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store, stride_of
-from fusion_mlir.kernels.online_softmax import OnlineAttention, as_online_attention, factors
-from fusion_mlir.kernels.terms import Apply, Load, Scan, Sorted, Term
+from fusion_mlir.kernels.online_softmax import OnlineAttention, as_online_attention
+from fusion_mlir.kernels.terms import Apply, Load, Term
 from fusion_mlir.targets import Target
 
 # Some drivers abort a thread's loops after 65,535 iterations in total. No schedule runs more than
@@ -41,11 +41,10 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
     if (store := kernel.stores[0]).kind is not None:
         fits = is_short(length) or store.kind == "assign" or has_atomic(store, target)
         return "scatter" if fits else choice.PORTABLE
-    if any(isinstance(term, Sorted) for term in kernel.terms):
+    if kernel.sorts:
         return "sort"
-    for term in kernel.terms:
-        if isinstance(term, Scan):
-            return "scan" if is_reassociable(term) or is_short(length) else choice.PORTABLE
+    if kernel.scans:
+        return "scan" if kernel.scans[0].is_reassociable or is_short(length) else choice.PORTABLE
     if as_tiled_contraction(kernel, target) is not None:
         return "contraction"
     kernel = stacks.map_loops(kernel)
@@ -59,11 +58,6 @@ def schedule_of(kernel: Kernel, target: Target) -> str:
 def is_short(length: Size) -> bool:
     """Whether one thread may loop over this many elements."""
     return sizes.is_nonnegative(MAX_LOOP_TRIPS - length)
-
-
-def is_reassociable(scan: Scan) -> bool:
-    """False for float products: a partial one could overflow where the running one does not."""
-    return scan.kind != "prod" or scan.dtype not in dtypes.FLOATS
 
 
 def has_atomic(store: Store, target: Target) -> bool:
@@ -87,8 +81,8 @@ def as_tiled_contraction(kernel: Kernel, target: Target) -> Contraction | None:
 
 def may_be_skinny(contraction: Contraction, target: Target) -> bool:
     """Whether few enough rows would make it so. Each element on the right must be read once."""
-    found = factors(contraction)
-    if target.kind != "cuda" or found is None or contraction.reduction.dtype.itemsize < 4:
+    found = contraction.factors
+    if target.kind != "cuda" or not found or contraction.reduction.dtype.itemsize < 4:
         return False
     depths = contraction.kernel.reduction_axes
     matrix = estimate(count([*depths, contraction.column]))
@@ -100,8 +94,8 @@ def may_be_skinny(contraction: Contraction, target: Target) -> bool:
 
 
 def is_skinny(contraction: Contraction, target: Target) -> bool:
-    rows, found = extent(contraction.row), factors(contraction)
-    if found is None or not sizes.is_nonnegative(SKINNY_ROWS - rows):
+    rows, found = extent(contraction.row), contraction.factors
+    if not found or not sizes.is_nonnegative(SKINNY_ROWS - rows):
         return False
     # Without tensor cores or narrow weights, tiles in shared memory soon win.
     is_wide = isinstance(found[1], Load) and isinstance(rows, int)
@@ -112,7 +106,7 @@ def is_skinny(contraction: Contraction, target: Target) -> bool:
 
 def narrow_factors(contraction: Contraction) -> tuple[Term, Term] | None:
     """The factors before they were widened, if tensor cores can multiply those."""
-    match factors(contraction):
+    match contraction.factors:
         case (Apply(name="cast", operands=(left,)), Apply(name="cast", operands=(right,))):
             total = contraction.reduction.dtype
             if total == dtypes.FLOAT32:

@@ -61,6 +61,11 @@ def position(variables: Sequence[Symbol]) -> Size:
     return flatten(index_of(variables), tuple(map(extent, variables)))
 
 
+def in_terms_of(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:
+    """Maps the axes `old` to expressions in `new`, at the same row-major position."""
+    return dict(zip(old, unflatten(position(new), tuple(map(extent, old))), strict=True))
+
+
 def layout(index: Index, shape: Shape) -> tuple[Symbol, ...] | None:
     """The loop nest, outermost first, under which `index` visits each element once and in order."""
     address = flatten(index, shape)

@@ -35,7 +35,7 @@ def _sharing_axis(kernel: Kernel, vector_axis: Symbol) -> Symbol | None:
     is_simple = (
         len(kernel.reductions) == 1
         and len(kernel.terms) * _MAX_ROWS <= _MAX_TERMS
-        and not any(map(kernel.varies_along_reduction, kernel.stores))
+        and not kernel.point_stores
         and not any(isinstance(term, Inside) or term.lookups for term in kernel.terms)
         and set(kernel.reads).isdisjoint(kernel.writes)
     )

@@ -10,7 +10,7 @@ import attrs
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
-from fusion_mlir.kernels.terms import Load, MemRef, Reduce, Term, TermRewriter
+from fusion_mlir.kernels.terms import Load, MemRef, Reduce, Scan, Sorted, Term, TermRewriter
 
 
 @attrs.frozen(eq=False)
@@ -49,7 +49,16 @@ class Kernel:
 
     @functools.cached_property
     def terms(self) -> list[Term]:
-        return terms.walk(root for store in self.stores for root in store.roots)
+        return terms.walk(self.roots)
+
+    @property
+    def roots(self) -> list[Term]:
+        return [root for store in self.stores for root in store.roots]
+
+    @property
+    def values(self) -> list[Term]:
+        """What the stores write."""
+        return [store.value for store in self.stores]
 
     @property
     def accesses(self) -> list[Load]:
@@ -84,9 +93,37 @@ class Kernel:
     def reductions(self) -> list[Reduce]:
         return [term for term in self.terms if isinstance(term, Reduce)]
 
-    def varies_along_reduction(self, store: Store) -> bool:
-        """Whether the store writes at every point of a row, and not once per row."""
-        return not store.target.variables.isdisjoint(self.reduction_axes)
+    @property
+    def scans(self) -> list[Scan]:
+        return [term for term in self.terms if isinstance(term, Scan)]
+
+    @property
+    def sorts(self) -> list[Sorted]:
+        """The sorted values, their indices, or both."""
+        return [term for term in self.terms if isinstance(term, Sorted)]
+
+    @property
+    def row_stores(self) -> list[Store]:
+        """The stores that write once for each row."""
+        return [s for s in self.stores if s.target.variables.isdisjoint(self.reduction_axes)]
+
+    @property
+    def point_stores(self) -> list[Store]:
+        """The stores that write at every point of a row."""
+        return [s for s in self.stores if not s.target.variables.isdisjoint(self.reduction_axes)]
+
+    @property
+    def passes(self) -> list[tuple[list[Reduce], list[Store]]]:
+        """For each pass over a row, the reductions that it computes and its `point_stores`."""
+        phases = self.phases
+        found = (
+            (
+                [reduction for reduction in self.reductions if phases[reduction] == phase + 1],
+                [store for store in self.point_stores if phases[store.value] == phase],
+            )
+            for phase in range(max(phases.values()) + 1)
+        )
+        return [(reductions, stores) for reductions, stores in found if reductions or stores]
 
     def rewritten(
         self,

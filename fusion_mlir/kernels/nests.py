@@ -27,16 +27,10 @@ def _replaced(
 
 def _renest(kernel: Kernel, old: Sequence[Symbol], new: Sequence[Symbol]) -> Kernel:
     return kernel.rewritten(
-        _substitution(old, new),
+        indices.in_terms_of(old, new),
         parallel_axes=_replaced(kernel.parallel_axes, old, new),
         reduction_axes=_replaced(kernel.reduction_axes, old, new),
     )
-
-
-def _substitution(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:
-    """Maps the axes `old` to expressions in `new`, at the same row-major position."""
-    index = indices.unflatten(indices.position(new), tuple(map(extent, old)))
-    return dict(zip(old, index, strict=True))
 
 
 def _merged_axis(variables: Sequence[Symbol]) -> Symbol:
@@ -91,7 +85,7 @@ def refine(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
 def are_separable(parts: Sequence[Size], variables: Sequence[Symbol]) -> bool:
     """Whether no two `parts` share one of `variables`, once those are split as by `refine`."""
     if split := _next_split(parts, variables):
-        values = _substitution(*split)
+        values = indices.in_terms_of(*split)
         parts = [sizes.substitute(part, values) for part in parts]
         return are_separable(parts, _replaced(variables, *split))
     return all(sum(v in sizes.symbols_of(part) for part in parts) <= 1 for v in variables)
@@ -105,7 +99,7 @@ def coalesce(kernel: Kernel, *, reduced_only: bool = False) -> Kernel:
     ):
         for pair in reversed(list(itertools.pairwise(axes))):
             merged_axis = _merged_axis(pair)
-            values = _substitution(pair, [merged_axis])
+            values = indices.in_terms_of(pair, [merged_axis])
             merged = [sizes.substitute(expression, values) for expression in expressions]
             if not any(merged_axis in division.symbols for division in _divisions(merged)):
                 return coalesce(merge(kernel, pair)[0], reduced_only=reduced_only)

@@ -13,10 +13,10 @@ import numpy as np
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import indices, nests, terms
+from fusion_mlir.kernels import terms
 from fusion_mlir.kernels.attention import Attention
 from fusion_mlir.kernels.contractions import Contraction
-from fusion_mlir.kernels.indices import extent
+from fusion_mlir.kernels.indices import extent, in_terms_of
 from fusion_mlir.kernels.kernel import Kernel, scratch
 from fusion_mlir.kernels.terms import Apply, Constant, Load, MemRef, Reduce, Term, TermRewriter
 
@@ -49,15 +49,15 @@ class OnlineAttention:
 
     @property
     def query(self) -> Term:
-        return _factor(self.qk, 0)
+        return self.qk.factors[0]
 
     @property
     def key(self) -> Term:
-        return _factor(self.qk, 1)
+        return self.qk.factors[1]
 
     @property
     def value(self) -> Term:
-        return _factor(self.pv, 1)
+        return self.pv.factors[1]
 
     @property
     def depth(self) -> Symbol:
@@ -73,19 +73,18 @@ class OnlineAttention:
 
     def reads(self, operands: Sequence[Term]) -> list[MemRef]:
         """The buffers that `operands` (Q, K and V), the logits and the epilogue read."""
-        roots = [*operands, self.softmax.logit, *(s.value for s in self.pv.kernel.stores)]
+        roots = [*operands, self.softmax.logit, *self.pv.kernel.values]
         found = terms.walk(roots, {self.qk.reduction, self.pv.reduction})
         return list(dict.fromkeys(term.buffer for term in found if isinstance(term, Load)))
 
 
 def as_online_attention(attention: Attention) -> OnlineAttention | None:
     """Rewrites the three stages onto shared axes, if they are two matmuls and a softmax."""
-    kernel, depth = nests.merge(attention.qk.kernel, attention.qk.kernel.reduction_axes)
-    qk, softmax_kernel = attrs.evolve(attention.qk, kernel=kernel), attention.softmax_kernel
+    (qk, depth), softmax_kernel = attention.qk.with_merged_depth(), attention.softmax_kernel
     pv, softmax = attention.pv, _as_softmax(softmax_kernel.stores[0].value)
-    if softmax is None or not factors(qk) or not factors(pv):
+    if softmax is None or not qk.factors or not pv.factors:
         return None
-    weights = _uncast(_factor(pv, 0))
+    weights = _uncast(pv.factors[0])
     fits = (
         isinstance(weights, Load)
         and [x for x in pv.kernel.accesses if x.buffer is attention.weights] == [weights]
@@ -99,12 +98,12 @@ def as_online_attention(attention: Attention) -> OnlineAttention | None:
     rows, keys = [*qk.batch, qk.row], [qk.column]
     scores = [x for x in softmax_kernel.accesses if x.buffer is attention.scores]
     logit = TermRewriter(
-        _in_terms_of(softmax_kernel.parallel_axes, rows)
-        | _in_terms_of(softmax_kernel.reduction_axes, keys),
-        dict.fromkeys(scores, kernel.stores[0].value),
+        in_terms_of(softmax_kernel.parallel_axes, rows)
+        | in_terms_of(softmax_kernel.reduction_axes, keys),
+        dict.fromkeys(scores, qk.kernel.stores[0].value),
     )(softmax.logit)
     feature = Symbol("#feature", extent(pv.column))
-    substitution = _in_terms_of(pv.batch, qk.batch) | _in_terms_of(pv.kernel.reduction_axes, keys)
+    substitution = in_terms_of(pv.batch, qk.batch) | in_terms_of(pv.kernel.reduction_axes, keys)
     substitution |= {pv.row: qk.row.expr, pv.column: feature.expr}
     kernel = pv.kernel.rewritten(substitution, parallel_axes=[*rows, feature], reduction_axes=keys)
     pv = Contraction(kernel, qk.batch, qk.row, feature, pv.tile)
@@ -141,31 +140,6 @@ def split_keys(online: OnlineAttention, parts: Size) -> KeyParts:
     result = terms.apply("div", weighted, terms.apply("max", total, floor))
     merge = pv.kernel.rewritten(replaced={pv.reduction: result}, reduction_axes=[part])
     return KeyParts(part, row_max, row_sum, output, merge)
-
-
-def _in_terms_of(old: Sequence[Symbol], new: Sequence[Symbol]) -> dict[Symbol, Size]:
-    """Maps the axes `old` to expressions in `new`, at the same row-major position."""
-    index = indices.unflatten(indices.position(new), tuple(map(extent, old)))
-    return dict(zip(old, index, strict=True))
-
-
-def factors(contraction: Contraction) -> tuple[Term, Term] | None:
-    """The left and the right operand, if the summand is their product."""
-    match contraction.reduction.operands[0]:
-        case Apply(name="mul", operands=pair):
-            for left, right in (pair, pair[::-1]):
-                if (
-                    contraction.column not in left.variables
-                    and contraction.column in right.variables
-                ):
-                    return None if contraction.row in right.variables else (left, right)
-    return None
-
-
-def _factor(contraction: Contraction, side: int) -> Term:
-    found = factors(contraction)
-    assert found is not None
-    return found[side]
 
 
 def _uncast(term: Term) -> Term:

@@ -13,7 +13,7 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, Store, scratch
-from fusion_mlir.kernels.terms import Reduce, Scan, Term, TermRewriter
+from fusion_mlir.kernels.terms import Reduce, Term, TermRewriter
 from fusion_mlir.kernels.unfolding import neutral
 
 # A term that costs more than this is stored between the passes over a row, not recomputed.
@@ -42,16 +42,12 @@ def separate_phases(kernel: Kernel, *, spills: bool = False) -> list[Kernel]:
     With `spills`, the last pass may find a costly term of the one before it in its result's place.
     """
     first = [reduction for reduction in kernel.reductions if kernel.phases[reduction] == 1]
-    per_element = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
-    per_row = [store for store in kernel.stores if store not in per_element]
+    per_element, per_row = kernel.point_stores, kernel.row_stores
     if not first:
-        maps = [
-            Kernel(_in_stored_order(kernel, per_element[0]), (), tuple(per_element))
-            if per_element
-            else None,
-            Kernel(kernel.parallel_axes, (), tuple(per_row)) if per_row else None,
-        ]
-        return [each for each in maps if each is not None]
+        maps = [Kernel(kernel.parallel_axes, (), tuple(per_row))] if per_row else []
+        if per_element:
+            maps.insert(0, Kernel(_in_stored_order(kernel, per_element[0]), (), tuple(per_element)))
+        return maps
     now = [s for s in kernel.stores if kernel.phases[s.value] <= (0 if s in per_element else 1)]
     later = [store for store in kernel.stores if store not in now]
     if not later:
@@ -114,7 +110,7 @@ def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tu
     rewrite = TermRewriter({variable: position}, maybe_out_of_bounds=padded)
     in_bounds = terms.inside([extent(variable) - 1 - position] if padded else [])
     parallel_axes = (chunk, *kernel.parallel_axes)
-    stores = [s.rewritten(rewrite) for s in kernel.stores if kernel.varies_along_reduction(s)]
+    stores = [store.rewritten(rewrite) for store in kernel.point_stores]
     finals: dict[Term, Term] = {}
     for reduction in kernel.reductions:
         value, *where = map(rewrite, reduction.operands)
@@ -125,7 +121,7 @@ def split_reduction(kernel: Kernel, length: Size, *, padded: bool = False) -> tu
         saved = [scratch("partial", partial, parallel_axes) for partial in partials]
         stores += [store for store, _ in saved]
         finals[reduction] = attrs.evolve(reduction, operands=tuple(load for _, load in saved))
-    per_row = tuple(store for store in kernel.stores if not kernel.varies_along_reduction(store))
+    per_row = tuple(kernel.row_stores)
     final = Kernel(kernel.parallel_axes, (chunk,), per_row).rewritten(replaced=finals)
     return Kernel(parallel_axes, (within, *inner), tuple(stores)), final
 
@@ -134,8 +130,7 @@ def split_scan(
     kernel: Kernel, length: int, *, chunks_outermost: bool = False
 ) -> tuple[Kernel, Kernel, Kernel]:
     """Reduce-then-scan: each chunk's total, the scan of those, and each chunk's own scan."""
-    [variable] = kernel.reduction_axes
-    [scan] = [term for term in kernel.terms if isinstance(term, Scan)]
+    [variable], [scan] = kernel.reduction_axes, kernel.scans
     chunk = _chunk_axis(variable, length)
     within = _axis_within_chunk(variable, chunk, length)
     rewrite = TermRewriter({variable: chunk.expr * length + within.expr})

@@ -67,7 +67,7 @@ def _stacked_axis(kernel: Kernel) -> Symbol | None:
     short = [v for v in kernel.parallel_axes if 0 < _length(v) * len(kernel.stores) <= MAX_STORES]
     tests = (t for t in kernel.terms if isinstance(t, Inside) and t.variables.issubset(short))
     tested = {axis for test in tests for axis in test.variables}
-    computed = terms.walk(store.value for store in kernel.stores) if tested else []
+    computed = terms.walk(kernel.values) if tested else []
     for axis in (axis for axis in reversed(short) if axis in tested):
         own = sum(_cost(term) for term in computed if axis in term.variables)
         shared = sum(map(_cost, computed)) - own

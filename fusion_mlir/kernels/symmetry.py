@@ -28,7 +28,7 @@ def mirror_kernel(contraction: Contraction) -> Kernel | None:
     swapped = TermRewriter({row: column.expr, column: row.expr})
     match contraction.reduction.operands[0]:
         case Apply(name="mul", operands=(left, right)) if _are_equal(swapped(left), right):
-            epilogue = terms.walk((s.value for s in kernel.stores), {contraction.reduction})
+            epilogue = terms.walk(kernel.values, {contraction.reduction})
         case _:
             return None
     if not all(term.variables.isdisjoint((row, column)) for term in epilogue):

@@ -128,6 +128,11 @@ class Scan(Term):
 
     kind: str
 
+    @property
+    def is_reassociable(self) -> bool:
+        """False for float products: a partial one could overflow where the running one does not."""
+        return self.kind != "prod" or self.dtype not in dtypes.FLOATS
+
 
 @attrs.frozen
 class Ranks:

@@ -61,7 +61,7 @@ class _Moments(NamedTuple):
 def split_variance(kernel: Kernel, length: int, max_buffers: int) -> tuple[Kernel, Kernel] | None:
     """The partial and final kernels, if the kernel's second phase is variances and covariances."""
     later = {x: _deviations(kernel, x) for x in kernel.reductions if kernel.phases[x] > 1}
-    if not all(later.values()) or any(map(kernel.varies_along_reduction, kernel.stores)):
+    if not all(later.values()) or kernel.point_stores:
         return None
     first = [each for each in kernel.reductions if each not in later]
     stores = tuple(scratch("first", each, kernel.parallel_axes)[0] for each in first)

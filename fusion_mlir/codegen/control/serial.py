@@ -23,7 +23,7 @@ _MAX_UNROLLED_COST = 320
 
 
 def fits(kernel: Kernel) -> bool:
-    return not any(isinstance(term, terms.Scan | terms.Sorted) for term in kernel.terms)
+    return not kernel.scans and not kernel.sorts
 
 
 def is_unrolled(kernel: Kernel) -> bool:

@@ -101,7 +101,7 @@ def workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[in
     strips = sizes.ceildiv(extent(contraction.row), tile.rows)
     panels = sizes.ceildiv(extent(contraction.column), tile.columns)
     depth = estimate(max_extent(count(kernel.reduction_axes), kernel))
-    epilogue = terms.cost(terms.walk((s.value for s in kernel.stores), {contraction.reduction}))
+    epilogue = terms.cost(terms.walk(kernel.values, {contraction.reduction}))
     tile_work = tile.rows * tile.columns * (depth + _STORE_COST + epilogue)
     # A symbolic size is often a batch of one, which must keep the cores busy too.
     fewest_strips, fewest_panels = _at_least(strips), _at_least(panels)

@@ -118,11 +118,10 @@ def reduction_launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Lau
     kernel = _with_narrow_sums(kernel, weight)
     grain = cpu_model.grain(kernel, vector_axis, target)
     if vector_axis in kernel.parallel_axes:
-        stores_in_row = any(map(kernel.varies_along_reduction, kernel.stores))
         unroll = cpu_model.reduction_unroll(kernel.terms, len(kernel.reductions), target)
         native, length = cpu_model.native_width(kernel, vector_axis, target), extent(vector_axis)
         width = fitted_width(native, unroll, length)
-        overlap = can_overlap(kernel, vector_axis) and not stores_in_row
+        overlap = can_overlap(kernel, vector_axis) and not kernel.point_stores
         if overlap and isinstance(length, int) and length > native:
             width = cpu_model.column_width(native, unroll, length)
         tiling = Tiling(kernel.parallel_axes[:-1], vector_axis, width, weight, overlap, grain)
@@ -203,14 +202,13 @@ class RowReduction:
     prefetcher: Prefetcher = attrs.Factory(Prefetcher)
 
     def emit(self, point: Point) -> None:
-        passes = self._passes()
+        passes = self._spill_costliest_term([_Pass(*each) for each in self.kernel.passes])
         costliest = max(passes, key=lambda each: terms.cost(self._computed(each)))
         for each in passes:
             results = self._run(each, point, self.prefetcher if each is costliest else Prefetcher())
             point.known.update(zip(each.reductions, results, strict=True))
-        for store in self.kernel.stores:
-            if not self.kernel.varies_along_reduction(store):
-                self.emitter.store(store, point)
+        for store in self.kernel.row_stores:
+            self.emitter.store(store, point)
 
     def _needed(self, passes: Sequence[_Pass]) -> list[Term]:
         return terms.walk((r for each in passes for r in each.roots), set(self.kernel.reductions))
@@ -220,18 +218,6 @@ class RowReduction:
         given = {*self.kernel.reductions, *(spill.value for spill in pass_.reloads)}
         found = terms.walk(pass_.roots, given)
         return [term for term in found if not term.variables.isdisjoint(self.kernel.reduction_axes)]
-
-    def _passes(self) -> list[_Pass]:
-        kernel, phases = self.kernel, self.kernel.phases
-        per_element = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
-        passes = [
-            _Pass(
-                [reduction for reduction in kernel.reductions if phases[reduction] == phase + 1],
-                [store for store in per_element if phases[store.value] == phase],
-            )
-            for phase in range(max(phases.values()) + 1)
-        ]
-        return self._spill_costliest_term([each for each in passes if each.roots])
 
     def _spill_costliest_term(self, passes: list[_Pass]) -> list[_Pass]:
         """Stores the costliest term that two passes share, on the stack or in the output."""

@@ -14,7 +14,7 @@ from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
-from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir import sizes
 from fusion_mlir.ir.dtypes import INT32
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, cpu_model, nests, splitting, unfolding
@@ -35,8 +35,7 @@ def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> 
         rows = sizes.ceildiv(rows, _tiling(kernel, vector_axis, target).width)
     if (
         not may_split
-        # Partial products could overflow where the running product does not.
-        or _is_float_product(_scan(kernel))
+        or not kernel.scans[0].is_reassociable
         or not cpu_model.lacks_workgroups(kernel, vector_axis, rows, target, rereads=True)
     ):
         return [_launch(kernel, vector_axis, target)]
@@ -60,14 +59,6 @@ def _is_compaction(kernel: Kernel) -> bool:
     return any(parts and parts[0] == 1 for parts in found)
 
 
-def _scan(kernel: Kernel) -> Scan:
-    return next(term for term in kernel.terms if isinstance(term, Scan))
-
-
-def _is_float_product(scan: Scan) -> bool:
-    return scan.kind == "prod" and scan.dtype in dtypes.FLOATS
-
-
 def _tiling(kernel: Kernel, vector_axis: Symbol, target: Target) -> Tiling:
     [variable], grain = kernel.reduction_axes, cpu_model.grain(kernel, vector_axis, target)
     weight = splitting.max_extent(extent(variable), kernel)
@@ -80,11 +71,11 @@ def _tiling(kernel: Kernel, vector_axis: Symbol, target: Target) -> Tiling:
 
 
 def _launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
-    [variable], scan = kernel.reduction_axes, _scan(kernel)
+    [variable], scan = kernel.reduction_axes, kernel.scans[0]
     tiling, width, prefetcher = _tiling(kernel, vector_axis, target), 1, Prefetcher()
     if vector_axis != variable:
         prefetcher = column_prefetcher(kernel, vector_axis)
-    elif not _is_float_product(scan):
+    elif scan.is_reassociable:
         native = cpu_model.native_width(kernel, variable, target)
         width = fitted_width(min(native, 16), 1, extent(variable))
 
@@ -122,7 +113,7 @@ def _compact(emitter: KernelEmitter, kernel: Kernel, row: Point, target: Target)
         for_each_vector(emitter, row, rank, width, span, (), write)
         return [before[0] + found]
 
-    start = emitter.evaluate(_scan(kernel).operands[1], row)
+    start = emitter.evaluate(kernel.scans[0].operands[1], row)
     loops.for_loop(0, sizes.ceildiv(length, LISTED), [start], visit_block)
 
 

@@ -29,11 +29,10 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import gpu_choice, nests, splitting, terms
+from fusion_mlir.kernels import gpu_choice, splitting, terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed
 from fusion_mlir.kernels.indices import count, extent
-from fusion_mlir.kernels.online_softmax import factors
 from fusion_mlir.kernels.terms import Load, Term
 from fusion_mlir.targets import Target
 
@@ -179,7 +178,7 @@ def tilings(contraction: Contraction, target: Target) -> list[ThreadTiling]:
         room = threads.max_workgroup_size(target) // (axes[0].threads * axes[1].threads)
         if (slices := next_power_of_two(depth // 8, min(room, ptx.WARP))) > 1:
             found.append(ThreadTiling(*axes, next_power_of_two(depth, 16 * slices), slices=slices))
-    if is_cuda and dtype == FLOAT64 and factors(contraction) and depth >= _MMA_DEPTH:
+    if is_cuda and dtype == FLOAT64 and contraction.factors and depth >= _MMA_DEPTH:
         found += [
             ThreadTiling(_TileAxis(down, rows), _TileAxis(across, columns), 16, uses_mma=True)
             for down, across, rows, columns in _MMA_SHAPES
@@ -200,8 +199,8 @@ def _launch(contraction: Contraction, tiling: ThreadTiling, target: Target) -> L
         for variable, axis in ((contraction.row, down), (contraction.column, across))
         for term in contraction.operand_terms(variable)
     ]
-    kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
-    contraction = attrs.evolve(contraction, kernel=kernel)
+    contraction, depth = contraction.with_merged_depth()
+    kernel = contraction.kernel
     merged = [
         *contraction.operand_terms(contraction.row),
         *contraction.operand_terms(contraction.column),

@@ -43,11 +43,10 @@ def map_launch(kernel: Kernel, target: Target, *, may_transpose: bool = True) ->
         if kernel.parallel_axes
         else (kernel, Symbol("#", 1))
     )
-    length, values = extent(variable), [store.value for store in kernel.stores]
+    length, values = extent(variable), kernel.values
     width = unroll = 1
     if not sizes.is_less(length, _MIN_UNROLLED_POINTS):
-        roots = [root for store in kernel.stores for root in store.roots]
-        width = threads.access_width(roots, variable, target)
+        width = threads.access_width(kernel.roots, variable, target)
         itemsize = max(store.value.dtype.itemsize for store in kernel.stores)
         if terms.cost(kernel.terms) <= _MAX_UNROLLED_COST:
             unroll = max(1, min(8, _BYTES_IN_FLIGHT // (width * max(itemsize, 2))))
@@ -80,7 +79,7 @@ def _stencil_axis(kernel: Kernel) -> Symbol | None:
     """An outer axis along which neighbouring points load many of the same elements."""
     if sizes.is_less(kernel.points, _MIN_UNROLLED_POINTS * _STENCIL_ROWS):
         return None
-    loads = [x for x in terms.walk(store.value for store in kernel.stores) if isinstance(x, Load)]
+    loads = [x for x in terms.walk(kernel.values) if isinstance(x, Load)]
     if terms.cost(kernel.terms) > _MAX_STENCIL_COST or any(load.lookups for load in loads):
         return None
     for axis in reversed(kernel.parallel_axes[:-1]):
@@ -113,7 +112,7 @@ def _stencil_map(kernel: Kernel, down: Symbol, target: Target) -> Launch:
         # The last strip moves up to fit, and then does not store the rows of the one before.
         top = clamped(emitter, first, extent(down) - rows + 1)
         points = [column.at({down: top + row}) for row in range(rows)]
-        threads.issue_loads(emitter, [store.value for store in kernel.stores], points)
+        threads.issue_loads(emitter, kernel.values, points)
         for row, point in enumerate(points):
             remaining = strips - position, top + row + 1 - first
             threads.store_if(emitter, remaining, kernel.stores, point)
@@ -169,7 +168,7 @@ def _transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
         threads.barrier(emitter)
         for (load, shared), each in itertools.product(tiles.items(), written):
             each.point.known[load] = shared.load(each.slot, write_width)
-        values = [store.value for store in kernel.stores]
+        values = kernel.values
         threads.issue_loads(emitter, values, [each.point for each in written])
         for each in written:
             threads.store_if(emitter, each.remaining, kernel.stores, each.point)

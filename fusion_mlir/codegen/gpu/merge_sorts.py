@@ -259,7 +259,7 @@ def _merge_launch(sort: Sort, source: Sequence[MemRef], runs: Sequence[MemRef]) 
 
         loops.when_positive(length - run, merge)
 
-    stored = terms.walk((store.value for store in sort.kernel.stores), sort.results)
+    stored = terms.walk(sort.kernel.values, sort.results)
     reads = [*source, *(term.buffer for term in stored if isinstance(term, Load))]
     writes = [*runs, *sort.kernel.writes]
     workgroups = count(sort.kernel.parallel_axes) * per_row * sizes.is_above(length, sort.tile)

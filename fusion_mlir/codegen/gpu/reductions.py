@@ -125,9 +125,9 @@ def _unrolled_windows(kernel: Kernel, target: Target) -> Kernel | None:
         > estimate(kernel.points)
         or taps * terms.cost(terms.walk(kernel.reductions)) > _MAX_UNROLLED_COST
         or any(kernel.phases[x] > 1 or len(x.operands) > 1 for x in kernel.reductions)
-        or any(map(kernel.varies_along_reduction, kernel.stores))
+        or kernel.point_stores
         or any(each.lookups for each in kernel.accesses)
-        or threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target) > 1
+        or threads.exact_width(kernel.roots, kernel.parallel_axes[-1], target) > 1
     ):
         return None
     places = (indices.unflatten(n, tuple(map(extent, axes))) for n in range(taps))
@@ -149,7 +149,7 @@ def _few_columns_launch(
     columns, length = count(kernel.parallel_axes), extent(kernel.reduction_axes[0])
     if not sizes.is_less(4 * columns * usual.size, ENOUGH_THREADS):
         return None
-    width = threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target)
+    width = threads.exact_width(kernel.roots, kernel.parallel_axes[-1], target)
     itemsize = max(kernel.accesses, key=lambda access: estimate(access.buffer.size)).dtype.itemsize
     workgroup_size = threads.max_workgroup_size(target)
     most = workgroup_size // next_power_of_two(
@@ -179,18 +179,18 @@ def reduction_launch(kernel: Kernel, length: Size, target: Target, *, along_rows
     per_thread = 4 * max(4, _width(kernel, along_rows, target))
     if along_rows and _suits_small_teams(kernel, target):
         per_thread = _MAX_RESIDENT
-    if along_rows and any(map(kernel.varies_along_reduction, kernel.stores)):
+    if along_rows and kernel.point_stores:
         # A thread that stored a short row by itself would write parts of sectors.
         per_thread = min(per_thread, max(estimate(length) // 4, 4))
     teams, columns = teams_for(kernel, length, per_thread, target, along_rows=along_rows), 1
     if not along_rows and teams.size == 1 and isinstance(extent(kernel.reduction_axes[0]), int):
-        columns = threads.exact_width(_roots(kernel), kernel.parallel_axes[-1], target)
+        columns = threads.exact_width(kernel.roots, kernel.parallel_axes[-1], target)
     return _launch(kernel, teams, target, columns)
 
 
 def _suits_small_teams(kernel: Kernel, target: Target) -> bool:
     """Small teams exchange less, but need many rows and more registers than suits Vulkan."""
-    loads = [x for x in terms.walk(store.value for store in kernel.stores) if isinstance(x, Load)]
+    loads = [x for x in terms.walk(kernel.values) if isinstance(x, Load)]
     loaded = sum(
         x.dtype.itemsize for x in loads if not x.variables.isdisjoint(kernel.reduction_axes)
     )
@@ -201,13 +201,7 @@ def _suits_small_teams(kernel: Kernel, target: Target) -> bool:
 
 
 def _width(kernel: Kernel, along_rows: bool, target: Target) -> int:
-    return (
-        threads.exact_width(_roots(kernel), kernel.reduction_axes[0], target) if along_rows else 1
-    )
-
-
-def _roots(kernel: Kernel) -> list[Term]:
-    return [root for store in kernel.stores for root in store.roots]
+    return threads.exact_width(kernel.roots, kernel.reduction_axes[0], target) if along_rows else 1
 
 
 def _launch(kernel: Kernel, teams: TeamLayout, target: Target, rows_per_thread: int = 1) -> Launch:
@@ -262,8 +256,6 @@ class _TeamReduction:
         return items
 
     def emit(self) -> None:
-        kernel, phases = self.kernel, self.kernel.phases
-        per_element = [store for store in kernel.stores if kernel.varies_along_reduction(store)]
         steps = sizes.ceildiv(self._vector_count, self.team_size)
         resident, max_steps = (
             None,
@@ -275,15 +267,12 @@ class _TeamReduction:
         )
         if fits and max_steps * self._lanes <= _MAX_RESIDENT:
             resident = self._items(0, max_steps)
-        for phase in range(max(phases.values()) + 1):
-            reductions = [each for each in kernel.reductions if phases[each] == phase + 1]
-            stores = [store for store in per_element if phases[store.value] == phase]
-            if reductions or stores:
-                results = self._pass(reductions, stores, steps, resident)
-                for point in (self.point, *(point for _, point in resident or ())):
-                    point.known.update(zip(reductions, results, strict=True))
-        per_row = [store for store in kernel.stores if store not in per_element]
-        threads.store_if(self.emitter, [self.remaining, 1 - self.member.rank], per_row, self.point)
+        for reductions, stores in self.kernel.passes:
+            results = self._pass(reductions, stores, steps, resident)
+            for point in (self.point, *(point for _, point in resident or ())):
+                point.known.update(zip(reductions, results, strict=True))
+        is_first = self.remaining, 1 - self.member.rank
+        threads.store_if(self.emitter, is_first, self.kernel.row_stores, self.point)
 
     def _pass(
         self,

@@ -17,7 +17,6 @@ from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import gpu_choice, nests, splitting, unfolding
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.kernels.terms import Scan
 from fusion_mlir.targets import Target
 
 # The elements that a thread loads at once.
@@ -35,7 +34,7 @@ def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> 
     idle = sizes.is_less(4 * count(kernel.parallel_axes) * teams.size, reductions.ENOUGH_THREADS)
     is_long = not sizes.is_nonnegative(2 * chunk - length)
     should_split = is_long and (idle or reductions.is_too_long(length, teams, target))
-    if not (may_split and should_split and gpu_choice.is_reassociable(_scan(kernel))):
+    if not (may_split and should_split and kernel.scans[0].is_reassociable):
         return [_launch(kernel, teams, target)]
     totals, running, chunks = splitting.split_scan(kernel, chunk, chunks_outermost=not along_rows)
     chunk_teams = TeamLayout(
@@ -48,27 +47,23 @@ def scan_launches(kernel: Kernel, target: Target, *, may_split: bool = True) -> 
     ]
 
 
-def _scan(kernel: Kernel) -> Scan:
-    return next(term for term in kernel.terms if isinstance(term, Scan))
-
-
 def _teams(kernel: Kernel, length: Size, along_rows: bool, target: Target) -> TeamLayout:
     size = reductions.teams_for(
         kernel, length, _ITEMS_PER_THREAD, target, along_rows=along_rows
     ).size
     if along_rows:  # A small team's accesses would not coalesce.
         size = max(size, next_power_of_two(sizes.ceildiv(length, 2), _MIN_TEAM_SIZE))
-    size = min(size, _MAX_TEAM_SIZE) if gpu_choice.is_reassociable(_scan(kernel)) else 1
+    size = min(size, _MAX_TEAM_SIZE) if kernel.scans[0].is_reassociable else 1
     max_teams = threads.max_workgroup_size(target) // size
     return TeamLayout(size, next_power_of_two(count(kernel.parallel_axes), max_teams), along_rows)
 
 
 def _launch(kernel: Kernel, teams: TeamLayout, target: Target) -> Launch:
-    [variable], scan, rows = kernel.reduction_axes, _scan(kernel), count(kernel.parallel_axes)
+    [variable], scan, rows = kernel.reduction_axes, kernel.scans[0], count(kernel.parallel_axes)
     per_thread = next_power_of_two(sizes.ceildiv(extent(variable), teams.size), _ITEMS_PER_THREAD)
     per_thread = per_thread if isinstance(extent(variable), int) else _ITEMS_PER_THREAD
     # Each thread scans this many consecutive elements serially.
-    serial = per_thread if gpu_choice.is_reassociable(scan) else 1
+    serial = per_thread if scan.is_reassociable else 1
     # Coalesced accesses are striped, so elements are rearranged in shared memory.
     is_rearranged = teams.along_rows and min(teams.size, serial) > 1
 

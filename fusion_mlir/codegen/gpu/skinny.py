@@ -27,11 +27,10 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.dtypes import BYTES, UINT8, UINT32
 from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import gpu_choice, nests, terms
+from fusion_mlir.kernels import gpu_choice, terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed
 from fusion_mlir.kernels.indices import count, estimate, extent
-from fusion_mlir.kernels.online_softmax import factors
 from fusion_mlir.kernels.terms import Apply, Load, Term, TermRewriter
 from fusion_mlir.targets import Target
 
@@ -89,17 +88,10 @@ def _in_words(term: Term) -> Term:
     return TermRewriter(terms={x: terms.cast(widened(y), x.dtype) for x, y in fields.items()})(term)
 
 
-def _factors(contraction: Contraction) -> tuple[Term, Term]:
-    found = factors(contraction)
-    assert found is not None
-    return found
-
-
 def _merged(contraction: Contraction) -> tuple[Contraction, Symbol, Term, Term]:
     """With one axis of depth; that axis; and the factors, narrow if tensor cores take them."""
-    kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
-    contraction = attrs.evolve(contraction, kernel=kernel)
-    left, right = gpu_choice.narrow_factors(contraction) or _factors(contraction)
+    contraction, depth = contraction.with_merged_depth()
+    left, right = gpu_choice.narrow_factors(contraction) or contraction.factors
     return contraction, depth, left, _in_words(right)
 
 
@@ -132,7 +124,7 @@ class SkinnyTiling:
     def cost(self, contraction: Contraction, target: Target) -> WorkgroupCost:
         """Fitted to measurements on sm_90."""
         words = max(contraction.reduction.dtype.itemsize // 4, 1)
-        right = _factors(contraction)[1]
+        right = contraction.factors[1]
         depths, widening = self.run * self.runs, terms.cost(terms.walk([right]))
         rows = -(-self.height // _MMA_ROWS) if self.uses_mma else self.height
         per_element = widening + 12 / self.vector + rows * words
@@ -168,7 +160,7 @@ class SkinnyTiling:
 def tilings(contraction: Contraction, target: Target) -> Iterator[SkinnyTiling]:
     axes, column = contraction.kernel.reduction_axes, contraction.column
     uses_mma = gpu_choice.narrow_factors(contraction) is not None
-    load = _largest_load(_factors(contraction)[1])
+    load = _largest_load(contraction.factors[1])
     k_major = load is None or contractions.is_k_major(load, column, axes)
     contraction, depth, _, right = _merged(contraction)
     widest, nbytes = _vector(right, depth if k_major else column)

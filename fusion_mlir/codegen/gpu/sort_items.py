@@ -20,7 +20,7 @@ from fusion_mlir.kernels import terms
 from fusion_mlir.kernels.indices import count, extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.keys import sort_key
-from fusion_mlir.kernels.terms import Sorted, Term
+from fusion_mlir.kernels.terms import Term
 from fusion_mlir.targets import VULKAN_REACH, Target
 
 # The bits of an element and, if the sort returns indices, its index.
@@ -41,7 +41,7 @@ class Sort:
         self.rows, self.length = count(kernel.parallel_axes), extent(self.axis)
         reach = _CUDA_REACH if target.kind == "cuda" else VULKAN_REACH // 4
         self.max_length = self.length if isinstance(self.length, int) else reach
-        self.results = [term for term in kernel.terms if isinstance(term, Sorted)]
+        self.results = kernel.sorts
         [self.value] = self.results[0].operands
         self._wide = threads.exchange_dtype(self.value.dtype)
         self._bits = Term(dtypes.unsigned_like(self._wide))

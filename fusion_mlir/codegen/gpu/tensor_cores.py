@@ -18,7 +18,7 @@ from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.dtypes import FLOAT32, HALVES, INT32
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.kernels import gpu_choice, nests, terms
+from fusion_mlir.kernels import gpu_choice, terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed
 from fusion_mlir.kernels.indices import count, extent
@@ -86,8 +86,8 @@ def suits(contraction: Contraction, target: Target) -> bool:
 
 
 def _launches(contraction: Contraction, tiling: TensorCoreTiling, target: Target) -> list[Launch]:
-    kernel, depth = nests.merge(contraction.kernel, contraction.kernel.reduction_axes)
-    contraction = attrs.evolve(contraction, kernel=kernel)
+    contraction, depth = contraction.with_merged_depth()
+    kernel = contraction.kernel
     factors = gpu_choice.narrow_factors(contraction)
     assert factors is not None
     left_maps, left = async_copies.async_operand(
@@ -265,9 +265,7 @@ def _epilogue(
         return origin[0] + row, origin[1] + column, found.view(contraction.reduction.dtype)
 
     # What differs from row to row, such as a residual, is loaded for several vectors at once.
-    values = terms.walk(
-        (store.value for store in contraction.kernel.stores), [contraction.reduction]
-    )
+    values = terms.walk(contraction.kernel.values, [contraction.reduction])
     streamed = [x for x in values if isinstance(x, Load) and {*axes} <= x.variables]
     batch = _EPILOGUE_BATCH if streamed and is_along_row else 1
 

@@ -14,7 +14,7 @@ from fusion_mlir.codegen.portable import reductions, scans, scatters, sorts
 from fusion_mlir.codegen.portable.generics import ParallelGeneric, placeholders
 from fusion_mlir.codegen.portable.structured import StructuredReduction
 from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.kernels.terms import MemRef, Scan, Sorted
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 
@@ -32,8 +32,8 @@ def _launches(
     if len(kernels) == 2:
         return scatters.launches(*kernels)
     [kernel] = kernels
-    if any(isinstance(term, Sorted) for term in kernel.terms):
+    if kernel.sorts:
         return sorts.launches(kernel)
-    if any(isinstance(term, Scan) for term in kernel.terms):
+    if kernel.scans:
         return scans.launches(kernel)
     return reductions.launches(kernel, target)

@@ -67,8 +67,7 @@ class ParallelGeneric:
         if is_static(self.nest) and loops and points != 0:
             return loops, {variable: 0 for variable in self.nest if variable not in loops}
         flat = Symbol("#flat", sizes.maximum(points, 1) if isinstance(points, int) else points)
-        index = indices.unflatten(indices.position([flat]), tuple(map(indices.extent, self.nest)))
-        return [flat], dict(zip(self.nest, index, strict=True))
+        return [flat], indices.in_terms_of(self.nest, [flat])
 
 
 def placeholders(buffers: Sequence[MemRef]) -> ParallelGeneric:

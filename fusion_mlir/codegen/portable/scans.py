@@ -14,7 +14,7 @@ from fusion_mlir.codegen.portable.generics import (
     element,
     generics_for,
 )
-from fusion_mlir.ir import dtypes, sizes
+from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import indices, nests, terms
 from fusion_mlir.kernels.indices import extent
@@ -29,16 +29,16 @@ _CHECKPOINT = 128
 
 def launches(kernel: Kernel) -> list[ParallelGeneric]:
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
-    scan = next(term for term in kernel.terms if isinstance(term, Scan))
+    scan = kernel.scans[0]
     lowering = _ScanLowering(kernel.parallel_axes, scan)
     value, found = scan.operands[0], lowering.generics
     if terms.cost(terms.walk([value])) > 1:  # Each element is read many times.
         store, value = scratch("scanned", value, (*kernel.parallel_axes, variable))
         found += generics_for([store])
-    if scan.kind == "prod" and scan.dtype in dtypes.FLOATS:
-        lowering.in_order(kernel.stores, scan, value, variable)
-    else:
+    if scan.is_reassociable:
         lowering.tree(kernel.stores, scan, value, variable, _LEVELS)
+    else:
+        lowering.in_order(kernel.stores, scan, value, variable)
     return found
 
 

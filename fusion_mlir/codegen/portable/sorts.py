@@ -19,7 +19,7 @@ from fusion_mlir.kernels import nests, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel, scratch
 from fusion_mlir.kernels.keys import sort_key
-from fusion_mlir.kernels.terms import Load, Sorted, Term
+from fusion_mlir.kernels.terms import Load, Term
 
 # Positions within a row are int32, and the sum of two must fit.
 _MAX_MERGES = 30
@@ -28,7 +28,7 @@ _RUN, _STEPS = Symbol("#run"), Symbol("#steps")
 
 def launches(kernel: Kernel) -> list[ParallelGeneric]:
     kernel, variable = nests.merge(kernel, kernel.reduction_axes)
-    results = [term for term in kernel.terms if isinstance(term, Sorted)]
+    results = kernel.sorts
     [value] = results[0].operands
     key = sort_key(value, descending=results[0].descending)
     generics, _, origins = merge_sort(key, kernel.parallel_axes, variable)

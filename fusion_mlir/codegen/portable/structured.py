@@ -84,7 +84,7 @@ def _summand(kernel: Kernel) -> list[Term]:
 
 
 def _epilogue(kernel: Kernel) -> list[Term]:
-    return terms.walk((store.value for store in kernel.stores), kernel.reductions)
+    return terms.walk(kernel.values, kernel.reductions)
 
 
 def _loads(found: Iterable[Term]) -> list[Load]:
@@ -123,7 +123,7 @@ class StructuredReduction:
             totals = region.generic(
                 parallel_axes, kernel.reduction_axes, list(inputs.values()), [start], step
             )
-            if [store.value for store in kernel.stores] != [reduction]:
+            if kernel.values != [reduction]:
                 totals = region.generic(
                     parallel_axes, (), [*epilogue_inputs.values(), *totals], results, epilogue
                 )

@@ -26,7 +26,7 @@ from fusion_mlir.kernels import nests, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.kernels.keys import sort_key
-from fusion_mlir.kernels.terms import Lookup, MemRef, Ranks, Sorted, Term, TermRewriter
+from fusion_mlir.kernels.terms import Lookup, MemRef, Ranks, Term, TermRewriter
 from fusion_mlir.targets import Target
 
 
@@ -59,7 +59,7 @@ class SortPlan:
     def of(kernel: Kernel, target: Target) -> SortPlan:
         kernel, variable = nests.merge(kernel, kernel.reduction_axes)
         kernel = nests.coalesce(kernel)
-        results = [term for term in kernel.terms if isinstance(term, Sorted)]
+        results = kernel.sorts
         [value], descending, ranks = results[0].operands, results[0].descending, results[0].ranks
         ties = None
         if any(result.gives_indices for result in results):
