@@ -1,4 +1,4 @@
-"""The accumulators of each kind of reduction, one per lane."""
+"""How reductions, scans and scatters combine values. A reduction has an accumulator per lane."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes
 from fusion_mlir.kernels.dot_products import DOT
+from fusion_mlir.kernels.kernel import Store
 from fusion_mlir.kernels.terms import COMBINERS, Apply, Reduce
 
 # Merges a state with those of the other threads of its row, by the given function.
@@ -20,6 +21,20 @@ Exchange: TypeAlias = Callable[[State, Callable[[State, State], State]], State]
 
 def combine(emitter: KernelEmitter, kind: str, old: VectorValue, new: VectorValue) -> VectorValue:
     return emitter.apply(COMBINERS[kind], new, old)
+
+
+def update(emitter: KernelEmitter, store: Store, point: Point) -> None:
+    """Combines one update of a scatter into its place."""
+    value = emitter.evaluate(store.value, point)
+    if store.kind not in (None, "assign"):
+        value = combine(emitter, store.kind, emitter.evaluate(store.target, point), value)
+    emitter.write(store.target, value, point)
+
+
+def update_if_valid(emitter: KernelEmitter, store: Store, point: Point) -> None:
+    assert store.condition is not None
+    is_valid = emitter.evaluate(store.condition, point)
+    emitter.loops.when(is_valid.value, lambda: update(emitter, store, point))
 
 
 class Combiner:
@@ -41,7 +56,7 @@ class Combiner:
         if kind == "sum" and isinstance(operand, Apply) and operand.name in ("mul", DOT):
             left, right = (emitter.vector(factor, point) for factor in operand.operands)
             if operand.name == DOT:
-                return [add_dots(emitter.arithmetic.machine.target, left, right, state[0])]
+                return [add_dots(emitter.target, left, right, state[0])]
             return [emitter.arithmetic.multiply_add(left, right, state[0]), *state[1:]]
         return [combine(emitter, kind, state[0], emitter.vector(operand, point)), *state[1:]]
 
@@ -98,15 +113,11 @@ class _ArgExtremum(Combiner):
 
     def step(self, state: State, point: Point) -> State:
         new = [self._emitter.vector(operand, point) for operand in self._reduction.operands]
-        return _select_all(self._beats(new[0], state[0]), new, state)
+        return lanes.select_all(self._beats(new[0], state[0]), new, state)
 
     def _merge(self, first: State, second: State) -> State:
         tied_and_earlier = ~self._beats(first[0], second[0]) & (second[1] < first[1])
-        return _select_all(self._beats(second[0], first[0]) | tied_and_earlier, second, first)
-
-
-def _select_all(condition: VectorValue, first: State, second: State) -> State:
-    return [lanes.select(condition, x, y) for x, y in zip(first, second, strict=True)]
+        return lanes.select_all(self._beats(second[0], first[0]) | tied_and_earlier, second, first)
 
 
 def is_float_sum(reduction: Reduce) -> bool:
@@ -143,7 +154,7 @@ class Combiners:
         stepped = self._map(state, lambda combiner, part: combiner.step(part, point))
         if not masked or point.count is None:
             return stepped
-        return _select_all(
+        return lanes.select_all(
             self._emitter.indices.prefix_mask(point.count, point.width), stepped, state
         )
 

@@ -12,7 +12,7 @@ from iree.compiler.dialects import arith
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.elementwise import Arithmetic
 from fusion_mlir.codegen.lanes import VectorValue
-from fusion_mlir.codegen.loops import Loops, State
+from fusion_mlir.codegen.loops import Loops
 from fusion_mlir.codegen.memory import Memory
 from fusion_mlir.codegen.vectors import LaneIndices
 from fusion_mlir.ir import dtypes, sizes
@@ -58,7 +58,7 @@ class KernelEmitter:
     """Emits at the current insertion point. A value that is uniform across lanes has width 1."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
-        self.arithmetic = arithmetic
+        self.arithmetic, self.target = arithmetic, arithmetic.machine.target
         self.loops = Loops()
         self.indices = LaneIndices(self.loops)
         self.memory = Memory(self.loops, self.indices, arithmetic)
@@ -121,14 +121,10 @@ class KernelEmitter:
             return
         mask, address = self.evaluate(store.condition, point), self.address(store.target, point)
 
-        def write(state: State) -> State:
-            self.write(store.target, value, point)
-            return state
-
         if mask.width > 1:
             self.memory.masked_store(store.target.buffer, address, value, mask, point.count)
         else:
-            self.loops.if_then(mask.value, (), write)
+            self.loops.when(mask.value, lambda: self.write(store.target, value, point))
 
     def write(self, target: terms.Load, value: VectorValue, point: Point) -> None:
         address = self.address(target, point)

@@ -46,6 +46,7 @@ _PROCESSORS = {
     targets.AVX512.name: "x86-64-v4",
     targets.VNNI.name: "x86-64-v4",
 }
+_EXTENSIONS = ("avx512vnni", "dotprod")  # The features that no processor's name implies.
 
 # IREE's named Vulkan targets assume a subgroup width, and its default one has 32-bit types only.
 _VULKAN = """#hal.device.target<"vulkan", [
@@ -112,13 +113,13 @@ def _stage_of(module: ir.Operation) -> str | None:
 def _cpu_flags(target: Target) -> list[str]:
     if target.kind != "cpu":
         return []
+    extensions = ",".join(f"+{name}" for name in target.features if name in _EXTENSIONS)
     return [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={target.architecture}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-target-cpu={_PROCESSORS.get(target.name, 'generic')}",
-        *[f"--iree-llvmcpu-target-cpu-features=+{target.features[-1]}"]
-        * (target.name in (each.name for each in targets.FOR_BYTES)),
+        *([f"--iree-llvmcpu-target-cpu-features={extensions}"] if extensions else []),
         f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES}",
         "--iree-llvmcpu-debug-symbols=false",
         # LLVM would put each register's chain of a wide vector after the other's, not beside it.

@@ -8,7 +8,7 @@ numerical contracts on top of them. Everything is emitted at the current inserti
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import attrs
@@ -242,6 +242,13 @@ def select(condition: VectorValue, x: Operand, y: Operand) -> VectorValue:
     assert isinstance(model, VectorValue)
     value = arith.select(condition.value, model.like(x).value, model.like(y).value)
     return VectorValue(value, model.dtype, model.width)
+
+
+def select_all(
+    condition: VectorValue, first: Iterable[VectorValue], second: Iterable[VectorValue]
+) -> list[VectorValue]:
+    """`select` between each pair."""
+    return [select(condition, x, y) for x, y in zip(first, second, strict=True)]
 
 
 def at_least(x: VectorValue, bound: Operand) -> VectorValue:

@@ -240,12 +240,7 @@ class Loops:
 
     def if_then(self, condition: ir.Value, state: State, step: Callable[[State], State]) -> State:
         """`step(state)` if `condition` holds, else `state`."""
-        op = scf.IfOp(condition, [x.value.type for x in state], has_else=True)
-        with self._inside(op, op.then_block):
-            scf.yield_([x.value for x in step(state)])
-        with ir.InsertionPoint(op.else_block):
-            scf.yield_([x.value for x in state])
-        return self._like(state, op.results)
+        return self.choose(condition, lambda: step(state), lambda: state, like=state)
 
     def when(self, condition: ir.Value, visit: Callable[[], object]) -> None:
         """An `if_then` that carries nothing."""

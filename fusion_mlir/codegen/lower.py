@@ -11,7 +11,13 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.codegen.control.nests import Nest
-from fusion_mlir.codegen.control.placement import HostControl, Placed, leaves, place_steps
+from fusion_mlir.codegen.control.placement import (
+    HostControl,
+    Placed,
+    is_portable,
+    leaves,
+    place_steps,
+)
 from fusion_mlir.codegen.control.working_copies import on_working_copies
 from fusion_mlir.codegen.gpu.batching import Batcher
 from fusion_mlir.codegen.host import flow, launches
@@ -23,7 +29,6 @@ from fusion_mlir.dialect import encoding, read_module
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.graph import Graph, Named
 from fusion_mlir.ir.specs import TensorSpec
-from fusion_mlir.kernels.choice import PORTABLE
 from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.passes.buffers.assignment import assign_buffers
 from fusion_mlir.passes.buffers.footprints import find_footprints
@@ -88,7 +93,7 @@ def _keep_executables(module: ir.Module) -> None:
 
 def needs_flow(functions: Iterable[BufferizedFunction], target: Target) -> bool:
     calls = (call for function in functions for call in function.calls)
-    return target.standalone or any(map(_is_portable, calls))
+    return target.standalone or any(map(is_portable, calls))
 
 
 def mailbox_for(function: BufferizedFunction, target: Target) -> MemRef | None:
@@ -113,15 +118,13 @@ def routine_launches(routine: Routine, target: Target) -> list[Launch]:
         from fusion_mlir.codegen.cpu.schedules import launches as launches_of
     else:
         from fusion_mlir.codegen.gpu.schedules import launches as launches_of  # type: ignore[assignment]
+    # IREE wants even empty results to come from a launch.
+    empty = Launch(1, lambda *_: None, (), routine.results, int(target.kind != "cpu"))
     return [
         launch
         for schedule, kernels in routine.stages
-        for launch in launches_of(schedule, kernels, routine.results, target)
+        for launch in (launches_of(schedule, kernels, target) if kernels else [empty])
     ]
-
-
-def _is_portable(call: RoutineCall) -> bool:
-    return call.routine.stages[0].schedule == PORTABLE
 
 
 def _signature(name: str, graph: Graph, function: BufferizedFunction) -> Signature:
@@ -210,7 +213,7 @@ class _Lowering:
         """Replaces each call of a routine with our own schedules by its launches."""
 
         def is_scheduled(step: Placed) -> bool:
-            return isinstance(step, RoutineCall) and not _is_portable(step)
+            return isinstance(step, RoutineCall) and not is_portable(step)
 
         for are_scheduled, run in itertools.groupby(placed, is_scheduled):
             if not are_scheduled:

@@ -74,7 +74,8 @@ class Machine:
     def sqrt(self, x: VectorValue) -> VectorValue:
         """The square root."""
         if self.target.kind == "cuda" and x.dtype == dtypes.FLOAT32 and not self.portable:
-            return x.map(_rounded_cuda_sqrt)  # `math.sqrt` would become the approximate one.
+            # `math.sqrt` would become the approximate one.
+            return _each_lane(x, lambda value: _intrinsic("llvm.nvvm.sqrt.rn.f", value))
         return self.pin(x.map(math.sqrt))  # Or `abs(sqrt(-0.0))` would lose its `abs`.
 
     def round(self, x: VectorValue, mode: str = "round") -> VectorValue:
@@ -103,11 +104,11 @@ def _intrinsic(name: str, value: ir.Value) -> ir.Value:
     return llvm.call_intrinsic(value.type, name, [value], [], [])
 
 
-def _rounded_cuda_sqrt(value: ir.Value) -> ir.Value:
-    if not isinstance(value.type, ir.VectorType):
-        return _intrinsic("llvm.nvvm.sqrt.rn.f", value)
-    elements = (vector.extract(value, [], [i]) for i in range(value.type.shape[0]))
-    return vector.from_elements(value.type, list(map(_rounded_cuda_sqrt, elements)))
+def _each_lane(x: VectorValue, emit: Callable[[ir.Value], ir.Value]) -> VectorValue:
+    if x.width == 1:
+        return x.map(emit)
+    elements = [emit(vector.extract(x.value, [], [i])) for i in range(x.width)]
+    return VectorValue(vector.from_elements(x.value.type, elements), x.dtype, x.width)
 
 
 def cuda_bfloat16(x: VectorValue) -> VectorValue:
@@ -118,10 +119,7 @@ def cuda_bfloat16(x: VectorValue) -> VectorValue:
         [word] = ptx.assembly(text, [value], results=[register_type(dtypes.INT32, 1)], is_pure=True)
         return arith.bitcast(value.type, word)
 
-    if x.width == 1:
-        return x.map(rounded)
-    elements = [rounded(vector.extract(x.value, [], [i])) for i in range(x.width)]
-    return VectorValue(vector.from_elements(x.value.type, elements), x.dtype, x.width)
+    return _each_lane(x, rounded)
 
 
 def _any_lane(condition: VectorValue) -> ir.Value:

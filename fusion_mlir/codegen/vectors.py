@@ -89,7 +89,7 @@ class LaneIndices:
         self._loops = loops
         self._vectors: dict[Symbol, VectorValue] = {}
 
-    def name(self, indices: VectorValue, extent: Size | None) -> Size:
+    def name(self, indices: VectorValue, extent: Size | None = None) -> Size:
         """Wraps indices that come from data as a symbol, for use in size expressions."""
         if indices.width > 1:
             symbol = self._loops.fresh(extent)

@@ -54,9 +54,9 @@ def inline_launches(routine: Routine, target: Target) -> Sequence[Launch]:
     launches = []
     for schedule, kernels in routine.stages:
         if target.kind != "cpu" or all(serial.fits(k) and serial.is_unrolled(k) for k in kernels):
-            launches += [x for kernel in kernels for x in serial.serial_launches(kernel, target)]
+            launches += [x for kernel in kernels for x in serial.serial_launches(kernel)]
         else:
-            launches += schedules.launches(schedule, kernels, [], target, may_split=False)
+            launches += schedules.launches(schedule, kernels, target, may_split=False)
     return launches
 
 
@@ -88,9 +88,7 @@ class Nest:
     mailbox: MemRef | None
     target: Target
     levels: Sequence[ControlStep] = ()  # The loops whose steps are divided among threads.
-    steps_taken: tuple[Size, Size] | None = (
-        None  # If it is a part of one loop: the first and the end.
-    )
+    steps_taken: tuple[Size, Size] | None = None  # The range of one loop, if it runs only that.
 
     @property
     def location(self) -> Location:
@@ -199,7 +197,7 @@ class Nest:
                 memory.allocate_private(each)
                 _copy(emitter, home, each)
                 cached[each] = home
-        steps = _StepEmitter(emitter, self.target, self.mailbox, self._polled)
+        steps = _StepEmitter(emitter, self.mailbox, self._polled)
         if self.levels:
             self._emit_parallel(steps, workgroup)
         else:
@@ -237,16 +235,12 @@ def _copy(emitter: KernelEmitter, source: MemRef, target: MemRef) -> None:
 
 class _StepEmitter:
     def __init__(
-        self,
-        emitter: KernelEmitter,
-        target: Target,
-        mailbox: MemRef | None,
-        polled: Collection[ControlStep],
+        self, emitter: KernelEmitter, mailbox: MemRef | None, polled: Collection[ControlStep]
     ) -> None:
-        self.emitter, self._target = emitter, target
+        self.emitter = emitter
         self._mailbox, self._polled = mailbox, polled
         self._steps_to_poll = MemRef("%steps to poll", dtypes.INT32, 1)  # 0 once interrupted.
-        if polled and target.kind != "cpu":
+        if polled and emitter.target.kind != "cpu":
             emitter.memory.allocate_private(self._steps_to_poll)
             emitter.memory.store(self._steps_to_poll, 0, self._int32(_STEPS_PER_POLL))
 
@@ -266,7 +260,7 @@ class _StepEmitter:
 
     def _call(self, call: RoutineCall) -> None:
         emitter = self.emitter
-        for launch in inline_launches(call.routine, self._target):
+        for launch in inline_launches(call.routine, self.emitter.target):
             written = {call.arguments.get(each) for each in launch.writes}
             for formal, actual in call.arguments.items():
                 emitter.bind_operand(formal, actual, written=actual in written)
@@ -293,7 +287,7 @@ class _StepEmitter:
         elif step.name == BIND_SIZE:
             last = self.emitter.indices.integers(index.count - 1, 1, dtypes.INT64)
             number = self._decider(step).map(arith.minsi, last).map(arith.maxsi, 0)
-            visit(self.emitter.indices.name(number, None))
+            visit(self.emitter.indices.name(number))
         else:
             self.loop(step, *(taken or (0, index.count)), visit)
 
@@ -333,7 +327,7 @@ class _StepEmitter:
         def poll(_: State) -> State:
             return [goes_on().convert(dtypes.INT32) * _STEPS_PER_POLL]
 
-        if self._target.kind == "cpu":
+        if self.emitter.target.kind == "cpu":
             return goes_on().value
         left = memory.load(self._steps_to_poll, 0) - 1
         [left] = self.emitter.loops.if_then((left <= 0).value, [left], poll)

@@ -89,7 +89,7 @@ def place_steps(
     return _Placer(function, target, mailbox, at_flow).block(function.steps, in_loop=False)
 
 
-def _is_portable(call: RoutineCall) -> bool:
+def is_portable(call: RoutineCall) -> bool:
     return call.routine.stages[0].schedule == PORTABLE
 
 
@@ -235,7 +235,7 @@ class _Placer:
     ) -> Size:
         """Not negative if the steps should run inside a kernel; -1 if they never should."""
         calls, kind = calls_in(steps), self._target.kind
-        if any(map(_is_portable, calls)):
+        if any(map(is_portable, calls)):
             return -1
         if kind != "cpu" and not all(serial.fits(k) for call in calls for k in _kernels(call)):
             return -1

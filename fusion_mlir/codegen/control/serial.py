@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from fusion_mlir.codegen.combiners import update_if_valid
 from fusion_mlir.codegen.cpu.reductions import RowReduction
-from fusion_mlir.codegen.cpu.scatters import emit_update
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.loops import State
@@ -16,7 +16,6 @@ from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import splitting, stacks, terms
 from fusion_mlir.kernels.indices import extent
 from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.targets import Target
 
 MAX_UNROLLED_POINTS = 16
 _MAX_UNROLLED_COST = 320
@@ -32,22 +31,20 @@ def is_unrolled(kernel: Kernel) -> bool:
     return points == 1 or points * terms.cost(kernel.terms) <= _MAX_UNROLLED_COST
 
 
-def serial_launches(kernel: Kernel, target: Target) -> list[Launch]:
+def serial_launches(kernel: Kernel) -> list[Launch]:
     kernel = stacks.unroll_stacks(kernel)
     is_scatter = kernel.stores[0].kind is not None
     is_whole = is_scatter or kernel.reductions or not kernel.reduction_axes
-    return [
-        _launch(x, target) for x in ([kernel] if is_whole else splitting.separate_phases(kernel))
-    ]
+    return [_launch(x) for x in ([kernel] if is_whole else splitting.separate_phases(kernel))]
 
 
-def _launch(kernel: Kernel, target: Target) -> Launch:
+def _launch(kernel: Kernel) -> Launch:
     def emit(emitter: KernelEmitter, _: Size) -> None:
         def visit(point: Point) -> None:
             if kernel.stores[0].kind is not None:
-                emit_update(emitter, kernel.stores[0], point)
+                update_if_valid(emitter, kernel.stores[0], point)
             elif kernel.reductions:
-                RowReduction(emitter, kernel, False, target).emit(point)
+                RowReduction(emitter, kernel, along_row=False).emit(point)
             else:
                 for store in kernel.stores:  # In place, every load must precede every store.
                     emitter.evaluate(store.value, point)

@@ -44,10 +44,10 @@ def attention_launches(attention: Attention, target: Target) -> list[Launch]:
         return _launches(attention, target, has_few_rows=rows <= few)
     if sizes.symbols_of(keys) <= sizes.symbols_of(rows) and not sizes.is_less(_MANY_KEYS, keys):
         return _launches(attention, target, has_few_rows=False)
-    # There is a cache, so each call chooses. The launches of the other way have no workgroups.
-    is_few = sizes.minimum(sizes.maximum(few + 1 - rows, 0), 1)
+    # With a key-value cache the queries may be one or many, so each call chooses.
+    is_few = sizes.is_above(few + 1, rows)
     return [
-        attrs.evolve(launch, workgroup_count=launch.workgroup_count * chosen)
+        launch.only_if(chosen)
         for has_few_rows, chosen in ((True, is_few), (False, 1 - is_few))
         for launch in _launches(attention, target, has_few_rows=has_few_rows)
     ]
@@ -63,7 +63,7 @@ def _launches(attention: Attention, target: Target, *, has_few_rows: bool) -> li
     for kernel in masks.kernels if masks else ():
         launches += reduction_launches(kernel, target)
     packed = attrs.evolve(attention, qk=qk, pv=pv)
-    return [*launches, _launch(packed, masks, target, has_few_rows)]
+    return [*launches, _launch(packed, masks, has_few_rows)]
 
 
 def _height(attention: Attention) -> int:
@@ -82,9 +82,7 @@ def _masks(attention: Attention) -> TileMasks | None:
     return masks if masks and masks.row_tile in masks.is_needed.variables else None
 
 
-def _launch(
-    attention: Attention, masks: TileMasks | None, target: Target, has_few_rows: bool
-) -> Launch:
+def _launch(attention: Attention, masks: TileMasks | None, has_few_rows: bool) -> Launch:
     qk, softmax_kernel, pv = attention.qk, attention.softmax_kernel, attention.pv
     rows, length, height = extent(qk.row), extent(qk.column), _height(attention)
     strips = sizes.ceildiv(rows, height)
@@ -101,7 +99,7 @@ def _launch(
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         def multiply(contraction: Contraction, batch_index: Size, top: Size, height: int) -> None:
             emitter.memory.free_stack()
-            block = _block(emitter, contraction, target, has_few_rows)
+            block = _block(emitter, contraction, has_few_rows)
             point = Point().within(contraction.batch, batch_index)
             blocks = sizes.ceildiv(extent(contraction.column), block.width)
             emitter.loops.for_each(
@@ -121,7 +119,7 @@ def _launch(
                     stages = _with_keys(attention, keys)
                 valid_rows = height if isinstance(rows, int) else sizes.minimum(height, rows - top)
                 multiply(stages.qk, batch_index, top, height)
-                row = RowReduction(emitter, stages.softmax_kernel, True, target)
+                row = RowReduction(emitter, stages.softmax_kernel, along_row=True)
                 emitter.loops.for_each(
                     0,
                     valid_rows,
@@ -177,13 +175,9 @@ def _with_keys(attention: Attention, keys: Size) -> Attention:
     )
 
 
-def _block(
-    emitter: KernelEmitter, contraction: Contraction, target: Target, has_few_rows: bool
-) -> CacheBlock:
+def _block(emitter: KernelEmitter, contraction: Contraction, has_few_rows: bool) -> CacheBlock:
     tile = contraction.tile
     panels = balanced_tile_size(
         sizes.ceildiv(extent(contraction.column), tile.columns), _MAX_PANELS
     )
-    return CacheBlock.of(
-        emitter, contraction, tile.rows, panels * tile.columns, target, may_be_short=has_few_rows
-    )
+    return CacheBlock.of(emitter, contraction, tile.rows, panels * tile.columns, has_few_rows)

@@ -13,8 +13,9 @@ import attrs
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.combiners import Combiner
 from fusion_mlir.codegen.cpu import prefetches
-from fusion_mlir.codegen.cpu.staging import PanelStage, across_panel, over_depth, over_streams
-from fusion_mlir.codegen.cpu.tiling import balanced_tile_size, fitted_width
+from fusion_mlir.codegen.cpu.panel_loops import across_panel, over_depth, over_streams
+from fusion_mlir.codegen.cpu.staging import PanelStage
+from fusion_mlir.codegen.cpu.tiling import balanced_tile_size, clipped, fitted_width
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -82,7 +83,6 @@ class CacheBlock:
     height: int
     width: int
     totals: MemRef
-    target: Target
     stage: PanelStage
     may_be_short: bool  # Whether a symbolic number of rows may well be one or two.
 
@@ -92,16 +92,14 @@ class CacheBlock:
         contraction: Contraction,
         height: int,
         width: int,
-        target: Target,
-        *,
-        may_be_short: bool = False,
+        may_be_short: bool,
     ) -> CacheBlock:
         if isinstance(rows := extent(contraction.row), int):
             height = min(height, rows)
         totals = emitter.memory.allocate("totals", contraction.reduction.dtype, height * width)
-        stage = PanelStage.of(emitter, contraction, _block_depth(contraction)[0], target)
+        stage = PanelStage.of(emitter, contraction, _block_depth(contraction)[0])
         may_be_short = may_be_short and not isinstance(rows, int)
-        return CacheBlock(emitter, contraction, height, width, totals, target, stage, may_be_short)
+        return CacheBlock(emitter, contraction, height, width, totals, stage, may_be_short)
 
     def emit_strip(self, point: Point, top: Size, height: int, left: Size) -> None:
         """Emits a block that is a single strip."""
@@ -113,9 +111,7 @@ class CacheBlock:
         """Emits a block of `valid_rows` rows. If that is symbolic, a strip may overhang them."""
         loops, contraction = self.emitter.loops, self.contraction
         columns = extent(contraction.column)
-        length = (
-            self.width if columns % self.width == 0 else sizes.minimum(self.width, columns - left)
-        )
+        length = clipped(self.width, left, columns)
         placed = _PlacedBlock(self, point, top, valid_rows, left, length, strips)
         depth = point.resolve(extent(contraction.kernel.reduction_axes[0]))
         block_depth, is_full_depth = _block_depth(contraction)
@@ -151,7 +147,7 @@ class CacheBlock:
     def _finish_row(self, point: Point, row: Size, left: Size, length: Size) -> None:
         emitter, contraction = self.emitter, self.contraction
         kernel, column = contraction.kernel, contraction.column
-        native = cpu_model.native_width(kernel, column, self.target)
+        native = cpu_model.native_width(kernel, column, emitter.target)
         width = math.gcd(fitted_width(native, 2, extent(column)), contraction.tile.columns)
 
         def finish(first: Size, active: Size | None) -> None:
@@ -195,7 +191,7 @@ class _PlacedBlock:
                     if not is_full_depth:
                         total += emitter.memory.load(totals, address, total.width)
                     emitter.memory.store(totals, address, total, total.width)
-                if _fills_registers(contraction, height, self.block.target):
+                if _fills_registers(contraction, height, emitter.target):
                     # LLVM takes the epilogue's nested loops for the hotter ones, and would keep
                     # their constants in registers at the cost of the accumulators.
                     emitter.arithmetic.machine.evict_vectors()

@@ -48,7 +48,7 @@ def compress(
         return values
     if width == 16:  # A table would have 65,536 entries.
         return [_by_instruction(mask, x) for x in values]
-    name, unit = _variable_shuffle(width * dtype.itemsize, emitter.arithmetic.machine.target)
+    name, unit = _variable_shuffle(width * dtype.itemsize, emitter.target)
     units = width * dtype.itemsize // unit.itemsize
     table = emitter.memory.constant_table(f"compress_{width}_{units}", _shuffles(width, units))
     entry = emitter.indices.name(_as_bits(mask), 1 << width)
@@ -70,7 +70,7 @@ def list_points(
     test: Callable[[Point], VectorValue],
 ) -> tuple[MemRef, VectorValue]:
     """The offsets in a `span` of at most `LISTED` points where `test` holds, and their number."""
-    width = compress_width(INT32, emitter.arithmetic.machine.target)
+    width = compress_width(INT32, emitter.target)
     listed = emitter.memory.allocate("listed", INT32, LISTED + width)
 
     def step(point: Point, offset: Size, state: State) -> State:
@@ -78,7 +78,7 @@ def list_points(
         if point.count is not None:
             holds = holds & emitter.indices.prefix_mask(point.count, width)
         offsets = emitter.indices.integers(offset + vectors.lane(width), width, INT32)
-        end = emitter.indices.name(state[0], None) + vectors.lane(width)
+        end = emitter.indices.name(state[0]) + vectors.lane(width)
         emitter.memory.store(listed, end, compress(emitter, holds, [offsets])[0], width)
         return [state[0] + count_lanes(holds)]
 

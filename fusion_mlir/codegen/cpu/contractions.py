@@ -17,6 +17,7 @@ from fusion_mlir.codegen.cpu.contraction_workgroups import (
 )
 from fusion_mlir.codegen.cpu.maps import map_launch
 from fusion_mlir.codegen.cpu.reductions import reduction_launches
+from fusion_mlir.codegen.cpu.tiling import clipped
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
@@ -36,17 +37,15 @@ def contraction_launches(contraction: Contraction, target: Target) -> list[Launc
     last = [] if mirror is None else [map_launch(mirror, target)]
     is_one_block = length is None and needs_one_block(packed)
     if (length := length or chunk_for_more_workgroups(packed, is_one_block)) is None:
-        return [*launches, _launch(packed, is_one_block, target, is_upper=bool(last)), *last]
+        return [*launches, _launch(packed, is_one_block, is_upper=bool(last)), *last]
     partial, final = splitting.split_reduction(packed.kernel, length)
     chunked = attrs.evolve(packed, kernel=partial, batch=(partial.parallel_axes[0], *packed.batch))
     is_one_block = is_one_block or needs_one_block(chunked)
-    launches.append(_launch(chunked, is_one_block, target, is_upper=bool(last)))
+    launches.append(_launch(chunked, is_one_block, is_upper=bool(last)))
     return [*launches, *reduction_launches(final, target), *last]
 
 
-def _launch(
-    contraction: Contraction, is_one_block: bool, target: Target, *, is_upper: bool
-) -> Launch:
+def _launch(contraction: Contraction, is_one_block: bool, *, is_upper: bool) -> Launch:
     """A workgroup is one block, which reuses its rows; or a block per strip, which reuse panels.
 
     With `is_upper`, the blocks that lie wholly below the diagonal are left out.
@@ -82,18 +81,11 @@ def _launch(
         point = Point().within(nest, number)
         part, left = point.resolve(down.expr), point.resolve(across.expr) * width
         visit_strips = functools.partial(for_each_strip, emitter, rows, tile.rows, part, strips)
-        block = CacheBlock.of(
-            emitter,
-            contraction,
-            height if is_one_block else tile.rows,
-            width,
-            target,
-            may_be_short=may_be_short,
-        )
+        block_height = height if is_one_block else tile.rows
+        block = CacheBlock.of(emitter, contraction, block_height, width, may_be_short)
         if is_one_block:
             top = part * height
-            valid_rows = height if rows % height == 0 else sizes.minimum(height, rows - top)
-            block.emit(point, top, valid_rows, left, visit_strips)
+            block.emit(point, top, clipped(height, top, rows), left, visit_strips)
         else:
             visit_strips(lambda top, height: block.emit_strip(point, top, height, left))
 

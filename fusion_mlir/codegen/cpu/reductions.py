@@ -130,12 +130,9 @@ def reduction_launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Lau
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         def visit(version: Kernel, point: Point) -> None:
+            along_row = vector_axis in kernel.reduction_axes
             RowReduction(
-                emitter,
-                version,
-                vector_axis in kernel.reduction_axes,
-                target,
-                _prefetcher(version, vector_axis, tiling),
+                emitter, version, along_row, _prefetcher(version, vector_axis, tiling)
             ).emit(point)
 
         tiling.visit_versions(emitter, workgroup, kernel, visit)
@@ -198,7 +195,6 @@ class RowReduction:
     emitter: KernelEmitter
     kernel: Kernel
     along_row: bool
-    target: Target
     prefetcher: Prefetcher = attrs.Factory(Prefetcher)
 
     def emit(self, point: Point) -> None:
@@ -258,9 +254,9 @@ class RowReduction:
         length, width, stride = point.resolve(extent(inner)), point.width, 1
         if self.along_row:
             unroll = cpu_model.reduction_unroll(
-                self._needed([pass_]), len(pass_.reductions), self.target
+                self._needed([pass_]), len(pass_.reductions), emitter.target
             )
-            native = cpu_model.native_width(kernel, inner, self.target)
+            native = cpu_model.native_width(kernel, inner, emitter.target)
             width = stride = fitted_width(native, unroll, length)
             is_short = sizes.is_less(native, length) and sizes.is_less(length, 2 * native)
             if is_short and max(kernel.phases.values()) > 1:

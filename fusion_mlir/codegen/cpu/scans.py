@@ -81,7 +81,7 @@ def _launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         if _is_compaction(kernel):
-            tiling.visit(emitter, workgroup, lambda row: _compact(emitter, kernel, row, target))
+            tiling.visit(emitter, workgroup, lambda row: _compact(emitter, kernel, row))
         else:
             scanner = _Scanner(emitter, kernel, scan, variable, width, prefetcher)
             tiling.visit(emitter, workgroup, scanner.emit)
@@ -89,11 +89,14 @@ def _launch(kernel: Kernel, vector_axis: Symbol, target: Target) -> Launch:
     return Launch.of(kernel, tiling.workgroup_count, emit)
 
 
-def _compact(emitter: KernelEmitter, kernel: Kernel, row: Point, target: Target) -> None:
+def _compact(emitter: KernelEmitter, kernel: Kernel, row: Point) -> None:
     """Lists the selected points of a block on the stack, and then stores for those."""
     [variable], [store] = kernel.reduction_axes, kernel.stores
     [rank], loops, mask = store.target.lookups, emitter.loops, store.condition
-    width, length = compress_width(INT32, target), loops.named(row.resolve(extent(variable)))
+    width, length = (
+        compress_width(INT32, emitter.target),
+        loops.named(row.resolve(extent(variable))),
+    )
     assert mask is not None
 
     def visit_block(block: Size, before: State) -> State:
@@ -105,11 +108,11 @@ def _compact(emitter: KernelEmitter, kernel: Kernel, row: Point, target: Target)
 
         def write(point: Point, offset: Size, state: State) -> State:
             chosen = emitter.memory.load(offsets, offset + vectors.lane(width), width)
-            point = point.at({variable: first + emitter.indices.name(chosen, None)})
+            point = point.at({variable: first + emitter.indices.name(chosen)})
             emitter.write(store.target, emitter.vector(store.value, point), point)
             return state
 
-        span = emitter.indices.name(before[0], None), emitter.indices.name(found, None)
+        span = emitter.indices.name(before[0]), emitter.indices.name(found)
         for_each_vector(emitter, row, rank, width, span, (), write)
         return [before[0] + found]
 

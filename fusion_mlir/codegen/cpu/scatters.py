@@ -11,15 +11,14 @@ from collections.abc import Callable
 import attrs
 
 from fusion_mlir.codegen import vectors
-from fusion_mlir.codegen.combiners import combine
+from fusion_mlir.codegen.combiners import update, update_if_valid
 from fusion_mlir.codegen.cpu.compression import LISTED, list_points
 from fusion_mlir.codegen.cpu.prefetches import is_large, prefetch_range
 from fusion_mlir.codegen.cpu.reductions import reduction_launches
 from fusion_mlir.codegen.cpu.tiling import GRAIN, Tiling
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
-from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch, only_if
 from fusion_mlir.codegen.lanes import VectorValue
-from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import INT64
 from fusion_mlir.ir.sizes import Size, Symbol
@@ -27,7 +26,7 @@ from fusion_mlir.kernels import cpu_model, nests, terms
 from fusion_mlir.kernels.cpu_model import ENOUGH_WORKGROUPS, LINE_BYTES
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store, stride_of
-from fusion_mlir.kernels.terms import Load, MemRef
+from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 # Every range reads all the indices, so there is one for every this many bytes of a row.
@@ -53,16 +52,11 @@ def scatter_launches(kernel: Kernel, target: Target, *, may_split: bool = True) 
         return [launch]
     size = _UPDATES_PER_ENTRY * store.target.buffer.size + 2 * GRAIN
     tables = sizes.minimum(kernel.points // size, _MAX_TABLES)
-    # For symbolic sizes, the launches that do not apply get no workgroups.
     is_split = sizes.minimum(tables // 2, 1)
     if is_split == 0:
         return [launch]
-    launches = [_scaled(each, is_split) for each in _privatised(kernel, tables, target)]
-    return launches if is_split == 1 else [_scaled(launch, 1 - is_split), *launches]
-
-
-def _scaled(launch: Launch, enabled: Size) -> Launch:
-    return attrs.evolve(launch, workgroup_count=enabled * launch.workgroup_count)
+    launches = only_if(is_split, _privatised(kernel, tables, target))
+    return launches if is_split == 1 else [launch.only_if(1 - is_split), *launches]
 
 
 def _elements(kernel: Kernel) -> Launch:
@@ -75,7 +69,7 @@ def _elements(kernel: Kernel) -> Launch:
             emitter.loops.for_each(
                 0,
                 updates,
-                lambda n: emit_update(emitter, store, point.within(kernel.reduction_axes, n)),
+                lambda n: update_if_valid(emitter, store, point.within(kernel.reduction_axes, n)),
             )
 
         tiling.visit(emitter, workgroup, visit)
@@ -93,7 +87,7 @@ def _privatised(kernel: Kernel, tables: Size, target: Target) -> list[Launch]:
     # This bounds `tables * stride`, and unlike that can itself be bounded if sizes come from data.
     private = MemRef("tables", dtype, updates // _UPDATES_PER_ENTRY + 3 * line * _MAX_TABLES)
     own = attrs.evolve(result)
-    update = attrs.evolve(store, target=attrs.evolve(store.target, buffer=own))
+    own_store = attrs.evolve(store, target=attrs.evolve(store.target, buffer=own))
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         loops, memory = emitter.loops, emitter.memory
@@ -110,7 +104,7 @@ def _privatised(kernel: Kernel, tables: Size, target: Target) -> list[Launch]:
         loops.for_each(
             first,
             stop,
-            lambda n: emit_update(emitter, update, Point().within(kernel.reduction_axes, n)),
+            lambda n: update_if_valid(emitter, own_store, Point().within(kernel.reduction_axes, n)),
         )
 
     entry, table = Symbol("#entry", result.size), Symbol("#table", sizes.maximum(tables, 1))
@@ -203,11 +197,11 @@ class _Rows:
             first = block * LISTED
             span = first, loops.named(sizes.minimum(updates - first, LISTED))
             listed, found = list_points(emitter, point, variable, span, is_own)
-            length = emitter.indices.name(found, None)
+            length = emitter.indices.name(found)
 
             def listed_at(position: Size) -> Size:
                 entry = memory.load(listed, sizes.minimum(position, length - 1))
-                return first + emitter.indices.name(entry, None)
+                return first + emitter.indices.name(entry)
 
             loops.for_each(
                 0,
@@ -239,17 +233,17 @@ class _Rows:
 
         def combine_part(first: Size, width: int, active: Size | None = None) -> None:
             for load in streams:
-                _prefetch(emitter, load, later.along(inner, first, width))
-            _combine(emitter, store, row.along(inner, first, width, active))
+                address = emitter.address(load, later.along(inner, first, width))
+                prefetch_range(emitter, load, address, width)
+            update(emitter, store, row.along(inner, first, width, active))
 
-        def combine_row(state: State) -> State:
+        def combine_row() -> None:
             width, length = cpu_model.native_width(kernel, inner, self.target), extent(inner)
             piece, whole = point.resolve(self._piece.expr), _PIECE // width
             stop = sizes.minimum((piece + 1) * whole, length // width)
             emitter.loops.for_each(piece * whole, stop, lambda n: combine_part(n * width, width))
             is_last = piece + 2 - extent(self._piece)
             emitter.loops.when_positive(is_last, lambda: combine_rest(width, length))
-            return state
 
         def combine_rest(width: int, length: Size) -> None:
             first, rest = length // width * width, length % width
@@ -263,26 +257,4 @@ class _Rows:
 
         for each in (row, later):
             emitter.look_up(store.target, each)
-        emitter.loops.if_then(emitter.evaluate(store.condition, row).value, (), combine_row)
-
-
-def _prefetch(emitter: KernelEmitter, load: Load, point: Point) -> None:
-    prefetch_range(emitter, load, emitter.address(load, point), point.width)
-
-
-def _combine(emitter: KernelEmitter, store: Store, point: Point) -> None:
-    value = emitter.evaluate(store.value, point)
-    if store.kind not in (None, "assign"):
-        value = combine(emitter, store.kind, emitter.evaluate(store.target, point), value)
-    emitter.write(store.target, value, point)
-
-
-def emit_update(emitter: KernelEmitter, store: Store, point: Point) -> None:
-    """Combines one update into its place, if the index is valid."""
-
-    def write(state: State) -> State:
-        _combine(emitter, store, point)
-        return state
-
-    assert store.condition is not None
-    emitter.loops.if_then(emitter.evaluate(store.condition, point).value, (), write)
+        emitter.loops.when(emitter.evaluate(store.condition, row).value, combine_row)

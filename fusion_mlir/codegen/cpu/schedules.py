@@ -15,21 +15,13 @@ from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
 from fusion_mlir.kernels.contractions import as_contraction
 from fusion_mlir.kernels.kernel import Kernel
-from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import Target
 
 
 def launches(
-    schedule: str,
-    kernels: Sequence[Kernel],
-    results: Sequence[MemRef],
-    target: Target,
-    *,
-    may_split: bool = True,
+    schedule: str, kernels: Sequence[Kernel], target: Target, *, may_split: bool = True
 ) -> list[Launch]:
     """Without `may_split`, for a single core, no reduction is divided among workgroups."""
-    if not kernels:  # The results are empty, but IREE wants them to come from a launch.
-        return [Launch(1, lambda emitter, workgroup: None, (), results)]
     if schedule == ATTENTION:
         attention = as_attention(kernels, target)
         assert attention is not None

@@ -38,6 +38,11 @@ def balanced_tile_size(total: Size, limit: int) -> int:
     return -(-total // -(-total // limit)) if isinstance(total, int) else limit
 
 
+def clipped(side: int, start: Size, length: Size) -> Size:
+    """The part of the tile at `start` that lies within `length`."""
+    return side if length % side == 0 else sizes.minimum(side, length - start)
+
+
 def can_overlap(kernel: Kernel, variable: Symbol) -> bool:
     """Whether vectors may start anywhere along `variable`, and recompute some elements."""
     regular = all(stride_of(access, variable) is not None for access in kernel.accesses)

@@ -7,7 +7,7 @@ import attrs
 from fusion_mlir.codegen import vectors
 from fusion_mlir.codegen.cpu.interleaving import store_all
 from fusion_mlir.codegen.cpu.prefetches import Prefetcher
-from fusion_mlir.codegen.cpu.tiling import Tiling
+from fusion_mlir.codegen.cpu.tiling import Tiling, clipped
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.ir import sizes
@@ -35,14 +35,8 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
     inner = kernel.parallel_axes[-1]
     loads = choice.transposed_loads(kernel, across)
     width = min(cpu_model.native_width(kernel, inner, target), 16)
-    side = max(
-        16,
-        _TILE_BYTES
-        // max(4, *(load.dtype.itemsize for load in loads))
-        // len(loads).bit_length()
-        // 16
-        * 16,
-    )
+    itemsize = max(4, *(load.dtype.itemsize for load in loads))
+    side = max(16, _TILE_BYTES // itemsize // len(loads).bit_length() // 16 * 16)
     height, length = _tile_extent(across, side, width), _tile_extent(inner, side, width)
     down = Symbol("#down", sizes.ceildiv(extent(across), height))
     along = Symbol("#along", sizes.ceildiv(extent(inner), length))
@@ -59,8 +53,8 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
         def visit_tile(point: Point) -> None:
             top, left = point.resolve(down.expr) * height, point.resolve(along.expr) * length
             rows, columns = (
-                _clipped(extent(across), top, height),
-                _clipped(extent(inner), left, length),
+                clipped(height, top, extent(across)),
+                clipped(length, left, extent(inner)),
             )
             address = (across.expr - top) * length + inner.expr - left
             staged: dict[Term, Term] = {}
@@ -88,10 +82,6 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
         tiling.visit(emitter, workgroup, visit_tile)
 
     return Launch.of(kernel, tiling.workgroup_count, emit)
-
-
-def _clipped(length: Size, start: Size, side: int) -> Size:
-    return side if length % side == 0 else sizes.minimum(side, length - start)
 
 
 @attrs.frozen

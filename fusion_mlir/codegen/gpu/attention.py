@@ -16,7 +16,7 @@ from fusion_mlir.codegen.gpu import contractions, threads
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES
 from fusion_mlir.codegen.gpu.reductions import reduction_launches
 from fusion_mlir.codegen.gpu.threads import SharedArray, TeamLayout, TeamMember, clamped
-from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch, only_if
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
@@ -61,8 +61,7 @@ class Division:
         masks, split = self.masks, self.split
 
         def reducing(kernel: Kernel, is_needed: Size) -> list[Launch]:
-            found = reduction_launches(kernel, target, may_split=False)
-            return [launch.only_if(is_needed) for launch in found]
+            return only_if(is_needed, reduction_launches(kernel, target, may_split=False))
 
         before = (
             [x for each in masks.kernels for x in reducing(each, masks.is_used)] if masks else []
@@ -157,7 +156,7 @@ def _needed_tiles(
 ) -> tuple[Size, Size]:
     """The first tile of keys that `rows` need, and the one after the last."""
     teams, tiles = TeamLayout(size, 1, along_rows=True), extent(masks.key_tile)
-    member = TeamMember(emitter, teams, emitter.arithmetic.machine.target)
+    member = TeamMember(emitter, teams)
 
     def widest(first: State, second: State) -> State:
         return [lanes.at_most(first[0], second[0]), lanes.at_least(first[1], second[1])]
@@ -167,7 +166,7 @@ def _needed_tiles(
         is_needed = emitter.evaluate(masks.is_needed, rows.at({masks.key_tile: tile}))
         own = emitter.indices.integers(tile, 1, INT32)
         wider = widest(span, [own, own + 1])
-        return [lanes.select(is_needed, *pair) for pair in zip(wider, span, strict=True)]
+        return lanes.select_all(is_needed, wider, span)
 
     flagged = tiles * masks.is_used
     start = [emitter.indices.integers(n, 1, INT32) for n in (flagged, tiles - flagged)]

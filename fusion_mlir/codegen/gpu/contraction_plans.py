@@ -9,7 +9,7 @@ import attrs
 
 from fusion_mlir.codegen.gpu import contractions, skinny, tensor_cores
 from fusion_mlir.codegen.gpu.reductions import reduction_launches
-from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch, only_if
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import gpu_choice, nests, splitting
@@ -70,7 +70,7 @@ def contraction_launches(kernel: Kernel, contraction: Contraction, target: Targe
     kernel = contraction.kernel.rewritten({row: few.expr}, parallel_axes=axes)
     special = _planned_launches(kernel, attrs.evolve(contraction, kernel=kernel, row=few), target)
     has_many = sizes.is_above(rows, most)
-    return [*(x.only_if(1 - has_many) for x in special), *(x.only_if(has_many) for x in general)]
+    return [*only_if(1 - has_many, special), *only_if(has_many, general)]
 
 
 def _planned_launches(kernel: Kernel, contraction: Contraction, target: Target) -> list[Launch]:

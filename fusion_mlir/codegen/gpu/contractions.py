@@ -369,7 +369,7 @@ class _ThreadTile:
             return [*self._accumulate_tile(k_tile, sums), *prefetched]
 
         first = fetch(0)
-        if emitter.arithmetic.machine.target.kind == "cuda":
+        if emitter.target.kind == "cuda":
             # If every incoming value of a loop-carried variable is a load, LLVM sinks the loads
             # into the iteration that uses them, which undoes the prefetch.
             first = [ptx.opaque(x) if x.dtype in FLOATS else x for x in first]
@@ -445,7 +445,7 @@ class _ThreadTile:
         def added(first: State, second: State) -> State:
             return [combine(emitter, "sum", *pair) for pair in zip(first, second, strict=True)]
 
-        return TeamMember(emitter, teams, emitter.arithmetic.machine.target).reduce(sums, added)
+        return TeamMember(emitter, teams).reduce(sums, added)
 
     def _own_rows(self, sums: State, sharing: int) -> State:
         """Deals the rows out to the first `sharing` slices."""
@@ -454,7 +454,7 @@ class _ThreadTile:
         for rank in range(1, sharing):
             is_later = self.emitter.indices.nonnegative(self.k_slice - rank, self.width)
             theirs = (x for n, x in enumerate(sums) if n // per_row % sharing == rank)
-            own = [lanes.select(is_later, *pair) for pair in zip(theirs, own, strict=True)]
+            own = lanes.select_all(is_later, theirs, own)
         return own
 
 
@@ -492,7 +492,7 @@ class _WarpTile(_ThreadTile):
         per_row, first = len(self._columns), self._corner[1] + self._lane // 4
         rows = [element(left, self._row(n)) for n in range(self.down.per_thread)]
         columns = [element(right, first + 8 * n) for n in range(per_row)]
-        at_once = 2 if self.emitter.arithmetic.machine.target.architecture == "sm_90" else 1
+        at_once = 2 if self.emitter.target.architecture == "sm_90" else 1
         added = list(sums)
         for top, (n, column) in itertools.product(range(0, len(rows), at_once), enumerate(columns)):
             held = slice(top * per_row + n, (top + at_once) * per_row, per_row)

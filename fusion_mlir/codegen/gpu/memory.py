@@ -109,8 +109,7 @@ class GpuMemory(Memory):
         # An out-of-bounds address may be negative, but a named size must not be.
         addresses = self._indices.integers(sizes.maximum(address, 0), width)
         return [
-            self._indices.name(vectors.shuffle(addresses, addresses, [n]), None)
-            for n in range(width)
+            self._indices.name(vectors.shuffle(addresses, addresses, [n])) for n in range(width)
         ]
 
     def load(

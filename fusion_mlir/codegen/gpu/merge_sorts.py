@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu import threads
 from fusion_mlir.codegen.gpu.sort_items import Item, Sort
 from fusion_mlir.codegen.gpu.threads import SharedArray, TeamLayout, TeamMember, clamped
 from fusion_mlir.codegen.host.launches import REPETITION, Launch
-from fusion_mlir.codegen.lanes import VectorValue
+from fusion_mlir.codegen.lanes import VectorValue, select_all
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.codegen.searches import bisect
 from fusion_mlir.ir import sizes
@@ -92,7 +92,7 @@ class _SharedTile:
             for n in (*range(0, len(items) - 1, 2), *range(1, len(items) - 1, 2)):
                 a, b = keyed[n : n + 2]
                 swap = a[0] > b[0]
-                keyed[n : n + 2] = _selected(swap, b, a), _selected(swap, a, b)
+                keyed[n : n + 2] = select_all(swap, b, a), select_all(swap, a, b)
             return [x for each in keyed for x in each]
 
         start = [x for key, item in zip(keys, items, strict=True) for x in (key, *item)]
@@ -124,19 +124,15 @@ class _SharedTile:
         left, right, items = head(first), head(total - first), []
         for _ in range(self._per_thread):
             from_left = (right[1] >= stop) | ((left[1] < middle) & (left[0] <= right[0]))
-            _, slot, bits = _selected(from_left, left, right)
+            _, slot, bits = select_all(from_left, left, right)
             items.append([bits, *(array.load(slot_at(slot)) for array in self._arrays[1:])])
             following = head(slot + 1)
             left, right = (
-                _selected(from_left, following, left),
-                _selected(from_left, right, following),
+                select_all(from_left, following, left),
+                select_all(from_left, right, following),
             )
         threads.barrier(emitter)
         self._store(self._own_slots, items)
-
-
-def _selected(condition: VectorValue, first: State, second: State) -> State:
-    return [lanes.select(condition, x, y) for x, y in zip(first, second, strict=True)]
 
 
 def _output(
@@ -155,7 +151,7 @@ def _output(
             emitter.memory.store(buffer, row * sort.length + position, x)
 
     def to_results() -> None:
-        sort.write(emitter, Point().within(sort.kernel.parallel_axes, row), position, item)
+        sort.write(emitter, sort.row(row), position, item)
 
     unmerged = sort.length - run_length if runs else 0
     emitter.loops.when_positive(unmerged, to_runs)
@@ -188,7 +184,7 @@ def _tile_launch(sort: Sort, runs: Sequence[MemRef]) -> Launch:
 
         def read(slot: Size) -> Item:
             row, position, _ = locate(slot)
-            return sort.read(emitter, Point().within(sort.kernel.parallel_axes, row), position)
+            return sort.read(emitter, sort.row(row), position)
 
         def merge(level: Size) -> None:
             rank, first, last, shift = (
@@ -223,7 +219,7 @@ def _merge_launch(sort: Sort, source: Sequence[MemRef], runs: Sequence[MemRef]) 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         loops, tile = emitter.loops, _SharedTile(emitter, sort, sort.threads, sort.per_thread)
         shift = emitter.indices.integers(level := REPETITION.expr, 1, INT32)
-        tiles = emitter.indices.name(shift.like(1) << shift, None)
+        tiles = emitter.indices.name(shift.like(1) << shift)
         run = tiles * sort.tile
 
         def merge() -> None:
@@ -241,7 +237,7 @@ def _merge_launch(sort: Sort, source: Sequence[MemRef], runs: Sequence[MemRef]) 
                 right = first + middle - left - from_left
                 is_left = emitter.indices.nonnegative(from_left - 1 - slot, 1)
                 sides = (emitter.indices.integers(n, 1, sort.index_dtype) for n in (left, right))
-                position = emitter.indices.name(lanes.select(is_left, *sides), None)
+                position = emitter.indices.name(lanes.select(is_left, *sides))
                 return pair.load(position + clamped(emitter, slot, items))
 
             def write(slot: Size, item: Item) -> None:
@@ -289,7 +285,7 @@ class _GlobalRunPair:
         """
         emitter, sort = self.emitter, self.sort
         teams = TeamLayout(_PROBES, sort.threads // _PROBES, along_rows=True)
-        member = TeamMember(emitter, teams, sort.target)
+        member = TeamMember(emitter, teams)
         output, start, middle, stop, rank = (
             emitter.indices.integers(n, 1, sort.index_dtype)
             for n in (first + member.team % 2 * (last - first), *self.bounds, member.rank)
@@ -298,7 +294,7 @@ class _GlobalRunPair:
         bits_per_step = _PROBES.bit_length() - 1
 
         def key(position: VectorValue) -> VectorValue:
-            inside = emitter.indices.name(lanes.at_least(position, 0), None)
+            inside = emitter.indices.name(lanes.at_least(position, 0))
             return sort.key(emitter, self.load(inside)[0])
 
         def step(number: Size, state: State) -> State:
@@ -306,7 +302,7 @@ class _GlobalRunPair:
             stride = rank.like(1) << emitter.indices.integers(shift, 1, rank.dtype)
             probe = lanes.at_most(state[0] + (rank + 1) * stride - 1, high)
             is_before = (probe < high) & (key(probe) <= key(total - probe - 1))
-            [passed] = member.reduce([lanes.select(is_before, stride, 0)], _added)
+            [passed] = member.sum([lanes.select(is_before, stride, 0)])
             return [state[0] + passed]
 
         low = lanes.at_least(total - stop, start)
@@ -314,8 +310,4 @@ class _GlobalRunPair:
         shared = SharedArray.allocate(emitter, found.dtype, teams.count)
         emitter.loops.when_positive(1 - member.rank, lambda: shared.store(member.team, found))
         threads.barrier(emitter)
-        return [emitter.indices.name(shared.load(team), None) for team in (0, 1)]
-
-
-def _added(first: State, second: State) -> State:
-    return [first[0] + second[0]]
+        return [emitter.indices.name(shared.load(team)) for team in (0, 1)]

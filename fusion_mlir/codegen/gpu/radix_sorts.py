@@ -14,7 +14,7 @@ from collections.abc import Callable
 import attrs
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu import ptx, threads
 from fusion_mlir.codegen.gpu.scans import scan_launches
 from fusion_mlir.codegen.gpu.sort_items import Item, Sort
@@ -93,7 +93,7 @@ class _Tile:
         self._thread, loops = threads.thread_id(emitter, _THREADS), emitter.loops
         self._row_number = loops.named(workgroup // passes.tiles)
         self._number = loops.named(workgroup % passes.tiles)
-        self._row = Point().within(self._sort.kernel.parallel_axes, self._row_number)
+        self._row = self._sort.row(self._row_number)
         self._first = self._number * passes.tile
 
     def _locate(self, slot: Size) -> tuple[VectorValue, Size]:
@@ -159,24 +159,21 @@ class _Tile:
     def _place_digits(self, counts: SharedArray) -> SharedArray:
         """Turns the warps' counts into first slots. Gives each digit's position less its slot."""
         emitter, passes = self._emitter, self._passes
-        teams = TeamLayout(_THREADS, 1, along_rows=True)
-        member = TeamMember(emitter, teams, self._sort.target)
+        member = TeamMember(emitter, TeamLayout(_THREADS, 1, along_rows=True))
 
         def total(tile: Size) -> VectorValue:
             return emitter.memory.load(passes.totals, self._count_address(tile))
-
-        def before(x: VectorValue) -> VectorValue:
-            return member.scan(x, x.like(0), operator.add)[0]
 
         in_row, so_far = total(passes.tiles - 1), total(sizes.maximum(self._number - 1, 0))
         so_far = lanes.select(emitter.indices.nonnegative(self._number - 1, 1), so_far, 0)
         counters = [warp * _DIGITS + self._thread for warp in range(_WARPS)]
         *earlier, in_tile = itertools.accumulate(map(counts.load, counters), operator.add)
-        first = before(in_tile)
+        first = member.prefix_sum(in_tile)[0]
         for counter, slot in zip(counters, [first, *(first + x for x in earlier)], strict=True):
             counts.store(counter, slot)
         offsets = SharedArray.allocate(emitter, in_row.dtype, _DIGITS)
-        offsets.store(self._thread, before(in_row) + so_far - first.convert(in_row.dtype))
+        lower_digits = member.prefix_sum(in_row)[0]
+        offsets.store(self._thread, lower_digits + so_far - first.convert(in_row.dtype))
         return offsets
 
     def move(self) -> None:
@@ -217,7 +214,7 @@ class _Tile:
                 item = [array.load(slot) for array in ordered]
                 offset = offsets.load(emitter.indices.name(self._digit(item), _DIGITS))
                 place = offset + emitter.indices.integers(slot, 1, offset.dtype)
-                position = emitter.indices.name(place, None)
+                position = emitter.indices.name(place)
                 emitter.loops.when(self._locate(slot)[0].value, lambda: write(position, item))
                 return state
 

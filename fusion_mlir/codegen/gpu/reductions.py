@@ -209,7 +209,7 @@ def _launch(kernel: Kernel, teams: TeamLayout, target: Target, rows_per_thread: 
     rows = count(kernel.parallel_axes) // rows_per_thread
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        member = TeamMember(emitter, teams, target)
+        member = TeamMember(emitter, teams)
         row = workgroup * teams.count + member.team
         point = Point().within(kernel.parallel_axes, clamped(emitter, row, rows) * rows_per_thread)
         if rows_per_thread > 1:
@@ -296,8 +296,7 @@ class _TeamReduction:
                 stepped = combiners.step(state, point, masked=False)
                 if not sizes.is_less(0, remaining):
                     in_bounds = emitter.indices.nonnegative(remaining - 1, 1)
-                    pairs = zip(stepped, state, strict=True)
-                    stepped = [lanes.select(in_bounds, new, old) for new, old in pairs]
+                    stepped = lanes.select_all(in_bounds, stepped, state)
                 state = stepped
                 threads.store_if(emitter, [self.remaining, remaining], stores, point)
             return combiners.flush(state)

@@ -69,7 +69,7 @@ def _launch(kernel: Kernel, teams: TeamLayout, target: Target) -> Launch:
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         member, op = (
-            TeamMember(emitter, teams, target),
+            TeamMember(emitter, teams),
             functools.partial(combine, emitter, scan.kind),
         )
         row_index = workgroup * teams.count + member.team

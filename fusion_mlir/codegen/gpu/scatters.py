@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.combiners import combine
+from fusion_mlir.codegen.combiners import combine, update_if_valid
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import threads
 from fusion_mlir.codegen.gpu.memory import gpu_memory
@@ -53,7 +53,9 @@ def scatter_launches(kernel: Kernel, target: Target) -> list[Launch]:
 
     def in_order(emitter: KernelEmitter, row: Point) -> None:
         emitter.loops.for_each(
-            0, updates, lambda n: _update(emitter, store, row.within(kernel.reduction_axes, n))
+            0,
+            updates,
+            lambda n: update_if_valid(emitter, store, row.within(kernel.reduction_axes, n)),
         )
 
     return [_launch(kernel, kernel.parallel_axes, in_order, target)]
@@ -259,19 +261,6 @@ def _in_parallel(kernel: Kernel, store: Store, target: Target) -> Launch:
     return Launch.of(
         attrs.evolve(kernel, stores=(store,)), sizes.ceildiv(kernel.points, tile), emit, size
     )
-
-
-def _update(emitter: KernelEmitter, store: Store, point: Point) -> None:
-    kind, target = store.kind, store.target
-    assert store.condition is not None and kind is not None
-
-    def write() -> None:
-        value = emitter.evaluate(store.value, point)
-        if kind != "assign":
-            value = combine(emitter, kind, emitter.evaluate(target, point), value)
-        emitter.write(target, value, point)
-
-    emitter.loops.when(emitter.evaluate(store.condition, point).value, write)
 
 
 def _launch(

@@ -25,11 +25,7 @@ from fusion_mlir.kernels.terms import MemRef
 from fusion_mlir.targets import VULKAN_REACH, Target
 
 
-def launches(
-    schedule: str, kernels: Sequence[Kernel], results: Sequence[MemRef], target: Target
-) -> list[Launch]:
-    if not kernels:  # The results are empty, but IREE wants them to come from a launch.
-        return [Launch(1, lambda emitter, workgroup: None, (), results, 1)]
+def launches(schedule: str, kernels: Sequence[Kernel], target: Target) -> list[Launch]:
     attention = as_attention(kernels, target) if schedule == ATTENTION else None
     if attention is not None and (online := gpu_choice.as_fused_attention(attention, target)):
         if halves := gpu_choice.half_operands(online, target):

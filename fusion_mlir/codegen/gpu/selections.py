@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from fusion_mlir.codegen import lanes
-from fusion_mlir.codegen.emitter import KernelEmitter, Point
+from fusion_mlir.codegen.emitter import KernelEmitter
 from fusion_mlir.codegen.gpu import threads
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.memory import gpu_memory
@@ -108,10 +108,6 @@ def _sort_of_kept(sort: Sort, ranks: Ranks, kept: Sequence[MemRef]) -> Kernel:
     return sort.kernel.rewritten(moved, replaced, reduction_axes=[place])
 
 
-def _added(first: State, second: State) -> State:
-    return list(map(operator.add, first, second))
-
-
 class _Chunk:
     """One workgroup's part of a row."""
 
@@ -119,11 +115,11 @@ class _Chunk:
         self._emitter, self._selection, self._sort = emitter, selection, selection.sort
         loops, sort = emitter.loops, selection.sort
         self._size, self._chunks = sort.threads, loops.named(selection.chunks)
-        self._member = TeamMember(emitter, TeamLayout(self._size, 1, along_rows=True), sort.target)
+        self._member = TeamMember(emitter, TeamLayout(self._size, 1, along_rows=True))
         self._thread = self._member.rank
         self._row_number = loops.named(workgroup // self._chunks)
         self._number = loops.named(workgroup % self._chunks)
-        self._row = Point().within(sort.kernel.parallel_axes, self._row_number)
+        self._row = sort.row(self._row_number)
 
     def _integer(self, size: Size) -> VectorValue:
         return self._emitter.indices.integers(size, 1, self._sort.index_dtype)
@@ -197,11 +193,11 @@ class _Chunk:
         counts[1] = lanes.select(prefixes[0].equals(prefixes[1]), *counts)
         found: list[VectorValue] = []
         for count, preceding, rank in zip(counts, old[3:5], wanted, strict=True):
-            before = preceding + self._member.scan(count, count.like(0), operator.add)[0]
+            before = preceding + self._member.prefix_sum(count)[0]
             holds = (before <= rank) & (rank < before + count)
             own = self._integer(self._thread), before, before + count
             found += [lanes.select(holds, x, 0) for x in own]
-        low, before_low, _, high, before_high, end = self._member.reduce(found, _added)
+        low, before_low, _, high, before_high, end = self._member.sum(found)
         digits = mask.like(self._size - 1), low.convert(mask.dtype), high.convert(mask.dtype)
         bits = [
             x | digit << self._shift(pass_number) for x, digit in zip(old, digits, strict=False)
@@ -270,7 +266,7 @@ class _Chunk:
             units = (self._unit(exists, self._class_of(bits, item)) for exists, item in items)
             return self._plus(state, functools.reduce(operator.add, units))
 
-        totals = self._member.reduce(self._fold([self._integer(0)] * _CLASSES, count), _added)
+        totals = self._member.sum(self._fold([self._integer(0)] * _CLASSES, count))
 
         def store() -> None:
             for n, x in enumerate(totals):
@@ -297,10 +293,10 @@ class _Chunk:
             lower = itertools.accumulate(counts[:-1], operator.add, initial=zero)
             pairs = zip(lower, counts, strict=True)
             own = [lanes.select(exists, x, 0) + lanes.select(precedes, y, 0) for x, y in pairs]
-            return _added(state, own)
+            return list(map(operator.add, state, own))
 
         turns = sizes.ceildiv(self._chunks, self._size)
-        return self._member.reduce(emitter.loops.for_loop(0, turns, [zero] * _CLASSES, add), _added)
+        return self._member.sum(emitter.loops.for_loop(0, turns, [zero] * _CLASSES, add))
 
     def distribute(self) -> None:
         emitter, selection, ranks = self._emitter, self._selection, self._selection.ranks
@@ -323,12 +319,12 @@ class _Chunk:
             classes = [self._class_of(bits, item) for _, item in items]
             units = list(map(self._unit, (exists for exists, _ in items), classes))
             own = functools.reduce(operator.add, units)
-            before, total = self._member.scan(own, own.like(0), operator.add)
+            before, total = self._member.prefix_sum(own)
             for (exists, item), class_, unit in zip(items, classes, units, strict=True):
                 first = firsts[0]
                 for n in range(1, _CLASSES):
                     first = lanes.select(class_.equals(n), firsts[n], first)
-                place = emitter.indices.name(first + self._unpacked(before, class_), None)
+                place = emitter.indices.name(first + self._unpacked(before, class_))
                 emitter.loops.when(exists.value, functools.partial(put, place, item))
                 before += unit
             return self._plus(firsts, total)

@@ -67,6 +67,9 @@ class Sort:
         if sizes.is_nonnegative(self.tile - self.length):
             self.max_length = min(self.max_length, self.tile)
 
+    def row(self, number: Size) -> Point:
+        return Point().within(self.kernel.parallel_axes, number)
+
     def value_of(self, bits: Term) -> Term:
         return terms.cast(terms.apply("bitcast", bits, dtype=self._wide), self.value.dtype)
 

@@ -9,9 +9,8 @@ from fusion_mlir.codegen.gpu.merge_sorts import merge_sort_launches
 from fusion_mlir.codegen.gpu.radix_sorts import radix_sort_launches
 from fusion_mlir.codegen.gpu.selections import selection_launches
 from fusion_mlir.codegen.gpu.sort_items import Sort
-from fusion_mlir.codegen.host.launches import Launch
+from fusion_mlir.codegen.host.launches import Launch, only_if
 from fusion_mlir.ir import sizes
-from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import nests
 from fusion_mlir.kernels.kernel import Kernel
 from fusion_mlir.targets import Target
@@ -28,13 +27,9 @@ def sort_launches(kernel: Kernel, target: Target) -> list[Launch]:
         return _whole_sort(sort)
     selecting, kept = selection_launches(sort, ranks, selects)
     return [
-        *_only_if(1 - selects, merge_sort_launches(sort, longest) if selects != 1 else []),
-        *_only_if(selects, [*selecting, *(_whole_sort(Sort(kept, target)) if kept else [])]),
+        *only_if(1 - selects, merge_sort_launches(sort, longest) if selects != 1 else []),
+        *only_if(selects, [*selecting, *(_whole_sort(Sort(kept, target)) if kept else [])]),
     ]
-
-
-def _only_if(is_needed: Size, launches: list[Launch]) -> list[Launch]:
-    return [launch.only_if(is_needed) for launch in launches]
 
 
 def _whole_sort(sort: Sort) -> list[Launch]:
@@ -46,6 +41,6 @@ def _whole_sort(sort: Sort) -> list[Launch]:
         return merge_sort_launches(sort, sort.max_length)
     merging = [] if by_radix == 1 else merge_sort_launches(sort, max(longest, _MIN_RADIX_ELEMENTS))
     return [
-        *_only_if(1 - by_radix, merging),
-        *_only_if(by_radix, radix_sort_launches(sort, by_radix)),
+        *only_if(1 - by_radix, merging),
+        *only_if(by_radix, radix_sort_launches(sort, by_radix)),
     ]

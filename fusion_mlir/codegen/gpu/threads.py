@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -209,8 +210,8 @@ class TeamLayout:
 class TeamMember:
     """One thread's collective operations on its team. The whole workgroup must call each."""
 
-    def __init__(self, emitter: KernelEmitter, teams: TeamLayout, target: Target) -> None:
-        self._emitter, self._teams = emitter, teams
+    def __init__(self, emitter: KernelEmitter, teams: TeamLayout) -> None:
+        self._emitter, self._teams, target = emitter, teams, emitter.target
         self._thread = thread_id(emitter, teams.threads)
         self._is_cuda, self._warp = target.kind == "cuda", min(target.subgroup_size, teams.threads)
         self._slots: dict[tuple[DType, int], SharedArray] = {}
@@ -255,6 +256,14 @@ class TeamMember:
             state = functools.reduce(merge, (read(first + n * step) for n in range(fan)))
             step *= fan
         return state
+
+    def sum(self, state: State) -> State:
+        """The team's total of each value."""
+        return self.reduce(state, lambda first, second: list(map(operator.add, first, second)))
+
+    def prefix_sum(self, x: VectorValue) -> tuple[VectorValue, VectorValue]:
+        """The sum over the earlier members, and that over all."""
+        return self.scan(x, x.like(0), operator.add)
 
     def positions(self, count: int, *, blocked: bool) -> list[Size]:
         """This member's `count` elements: consecutive if `blocked`, else striped over the team."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -43,13 +43,16 @@ class Launch:
     writes: Sequence[MemRef]
     workgroup_size: int = 0  # In threads; 0 on a CPU.
     workgroups_per_sm: int = 0  # On CUDA, the occupancy that register allocation must allow.
-    is_needed: Size = 1  # Or 0, at the sizes for which a GPU's schedule has other launches.
+    is_needed: Size = 1  # On a GPU the host applies it to the grid, so the kernel is spared.
     repetition: int | None = None
 
     def repeated(self, number: int) -> Launch:
         return attrs.evolve(self, repetition=number)
 
     def only_if(self, is_needed: Size) -> Launch:
+        """The launch, with no workgroups at the sizes for which `is_needed` is 0 and not 1."""
+        if not self.workgroup_size:
+            return attrs.evolve(self, workgroup_count=self.workgroup_count * is_needed)
         return attrs.evolve(self, is_needed=self.is_needed * is_needed)
 
     @staticmethod
@@ -60,6 +63,10 @@ class Launch:
         workgroup_size: int = 0,
     ) -> Launch:
         return Launch(workgroup_count, emit, kernel.reads, kernel.writes, workgroup_size)
+
+
+def only_if(is_needed: Size, launches: Iterable[Launch]) -> list[Launch]:
+    return [launch.only_if(is_needed) for launch in launches]
 
 
 class LaunchCall(NamedTuple):

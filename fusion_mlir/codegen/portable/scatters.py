@@ -162,13 +162,13 @@ class _SortedUpdates:
             for destination in (own_index, own_index + 1)
         )
         if scatter.kind == "assign":
-            last = emitter.indices.name(lanes.at_least(end - 1, 0), None)
+            last = emitter.indices.name(lanes.at_least(end - 1, 0))
             return [
                 lanes.select(
                     begin < end, element(emitter, self.value, row, {variable: last}), result
                 )
             ]
-        first, stop = (emitter.indices.name(bound, None) for bound in (begin, end))
+        first, stop = (emitter.indices.name(bound) for bound in (begin, end))
         if self.totals is not None:
             blocks = sizes.ceildiv(first, _BLOCK), stop // _BLOCK
             head = sizes.minimum(blocks[0] * _BLOCK, stop)

@@ -82,7 +82,7 @@ def load_at(
 ) -> VectorValue:
     """`load` with `variable` at `position`. Outside the row, the value is arbitrary."""
     clamped = attrs.evolve(load, maybe_out_of_bounds=True)
-    return element(emitter, clamped, point, {variable: emitter.indices.name(position, None)})
+    return element(emitter, clamped, point, {variable: emitter.indices.name(position)})
 
 
 @attrs.frozen
@@ -104,12 +104,11 @@ class _Merge:
         left = position & -(run + run)
         right = left + lanes.at_most(length - left, run)
         end = right + lanes.at_most(length - right, run)
-        # If earlier positions took the left run up to `split`, they took the right run up to `both
-        # - split`.
+        # Earlier positions took the left run up to `split`, and the right up to `both - split`.
         both = position + right
         low, high = lanes.at_least(both - end, left), lanes.at_most(position, right)
         # A row of symbolic length is sorted long before the last merge.
-        is_needed = sizes.minimum(sizes.maximum(extent(self.variable) - _RUN.expr, 0), 1)
+        is_needed = sizes.is_above(extent(self.variable), _RUN.expr)
         steps = _STEPS.expr * is_needed
         split = bisect(emitter, low, high, steps, lambda split: key(split) <= key(both - split - 1))
         other = both - split

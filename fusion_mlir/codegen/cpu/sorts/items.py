@@ -171,7 +171,7 @@ class SortPlan:
 
         def restore(tied: VectorValue, items: SortItems, rank: VectorValue) -> VectorValue:
             found = count_lanes(tied)
-            first, length = (emitter.indices.name(x, None) for x in (rank, found))
+            first, length = (emitter.indices.name(x) for x in (rank, found))
 
             def store_all() -> None:
                 point = row.along(self.variable, first, self.width, length)

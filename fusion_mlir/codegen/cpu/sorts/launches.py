@@ -34,14 +34,9 @@ _COST_PER_ELEMENT = 8
 def sort_launches(kernel: Kernel, target: Target) -> list[Launch]:
     items = SortPlan.of(kernel, target)
     # For a symbolic length, the launches that do not apply get no workgroups.
-    is_long = _is_positive(items.length - _capacity(items))
-    short = [] if is_long == 1 else [_short_rows(items, 1 - is_long)]
+    is_long = sizes.is_above(items.length, _capacity(items))
+    short = [] if is_long == 1 else [_short_rows(items).only_if(1 - is_long)]
     return short if is_long == 0 else [*short, *_SampleSort(items, is_long).launches()]
-
-
-def _is_positive(size: Size) -> Size:
-    """1 if `size` is positive, else 0."""
-    return sizes.minimum(sizes.maximum(size, 0), 1)
 
 
 def _capacity(items: SortPlan) -> int:
@@ -74,7 +69,7 @@ def _quicksort(items: SortPlan, area: Area, networks: Sequence[int], first: Size
     return Quicksort(area, networks, (start, start + ranks.count), ranks.whole)
 
 
-def _short_rows(items: SortPlan, enabled: Size) -> Launch:
+def _short_rows(items: SortPlan) -> Launch:
     length, networks = items.length, _networks(items, items.length)
     weight = _COST_PER_ELEMENT * sizes.maximum(length, items.width)
     tiling = Tiling(items.kernel.parallel_axes, weight=weight)
@@ -87,7 +82,7 @@ def _short_rows(items: SortPlan, enabled: Size) -> Launch:
             _quicksort(items, area, networks).emit()
             items.write(emitter, row, (0, length), area.memory.load)
             if items.ties is not None:
-                emitter.loops.when_positive(emitter.indices.name(ties, None), lambda: restore(row))
+                emitter.loops.when_positive(emitter.indices.name(ties), lambda: restore(row))
 
         def restore(row: Point) -> None:
             span = 0, length
@@ -95,7 +90,7 @@ def _short_rows(items: SortPlan, enabled: Size) -> Launch:
 
         tiling.visit(emitter, workgroup, visit)
 
-    return Launch(enabled * tiling.workgroup_count, emit, items.reads, items.kernel.writes)
+    return Launch(tiling.workgroup_count, emit, items.reads, items.kernel.writes)
 
 
 class _SampleSort:
@@ -108,7 +103,7 @@ class _SampleSort:
         # A power of two, such that nearly every bucket fits on the stack.
         doublings = (1 << level for level in range(1, _MAX_BUCKETS.bit_length() - 1))
         self._buckets = 2 + sizes.total(
-            n * _is_positive(items.length - n * self._chunk // 3) for n in doublings
+            n * sizes.is_above(items.length, n * self._chunk // 3) for n in doublings
         )
         self._networks = _networks(items)
         self._slack = self._networks[-1] * items.width
@@ -221,11 +216,8 @@ class _SampleSort:
         items, loops, memory = self._items, emitter.loops, emitter.memory
         length = loops.named(sizes.minimum(items.length - chunk * self._chunk, self._chunk))
         area = Area(_on_stack(emitter, items, self._chunk), self._chunk, items.width)
-        splitters = self._splitters_of(emitter, row)
+        splitters, size = self._splitters_of(emitter, row), emitter.indices.name
         buckets = emitter.indices.integers(self._buckets, 1, INT64)
-
-        def size(x: VectorValue) -> Size:
-            return emitter.indices.name(x, None)
 
         def set_bound(number: Size, x: VectorValue) -> None:
             memory.store(self._tables, self._entry(row, chunk, number), x.convert(INT32))
@@ -273,7 +265,7 @@ class _SampleSort:
 
         zeros = [emitter.constant(0, INT64, 1)] * len(numbers)
         totals = emitter.loops.for_loop(0, self._chunks, zeros, add)
-        return [emitter.indices.name(total, None) for total in totals]
+        return [emitter.indices.name(total) for total in totals]
 
     def _sort_bucket(self, emitter: KernelEmitter, point: Point, row: Size, bucket: Size) -> None:
         items, loops = self._items, emitter.loops
@@ -291,7 +283,7 @@ class _SampleSort:
             def collect(chunk: Size, state: State) -> State:
                 start, end = (self._bound(emitter, row, chunk, bucket + n) for n in (0, 1))
                 source, held, filled = (
-                    emitter.indices.name(x, None) for x in (start, end - start, state[0])
+                    emitter.indices.name(x) for x in (start, end - start, state[0])
                 )
                 piece = self._divided_chunk(emitter, row, chunk) + source
                 piece.copy_to(area.copy(0) + filled, held)
@@ -332,7 +324,7 @@ class _SampleSort:
 
         def either(*found: Size) -> Size:
             values = (emitter.indices.integers(each, 1, INT64) for each in found)
-            return emitter.indices.name(lanes.select(fits, *values), None)
+            return emitter.indices.name(lanes.select(fits, *values))
 
         buffer = emitter.memory.either(fits.value, stack.buffer, heap.buffer)
         stride = either(stack.stride, heap.stride)

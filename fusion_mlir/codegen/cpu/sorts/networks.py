@@ -22,18 +22,14 @@ def exceeds(first: SortItems, second: SortItems) -> VectorValue:
     return (first[0] > second[0]) | (first[0].equals(second[0]) & (first[1] > second[1]))
 
 
-def either(condition: VectorValue, first: SortItems, second: SortItems) -> SortItems:
-    return [lanes.select(condition, x, y) for x, y in zip(first, second, strict=True)]
-
-
 def ordered(first: SortItems, second: SortItems) -> tuple[SortItems, SortItems]:
     """The lesser and the greater item of each lane."""
     swap = exceeds(first, second)
-    lesser, [x, *others] = either(swap, second, first), first
+    lesser, [x, *others] = lanes.select_all(swap, second, first), first
     if not others and (x.dtype == INT64 or x.width == 16):
         # These have one port for min and max, or no such instruction.
         return lesser, [x ^ second[0] ^ lesser[0]]
-    return lesser, either(swap, first, second)
+    return lesser, lanes.select_all(swap, first, second)
 
 
 def shuffled(first: SortItems, second: SortItems, mask: Sequence[int]) -> SortItems:

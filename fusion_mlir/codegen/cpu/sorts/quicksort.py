@@ -71,9 +71,6 @@ class Quicksort:
     def _integer(self, size: Size) -> VectorValue:
         return self._emitter.indices.integers(size, 1, INT64)
 
-    def _size(self, x: VectorValue) -> Size:
-        return self._emitter.indices.name(x, None)
-
     def emit(self) -> None:
         area, emitter = self.area, self._emitter
         if sizes.is_nonnegative(area.slack - area.length):
@@ -93,11 +90,11 @@ class Quicksort:
 
     def _step(self, pending: MemRef, state: State) -> State:
         """Splits or finishes the leftmost segment. The state is its start, and its depth."""
-        area, loops = self.area, self._emitter.loops
-        first, depth = map(self._size, state)
+        area, loops, size = self.area, self._emitter.loops, self._emitter.indices.name
+        first, depth = map(size, state)
         stop, copy, lopsided = (self._emitter.memory.load(pending, 3 * depth + n) for n in range(3))
         count = stop - state[0]
-        length, source = self._size(count), area.copy(self._size(copy)) + first
+        length, source = size(count), area.copy(size(copy)) + first
         is_wanted = count > 0
         if self.ranks is not None:
             low, high = map(self._integer, self.ranks)
@@ -106,13 +103,13 @@ class Quicksort:
         is_split = is_unsorted & (count > area.slack)
 
         def partition(pivot: SortItems) -> State:
-            target = area.copy(self._size(1 - copy)) + first
+            target = area.copy(size(1 - copy)) + first
             left = source.partition_to(target, length, pivot)
             # Rounded down, so that a split which moves nothing is lopsided at any length.
             most = count * 7 >> 3
-            for level, (end, size) in enumerate([(stop, count - left), (state[0] + left, left)]):
-                strikes = lanes.select(size > most, lopsided + 1, 0)
-                self._push(pending, depth + level, end, 1 - copy, strikes)
+            for level, (end, part) in enumerate([(stop, count - left), (state[0] + left, left)]):
+                in_a_row = lanes.select(part > most, lopsided + 1, 0)
+                self._push(pending, depth + level, end, 1 - copy, in_a_row)
             return [state[0], state[1] + 1]
 
         def split() -> State:
@@ -131,7 +128,7 @@ class Quicksort:
 
         def finish() -> State:
             result = area.memory + first
-            kept = length if self.keeps_rest else self._size(lanes.select(is_wanted, count, 0))
+            kept = length if self.keeps_rest else size(lanes.select(is_wanted, count, 0))
             loops.if_else(
                 is_unsorted.value,
                 lambda: self._sort_short(source, result, length, self.networks),

@@ -58,7 +58,7 @@ class ItemRun:
         padding = [self.emitter.constant(dtypes.highest(dtype), dtype, self.width)] * self.parts
         positions = indices.integers(offset + vectors.lane(self.width), self.width, dtype)
         is_real = positions < indices.integers(length, self.width, dtype)
-        return networks.either(is_real, items, padding)
+        return lanes.select_all(is_real, items, padding)
 
     def copy_to(self, target: ItemRun, length: Size) -> None:
         """Copies whole vectors, so it may write a little too much."""
@@ -96,7 +96,7 @@ class ItemRun:
             is_low = ~networks.exceeds(items, pivot)
             if count is not None:  # The surplus lanes end up in the gap.
                 is_low = is_low & emitter.indices.prefix_mask(count, width)
-            packed, front = compress(emitter, is_low, items), emitter.indices.name(low, None)
+            packed, front = compress(emitter, is_low, items), emitter.indices.name(low)
             target.store(front, packed)
             target.store(front + length - offset - width, packed)
             return low + count_lanes(is_low)
