@@ -29,9 +29,8 @@ def sides(workgroup_count: Size, target: Target) -> tuple[Size, Size]:
     """The width and height of a grid that holds all workgroups. On a GPU it is never empty."""
     if target.kind == "cpu":
         packed = _packed_count(workgroup_count)
-        return 1 if workgroup_count == 1 else packed + (
-            workgroup_count - packed
-        ) * _CELLS_PER_CLAIM, 1
+        cells = packed + (workgroup_count - packed) * _CELLS_PER_CLAIM
+        return 1 if workgroup_count == 1 else cells, 1
     cells = sizes.maximum(workgroup_count, 1)
     if target.kind != "vulkan":
         return cells, 1

@@ -24,7 +24,7 @@ from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels.terms import MemRef
 
 # Lanes that lie within this many vectors of each other are loaded whole and then shuffled.
-SHUFFLE_REACH = 4
+_SHUFFLE_REACH = 4
 # With fewer lanes than this in each contiguous run, a gather is as fast.
 _LANES_PER_RUN = 6
 
@@ -311,7 +311,7 @@ def _contiguous_runs(offsets: list[int], width: int) -> list[list[int]]:
     """The first and last offset of each run that is worth loading whole."""
     runs: list[list[int]] = []
     for offset in sorted(offsets):
-        if runs and offset - runs[-1][0] < SHUFFLE_REACH * width and offset - runs[-1][1] <= width:
+        if runs and offset - runs[-1][0] < _SHUFFLE_REACH * width and offset - runs[-1][1] <= width:
             runs[-1][1] = offset
         else:
             runs.append([offset, offset])

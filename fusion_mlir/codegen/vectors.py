@@ -62,10 +62,8 @@ def transposed(rows: Sequence[VectorValue]) -> list[VectorValue]:
         for row in (row for row in range(width) if not row & distance):
             pair = rows[row], rows[row + distance]
             low = [i + width - distance if i & distance else i for i in range(width)]
-            rows[row], rows[row + distance] = (
-                shuffle(*pair, low),
-                shuffle(*pair, [i + distance for i in low]),
-            )
+            rows[row] = shuffle(*pair, low)
+            rows[row + distance] = shuffle(*pair, [i + distance for i in low])
         distance *= 2
     return rows
 

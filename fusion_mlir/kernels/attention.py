@@ -50,7 +50,7 @@ class Attention:
 
     @property
     def starves_cores(self) -> bool:
-        """Whether a few queries meet long keys. Apart, the kernels divide those among the cores."""
+        """Whether the queries are too few for the cores. Unfused kernels divide the keys too."""
         rows, keys = extent(self.qk.row), extent(self.qk.column)
         is_few = is_less(rows, _FEW_QUERIES + 1) and is_less(count(self.qk.batch), _FEW_HEADS)
         return is_few and estimate(keys) >= _LONG_KEYS
@@ -73,20 +73,16 @@ def as_attention(kernels: Sequence[Kernel], target: Target) -> Attention | None:
         return None
     softmax_kernel = nests.canonicalize_loops(second, reduced_only=True)
     found = Attention(qk, softmax_kernel, pv)
-    length = extent(qk.column)
-    rows = [*qk.batch, qk.row], softmax_kernel.parallel_axes, [*pv.batch, pv.row]
+    softmax_axes = softmax_kernel.parallel_axes, softmax_kernel.reduction_axes
+    accesses = (
+        (qk.kernel, found.scores, (*qk.batch, qk.row), (qk.column,)),
+        (softmax_kernel, found.scores, *softmax_axes),
+        (softmax_kernel, found.weights, *softmax_axes),
+        (pv.kernel, found.weights, (*pv.batch, pv.row), pv.kernel.reduction_axes),
+    )
     fits = (
         bool(softmax_kernel.reductions)
         and extent(qk.row) == extent(pv.row)
-        and _is_accessed_by_rows(qk.kernel, found.scores, rows[0], [qk.column], length)
-        and _is_accessed_by_rows(
-            softmax_kernel, found.scores, rows[1], softmax_kernel.reduction_axes, length
-        )
-        and _is_accessed_by_rows(
-            softmax_kernel, found.weights, rows[1], softmax_kernel.reduction_axes, length
-        )
-        and _is_accessed_by_rows(
-            pv.kernel, found.weights, rows[2], pv.kernel.reduction_axes, length
-        )
+        and all(_is_accessed_by_rows(*access, extent(qk.column)) for access in accesses)
     )
     return found if fits else None

@@ -66,8 +66,9 @@ def tile_masks(online: OnlineAttention, height: int, tile_keys: int) -> TileMask
     # A weight of zero times an infinite value is NaN, so a tile with such a value is not skipped.
     infinity = terms.constant(math.inf, online.dtype)
     is_finite = apply("lt", apply("abs", online.value), infinity, dtype=BOOL)
-    checking, spoils = flags(apply("select", is_finite, zero, one), [key, online.pv.column], "max")
-    is_needed = apply("lt", zero, apply("add", visibility, spoils), dtype=BOOL)
+    non_finite = apply("select", is_finite, zero, one)
+    checking, has_non_finite = flags(non_finite, [key, online.pv.column], "max")
+    is_needed = apply("lt", zero, apply("add", visibility, has_non_finite), dtype=BOOL)
     has_hidden = apply("lt", visibility, terms.constant(2, INT32), dtype=BOOL)
     return TileMasks([masking, checking], row_tile, key_tile, is_needed, has_hidden, unmasked)
 

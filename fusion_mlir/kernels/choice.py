@@ -52,8 +52,7 @@ def transposed_loads(kernel: Kernel, across: Symbol) -> list[Load]:
         is_strided = stride is not None and abs(estimate(stride)) > 4
         return is_strided and not load.lookups and stride_of(load, across) == 1
 
-    values = terms.walk(store.value for store in kernel.stores)
-    return [term for term in values if isinstance(term, Load) and is_transposed(term)]
+    return list(filter(is_transposed, terms.loads(kernel.values)))
 
 
 def transposed_axis(kernel: Kernel, target: Target) -> Symbol | None:

@@ -29,7 +29,7 @@ _TILE_COSTS = {4: 1.0, 3: 1.04, 5: 1.04, 2: 1.12}
 # The depth of a block whose panels are staged on the stack.
 STAGED_DEPTH = 256
 # A right operand of up to this many bytes stays in the cache in any layout.
-_CACHED_BYTES = 32 << 10
+_L1_BYTES = 32 << 10
 
 
 @attrs.frozen
@@ -179,9 +179,7 @@ def _loads(contraction: Contraction, term: Term) -> list[Load] | None:
     """What a right operand loads for each column, largest first, if it only widens that."""
     if (load := as_load(term)) is not None:
         return [load]
-    loads = [
-        t for t in terms.walk([term]) if isinstance(t, Load) and contraction.column in t.variables
-    ]
+    loads = [load for load in terms.loads([term]) if contraction.column in load.variables]
     loads.sort(key=lambda load: -estimate(load.buffer.size))
     # A word may hold the fields of several steps.
     if loads and (
@@ -194,10 +192,8 @@ def _loads(contraction: Contraction, term: Term) -> list[Load] | None:
 def _by_lanes(contraction: Contraction, load: Load) -> tuple[Term, Symbol, Symbol]:
     """The load in terms of a panel and a lane in it, and those two."""
     width = contraction.tile.columns
-    panel, lane = (
-        Symbol("#panel"),
-        Symbol("#lane", sizes.minimum(width, extent(contraction.column))),
-    )
+    panel = Symbol("#panel")
+    lane = Symbol("#lane", sizes.minimum(width, extent(contraction.column)))
     first = 0 if lane.extent == extent(contraction.column) else panel.expr * width
     return TermRewriter({contraction.column: first + lane.expr})(load), panel, lane
 
@@ -230,7 +226,7 @@ def is_widened(contraction: Contraction, term: Term) -> bool:
     return not is_plain and panel_loads(contraction, term) is not None
 
 
-def can_transpose(contraction: Contraction, term: Term) -> bool:
+def _can_transpose(contraction: Contraction, term: Term) -> bool:
     """Whether a right operand's panels can be transposed as they are needed."""
     is_simple = len(contraction.kernel.reduction_axes) == 1 and as_load(term) is not None
     return is_simple and _is_k_major(contraction, term) and term.dtype.itemsize >= 4
@@ -273,14 +269,14 @@ def _is_cache_unfriendly(contraction: Contraction, term: Term) -> bool:
         indices.count([*contraction.kernel.reduction_axes, contraction.column])
         * term.dtype.itemsize
     )
-    return estimate(matrix) > _CACHED_BYTES and not _is_packed(contraction, term)
+    return estimate(matrix) > _L1_BYTES and not _is_packed(contraction, term)
 
 
 def _needs_panel_packing(
     contraction: Contraction, term: Term, in_chunks: bool, has_few_rows: bool
 ) -> bool:
     if panel_loads(contraction, term) is None:
-        return not (has_few_rows and can_transpose(contraction, term))
+        return not (has_few_rows and _can_transpose(contraction, term))
     if has_few_rows or is_widened(contraction, term):
         return False
     return not (_has_few_strips(contraction) or in_chunks) and _is_cache_unfriendly(
@@ -295,7 +291,7 @@ def _needs_row_packing(contraction: Contraction, term: Term, in_chunks: bool) ->
     if stride is None:
         return True
     matrix = estimate(term.buffer.size) * term.dtype.itemsize
-    return abs(estimate(stride)) > 16 and matrix > _CACHED_BYTES and not in_chunks
+    return abs(estimate(stride)) > 16 and matrix > _L1_BYTES and not in_chunks
 
 
 def _used(term: Term, variables: Sequence[Symbol]) -> list[Symbol]:
@@ -318,7 +314,7 @@ def pack(
     kernel, row, column = contraction.kernel, contraction.row, contraction.column
     maps, packed = [], dict[Term, Term]()
     for term in contraction.operand_terms(row):
-        sources = [each.buffer for each in terms.walk([term]) if isinstance(each, Load)]
+        sources = [load.buffer for load in terms.loads([term])]
         if _needs_row_packing(contraction, term, in_chunks) and in_place not in sources:
             nest = _used(term, (*contraction.batch, row, *kernel.reduction_axes))
             store, packed[term] = scratch("rows", term, nest)

@@ -21,6 +21,11 @@ CACHED_BYTES = 256 << 10
 STREAMS = 16
 # The workgroups that a launch of a millisecond should have.
 ENOUGH_WORKGROUPS = 32
+# The multiply-adds of a contraction's workgroup: from a few microseconds to a tenth of a
+# millisecond. An idle worker soon sleeps and is slow to wake, so a short launch needs short tails.
+MIN_WORK, MAX_WORK = 1 << 18, 1 << 22
+# From about a quarter of a millisecond, a launch is divided for many cores even at some cost.
+LONG_LAUNCH = 1 << 24
 
 _INSTRUCTIONS_PER_CYCLE = 2
 _BYTES_PER_CYCLE = 8  # From beyond the core's own caches.
@@ -28,6 +33,9 @@ _HORIZONTAL_INSTRUCTIONS = 12  # To reduce the lanes of one vector.
 _LOOP_STEP = 2  # Its counter and addresses take as long as this many loads.
 _WORKGROUP_CYCLES = 24_000  # A hundred times what it costs to claim one.
 _MILLISECOND = 2_500_000
+_ROWS_PER_LOAD = 16  # Loading a weight from memory takes as long as multiplying so many rows by it.
+# Split-K: the depth of a chunk, and the most results whose partial sums stay cached.
+_CHUNK_DEPTH, _SMALL_RESULT = 256, 1 << 15
 
 
 def native_width(kernel: Kernel, variable: Symbol, target: Target) -> int:
@@ -101,6 +109,21 @@ def lacks_workgroups(
     if rereads:
         least = 4 * least if estimate(workgroups) == 1 else _MILLISECOND
     return not sizes.is_less(kernel.points, round(least / cycles(kernel, variable, target)))
+
+
+def cached_depth(rows: int, outputs: int, depth: int) -> int:
+    """How much of its depth a contraction of unpacked operands gives to one workgroup."""
+    if outputs > _SMALL_RESULT or depth < 4 * _CHUNK_DEPTH or outputs * depth < MAX_WORK:
+        return depth
+    # A single row is read in its whole width, so chunks are the only parallelism.
+    return _CHUNK_DEPTH // 2 if rows == 1 else _CHUNK_DEPTH
+
+
+def depth_chunks(rows: int, outputs: int, depth: int, workgroups: int) -> int:
+    """Into how many chunks to split a contraction whose tiles make so many `workgroups`."""
+    if depth * max(outputs, outputs // rows * _ROWS_PER_LOAD) < LONG_LAUNCH:
+        return 1
+    return min(-(-ENOUGH_WORKGROUPS // workgroups), depth // _CHUNK_DEPTH)
 
 
 def walks_down_columns(kernel: Kernel) -> bool:

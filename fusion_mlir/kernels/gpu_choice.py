@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import choice, splitting, stacks, terms
@@ -86,7 +88,7 @@ def may_be_skinny(contraction: Contraction, target: Target) -> bool:
         return False
     depths = contraction.kernel.reduction_axes
     matrix = estimate(count([*depths, contraction.column]))
-    loads = (x for x in terms.walk(found[1:]) if isinstance(x, Load))
+    loads = terms.loads(found[1:])
     # Up to four elements may be packed in a byte.
     is_streamed = any(4 * estimate(x.buffer.size) * x.dtype.itemsize >= matrix for x in loads)
     depth = splitting.max_extent(count(depths), contraction.kernel)
@@ -196,7 +198,7 @@ def half_operands(online: OnlineAttention, target: Target) -> list[Term]:
     return halves if fits and is_rounded and all(x.dtype == dtype for x in halves) else []
 
 
-def coalescing_cost(access: Load, variable: Symbol) -> int:
+def _coalescing_cost(access: Load, variable: Symbol) -> int:
     """The relative memory traffic of `access` when consecutive threads step along `variable`."""
     if variable not in access.variables:
         return 0
@@ -204,6 +206,13 @@ def coalescing_cost(access: Load, variable: Symbol) -> int:
     return (
         _UNCOALESCED_STRIDE if stride is None else min(abs(estimate(stride)), _UNCOALESCED_STRIDE)
     )
+
+
+def coalesces_along_depth(operand: Term, variable: Symbol, depths: Sequence[Symbol]) -> bool:
+    """Whether a contraction's operand loads better along its depth than along `variable`."""
+    loads = terms.loads([operand])
+    along, across = (sum(_coalescing_cost(x, v) for x in loads) for v in (depths[-1], variable))
+    return along <= across
 
 
 def coalesces_along_rows(kernel: Kernel) -> bool:
@@ -218,7 +227,7 @@ def coalesces_along_rows(kernel: Kernel) -> bool:
 
     def traffic(variable: Symbol) -> int:
         return sum(
-            coalescing_cost(access, variable) * estimate(access.buffer.size) for access in in_row
+            _coalescing_cost(access, variable) * estimate(access.buffer.size) for access in in_row
         )
 
     return traffic(kernel.reduction_axes[-1]) <= traffic(kernel.parallel_axes[-1])

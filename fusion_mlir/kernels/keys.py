@@ -28,10 +28,8 @@ def _float_key(bits: Term, dtype: DType, sign_bit: Term) -> Term:
 
     infinity = terms.constant(dtypes.Literal.of(np.inf, dtype).bits, bits.dtype)
     magnitude = terms.apply("and", bits, terms.apply("not", sign_bit))
-    positive, negative = (
-        terms.apply("add", sign_bit, magnitude),
-        terms.apply("sub", sign_bit, magnitude),
-    )
+    positive = terms.apply("add", sign_bit, magnitude)
+    negative = terms.apply("sub", sign_bit, magnitude)
     number = terms.apply("select", less(bits, sign_bit), positive, negative)
     nan = terms.constant(dtypes.highest(bits.dtype), bits.dtype)
     return terms.apply("select", less(infinity, magnitude), nan, number)

@@ -74,8 +74,8 @@ class OnlineAttention:
     def reads(self, operands: Sequence[Term]) -> list[MemRef]:
         """The buffers that `operands` (Q, K and V), the logits and the epilogue read."""
         roots = [*operands, self.softmax.logit, *self.pv.kernel.values]
-        found = terms.walk(roots, {self.qk.reduction, self.pv.reduction})
-        return list(dict.fromkeys(term.buffer for term in found if isinstance(term, Load)))
+        found = terms.loads(roots, {self.qk.reduction, self.pv.reduction})
+        return list(dict.fromkeys(load.buffer for load in found))
 
 
 def as_online_attention(attention: Attention) -> OnlineAttention | None:
@@ -175,10 +175,8 @@ def _as_softmax(weight: Term) -> Softmax | None:
                 row_sum,
             ),
         ):
-            max_match, sum_match = (
-                _clamped_reduction(row_max, "max"),
-                _clamped_reduction(row_sum, "sum"),
-            )
+            max_match = _clamped_reduction(row_max, "max")
+            sum_match = _clamped_reduction(row_sum, "sum")
         case _:
             return None
     if (

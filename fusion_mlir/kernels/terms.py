@@ -136,7 +136,7 @@ class Scan(Term):
 
 @attrs.frozen
 class Ranks:
-    """The places that a `partition` sorts. Unless `whole`, the kernel stores no others."""
+    """The ranks that a `partition` puts in order. With `whole` it stores the others too."""
 
     start: Size
     count: Size
@@ -206,6 +206,11 @@ def walk(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
             if path:
                 order[path.pop()] = None
     return list(order)
+
+
+def loads(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Load]:
+    """The loads among what `walk` gives."""
+    return [term for term in walk(roots, stop) if isinstance(term, Load)]
 
 
 def arithmetic_cost(name: str) -> int:

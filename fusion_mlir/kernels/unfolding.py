@@ -229,10 +229,8 @@ class TermBuilder:
 
     def update(self, op: Operation, result: MemRef, index: Index) -> Store:
         """The store of a scatter or a slice update, for the element of its updates at `index`."""
-        element, shape = (
-            self.read(op.inputs[2 if op.name == "scatter" else 1], index),
-            op.inputs[0].shape,
-        )
+        element = self.read(op.inputs[2 if op.name == "scatter" else 1], index)
+        shape = op.inputs[0].shape
         if op.name != "scatter":
             at = indices.sliced(index, op.attributes["starts"], op.attributes["steps"])
             mask = self.read(op.inputs[2], index) if op.name == "store" else None

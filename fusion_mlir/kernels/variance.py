@@ -81,10 +81,8 @@ def split_variance(kernel: Kernel, length: int, max_buffers: int) -> tuple[Kerne
 
     @functools.cache
     def moments(deviation: Term) -> _Moments:
-        x, mean = (
-            in_chunk(deviation.operands[0]),
-            terms.TermRewriter(terms=finals)(deviation.operands[1]),
-        )
+        x = in_chunk(deviation.operands[0])
+        mean = terms.TermRewriter(terms=finals)(deviation.operands[1])
         # Scaling first keeps the centre finite where the plain sum overflows.
         centre = _sum(apply("mul", x, apply("div", terms.constant(1, x.dtype), count(x.dtype))))
         own = apply("sub", x, centre)

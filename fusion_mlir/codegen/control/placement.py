@@ -117,10 +117,10 @@ def _vulkan_steps(steps: Sequence[Step]) -> Size:
     return total
 
 
-def _serves_few_steps(loop: ControlStep, margin: Size) -> bool:
-    """Whether the steps grow with their number, so that only a short loop would fit in a kernel.
+def _fits_only_if_short(loop: ControlStep, margin: Size) -> bool:
+    """Whether a step's work grows with the count, so that only a short loop fits in a kernel.
 
-    That would save a few launches, and cost a second compile of the whole body.
+    A version for those would save a few launches, and cost a second compile of the whole body.
     """
     if loop.name != FOR or loop.index is None or not isinstance(margin, sizes.Expr):
         return False
@@ -187,7 +187,7 @@ class _Placer:
     def _control(self, step: ControlStep, parallel: tuple[Nest, Size] | None) -> list[Placed]:
         """The first way to run it whose margin is not negative."""
         ways = [] if parallel is None else [parallel]
-        if (margin := self._margin([step])) != -1 and not _serves_few_steps(step, margin):
+        if (margin := self._margin([step])) != -1 and not _fits_only_if_short(step, margin):
             ways.append((self._nest([step]), margin))
         ways = [(nest, margin) for nest, margin in ways if self._fits(nest)]
 

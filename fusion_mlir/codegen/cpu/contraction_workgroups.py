@@ -7,22 +7,16 @@ import collections
 from fusion_mlir.codegen.cpu.tiling import balanced_tile_size
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.kernels import contractions, terms
-from fusion_mlir.kernels.contractions import Contraction, is_streamed
-from fusion_mlir.kernels.cpu_model import ENOUGH_WORKGROUPS
+from fusion_mlir.kernels import contractions, cpu_model, terms
+from fusion_mlir.kernels.contractions import Contraction, has_panels, is_streamed
+from fusion_mlir.kernels.cpu_model import ENOUGH_WORKGROUPS, LONG_LAUNCH, MAX_WORK, MIN_WORK
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.splitting import max_extent
 
-# The multiply-adds of one workgroup: from a few microseconds to a tenth of a millisecond. An idle
-# worker sleeps after ten microseconds and is slow to wake, so a short launch needs short tails.
-MIN_WORK, _MAX_WORK = 1 << 18, 1 << 22
-_WORKGROUPS = 64
-# From about a quarter of a millisecond, a launch is divided for many cores even at some cost.
-_LONG_LAUNCH, _FEWEST_STRIPS = 1 << 24, 5
-# Loading a weight from memory takes as long as multiplying so many rows by it.
-_ROWS_PER_LOAD = 16
-_STORE_COST = 8
-_MIN_STRIPS = 2
+_WORKGROUPS = 2 * ENOUGH_WORKGROUPS
+_STORE_COST = 8  # In multiply-adds.
+# The fewest strips in a workgroup: in general, and where they are reduced to occupy more cores.
+_MIN_STRIPS, _FEWEST_STRIPS = 2, 5
 _STRIPS_PER_WORKGROUP = 8
 # The panels of one workgroup stay in L2 while it loops over its strips.
 _PANEL_BYTES = 192 << 10
@@ -31,28 +25,35 @@ _STREAMED_TOTALS = 4096
 _MANY_ROWS = 256
 # The most columns in a block of many strips.
 _BLOCK_COLUMNS = 256
-_SMALL_RESULT = 1 << 15
-_CHUNK_DEPTH = 256
 
 
-def chunk_for_more_workgroups(contraction: Contraction, is_one_block: bool) -> int | None:
-    """The chunk length, if a long launch has too few tiles to divide among many cores."""
-    tile, (outermost, *inner) = contraction.tile, contraction.kernel.reduction_axes
+def split_k_for_cache(contraction: Contraction) -> int | None:
+    """Before packing: the steps of the outermost reduction axis in a chunk, if it is split.
+
+    Chunks of a deep sum with a small result fit the cache, so their operands need no packing.
+    """
+    kernel, (outermost, *inner) = contraction.kernel, contraction.kernel.reduction_axes
+    outputs, depth = count(kernel.parallel_axes), count(kernel.reduction_axes)
+    if not isinstance(outputs, int) or not isinstance(depth, int) or has_panels(contraction):
+        return None
+    chunk = cpu_model.cached_depth(estimate(extent(contraction.row)), outputs, depth)
+    length = max(1, chunk // estimate(count(inner)))
+    return length if chunk < depth and sizes.is_less(length, extent(outermost)) else None
+
+
+def split_k_for_cores(contraction: Contraction, is_one_block: bool) -> int | None:
+    """The same after packing, if a long launch has too few tiles for many cores."""
+    kernel, tile = contraction.kernel, contraction.tile
     rows, columns = extent(contraction.row), extent(contraction.column)
-    outputs, depth = count(contraction.kernel.parallel_axes), count([outermost, *inner])
+    outputs, depth = count(kernel.parallel_axes), count(kernel.reduction_axes)
     if not isinstance(outputs, int) or not isinstance(depth, int) or is_streamed(contraction):
         return None
     strips, panels = workgroup_shape(contraction, is_one_block=is_one_block)
-    across, down = (
-        sizes.ceildiv(columns, panels * tile.columns),
-        sizes.ceildiv(rows, strips * tile.rows),
-    )
+    across = sizes.ceildiv(columns, panels * tile.columns)
+    down = sizes.ceildiv(rows, strips * tile.rows)
     workgroups = estimate(count(contraction.batch) * across * down)
-    work = depth * max(outputs, outputs // estimate(rows) * _ROWS_PER_LOAD)
-    chunks = min(-(-ENOUGH_WORKGROUPS // workgroups), depth // _CHUNK_DEPTH)
-    if work < _LONG_LAUNCH or chunks < 2:
-        return None
-    return max(1, estimate(extent(outermost)) // chunks)
+    chunks = cpu_model.depth_chunks(estimate(rows), outputs, depth, workgroups)
+    return max(1, estimate(extent(kernel.reduction_axes[0])) // chunks) if chunks > 1 else None
 
 
 def needs_one_block(contraction: Contraction) -> bool:
@@ -64,27 +65,6 @@ def needs_one_block(contraction: Contraction) -> bool:
         or _is_memory_bound(contraction)
         or bool(contractions.staged_terms(contraction))
     )
-
-
-def split_k_length(contraction: Contraction) -> int | None:
-    """The chunk length, if a deep sum with a small result should be split along its depth."""
-    outputs, (outermost, *inner) = (
-        count(contraction.kernel.parallel_axes),
-        contraction.kernel.reduction_axes,
-    )
-    depth = count(contraction.kernel.reduction_axes)
-    if (
-        not isinstance(outputs, int)
-        or not isinstance(depth, int)
-        or contractions.has_panels(contraction)
-    ):
-        return None
-    if outputs > _SMALL_RESULT or depth < 4 * _CHUNK_DEPTH or outputs * depth < _MAX_WORK:
-        return None
-    # A single row is read in its whole width, so chunks are the only parallelism.
-    chunk = _CHUNK_DEPTH // 2 if contraction.row.extent == 1 else _CHUNK_DEPTH
-    length = max(1, chunk // estimate(count(inner)))
-    return length if sizes.is_less(length, extent(outermost)) else None
 
 
 def _is_memory_bound(contraction: Contraction) -> bool:
@@ -106,7 +86,7 @@ def workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[in
     # A symbolic size is often a batch of one, which must keep the cores busy too.
     fewest_strips, fewest_panels = _at_least(strips), _at_least(panels)
     work = _at_least(count(contraction.batch)) * fewest_strips * fewest_panels * tile_work
-    tiles = max(1, min(max(work // _WORKGROUPS, MIN_WORK), _MAX_WORK) // tile_work)
+    tiles = max(1, min(max(work // _WORKGROUPS, MIN_WORK), MAX_WORK) // tile_work)
 
     def across(max_panels: int, max_columns: int) -> int:
         return balanced_tile_size(panels, max(1, min(max_panels, max_columns // tile.columns)))
@@ -114,7 +94,7 @@ def workgroup_shape(contraction: Contraction, *, is_one_block: bool) -> tuple[in
     def shared(down: int) -> int:
         """Fewer strips, if a long launch would have too few workgroups."""
         blocks = -(-ENOUGH_WORKGROUPS // (_at_least(count(contraction.batch)) * fewest_panels))
-        if work < _LONG_LAUNCH or -(-fewest_strips // down) >= blocks:
+        if work < LONG_LAUNCH or -(-fewest_strips // down) >= blocks:
             return down
         return balanced_tile_size(strips, min(down, max(fewest_strips // blocks, _FEWEST_STRIPS)))
 

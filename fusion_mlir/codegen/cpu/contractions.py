@@ -9,10 +9,9 @@ import attrs
 
 from fusion_mlir.codegen.cpu.blocks import CacheBlock
 from fusion_mlir.codegen.cpu.contraction_workgroups import (
-    MIN_WORK,
-    chunk_for_more_workgroups,
     needs_one_block,
-    split_k_length,
+    split_k_for_cache,
+    split_k_for_cores,
     workgroup_shape,
 )
 from fusion_mlir.codegen.cpu.maps import map_launch
@@ -24,19 +23,20 @@ from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
 from fusion_mlir.kernels import contractions, splitting, symmetry
 from fusion_mlir.kernels.contractions import Contraction
+from fusion_mlir.kernels.cpu_model import MIN_WORK
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.targets import Target
 
 
 def contraction_launches(contraction: Contraction, target: Target) -> list[Launch]:
     contraction = contractions.oriented(contraction, target)
-    length = split_k_length(contraction)
+    length = split_k_for_cache(contraction)
     maps, packed = contractions.pack(contraction, in_chunks=length is not None)
     launches = [map_launch(each, target) for each in maps]
     mirror = symmetry.mirror_kernel(contraction)
     last = [] if mirror is None else [map_launch(mirror, target)]
     is_one_block = length is None and needs_one_block(packed)
-    if (length := length or chunk_for_more_workgroups(packed, is_one_block)) is None:
+    if (length := length or split_k_for_cores(packed, is_one_block)) is None:
         return [*launches, _launch(packed, is_one_block, is_upper=bool(last)), *last]
     partial, final = splitting.split_reduction(packed.kernel, length)
     chunked = attrs.evolve(packed, kernel=partial, batch=(partial.parallel_axes[0], *packed.batch))

@@ -37,7 +37,7 @@ _Step: TypeAlias = Callable[[Point, State], State]
 _MIN_SKIPPED = 32
 _ROW, _MAX_STACK_ROW = "%row", 512
 # A sum adds this many terms in each lane before it moves them to a compensated total.
-BLOCK = 32
+_BLOCK = 32
 # A row with fewer terms than this in all, such as a small window, is fully unrolled.
 _MAX_UNROLLED_TERMS = 80
 
@@ -243,10 +243,9 @@ class RowReduction:
         if pass_.stores or len(masks) != 1 or (mask := masks.pop()) is None:
             return None
         axes = [axis for axis in kernel.reduction_axes if axis in mask.variables]
-        is_data = any(isinstance(term, terms.Load) for term in terms.walk([mask]))
         skipped = (kernel.reduction_axes if self.along_row else kernel.parallel_axes)[-1:]
         is_wide = estimate(count(skipped)) >= _MIN_SKIPPED and mask.variables.isdisjoint(skipped)
-        return (mask, axes[-1]) if axes and is_data and is_wide else None
+        return (mask, axes[-1]) if axes and is_wide and terms.loads([mask]) else None
 
     def _run(self, pass_: _Pass, point: Point, prefetcher: Prefetcher) -> State:
         emitter, loops, kernel = self.emitter, self.emitter.loops, self.kernel
@@ -263,7 +262,7 @@ class RowReduction:
                 width = stride = 2 * native
         max_length = max_extent(count(kernel.reduction_axes), kernel)
         compensated = any(map(is_float_sum, pass_.reductions)) and not sizes.is_less(
-            max_length, BLOCK * stride + 1
+            max_length, _BLOCK * stride + 1
         )
         size = max_length * len(self._needed([pass_]))
         unrolled = not self.along_row and sizes.is_less(size, _MAX_UNROLLED_TERMS)
@@ -298,11 +297,11 @@ class RowReduction:
 
             def run_block(block: Size, state: State) -> State:
                 stop = (
-                    sizes.minimum((block + 1) * BLOCK, steps)
-                    if steps % BLOCK != 0
-                    else (block + 1) * BLOCK
+                    sizes.minimum((block + 1) * _BLOCK, steps)
+                    if steps % _BLOCK != 0
+                    else (block + 1) * _BLOCK
                 )
-                return combiners.flush(loops.for_loop(block * BLOCK, stop, state, numbered))
+                return combiners.flush(loops.for_loop(block * _BLOCK, stop, state, numbered))
 
             steps = length // stride
             # Unrolled, jammed windows load what they share once.
@@ -310,7 +309,7 @@ class RowReduction:
             if self.along_row and compensated and outer:
                 state = combiners.flush(state)
             if compensated:
-                state = loops.for_loop(0, sizes.ceildiv(steps, BLOCK), state, run_block)
+                state = loops.for_loop(0, sizes.ceildiv(steps, _BLOCK), state, run_block)
             else:
                 state = loops.for_loop(0, steps, state, numbered, unrolled=unrolled or slides)
             return emit_masked_tail(emitter, at, inner, width, state, step) if stride > 1 else state

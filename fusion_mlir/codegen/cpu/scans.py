@@ -93,10 +93,8 @@ def _compact(emitter: KernelEmitter, kernel: Kernel, row: Point) -> None:
     """Lists the selected points of a block on the stack, and then stores for those."""
     [variable], [store] = kernel.reduction_axes, kernel.stores
     [rank], loops, mask = store.target.lookups, emitter.loops, store.condition
-    width, length = (
-        compress_width(INT32, emitter.target),
-        loops.named(row.resolve(extent(variable))),
-    )
+    width = compress_width(INT32, emitter.target)
+    length = loops.named(row.resolve(extent(variable)))
     assert mask is not None
 
     def visit_block(block: Size, before: State) -> State:

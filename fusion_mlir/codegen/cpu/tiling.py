@@ -138,11 +138,9 @@ class Tiling:
     ) -> None:
         """Emits the loops of one workgroup, and calls `visit` for each vector."""
         named = emitter.loops.named
-        rows, pieces, per_workgroup = (
-            indices.count(self.outer),
-            named(self._pieces),
-            named(self.rows_per_workgroup),
-        )
+        rows = indices.count(self.outer)
+        pieces = named(self._pieces)
+        per_workgroup = named(self.rows_per_workgroup)
         first = workgroup // pieces * per_workgroup
         piece = workgroup % pieces
         stop = first + 1 if per_workgroup == 1 else sizes.minimum(first + per_workgroup, rows)

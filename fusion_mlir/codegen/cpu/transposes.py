@@ -52,10 +52,8 @@ def transposing_map(kernel: Kernel, across: Symbol, target: Target) -> Launch:
 
         def visit_tile(point: Point) -> None:
             top, left = point.resolve(down.expr) * height, point.resolve(along.expr) * length
-            rows, columns = (
-                clipped(height, top, extent(across)),
-                clipped(length, left, extent(inner)),
-            )
+            rows = clipped(height, top, extent(across))
+            columns = clipped(length, left, extent(inner))
             address = (across.expr - top) * length + inner.expr - left
             staged: dict[Term, Term] = {}
             for load, tile in zip(loads, tiles, strict=True):

@@ -8,7 +8,7 @@ import attrs
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
-from fusion_mlir.codegen.gpu import ptx
+from fusion_mlir.codegen.gpu import ptx, threads
 from fusion_mlir.codegen.gpu.fragments import CHUNK, LINE, SwizzledTile
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, gpu_memory, is_aligned_vector
 from fusion_mlir.codegen.lanes import VectorValue
@@ -87,6 +87,13 @@ def commit_copies() -> None:
 def wait_for_copies(pending: int) -> None:
     """Waits for all but the last `pending` of this thread's groups of copies."""
     ptx.assembly(f"cp.async.wait_group {pending};")
+
+
+def share_copies(emitter: KernelEmitter, *, with_wgmma: bool) -> None:
+    """Makes each thread's finished copies visible to the others' tensor-core instructions."""
+    if with_wgmma:
+        ptx.assembly("fence.proxy.async.shared::cta;")
+    threads.barrier(emitter)
 
 
 def async_operand(

@@ -9,6 +9,7 @@ import attrs
 
 from fusion_mlir.codegen.gpu import contractions, skinny, tensor_cores
 from fusion_mlir.codegen.gpu.reductions import reduction_launches
+from fusion_mlir.codegen.gpu.tiles import tile_count
 from fusion_mlir.codegen.host.launches import Launch, only_if
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size, Symbol
@@ -57,10 +58,12 @@ def contraction_launches(kernel: Kernel, contraction: Contraction, target: Targe
     right = contraction.operand_terms(contraction.column)
     if rows == 1 and all(
         as_load(x)
-        and contractions.is_k_major(x, contraction.column, contraction.kernel.reduction_axes)
+        and gpu_choice.coalesces_along_depth(
+            x, contraction.column, contraction.kernel.reduction_axes
+        )
         for x in right
     ):
-        return reduction_launches(kernel, target)  # Whole teams stream a row best.
+        return reduction_launches(kernel, target)  # A matrix-vector product is a row reduction.
     general = _planned_launches(kernel, contraction, target)
     may_be_few = not sizes.is_nonnegative(most - rows) and sizes.is_nonnegative(most - fewest)
     if not (may_be_few and gpu_choice.may_be_skinny(contraction, target)):
@@ -101,7 +104,7 @@ def plans(contraction: Contraction, target: Target) -> Iterator[ContractionPlan]
     tilings: Iterable[ContractionTiling] = family.tilings(contraction, target)
     room = 8 * model_of(target).multiprocessors
     for tiling in tilings:
-        tiles = contractions.tile_count(contraction, tiling.height, tiling.width)
+        tiles = tile_count(contraction, tiling.height, tiling.width)
         # A symbolic result may be large, and then several copies of it would cost much memory.
         is_bounded = sizes.is_nonnegative(room - tiles)
         most = min(room // max(assumed(tiles), 1), _depth(contraction) // _DEPTH_UNIT) * is_bounded
@@ -120,7 +123,7 @@ def predicted_time(plan: ContractionPlan, contraction: Contraction, target: Targ
     model, tiling, depth = model_of(target), plan.tiling, max(_depth(contraction), 1)
     length = min(assumed(_part_length(depth, plan.parts)), depth)
     parts, kernel = -(-depth // length), contraction.kernel
-    tiles = assumed(contractions.tile_count(contraction, tiling.height, tiling.width))
+    tiles = assumed(tile_count(contraction, tiling.height, tiling.width))
     partials = parts * assumed(count(kernel.parallel_axes)) * contraction.reduction.dtype.itemsize
     moved = sum(assumed(b.size) * b.dtype.itemsize for b in (*kernel.reads, *kernel.writes))
     steps, cost = -(-length // tiling.tile_k), tiling.cost(contraction, target)

@@ -16,31 +16,27 @@ from fusion_mlir.codegen.combiners import Combiner, combine
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
 from fusion_mlir.codegen.gpu import fragments, ptx, threads
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES
+from fusion_mlir.codegen.gpu.staging import PADDING, StagedOperand
 from fusion_mlir.codegen.gpu.threads import (
-    SharedArray,
     TeamLayout,
     TeamMember,
     clamped,
     next_power_of_two,
 )
+from fusion_mlir.codegen.gpu.tiles import emit_epilogue, locate_tile, tile_count
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS
-from fusion_mlir.ir.sizes import Size, Symbol
-from fusion_mlir.kernels import gpu_choice, splitting, terms
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.kernels import gpu_choice, splitting
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed
 from fusion_mlir.kernels.indices import count, extent
-from fusion_mlir.kernels.terms import Load, Term
+from fusion_mlir.kernels.terms import Term
 from fusion_mlir.targets import Target
 
-# Tiles are visited in bands of this many tile rows, so that those in flight share their operands.
-_BAND_ROWS = 8
-_PADDING = 4
-# Consecutive threads copy this many `k` of a row. More would meet in one bank of shared memory.
-_K_RUN = 16
 # Up to this depth, storing the result takes a good part of the time.
 _SHALLOW_DEPTH = 128
 _MMA_DEPTH = 4  # Of one float64 tensor-core instruction.
@@ -56,33 +52,6 @@ class _TileAxis:
     @property
     def length(self) -> int:
         return self.threads * self.per_thread
-
-
-def tile_count(contraction: Contraction, height: int, width: int) -> Size:
-    down = sizes.ceildiv(extent(contraction.row), height)
-    return count(contraction.batch) * down * sizes.ceildiv(extent(contraction.column), width)
-
-
-def locate_tile(
-    contraction: Contraction, height: int, width: int, workgroup: Size
-) -> tuple[Point, Size, Size]:
-    """A workgroup's point in the batch, and its tile's first row and column."""
-    down = sizes.ceildiv(extent(contraction.row), height)
-    band = _BAND_ROWS if sizes.exact_quotient(down, _BAND_ROWS) is not None else 1
-    across = Symbol("#across", sizes.ceildiv(extent(contraction.column), width))
-    bands, within = Symbol("#band", down // band), Symbol("#within", band)
-    point = Point().within([*contraction.batch, bands, across, within], workgroup)
-    top = point.resolve(bands.expr * band + within.expr) * height
-    return point, top, point.resolve(across.expr) * width
-
-
-def is_k_major(term: Term, variable: Symbol, depths: Sequence[Symbol]) -> bool:
-    """Whether an operand's loads coalesce better along the reduction axis than `variable`."""
-    loads = [each for each in terms.walk([term]) if isinstance(each, Load)]
-    along, across = (
-        sum(gpu_choice.coalescing_cost(x, v) for x in loads) for v in (depths[-1], variable)
-    )
-    return along <= across
 
 
 @attrs.frozen
@@ -113,7 +82,7 @@ class ThreadTiling:
 
     def shared_bytes(self, contraction: Contraction) -> int:
         staged = [
-            (threads.exchange_dtype(term.dtype).itemsize, length + _PADDING)
+            (threads.exchange_dtype(term.dtype).itemsize, length + PADDING)
             for variable, length in (
                 (contraction.row, self.height),
                 (contraction.column, self.width),
@@ -194,8 +163,9 @@ def tilings(contraction: Contraction, target: Target) -> list[ThreadTiling]:
 
 def _launch(contraction: Contraction, tiling: ThreadTiling, target: Target) -> Launch:
     down, across, tile_k, size = tiling.down, tiling.across, tiling.tile_k, tiling.threads
+    depths = contraction.kernel.reduction_axes
     staged = [
-        (term, variable, axis, is_k_major(term, variable, contraction.kernel.reduction_axes))
+        (variable, axis, gpu_choice.coalesces_along_depth(term, variable, depths))
         for variable, axis in ((contraction.row, down), (contraction.column, across))
         for term in contraction.operand_terms(variable)
     ]
@@ -219,10 +189,10 @@ def _launch(contraction: Contraction, tiling: ThreadTiling, target: Target) -> L
         point, top, left = locate_tile(contraction, down.length, across.length, workgroup)
         origins = {contraction.row: top, contraction.column: left}
         stages = [
-            _StagedOperand(
+            StagedOperand(
                 emitter, term, variable, depth, origins[variable], axis.length, tile_k, k_major
             )
-            for term, (_, variable, axis, k_major) in zip(merged, staged, strict=True)
+            for term, (variable, axis, k_major) in zip(merged, staged, strict=True)
         ]
         for stage in stages:
             stage.assign_vectors(thread, size, target)
@@ -233,84 +203,13 @@ def _launch(contraction: Contraction, tiling: ThreadTiling, target: Target) -> L
     return Launch.of(kernel, tile_count(contraction, down.length, across.length), emit, size)
 
 
-class _StagedOperand:
-    """Copies `length` rows or columns of an operand to shared memory, one K tile at a time.
-
-    The copy is double-buffered: one tile is filled while the other is read.
-    """
-
-    def __init__(
-        self,
-        emitter: KernelEmitter,
-        term: Term,
-        variable: Symbol,
-        depth: Symbol,
-        first: Size,
-        length: int,
-        tile_k: int,
-        k_major: bool,
-    ) -> None:
-        self.term, self.variable = term, variable
-        self._emitter, self._depth, self._first = emitter, depth, first
-        self._length, self._tile_k, self._k_major = length, tile_k, k_major
-        self._shared = SharedArray.allocate(emitter, term.dtype, 2 * tile_k * (length + _PADDING))
-        self._width = 1
-        self._items: list[tuple[Size, Size]] = []
-
-    def assign_vectors(self, thread: Size, size: int, target: Target) -> None:
-        """Chooses the vectors that the thread copies: the `k` and the row or column of each."""
-        minor, minor_length = (
-            (self._depth, self._tile_k) if self._k_major else (self.variable, self._length)
-        )
-        total = self._length * self._tile_k
-        self._width = min(threads.exact_width([self.term], minor, target), 4, minor_length)
-        for first in range(0, total // self._width, size):
-            start = (first + thread) * self._width % total
-            if self._k_major:
-                run = min(_K_RUN, self._tile_k)
-                k = start // (run * self._length) * run + start % run
-                self._items.append((k, start // run % self._length))
-            else:
-                self._items.append((start // self._length, start % self._length))
-
-    def fetch(self, point: Point, k_tile: Size) -> State:
-        """Loads the thread's vectors of one K tile into registers."""
-        minor, found = self._depth if self._k_major else self.variable, []
-        for k, position in self._items:
-            coordinates = {
-                self._depth: k_tile * self._tile_k + k,
-                self.variable: self._first + position,
-            }
-            for variable, coordinate in coordinates.items():
-                step = self._width if variable == minor else 1
-                limit = point.resolve(extent(variable)) // step
-                coordinates[variable] = clamped(self._emitter, coordinate // step, limit) * step
-            at = point.at(coordinates).along(minor, coordinates[minor], self._width)
-            found.append(self._emitter.vector(self.term, at))
-        return found
-
-    def _address(self, k_tile: Size, k: Size, position: Size) -> Size:
-        return (k_tile % 2 * self._tile_k + k) * (self._length + _PADDING) + position
-
-    def put(self, k_tile: Size, fetched: Sequence[VectorValue]) -> None:
-        for (k, position), x in zip(self._items, fetched, strict=True):
-            for lane, part in enumerate(threads.unpack_lanes(x) if self._k_major else [x]):
-                self._shared.store(self._address(k_tile, k + lane, position), part)
-
-    def get(self, k_tile: Size, k: Size, position: Size, width: int) -> VectorValue:
-        return self._shared.load(self._address(k_tile, k, position), width)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-
 @attrs.frozen
 class _ThreadTile:
     """One thread's accumulators, interleaved with the others' in `height` x `width` pieces."""
 
     emitter: KernelEmitter
     contraction: Contraction
-    stages: Sequence[_StagedOperand]
+    stages: Sequence[StagedOperand]
     tiling: ThreadTiling
     height: int
     width: int
@@ -380,10 +279,8 @@ class _ThreadTile:
         return self._accumulate_part(length // tile_k, length % tile_k, state[: len(zeros)])
 
     def _accumulate(self, k_tile: Size, turn: Size, sums: State) -> State:
-        [depth], k = (
-            self.contraction.kernel.reduction_axes,
-            turn * self.tiling.slices + self.k_slice,
-        )
+        [depth] = self.contraction.kernel.reduction_axes
+        k = turn * self.tiling.slices + self.k_slice
         combiner = Combiner(self.emitter, self.contraction.reduction, self.width)
         at = attrs.evolve(self.point.at({depth: k_tile * self.tile_k + k}), width=self.width)
         pairs = itertools.product(*self._operands(k_tile, k))
@@ -483,7 +380,7 @@ class _WarpTile(_ThreadTile):
     def _multiply(self, k_tile: Size, k_count: Size, step: Size, sums: State) -> State:
         (left, right), k = self.stages, step * _MMA_DEPTH + self._lane % 4
 
-        def element(stage: _StagedOperand, position: Size) -> VectorValue:
+        def element(stage: StagedOperand, position: Size) -> VectorValue:
             x = stage.get(k_tile, k, position, 1)
             if sizes.is_less(k, k_count):
                 return x
@@ -506,29 +403,3 @@ class _WarpTile(_ThreadTile):
     def _accumulate_part(self, k_tile: Size, k_count: Size, sums: State) -> State:
         step = functools.partial(self._multiply, k_tile, k_count)
         return self.emitter.loops.for_loop(0, sizes.ceildiv(k_count, _MMA_DEPTH), sums, step)
-
-
-def emit_epilogue(
-    emitter: KernelEmitter,
-    contraction: Contraction,
-    point: Point,
-    row: Size,
-    column: Size,
-    sums: VectorValue,
-    *,
-    down: bool = False,
-) -> None:
-    """Runs the epilogue on a vector of a row, or `down` a column, where it is in bounds."""
-    first_element = {contraction.row: row, contraction.column: column}
-    remaining = {variable: extent(variable) - first for variable, first in first_element.items()}
-    minor = contraction.row if down else contraction.column
-    is_full = sizes.exact_quotient(extent(minor), sums.width) is not None
-
-    def finish() -> None:
-        at = point.at(first_element).along(
-            minor, first_element[minor], sums.width, None if is_full else remaining[minor]
-        )
-        at.known[contraction.reduction] = sums
-        threads.store_if(emitter, [1], contraction.kernel.stores, at)
-
-    emitter.loops.when_positive(sizes.minimum(*remaining.values()), finish)

@@ -79,7 +79,7 @@ def _stencil_axis(kernel: Kernel) -> Symbol | None:
     """An outer axis along which neighbouring points load many of the same elements."""
     if sizes.is_less(kernel.points, _MIN_UNROLLED_POINTS * _STENCIL_ROWS):
         return None
-    loads = [x for x in terms.walk(kernel.values) if isinstance(x, Load)]
+    loads = terms.loads(kernel.values)
     if terms.cost(kernel.terms) > _MAX_STENCIL_COST or any(load.lookups for load in loads):
         return None
     for axis in reversed(kernel.parallel_axes[:-1]):

@@ -64,10 +64,8 @@ class GpuMemory(Memory):
         if arena is None:
             reference = self._allocate_shared(dtype, size)
         else:
-            self._arena_offsets[buffer], start = (
-                self._arena_used,
-                self._loops.index(self._arena_used),
-            )
+            self._arena_offsets[buffer] = self._arena_used
+            start = self._loops.index(self._arena_used)
             self._arena_used += -(-size * dtype.itemsize // ACCESS_BYTES) * ACCESS_BYTES
             arena.set_type(_shared_type(dtypes.UINT8, max(self._arena_used, *arena.type.shape)))
             type_ = _shared_type(dtype, size)

@@ -25,7 +25,7 @@ from fusion_mlir.ir.dtypes import INT32
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.kernels import terms
 from fusion_mlir.kernels.indices import count
-from fusion_mlir.kernels.terms import Load, MemRef
+from fusion_mlir.kernels.terms import MemRef
 
 # The threads that probe together for one end of a workgroup's inputs in global memory.
 _PROBES = 16
@@ -127,10 +127,8 @@ class _SharedTile:
             _, slot, bits = select_all(from_left, left, right)
             items.append([bits, *(array.load(slot_at(slot)) for array in self._arrays[1:])])
             following = head(slot + 1)
-            left, right = (
-                select_all(from_left, following, left),
-                select_all(from_left, right, following),
-            )
+            left = select_all(from_left, following, left)
+            right = select_all(from_left, right, following)
         threads.barrier(emitter)
         self._store(self._own_slots, items)
 
@@ -255,8 +253,7 @@ def _merge_launch(sort: Sort, source: Sequence[MemRef], runs: Sequence[MemRef]) 
 
         loops.when_positive(length - run, merge)
 
-    stored = terms.walk(sort.kernel.values, sort.results)
-    reads = [*source, *(term.buffer for term in stored if isinstance(term, Load))]
+    reads = [*source, *(load.buffer for load in terms.loads(sort.kernel.values, sort.results))]
     writes = [*runs, *sort.kernel.writes]
     workgroups = count(sort.kernel.parallel_axes) * per_row * sizes.is_above(length, sort.tile)
     return Launch(workgroups, emit, reads, writes, sort.threads)

@@ -21,7 +21,7 @@ from fusion_mlir.kernels import gpu_choice, indices, nests, splitting, terms, va
 from fusion_mlir.kernels.gpu_model import assumed
 from fusion_mlir.kernels.indices import count, estimate, extent
 from fusion_mlir.kernels.kernel import Kernel, Store
-from fusion_mlir.kernels.terms import Load, Reduce, Term
+from fusion_mlir.kernels.terms import Reduce, Term
 from fusion_mlir.targets import Target
 
 # A thread keeps up to this many elements of a row in registers, from one pass to the next.
@@ -43,12 +43,9 @@ def teams_for(
 ) -> TeamLayout:
     """A layout in which each thread takes about `per_thread` elements of a row of `length`."""
     workgroup_size, rows = threads.max_workgroup_size(target), count(kernel.parallel_axes)
-    max_team_size = (
-        workgroup_size
-        if along_rows
-        else workgroup_size
-        // next_power_of_two(extent(kernel.parallel_axes[-1]), _COALESCED_COLUMNS)
-    )
+    max_team_size = workgroup_size
+    if not along_rows:
+        max_team_size //= next_power_of_two(extent(kernel.parallel_axes[-1]), _COALESCED_COLUMNS)
     size = next_power_of_two(sizes.ceildiv(length, per_thread), max_team_size)
     if not along_rows and sizes.is_less(4 * ENOUGH_THREADS, rows) and gpu_choice.is_short(length):
         size = 1
@@ -97,31 +94,21 @@ def reduction_launches(
         partial, final = found
     else:
         return [launch for each in phases for launch in reduction_launches(each, target)]
+    teams = attrs.evolve(teams, count=threads.max_workgroup_size(target) // teams.size)
     return [
-        _launch(
-            partial,
-            attrs.evolve(teams, count=threads.max_workgroup_size(target) // teams.size),
-            target,
-        ),
+        _launch(partial, teams, target),
         *reduction_launches(final, target, may_split=isinstance(length, int)),
     ]
 
 
 def _unrolled_windows(kernel: Kernel, target: Target) -> Kernel | None:
     """Many small, overlapping windows as a stencil, whose neighbouring points share their loads."""
-    axes, taps, rows = (
-        kernel.reduction_axes,
-        count(kernel.reduction_axes),
-        count(kernel.parallel_axes),
-    )
-    if (
-        not isinstance(taps, int)
-        or not 0 < taps <= _MAX_TAPS
-        or sizes.is_less(rows, ENOUGH_THREADS)
-    ):
+    axes, taps = kernel.reduction_axes, count(kernel.reduction_axes)
+    if not isinstance(taps, int) or not 0 < taps <= _MAX_TAPS:
         return None
     if (
-        2 * max(estimate(each.size) for each in kernel.reads or kernel.writes)
+        sizes.is_less(count(kernel.parallel_axes), ENOUGH_THREADS)
+        or 2 * max(estimate(each.size) for each in kernel.reads or kernel.writes)
         > estimate(kernel.points)
         or taps * terms.cost(terms.walk(kernel.reductions)) > _MAX_UNROLLED_COST
         or any(kernel.phases[x] > 1 or len(x.operands) > 1 for x in kernel.reductions)
@@ -190,7 +177,7 @@ def reduction_launch(kernel: Kernel, length: Size, target: Target, *, along_rows
 
 def _suits_small_teams(kernel: Kernel, target: Target) -> bool:
     """Small teams exchange less, but need many rows and more registers than suits Vulkan."""
-    loads = [x for x in terms.walk(kernel.values) if isinstance(x, Load)]
+    loads = terms.loads(kernel.values)
     loaded = sum(
         x.dtype.itemsize for x in loads if not x.variables.isdisjoint(kernel.reduction_axes)
     )
@@ -257,10 +244,8 @@ class _TeamReduction:
 
     def emit(self) -> None:
         steps = sizes.ceildiv(self._vector_count, self.team_size)
-        resident, max_steps = (
-            None,
-            steps if isinstance(steps, int) else _MAX_RESIDENT // self._lanes,
-        )
+        resident = None
+        max_steps = steps if isinstance(steps, int) else _MAX_RESIDENT // self._lanes
         # The last chunk of a split row is shorter than the others.
         fits = sizes.is_less(0, self._vector_count) and sizes.is_nonnegative(
             max_steps * self.team_size - self._vector_count

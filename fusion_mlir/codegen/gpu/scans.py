@@ -68,10 +68,8 @@ def _launch(kernel: Kernel, teams: TeamLayout, target: Target) -> Launch:
     is_rearranged = teams.along_rows and min(teams.size, serial) > 1
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        member, op = (
-            TeamMember(emitter, teams),
-            functools.partial(combine, emitter, scan.kind),
-        )
+        member = TeamMember(emitter, teams)
+        op = functools.partial(combine, emitter, scan.kind)
         row_index = workgroup * teams.count + member.team
         row = Point().within(kernel.parallel_axes, clamped(emitter, row_index, rows))
         length = row.resolve(extent(variable))

@@ -150,9 +150,8 @@ def _privatised(kernel: Kernel, target: Target) -> Launch | None:
     is_count = kind == "sum" and isinstance(store.value, Constant) and store.value.literal.bits == 1
     dtype = INT32 if is_count and buffer.dtype not in dtypes.FLOATS else buffer.dtype
     length, points = buffer.size, kernel.points
-    if not isinstance(length, int) or not 0 < length * dtype.itemsize <= threads.max_shared_bytes(
-        target
-    ):
+    room = threads.max_shared_bytes(target) // dtype.itemsize
+    if not isinstance(length, int) or not 0 < length <= room:
         return None
     if sizes.is_less(points, _CONTENDED_UPDATES):
         return None
@@ -163,10 +162,8 @@ def _privatised(kernel: Kernel, target: Target) -> Launch | None:
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         loops, memory = emitter.loops, gpu_memory(emitter.memory)
-        thread, copy = (
-            threads.thread_id(emitter, size),
-            SharedArray.allocate(emitter, dtype, length),
-        )
+        thread = threads.thread_id(emitter, size)
+        copy = SharedArray.allocate(emitter, dtype, length)
         # Adding -0.0 leaves every float as it is, so an element that still holds it is skipped.
         neutral = emitter.evaluate(unfolding.neutral(kind, dtype), Point())
 

@@ -18,9 +18,10 @@ from iree.compiler.dialects import vector
 
 from fusion_mlir.codegen import lanes, vectors
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
-from fusion_mlir.codegen.gpu import contractions, fragments, ptx, threads
+from fusion_mlir.codegen.gpu import fragments, ptx, threads
 from fusion_mlir.codegen.gpu.memory import ACCESS_BYTES, aligned_run
 from fusion_mlir.codegen.gpu.threads import SharedArray, clamped
+from fusion_mlir.codegen.gpu.tiles import emit_epilogue, locate_tile, tile_count
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -48,7 +49,7 @@ _SYMBOLIC_HEIGHT = 4
 
 
 def _largest_load(term: Term) -> Load | None:
-    loads = [each for each in terms.walk([term]) if isinstance(each, Load)]
+    loads = terms.loads([term])
     return max(loads, key=lambda x: estimate(x.buffer.size) * x.dtype.itemsize, default=None)
 
 
@@ -146,14 +147,12 @@ class SkinnyTiling:
         size = _WARPS * ptx.WARP
 
         def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-            origin = contractions.locate_tile(contraction, self.height, self.width, workgroup)
-            kind, thread = (
-                _MmaThread if self.uses_mma else _Thread,
-                threads.thread_id(emitter, size),
-            )
+            origin = locate_tile(contraction, self.height, self.width, workgroup)
+            kind = _MmaThread if self.uses_mma else _Thread
+            thread = threads.thread_id(emitter, size)
             kind(emitter, contraction, self, depth, left, right, thread, *origin).emit()
 
-        tiles = contractions.tile_count(contraction, self.height, self.width)
+        tiles = tile_count(contraction, self.height, self.width)
         return [Launch.of(contraction.kernel, tiles, emit, size)]
 
 
@@ -161,7 +160,7 @@ def tilings(contraction: Contraction, target: Target) -> Iterator[SkinnyTiling]:
     axes, column = contraction.kernel.reduction_axes, contraction.column
     uses_mma = gpu_choice.narrow_factors(contraction) is not None
     load = _largest_load(contraction.factors[1])
-    k_major = load is None or contractions.is_k_major(load, column, axes)
+    k_major = load is None or gpu_choice.coalesces_along_depth(load, column, axes)
     contraction, depth, _, right = _merged(contraction)
     widest, nbytes = _vector(right, depth if k_major else column)
     height, is_plain = extent(contraction.row), isinstance(right, Load)
@@ -278,7 +277,7 @@ class _Thread:
     def _elements(self, term: Term, point: Point) -> list[VectorValue]:
         """Loads vectors but computes on scalars, so that the shifts which unpack fields fold."""
         emitter, lane = self.emitter, sizes.symbols_of(vectors.lane(point.width))
-        loads = (each for each in terms.walk([term]) if isinstance(each, Load))
+        loads = terms.loads([term])
         loaded = {each: self._loaded(each, point) for each in loads}
 
         def element(number: int) -> VectorValue:
@@ -363,7 +362,7 @@ class _Thread:
             parts = (shared.load(n * area + slot) for n in range(tiling.slices))
             position = self.top + slot // tiling.width, self.first_column + slot % tiling.width
             total = functools.reduce(VectorValue.__add__, parts)
-            contractions.emit_epilogue(emitter, self.contraction, self.point, *position, total)
+            emit_epilogue(emitter, self.contraction, self.point, *position, total)
 
         def turn(number: Size) -> None:
             slot = number * size + self.thread

@@ -14,10 +14,18 @@ import attrs
 from iree.compiler import ir
 
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
-from fusion_mlir.codegen.gpu import async_copies, attention, contractions, fragments, ptx, threads
+from fusion_mlir.codegen.gpu import (
+    async_copies,
+    attention_tiling,
+    fragments,
+    ptx,
+    threads,
+)
 from fusion_mlir.codegen.gpu.async_copies import AsyncOperand
+from fusion_mlir.codegen.gpu.attention_tiling import AttentionTiling
 from fusion_mlir.codegen.gpu.fragments import FRAGMENT, LINE, LINE_BYTES, SwizzledTile
 from fusion_mlir.codegen.gpu.maps import map_launch
+from fusion_mlir.codegen.gpu.tiles import emit_epilogue
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -48,19 +56,19 @@ def tensor_attention_launches(
     ]
     operands = [operand for _, operand in prepared]
     height = gpu_choice.attention_height(online, target)
-    division = attention.Division.of(online, height, LINE, target)
+    tiling = AttentionTiling.of(online, height, LINE, target)
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
-        point, top = division.locate(emitter, workgroup)
+        point, top = tiling.locate(emitter, workgroup)
         kind = _WgmmaAttention if target.architecture == "sm_90" else _MmaAttention
         matmul = kind(emitter, halves[0].dtype, threads.thread_id(emitter, 2 * height))
-        _QueryBlock(emitter, online, matmul, point, top, height, division).emit(*operands)
+        _QueryBlock(emitter, online, matmul, point, top, height, tiling).emit(*operands)
 
     maps = [map_launch(each, target) for kernels, _ in prepared for each in kernels]
     reads, writes = online.reads([operand.load for operand in operands]), online.pv.kernel.writes
     per_sm = _workgroups_per_sm(online, height, target)
-    main = Launch(division.workgroup_count, emit, reads, writes, 2 * height, per_sm)
-    return [*maps, *division.launches(main, target)]
+    main = Launch(tiling.workgroup_count, emit, reads, writes, 2 * height, per_sm)
+    return [*maps, *tiling.launches(main, target)]
 
 
 def _workgroups_per_sm(online: OnlineAttention, height: int, target: Target) -> int:
@@ -84,9 +92,6 @@ class _MmaAttention:
     def columns(self, features: int) -> int:
         """The accumulator's columns: `features`, rounded up to what the instruction needs."""
         return -(-features // FRAGMENT) * FRAGMENT
-
-    def sync_copies(self) -> None:
-        threads.barrier(self.emitter)
 
     def _add(self, sums: State, left: Sequence[ir.Value], right: SwizzledTile, k: int) -> State:
         lane, added = self.thread % ptx.WARP, list[VectorValue]()
@@ -119,10 +124,6 @@ class _WgmmaAttention(_MmaAttention):
 
     def columns(self, features: int) -> int:
         return -(-features // LINE) * LINE
-
-    def sync_copies(self) -> None:
-        ptx.assembly("fence.proxy.async.shared::cta;")
-        threads.barrier(self.emitter)
 
     def start_qk(
         self, queries: Sequence[SwizzledTile], keys: Sequence[SwizzledTile], depth: int
@@ -168,11 +169,11 @@ class _QueryBlock:
     point: Point
     top: Size
     height: int
-    division: attention.Division
+    tiling: AttentionTiling
 
     @property
     def masks(self) -> TileMasks | None:
-        return self.division.masks
+        return self.tiling.masks
 
     def _coordinates(self, number: int) -> tuple[Size, Size]:
         thread = self.matmul.thread
@@ -219,7 +220,7 @@ class _QueryBlock:
             # Loaded this early, the flag arrives while the scores are computed.
             has_hidden = self._has_hidden(key_tile)
             async_copies.wait_for_copies(stages - 2)
-            matmul.sync_copies()
+            async_copies.share_copies(emitter, with_wgmma=isinstance(matmul, _WgmmaAttention))
             scores = matmul.start_qk(queries, keys, depth)
             copy(key_tile + stages - 1)
             logits = self._masked_logits(key_tile * LINE, matmul.complete(scores), has_hidden)
@@ -227,7 +228,7 @@ class _QueryBlock:
 
         for k, tile in zip(k_starts, queries, strict=True):
             fill(query, tile, (self.top, k), self.height)
-        span = self.division.key_tiles(emitter, self.point, 2 * self.height)
+        span = self.tiling.key_tiles(emitter, self.point, 2 * self.height)
         emitter.loops.for_each(0, stages - 1, lambda number: copy(span[0] + number))
         start = [emitter.constant(online.softmax.max_floor, FLOAT32, 1)] * 2
         start += [emitter.constant(0, FLOAT32, 1)] * (2 + matmul.columns(features) // 2)
@@ -237,7 +238,7 @@ class _QueryBlock:
         sums = state[4 : 4 + -(-features // 8) * 4]
         whole = functools.partial(self._finish, totals, sums)
         part = functools.partial(self._store_part, state[:2], totals, sums)
-        self.division.finish(emitter, whole, part)
+        self.tiling.finish(emitter, whole, part)
 
     def _has_hidden(self, key_tile: Size) -> VectorValue | None:
         if self.masks is None:
@@ -253,7 +254,7 @@ class _QueryBlock:
 
         def up_to_end(logits: State) -> State:
             keys = (first + self._coordinates(n)[1] for n in range(len(logits)))
-            hide = functools.partial(attention.hidden_beyond_end, emitter, online)
+            hide = functools.partial(attention_tiling.hidden_beyond_end, emitter, online)
             return list(map(hide, keys, logits))
 
         if self.masks is None or has_hidden is None:
@@ -275,7 +276,9 @@ class _QueryBlock:
         for n in range(0, len(scores), width):
             run = scores[n] if width == 1 else threads.pack_lanes(scores[n : n + 2])
             key = first + self._coordinates(n)[1]
-            found += attention.logits(emitter, self.online, logit, rows[_row_of(n)], key, run)
+            found += attention_tiling.logits(
+                emitter, self.online, logit, rows[_row_of(n)], key, run
+            )
         return found
 
     def _accumulate(self, state: State, logits: State, values: SwizzledTile) -> State:
@@ -305,11 +308,13 @@ class _QueryBlock:
                 (self._coordinates(n)[1], x) for n, x in enumerate(sums) if _row_of(n) == row
             ]
             position = self._coordinates(2 * row)[0]
-            self.division.store_part(self.emitter, self.point, position, statistics, outputs)
+            self.tiling.store_part(self.emitter, self.point, position, statistics, outputs)
 
     def _finish(self, totals: State, sums: State) -> None:
         emitter, online = self.emitter, self.online
-        scales = [1 / attention.softmax_denominator(emitter, online, total) for total in totals]
+        scales = [
+            1 / attention_tiling.softmax_denominator(emitter, online, total) for total in totals
+        ]
         for n in range(0, len(sums), 2):
             pair = threads.pack_lanes([x * scales[_row_of(n)] for x in sums[n : n + 2]])
-            contractions.emit_epilogue(emitter, online.pv, self.point, *self._coordinates(n), pair)
+            emit_epilogue(emitter, online.pv, self.point, *self._coordinates(n), pair)

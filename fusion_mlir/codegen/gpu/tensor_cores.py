@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.codegen.emitter import KernelEmitter, Point
-from fusion_mlir.codegen.gpu import async_copies, contractions, fragments, ptx, threads
+from fusion_mlir.codegen.gpu import async_copies, fragments, ptx, threads
 from fusion_mlir.codegen.gpu.async_copies import AsyncOperand
 from fusion_mlir.codegen.gpu.fragments import CHUNK, FRAGMENT, LINE, LINE_BYTES, SwizzledTile
 from fusion_mlir.codegen.gpu.maps import map_launch
 from fusion_mlir.codegen.gpu.threads import SharedArray
+from fusion_mlir.codegen.gpu.tiles import emit_epilogue, locate_tile, tile_count
 from fusion_mlir.codegen.host.launches import Launch
 from fusion_mlir.codegen.lanes import VectorValue
 from fusion_mlir.codegen.loops import State
@@ -22,7 +23,6 @@ from fusion_mlir.kernels import gpu_choice, terms
 from fusion_mlir.kernels.contractions import Contraction
 from fusion_mlir.kernels.gpu_model import WorkgroupCost, assumed
 from fusion_mlir.kernels.indices import count, extent
-from fusion_mlir.kernels.terms import Load
 from fusion_mlir.targets import Target
 
 _PADDING = 8
@@ -99,9 +99,7 @@ def _launches(contraction: Contraction, tiling: TensorCoreTiling, target: Target
 
     def emit(emitter: KernelEmitter, workgroup: Size) -> None:
         thread = threads.thread_id(emitter, tiling.threads)
-        point, top, first = contractions.locate_tile(
-            contraction, tiling.height, tiling.width, workgroup
-        )
+        point, top, first = locate_tile(contraction, tiling.height, tiling.width, workgroup)
         types = factors[0].dtype, factors[1].dtype
         # A `wgmma` of a signed and an unsigned factor would need a newer driver.
         has_wgmma = target.architecture == "sm_90" and types[0] == types[1]
@@ -113,7 +111,7 @@ def _launches(contraction: Contraction, tiling: TensorCoreTiling, target: Target
     total = contraction.reduction
     epilogue = kernel.rewritten(replaced={total: terms.constant(0, total.dtype)})
     reads = [*dict.fromkeys([left.load.buffer, right.load.buffer, *epilogue.reads])]
-    workgroup_count = contractions.tile_count(contraction, tiling.height, tiling.width)
+    workgroup_count = tile_count(contraction, tiling.height, tiling.width)
     maps = [map_launch(each, target) for each in (*left_maps, *right_maps)]
     return [
         *maps,
@@ -127,8 +125,7 @@ def _launches(contraction: Contraction, tiling: TensorCoreTiling, target: Target
 class _MmaMatmul:
     """The tile product by `mma.sync`: each warp takes 32 rows and half of the columns.
 
-    The main loop calls `sync_copies`, `start` and `complete` for each K tile, and `drain` at the
-    end.
+    The main loop calls `start` and `complete` for each K tile, and `drain` at the end.
     """
 
     emitter: KernelEmitter
@@ -148,9 +145,6 @@ class _MmaMatmul:
             fragments.accumulator_coordinates(n, self.thread % ptx.WARP) for n in range(width // 2)
         ]
         return [(top + row, left + column) for top in tops for row, column in within]
-
-    def sync_copies(self) -> None:
-        threads.barrier(self.emitter)
 
     def start(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         return sums
@@ -180,10 +174,6 @@ class _WgmmaMatmul(_MmaMatmul):
 
     def _warp_rows(self) -> tuple[list[Size], Size, int]:
         return [self.thread // ptx.WARP * FRAGMENT], 0, self.tiling.width
-
-    def sync_copies(self) -> None:
-        ptx.assembly("fence.proxy.async.shared::cta;")
-        threads.barrier(self.emitter)
 
     def start(self, sums: State, left: SwizzledTile, right: SwizzledTile) -> State:
         top = self.thread // fragments.WARPGROUP * LINE
@@ -223,7 +213,7 @@ def _main_loop(
             operand.tile(start) for operand, start in zip(operands, starts(k_tile), strict=True)
         ]
         async_copies.wait_for_copies(tiling.prefetch_distance - 1)
-        matmul.sync_copies()
+        async_copies.share_copies(emitter, with_wgmma=isinstance(matmul, _WgmmaMatmul))
         sums = matmul.start(sums, *tiles)
         copy(k_tile + tiling.prefetch_distance)
         return matmul.complete(sums, *tiles)
@@ -265,8 +255,8 @@ def _epilogue(
         return origin[0] + row, origin[1] + column, found.view(contraction.reduction.dtype)
 
     # What differs from row to row, such as a residual, is loaded for several vectors at once.
-    values = terms.walk(contraction.kernel.values, [contraction.reduction])
-    streamed = [x for x in values if isinstance(x, Load) and {*axes} <= x.variables]
+    loads = terms.loads(contraction.kernel.values, [contraction.reduction])
+    streamed = [x for x in loads if {*axes} <= x.variables]
     batch = _EPILOGUE_BATCH if streamed and is_along_row else 1
 
     def finish(number: Size) -> None:
@@ -278,7 +268,7 @@ def _epilogue(
             at = at.along(axes[1], first, CHUNK)
             own.known.update({x: emitter.evaluate(x, at) for x in streamed})
         for each, own in zip(found, points, strict=True):
-            contractions.emit_epilogue(emitter, contraction, own, *each, down=not is_along_row)
+            emit_epilogue(emitter, contraction, own, *each, down=not is_along_row)
 
     emitter.loops.for_each(0, tiling.height * width // (tiling.threads * CHUNK * batch), finish)
 

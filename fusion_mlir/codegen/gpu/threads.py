@@ -92,7 +92,7 @@ def clamped(emitter: KernelEmitter, position: Size, count: Size) -> Size:
 
 def issue_loads(emitter: KernelEmitter, roots: Iterable[Term], points: Sequence[Point]) -> None:
     """Emits the loads of all points before any use, so that their latencies overlap."""
-    loads = [term for term in terms.walk(roots, points[0].known) if isinstance(term, Load)]
+    loads = terms.loads(roots, points[0].known)
     for load in loads:
         for point in points:
             emitter.evaluate(load, point)

@@ -59,10 +59,8 @@ class _Globals:
         self._known: dict[str, tuple[str, ir.Type]] = {}
 
     def define(self, name: str, spec: TensorSpec, data: NDArray[Any] | None) -> None:
-        symbol, type_ = self._known[name] = (
-            f"weight{len(self._known)}",
-            flat_type(spec.size, spec.dtype),
-        )
+        symbol = f"weight{len(self._known)}"
+        type_ = flat_type(spec.size, spec.dtype)
         attributes = {
             "sym_name": ir.StringAttr.get(symbol),
             "sym_visibility": ir.StringAttr.get("private"),
@@ -77,9 +75,8 @@ class _Globals:
 
     def load(self, name: str) -> ir.Value:
         symbol, type_ = self._known[name]
-        return create("util.global.load", [type_], **{"global": ir.FlatSymbolRefAttr.get(symbol)})[
-            0
-        ]
+        attributes = {"global": ir.FlatSymbolRefAttr.get(symbol)}
+        return create("util.global.load", [type_], **attributes)[0]
 
     def store(self, name: str, value: ir.Value) -> None:
         symbol = ir.FlatSymbolRefAttr.get(self._known[name][0])

@@ -55,9 +55,8 @@ def _payne_hanek(machine: Machine, magnitude: VectorValue) -> tuple[VectorValue,
         for start in range(0, word, piece):
             aligned = part << start
             digits = (aligned.bits if index == start == 0 else aligned) >> (word - piece)
-            term = digits.convert(INT32).convert(magnitude.dtype) * 2.0 ** -(
-                index * word + start + piece
-            )
+            unit = 2.0 ** -(index * word + start + piece)
+            term = digits.convert(INT32).convert(magnitude.dtype) * unit
             total = double_word.two_sum(machine, turns.high, term)
             turns = DoubleWord(total.high, turns.low + total.low)
     return double_word.multiply(

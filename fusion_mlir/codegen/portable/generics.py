@@ -100,7 +100,7 @@ def generics_for(
             point.known.update(zip(collectives, compute(emitter, point), strict=True))
             return [emitter.evaluate(value, point) for value in values]
 
-        outside = [t for t in terms.walk(values, collectives) if isinstance(t, Load)]
+        outside = terms.loads(values, collectives)
         return ParallelGeneric(nest, writes, elements, outside)
 
     return [

@@ -314,10 +314,8 @@ class _SampleSort:
     ) -> ItemRun:
         """The stack, which stays cached; or for a bucket that is too large, memory of its own."""
         items = self._items
-        stack, heap = (
-            _on_stack(emitter, items, self._chunk),
-            items.in_memory(emitter, self._overflow),
-        )
+        stack = _on_stack(emitter, items, self._chunk)
+        heap = items.in_memory(emitter, self._overflow)
         slack = (row * _MAX_BUCKETS + bucket) * Area.size(0, self._slack)
         start = 2 * (row * items.length + first) + slack
         fits = emitter.indices.nonnegative(self._chunk - length, 1)
