@@ -13,14 +13,23 @@ from fusion_mlir.kernels.terms import Term
 
 
 def kernel_lines(kernel: Kernel) -> Iterator[str]:
-    """Parallel axes are named `i0`, `i1`, ..., and reduction axes `r0`, `r1`, ..."""
+    """Parallel axes are named `i0`, `i1`, ..., and reduction axes `r0`, `r1`, ...
+
+    A name that a size or a loop's index already has gains an underscore.
+    """
+    used = (index for term in kernel.terms for index in term.indices)
+    taken = {symbol.name for symbol in sizes.symbols_of(kernel.points, *used)}
+
+    def fresh(name: str) -> Size:
+        return fresh(f"{name}_") if name in taken else sizes.symbol(name)
+
     names: dict[Symbol, Size] = {}
     for stem, kind, axes in (
         ("i", "parallel", kernel.parallel_axes),
         ("r", "reduction", kernel.reduction_axes),
     ):
         for position, axis in enumerate(axes):
-            names[axis] = sizes.symbol(f"{stem}{position}")
+            names[axis] = fresh(f"{stem}{position}")
             yield f"{kind} {names[axis]} < {extent(axis)}"
     # A store's target is an address, not a value that is loaded.
     roots = (root for store in kernel.stores for root in (*store.target.children, *store.roots[1:]))

@@ -20,6 +20,7 @@ from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.runtime.executables import Executable
 from fusion_mlir.runtime.in_place import bind
 from fusion_mlir.targets import Options
+from tests.codegen.graphs import whole_numbers
 from tests.tiers import exhaustive, thorough, tiered
 
 HOST = targets.host_cpu()
@@ -40,10 +41,6 @@ def fenced(array, *, at_end):
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
-
-
-def whole_numbers(shape, dtype, seed):
-    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
 
 
 def softmax(x, axis=-1):
@@ -291,11 +288,11 @@ def test_few_rows_meet_large_packed_weights(rows):
 def test_depthwise_convolutions_in_either_layout(shape, stride):
     channels = shape[1]
     x = whole_numbers(shape, np.float32, 0)
-    pv = whole_numbers((channels, channels, 3, 3), np.float32, 1)
+    mixing = whole_numbers((channels, channels, 3, 3), np.float32, 1)
     filters = whole_numbers((2 * channels, 1, 3, 5), np.float32, 2)
 
-    def ours(x, pv, filters):
-        inputs = x, fm.ops.conv2d(x, pv, padding=1)
+    def ours(x, mixing, filters):
+        inputs = x, fm.ops.conv2d(x, mixing, padding=1)
         return [
             fm.ops.conv2d(y, filters, stride=stride, padding=2, groups=channels) for y in inputs
         ]
@@ -304,8 +301,8 @@ def test_depthwise_convolutions_in_either_layout(shape, stride):
         padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
         return sliding_window_view(padded, kernel, axis=(2, 3))
 
-    mixed = np.einsum("nchwij,ocij->nohw", cells(x, 1, (3, 3)), pv)
-    for result, y in zip(fm.jit(ours)(x, pv, filters), (x, mixed), strict=True):
+    mixed = np.einsum("nchwij,ocij->nohw", cells(x, 1, (3, 3)), mixing)
+    for result, y in zip(fm.jit(ours)(x, mixing, filters), (x, mixed), strict=True):
         patches = cells(y.repeat(2, axis=1), 2, (3, 5))[:, :, ::stride, ::stride]
         np.testing.assert_array_equal(result, np.einsum("nchwij,cij->nchw", patches, filters[:, 0]))
 

@@ -142,6 +142,18 @@ def test_launches_are_those_that_lowering_emits(target, rows, portable, monkeypa
         assert (kernel.workgroups is None) == (kernel.schedule == "portable")
 
 
+def test_a_kernels_axes_are_told_from_the_index_of_its_loop():
+    def lagged(x):
+        total = x[:5]
+        for step in range(20):
+            total = total * x[step : step + 5]
+        return total
+
+    text = fm.dump(lagged, fm.TensorSpec((24,), "float32"), stage="kernels")
+    assert "parallel i0_ < 5" in text
+    assert "[i0 + i0_]" in text
+
+
 def test_the_workgroups_of_several_launches_are_those_of_the_largest():
     report = fm.explain(np.sum, fm.TensorSpec((1 << 24,), "float32"))
     [kernel], [described] = report.kernels, json.loads(json.dumps(report.as_json()))["kernels"]
