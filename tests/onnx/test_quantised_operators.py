@@ -53,6 +53,12 @@ def requantising(t):
     for name in ("QLinearAdd", "QLinearMul"):
         yield MS + name, (*image, *weight(t, 7, 1), *result(t)), {}
     yield MS + "QLinearWhere", (ints(t, 7, 5) > 20, *image, *weight(t, 5), *result(t)), {}
+    # A symbolic size that is 1 at the call broadcasts.
+    one = Free(ints(t, 1, 6, 5, 5, bound=63), "m"), scale(), ints(t, bound=40)
+    yield "QLinearMatMul", (*image, *one, *result(t)), {}
+    one = Free(ints(t, 1, 6, 7, 5), "m"), *one[1:]
+    yield MS + "QLinearAdd", (*image, *one, *result(t)), {}
+    yield MS + "QLinearWhere", (ints(t, 7, 5) > 20, *one, *image, *result(t)), {}
     yield MS + "QLinearConcat", (*result(t), *image, *tensor(t, 2, 1, 7, 5)), {"axis": -3}
     yield MS + "QLinearSigmoid", (*image, *result(t, 0.005)), {}
     yield MS + "QLinearLeakyRelu", (*image, *result(t)), {"alpha": 0.3}
@@ -85,6 +91,7 @@ def test_products_of_integers():
     x, x_scale, x_zero = tensor(np.uint8, 2, 5, 12)
     bias = normal(36)
     assert_node_agrees(MS + "MatMulIntegerToFloat", x, w, x_scale, w_scale, x_zero, w_zero, bias)
+    assert_node_agrees("MatMulInteger", x, Free(w[None], "m"), x_zero)
     for real in (normal(5, 12), np.zeros((5, 12), np.float32), np.abs(normal(1, 12))):
         assert_node_agrees("DynamicQuantizeLinear", Free(real, "n"), outputs=3)
         assert_node_agrees(MS + "DynamicQuantizeMatMul", Free(real, "n"), w, w_scale, None, bias)

@@ -25,7 +25,7 @@ from fusion_mlir.ops.common import along, widened
 from fusion_mlir.ops.movement import swap_dims
 from fusion_mlir.ops.reductions import mean
 
-_BERT_EPSILON = 1e-12
+BERT_EPSILON = 1e-12
 
 
 def _plus_bias(x: Value, bias: Value | None) -> Value:
@@ -186,7 +186,7 @@ def skip_layer_normalization(
     beta: Value | None = None,
     bias: Value | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
 ) -> tuple[Value, ...]:
     total = _skip_sum(x, skip, bias)
     y, centre, inverse = _layer_normalised(total, gamma, beta, epsilon)
@@ -200,7 +200,7 @@ def skip_simplified_layer_normalization(
     gamma: Value,
     bias: Value | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
 ) -> tuple[Value, ...]:
     total = _skip_sum(x, skip, bias)
     y, inverse = _rms_normalised(total, gamma, -1, epsilon)
@@ -220,7 +220,7 @@ def embed_layer_normalization(
     mask: Value | None = None,
     position_ids: Value | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
     mask_index_type: int = 1,
 ) -> tuple[Value, Value, Value]:
     """Its second output is the number of tokens that the mask keeps in each row."""

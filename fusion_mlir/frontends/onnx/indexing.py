@@ -99,7 +99,7 @@ def _flattened(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value,
     shape = (*indices.shape[:-1], 1)
     rows, valid = build.full(shape, 0, dtypes.INT64), build.full(shape, True, dtypes.BOOL)
     for position, size in enumerate(x.shape[batch_dims:end]):
-        index = wrapped(_coordinate(indices, position), size).indices.astype(dtypes.INT64)
+        index = wrapped(known.component(indices, position), size).indices.astype(dtypes.INT64)
         rows, valid = rows * size + index, valid & (index >= 0) & (index < size)
     batch, rest = sizes.product(x.shape[:batch_dims]), sizes.product(x.shape[end:])
     count = sizes.product(indices.shape[batch_dims:-1])
@@ -107,19 +107,6 @@ def _flattened(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value,
     rows = build.select(valid, rows, -1).reshape((batch, count, 1))
     merged = x.reshape((batch, sizes.product(x.shape[batch_dims:end]), rest))
     return merged, rows.broadcast_to((batch, count, rest)), indices.shape[:-1] + x.shape[end:]
-
-
-def _coordinate(indices: Value, position: int) -> Value:
-    """One coordinate of each index. It looks through the concat that exporters put before it."""
-    last = indices.ndim - 1
-    while (
-        (step := indices.defining_op) and step.name == "concat" and step.attributes["axis"] == last
-    ):
-        first, second = step.inputs
-        if not isinstance(count := first.shape[last], int):
-            break
-        indices, position = (first, position) if position < count else (second, position - count)
-    return build.narrow(indices, last, position, 1)
 
 
 @operator("GatherND")

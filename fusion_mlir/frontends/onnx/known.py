@@ -196,21 +196,23 @@ def sizes_or_values(x: Ints, role: str) -> list[Size | Value]:
     """`sizes`, with an int64 of rank 0 for each that is not known until the call."""
     if not isinstance(x, Value) or x.dtype not in dtypes.INTEGERS or constant_value(x) is not None:
         return [*sizes(x, role)]
-    elements = [element(x, n) for n in range(static_size(x.size, f"the length of {role}"))]
+    count = static_size(x.size, f"the length of {role}")
+    elements = [x] if count == 1 else [component(x.reshape([count]), n) for n in range(count)]
     return [
         extents.as_int64(each) if constant_value(each) is None else sizes(each, role)[0]
         for each in elements
     ]
 
 
-def element(x: Value, position: int) -> Value:
-    """It looks through the concat in which exporters join known sizes and others."""
-    while (op := x.defining_op) is not None and x.ndim == 1 and op.name == "concat":
+def component(x: Value, position: int) -> Value:
+    """`x[..., position, None]`. It looks through a concat, whose other parts may be unknown."""
+    last = x.ndim - 1
+    while (op := x.defining_op) and op.name == "concat" and op.attributes["axis"] == last:
         first, second = op.inputs
-        if not isinstance(count := first.size, int):
+        if not isinstance(count := first.shape[last], int):
             break
         x, position = (first, position) if position < count else (second, position - count)
-    return x if x.size == 1 else build.narrow(x.reshape([x.size]), 0, position, 1)
+    return x if x.shape[last] == 1 else build.narrow(x, last, position, 1)
 
 
 def size_or_value(x: Value, role: str) -> Size | Value:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from fusion_mlir.frontends.numpy import einsum
-from fusion_mlir.frontends.onnx import broadcasting, known
+from fusion_mlir.frontends.onnx import broadcasting, known, named_activations
 from fusion_mlir.frontends.onnx.broadcasting import expanded
 from fusion_mlir.frontends.onnx.reductions import norm, reduced
 from fusion_mlir.frontends.onnx.table import one_of, operator
@@ -23,6 +23,7 @@ operator("MatMul")(broadcasting.matmul)
 operator("Relu")(activations.relu)
 operator("Sigmoid")(activations.sigmoid)
 operator("HardSigmoid")(activations.hard_sigmoid)
+operator("Softplus")(named_activations.softplus)
 
 
 @operator("Gemm")
@@ -71,12 +72,6 @@ def prelu(x: Value, slope: Value) -> Value:
     return activations.prelu(x, expanded(slope, x.shape))
 
 
-@operator("Softplus")
-def softplus(x: Value) -> Value:
-    """The standard's own `log(exp(x) + 1)` overflows."""
-    return -activations.log_sigmoid(-x)
-
-
 @operator("Gelu")
 def gelu(x: Value, *, approximate: str) -> Value:
     if one_of("approximate", approximate, "none", "tanh") == "none":
@@ -105,7 +100,8 @@ def _along_axis(function: Callable[[Value, int], Value], x: Value, *, axis: int)
     return function(x, checks.axis(x, axis))
 
 
-def _flattened_from_axis(function: Callable[[Value, int], Value], x: Value, *, axis: int) -> Value:
+def on_flattened_rows(function: Callable[[Value, int], Value], x: Value, *, axis: int) -> Value:
+    """Before opset 13, a row is all the axes from `axis` on."""
     axis = checks.axis(x, axis)
     rows = x.reshape((*x.shape[:axis], sizes.product(x.shape[axis:])))
     return function(rows, axis).reshape(x.shape)
@@ -117,7 +113,7 @@ _ROW_FUNCTIONS: dict[str, Callable[[Value, int], Value]] = {
     "Hardmax": _hardmax,
 }
 for _name, _function in _ROW_FUNCTIONS.items():
-    operator(_name)(functools.partial(_flattened_from_axis, _function))
+    operator(_name)(functools.partial(on_flattened_rows, _function))
     operator(_name, since=13)(functools.partial(_along_axis, _function))
 
 

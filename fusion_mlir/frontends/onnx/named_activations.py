@@ -19,7 +19,8 @@ class _Formula(NamedTuple):
     defaults: Mapping[str, float] = {}
 
 
-def _softplus(x: Value) -> Value:
+def softplus(x: Value) -> Value:
+    """The standard's own `log(exp(x) + 1)` overflows."""
     return -activations.log_sigmoid(-x)
 
 
@@ -31,7 +32,7 @@ _FORMULAS = {
     "Relu": _Formula(activations.relu),
     "Sigmoid": _Formula(activations.sigmoid),
     "Tanh": _Formula(lambda x: elementwise("tanh", x)),
-    "Softplus": _Formula(_softplus),
+    "Softplus": _Formula(softplus),
     "Softsign": _Formula(lambda x: x / (1 + abs(x))),
     "HardSwish": _Formula(lambda x: x * activations.hard_sigmoid(x, 1 / 6, 0.5)),
     "LeakyRelu": _Formula(activations.leaky_relu, {"alpha": 0.01}),
@@ -44,7 +45,7 @@ _FORMULAS = {
         lambda x, a, b: elementwise("tanh", x * b) * a, {"alpha": 1.0, "beta": 1.0}
     ),
     "ParametricSoftplus": _Formula(
-        lambda x, a, b: _softplus(x * b) * a, {"alpha": 1.0, "beta": 1.0}
+        lambda x, a, b: softplus(x * b) * a, {"alpha": 1.0, "beta": 1.0}
     ),
     "Clip": _Formula(clip, {"min": -float("inf"), "max": float("inf")}),
 }

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Unpack
 
 from fusion_mlir.errors import ArgumentError
-from fusion_mlir.frontends.numpy import products
+from fusion_mlir.frontends.numpy.reductions import squeezed
 from fusion_mlir.frontends.numpy.shapes import moveaxis
-from fusion_mlir.frontends.onnx import attention, fused, layers, recurrent, windows
+from fusion_mlir.frontends.onnx import attention, broadcasting, fused, layers, recurrent, windows
 from fusion_mlir.frontends.onnx.quantisation import (
     dequantize_linear,
     dynamic_quantize_linear,
@@ -17,8 +18,8 @@ from fusion_mlir.frontends.onnx.quantisation import (
 )
 from fusion_mlir.frontends.onnx.table import microsoft, operator
 from fusion_mlir.frontends.onnx.windows import WindowAttributes
-from fusion_mlir.ir import build, dtypes, sizes
-from fusion_mlir.ir.values import Value
+from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir.values import Value, elementwise
 from fusion_mlir.ops import activations, checks, quantisation
 from fusion_mlir.ops.reductions import mean
 
@@ -45,7 +46,7 @@ def matmul(
     scale: Value,
     zero: Value,
 ) -> Value:
-    product = products.matmul(_real(a, a_scale, a_zero, -2), _real(b, b_scale, b_zero, -1))
+    product = broadcasting.matmul(_real(a, a_scale, a_zero, -2), _real(b, b_scale, b_zero, -1))
     return _quantised(product, scale, zero, a)
 
 
@@ -109,13 +110,12 @@ def conv_in_either_layout(
 ) -> Value:
     """The weight keeps the standard's layout."""
     channels = -1 if channels_last else 1
-    window.setdefault("auto_pad", "NOTSET")
     operands = moveaxis(x, channels, 1), x_scale, x_zero, w, w_scale, w_zero
     return moveaxis(conv(*operands, scale, zero, bias, group=group, **window), 1, channels)
 
 
-@microsoft("QLinearAdd")
-def add(
+def _binary(
+    primitive: str,
     a: Value,
     a_scale: Value,
     a_zero: Value | None,
@@ -125,21 +125,14 @@ def add(
     scale: Value,
     zero: Value | None = None,
 ) -> Value:
-    return _quantised(_real(a, a_scale, a_zero) + _real(b, b_scale, b_zero), scale, zero, a)
+    y = elementwise(
+        primitive, *broadcasting.together(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    )
+    return _quantised(y, scale, zero, a)
 
 
-@microsoft("QLinearMul")
-def multiply(
-    a: Value,
-    a_scale: Value,
-    a_zero: Value | None,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value | None,
-    scale: Value,
-    zero: Value | None = None,
-) -> Value:
-    return _quantised(_real(a, a_scale, a_zero) * _real(b, b_scale, b_zero), scale, zero, a)
+microsoft("QLinearAdd")(functools.partial(_binary, "add"))
+microsoft("QLinearMul")(functools.partial(_binary, "mul"))
 
 
 @microsoft("QLinearWhere")
@@ -154,8 +147,10 @@ def where(
     scale: Value,
     zero: Value,
 ) -> Value:
-    chosen = build.select(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-    return _quantised(chosen, scale, zero, a)
+    operands = broadcasting.together(
+        condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero)
+    )
+    return _quantised(build.select(*operands), scale, zero, a)
 
 
 @microsoft("QLinearConcat")
@@ -197,11 +192,12 @@ def softmax(
     opset: int,
     axis: int = -1,
 ) -> Value:
-    """Before opset 13, a row is all the axes from `axis` on."""
     real, axis = _real(x, x_scale, x_zero), checks.axis(x, axis)
     if opset < 13:
-        real = real.reshape((*x.shape[:axis], sizes.product(x.shape[axis:])))
-    return _quantised(activations.softmax(real, axis).reshape(x.shape), scale, zero, x)
+        y = layers.on_flattened_rows(activations.softmax, real, axis=axis)
+    else:
+        y = activations.softmax(real, axis)
+    return _quantised(y, scale, zero, x)
 
 
 @microsoft("QLinearReduceMean")
@@ -215,10 +211,8 @@ def reduce_mean(
     axes: Sequence[int],
     keepdims: bool,
 ) -> Value:
-    reduced = [checks.axis(x, axis) for axis in axes] or range(x.ndim)
-    y = mean(_real(x, x_scale, x_zero), reduced)
-    if not keepdims:
-        y = y.reshape([size for axis, size in enumerate(y.shape) if axis not in reduced])
+    reduced = tuple([checks.axis(x, axis) for axis in axes] or range(x.ndim))
+    y = squeezed(mean(_real(x, x_scale, x_zero), reduced), reduced, keepdims)
     return _quantised(y, scale, zero, x)
 
 
@@ -249,7 +243,6 @@ def average_pool(
     **window: Unpack[WindowAttributes],
 ) -> Value:
     real, channels = _real(x, x_scale, x_zero), -1 if channels_last else 1
-    window.setdefault("auto_pad", "NOTSET")
     y = windows.average_pool(
         moveaxis(real, channels, 1), count_include_pad=count_include_pad, **window
     )
@@ -294,7 +287,7 @@ def embed_layer_normalization(
     gamma_zero: Value,
     beta_zero: Value,
     *,
-    epsilon: float = 1e-12,
+    epsilon: float = fused.BERT_EPSILON,
 ) -> tuple[Value, Value]:
     if segments is not None and segment_scale is not None:
         segments = _real(segments, segment_scale, segment_zero)

@@ -7,8 +7,7 @@ from typing import Unpack
 import numpy as np
 
 from fusion_mlir.errors import DTypeError
-from fusion_mlir.frontends.numpy import products
-from fusion_mlir.frontends.onnx import known
+from fusion_mlir.frontends.onnx import broadcasting, known
 from fusion_mlir.frontends.onnx.reductions import reduced
 from fusion_mlir.frontends.onnx.table import microsoft, one_of, operator
 from fusion_mlir.frontends.onnx.tensors import Nibbles, dtype_of
@@ -130,7 +129,7 @@ def _centred(x: Value, zero: Value | None, axis: int) -> Value:
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return products.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    return broadcasting.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
 
 
 @operator("ConvInteger")

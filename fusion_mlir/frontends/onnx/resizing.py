@@ -1,4 +1,4 @@
-"""`Resize` and `GridSample`: tensors sampled between their elements."""
+"""`Resize`, and its older form `Upsample`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from fusion_mlir.ir.sizes import Size, exact_quotient
 from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.ops import checks, filters
 from fusion_mlir.ops.common import along, clip, repeat_each, widened
-from fusion_mlir.ops.filters import Filter, Tap
+from fusion_mlir.ops.filters import Filter
 
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda x: elementwise("ceil", x - 0.5),
@@ -83,39 +83,22 @@ class _ResizedAxis:
         )
 
 
-def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_ResizedAxis]:
-    resized = []
-    if (given := known.constant_value(scales)) is None or given.dtype == object:
-        parts = (known.folded(known.element(scales, n)).reshape(()) for n in range(len(axes)))
-        return [
-            each
-            for axis, part in zip(axes, parts, strict=True)
-            for each in _by_value(x, axis, part)
-        ]
-    for axis, scale in zip(axes, known.numbers(scales, "scales"), strict=True):
-        if not 0 < scale < math.inf:
-            raise ArgumentError(f"a scale must be positive, not {scale}")
-        # The product is rounded as a float32, which makes 10 times 0.7 come to 7.
-        product = constant(x.shape[axis], scales.dtype) * scale
-        count = known.size_or_value(product.astype(INT64), "the size at this scale")
-        if isinstance(count, Value):
-            steps = 64 << max(-math.floor(math.log2(scale)), 0)  # The bound is within 3%.
-            count = data_sizes.bind(count, x.shape[axis] * math.ceil(scale * steps + 1) // steps)
-        numerator, denominator = scale.as_integer_ratio()
-        resized.append(
-            _ResizedAxis(axis, x.shape[axis], count, numerator, denominator, precision=scales.dtype)
-        )
-    return resized
-
-
-def _by_value(x: Value, axis: int, scale: Value) -> list[_ResizedAxis]:
-    if (given := known.constant_value(scale)) is not None and given.dtype != object:
-        return _by_scales(x, [axis], scale.reshape([1]))
-    scale = build.check(scale, scale > 0, "ValueError", "a scale must be positive")
-    count = extents.as_size((constant(x.shape[axis], scale.dtype) * scale).astype(INT64))
-    return [
-        _ResizedAxis(axis, x.shape[axis], count, scale.astype(FLOAT64), 1, precision=scale.dtype)
-    ]
+def _by_scale(x: Value, axis: int, given: Value) -> _ResizedAxis:
+    size, dtype = x.shape[axis], given.dtype
+    if (array := known.constant_value(given)) is None or array.dtype == object:
+        given = build.check(given, given > 0, "ValueError", "a scale must be positive")
+        length = extents.as_size((constant(size, dtype) * given).astype(INT64))
+        return _ResizedAxis(axis, size, length, given.astype(FLOAT64), 1, precision=dtype)
+    if not 0 < (scale := array.item()) < math.inf:
+        raise ArgumentError(f"a scale must be positive, not {scale}")
+    # The product is rounded as a float32, which makes 10 times 0.7 come to 7.
+    product = constant(size, dtype) * scale
+    count = known.size_or_value(product.astype(INT64), "the size at this scale")
+    if isinstance(count, Value):
+        steps = 64 << max(-math.floor(math.log2(scale)), 0)  # The bound is within 3%.
+        count = data_sizes.bind(count, size * math.ceil(scale * steps + 1) // steps)
+    numerator, denominator = scale.as_integer_ratio()
+    return _ResizedAxis(axis, size, count, numerator, denominator, precision=dtype)
 
 
 def _by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[_ResizedAxis]:
@@ -133,7 +116,7 @@ def _by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[
     ]
 
 
-def _filter(mode: str, cubic: Filter = filters.cubic) -> Filter | None:
+def filter_for(mode: str, cubic: Filter = filters.cubic) -> Filter | None:
     """The filter of an interpolation mode; None for the nearest element."""
     return choose("mode", mode, {"nearest": None, "linear": filters.linear, "cubic": cubic})
 
@@ -200,12 +183,16 @@ def resize(
     transform = one_of(
         "coordinate_transformation_mode", coordinate_transformation_mode, *_TRANSFORMS
     )
-    filter_ = _filter(mode, functools.partial(filters.cubic, a=cubic_coeff_a))
+    filter_ = filter_for(mode, functools.partial(filters.cubic, a=cubic_coeff_a))
     round_ = choose("nearest_mode", nearest_mode, _ROUNDINGS)
     chosen = axes_of(x, axes)
     match [None if y is None or y.size == 0 else y for y in (scales, sizes)]:
         case [Value() as given, None]:
-            resized = _by_scales(x, chosen, checks.shaped(given, [len(chosen)], "scales"))
+            factors = checks.shaped(given, [len(chosen)], "scales")
+            resized = [
+                _by_scale(x, axis, known.folded(known.component(factors, n)).reshape(()))
+                for n, axis in enumerate(chosen)
+            ]
         case [None, Value() as given]:
             given = checks.shaped(given, [len(chosen)], "sizes")
             resized = _by_sizes(x, chosen, given, keep_aspect_ratio_policy)
@@ -265,24 +252,3 @@ def _interpolated(
     taps = filters.bounded(taps, x.shape[axis], exclude_outside=exclude_outside)
     folded = [(known.folded(i), known.folded(weight.astype(x.dtype))) for i, weight in taps]
     return filters.resample(x, axis, folded)
-
-
-@operator("GridSample")
-def grid_sample(
-    x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: bool
-) -> Value:
-    """Unlike Burn's, it rounds halves to even, and pads each tap rather than the position."""
-    if (filter_ := _filter(mode.removeprefix("bi"))) is not None:
-        one_of(f"the dtype for {mode} interpolation", x.dtype, *dtypes.FLOATS)
-    one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
-
-    def taps_at(position: Value, size: Size) -> list[Tap]:
-        if filter_ is None:
-            taps = [(elementwise("round", position), constant(1, position.dtype))]
-        else:
-            floor = elementwise("floor", position)
-            taps = filters.taps(floor, position - floor, filter_)
-        taps = [(filters.padded_position(i, size, padding_mode, align_corners), w) for i, w in taps]
-        return [(filters.as_index(index), weight) for index, weight in taps]
-
-    return filters.sample_grid(x, grid, align_corners, taps_at)

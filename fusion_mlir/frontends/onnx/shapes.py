@@ -87,8 +87,12 @@ def squeeze(x: Value, axes: Ints | None = None) -> Value:
     if axes is None:
         chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
         for size in x.shape:
-            if not isinstance(size, int):  # At 1, the result would have another rank.
-                guards.require(2, "<=", size, f"{size} must not be 1")
+            if not isinstance(size, int):
+                message = (
+                    f"it names no axes, so its rank is fixed only if {size} is above 1; "
+                    "give that size with shapes= (--shape)"
+                )
+                guards.require(2, "<=", size, message)
     else:
         chosen = list(axes_of(x, axes))
         for axis in chosen:

@@ -1,4 +1,4 @@
-"""`RoiAlign`: pooling over boxes, which are sampled bilinearly."""
+"""`GridSample` and `RoiAlign`: images sampled at positions that another tensor gives."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import itertools
 import math
 from typing import NamedTuple
 
+from fusion_mlir.frontends.onnx.resizing import filter_for
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import build, data_sizes, dtypes, guards
 from fusion_mlir.ir.dtypes import INT64
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ir.values import Value, elementwise
+from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.ops import checks, filters
 from fusion_mlir.ops.common import along, clip, pad_axis, widened
 from fusion_mlir.ops.filters import Tap
@@ -19,8 +20,29 @@ from fusion_mlir.ops.filters import Tap
 _RANK = 6  # Boxes, the bins along two axes, their samples along two axes, and channels.
 
 
+@operator("GridSample")
+def grid_sample(
+    x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: bool
+) -> Value:
+    """Unlike Burn's, it rounds halves to even, and pads each tap rather than the position."""
+    if (filter_ := filter_for(mode.removeprefix("bi"))) is not None:
+        one_of(f"the dtype for {mode} interpolation", x.dtype, *dtypes.FLOATS)
+    one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
+
+    def taps_at(position: Value, size: Size) -> list[Tap]:
+        if filter_ is None:
+            taps = [(elementwise("round", position), constant(1, position.dtype))]
+        else:
+            floor = elementwise("floor", position)
+            taps = filters.taps(floor, position - floor, filter_)
+        taps = [(filters.padded_position(i, size, padding_mode, align_corners), w) for i, w in taps]
+        return [(filters.as_index(index), weight) for index, weight in taps]
+
+    return filters.sample_grid(x, grid, align_corners, taps_at)
+
+
 class _Samples(NamedTuple):
-    """Along one axis. All boxes have as many as the largest needs, but use only their `number`."""
+    """A bin's samples along one axis. Each box uses its `number` of what the largest needs."""
 
     taps: list[Tap]
     number: Value
