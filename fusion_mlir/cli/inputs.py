@@ -128,18 +128,24 @@ def _as_array(name: str, value: Any, spec: TensorSpec) -> Any:
 def symbol_values(
     arguments: argparse.Namespace, specs: Mapping[str, TensorSpec], given: Mapping[str, Any]
 ) -> dict[str, int]:
-    """Each symbolic size: from `--size`, else from the inputs that are given, else the default."""
+    """Each symbolic size: from the inputs that are given, else from `--size`, else the default."""
     symbols = sizes.symbols_of(*(size for spec in specs.values() for size in spec.shape))
     values = dict.fromkeys(sorted(symbol.name for symbol in symbols), DEFAULT_SIZE)
-    for name, array in given.items():
-        for size, found in zip(specs[name].shape, array.shape, strict=False):
-            if symbol := sizes.as_symbol(size):
-                values[symbol.name] = found
     chosen = assignments("--size", arguments.size)
     check_known("--size", chosen, values)
     if not all(text.isdecimal() for text in chosen.values()):
         raise ArgumentError("--size takes whole numbers, as in batch=8")
-    return values | {name: int(text) for name, text in chosen.items()}
+    values |= {name: int(text) for name, text in chosen.items()}
+    for name, array in given.items():
+        for size, found in zip(specs[name].shape, array.shape, strict=False):
+            if symbol := sizes.as_symbol(size):
+                if symbol.name in chosen and values[symbol.name] != found:
+                    raise ArgumentError(
+                        f"--size gives {size} = {values[symbol.name]}, but the input {name!r} "
+                        f"has shape {array.shape}, for {specs[name].shape}"
+                    )
+                values[symbol.name] = found
+    return values
 
 
 def random_inputs(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import inspect
 import os
 import re
@@ -17,8 +18,9 @@ from fusion_mlir.errors import FusionError
 from fusion_mlir.inspection.stages import STAGES
 
 _GRAPH = """\
-GRAPH is a saved graph, fusion MLIR text or a Burn recording (- reads standard input), or
-file.py:function with one --spec for each parameter. COMMAND --help gives an example."""
+GRAPH is an ONNX model, a Burn recording, a saved graph or fusion MLIR text
+(- reads standard input), or file.py:function with one --spec for each
+parameter. COMMAND --help gives an example."""
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -52,7 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_compiler_flags(dump)
     add_graph_flags(dump)
 
-    explain = command("explain", inspecting.explain, "model.json --picture kernels.svg")
+    explain = command("explain", inspecting.explain, "model.onnx --picture kernels.svg")
     explain.add_argument("--all", action="store_true", help="list every kernel, however many")
     explain.add_argument("--json", action="store_true", help="print the report as JSON")
     explain.add_argument("--picture", metavar="FILE", help="also draw it: .svg .png .pdf or .dot")
@@ -61,7 +63,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     opt = command("opt", inspecting.opt, "model.mlir --pass simplify --pass cse")
     opt.add_argument("file", nargs="?", metavar="FILE.mlir", help="- reads standard input")
-    opt.add_argument("--pass", dest="passes", action="append", default=[], metavar="NAME")
+    opt.add_argument(
+        "--pass", dest="passes", action="append", default=[], metavar="NAME", help="a pass to run"
+    )
     opt.add_argument("--list", action="store_true", help="list the passes, in their usual order")
     opt.add_argument("--no-locations", action="store_true", help="leave out source lines")
     opt.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
@@ -73,8 +77,8 @@ def build_parser() -> argparse.ArgumentParser:
             help="print the module and the time after each pass, to standard error",
         )
 
-    build = command("compile", running.compile_, "model.json --target cpu,cuda -o model.fusion")
-    build.add_argument("-o", "--output", metavar="FILE", required=True)
+    build = command("compile", running.compile_, "model.onnx --target cpu,cuda -o model.fusion")
+    build.add_argument("-o", "--output", metavar="FILE", required=True, help="a .fusion or .vmfb")
     build.add_argument(
         "--emit",
         choices=("artifact", "vmfb"),
@@ -86,14 +90,16 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", running.run, "model.fusion --input x=x.npy --input gain=0.5 -o y.npz")
     run.add_argument("-o", "--output", metavar="FILE", help="save as .npz, .safetensors or .npy")
     run.add_argument("--random", action="store_true", help="make up the inputs that are not given")
-    verify = command("verify", verifying.verify, "model.json --size batch=8")
+    verify = command("verify", verifying.verify, "model.onnx --size batch=8")
     verify.add_argument(
-        "--tolerance", type=float, help="of the largest magnitude; the default follows the dtype"
+        "--tolerance",
+        type=_tolerance,
+        help="a fraction of the largest magnitude; the default follows the dtype",
     )
     verify.add_argument(
         "--against", choices=["onnxruntime"], help="compare an ONNX model with that runtime instead"
     )
-    bench = command("bench", benchmarking.bench, "model.json --size batch=8")
+    bench = command("bench", benchmarking.bench, "model.onnx --size batch=8")
     bench.add_argument("--no-kernels", action="store_true", help="time only the whole call")
     bench.add_argument("--json", action="store_true", help="print the times as JSON")
     for runner in (run, verify, bench):
@@ -136,6 +142,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         terminal.error(str(error) or "out of memory")
         return 1
     return status
+
+
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:  # No difference is above a NaN, so every comparison would pass.
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
 
 
 def _with_negative_values(words: Sequence[str]) -> list[str]:

@@ -36,7 +36,7 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="TARGET",
-        help="cpu, cuda, vulkan, or one variant: cpu-host, cpu-aarch64, cuda-sm_80, cuda-sm_90",
+        help="cpu, cuda, vulkan, or one variant, such as cpu-host or cuda-sm_90",
     )
     group.add_argument(
         "--no-fuse", dest="fuse", action="store_false", help="a kernel per primitive"
@@ -45,8 +45,9 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_graph_flags(parser: argparse.ArgumentParser, metavar: str = "GRAPH") -> None:
+    parser.usage = f"%(prog)s {metavar} [options]"  # All the flags would take eight lines.
     parser.add_argument(
-        "graph", metavar=metavar, help="a file, - for standard input, or file.py:function"
+        "graph", metavar=metavar, help="a model's file, - for standard input, or file.py:function"
     )
     group = parser.add_argument_group("reading the graph")
 

@@ -241,6 +241,8 @@ def test_help_has_an_example(command, name):
         ("compile model.json -o model.json", "use the suffix .fusion"),
         ("compile model.json --emit vmfb -o other.fusion", "use the suffix .vmfb"),
         ("run model.fusion --device tpu", "not a device"),
+        ("run model.fusion --random --input rows=rows.npy --size n=4", "has shape (3,), for (n,)"),
+        ("verify model.fusion --tolerance nan", "not a number from 0 up"),
         ("run model.fusion --portable", "compiled already"),
         ("info model.json", "not a .fusion artifact"),
     ],
