@@ -54,6 +54,7 @@ CASES = {
     ) + Z,
     "counted by a size": loop("n, yes, sums", STEP + GO_ON),
     "without a condition": loop("n, , sums", STEP + GO_ON),
+    "a break, with no first condition": loop("n, , sums", HALVE + " d = Greater(m, half)"),
     "counted by data": "least = Min(k, n) " + loop("least, yes, sums", STEP + GO_ON),
     "slices by the index": loop(
         "n, yes, sums",
@@ -90,6 +91,9 @@ CASES = {
     "a shape that grows": loop(
         "three, yes, sums", "t = Concat<axis = 0>(s, s)" + GO_ON, "y", "float[] t"
     ) + Z,
+    "no step of a shape that grows": loop(
+        "zero, yes, sums", "t = Concat<axis = 0>(s, s)  o = Neg(sums)" + GO_ON
+    ),
     "a sequence": """empty = SequenceEmpty()
         all = Loop(three, yes, empty) <body = b (int64 i, bool c, seq(float[]) s)
             => (bool d, seq(float[]) t) {
@@ -104,7 +108,7 @@ CASES = {
         body = b (float[] s, float[] a) => (float[] t, float[] o) {
             t = Sub(a, s)  o = Identity(s) }>""",
 }  # fmt: skip
-UNROLLED = ("a shape that grows", "a sequence")
+UNROLLED = ("a shape that grows", "no step of a shape that grows", "a sequence")
 
 
 def proto_of(body):
@@ -226,6 +230,16 @@ LAYERS = [
 def test_recurrent_layers(cell, options, has_lengths):
     proto, feeds = layer(cell, options, has_lengths=has_lengths)
     assert_agrees(interpreted(load(proto)), proto, feeds(1, 1), feeds(7, 3))
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+def test_a_length_outside_the_input_is_refused(length):
+    proto, feeds = layer("RNN", "", has_lengths=True)
+    reverse = model("g (float[t, n, 3] x, int64[n] l) => (float[] y) { y = ReverseSequence(x, l) }")
+    given = feeds(3, 2) | {"lengths": np.int32([3, length]), "l": np.int64([3, length])}
+    for graph in load(proto), load(reverse):
+        with pytest.raises(ValueError, match="sequence_lens must lie between 0 and"):
+            reference.evaluate(graph, {name: given[name] for name in graph.inputs})
 
 
 @pytest.mark.parametrize(

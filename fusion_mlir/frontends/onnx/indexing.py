@@ -122,13 +122,22 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     return _scatter(merged, AxisIndices(rows, checked=True), updates, 1, reduction).reshape(x.shape)
 
 
+def sequence_lengths(lengths: Value, batch: Size, longest: Size) -> Value:
+    """The length of each sequence in a batch, checked at each call."""
+    lengths = checks.shaped(checks.indices(lengths), (batch,), "sequence_lens")
+    fits = (lengths >= 0) & (lengths <= longest)
+    message = "sequence_lens must lie between 0 and the length of the input"
+    return build.check(lengths, fits, "ValueError", message)
+
+
 @operator("ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     one_of("batch_axis", batch_axis, 1 - one_of("time_axis", time_axis, 0, 1))
-    ends = along(checks.shaped(lengths, (x.shape[batch_axis],), "the lengths"), batch_axis, x.ndim)
+    lengths = sequence_lengths(lengths, x.shape[batch_axis], x.shape[time_axis])
+    ends = along(lengths, batch_axis, x.ndim)
     times = along(build.iota(x.shape[time_axis], ends.dtype), time_axis, x.ndim)
     sources = build.select(times < ends, ends - 1 - times, times)
-    return build.gather(x, sources.broadcast_to(x.shape), time_axis)
+    return build.gather(x, sources.broadcast_to(x.shape), time_axis, checked=False)
 
 
 @operator("TensorScatter")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -100,9 +101,9 @@ def _conformed(final: Value, first: Value) -> Value:
 
 class _Loop:
     def __init__(
-        self, limit: Value | None, condition: Value | None, initial: Sequence[Any], body: Subgraph
+        self, limit: Value | None, condition: Value, initial: Sequence[Any], body: Subgraph
     ) -> None:
-        self._condition = None if condition is None else _flag(condition)
+        self._condition = _flag(condition)
         self._initial, self._body = initial, body
         self._limit = None if limit is None else known.scalar(limit, "the trip count")
         count: Size = ENDLESS
@@ -145,7 +146,7 @@ class _Loop:
         return _Step(recorded, state, recorded.outputs[1:])
 
     def _is_counted(self, step: _Step) -> bool:
-        flags = () if self._condition is None else (self._condition, step.recorded.outputs[0])
+        flags = self._condition, step.recorded.outputs[0]
         return self._limit is None and self._index.count != ENDLESS and all(map(_is_true, flags))
 
     def close(self, step: _Step) -> tuple[Value, ...]:
@@ -154,10 +155,8 @@ class _Loop:
         if self._is_counted(step):
             return _close(step, self._initial, index, (rows, index.expr))
         # Two more values are carried: whether to go on, and how many steps have run.
-        go, again = (constant(True, dtypes.BOOL) for _ in range(2))
+        go, again = self._condition, _flag(step.recorded.outputs[0])
         zero, done = constant(0, dtypes.INT64), constant(index.expr + 1, dtypes.INT64)
-        if self._condition is not None:
-            go, again = self._condition, _flag(step.recorded.outputs[0])
         if self._limit is not None:
             go, again = go & (self._limit > 0), again & (done < self._limit)
         state = [Value(go.spec), Value(zero.spec), *step.state]
@@ -177,8 +176,13 @@ class _Loop:
 def loop(
     limit: Value | None = None, condition: Value | None = None, *initial: Any, body: Subgraph
 ) -> tuple[Any, ...]:
+    """As in ONNX Runtime, the body's condition counts even if the node gives no first one.
+
+    The standard ignores it then, but that is how ONNX Script writes a `for` with a `break`.
+    """
     if limit is None and condition is None:
         raise ArgumentError("it has neither a trip count nor a condition, and never ends")
+    condition = constant(True, dtypes.BOOL) if condition is None else condition
     _check_outputs(body, 1 + len(initial))
     rolled = _Loop(limit, condition, initial, body)
     try:
@@ -198,18 +202,18 @@ def loop(
 
 
 def _unrolled(
-    limit: Value | None, condition: Value | None, initial: Sequence[Any], body: Subgraph
+    limit: Value | None, condition: Value, initial: Sequence[Any], body: Subgraph
 ) -> tuple[Any, ...]:
-    trip_count = None if limit is None else known.number(limit, "the trip count")
-    keep_going = constant(True, dtypes.BOOL) if condition is None else condition
-    state, steps = list(initial), list[list[Value]]()
-    while trip_count is None or len(steps) < trip_count:
-        if condition is not None and not known.number(keep_going, "the condition"):
-            break
+    trip_count = math.inf if limit is None else known.number(limit, "the trip count")
+    keep_going, state, steps = condition, list(initial), list[list[Value]]()
+    while len(steps) < trip_count and known.number(keep_going, "the condition"):
         number = constant(sequences.unroll_count(len(steps)), dtypes.INT64)
         keep_going, *results = body.record(number, keep_going, *state)
         state = results[: len(state)]
         steps.append(results[len(state) :])
+    if not steps and body.output_count > 1 + len(state):  # Only a step tells their types.
+        parts = body.record(constant(0, dtypes.INT64), condition, *state)[1 + len(state) :]
+        return *state, *(build.full((0, *x.shape), 0, x.dtype) for x in parts)
     return *state, *(joining.stack(list(parts)) for parts in zip(*steps, strict=True))
 
 

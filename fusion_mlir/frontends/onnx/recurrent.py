@@ -8,7 +8,7 @@ from typing import TypeAlias, TypedDict, Unpack
 import attrs
 
 from fusion_mlir.frontends.numpy import joining
-from fusion_mlir.frontends.onnx import named_activations, shapes
+from fusion_mlir.frontends.onnx import indexing, named_activations, shapes
 from fusion_mlir.frontends.onnx.loops import row, with_row
 from fusion_mlir.frontends.onnx.named_activations import Activation
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
@@ -74,6 +74,8 @@ def _recur(
     per_direction = len(usual_activations)
     functions = _activations(options.get("activations") or [*usual_activations] * count, options)
     length, outputs, finals = x.shape[0], [], []
+    if lengths is not None:
+        lengths = indexing.sequence_lengths(lengths, x.shape[1], length)
 
     def run(n: int, backward: bool) -> tuple[Value, ...]:
         input_bias, bias = _gates(row(biases, n), 2)
