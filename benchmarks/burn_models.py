@@ -1,16 +1,14 @@
 """Burn models against Burn's Flex back end, on equal threads: `python -m benchmarks.burn_models`.
 
 The models are those of crates/models, which this builds with Cargo. Each is recorded and compiled
-once, with its free sizes, and run at two sets of them.
+once, with its free sizes, and run at one or two sets of them.
 """
 
 import argparse
 import functools
 import json
 import os
-import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +18,7 @@ import msgpack
 import numpy as np
 
 import fusion_mlir as fm
-from benchmarks import timing
+from benchmarks import markdown, processes, timing
 from fusion_mlir import settings
 from fusion_mlir.frontends.burn import wire
 from fusion_mlir.ir import sizes
@@ -34,6 +32,8 @@ SIZES = {
     "integers": ({"batch": 8}, {"batch": 512}),
     "training": ({"batch": 16}, {"batch": 128}),
 }
+# It shows how an unrolled recurrence grows, and runs only when it is named.
+_ALL_SIZES = SIZES | {"long_lstm": ({"batch": 64},)}
 # The integers of an input lie below this.
 _LIMITS = {"tokens": 256, "labels": 10}
 _DTYPES = {"float32": "F32", "int32": "I32", "bool": {"Bool": "Native"}}
@@ -101,39 +101,40 @@ def build():
 
 
 def measure(burn, model):
-    """For each set of sizes: our seconds, and Flex's with the better number of threads."""
-    graph, start = fm.load_graph(burn.record(model)), time.perf_counter()
-    artifact = fm.compile(graph, targets=["cpu-host"])
-    print(f"compiled {model} in {time.perf_counter() - start:.1f} s", file=sys.stderr)
-    for values in SIZES[model]:
+    """For each set of sizes: the seconds to load and compile, ours for a call, and Flex's."""
+    path, start = burn.record(model), time.perf_counter()
+    with processes.empty_caches():
+        artifact = fm.compile(graph := fm.load_graph(path), targets=["cpu-host"])
+    compiling = time.perf_counter() - start
+    for values in _ALL_SIZES[model]:
         inputs = random_inputs(graph, values)
         call = functools.partial(artifact.run, inputs)
         ours, expected = call(), burn.run(model, inputs)
         timing.check(model, [ours[name] for name in expected], expected.values(), TOLERANCE)
         choices = [*{1, settings.threads()}] * 3
         theirs = min(burn.seconds(model, inputs, threads) for threads in choices)
-        yield values, timing.race({"ours": call})["ours"], theirs
+        yield values, compiling, timing.race({"ours": call})["ours"], theirs
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.burn_models", description=__doc__)
-    parser.add_argument("model", nargs="?", choices=SIZES, help="all of them by default")
+    parser.add_argument(
+        "model", nargs="?", choices=_ALL_SIZES, help="by default the five short ones"
+    )
     parser.add_argument("--program", type=Path, help="crates/models, if it is built already")
     arguments = parser.parse_args()
-    rows, ratios = [], []
+    columns = "Compile, s", "fusion-mlir, ms", "Flex, ms", "Speed-up"
+    print(markdown.header("Model", "Batch, length", *columns, labels=2))
+    ratios = []
     with tempfile.TemporaryDirectory() as folder:
         burn = Burn(arguments.program or build(), Path(folder))
         for model in [arguments.model] if arguments.model else SIZES:
-            for values, ours, theirs in measure(burn, model):
+            for values, compiling, ours, theirs in measure(burn, model):
                 ratios.append(theirs / ours)
-                times = f"{ours * 1e3:.3f} | {theirs * 1e3:.3f} | {ratios[-1]:.1f}"
-                rows.append(f"| {model} | {' x '.join(map(str, values.values()))} | {times} |")
-    print("| Model | Batch, length | fusion-mlir, ms | Flex, ms | Speed-up |")
-    print("|---|---|--:|--:|--:|", *rows, sep="\n")
-    mean = statistics.geometric_mean(ratios)
-    print(
-        f"\nGeometric mean {mean:.2f}, lowest {min(ratios):.2f}, on {settings.threads()} threads."
-    )
+                cells = f"{compiling:.1f}", *map(markdown.milliseconds, (ours, theirs))
+                sizes = markdown.shape(values.values())
+                print(markdown.row(model, sizes, *cells, f"{ratios[-1]:.1f}"), flush=True)
+    print(markdown.summary(ratios))
 
 
 if __name__ == "__main__":

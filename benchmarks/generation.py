@@ -16,8 +16,9 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import fusion_mlir as fm
-from benchmarks import timing
-from benchmarks.quantised_models import made, session_of
+from benchmarks import markdown, timing
+from benchmarks.onnx_runtime import session_of
+from benchmarks.quantised_models import made
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import generate
@@ -125,8 +126,8 @@ def main():
     tokens = np.random.default_rng(0).integers(100, 40_000, max(CACHED) + 1)
     caches = generate.empty_caches(steps["float32"], len(tokens))
     steps["float32"](tokens[:0], tokens, caches)
-    names = ["ONNX Runtime", *PRECISIONS, "ONNX Runtime, copying", "ours on that file, copying"]
-    print(f"| Cached tokens | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
+    names = ["ONNX Runtime", *PRECISIONS, "ONNX Runtime, copying", "Ours, copying"]
+    print(markdown.header("Cached tokens", *names))
     for cached in CACHED:
         copies = [cache.copy() for cache in caches]
         arguments = tokens[:cached], tokens[cached : cached + 1], copies
@@ -144,7 +145,7 @@ def main():
             else:
                 timing.check(name, call(), [expected], 1e-3)
         seconds = timing.race(dict(zip(names, calls, strict=True)))
-        print(f"| {cached} | {' | '.join(f'{s * 1e3:.1f} ms' for s in seconds.values())} |")
+        print(markdown.row(cached, *map(markdown.milliseconds, seconds.values())))
 
 
 if __name__ == "__main__":

@@ -11,14 +11,12 @@ import dataclasses
 import functools
 import multiprocessing
 import os
-import statistics
-import time
 
 import numpy as np
 import torch
 
 import fusion_mlir as fm
-from benchmarks import gpu_minilm, libraries, models, workloads
+from benchmarks import gpu_minilm, libraries, markdown, models, timing, torch_oracle, workloads
 from benchmarks.workloads import Workload
 from examples import minilm
 
@@ -98,6 +96,33 @@ def _with_4_bit_weights(rows, side=8192):
     return Workload(name, "quantised", inputs, formula, with_torch, tolerance=4e-3)
 
 
+def _scatter_add(rows, width):
+    """We add in order, and the peers by atomics."""
+    return Workload(
+        f"4,096 rows of {width} added into {rows:,}",
+        "scatter",
+        lambda: [*normal((rows, width))(), integers(rows, 4096), *normal((4096, width))()],
+        lambda np, start, places, x: np.added_at(start, places, x),
+        lambda _, start, places, x: start.index_add(0, places, x),
+    )
+
+
+def _systems(count, side):
+    def inputs():
+        a, b = normal((count, side, side), (count, side, 1), dtype=torch.float64)()
+        return [a + side * torch.eye(side, device="cuda"), b]
+
+    def solve(library, a, b):
+        return library.linalg.solve(a, b)
+
+    name = f"solve {count:,} of {side}x{side}, float64"
+    return Workload(name, "scientific", inputs, solve, solve, tolerance=1e-11)
+
+
+def _spectrum(library, x):
+    return abs(library.fft.rfft(x))
+
+
 def _minilm_inputs():
     weights = gpu_minilm.random_weights(gpu_minilm.CONFIG, np.float16)
     arrays = *gpu_minilm.random_tokens(gpu_minilm.CONFIG, 64, 128), *weights.values()
@@ -113,7 +138,7 @@ def _jax_minilm(library, ids, mask, *weights):
 
 def _torch_minilm(_, ids, mask, *weights):
     named = dict(zip(_MINILM_NAMES, weights, strict=True))
-    return models._torch_minilm(gpu_minilm.CONFIG, named, ids, mask)
+    return models.torch_minilm(gpu_minilm.CONFIG, named, ids, mask)
 
 
 _MINILM_NAMES = list(gpu_minilm.weight_shapes(gpu_minilm.CONFIG))
@@ -179,6 +204,13 @@ WORKLOADS = [
         lambda _, x: x.median(1).values,
         tolerance=0,
     ),
+    _scatter_add(30_000, 768),
+    _scatter_add(2, 256),
+    Workload(
+        "spectra of 8,000 rows of 4,096", "scientific", normal((8000, 4096)), _spectrum, _spectrum
+    ),
+    _systems(100_000, 8),
+    _systems(1, 1000),
 ]
 
 
@@ -193,7 +225,11 @@ def _ours(device, workload, tensors):
     def read(x):
         return torch.from_dlpack(x.to("cuda"))
 
-    return functools.partial(function, *arguments), lambda result: fm.sync(*_parts(result)), read
+    return (
+        functools.partial(function, *arguments),
+        lambda result: fm.sync(*timing.parts(result)),
+        read,
+    )
 
 
 def _torch(workload, tensors, *, compiled):
@@ -227,57 +263,28 @@ CONTESTANTS = {
 }
 
 
-def _parts(result):
-    return result if isinstance(result, tuple | list) else [result]
-
-
-def _widened(x):
-    if not x.is_floating_point():
-        return x
-    return x.float() if x.element_size() < 4 else x.double()
-
-
-def _check(name, results, expected, tolerance):
-    for got, wanted in zip(results, expected, strict=True):
-        assert got.shape == wanted.shape, f"{name} gave shape {got.shape}, not {wanted.shape}"
-        error = (got.to(wanted.dtype) - wanted).abs().max()
-        assert error <= tolerance * wanted.abs().max(), f"{name} is off by {error}"
-
-
-def _seconds(call, wait, calls):
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = call()
-    wait(result)
-    return (time.perf_counter() - start) / calls
-
-
 def _prepared(workload, names):
     """For each contestant, once its result is checked, a call and a way to wait for it."""
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     tensors = workload.inputs()
-    expected = _parts(workload.torch(torch, *map(_widened, tensors)))
+    expected = timing.parts(workload.torch(torch, *map(torch_oracle.widened, tensors)))
     torch.cuda.synchronize()
     torch.cuda.empty_cache()  # The others allocate from the same memory.
     # Vulkan has no tensor cores here.
     for name in (n for n in names if n != VULKAN or workload.group in ("fusion", "overhead")):
         call, wait, read = CONTESTANTS[name](workload, tensors)
-        _check(name, [read(part) for part in _parts(call())], expected, workload.tolerance)
+        torch_oracle.check(
+            name, [read(part) for part in timing.parts(call())], expected, workload.tolerance
+        )
         yield name, call, wait
 
 
 def measure(workload, names):
     """Seconds per call for each contestant: the median of rounds of many calls and one wait."""
-    timers = {}
-    for name, call, wait in _prepared(workload, names):
-        _seconds(call, wait, 3)
-        calls = max(3, int(_SECONDS_PER_ROUND / _seconds(call, wait, 3)))
-        calls = 1000 if workload.group == "overhead" else calls
-        timers[name] = functools.partial(_seconds, call, wait, calls)
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in timers}
+    calls = {name: (call, wait) for name, call, wait in _prepared(workload, names)}
+    return timing.race_queued(calls, _ROUNDS, _SECONDS_PER_ROUND)
 
 
 def _fill_caches(number, names):
@@ -303,14 +310,13 @@ def main():
             for workload in reversed(chosen):
                 pool.submit(_fill_caches, WORKLOADS.index(workload), names)
     print(f"{torch.cuda.get_device_name()}, milliseconds per call\n")
-    print(f"| Work | {' | '.join(names)} | CUDA's speed over the best peer's |")
-    print("|---|" + "---:|" * (len(names) + 1))
+    print(markdown.header("Work", *names, "CUDA's speed over the best peer's"))
     fusion_set = []
     for workload in chosen:
         times = measure(workload, names)
         speed = min((times[n] for n in PEERS if n in times), default=np.nan) / times[CUDA]
-        cells = [f"{times[n] * 1e3:#.3g}" if n in times else "" for n in names]
-        print(f"| {workload.name} | {' | '.join(cells)} | {speed:.2f} |", flush=True)
+        cells = [markdown.milliseconds(times[n]) if n in times else "" for n in names]
+        print(markdown.row(workload.name, *cells, f"{speed:.2f}"), flush=True)
         if workload.group == "fusion":
             fusion_set.append((speed, times[CUDA] / times.get(VULKAN, np.nan)))
     if fusion_set:

@@ -16,6 +16,7 @@ import torch
 from torch.nn import functional
 
 import fusion_mlir as fm
+from benchmarks import markdown
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import generate
@@ -153,7 +154,7 @@ def main():
     caches = {name: generate.empty_caches(step, len(tokens)) for name, step in steps.items()}
     for name, step in steps.items():
         waited(step, *(fm.asarray(x, device="cuda") for x in (tokens[:0], tokens)), caches[name])
-    print(f"| Cached tokens | PyTorch | {' | '.join(steps)} |\n|---|--:|{'--:|' * len(steps)}")
+    print(markdown.header("Cached tokens", "PyTorch", *steps))
     for cached in CACHED:
         theirs = [torch.from_numpy(x.numpy()).cuda().half() for x in caches[precisions[0]]]
         token = torch.from_numpy(tokens[cached:][:1]).cuda()
@@ -165,7 +166,7 @@ def main():
             least = 0.999 if name.startswith("float") else 0.8
             if not (found := np.corrcoef(call().numpy(), expected)[0, 1]) > least:
                 raise AssertionError(f"{name} has a correlation of {found} with PyTorch")
-        print(f"| {cached} | {' | '.join(f'{s * 1e3:.2f} ms' for s in race(calls))} |")
+        print(markdown.row(cached, *map(markdown.milliseconds, race(calls))))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ We get plain Python. JAX gets the same step, in its own loops. The data is on th
 """
 
 import functools
-import statistics
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 from jax import lax
 
 import fusion_mlir as fm
-from benchmarks import timing
+from benchmarks import markdown, timing
 
 
 def diffuse(xp, u):
@@ -91,14 +90,14 @@ def measure(ours, theirs, shapes):
 
 def main():
     jax.config.update("jax_default_matmul_precision", "highest")
-    print("| Program | JAX, ms | Ours, ms | Speed over JAX |\n|---|--:|--:|--:|")
+    print(markdown.header("Program", "JAX, ms", "Ours, ms", "Speed over JAX"))
     ratios = []
     for name, (functions, shapes) in PROGRAMS.items():
         seconds = measure(*functions, shapes)
         ratios.append(seconds["JAX"] / seconds["ours"])
-        times = " | ".join(f"{seconds[each] * 1e3:.3g}" for each in ("JAX", "ours"))
-        print(f"| {name} | {times} | {ratios[-1]:.2f} |", flush=True)
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
+        times = (markdown.milliseconds(seconds[each]) for each in ("JAX", "ours"))
+        print(markdown.row(name, *times, f"{ratios[-1]:.2f}"), flush=True)
+    print(markdown.summary(ratios))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import numpy
 
 _NAMES = (
     *("exp", "log", "sin", "sqrt", "maximum", "where", "arange", "amax", "convolve"),
-    *("take_along_axis", "bincount", "sort", "argsort", "median"),
+    *("take_along_axis", "bincount", "sort", "argsort", "median", "fft", "linalg"),
 )
 
 

@@ -6,17 +6,14 @@ A first call is timed with an empty disk cache, after both compilers have compil
 import argparse
 import copy
 import functools
-import os
 import statistics
-import tempfile
 import time
-import warnings
 
 import numba
 import numpy as np
 
 import fusion_mlir as fm
-from benchmarks import timing
+from benchmarks import markdown, processes, timing
 from benchmarks.loop_programs import PROGRAMS
 
 
@@ -39,10 +36,6 @@ def measure(function, arguments):
     return warm.get("NumPy", plain), warm["ours"], warm["Numba"], firsts["ours"], firsts["Numba"]
 
 
-def _milliseconds(seconds):
-    return np.format_float_positional(seconds * 1e3, 3, fractional=False, trim="-")
-
-
 def _warm_up(x):
     for i in range(1, len(x)):
         x[i] += x[i - 1] + np.dot(x, x)
@@ -53,23 +46,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", metavar="PROGRAM", help=", ".join(PROGRAMS))
     names = parser.parse_args().programs or PROGRAMS
-    warnings.simplefilter("error", fm.NotCompiledWarning)
-    print("| Program | NumPy, ms | Numba, ms | Ours, ms | Over Numba | First call, s | Numba's |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    columns = "NumPy, ms", "Numba, ms", "Ours, ms", "Over Numba", "First call, s", "Numba's"
+    print(markdown.header("Program", *columns))
     rows = []
-    with tempfile.TemporaryDirectory() as os.environ["FUSION_MLIR_CACHE_DIR"]:
+    with processes.empty_caches():
         for compiler in (fm.jit, numba.njit):
             compiler(_warm_up)(np.zeros(20))
         for name in names:
             function, arguments = PROGRAMS[name]
             rows.append(measure(function, arguments(np.random.default_rng(0), 1)))
             plain, ours, theirs, first, their_first = rows[-1]
-            times = " | ".join(map(_milliseconds, (plain, theirs, ours)))
-            firsts = f"{first:.2f} | {their_first:.2f}"
-            print(f"| `{name}` | {times} | {theirs / ours:.2f} | {firsts} |", flush=True)
-    print(
-        f"\nGeometric mean over Numba: {statistics.geometric_mean(r[2] / r[1] for r in rows):.2f}"
-    )
+            times = map(markdown.milliseconds, (plain, theirs, ours))
+            others = (f"{each:.2f}" for each in (theirs / ours, first, their_first))
+            print(markdown.row(f"`{name}`", *times, *others), flush=True)
+    print(markdown.summary([r[2] / r[1] for r in rows]))
     print(f"Lowest over NumPy: {min(r[0] / r[1] for r in rows):.1f}")
     print(f"First call over Numba's, median: {statistics.median(r[3] / r[4] for r in rows):.2f}")
 

@@ -7,19 +7,14 @@ import types
 import numpy as np
 
 from benchmarks import contestants, libraries
+from benchmarks.onnx_runtime import session_of
 from examples import minilm, resnet
 
 TOLERANCE = 1e-4
 
 
 def _onnx_runtime(model, feeds, finish=lambda output: output):
-    import onnxruntime
-
-    from fusion_mlir import settings
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = settings.threads()
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = session_of(model)
     return lambda: finish(session.run(None, feeds)[0])
 
 
@@ -59,7 +54,7 @@ def _torch_module(weights, forward):
     return Model().eval()
 
 
-def _torch_minilm(config, weights, ids, mask):
+def torch_minilm(config, weights, ids, mask):
     from torch.nn import functional
 
     def linear(x, name):
@@ -108,7 +103,7 @@ def minilm_calls(batch, length):
         return functools.partial(encode, *arrays)
 
     def with_torch(compiled):
-        module = _torch_module(weights, functools.partial(_torch_minilm, config))
+        module = _torch_module(weights, functools.partial(torch_minilm, config))
         return _torch(module, arrays, compiled=compiled)
 
     def with_onnx_runtime():

@@ -178,7 +178,6 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of functions' names")
     options = parser.parse_args()
-    timing.keep_freed_pages()
     names = sorted({*UFUNCS, *(entry.name for entry in FUNCTIONS.values())})
     names = [name for name in names if any(part in name for part in options.only)]
     with multiprocessing.get_context("spawn").Pool() as pool:

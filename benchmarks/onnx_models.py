@@ -5,7 +5,6 @@ Each model is compiled once, with symbolic batch and length, and run at one or t
 
 import argparse
 import functools
-import statistics
 import sys
 import tempfile
 import time
@@ -17,8 +16,8 @@ import numpy as np
 import platformdirs
 
 import fusion_mlir as fm
-from benchmarks import timing
-from fusion_mlir import settings
+from benchmarks import markdown, timing
+from benchmarks.onnx_runtime import session_of
 
 TOLERANCE = 1e-3
 EXPORTS = Path(platformdirs.user_cache_dir("fusion-mlir-benchmarks"))
@@ -167,16 +166,9 @@ def resuming_at(cuts, path):
 
 def measure(model, exporter):
     """For each set of sizes: our seconds, ONNX Runtime's, and the largest difference."""
-    import onnxruntime
-
     path = model.path(exporter)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = settings.threads()
-    open_session = functools.partial(
-        onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"]
-    )
-    session = open_session(path)
-    oracle = open_session(resuming_at(model.cuts, path)) if model.cuts else session
+    session = session_of(path)
+    oracle = session_of(resuming_at(model.cuts, path)) if model.cuts else session
     start = time.perf_counter()
     graph = fm.load_graph(path, outputs=[each.name for each in oracle.get_outputs()])
     artifact = fm.compile(graph, targets=["cpu-host"])
@@ -200,27 +192,18 @@ def measure(model, exporter):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.onnx_models", description=__doc__)
-    parser.add_argument("model", nargs="?", choices=MODELS, help="all of them by default")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--exporter", choices=("dynamo", "torchscript"), default="dynamo")
     arguments = parser.parse_args()
-    rows, ratios = [], []
-    for model in [MODELS[arguments.model]] if arguments.model else MODELS.values():
+    columns = "fusion-mlir, ms", "ONNX Runtime, ms", "Speed-up", "Difference"
+    print(markdown.header("Model", "Batch, length", *columns, labels=2))
+    ratios = []
+    for model in [MODELS[name] for name in arguments.models or MODELS]:
         for sizes, ours, theirs, error in measure(model, arguments.exporter):
             ratios.append(theirs / ours)
-            cells = [model.repository, " x ".join(map(str, sizes))]
-            cells += [
-                f"{ours * 1e3:.1f}",
-                f"{theirs * 1e3:.1f}",
-                f"{ratios[-1]:.2f}",
-                f"{error:.0e}",
-            ]
-            rows.append(f"| {' | '.join(cells)} |")
-    print("| Model | Batch, length | fusion-mlir, ms | ONNX Runtime, ms | Speed-up | Difference |")
-    print("|---|---|--:|--:|--:|--:|", *rows, sep="\n")
-    mean = statistics.geometric_mean(ratios)
-    print(
-        f"\nGeometric mean {mean:.2f}, lowest {min(ratios):.2f}, on {settings.threads()} threads."
-    )
+            cells = *map(markdown.milliseconds, (ours, theirs)), f"{ratios[-1]:.2f}", f"{error:.0e}"
+            print(markdown.row(model.repository, markdown.shape(sizes), *cells), flush=True)
+    print(markdown.summary(ratios))
 
 
 if __name__ == "__main__":

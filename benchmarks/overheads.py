@@ -2,36 +2,14 @@
 
 import functools
 import json
-import multiprocessing
-import os
-import resource
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import contestants, models, timing
 from benchmarks.contestants import OURS
+from benchmarks.processes import empty_caches, in_new_process, resident_bytes
 from benchmarks.workloads import WORKLOADS, Workload, normal
-
-
-def _in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def _empty_caches():
-    folder = tempfile.TemporaryDirectory()
-    os.environ.update(FUSION_MLIR_CACHE_DIR=folder.name, TORCHINDUCTOR_CACHE_DIR=folder.name)
-    return folder
-
-
-def _timed(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def _chain(steps, size):
@@ -55,25 +33,21 @@ def small_call():
 
 
 def _first_call(subject, name):
-    with _empty_caches():
+    with empty_caches():
         if subject in models.MODELS:
-            return _timed(models.MODELS[subject][0]()[name]())
+            return timing.seconds(models.MODELS[subject][0]()[name]())
         workload = next(each for each in WORKLOADS if each.name == subject)
         arrays = workload.inputs(np.random.default_rng(0))
-        return _timed(contestants.CONTESTANTS[name](workload, arrays))
+        return timing.seconds(contestants.CONTESTANTS[name](workload, arrays))
 
 
 def first_calls():
     lines = []
     for subject in ("bias + GELU", "MiniLM 8x128"):
         names = (OURS, "torch.compile", "jax.jit")
-        times = (f"{name} {_in_new_process(_first_call, subject, name):.1f} s" for name in names)
+        times = (f"{name} {in_new_process(_first_call, subject, name):.1f} s" for name in names)
         lines.append(f"First call with empty caches, {subject}: {', '.join(times)}.")
     return "\n\n".join(lines)
-
-
-def _resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def _memory(number):
@@ -81,19 +55,18 @@ def _memory(number):
     warm_up = _chain(1, 1 << 16)
     contestants.ours(warm_up, warm_up.inputs(np.random.default_rng(0)))()
     contestants.libraries.for_ours()
-    idle, workload = _resident(), WORKLOADS[number]
+    idle, workload = resident_bytes(), WORKLOADS[number]
     arrays = workload.inputs(np.random.default_rng(0))
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of making the inputs.
     call = contestants.ours(workload, arrays)
     for _ in range(3):
         needed = sum(array.nbytes for array in (*arrays, *timing.arrays_of(call())))
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return (int(status["VmHWM"].split()[0]) * 1024 - idle) / needed
+    return (resident_bytes(peak=True) - idle) / needed
 
 
 def peak_memory():
     shares = {
-        workload.name: _in_new_process(_memory, number)
+        workload.name: in_new_process(_memory, number)
         for number, workload in enumerate(WORKLOADS)
         if workload.group == "fusion"
     }
@@ -104,16 +77,16 @@ def peak_memory():
 
 
 def _cold_and_warm(steps, size):
-    with _empty_caches():
+    with empty_caches():
         rng, small = np.random.default_rng(0), _chain(1, 8)
         contestants.ours(small, small.inputs(rng))()
         workload = _chain(steps, size)
         call = contestants.ours(workload, workload.inputs(rng))
-        return _timed(call), timing.race({OURS: call})[OURS]
+        return timing.seconds(call), timing.race({OURS: call})[OURS]
 
 
 def growth():
-    measure, lines = functools.partial(_in_new_process, _cold_and_warm), []
+    measure, lines = functools.partial(in_new_process, _cold_and_warm), []
     for what, small, large in [
         ("elements (10M to 100M)", (4, 10_000_000), (4, 100_000_000)),
         ("operations (400 to 4,000, all constants distinct)", (200, 100_000), (2000, 100_000)),
@@ -136,11 +109,11 @@ def _loading(count):
         return {"NumericFloat": ["F32", {"AddScalar": fields}]}
 
     data = json.dumps([*map(addition, range(count))]).encode()
-    return _timed(lambda: fm.load_graph(data))
+    return timing.seconds(lambda: fm.load_graph(data))
 
 
 def loading():
-    few, many = (_in_new_process(_loading, count) for count in (10_000, 100_000))
+    few, many = (in_new_process(_loading, count) for count in (10_000, 100_000))
     return f"Loading a Burn recording: 10,000 operations {few:.1f} s, 100,000 {many:.1f} s."
 
 

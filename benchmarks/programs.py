@@ -4,20 +4,17 @@ import argparse
 import copy
 import functools
 import importlib
-import multiprocessing
 import os
-import resource
 import sys
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import fusion_mlir as fm
-from benchmarks import timing
+from benchmarks import markdown, timing
 from benchmarks.contestants import OURS, jax_call
+from benchmarks.processes import empty_caches, in_new_process, resident_bytes
 
 _EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
@@ -28,14 +25,8 @@ def _example(name):
     return importlib.import_module(name)
 
 
-def _table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def _table(names, rows):
+    return "\n".join([markdown.header(*names), *(markdown.row(*cells) for cells in rows)])
 
 
 def _numba_programs():
@@ -208,8 +199,7 @@ def _wide_expression(arrays):
 
 def _first_answer(function, count):
     arrays = list(np.random.default_rng(0).random((count, 1000)))
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["FUSION_MLIR_CACHE_DIR"] = folder
+    with empty_caches():
         start, before = time.perf_counter(), sum(os.times()[:4])
         result = fm.jit(function)(arrays)
         seconds = time.perf_counter() - start, sum(os.times()[:4]) - before
@@ -219,18 +209,13 @@ def _first_answer(function, count):
 
 def first_answers():
     rows = [
-        ["10,000 steps of `x * 0.5 + step`", *_in_new_process(_first_answer, _long_chain, 1)],
+        ["10,000 steps of `x * 0.5 + step`", *in_new_process(_first_answer, _long_chain, 1)],
         [
             "A weighted sum of `tanh` of 500 arrays",
-            *_in_new_process(_first_answer, _wide_expression, 500),
+            *in_new_process(_first_answer, _wide_expression, 500),
         ],
     ]
     return _table(["First answer, with empty caches", "Seconds", "Processor seconds"], rows)
-
-
-def _peak_mebibytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1 << (20 if sys.platform == "darwin" else 10))
 
 
 def _peaks(advance, state, steps):
@@ -239,7 +224,7 @@ def _peaks(advance, state, steps):
     for count in (steps // 10, steps - steps // 10):
         for _ in range(count):
             state = advance(state)
-        peaks.append(f"{_peak_mebibytes():.1f}")
+        peaks.append(f"{resident_bytes(peak=True) / (1 << 20):.1f}")
     timing.check("the count of steps", state, [np.full(1000, float(steps))], 0)
     return peaks
 
@@ -254,13 +239,12 @@ def _lazy_loop():
 
 def memory():
     rows = [
-        ["1,000,000 warm calls", *_in_new_process(_warm_calls)],
-        ["100,000 lazy steps, never read", *_in_new_process(_lazy_loop)],
+        ["1,000,000 warm calls", *in_new_process(_warm_calls)],
+        ["100,000 lazy steps, never read", *in_new_process(_lazy_loop)],
     ]
     return _table(["Peak resident memory", "After a tenth, MiB", "At the end, MiB"], rows)
 
 
-# A child starts with its parent's peak memory, so that section comes before the large libraries.
 SECTIONS = {each.__name__: each for each in (memory, first_answers, science, training)}
 
 

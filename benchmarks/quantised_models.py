@@ -11,15 +11,14 @@ import logging
 
 import numpy as np
 import onnx
-import onnxruntime
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 import fusion_mlir as fm
-from benchmarks import timing
+from benchmarks import markdown, timing
 from benchmarks.onnx_models import EXPORTS, images, sentences
-from fusion_mlir import settings
+from benchmarks.onnx_runtime import session_of
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 # MobileNetV2's stages: expansion, channels, blocks, and the first block's stride.
@@ -130,12 +129,6 @@ def files(name):
 MODELS = ("minilm-int8", "minilm-4bit", "minilm-optimised", "mobilenet-QDQ", "mobilenet-QOperator")
 
 
-def session_of(path):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = settings.threads()
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
 def measure(name):
     """For each set of sizes: our seconds, ONNX Runtime's, and each one's error."""
     path, source = files(name)
@@ -165,13 +158,13 @@ def main():
     parser.add_argument("model", nargs="?", choices=MODELS, help="all of them by default")
     chosen = parser.parse_args().model
     logging.disable(logging.INFO)  # The quantisers name every node.
-    print("| Model | Batch, length | fusion-mlir, ms | ONNX Runtime, ms | Speed-up | Errors |")
-    print("|---|---|--:|--:|--:|--:|")
+    columns = "fusion-mlir, ms", "ONNX Runtime, ms", "Speed-up", "Errors"
+    print(markdown.header("Model", "Batch, length", *columns, labels=2))
     for name in [chosen] if chosen else MODELS:
         for sizes, ours, theirs, errors in measure(name):
-            cells = [name, " x ".join(map(str, sizes)), f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}"]
-            cells += [f"{theirs / ours:.2f}", " / ".join(f"{error:.1e}" for error in errors)]
-            print(f"| {' | '.join(cells)} |", flush=True)
+            cells = [*map(markdown.milliseconds, (ours, theirs)), f"{theirs / ours:.2f}"]
+            cells.append(" / ".join(f"{error:.1e}" for error in errors))
+            print(markdown.row(name, markdown.shape(sizes), *cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,15 +5,14 @@ It is compiled once for each width, with symbolic batch and length. Its weights 
 
 import argparse
 import functools
-import statistics
 import time
 
 import numpy as np
 import onnx.parser
 
 import fusion_mlir as fm
-from benchmarks import timing
-from fusion_mlir import settings
+from benchmarks import markdown, timing
+from benchmarks.onnx_runtime import session_of
 
 LAYERS = 2
 WIDTHS = (64, 256, 512)
@@ -44,11 +43,7 @@ def network(cell, width):
 
 def measure(cell, width):
     """For each batch and length: the seconds to compile, ours for a call, and ONNX Runtime's."""
-    import onnxruntime
-
-    model, options = network(cell, width), onnxruntime.SessionOptions()
-    options.intra_op_num_threads = settings.threads()
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = session_of(model := network(cell, width))
     start = time.perf_counter()
     artifact = fm.compile(fm.load_graph(model), targets=["cpu-host"])
     compiling = time.perf_counter() - start
@@ -65,15 +60,14 @@ def main():
     parser.add_argument("--cell", choices=GATES, default="LSTM")
     parser.add_argument("--width", type=int, action="append", help=f"by default {WIDTHS}")
     arguments, ratios = parser.parse_args(), []
-    print("| Width | Batch, length | Compile, s | fusion-mlir, ms | ONNX Runtime, ms | Speed-up |")
-    print("|--:|---|--:|--:|--:|--:|")
+    columns = "Compile, s", "fusion-mlir, ms", "ONNX Runtime, ms", "Speed-up"
+    print(markdown.header("Width", "Batch, length", *columns, labels=2))
     for width in arguments.width or WIDTHS:
-        for batch, length, compiling, ours, theirs in measure(arguments.cell, width):
+        for *sizes, compiling, ours, theirs in measure(arguments.cell, width):
             ratios.append(theirs / ours)
-            times = f"{compiling:.1f} | {ours * 1e3:.2f} | {theirs * 1e3:.2f}"
-            print(f"| {width} | {batch} x {length} | {times} | {ratios[-1]:.2f} |", flush=True)
-    mean, threads = statistics.geometric_mean(ratios), settings.threads()
-    print(f"\nGeometric mean {mean:.2f}, lowest {min(ratios):.2f}, on {threads} threads.")
+            cells = f"{compiling:.1f}", *map(markdown.milliseconds, (ours, theirs))
+            print(markdown.row(width, markdown.shape(sizes), *cells, f"{ratios[-1]:.2f}"))
+    print(markdown.summary(ratios))
 
 
 if __name__ == "__main__":

@@ -5,22 +5,18 @@ matches, as `stacks` or `"eigh*"` do. Every result is checked against NumPy's.
 """
 
 import argparse
+import contextlib
 import fnmatch
 import functools
 import itertools
-import os
-import statistics
-import tempfile
-import time
 import types
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 import fusion_mlir as fm
-from benchmarks import spectral_programs, timing
+from benchmarks import contestants, markdown, processes, spectral_programs, timing
 from benchmarks.scientific_programs import FOR_JAX, PROGRAMS
 
 _STACK_ELEMENTS = 1 << 18
@@ -79,15 +75,16 @@ def cases():
         yield Case("programs", name, *program)
     for name, n in itertools.product(_LINEAR_ALGEBRA, (2, 3, 4, 8, 16)):
         yield _matrix_case("stacks", name, (_STACK_ELEMENTS // n**2, n, n))
-    for name in ("solve", "cholesky", "inv", "qr", "eigh", "svd"):
-        yield _matrix_case("matrices", name, (1000, 1000))
+    for n, name in itertools.product(
+        (100, 1000), ("solve", "cholesky", "inv", "qr", "eigh", "svd")
+    ):
+        yield _matrix_case("matrices", name, (n, n))
 
 
 def _on_jax(function, arguments):
     """A call of the same source, with JAX's modules under the names of NumPy's and SciPy's."""
     import jax
 
-    jax.config.update("jax_enable_x64", True)
     scope = function.__globals__ | {"np": jax.numpy, "scipy": jax.scipy}
 
     def rebound(f):
@@ -98,8 +95,7 @@ def _on_jax(function, arguments):
         name: rebound(f) for name, f in functions.items() if f.__module__ == function.__module__
     }
     own_version = (FOR_JAX | spectral_programs.FOR_JAX).get(function)
-    compiled, given = jax.jit(own_version or rebound(function)), jax.device_put(arguments)
-    return lambda: jax.block_until_ready(compiled(*given))
+    return contestants.jax_call(own_version or rebound(function), arguments)
 
 
 def measure(case, with_jax):
@@ -107,9 +103,7 @@ def measure(case, with_jax):
     arguments = case.arguments(np.random.default_rng(0))
     calls = {"NumPy": case.function, "ours": fm.jit(case.function)}
     calls = {name: functools.partial(function, *arguments) for name, function in calls.items()}
-    start = time.perf_counter()
-    calls["ours"]()
-    first = time.perf_counter() - start
+    first = timing.seconds(calls["ours"])
     calls |= {"JAX": _on_jax(case.function, arguments)} if with_jax else {}
     results = {name: case.invariant(call()) for name, call in calls.items()}
     for name, result in results.items():
@@ -118,19 +112,19 @@ def measure(case, with_jax):
 
 
 def _report(group, chosen, with_jax):
-    print(
-        f"\n| {group.capitalize()} | NumPy, ms | JAX, ms | Ours, ms | Over NumPy | First call, s |"
-    )
-    print("|---|--:|--:|--:|--:|--:|")
+    columns = "NumPy, ms", "JAX, ms", "Ours, ms", "Over NumPy", "First call, s"
+    print(f"\n{markdown.header(group.capitalize(), *columns)}")
     ratios = []
     for case in chosen:
         warm, first = measure(case, with_jax)
         ratios.append(warm["NumPy"] / warm["ours"])
-        times = (f"{warm[x] * 1e3:.3g}" if x in warm else "" for x in ("NumPy", "JAX", "ours"))
-        print(
-            f"| `{case.name}` | {' | '.join(times)} | {ratios[-1]:.2f} | {first:.1f} |", flush=True
+        times = (
+            markdown.milliseconds(warm[x]) if x in warm else "" for x in ("NumPy", "JAX", "ours")
         )
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
+        print(
+            markdown.row(f"`{case.name}`", *times, f"{ratios[-1]:.2f}", f"{first:.1f}"), flush=True
+        )
+    print(markdown.summary(ratios))
 
 
 def main():
@@ -139,15 +133,12 @@ def main():
     parser.add_argument("--no-jax", action="store_true")
     parser.add_argument("--cached", action="store_true", help="let first calls use the disk cache")
     options = parser.parse_args()
-    warnings.simplefilter("error", fm.NotCompiledWarning)
     chosen = (
         case
         for case in cases()
         if any(fnmatch.filter([case.group, case.name], pattern) for pattern in options.patterns)
     )
-    with tempfile.TemporaryDirectory() as empty:
-        if not options.cached:
-            os.environ["FUSION_MLIR_CACHE_DIR"] = empty
+    with contextlib.nullcontext() if options.cached else processes.empty_caches():
         for group, members in itertools.groupby(chosen, lambda case: case.group):
             _report(group, members, not options.no_jax)
 

@@ -1,11 +1,10 @@
 """The time of a warm call: ours beside each peer's, with every result checked."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks import contestants, models, peaks, timing
+from benchmarks import contestants, markdown, models, peaks, timing
 from benchmarks.contestants import OURS, PORTABLE
 
 
@@ -55,27 +54,14 @@ def run_model(name, names):
     return _result(name, "models", calls, expected, models.TOLERANCE, flops, weight_bytes)
 
 
-def geometric_mean(results):
-    return math.exp(sum(math.log(result.ratio) for result in results) / len(results))
-
-
 def table(results):
     """Markdown, with times in milliseconds."""
     names = list(dict.fromkeys(name for result in results for name in result.seconds))
-    rows = [
-        ["Workload", *names, "Ratio", "Share of peak"],
-        ["---", *["--:"] * (len(names) + 1), "---"],
-    ]
+    lines = [markdown.header("Workload", *names, "Ratio", "Share of peak")]
     for result in results:
-        times = (result.seconds.get(name) for name in names)
-        cells = [
-            "" if time is None else f"{time * 1e3:.{2 if time < 0.01 else 1}f}" for time in times
-        ]
-        rows.append(
-            [result.name, *cells, f"**{result.ratio:.2f}**", f"{result.share:.0%} {result.limit}"]
+        times = (
+            markdown.milliseconds(result.seconds[n]) if n in result.seconds else "" for n in names
         )
-    least = min(result.ratio for result in results)
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join(
-        [*lines, "", f"Geometric mean {geometric_mean(results):.2f}; lowest {least:.2f}."]
-    )
+        ratio, share = f"**{result.ratio:.2f}**", f"{result.share:.0%} {result.limit}"
+        lines.append(markdown.row(result.name, *times, ratio, share))
+    return "\n".join([*lines, markdown.summary([result.ratio for result in results])])

@@ -5,21 +5,17 @@ The lengths are drawn from `--seed`, and every result is checked against NumPy's
 """
 
 import argparse
+import contextlib
 import fnmatch
 import functools
 import itertools
 import math
-import os
-import statistics
-import tempfile
-import time
-import warnings
 
 import numpy as np
 import scipy.fft
 
 import fusion_mlir as fm
-from benchmarks import timing
+from benchmarks import contestants, markdown, processes, timing
 
 _BATCH_POINTS = 1 << 19
 _KINDS = [("fft", "D"), ("rfft", "d"), ("ifft", "F"), ("irfft", "D"), ("rfft", "f")]
@@ -72,15 +68,11 @@ def measure(name, shape, dtype, with_jax):
     functions = {"NumPy": getattr(np.fft, name), "SciPy": getattr(scipy.fft, name)}
     calls = {peer: functools.partial(f, x, **options) for peer, f in functions.items()}
     calls["ours"] = functools.partial(fm.jit(caller(functions["NumPy"])), x)
-    start = time.perf_counter()
-    calls["ours"]()
-    first = time.perf_counter() - start
+    first = timing.seconds(calls["ours"])
     if with_jax:
         import jax
 
-        jax.config.update("jax_enable_x64", True)
-        compiled, given = jax.jit(caller(getattr(jax.numpy.fft, name))), jax.device_put(x)
-        calls["JAX"] = lambda: compiled(given).block_until_ready()
+        calls["JAX"] = contestants.jax_call(caller(getattr(jax.numpy.fft, name)), [x])
     wanted = calls["NumPy"]()
     for peer, call in calls.items():
         error = np.linalg.norm(np.asarray(call()) - wanted) / np.linalg.norm(wanted)
@@ -96,23 +88,22 @@ def main():
     parser.add_argument("--no-jax", action="store_true")
     parser.add_argument("--cached", action="store_true", help="let first calls use the disk cache")
     options = parser.parse_args()
-    warnings.simplefilter("error", fm.NotCompiledWarning)
-    print("| Group | Transform | NumPy, µs | SciPy, µs | JAX, µs | Ours, µs | Speed | First, s |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    columns = "NumPy, µs", "SciPy, µs", "JAX, µs", "Ours, µs", "Speed", "First, s"
+    print(markdown.header("Group", "Transform", *columns, labels=2))
     ratios = []
-    with tempfile.TemporaryDirectory() as empty:
-        if not options.cached:
-            os.environ["FUSION_MLIR_CACHE_DIR"] = empty
+    with contextlib.nullcontext() if options.cached else processes.empty_caches():
         for group, name, shape, dtype in cases(options.seed):
             if not any(fnmatch.fnmatch(group, pattern) for pattern in options.patterns):
                 continue
             warm, first = measure(name, shape, dtype, not options.no_jax)
             ratios.append(min(warm["NumPy"], warm["SciPy"]) / warm["ours"])
-            label = f"`{name}` {np.dtype(dtype)} {' × '.join(map(str, shape))}"  # noqa: RUF001
+            label = f"`{name}` {np.dtype(dtype)} {markdown.shape(shape)}"
             peers = "NumPy", "SciPy", "JAX", "ours"
-            times = " | ".join(f"{warm[x] * 1e6:,.1f}" if x in warm else "" for x in peers)
-            print(f"| {group} | {label} | {times} | {ratios[-1]:.2f} | {first:.1f} |", flush=True)
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
+            times = (f"{warm[x] * 1e6:,.1f}" if x in warm else "" for x in peers)
+            print(
+                markdown.row(group, label, *times, f"{ratios[-1]:.2f}", f"{first:.1f}"), flush=True
+            )
+    print(markdown.summary(ratios))
 
 
 if __name__ == "__main__":

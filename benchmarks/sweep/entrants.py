@@ -11,9 +11,10 @@ import torch
 
 import fusion_mlir as fm
 from benchmarks import libraries
+from benchmarks.onnx_runtime import session_of
 from benchmarks.sweep import layers
+from benchmarks.timing import parts
 
-OURS = "fusion-mlir"
 _TARGETS = {"cpu": "cpu-host", "cuda": "cuda"}
 
 
@@ -27,10 +28,6 @@ class Entrant:
     from_torch: Callable = _unchanged
     to_torch: Callable = torch.as_tensor
     wait: Callable = _unchanged  # For the result of the last call.
-
-
-def parts(result):
-    return result if isinstance(result, tuple | list) else [result]
 
 
 def random_tensor(array, generator):
@@ -134,15 +131,12 @@ def numba_loops(case, *_):
 
 
 def onnx_runtime(case, device, tensors):
-    import onnxruntime
-
     class Model(torch.nn.Module):
         forward = staticmethod(torch_function(case, device))
 
-    exported, options = io.BytesIO(), onnxruntime.SessionOptions()
+    exported = io.BytesIO()
     torch.onnx.export(Model(), tuple(tensors), exported, input_names=["x"], dynamo=False)
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
+    session = session_of(exported.getvalue())
     return Entrant(lambda x: session.run(None, {"x": x}), np.asarray)
 
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-import statistics
-import time
 
 import torch
 
 from benchmarks import timing
+from benchmarks.contestants import OURS
 from benchmarks.sweep import cases, compute_bound, entrants, memory_bound, networks
-from benchmarks.sweep.entrants import OURS, parts
+from benchmarks.timing import parts
+from benchmarks.torch_oracle import check, widened
 
 FAMILIES = memory_bound.FAMILIES | compute_bound.FAMILIES | networks.FAMILIES
 
@@ -35,21 +35,6 @@ def inputs(case, device):
     return [entrants.random_tensor(array, generator) for array in case.arrays]
 
 
-def _widened(x):
-    if not x.is_floating_point():
-        return x
-    return x.float() if x.element_size() < 4 else x.double()
-
-
-def _check(results, expected, tolerance):
-    for got, wanted in zip(results, expected, strict=True):
-        if got.shape != wanted.shape:
-            raise AssertionError(f"gave shape {got.shape}, not {wanted.shape}")
-        error = (got.double() - wanted.double()).abs().max()
-        if not error <= tolerance * wanted.abs().max():
-            raise AssertionError(f"is off by {error:.3g}")
-
-
 @functools.cache
 def _configure():
     import jax
@@ -67,40 +52,20 @@ def prepare(sweep, number):
     _configure()
     case, device = sweep.cases()[number], sweep.device
     tensors = inputs(case, device)
-    expected = parts(entrants.torch_function(case, device, _widened)(*map(_widened, tensors)))
+    expected = parts(entrants.torch_function(case, device, widened)(*map(widened, tensors)))
     peers = {n: entrants.PEERS[n] for n in entrants.peers_for(case, device) if n in sweep.peers}
     _prepared[number], failures = {}, {}
     for name, make in ({OURS: entrants.ours} | peers).items():
         try:
             entrant = make(case, device, tensors)
             results = parts(entrant.function(*map(entrant.from_torch, tensors)))
-            _check([*map(entrant.to_torch, results)], expected, case.tolerance)
+            check(name, [*map(entrant.to_torch, results)], expected, case.tolerance)
             _prepared[number][name] = entrant
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
     del tensors, expected
     torch.cuda.empty_cache()  # The other workers allocate from the same memory.
     return failures
-
-
-def _seconds(call, wait, calls):
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = call()
-    wait(result)
-    return (time.perf_counter() - start) / calls
-
-
-def _race_on_gpu(calls):
-    """The median of rounds in which all take turns. A round is many calls and one wait."""
-    timers = {}
-    for name, (call, wait) in calls.items():
-        _seconds(call, wait, 2)
-        count = max(2, int(_GPU_SECONDS_PER_ROUND / _seconds(call, wait, 2)))
-        timers[name] = functools.partial(_seconds, call, wait, count)
-    # The first round lets the allocators grow to what many calls in flight need.
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + _GPU_ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds[1:]) for name in timers}
 
 
 def calls_of(sweep, number):
@@ -117,6 +82,6 @@ def measure(sweep, number):
     calls = calls_of(sweep, number)
     del _prepared[number]
     if sweep.device != "cpu":
-        return _race_on_gpu(calls)
-    timers = {name: functools.partial(_seconds, *pair, 1) for name, pair in calls.items()}
+        return timing.race_queued(calls, _GPU_ROUNDS, _GPU_SECONDS_PER_ROUND)
+    timers = {name: functools.partial(timing.queued_seconds, *pair) for name, pair in calls.items()}
     return timing.race(timers, sweep.effort)
