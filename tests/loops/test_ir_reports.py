@@ -90,7 +90,7 @@ def test_bench_times_the_kernels_that_are_launched(tmp_path, capsys, monkeypatch
         return control.for_loop(5, [zeros()], step)[0]
 
     graph_of(recurrence, few_steps, length=LARGE).save(tmp_path / "graph.json")
-    assert main(f"bench {tmp_path}/graph.json --json".split()) == 0
+    assert main(f"bench {tmp_path}/graph.json --device cpu --json".split()) == 0
     report = json.loads(capsys.readouterr().out)
     assert [each["placement"] for each in report["control"]] == ["kernel", "host"]
     [reduction] = (each for each in report["kernels"] if "reduce" in each["computes"])
@@ -98,5 +98,5 @@ def test_bench_times_the_kernels_that_are_launched(tmp_path, capsys, monkeypatch
     assert not any(
         "update_slice" in x["computes"] or "store" in x["computes"] for x in report["kernels"]
     )
-    assert main(f"bench {tmp_path}/graph.json".split()) == 0
+    assert main(f"bench {tmp_path}/graph.json --device cpu".split()) == 0
     assert "for i0 < 5 at test_ir_reports.py" in capsys.readouterr().out

@@ -2,10 +2,10 @@
 
 import functools
 import json
-import os
 import subprocess
-import sys
+from pathlib import Path
 
+import iree._runtime_libs
 import numpy as np
 import pytest
 from iree.compiler.tools.binaries import find_tool
@@ -118,7 +118,7 @@ def test_fused_text_keeps_its_kernels_and_checks(graph):
 
 @pytest.mark.thorough
 def test_a_vmfb_file(graph, tmp_path):
-    tool = os.path.join(os.path.dirname(sys.executable), "iree-run-module")
+    tool = Path(iree._runtime_libs.__path__[0], "iree-run-module")
 
     def run(inputs):
         np.save(tmp_path / "x.npy", inputs["x"])
