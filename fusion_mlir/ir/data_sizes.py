@@ -226,7 +226,9 @@ def _padded(x: Value, shape: Sequence[Size]) -> Value:
     elements = x.reshape([x.size])
     if not sizes.is_nonnegative(room - x.size):  # It is so, but the primitives need a proof.
         elements = build.narrow(elements, 0, 0, sizes.maximum(sizes.minimum(x.size, room), 0))
-    return build.update_slice(build.full([room], 0, x.dtype), elements, [0]).reshape(shape)
+    # With the result's own shape, the zeros are what the region carries and updates in place.
+    zeros = build.full(shape, 0, x.dtype).reshape([room])
+    return build.update_slice(zeros, elements, [0]).reshape(shape)
 
 
 def current() -> SizeScope | None:

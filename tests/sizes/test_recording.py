@@ -1,6 +1,7 @@
 """What is recorded for sizes from data, run on the tests' interpreter."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -170,3 +171,10 @@ def test_the_outer_product_of_a_slice_of_a_selection(part):
     with interpreting():
         for arguments in samples():
             both(*arguments)
+
+
+@pytest.mark.parametrize("select", [lambda x, m: x[m], lambda x, m: x[:, m], lambda x, m: x[m, 0]])
+def test_a_returned_selection_computes_only_its_own_elements(select):
+    text = fm.dump(select, np.ones((300, 300)), np.ones(300, bool), stage="kernels")
+    # The kernel that gathers them runs over a multiple of the selection's length.
+    assert re.search(r"parallel \w+ < (300\*)?i0\n", text)
