@@ -33,7 +33,7 @@ def error_messages(graph: Graph, *, folders: bool = True) -> list[str]:
     For the node of a model, which shows no source, it names the inputs that the check depends on.
     """
     graph = inline_calls(graph)
-    checked = list(filter(is_checked, graph.walk()))
+    checked = checked_operations(graph)
     messages = [
         error_message(op, None if folders else op.location.without_folder()) for op in checked
     ]
@@ -113,10 +113,7 @@ def with_status(graph: Graph) -> Graph:
             words[name] = words[name] | flag if bit else flag
     if not words:
         return graph
-    added, _ = toposort(words.values(), graph.numbering)
-    return attrs.evolve(
-        graph, operations=(*graph.operations, *added), results=(*graph.results, *words.items())
-    )
+    return attrs.evolve(graph.extended(words.values()), results=(*graph.results, *words.items()))
 
 
 def with_conditions(graph: Graph) -> tuple[Graph, list[Operation]]:
@@ -127,9 +124,8 @@ def with_conditions(graph: Graph) -> tuple[Graph, list[Operation]]:
         with AtLocation(op.location):
             is_reduced = op.inputs[1].shape == (1,)
             conditions.append(op.inputs[1] if is_reduced else (~failure(op)).reshape([1]))
-    added, _ = toposort(conditions, graph.numbering)
     results = (*graph.results, *((f"check{n}", value) for n, value in enumerate(conditions)))
-    return attrs.evolve(graph, operations=(*graph.operations, *added), results=results), found
+    return attrs.evolve(graph.extended(conditions), results=results), found
 
 
 def with_checks_restored(graph: Graph, found: Sequence[Operation]) -> Graph:

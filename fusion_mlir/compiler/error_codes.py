@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import attrs
 
 from fusion_mlir.ir import build, checks, control, dtypes, guards, sizes
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.values import FOR, IF, WHILE, Operation, Value, constant, next_serial
 
@@ -26,9 +26,7 @@ def with_error_codes(graph: Graph) -> Graph:
         return graph
     block = _Block(itertools.count(1), has_writes=bool(graph.writes), is_function=True)
     with guards.assuming():
-        graph = graph.clone(block.rewrite)
-    kept = [*block.marks, *(value for op in graph.operations for value in op.outputs)]
-    return attrs.evolve(graph, operations=tuple(toposort(kept)[0]))
+        return graph.clone(block.rewrite).extended(block.marks)
 
 
 def _zero() -> Value:

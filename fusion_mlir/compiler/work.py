@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.primitives import MATHS, VIEWS, Family
 from fusion_mlir.ir.sizes import LoopIndex, Size
 from fusion_mlir.ir.updates import UPDATES, chain_of
 from fusion_mlir.ir.values import BIND_SIZE, Operation, Value
@@ -71,5 +71,5 @@ def operation_cost(op: Operation) -> Size:
         return nbytes * depth * _PER_BYTE_MULTIPLIED + right.spec.nbytes * PER_BYTE_MOVED
     if op.name in ("reduce", "scatter", "partition"):
         nbytes = op.inputs[-1].spec.nbytes
-    elementwise = PRIMITIVES[op.name].family is Family.ELEMENTWISE
+    elementwise = op.family is Family.ELEMENTWISE
     return nbytes * _PER_BYTE.get(op.name, _PER_BYTE_ELEMENTWISE if elementwise else 0)

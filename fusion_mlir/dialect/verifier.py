@@ -8,7 +8,7 @@ from fusion_mlir.dialect import encoding
 from fusion_mlir.dialect.reader import read_module
 from fusion_mlir.errors import FormatError
 from fusion_mlir.ir.module import Module
-from fusion_mlir.ir.verifier import check_names, check_operations, check_steps
+from fusion_mlir.ir.verifier import check_graph
 
 
 def verify(module: ir.Module, path: str = encoding.PARSED_TEXT) -> Module:
@@ -19,9 +19,7 @@ def verify(module: ir.Module, path: str = encoding.PARSED_TEXT) -> Module:
         raise FormatError(diagnostic_text(error)) from None
     functions = read_module(module, path)
     for graph in functions.values():
-        check_operations(graph.operations)
-        check_names(graph)
-        check_steps(graph)
+        check_graph(graph)
     return functions
 
 

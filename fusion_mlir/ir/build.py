@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
+from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.ir import dtypes, guards
 from fusion_mlir.ir.dtypes import DType, Number
-from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.shape_rules import check_axis, replace
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import (
@@ -78,13 +78,8 @@ def _decided(x: Value) -> Value:
     return x.broadcast_to(tuple(map(guards.decided, x.shape)))
 
 
-def _check_axis(x: Value, axis: int) -> None:
-    if not 0 <= axis < x.ndim:
-        raise AxisError(f"axis {axis} is out of range for shape {x.shape}")
-
-
 def _conform_off_axis(x: Value, like: Value, axis: int) -> Value:
-    _check_axis(like, axis)
+    check_axis(like.shape, axis)
     if x.ndim != like.ndim:
         raise ShapeError(f"shapes {like.shape} and {x.shape} differ in rank")
     for position, (found, wanted) in enumerate(zip(x.shape, like.shape, strict=True)):
@@ -105,7 +100,7 @@ def slice_(
 
 def narrow(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
     """A slice along one axis."""
-    _check_axis(x, axis)
+    check_axis(x.shape, axis)
     steps = [step if position == axis else 1 for position in range(x.ndim)]
     return slice_(x, replace((0,) * x.ndim, axis, start), replace(x.shape, axis, count), steps)
 
@@ -140,7 +135,7 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     if not values:
         raise ArgumentError("there is nothing to concatenate")
     if len(values) == 1:
-        _check_axis(values[0], axis)
+        check_axis(values[0].shape, axis)
         return values[0]
     half = len(values) // 2
     first, second = concat(values[:half], axis), concat(values[half:], axis)
@@ -154,7 +149,7 @@ def gather(x: Value, indices: Value, axis: int, *, checked: bool = True) -> Valu
 
 def _broadcast_indices(indices: Value, x: Value, axis: int) -> Value:
     """`indices`, flattened along `axis` and repeated along the other axes of `x`."""
-    _check_axis(x, axis)
+    check_axis(x.shape, axis)
     column = indices.reshape(replace((1,) * x.ndim, axis, indices.size))
     return column.broadcast_to(replace(x.shape, axis, indices.size))
 
@@ -227,11 +222,9 @@ def partition(
 ) -> tuple[Value, Value]:
     if x.is_complex:
         values, indices = sort(x, axis, descending=descending)
-        return (
-            (values, indices)
-            if whole
-            else (narrow(values, axis, start, count), narrow(indices, axis, start, count))
-        )
+        if whole:
+            return values, indices
+        return narrow(values, axis, start, count), narrow(indices, axis, start, count)
     values, indices = record_all(
         "partition", x, axis=axis, descending=descending, start=start, count=count, whole=whole
     )

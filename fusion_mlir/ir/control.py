@@ -15,7 +15,7 @@ import attrs
 from fusion_mlir.errors import DTypeError, FormatError, ShapeError
 from fusion_mlir.ir import build, dtypes, locations, values
 from fusion_mlir.ir.attributes import Attributes
-from fusion_mlir.ir.graph import Graph, ancestors
+from fusion_mlir.ir.graph import Graph, ancestors, copy_operations
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.sizes import Expr, LoopIndex, Size, Symbol
 from fusion_mlir.ir.specs import TensorSpec
@@ -82,10 +82,7 @@ def close(
         parameters = [Value(value.spec) for value in operands]
         pairs = list(zip((*arm.parameters, *captured), parameters, strict=True))
         mapping = dict(reversed(pairs))  # A value that is there twice means the first.
-        copies = []
-        for op in body:
-            copies.append(op.with_inputs(tuple([mapping[value] for value in op.inputs])))
-            mapping.update(zip(op.outputs, copies[-1].outputs, strict=True))
+        copies = copy_operations(body, mapping)
         regions.append(region_of(parameters, copies, [mapping[value] for value in arm.finals]))
     given: dict[str, Any] = {} if index is None else {"index": index.name, "count": index.count}
     attributes = Attributes(given | ({"parallel": True} if parallel else {}))
@@ -254,13 +251,11 @@ def infer(op: Operation) -> list[TensorSpec]:
     for region in op.regions:
         if region.weights or region.results or [*region.inputs.values()] != operands:
             raise ShapeError(f"a region of this {op.name} must take its operands, and only write")
-        if [(name, value.spec) for name, value in region.writes] != [*region.inputs.items()][
-            :count
-        ]:
+        written = [(name, value.spec) for name, value in region.writes]
+        if written != [*region.inputs.items()][:count]:
             raise ShapeError(f"a region of this {op.name} must write its first {count} parameters")
-    position, wanted = {WHILE: (0, _FLAG), IF: (count, _FLAG), BIND_SIZE: (count, _NUMBER)}.get(
-        op.name, (0, None)
-    )
+    deciding = {WHILE: (0, _FLAG), IF: (count, _FLAG), BIND_SIZE: (count, _NUMBER)}
+    position, wanted = deciding.get(op.name, (0, None))
     if not count or (wanted is not None and operands[position : position + 1] != [wanted]):
         raise DTypeError(f"{op.name} carries at least one value, and is decided by {wanted}")
     return operands[:count]

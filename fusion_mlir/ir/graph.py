@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -171,6 +172,20 @@ class Graph:
             mapping.update(zip(op.outputs, rewrite(op, inputs), strict=True))
         return mapping
 
+    def apply(self, arguments: Sequence[Value], rewrite: Rewrite = copy_operation) -> list[Value]:
+        """`inline`, which gives only what the graph returns."""
+        mapping = self.inline(arguments, rewrite)
+        return [mapping[value] for value in self.returned]
+
+    def pruned(self) -> Graph:
+        """The graph with just the operations that lead to what it returns, old or new."""
+        return attrs.evolve(self, operations=tuple(ancestors(self.returned)))
+
+    def extended(self, values: Iterable[Value]) -> Graph:
+        """The graph with the operations that lead to `values` too, such as unused checks."""
+        own = (value for op in self.operations for value in op.outputs)
+        return attrs.evolve(self, operations=tuple(ancestors([*own, *values])))
+
     def clone(
         self,
         rewrite: Rewrite = copy_operation,
@@ -195,7 +210,7 @@ class Graph:
             self,
             parameters=cloned(self.parameters),
             weights=cloned(self.weights),
-            operations=tuple(toposort(live)[0]),
+            operations=tuple(ancestors(live)),
             results=cloned(self.results),
             writes=cloned(self.writes),
         )
@@ -215,7 +230,9 @@ class Graph:
         return "".join(f"{line}\n" for line in graph_writer.listing(self))
 
 
-def ancestors(roots: Iterable[Value], start: int, inputs: Iterable[Value] = ()) -> list[Operation]:
+def ancestors(
+    roots: Iterable[Value], start: int = -1, inputs: Iterable[Value] = ()
+) -> list[Operation]:
     """The operations after the serial `start` that lead from `inputs` to the values, in order."""
     found, pending, known = set[Operation](), list(roots), set(inputs)
     while pending:
@@ -231,16 +248,29 @@ def toposort(
 ) -> tuple[list[Operation], list[Value]]:
     """The operations from `inputs` to `outputs` in program order, and their other leaves."""
     outputs, known = list(outputs), set(inputs)
-    found: set[Operation] = set()
-    pending = list(outputs)
-    while pending:
-        value = pending.pop()
-        if (op := value.defining_op) is not None and op not in found and value not in known:
-            found.add(op)
-            pending += op.inputs
-    ordered = sorted(found, key=lambda op: op.serial)
+    ordered = ancestors(outputs, inputs=known)
     read = [*(value for op in ordered for value in op.inputs), *outputs]
     return ordered, list(dict.fromkeys(v for v in read if v.defining_op is None and v not in known))
+
+
+def copy_operations(
+    operations: Iterable[Operation], mapping: dict[Value, Value]
+) -> list[Operation]:
+    """Copies that read what `mapping` gives for their operands. It gains their results."""
+    copies = []
+    for op in operations:
+        copies.append(op.with_inputs(tuple([mapping.get(value, value) for value in op.inputs])))
+        mapping.update(zip(op.outputs, copies[-1].outputs, strict=True))
+    return copies
+
+
+def users_of(operations: Iterable[Operation]) -> defaultdict[Value, list[Operation]]:
+    """The operations that read each value, once for each use."""
+    users = defaultdict(list)
+    for op in operations:
+        for value in op.inputs:
+            users[value].append(op)
+    return users
 
 
 def collect(

@@ -25,7 +25,7 @@ from fusion_mlir.ir.size_text import parse_size
 from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import CALL, CONTROL, Operation, Value
-from fusion_mlir.ir.verifier import check_names, check_operations, check_steps
+from fusion_mlir.ir.verifier import check_graph
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
@@ -73,9 +73,7 @@ class _DocumentReader:
             structure=document.get("structure"),
             padding=Padding.parse(document.get("lengths", ()), document.get("needs", ())),
         )
-        check_names(graph)
-        check_operations(graph.operations)
-        check_steps(graph)
+        check_graph(graph)
         if graph.structure is not None:
             pytree.check(graph.structure, list(graph.inputs), list(graph.outputs))
         return graph

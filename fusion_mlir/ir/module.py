@@ -53,7 +53,6 @@ def inline_calls(graph: Graph, keep: Callable[[Operation], bool] = lambda call: 
             return op.with_inputs(inputs).outputs
         [callee] = op.regions
         assumed.update(dict.fromkeys(callee.assumed))
-        mapping = callee.inline(inputs, inlined)
-        return [mapping[value] for value in callee.returned]
+        return callee.apply(inputs, inlined)
 
     return attrs.evolve(graph.clone(inlined), assumed=tuple(assumed))

@@ -18,7 +18,11 @@ def replace(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _check_axis(shape: Shape, axis: int) -> None:
+def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def check_axis(shape: Shape, axis: int) -> None:
     if not 0 <= axis < len(shape):
         raise AxisError(f"axis {axis} is out of range for shape {shape}")
 
@@ -36,7 +40,7 @@ def _check_least(least: int, **lists: Sequence[Size]) -> None:
 
 
 def _check_agree_off_axis(first: Shape, second: Shape, axis: int) -> None:
-    _check_axis(first, axis)
+    check_axis(first, axis)
     if len(first) != len(second) or replace(first, axis, 0) != replace(second, axis, 0):
         raise ShapeError(f"shapes {first} and {second} may differ only along axis {axis}")
 
@@ -130,7 +134,7 @@ def window_count(length: Size, size: Size, step: int, dilation: int) -> Size:
 
 
 def window(x: Shape, *, axis: int, size: Size, step: int, dilation: int) -> Shape:
-    _check_axis(x, axis)
+    check_axis(x, axis)
     _check_least(0, size=[size])
     _check_least(1, step=[step], dilation=[dilation])
     return (*replace(x, axis, window_count(x[axis], size, step, dilation)), size)
@@ -155,19 +159,19 @@ def reduce(x: Shape, *, axes: tuple[int, ...], kind: str) -> Shape:
     if list(axes) != sorted(set(axes)):
         raise AxisError(f"axes {axes} must be distinct and in increasing order")
     for axis in axes:
-        _check_axis(x, axis)
+        check_axis(x, axis)
         if kind not in ("sum", "prod"):
             require(1, "<=", x[axis], f"{kind} over the empty axis {axis} of {x} has no value")
     return tuple(1 if axis in axes else size for axis, size in enumerate(x))
 
 
 def along_axis(x: Shape, *, axis: int, **_: object) -> Shape:
-    _check_axis(x, axis)
+    check_axis(x, axis)
     return x
 
 
 def partition(x: Shape, *, axis: int, start: Size, count: Size, whole: bool, **_: object) -> Shape:
-    _check_axis(x, axis)
+    check_axis(x, axis)
     _check_least(0, start=[start], count=[count])
     require(start + count, "<=", x[axis], f"{count} ranks from {start} do not fit in {x[axis]}")
     return x if whole else replace(x, axis, count)

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import attrs
 import numpy as np
 
-from fusion_mlir.errors import DTypeError, ShapeError
+from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.ir import dtypes, guards, locations
 from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import DType, Literal, Number
 from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.primitives import PRIMITIVES
+from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.sizes import Expr, LoopIndex, Shape, Size, Symbol, product
 from fusion_mlir.ir.specs import TensorSpec
 
@@ -63,6 +63,11 @@ class Operation:
             values.append(Value(spec, self, index) if value is None else value)
         self._outputs = tuple(map(weakref.ref, values))
         return tuple(values)
+
+    @property
+    def family(self) -> Family | None:
+        """None for a call, a loop or a branch."""
+        return None if self.regions else PRIMITIVES[self.name].family
 
     @property
     def is_control(self) -> bool:
@@ -273,15 +278,22 @@ def _output(op: Operation, index: int) -> Value:
     return op.outputs[index]
 
 
-def record_all(name: str, /, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
-    """Verifies and records one primitive, and returns its results."""
+def new_operation(
+    name: str, inputs: tuple[Value, ...], attributes: dict[str, Any], location: Location
+) -> Operation:
+    """One verified use of a primitive, with the types of its results inferred."""
     operands = tuple([value.spec for value in inputs])
     try:
         cached = _infer_cached(name, operands, *attributes.items())
     except TypeError:  # An unhashable attribute, for which `infer` raises a clear error.
         cached = None
     held, results = cached or _infer(name, operands, attributes)
-    return Operation(name, inputs, results, held, locations.current(name)).outputs
+    return Operation(name, inputs, results, held, location)
+
+
+def record_all(name: str, /, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
+    """The results of a new operation, which is at the user's current line."""
+    return new_operation(name, inputs, attributes, locations.current(name)).outputs
 
 
 def record(name: str, /, *inputs: Value, **attributes: Any) -> Value:
@@ -293,6 +305,8 @@ def record(name: str, /, *inputs: Value, **attributes: Any) -> Value:
 def _infer(
     name: str, operands: tuple[TensorSpec, ...], attributes: dict[str, Any]
 ) -> tuple[Attributes, tuple[TensorSpec, ...]]:
+    if name not in PRIMITIVES:
+        raise ArgumentError(f"{name!r} is not a primitive; ir/primitives.py lists them")
     return Attributes(attributes), tuple(PRIMITIVES[name].infer(operands, attributes))
 
 

@@ -13,6 +13,13 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import CALL, Operation
 
 
+def check_graph(graph: Graph) -> None:
+    """Raises FormatError unless the graph is well formed."""
+    check_operations(graph.operations)
+    _check_names(graph)
+    _check_steps(graph)
+
+
 def check_operations(operations: Iterable[Operation], checked: set[int] | None = None) -> None:
     """Raises FormatError unless each operation gives the types that it declares."""
     scalars: dict[str, object] = {}
@@ -50,7 +57,7 @@ def _infer(op: Operation, checked: set[int]) -> list[TensorSpec]:
     return [value.spec for value in callee.returned]
 
 
-def check_names(graph: Graph) -> None:
+def _check_names(graph: Graph) -> None:
     """Raises FormatError for a repeated name, or a write that matches no input."""
     for kind, named in (("input", graph.parameters + graph.weights), ("output", graph.results)):
         for name, count in Counter(name for name, _ in named).items():
@@ -66,7 +73,7 @@ def check_names(graph: Graph) -> None:
             raise FormatError(f"{name!r} is written as {value.spec}, but there is no such input")
 
 
-def check_steps(graph: Graph) -> None:
+def _check_steps(graph: Graph) -> None:
     """Raises FormatError if some step of a loop is out of bounds, whatever the sizes are."""
     for op in (op for op in graph.operations if op.is_control):
         needed = (x for region in op.regions for y in region.guards for x in y.at_every_step())

@@ -17,10 +17,10 @@ def cse(module: Module, options: Options) -> None:
     `x + y` equals `y + x`. Constants are compared by their bits, so 0.0 is not -0.0. Two random
     draws never merge, since each reads a key of its own.
     """
-    rewrite_graphs(module, eliminate_common_subexpressions)
+    rewrite_graphs(module, _numbered)
 
 
-def eliminate_common_subexpressions(graph: Graph) -> Graph:
+def _numbered(graph: Graph) -> Graph:
     seen: dict[Hashable, Sequence[Value]] = {}
 
     def numbered(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:

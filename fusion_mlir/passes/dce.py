@@ -25,10 +25,10 @@ def dce(module: Module, options: Options) -> None:
         if "sym_visibility" in graph.attributes:
             del module[name]
         else:
-            module[name] = without_dead_operations(graph)
+            module[name] = _without_dead_operations(graph)
 
 
-def without_dead_operations(graph: Graph) -> Graph:
+def _without_dead_operations(graph: Graph) -> Graph:
     if control.has_control(graph):
         return keeping_guards(graph, _without_dead_carries(graph))
     live, _ = toposort(graph.returned, graph.arguments)
@@ -86,4 +86,4 @@ def _without_dead_carries(graph: Graph) -> Graph:
                 results[n] = value
         return results
 
-    return map_regions(graph.clone(rewrite, prune=True), without_dead_operations)
+    return map_regions(graph.clone(rewrite, prune=True), _without_dead_operations)

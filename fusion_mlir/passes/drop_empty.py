@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion_mlir.ir import dtypes
-from fusion_mlir.ir.module import Module, rewrite_graphs
+from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.values import Operation, Value
-from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, apply_rules, literal_of
+from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, literal_of, rewrite_by_rules
 from fusion_mlir.targets import Options
 
 
@@ -16,7 +16,7 @@ def drop_empty(module: Module, options: Options) -> None:
 
     An empty result becomes a broadcast constant, which survives only if the function returns it.
     """
-    rewrite_graphs(module, lambda graph: apply_rules(graph, _rules_for))
+    rewrite_by_rules(module, _rules_for)
 
 
 def _rules_for(op: Operation) -> Sequence[Rule]:

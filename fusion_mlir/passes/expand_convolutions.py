@@ -6,18 +6,17 @@ import functools
 from collections.abc import Sequence
 
 from fusion_mlir.ir import dtypes, sizes
-from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.passes.rules import phases
-from fusion_mlir.passes.rules.permutes import LayoutPropagation, permuted
+from fusion_mlir.passes.rules.permutes import LayoutPropagation
 from fusion_mlir.passes.rules.rewriter import Rewriter, apply_rules, defined_by
 from fusion_mlir.targets import Options, Target
 
 _SHORT_ROW = 32
-_NARROW = ("int8", "uint8", "int16")
+_NARROW = (*dtypes.BYTES, dtypes.INT16)
 
 
 def expand_convolutions(module: Module, options: Options) -> None:
@@ -48,40 +47,40 @@ def _expand(layouts: LayoutPropagation, target: Target, rewriter: Rewriter, op: 
     if is_narrow:  # They are widened after the views.
         x, weight = (_narrowed(rewriter, each) for each in op.inputs)
     to_first, to_last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
-    first = permuted(rewriter, x, to_first) if attributes["channels_last"] else x
+    first = rewriter.permute(x, to_first) if attributes["channels_last"] else x
     if is_depthwise and not _suits_channels_last(first, target):
         result = _depthwise(rewriter, _windows(rewriter, first, op, 2), weight, 1)
     elif _is_pointwise(op) and not defined_by(first, "permute") and not is_narrow:
         result = _pointwise(rewriter, first, weight)
     elif not (is_depthwise or is_narrow) and (split := phases.phased(rewriter, op, first, weight)):
-        windows = _windows(rewriter, permuted(rewriter, first, to_last), split.conv, 1)
+        windows = _windows(rewriter, rewriter.permute(first, to_last), split.conv, 1)
         result = _dense(rewriter, windows, split.conv.inputs[1], split.conv)
         result = phases.interleaved(rewriter, result, split, op)
         result = layouts.sinking_permute(rewriter, result, to_first)
     else:
-        windows = _windows(rewriter, permuted(rewriter, first, to_last), op, 1)
+        windows = _windows(rewriter, rewriter.permute(first, to_last), op, 1)
         if is_depthwise:
             taps = range(x.ndim, x.ndim + spatial)
-            windows = permuted(rewriter, windows, (*range(spatial + 1), *taps, spatial + 1))
+            windows = rewriter.permute(windows, (*range(spatial + 1), *taps, spatial + 1))
             result = _depthwise(rewriter, windows, weight, windows.ndim - 1)
         else:
             result = _dense(rewriter, windows, weight, op)
         result = layouts.sinking_permute(rewriter, result, to_first)
-    return permuted(rewriter, result, to_last) if attributes["channels_last"] else result
+    return rewriter.permute(result, to_last) if attributes["channels_last"] else result
 
 
 def _is_widened_integer(x: Value) -> bool:
     if permute := defined_by(x, "permute"):
         [x] = permute.inputs
     cast = defined_by(x, "cast")
-    return cast is not None and x.dtype == dtypes.INT32 and cast.inputs[0].dtype.name in _NARROW
+    return cast is not None and x.dtype == dtypes.INT32 and cast.inputs[0].dtype in _NARROW
 
 
 def _narrowed(rewriter: Rewriter, x: Value) -> Value:
     op = x.defining_op
     assert op is not None
     if op.name == "permute":
-        return permuted(rewriter, _narrowed(rewriter, op.inputs[0]), op.attributes["axes"])
+        return rewriter.permute(_narrowed(rewriter, op.inputs[0]), op.attributes["axes"])
     return op.inputs[0]
 
 
@@ -125,7 +124,7 @@ def _windows(rewriter: Rewriter, x: Value, op: Operation, first: int) -> Value:
     added = [tuple(sizes.maximum(amount, 0) for amount in side) for side in (low, high)]
     gaps = per_axis([dilation - 1 for dilation in attributes["input_dilations"]])
     if any(amount != 0 for amount in (*added[0], *added[1], *gaps)):
-        zero = rewriter.make("constant", value=Literal.of(0, x.dtype))
+        zero = rewriter.full((), 0, x.dtype)
         x = rewriter.make("pad", x, zero, low=added[0], high=added[1], interior=gaps)
     starts, ends = (
         tuple(plus - amount for plus, amount in zip(*pair, strict=True))
@@ -150,14 +149,14 @@ def _dense(rewriter: Rewriter, windows: Value, weight: Value, op: Operation) -> 
     outputs, channels = weight.shape[0] // groups, weight.shape[1]
     depth, taps = sizes.product(weight.shape[1:]), range(spatial + 3, 2 * spatial + 3)
     im2col = rewriter.reshape(windows, (*pixels, groups, channels, *kernel))
-    im2col = permuted(rewriter, im2col, (spatial + 1, *range(spatial + 1), *taps, spatial + 2))
+    im2col = rewriter.permute(im2col, (spatial + 1, *range(spatial + 1), *taps, spatial + 2))
     im2col = rewriter.reshape(im2col, (groups, sizes.product(pixels), depth))
     filters = rewriter.reshape(weight, (groups, outputs, channels, *kernel))
-    filters = permuted(rewriter, filters, (0, *range(3, 3 + spatial), 2, 1))
+    filters = rewriter.permute(filters, (0, *range(3, 3 + spatial), 2, 1))
     factors = im2col, rewriter.reshape(filters, (groups, depth, outputs))
     product = rewriter.make("matmul", *(rewriter.cast(x, dtype) for x in factors))
     if groups > 1:
-        product = permuted(rewriter, product, (1, 0, 2))
+        product = rewriter.permute(product, (1, 0, 2))
     return rewriter.reshape(product, (*pixels, weight.shape[0]))
 
 
@@ -171,13 +170,12 @@ def _depthwise(rewriter: Rewriter, windows: Value, weight: Value, axis: int) -> 
         windows = rewriter.broadcast(windows, (*before, channels, outputs // channels, *after))
     shape, ones = (*before, outputs, *after), [1] * len(kernel)
     if is_last:
-        filters = permuted(rewriter, weight, (*range(1, weight.ndim), 0))
+        filters = rewriter.permute(weight, (*range(1, weight.ndim), 0))
         filters = rewriter.reshape(filters, (1, *ones, *kernel, outputs))
     else:
         filters = rewriter.reshape(weight, (1, outputs, *ones, *kernel))
     factors = [rewriter.reshape(windows, shape), rewriter.broadcast(filters, shape)]
-    if (wide := dtypes.accumulator(dtype)) != dtype:
-        factors = [rewriter.make("cast", factor, dtype=wide) for factor in factors]
+    factors = [rewriter.cast(factor, dtypes.accumulator(dtype)) for factor in factors]
     end = len(shape) - is_last
     taps = tuple(range(end - len(kernel), end))
     total = rewriter.make("reduce", rewriter.make("mul", *factors), axes=taps, kind="sum")

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion_mlir.ir.dtypes import INT64
-from fusion_mlir.ir.module import Module, rewrite_graphs
+from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.values import Operation, Value
-from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, apply_rules
+from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, rewrite_by_rules
 from fusion_mlir.targets import Options
 
 
 def expand_nonzero(module: Module, options: Options) -> None:
     """Rewrites each `nonzero` as a scan and a scatter, except for the CPU's own schedules."""
     if options.target.kind != "cpu" or options.portable:
-        rewrite_graphs(module, lambda graph: apply_rules(graph, _rules_for))
+        rewrite_by_rules(module, _rules_for)
 
 
 def _rules_for(op: Operation) -> Sequence[Rule]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import attrs
 
 from fusion_mlir.ir.attributes import Attributes
-from fusion_mlir.ir.graph import Graph, Named, toposort
+from fusion_mlir.ir.graph import Graph, Named
 from fusion_mlir.ir.locations import Location
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
@@ -98,8 +98,7 @@ def _with_distinct_results(graph: Graph) -> Graph:
     inputs = dict(graph.parameters)
     writes = tuple((name, stored(value, inputs[name])) for name, value in graph.writes)
     results = tuple((name, stored(value)) for name, value in graph.results)
-    graph = attrs.evolve(graph, results=results, writes=writes)
-    return attrs.evolve(graph, operations=tuple(toposort(graph.returned)[0]))
+    return attrs.evolve(graph, results=results, writes=writes).pruned()
 
 
 class _KernelTable:
@@ -113,22 +112,16 @@ class _KernelTable:
     def call(self, group: FusionGroup, values: Mapping[Value, Value], portable: bool) -> Operation:
         operations = [op for _, op in sorted(group.members.items())]
         body = outline(operations, list(group.stores), Attributes(group.nest(group.stores)))
-        if (entry := self._outlined.get((body, portable))) is None:
+        if (body, portable) not in self._outlined:
             kernel = body.clone()
             schedule = choice.PORTABLE if portable else self._schedule(kernel)
             attributes = Attributes({"schedule": schedule, **body.attributes})
             names = (f"{schedule}{number}" for number in itertools.count(len(self._outlined)))
             name = next(name for name in names if name not in self._taken)
             self._taken.add(name)
-            entry = self._outlined[body, portable] = (
-                name,
-                attrs.evolve(kernel, attributes=attributes),
-            )
-        name, kernel = entry
-        source_lines = dict.fromkeys(
-            each.place for each in dict.fromkeys(op.location for op in operations)
-        )
-        lines = tuple(filter(None, source_lines))
+            self._outlined[body, portable] = name, attrs.evolve(kernel, attributes=attributes)
+        name, kernel = self._outlined[body, portable]
+        lines = tuple(filter(None, dict.fromkeys(op.location.place for op in operations)))
         return Operation(
             CALL,
             tuple(values[value] for value in body.arguments),

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 
 import attrs
 
 from fusion_mlir.ir.attributes import Attributes
-from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.graph import Graph, users_of
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels.attention import ATTENTION, as_attention
@@ -40,16 +39,11 @@ class _AttentionFuser:
         self._outlined: dict[Graph, tuple[str, Graph] | None] = {}
 
     def fused(self, graph: Graph) -> Graph:
-        users: dict[Value, list[Operation | None]] = collections.defaultdict(list)
-        for op in graph.operations:
-            for value in op.inputs:
-                users[value].append(op)
-        for value in graph.returned:
-            users[value].append(None)
+        users, returned = users_of(graph.operations), set(graph.returned)
 
         def only_user(op: Operation) -> Operation | None:
             found = [user for value in op.outputs for user in users[value]]
-            return found[0] if len(found) == 1 else None
+            return found[0] if len(found) == 1 and returned.isdisjoint(op.outputs) else None
 
         chains: dict[Operation, tuple[Operation, ...]] = {}  # By their last call.
         for first in filter(_is_contraction, graph.operations):

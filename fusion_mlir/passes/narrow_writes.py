@@ -10,9 +10,9 @@ from collections.abc import Collection, Sequence
 
 import attrs
 
-from fusion_mlir.ir import checks, guards
+from fusion_mlir.ir import checks
 from fusion_mlir.ir.control import has_control
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir.graph import Graph, ancestors
 from fusion_mlir.ir.locations import AtLocation, Location
 from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.updates import UPDATES, base_of, is_small_part, versions_of
@@ -43,9 +43,8 @@ def narrow_writes(module: Module, options: Options) -> None:
     for name, graph in module.items():
         # Text that has kernels says for itself what it stores.
         if (graph.writes or has_control(graph)) and all(op.name != CALL for op in graph.walk()):
-            with guards.assuming():  # Shuts out a trace that may be going on around this compile.
-                narrowing = _Narrowing(graph, options.guard_writes, callers=dict(graph.writes))
-                module[name] = keeping_guards(graph, narrowing.run(is_region=False))
+            narrowing = _Narrowing(graph, options.guard_writes, callers=dict(graph.writes))
+            module[name] = keeping_guards(graph, narrowing.run(is_region=False))
 
 
 @attrs.define
@@ -86,7 +85,7 @@ class _Narrowing:
         graph, looks_ahead = self._graph, self._guard_writes and not is_region
         early = dict.fromkeys(checks.independent_checks(graph) if looks_ahead else ())
         # What those checks need keeps its operations, so that it precedes everything else.
-        hoisted = set(toposort(op.inputs[1] for op in early)[0])
+        hoisted = set(ancestors(op.inputs[1] for op in early))
         for op in early:
             self._require(op)
 
@@ -103,8 +102,7 @@ class _Narrowing:
 
         graph = graph.clone(rewrite, graph.arguments)
         writes = tuple((name, self._commit(self._inputs[name], v)) for name, v in graph.writes)
-        graph = attrs.evolve(graph, writes=writes)
-        return attrs.evolve(graph, operations=tuple(toposort(graph.returned)[0]))
+        return attrs.evolve(graph, writes=writes).pruned()
 
     def _control(self, op: Operation, inputs: list[Value]) -> Sequence[Value]:
         """A loop or a branch gets the arrays that it carries with everything stored."""

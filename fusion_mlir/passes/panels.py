@@ -8,12 +8,12 @@ from typing import Any
 import attrs
 
 from fusion_mlir.ir import dtypes, sizes
-from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import Literal
 from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.primitives import VIEWS, Family
+from fusion_mlir.ir.shape_rules import inverse_permutation
 from fusion_mlir.ir.sizes import Symbol
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.values import Operation, Value, new_operation
 from fusion_mlir.kernels import contractions, dot_products, indices
 from fusion_mlir.kernels.gpu_choice import SKINNY_ROWS
 from fusion_mlir.kernels.indices import Index, estimate
@@ -83,12 +83,10 @@ class Packer:
             return x
         if (x,) not in self._packed:
             swap, view = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2), defined_by(x, "permute")
-            is_turned = view is not None and view.attributes["axes"] == swap
-            columns = (
-                view.inputs[0]
-                if view and is_turned
-                else self._add(self.at_load, "permute", [x], axes=swap)
-            )
+            if view is not None and view.attributes["axes"] == swap:
+                [columns] = view.inputs
+            else:
+                columns = self._add(self.at_load, "permute", [x], axes=swap)
             self._packed[x,] = self._add(self.per_call, "permute", [columns], axes=swap)
         return self._packed[x,]
 
@@ -105,7 +103,7 @@ class Packer:
             return x
         if (x, index) not in done:
             inputs, reads = list(op.inputs), [(n, index) for n in range(len(op.inputs))]
-            if PRIMITIVES[op.name].family is Family.MOVEMENT:
+            if op.family is Family.MOVEMENT:
                 reads = [(source.operand, source.index) for source in indices.sources(op, index)]
             for n, at in reads:
                 inputs[n] = self._pack_sources(inputs[n], at, layout, done)
@@ -137,7 +135,7 @@ class Packer:
             y = self._add(self.at_load, "pad", [y, zero], low=zeros, high=high, interior=zeros)
         y = self._add(self.at_load, "reshape", [y], shape=tuple(split))
         y = self._add(self.at_load, "permute", [y], axes=tuple(order))
-        y = self._add(self.per_call, "permute", [y], axes=tuple(map(order.index, range(y.ndim))))
+        y = self._add(self.per_call, "permute", [y], axes=inverse_permutation(order))
         y = self._add(self.per_call, "reshape", [y], shape=tuple(padded))
         if y.shape != x.shape:
             steps = (1,) * x.ndim
@@ -149,7 +147,7 @@ class Packer:
     def _note_view(self, x: Value, view: Value) -> None:
         self.views.setdefault(x, view)
         if (op := x.defining_op) is not None and op.name == "permute":
-            axes = tuple(map(op.attributes["axes"].index, range(x.ndim)))
+            axes = inverse_permutation(op.attributes["axes"])
             self._note_view(op.inputs[0], self._add(self.per_call, "permute", [view], axes=axes))
         elif op is not None and op.name == "reshape":
             [source] = op.inputs
@@ -161,7 +159,5 @@ class Packer:
     def _add(
         self, operations: list[Operation], name: str, inputs: Sequence[Value], **attributes: Any
     ) -> Value:
-        [spec] = PRIMITIVES[name].infer([value.spec for value in inputs], attributes)
-        held = Attributes(attributes)
-        operations.append(Operation(name, tuple(inputs), (spec,), held, self._location))
+        operations.append(new_operation(name, tuple(inputs), attributes, self._location))
         return operations[-1].outputs[0]

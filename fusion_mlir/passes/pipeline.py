@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+from fusion_mlir.ir import guards
 from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.values import CALL
 from fusion_mlir.passes.control.branches import convert_branches
@@ -85,6 +86,7 @@ def run_passes(
 ) -> None:
     for name in names:
         start = time.perf_counter()
-        PASSES[name](module, options)
+        with guards.assuming():  # Keeps guards out of a trace that encloses this compile.
+            PASSES[name](module, options)
         if observer is not None:
             observer(name, time.perf_counter() - start, module)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Mapping, Sequence
 
 import attrs
 
 from fusion_mlir.ir import control
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir.graph import Graph, ancestors, copy_operations, toposort, users_of
 from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.primitives import VIEWS
 from fusion_mlir.ir.values import Operation, Value, next_serial
@@ -74,14 +73,11 @@ class _Splitter:
         return [value for op in self._at_load for value in op.outputs if value not in per_call]
 
     def _region(self, region: Graph, arguments: list[Value]) -> control.Arm:
-        """It captures the prepared weights themselves, and makes its own views of them."""
-        placed = region.inline(arguments, self._place)
-        finals = [placed[value] for value in region.returned]
+        """A region captures the prepared weights themselves, and makes its own views of them."""
+        finals = region.apply(arguments, self._place)
         outside = [*(x for x in arguments if x not in self._source_elements), *self._prepared()]
         start, copies = next_serial(), dict[Value, Value]()
-        for op in toposort(finals, outside)[0]:
-            copy = op.with_inputs(tuple([copies.get(value, value) for value in op.inputs]))
-            copies.update(zip(op.outputs, copy.outputs, strict=True))
+        copy_operations(ancestors(finals, inputs=outside), copies)
         return control.Arm(start, arguments[: len(finals)], [copies.get(x, x) for x in finals])
 
     def _place(self, op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
@@ -111,12 +107,9 @@ class _Splitter:
         return estimate(value.size) <= _MAX_GROWTH * self._source_elements.get(value, 0)
 
     def _gathering_from_panels(self, graph: Graph, views: Mapping[Value, Value]) -> Graph:
-        """A packed table that is otherwise only gathered from, as a tied embedding is, goes."""
-        users = collections.defaultdict(list)
-        operations, _ = toposort(graph.returned, self._prepared())
-        for op in operations:
-            for value in op.inputs:
-                users[value].append(op)
+        """Gathers from a table's panels, so that a tied embedding is not kept twice."""
+        operations = ancestors(graph.returned, inputs=self._prepared())
+        users = users_of(operations)
 
         def is_only_gathered(value: Value) -> bool:
             return value not in graph.returned and all(
@@ -129,11 +122,8 @@ class _Splitter:
         copies = {x: view for x, view in views.items() if users[x] and is_only_gathered(x)}
         if not copies:
             return graph
-        unpacking = set(toposort(views.values(), self._prepared())[0])
-        for op in operations:
-            if op not in unpacking:
-                copy = op.with_inputs(tuple([copies.get(value, value) for value in op.inputs]))
-                copies.update(zip(op.outputs, copy.outputs, strict=True))
+        unpacking = set(ancestors(views.values(), inputs=self._prepared()))
+        copy_operations((op for op in operations if op not in unpacking), copies)
         results, writes = (
             tuple((name, copies.get(value, value)) for name, value in named)
             for named in (graph.results, graph.writes)

@@ -10,11 +10,11 @@ import numpy as np
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.locations import AtLocation
-from fusion_mlir.ir.module import Module, rewrite_graphs
+from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation, Value, elementwise
-from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, apply_rules
+from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, rewrite_by_rules
 from fusion_mlir.targets import Options
 
 # A tree for a symbolic length is deep enough for this many factors.
@@ -33,7 +33,7 @@ def scale_products(module: Module, options: Options) -> None:
     them stays in range, and longer products are a tree of blocks. Scaling by a power of two is
     exact, so it adds no rounding error.
     """
-    rewrite_graphs(module, lambda graph: apply_rules(graph, _rules_for))
+    rewrite_by_rules(module, _rules_for)
 
 
 def _rules_for(op: Operation) -> Sequence[Rule]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Sequence
 
-from fusion_mlir.ir import bounds, build, guards, sizes
-from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir import bounds, build, sizes
+from fusion_mlir.ir.graph import Graph, users_of
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.primitives import SORTS
@@ -40,8 +39,7 @@ def _expanded(graph: Graph) -> Graph:
 
     if all(op.name != "partition" for op in graph.operations):
         return graph
-    with guards.assuming():
-        return keeping_guards(graph, graph.clone(rewritten, prune=True))
+    return keeping_guards(graph, graph.clone(rewritten, prune=True))
 
 
 def _narrowed(graph: Graph) -> Graph:
@@ -60,25 +58,20 @@ def _narrowed(graph: Graph) -> Graph:
                 return [build.slice_(inputs[0], starts, given["shape"], given["steps"])]
         return op.with_inputs(inputs).outputs
 
-    with guards.assuming():
-        return keeping_guards(graph, graph.clone(rewritten, prune=True))
+    return keeping_guards(graph, graph.clone(rewritten, prune=True))
 
 
 def _ranks_read(graph: Graph) -> dict[Operation, tuple[Size, Size]]:
     """The start and the count of the ranks that are read, for each sort that is worth narrowing."""
     sorts = {op for op in graph.operations if op.name in SORTS and op.attributes.get("whole", True)}
     sorts -= {value.defining_op for value in graph.returned}
-    readers = collections.defaultdict(list)
-    for op in graph.operations if sorts else ():
-        for value in op.inputs:
-            if value.defining_op in sorts:
-                readers[value.defining_op].append(op)
-    found = {op: _hull(op, slices) for op, slices in readers.items() if op is not None}
+    users = users_of(graph.operations if sorts else ())
+    found = {op: _hull(op, [user for x in op.outputs for user in users[x]]) for op in sorts}
     return {op: hull for op, hull in found.items() if hull is not None}
 
 
 def _hull(sort: Operation, readers: Sequence[Operation]) -> tuple[Size, Size] | None:
-    if any(op.name != "slice" for op in readers):
+    if {op.name for op in readers} != {"slice"}:
         return None
     axis = sort.attributes["axis"]
     length, starts, stops = sort.inputs[0].shape[axis], [], []

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusion_mlir.ir.module import Module, rewrite_graphs
+from fusion_mlir.ir.module import Module
 from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
 from fusion_mlir.passes.rules import arithmetic, views
-from fusion_mlir.passes.rules.rewriter import Rule, apply_rules
+from fusion_mlir.passes.rules.rewriter import Rule, rewrite_by_rules
 from fusion_mlir.targets import Options
 
 _ELEMENTWISE = [name for name, op in PRIMITIVES.items() if op.family is Family.ELEMENTWISE]
@@ -54,6 +54,4 @@ def simplify(module: Module, options: Options) -> None:
     No rule changes a bit of any result, so `x + 0.0`, `x * 0.0` and `x / 3.0` stay. The one
     exception is `pow` by a small literal, which stays within the 4 ulp that `pow` is allowed.
     """
-    rewrite_graphs(
-        module, lambda graph: apply_rules(graph, lambda op: _RULES_BY_PRIMITIVE.get(op.name, ()))
-    )
+    rewrite_by_rules(module, lambda op: _RULES_BY_PRIMITIVE.get(op.name, ()))

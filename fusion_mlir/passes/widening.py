@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fusion_mlir.ir import dtypes
-from fusion_mlir.ir.primitives import MATHS, PRIMITIVES, Family
+from fusion_mlir.ir.primitives import MATHS, Family
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels.indices import estimate
 
@@ -49,7 +49,7 @@ def _widens(op: Operation) -> bool:
 
 
 def _is_cheap(op: Operation) -> bool:
-    family = PRIMITIVES[op.name].family
+    family = op.family
     if op.name == "cast" and op.inputs[0].dtype in dtypes.FLOATS:  # Else it quantises.
         return op.result_types[0].dtype in dtypes.FLOATS
     if family is Family.ELEMENTWISE:

@@ -16,8 +16,9 @@ import numpy as np
 from fusion_mlir.compiler.complex.functions import FUNCTIONS
 from fusion_mlir.ir import bounds, build, control, dtypes, guards, pairs
 from fusion_mlir.ir.attributes import Attributes
+from fusion_mlir.ir.batching import batched_attributes
 from fusion_mlir.ir.dtypes import COMPLEX
-from fusion_mlir.ir.graph import Graph, Named, toposort
+from fusion_mlir.ir.graph import Graph, Named, ancestors
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.pairs import Pair
 from fusion_mlir.ir.specs import TensorSpec
@@ -27,15 +28,11 @@ from fusion_mlir.runtime.buffers import host_array
 from fusion_mlir.runtime.programs import Program
 from fusion_mlir.runtime.signatures import NamedSpecs, Signature
 
-# For each primitive that works on interleaved parts too, what its attributes say of their axis.
-_LAST_AXIS: dict[str, dict[str, int]] = {
-    "reshape": {"shape": 2},
-    "broadcast": {"shape": 2},
-    "slice": {"starts": 0, "shape": 2, "steps": 1},
-    "update_slice": {"starts": 0, "steps": 1},
-    "store": {"starts": 0, "steps": 1},
-    **{name: {} for name in ("permute", "concat", "select", "gather", "scatter", "check")},
-}
+# The primitives that work on interleaved parts too.
+_BATCHED = (
+    "reshape", "permute", "broadcast", "slice", "concat", "select", "check",
+    "update_slice", "store", "gather", "scatter",
+)  # fmt: skip
 
 
 def has_complex(graph: Graph) -> bool:
@@ -165,7 +162,7 @@ class _RealBlock:
         return [z.interleaved] if interleaved else z.parts
 
     def operations(self, returned: Sequence[Value]) -> tuple[Operation, ...]:
-        return tuple(toposort([*self._made, *returned])[0])
+        return tuple(ancestors([*self._made, *returned]))
 
     def run(self, graph: Graph) -> None:
         for op in graph.operations:
@@ -242,7 +239,7 @@ class _RealBlock:
                 ac, bd, ad, bc = (_like(op, x, spec) for x in ((a, c), (b, d), (a, d), (b, c)))
                 return ac - bd, ad + bc
         # A write in place is a chain of updates from the input, so updates follow their base.
-        if op.name in _LAST_AXIS and self._is_interleaved(base_of(op)):
+        if op.name in _BATCHED and self._is_interleaved(base_of(op)):
             return [self._on_interleaved(op)]
         return self._on_parts(op)
 
@@ -253,9 +250,9 @@ class _RealBlock:
             return self._reals[x].reshape((*x.shape, 1)).broadcast_to((*x.shape, 2))
 
         [spec] = _real_specs(op.result_types[0], True)
-        more = {"axes": spec.ndim - 1} if op.name == "permute" else _LAST_AXIS[op.name]
-        longer = {name: (*op.attributes[name], last) for name, last in more.items()}
-        return _like(op, list(map(operand, op.inputs)), spec, **longer)
+        return _like(
+            op, list(map(operand, op.inputs)), spec, **batched_attributes(op, 2, first=False)
+        )
 
     def _on_parts(self, op: Operation) -> Sequence[Value]:
         """A primitive that only moves or adds elements. One of the two keeps its check."""

@@ -86,10 +86,8 @@ class _FootprintFinder:
             collective = terms.Reduce | terms.Scan | terms.Sorted
             if not self._with_indices or any(isinstance(t, collective) for t in kernel.terms):
                 return None
-            if not call.arguments.keys() >= set(
-                kernel.reads
-            ):  # It reads a temporary of the call's.
-                return None
+            if not call.arguments.keys() >= set(kernel.reads):
+                return None  # It reads a temporary of the call's.
             stages, symbols = [Stage("map", [kernel])], call.routine.symbols
             arguments = {each: call.arguments[each] for each in kernel.reads} | {log: log}
             routine = Routine("indices", kernel.reads, [log], stages, symbols)

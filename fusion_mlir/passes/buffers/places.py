@@ -13,6 +13,7 @@ from typing import NamedTuple
 import attrs
 
 from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir.shape_rules import inverse_permutation
 from fusion_mlir.ir.sizes import Shape, Size, Symbol
 from fusion_mlir.ir.updates import BIJECTIVE_VIEWS, UPDATES, base_of
 from fusion_mlir.ir.values import Operation, Value, constant, record
@@ -142,10 +143,9 @@ def _without_outer_views(write: Write, array: Value) -> Write:
         if op.name not in BIJECTIVE_VIEWS:
             break
         [place] = op.inputs
-        axes = op.attributes.get("axes", ())
-        inverse = sorted(range(len(axes)), key=axes.__getitem__)
+        axes = inverse_permutation(op.attributes.get("axes", ()))
         operands = [
-            x if x is None else x.permute(inverse) if axes else x.reshape(place.shape)
+            x if x is None else x.permute(axes) if axes else x.reshape(place.shape)
             for x in operands
         ]
     value, mask = operands

@@ -49,12 +49,8 @@ class Routines:
         self, schedule: str, kernels: Sequence[Kernel], aliases: Mapping[MemRef, MemRef]
     ) -> list[Stage]:
         if schedule == PORTABLE or len(kernels) != 2:
-            return [
-                Stage(
-                    schedule,
-                    [in_place.redirected(k, aliases) for k in kernels] if aliases else kernels,
-                )
-            ]
+            nests = [in_place.redirected(k, aliases) for k in kernels] if aliases else kernels
+            return [Stage(schedule, nests)]
         *before, update = kernels
         for result, base in aliases.items():
             before = []

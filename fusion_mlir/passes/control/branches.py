@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import attrs
-
-from fusion_mlir.ir import bounds, build, guards, sizes
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir import bounds, build, sizes
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.primitives import VIEWS
@@ -24,8 +22,7 @@ _MAX_COST, _MAX_COST_IN_VECTORS = 24, 400
 
 def convert_branches(module: Module, options: Options) -> None:
     """Replaces each `if` whose arms compute a few numbers by both arms and a `select`."""
-    with guards.assuming():
-        rewrite_graphs(module, without_branches)
+    rewrite_graphs(module, without_branches)
 
 
 def without_branches(graph: Graph, *, in_vectors: bool = False) -> Graph:
@@ -45,9 +42,7 @@ def without_branches(graph: Graph, *, in_vectors: bool = False) -> Graph:
         with AtLocation(op.location):
             return _selected(arms, inputs, made)
 
-    graph = graph.clone(rewrite)
-    kept = [*made, *(value for op in graph.operations for value in op.outputs)]  # For their checks.
-    return attrs.evolve(graph, operations=tuple(toposort(kept)[0]))
+    return graph.clone(rewrite).extended(made)  # For their checks.
 
 
 def _is_small(value: Value) -> bool:

@@ -1,4 +1,4 @@
-"""Loop-invariant code motion, and its reverse for the values that cost nothing to make again."""
+"""Loop-invariant code motion, and its reverse for the values that are free to recompute."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import collections
 import functools
 from collections.abc import Sequence
 
-from fusion_mlir.ir import bounds, control, guards
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir import bounds, control
+from fusion_mlir.ir.graph import Graph, ancestors, copy_operations
 from fusion_mlir.ir.module import Module, bottom_up, map_regions
-from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.primitives import VIEWS, Family
 from fusion_mlir.ir.values import BIND_SIZE, FOR, WHILE, Operation, Value, next_serial
 from fusion_mlir.kernels.terms import arithmetic_cost
 from fusion_mlir.targets import Options
@@ -23,9 +23,8 @@ def hoist_invariants(module: Module, options: Options) -> None:
 
     Cheap element-wise work stays, since it fuses into its consumers for less than a load costs.
     """
-    with guards.assuming():
-        for name, graph in module.items():
-            module[name] = _with_constants_sunk(bottom_up(graph, _hoisted))
+    for name, graph in module.items():
+        module[name] = _with_constants_sunk(bottom_up(graph, _hoisted))
 
 
 def _is_costly(op: Operation, users: Sequence[Operation]) -> bool:
@@ -35,7 +34,7 @@ def _is_costly(op: Operation, users: Sequence[Operation]) -> bool:
         return False
     if op.name == "permute":  # A matmul reads its right operand fastest in rows.
         return any(user.name == "matmul" and user.inputs[1] in op.outputs for user in users)
-    return PRIMITIVES[op.name].family is Family.COLLECTIVE or arithmetic_cost(op.name) > 1
+    return op.family is Family.COLLECTIVE or arithmetic_cost(op.name) > 1
 
 
 def _hoisted(graph: Graph) -> Graph:
@@ -55,9 +54,7 @@ def _step_without_invariants(loop: Operation, body: Graph, arguments: list[Value
             invariant.update(op.outputs)
     moved = {op for op in body.operations if op.outputs[0] in invariant and _is_costly(op, matmuls)}
     outside = dict(zip(body.arguments, arguments, strict=True))
-    for op in toposort(value for each in moved for value in each.outputs)[0]:
-        copy = op.with_inputs(tuple(outside[value] for value in op.inputs))
-        outside.update(zip(op.outputs, copy.outputs, strict=True))
+    copy_operations(ancestors(value for each in moved for value in each.outputs), outside)
 
     def inside(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
         return [outside[v] for v in op.outputs] if op in moved else op.with_inputs(inputs).outputs
@@ -65,20 +62,20 @@ def _step_without_invariants(loop: Operation, body: Graph, arguments: list[Value
     return control.arm_of(next_serial(), body, arguments, body.inline(arguments, inside))
 
 
-def _made_again(value: Value) -> Value:
-    """A new copy of `value` if it is a constant, a size, a count or one of those repeated."""
+def _rematerialised(value: Value) -> Value:
+    """A new copy of `value` if it is a constant, a size, an iota or one of those repeated."""
     op = source = value.defining_op
     while source is not None and source.name in ("reshape", "broadcast"):
         source = source.inputs[0].defining_op
     if op is None or source is None or source.name not in ("constant", "size", "iota"):
         return value
-    return op.with_inputs(tuple(map(_made_again, op.inputs))).outputs[0]
+    return op.with_inputs(tuple(map(_rematerialised, op.inputs))).outputs[0]
 
 
 def _fuses(op: Operation) -> bool:
     if op.regions or bounds.typical(op.outputs[0].size) <= _FEW_ELEMENTS:
         return False
-    return op.name in (*VIEWS, "concat") or PRIMITIVES[op.name].family is Family.ELEMENTWISE
+    return op.name in (*VIEWS, "concat") or op.family is Family.ELEMENTWISE
 
 
 def _with_constants_sunk(graph: Graph) -> Graph:
@@ -86,7 +83,7 @@ def _with_constants_sunk(graph: Graph) -> Graph:
         """A new copy of a value that has one use and would fuse, as `x + 1` in `(x + 1)[mask]`."""
         op, copy = old.defining_op, new.defining_op
         if op is None or copy is None or not _fuses(op) or uses[old] > 1 or depth == _MAX_SUNK:
-            return _made_again(new)
+            return _rematerialised(new)
         inputs = (sunk(*pair, depth + 1) for pair in zip(op.inputs, copy.inputs, strict=True))
         return copy.with_inputs(tuple(inputs)).outputs[0]
 

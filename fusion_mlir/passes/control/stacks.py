@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 
-from fusion_mlir.ir import bounds, build, control, dtypes, guards, sizes
+from fusion_mlir.ir import bounds, build, control, dtypes, sizes
+from fusion_mlir.ir.batching import batched_attributes
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.module import Module, bottom_up
@@ -19,8 +19,6 @@ from fusion_mlir.targets import Options, Target
 # The elements of an operand, over all lanes: as many as should stay in L1, and in L2.
 _CACHED_ELEMENTS, _MAX_ELEMENTS = 1 << 11, 1 << 15
 _MIN_STEPS, _MAX_UNROLLED = 4, 3
-# What each attribute with an entry for each axis has for the lanes.
-_TRAILING = {"starts": 0, "steps": 1, "low": 0, "high": 0, "interior": 0}
 
 
 def vectorise_stacks(module: Module, options: Options) -> None:
@@ -37,23 +35,20 @@ def vectorise_stacks(module: Module, options: Options) -> None:
         if index.count == 0:
             return inputs[: len(op.result_types)]
         if index.count == 1:
-            step = substitute_sizes(op.regions[0], {index: 0})
-            mapping = step.inline(inputs, _for_one_entry)
-            return [mapping[final] for final in step.returned]
+            return substitute_sizes(op.regions[0], {index: 0}).apply(inputs, _for_one_entry)
         try:
             with AtLocation(op.location):
                 return _vectorised(op, index, inputs, options.target)
         except _NoLanes:
             return op.with_inputs(inputs).outputs
 
-    with guards.assuming():
-        for name, graph in module.items():
-            if any("function" in op.attributes for op in graph.walk()):
-                module[name] = with_short_indices(bottom_up(graph, lambda x: x.clone(rewrite)))
+    for name, graph in module.items():
+        if any("function" in op.attributes for op in graph.walk()):
+            module[name] = with_short_indices(bottom_up(graph, lambda x: x.clone(rewrite)))
 
 
 class _NoLanes(Exception):
-    pass
+    """The loop stays as it is."""
 
 
 def _for_one_entry(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
@@ -61,11 +56,10 @@ def _for_one_entry(op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
     index, count = op.index, len(op.result_types)
     is_inner = op.name == FOR and not control.has_control(op.regions[0])
     if is_inner and index and isinstance(index.count, int) and index.count <= _MAX_UNROLLED:
-        carried = inputs[:count]
+        carried = list(inputs[:count])
         for number in range(index.count):
             step = substitute_sizes(op.regions[0], {index: number})
-            mapping = step.inline([*carried, *inputs[count:]])
-            carried = tuple(mapping[final] for final in step.returned)
+            carried = step.apply([*carried, *inputs[count:]])
         return carried
     is_whole = op.name == "update_slice" and inputs[0].shape == inputs[1].shape
     is_forward = is_whole and set(op.attributes["steps"]) <= {1}
@@ -130,8 +124,7 @@ class _Lanes:
             rows = _lanes_first(part).reshape((valid, *part.shape[1:-1]))
             return [build.update_slice(inputs[0], rows, (first, *[0] * (rows.ndim - 1)))]
 
-        mapping = body.inline(arguments, rewrite)
-        return [mapping[final] for final in body.returned]
+        return body.apply(arguments, rewrite)
 
     def _is_own_row(self, op: Operation, body: Graph) -> bool:
         """Whether it reads the step's row of a captured stack, or writes that of a carried one."""
@@ -142,13 +135,10 @@ class _Lanes:
             shape = op.inputs[1].shape
         else:
             return False
-        stack, rest = op.inputs[0], [0] * (len(shape) - 1)
+        stack = op.inputs[0]
         where = [*op.attributes["starts"]], {*op.attributes["steps"]}, shape
-        return stack in body.arguments and where == (
-            [self.index.expr, *rest],
-            {1},
-            (1, *stack.shape[1:]),
-        )
+        own = [self.index.expr, *[0] * (stack.ndim - 1)], {1}, (1, *stack.shape[1:])
+        return stack in body.arguments and where == own
 
     def _rows(self, stack: Value, first: Size, valid: Size) -> Value:
         if valid == self.count:
@@ -182,11 +172,7 @@ class _Lanes:
                 if inputs[1] in self._varying:
                     raise _NoLanes
                 operands[1] = inputs[1]
-            given: dict[str, Any] = dict(op.attributes)
-            for name in given.keys() & {"shape", *_TRAILING}:
-                given[name] = (*given[name], _TRAILING.get(name, self.count))
-            if op.name == "permute":
-                given["axes"] = (*given["axes"], len(given["axes"]))
+            given = batched_attributes(op, self.count, first=False)
             return self._marked(record_all(op.name, *operands, **given))
 
     def _control(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -199,19 +185,19 @@ class _Lanes:
         initial, [region] = list(map(self._spread, inputs[:count])), op.regions
 
         def step(*carried: Value) -> list[Value]:
-            mapping = region.inline([*self._marked(carried), *inputs[count:]], self._rewrite)
-            return [self._spread(mapping[final]) for final in region.returned]
+            finals = region.apply([*self._marked(carried), *inputs[count:]], self._rewrite)
+            return list(map(self._spread, finals))
 
         if op.name == WHILE:
-            arm = control.trace_arm(
-                initial := _with_any(initial), lambda _, *x: _with_any(step(*x))
-            )
+            initial = _with_any(initial)
+            arm = control.trace_arm(initial, lambda _, *x: _with_any(step(*x)))
             return control.close(WHILE, initial, [arm], index=op.index)[1:]
         arm, number = control.trace_arm(initial, step), None if selector is None else inputs[count]
         return control.close(op.name, initial, [arm], index=op.index, selector=number)
 
 
 def _with_any(carried: list[Value]) -> list[Value]:
+    """Puts a flag in front: whether any lane of the first value is true."""
     return [build.reduce(carried[0].astype(dtypes.INT32), [0], "sum", keepdims=False) > 0, *carried]
 
 

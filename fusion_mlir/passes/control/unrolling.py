@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.ir import bounds, control, guards, sizes
-from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir import bounds, control, sizes
 from fusion_mlir.ir.module import Module, rewrite_graphs
-from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.primitives import Family
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.substitution import substitute_sizes
 from fusion_mlir.ir.updates import chain_of, is_sparse
@@ -40,8 +39,7 @@ def unroll_loops(module: Module, options: Options) -> None:
         rest = (1, remainder) if isinstance(remainder, int) and remainder else (remainder, 1)
         return _steps(op, [*carried, *inputs[len(carried) :]], count - count % factor, *rest)
 
-    with guards.assuming():
-        rewrite_graphs(module, lambda g: g.clone(rewrite) if control.has_control(g) else g)
+    rewrite_graphs(module, lambda g: g.clone(rewrite) if control.has_control(g) else g)
 
 
 def _factor(loop: Operation) -> int:
@@ -56,7 +54,7 @@ def _factor(loop: Operation) -> int:
     if not any(map(_replaces_large_array, body.returned, body.arguments)):
         return 1
     arrays = [op for op in body.operations if op.outputs[0].size != 1 and op.name != "broadcast"]
-    if any(PRIMITIVES[op.name].family is not Family.ELEMENTWISE for op in arrays):
+    if any(op.family is not Family.ELEMENTWISE for op in arrays):
         return 2
     steps = _MAX_FUSED_COST // max(sum(arithmetic_cost(op.name) for op in arrays), 1)
     return min(1 << max(steps.bit_length() - 1, 0), _MAX_FUSED_STEPS)
@@ -81,9 +79,8 @@ def _steps(
 
     def steps(*values: Value) -> Sequence[Value]:
         for offset in range(factor):
-            step: Graph = substitute_sizes(body, {old: first + offset})
-            mapping = step.inline([*values, *inputs[carried:]])
-            values = tuple(mapping[final] for final in step.returned)
+            step = substitute_sizes(body, {old: first + offset})
+            values = tuple(step.apply([*values, *inputs[carried:]]))
         return values
 
     if count == 1:

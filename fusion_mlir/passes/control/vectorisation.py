@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
-
-import attrs
 
 from fusion_mlir.errors import ShapeError
-from fusion_mlir.ir import bounds, build, control, dtypes, guards, sizes
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir import bounds, build, control, dtypes, sizes
+from fusion_mlir.ir.batching import batched_attributes
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.primitives import VIEWS
@@ -23,8 +21,6 @@ from fusion_mlir.targets import Options
 
 # An intermediate of all steps may be this many times as large as the loop's largest operand.
 _MAX_GROWTH = 4
-# What each attribute with an entry for each axis has for the axis of the steps.
-_LEADING = {"starts": 0, "steps": 1, "low": 0, "high": 0, "interior": 0}
 
 
 def vectorise_loops(module: Module, options: Options) -> None:
@@ -33,8 +29,7 @@ def vectorise_loops(module: Module, options: Options) -> None:
     Each value gains an axis for the step, and the usual fusion and schedules then apply. A loop
     that holds other loops, or whose intermediates would grow too large, is marked `parallel`.
     """
-    with guards.assuming():
-        rewrite_graphs(module, _vectorised)
+    rewrite_graphs(module, _vectorised)
 
 
 def _vectorised(graph: Graph) -> Graph:
@@ -61,9 +56,7 @@ def _vectorised(graph: Graph) -> Graph:
         made.extend(mapping.values())
         return [mapping[final] for final in body.returned]
 
-    graph = graph.clone(rewrite)
-    kept = [*made, *(value for op in graph.operations for value in op.outputs)]  # For their checks.
-    return attrs.evolve(graph, operations=tuple(toposort(kept)[0]))
+    return graph.clone(rewrite).extended(made)  # For their checks.
 
 
 class _Unvectorisable(Exception):
@@ -111,15 +104,7 @@ class _AllSteps:
         if op.name == "matmul" and inputs[1].ndim == 2 and not varies[1]:
             rows = inputs[0].reshape((self._count * inputs[0].shape[1], inputs[0].shape[2]))
             return [build.matmul(rows, inputs[1]).reshape((self._count, *op.outputs[0].shape))]
-        given: dict[str, Any] = dict(op.attributes)
-        for name, value in op.attributes.items():
-            if name == "axis":
-                given[name] = value + 1
-            elif name == "axes":
-                given[name] = (0,) * (op.name == "permute") + tuple(axis + 1 for axis in value)
-            elif name == "shape" or name in _LEADING:
-                given[name] = (_LEADING.get(name, self._count), *value)
-        return record_all(op.name, *operands, **given)
+        return record_all(op.name, *operands, **batched_attributes(op, self._count, first=True))
 
     def _affine(self, size: Size) -> tuple[Size, Size]:
         parts = sizes.linear_in(size, self._index)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.primitives import VIEWS, Family
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import gpu_choice, indices
@@ -71,7 +71,7 @@ class Costs:
             self._visit(op)
 
     def _visit(self, op: Operation) -> None:
-        collective = bool(op.regions) or PRIMITIVES[op.name].family is Family.COLLECTIVE
+        collective = bool(op.regions) or op.family is Family.COLLECTIVE
         own = 0 if op.name in VIEWS or not op.inputs else arithmetic_cost(op.name)
         cost = _LOAD if collective else own + sum(self._recompute_cost[v] for v in set(op.inputs))
         for value in op.outputs:

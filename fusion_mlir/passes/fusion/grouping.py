@@ -17,7 +17,7 @@ from fusion_mlir import targets
 from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import PRIMITIVES, SORTS, VIEWS, Family
+from fusion_mlir.ir.primitives import SORTS, VIEWS, Family
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.updates import is_small_part
@@ -115,7 +115,7 @@ class _Grouper:
             for operand in op.inputs:
                 self._reads[operand][group, ()] = 0
             return
-        family = PRIMITIVES[op.name].family
+        family = op.family
         if op.name in _ROOT_ONLY:
             self._start_group(position, op, f"a {op.name} ends its kernel")
             return
@@ -165,13 +165,13 @@ class _Grouper:
             return "fusion is turned off"
         if any(self._is_too_deep(op, group, depth) for (group, _), depth in reads.items()):
             return "the chain of operations has reached the length limit of a kernel"
-        if self._ignore_costs and PRIMITIVES[op.name].family is not Family.COLLECTIVE:
+        if self._ignore_costs and op.family is not Family.COLLECTIVE:
             return None
         if op.name in VIEWS:
             return self._costs.reason_to_reorder(op, list(reads))
         if not all(self._resources.admits(group, op) for group, _ in reads):
             return "the kernel that reads it has reached the target's limit on buffers or constants"
-        if PRIMITIVES[op.name].family is not Family.COLLECTIVE:
+        if op.family is not Family.COLLECTIVE:
             return self._costs.reason_to_store(op, list(reads))
         if len(reads) != 1:
             return f"the {op.name} is read in {len(reads)} places, and is not computed twice"
@@ -198,7 +198,7 @@ class _Grouper:
         [read, *more] = [read for read in reads if read[0] is first]
         if more or reads[read] >= MAX_DEPTH or not self._resources.admits(first, op, stored=True):
             return None
-        if PRIMITIVES[op.name].family is Family.COLLECTIVE:
+        if op.family is Family.COLLECTIVE:
             return read if self._reason_to_refuse(op, read) is None else None
         [value] = op.outputs
         order = indices.layout(read[1], value.shape)
@@ -260,7 +260,7 @@ def _unread(op: Operation, operand: Value, index: Index) -> Index:
 def _operand_reads(
     position: int, op: Operation, group: FusionGroup, index: Index
 ) -> Iterable[tuple[Value, Index]]:
-    match op.name, PRIMITIVES[op.name].family:
+    match op.name, op.family:
         case "reduce", _:
             along = group.add_reduction(op, index)
             [x] = op.inputs

@@ -1,4 +1,4 @@
-"""Anti-dependences of updates in place: a value is read before its buffer is overwritten."""
+"""Orders operations for fusion: a read before what overwrites it, and a term near its use."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import sys
 
 import attrs
 
-from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.graph import Graph, users_of
+from fusion_mlir.ir.primitives import VIEWS, Family
 from fusion_mlir.ir.values import Operation, Value
 
 _NEVER = sys.maxsize
 _IN_PLACE = ("store", "scatter", "reshape")
-
 _WRITING = ("update_slice", "store", "scatter")
 _MAX_TERM = 12  # In operations.
 
@@ -79,10 +78,7 @@ def with_terms_sunk(graph: Graph) -> Graph:
     `sum(terms)` records all the terms before any addition. In that order the additions alone would
     use up a kernel's buffers, and each term would become a kernel.
     """
-    users = collections.defaultdict(set)
-    for op in graph.operations:
-        for value in op.inputs:
-            users[value].add(op)
+    users = {value: set(found) for value, found in users_of(graph.operations).items()}
     positions = {op: position for position, op in enumerate(graph.operations)}
     # Nothing moves past an operation that may write memory.
     barriers = [*itertools.accumulate(bool(op.regions) or op.name in _WRITING for op in positions)]
@@ -90,7 +86,7 @@ def with_terms_sunk(graph: Graph) -> Graph:
     sunk: dict[Operation, list[Operation]] = collections.defaultdict(list)
     returned = set(graph.returned)
     for op in positions:
-        if not _is_local(op) or len(users[op.outputs[0]]) != 1 or op.outputs[0] in returned:
+        if not _is_local(op) or len(users.get(op.outputs[0], ())) != 1 or op.outputs[0] in returned:
             continue
         parts = (trees.get(x.defining_op, ()) for x in dict.fromkeys(op.inputs) if x.defining_op)
         [user], tree = users[op.outputs[0]], [*itertools.chain(*parts), op]
@@ -107,5 +103,4 @@ def with_terms_sunk(graph: Graph) -> Graph:
 
 
 def _is_local(op: Operation) -> bool:
-    is_primitive = not op.regions and op.name in PRIMITIVES
-    return is_primitive and (op.name in VIEWS or PRIMITIVES[op.name].family is Family.ELEMENTWISE)
+    return op.name in VIEWS or op.family is Family.ELEMENTWISE

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import PRIMITIVES, VIEWS, Family
+from fusion_mlir.ir.primitives import VIEWS, Family
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.kernels import indices, nests
@@ -58,7 +58,7 @@ class Stacks:
             value = op.outputs[0]
             if op.regions or not op.inputs or not 0 < reads[value] == self._uses[value]:
                 continue
-            is_work = op.name in VIEWS or PRIMITIVES[op.name].family is Family.ELEMENTWISE
+            is_work = op.name in VIEWS or op.family is Family.ELEMENTWISE
             if value in self._inner or (is_work and value.size == size):
                 members[op] = place
                 reads.update(op.inputs)

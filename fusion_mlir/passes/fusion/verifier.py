@@ -10,9 +10,9 @@ import attrs
 from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.attributes import Attributes
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.module import inline_calls
-from fusion_mlir.ir.primitives import PRIMITIVES, Family
+from fusion_mlir.ir.primitives import Family
 from fusion_mlir.ir.sizes import Expr, Symbol
 from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels import indices, schedules, unfolding
@@ -80,14 +80,9 @@ def _verified(function: Graph, target: Target) -> Graph:
         raise FormatError(f"there is no schedule {schedule!r:.60}; use one of {known}")
     if schedule == ATTENTION:
         function = verified_kernels(function, target)
-        calls = [
-            op
-            for op in function.operations
-            if op.name == CALL and "domain" in op.regions[0].attributes
-        ]
-        if not len(calls) == len(function.operations) == 3 or function.returned != [
-            *calls[2].outputs
-        ]:
+        calls = function.operations
+        are_kernels = all(op.name == CALL and "domain" in op.regions[0].attributes for op in calls)
+        if not (are_kernels and len(calls) == 3 and function.returned == [*calls[2].outputs]):
             raise FormatError(
                 f"the schedule {schedule!r} needs a function that calls three kernels"
             )
@@ -117,13 +112,12 @@ def _check_limits(function: Graph, target: Target) -> None:
 
 
 def _with_loop_nest(function: Graph) -> Graph:
-    operations, _ = toposort(function.returned)
-    function = attrs.evolve(function, operations=tuple(operations))
+    function = function.pruned()
     if not function.results or len(set(function.returned)) < len(function.results):
         raise FormatError("a kernel returns at least one value, and each value once")
     depths: dict[Value, int] = {}
     is_empty = all(value.size == 0 for value in function.returned)
-    for op in operations:
+    for op in function.operations:
         if op.name in ("conv", "scalar", "check"):
             raise FormatError(f"a kernel cannot hold a {op.name}; move that into the caller")
         if not is_empty and any(value.size == 0 for value in (*op.inputs, *op.outputs)):
@@ -157,9 +151,7 @@ def _faults(function: Graph) -> Iterator[str]:
     looping = [axis for axis, size in enumerate(domain) if size != 1]
     reduced = [axis for axis in nest["reduced"] if axis in looping]
     parallel = [axis for axis in looping if axis not in reduced]
-    collectives = [
-        op for op in function.operations if PRIMITIVES[op.name].family is Family.COLLECTIVE
-    ]
+    collectives = [op for op in function.operations if op.family is Family.COLLECTIVE]
     root = function.returned[0].defining_op
     is_update = root is not None and unfolding.is_update(root, nest)
     if "in_place" in nest and not is_update:

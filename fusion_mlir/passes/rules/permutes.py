@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.primitives import PRIMITIVES, Family, Kind
+from fusion_mlir.ir.shape_rules import inverse_permutation
 from fusion_mlir.ir.values import Operation, Value
 from fusion_mlir.passes.rules import views
 from fusion_mlir.passes.rules.rewriter import Rewriter, Rule, defined_by
@@ -17,14 +18,6 @@ _PERMUTE_RULES = (
 )
 # Their attributes name axes, or have an entry for each.
 _ALONG_AXES = ("pad", "slice", "window", "concat", "reduce")
-
-
-def permuted(rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
-    return x if list(axes) == sorted(axes) else rewriter.make("permute", x, axes=tuple(axes))
-
-
-def _inverse(axes: Sequence[int]) -> list[int]:
-    return sorted(range(len(axes)), key=axes.__getitem__)
 
 
 def _is_scalar_or_broadcast(x: Value) -> bool:
@@ -40,7 +33,7 @@ class LayoutPropagation:
 
     def sinking_permute(self, rewriter: Rewriter, x: Value, axes: Sequence[int]) -> Value:
         """`x` permuted, and marked so that the permute sinks below its consumers."""
-        result = permuted(rewriter, x, axes)
+        result = rewriter.permute(x, axes)
         if op := defined_by(result, "permute"):
             self._sinking[result] = op.attributes["axes"]
         return result
@@ -50,14 +43,13 @@ class LayoutPropagation:
             return _PERMUTE_RULES
         if op.name == "reshape":
             return (self._sink_through_squeeze,)
-        family = PRIMITIVES[op.name].family if op.name in PRIMITIVES else None
-        return (self._sink,) if op.name in _ALONG_AXES or family is Family.ELEMENTWISE else ()
+        return (self._sink,) if op.name in _ALONG_AXES or op.family is Family.ELEMENTWISE else ()
 
     def _sink(self, rewriter: Rewriter, op: Operation) -> Value | None:
         orders = {self._sinking.get(x) for x in op.inputs if not _is_scalar_or_broadcast(x)}
         if len(orders) != 1 or (axes := orders.pop()) is None:
             return None
-        inverse, attributes = _inverse(axes), dict(op.attributes)
+        inverse, attributes = inverse_permutation(axes), dict(op.attributes)
         for name, kind in PRIMITIVES[op.name].attributes.items():
             if name == "axis":
                 attributes[name] = axes[attributes[name]]
@@ -68,7 +60,7 @@ class LayoutPropagation:
                 attributes[name] = tuple(sorted(moved))
             elif kind in (Kind.INTS, Kind.SIZES):
                 attributes[name] = tuple(attributes[name][axis] for axis in inverse)
-        inputs = [permuted(rewriter, x, inverse) if x.shape else x for x in op.inputs]
+        inputs = [rewriter.permute(x, inverse) if x.shape else x for x in op.inputs]
         result = rewriter.make(op.name, *inputs, **attributes)
         return self.sinking_permute(rewriter, result, (*axes, *range(len(axes), result.ndim)))
 
@@ -79,6 +71,8 @@ class LayoutPropagation:
         if axes is None or x.shape[:rank] != shape or sizes.product(x.shape[rank:]) != 1:
             return None
         order = [sorted(axes[:rank]).index(axis) for axis in axes[:rank]]
-        source = permuted(rewriter, x, _inverse(axes))
-        squeezed = rewriter.reshape(source, tuple(shape[axis] for axis in _inverse(order)))
+        source = rewriter.permute(x, inverse_permutation(axes))
+        squeezed = rewriter.reshape(
+            source, tuple(shape[axis] for axis in inverse_permutation(order))
+        )
         return self.sinking_permute(rewriter, squeezed, order)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operation, Value
-from fusion_mlir.passes.rules.permutes import permuted
 from fusion_mlir.passes.rules.rewriter import Rewriter
 
 
@@ -62,7 +61,7 @@ def phased(rewriter: Rewriter, op: Operation, x: Value, weight: Value) -> Phased
     starts = (0, 0, 0, *(n for axis in axes for n in (0, axis.phases - 1)))
     steps = (1, 1, 1, *[1, -1] * spatial)
     split = rewriter.make("slice", split, starts=starts, shape=split.shape, steps=steps)
-    split = permuted(rewriter, split, (0, *range(4, split.ndim, 2), 1, 2, *range(3, split.ndim, 2)))
+    split = rewriter.permute(split, (0, *range(4, split.ndim, 2), 1, 2, *range(3, split.ndim, 2)))
     shape = (outputs * math.prod(strides), channels, *(axis.taps for axis in axes))
     changed = {
         "low": tuple(axis.low for axis in axes),
@@ -81,7 +80,7 @@ def interleaved(rewriter: Rewriter, y: Value, split: Phased, op: Operation) -> V
     phases, outputs = [axis.phases for axis in split.axes], op.inputs[1].shape[0]
     y = rewriter.reshape(y, (batch, *counts, groups, *phases, outputs // groups))
     paired = (axis for n in range(spatial) for axis in (1 + n, spatial + 2 + n))
-    y = permuted(rewriter, y, (0, *paired, spatial + 1, y.ndim - 1))
+    y = rewriter.permute(y, (0, *paired, spatial + 1, y.ndim - 1))
     lengths = (count * each for count, each in zip(counts, phases, strict=True))
     y = rewriter.reshape(y, (batch, *lengths, outputs))
     wanted = op.result_types[0].shape

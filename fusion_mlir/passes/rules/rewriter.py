@@ -7,14 +7,12 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from fusion_mlir.ir import guards
-from fusion_mlir.ir.attributes import Attributes
 from fusion_mlir.ir.dtypes import DType, Literal, Number
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.locations import Location
-from fusion_mlir.ir.primitives import PRIMITIVES
+from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.sizes import Shape
-from fusion_mlir.ir.values import Operation, Value
+from fusion_mlir.ir.values import Operation, Value, new_operation
 
 # Given an operation, a rule returns what replaces its results, or None where it does not apply.
 Rule: TypeAlias = Callable[["Rewriter", Operation], Value | Sequence[Value] | None]
@@ -45,19 +43,18 @@ class Rewriter:
 
     def make(self, name: str, /, *inputs: Value, **attributes: Any) -> Value:
         """One primitive, at the location of the operation that is being replaced."""
-        op = self.plain(name, *inputs, **attributes).defining_op
-        assert op is not None
-        [value] = self.visit(op)
+        [value] = self.visit(new_operation(name, inputs, attributes, self._location))
         return value
 
     def plain(self, name: str, /, *inputs: Value, **attributes: Any) -> Value:
         """Like `make`, but no rule is applied to it."""
-        results = PRIMITIVES[name].infer([value.spec for value in inputs], attributes)
-        op = Operation(name, inputs, tuple(results), Attributes(attributes), self._location)
-        return op.outputs[0]
+        return new_operation(name, inputs, attributes, self._location).outputs[0]
 
     def reshape(self, x: Value, shape: Shape) -> Value:
         return x if x.shape == shape else self.make("reshape", x, shape=shape)
+
+    def permute(self, x: Value, axes: Sequence[int]) -> Value:
+        return x if list(axes) == sorted(axes) else self.make("permute", x, axes=tuple(axes))
 
     def broadcast(self, x: Value, shape: Shape) -> Value:
         return x if x.shape == shape else self.make("broadcast", x, shape=shape)
@@ -73,11 +70,8 @@ class Rewriter:
 
 
 def defined_by(value: Value, name: str) -> Operation | None:
-    return (
-        value.defining_op
-        if value.defining_op is not None and value.defining_op.name == name
-        else None
-    )
+    op = value.defining_op
+    return op if op is not None and op.name == name else None
 
 
 def splatted(value: Value) -> Value | None:
@@ -96,6 +90,11 @@ def literal_of(value: Value) -> Literal | None:
     return None
 
 
+def rewrite_by_rules(module: Module, rules_for: Callable[[Operation], Sequence[Rule]]) -> None:
+    """`apply_rules`, to each function and region of the module."""
+    rewrite_graphs(module, lambda graph: apply_rules(graph, rules_for))
+
+
 def apply_rules(graph: Graph, rules_for: Callable[[Operation], Sequence[Rule]]) -> Graph:
     """The rewritten graph without its dead operations; `graph` itself if no rule applied."""
     if not any(map(rules_for, graph.operations)):
@@ -107,8 +106,7 @@ def apply_rules(graph: Graph, rules_for: Callable[[Operation], Sequence[Rule]]) 
         assert tuple([v.spec for v in results]) == op.result_types, f"a rule made {results} of {op}"
         return results
 
-    with guards.assuming():  # Keeps guards out of a trace that encloses this compile.
-        new = graph.clone(rewritten, prune=True)
+    new = graph.clone(rewritten, prune=True)
     return keeping_guards(graph, new) if rewriter.changed else graph
 
 
