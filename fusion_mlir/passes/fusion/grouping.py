@@ -17,7 +17,7 @@ from fusion_mlir import targets
 from fusion_mlir.errors import FormatError
 from fusion_mlir.ir import sizes
 from fusion_mlir.ir.graph import Graph
-from fusion_mlir.ir.primitives import SORTS, VIEWS, Family
+from fusion_mlir.ir.primitives import VIEWS, Family
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Symbol
 from fusion_mlir.ir.updates import is_small_part
@@ -25,16 +25,16 @@ from fusion_mlir.ir.values import CALL, Operation, Value
 from fusion_mlir.kernels import indices
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.passes.fusion.costs import Costs
-from fusion_mlir.passes.fusion.groups import FusionGroup, Read, Resources
+from fusion_mlir.passes.fusion.groups import ROOT_ONLY, FusionGroup, Resources
 from fusion_mlir.passes.fusion.ordering import InPlaceOrder, with_terms_sunk
+from fusion_mlir.passes.fusion.reads import Read
 from fusion_mlir.passes.fusion.stacks import Stacks
 from fusion_mlir.passes.rules.rewriter import defined_by
 from fusion_mlir.targets import Options
 
 # The longest chain in one kernel. It bounds compile time, and cuts a loop into equal kernels.
 MAX_DEPTH = 96
-_SIDE_DEPTH = 16
-_ROOT_ONLY = ("scan", "nonzero", "scatter", "store", *SORTS)
+_SIDE_DEPTH = 16  # How much longer a term that joins that chain may make it.
 
 
 def group_operations(graph: Graph, options: Options) -> list[FusionGroup]:
@@ -80,7 +80,7 @@ class _Grouper:
         for position, op in reversed(list(enumerate(self._graph.operations))):
             if op.name != "scalar":
                 self._place(position, op)
-        for _, value in (*self._graph.parameters, *self._graph.weights):
+        for value in self._graph.arguments:
             self._merge_readers(value)
         groups = [group for group in self._groups.values() if group.merged_into is None]
         return sorted(groups, key=lambda group: group.position)
@@ -92,7 +92,7 @@ class _Grouper:
             # The two parts of a complex number lie side by side, so one pass should read both.
             is_part = value.shape[-1:] == (2,) and index[-1:] in ((0,), (1,))
             by_index[index[:-1] if is_part else index].append(group)
-        for groups in by_index.values() if self._fuse and value.spec.size != 1 else ():
+        for groups in by_index.values() if self._fuse and value.size != 1 else ():
             later, *others = sorted(groups, key=lambda group: -group.position)
             for earlier in others:
                 earlier, later = earlier.find(), later.find()
@@ -103,7 +103,7 @@ class _Grouper:
     def _current_reads(self, value: Value) -> dict[Read, int]:
         reads: dict[Read, int] = {}
         for (group, index), depth in self._reads[value].items():
-            read = (group.find(), index)
+            read = Read(group.find(), index)
             reads[read] = max(depth, reads.get(read, 0))
         return reads
 
@@ -113,10 +113,9 @@ class _Grouper:
             group.members[position] = op
             self._call_operands.update(op.inputs)
             for operand in op.inputs:
-                self._reads[operand][group, ()] = 0
+                self._reads[operand][Read(group, ())] = 0
             return
-        family = op.family
-        if op.name in _ROOT_ONLY:
+        if op.name in ROOT_ONLY:
             self._start_group(position, op, f"a {op.name} ends its kernel")
             return
         if self._updates_in_place and _is_small_update(op):
@@ -127,10 +126,10 @@ class _Grouper:
         [value] = op.outputs
         if op in self._stacks.inseparable:
             for read, depth in self._current_reads(value).items():
-                read[0].inseparable += 1
+                read.group.inseparable += 1
                 self._add(position, op, read, depth)
             return
-        is_shared = family is not Family.SOURCE and op.name not in VIEWS
+        is_shared = op.family is not Family.SOURCE and op.name not in VIEWS
         reads = self._merge_readers(value) if is_shared else self._current_reads(value)
         deadline = min(self._order.deadline(position, op), self._stacks.deadline(op))
         reason = self._reason_to_store(op, reads)
@@ -139,12 +138,9 @@ class _Grouper:
         if reason is None:
             for read, depth in reads.items():
                 self._add(position, op, read, depth)
-        elif (consumer := self._storing_consumer(op, reads)) is not None and consumer[
-            0
-        ].position <= deadline:
-            group, index = consumer
-            self._add(position, op, consumer, reads[consumer])
-            self._store(group, value, indices.layout(index, value.shape) or ())
+        elif (first := self._storing_consumer(op, reads)) and first.group.position <= deadline:
+            self._add(position, op, first, reads[first])
+            self._store(first.group, value, indices.layout(first.at, value.shape) or ())
         else:
             self._start_group(position, op, reason)
 
@@ -185,8 +181,7 @@ class _Grouper:
         return depth >= MAX_DEPTH + (0 if is_longest else _SIDE_DEPTH)
 
     def _reason_to_refuse(self, op: Operation, read: Read) -> str | None:
-        group, index = read
-        return group.reason_to_refuse(op, index, may_transpose=self._costs.may_transpose(op))
+        return read.group.reason_to_refuse(op, read.at, may_transpose=self._costs.may_transpose(op))
 
     def _storing_consumer(self, op: Operation, reads: dict[Read, int]) -> Read | None:
         """The first kernel that reads the result, if that can store it for the others."""
@@ -195,13 +190,13 @@ class _Grouper:
         first = min((group for group, _ in reads), key=lambda group: group.position)
         if first.anchor == CALL:
             return None
-        [read, *more] = [read for read in reads if read[0] is first]
+        [read, *more] = [read for read in reads if read.group is first]
         if more or reads[read] >= MAX_DEPTH or not self._resources.admits(first, op, stored=True):
             return None
         if op.family is Family.COLLECTIVE:
             return read if self._reason_to_refuse(op, read) is None else None
         [value] = op.outputs
-        order = indices.layout(read[1], value.shape)
+        order = indices.layout(read.at, value.shape)
         if order is None:
             return None
         if (row := self._costs.row_length(value)) is not None and first.can_reduce(order, row):
@@ -220,7 +215,7 @@ class _Grouper:
         for value in op.outputs:
             if self._reads[value] or value in self._results:
                 self._store(group, value, _used_by(index, group.variables))
-        self._add(position, op, (group, index), 0)
+        self._add(position, op, Read(group, index), 0)
 
     def _add(self, position: int, op: Operation, read: Read, depth: int) -> None:
         group, index = read
@@ -229,15 +224,12 @@ class _Grouper:
         if group.anchor is None and self._stacks.is_root(op):
             group.unrolled = max(group.unrolled, self._stacks.leaves(op))
         # Merging must not delay the group until after what it reads has been overwritten.
-        if (next_write := self._groups.get(self._order.deadline(position, op))) not in (
-            None,
-            group,
-        ):
-            assert next_write is not None
+        next_write = self._groups.get(self._order.deadline(position, op))
+        if next_write is not None and next_write is not group:
             group.readers.append(next_write)
         for operand, at in _operand_reads(position, op, group, index):
-            reads = self._reads[operand]
-            reads[group, at] = max(depth + 1, reads.get((group, at), 0))
+            reads, read = self._reads[operand], Read(group, at)
+            reads[read] = max(depth + 1, reads.get(read, 0))
 
 
 def _is_small_update(op: Operation) -> bool:

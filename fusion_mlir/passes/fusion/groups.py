@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 
@@ -16,8 +16,8 @@ from fusion_mlir.kernels import indices, nests
 from fusion_mlir.kernels.indices import Index
 from fusion_mlir.targets import Options
 
-Read: TypeAlias = tuple["FusionGroup", Index]
-
+# The primitives that always end their kernel.
+ROOT_ONLY = ("scan", "nonzero", "scatter", "store", *SORTS)
 _MAX_OPERATIONS = 600
 # A reduction that is split keeps its partial results and its total; an argmax, the places too.
 _SCRATCH_PER_REDUCTION, _SPARE_SCRATCH, _MIN_SCRATCH = 2, 2, 6
@@ -28,9 +28,11 @@ _PORTABLE_WORDS = 7
 def reduced_count(op: Operation) -> Size:
     """How many elements go into each result of a reduce or matmul."""
     shape = op.inputs[0].shape
-    return (
-        shape[-1] if op.name == "matmul" else sizes.product(shape[a] for a in op.attributes["axes"])
-    )
+    return sizes.product(shape[axis] for axis in _reduced_axes(op))
+
+
+def _reduced_axes(op: Operation) -> Sequence[int]:
+    return [-1] if op.name == "matmul" else op.attributes["axes"]
 
 
 def _is_by_columns(reduce: Operation) -> bool:
@@ -70,14 +72,13 @@ class FusionGroup:
         axes: Sequence[int] = ()
         if op.name == "reduce":
             shape, axes = op.inputs[0].shape, op.attributes["axes"]
-        elif op.name in ("scan", "nonzero", "scatter", *SORTS):
-            shape, axes = op.inputs[-1].shape, [op.attributes["axis"]]
-        elif in_place or op.name == "store":
+        elif in_place or op.name in ROOT_ONLY:
             shape = op.inputs[-1].shape
+            axes = [op.attributes["axis"]] if "axis" in op.attributes else []
         variables = indices.variables_for(shape)
         group = FusionGroup(position, boundary, list(variables), [variables[axis] for axis in axes])
         index = indices.index_of(variables)
-        if in_place or op.name in ("reduce", "scan", "nonzero", "scatter", "store", *SORTS):
+        if in_place or op.name in ("reduce", *ROOT_ONLY):
             group.anchor = op.name
         if op.name == "reduce":
             index = tuple(0 if axis in axes else i for axis, i in enumerate(index))
@@ -109,11 +110,8 @@ class FusionGroup:
 
     def _other_parallel_axes(self, order: Sequence[Symbol]) -> list[Symbol] | None:
         parallel_axes = self.parallel_axes
-        return (
-            [v for v in parallel_axes if v not in order]
-            if set(order) <= set(parallel_axes)
-            else None
-        )
+        is_subset = set(order) <= set(parallel_axes)
+        return [v for v in parallel_axes if v not in order] if is_subset else None
 
     def can_reduce(self, order: Sequence[Symbol], length: Size) -> bool:
         """Whether it can reduce `length` elements with `order` as its only parallel axes."""
@@ -161,9 +159,8 @@ class FusionGroup:
         if self.anchor is None and op.name == "reduce":
             self.adopt_rows(indices.layout(index, op.outputs[0].shape) or ())
         if self.anchor is None:
-            shape = op.inputs[0].shape
-            axes = op.attributes["axes"] if op.name == "reduce" else [-1]
-            added = indices.variables_for(tuple(shape[axis] for axis in axes), len(self.variables))
+            lengths = tuple(op.inputs[0].shape[axis] for axis in _reduced_axes(op))
+            added = indices.variables_for(lengths, len(self.variables))
             self.anchor, self.reduction_axes = op.name, list(added)
             self.variables += added
         return self.reduction_axes
@@ -203,7 +200,7 @@ class Resources:
         kept = {*graph.returned, *(x for op in graph.operations if op.regions for x in op.inputs)}
         self._buffers_of: dict[Value, frozenset[Value]] = {}
         self._symbols: dict[Value, frozenset[Symbol]] = {}
-        for _, value in (*graph.parameters, *graph.weights):
+        for value in graph.arguments:
             self._define(value)
         for op in graph.operations:
             for value in op.outputs:
@@ -219,7 +216,7 @@ class Resources:
 
     def _define(self, value: Value) -> None:
         self._buffers_of[value] = frozenset([value])
-        self._lengths[value] = value.spec.size
+        self._lengths[value] = value.size
         self._symbols[value] = sizes.symbols_of(*value.shape)
 
     def _requirements(self, op: Operation) -> tuple[frozenset[Value], frozenset[Symbol]]:
@@ -247,12 +244,8 @@ class Resources:
 
     @staticmethod
     def _written(group: FusionGroup) -> int:
-        scratch = (
-            max(group.scratch + _SPARE_SCRATCH, _MIN_SCRATCH)
-            if group.scratch
-            else _MIN_SCRATCH // 2
-        )
-        return len(group.stores) + scratch
+        least = _MIN_SCRATCH if group.scratch else _MIN_SCRATCH // 2
+        return len(group.stores) + max(group.scratch + _SPARE_SCRATCH, least)
 
     def admits(self, group: FusionGroup, op: Operation, *, stored: bool = False) -> bool:
         operands, symbols = self._requirements(op)
@@ -271,9 +264,8 @@ class Resources:
         """Moves `earlier` into `later`, unless that would exceed a limit."""
         operands, symbols = later.operands | earlier.operands, later.symbols | earlier.symbols
         members = earlier.members | later.members
-        if not self._fit(
-            operands, symbols, self._written(later) + self._written(earlier), len(members)
-        ):
+        written = self._written(later) + self._written(earlier)
+        if not self._fit(operands, symbols, written, len(members)):
             return False
         later.operands, later.symbols, later.members = operands, symbols, members
         later.stores |= earlier.stores

@@ -16,8 +16,8 @@ from fusion_mlir.kernels import indices, nests
 from fusion_mlir.kernels.indices import estimate
 from fusion_mlir.kernels.stacks import MAX_COPIED_COST, MAX_STORES
 from fusion_mlir.kernels.terms import arithmetic_cost
-from fusion_mlir.passes.fusion.groups import Read
 from fusion_mlir.passes.fusion.ordering import InPlaceOrder
+from fusion_mlir.passes.fusion.reads import Read
 
 # Going back from more leaves than this, a kernel seems for a while to need too many buffers.
 _FEW_LEAVES = 4
