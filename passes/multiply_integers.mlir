@@ -20,3 +20,8 @@ func.func @main(%a: tensor<4x8xui8>, %zero: tensor<1x1xui8>, %b: tensor<8x16xi8>
   %7 = "fusion.matmul"(%3, %6) : (tensor<4x8xf32>, tensor<8x16xf32>) -> tensor<4x16xf32>
   return %7 : tensor<4x16xf32>
 }
+
+// AVX2 multiplies pairs of int16, so the left factor must keep that dtype through `simplify`.
+// RUN: fusion-mlir opt %s --pass multiply-integers --pass simplify --target cpu-avx2 | filecheck %s --check-prefix PAIRS
+// PAIRS: %[[LEFT:.*]] = "fusion.cast"{{.*}} (tensor<4x8xi16>) -> tensor<4x8xi32>
+// PAIRS: "fusion.matmul"(%[[LEFT]],

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from fusion_mlir.ir import dtypes
-from fusion_mlir.ir.dtypes import BYTES, INT32, DType
+from fusion_mlir.ir.dtypes import BYTES, INT32
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.module import Module, rewrite_graphs
 from fusion_mlir.ir.shape_rules import replace
@@ -36,16 +36,13 @@ def multiply_integers(module: Module, options: Options) -> None:
     product the processor's dot-product instructions compute exactly. The rest is its epilogue.
     Neither a zero point nor a scale may vary along the sum.
     """
-    rules = {"matmul": [_matmul], "conv": [_conv]}
     form = form_for(options.target)
+    rules = {"matmul": [functools.partial(_matmul, form)], "conv": [functools.partial(_conv, form)]}
 
     def rewritten(graph: Graph) -> Graph:
         if not any(op.name == "cast" and op.inputs[0].dtype in BYTES for op in graph.operations):
             return graph
-        return apply_rules(
-            graph,
-            lambda op: [functools.partial(r, form) for r in rules.get(op.name, ())],
-        )
+        return apply_rules(graph, lambda op: rules.get(op.name, ()))
 
     if not options.portable:
         rewrite_graphs(module, rewritten)
@@ -69,10 +66,13 @@ def _operands(
     return left, right
 
 
-def _widened(rewriter: Rewriter, x: Value, dtype: DType | None = None) -> Value:
-    """As int32, through `dtype`. Fusion stores that, as the operand of the product."""
+def _factor(rewriter: Rewriter, x: Value, form: Form | None = None) -> Value:
+    """`x` as int32. A left factor has its `form`'s dtype just before that, which fusion stores."""
     small = unbroadcast(rewriter, x)
-    small = small if dtype is None else rewriter.cast(small, dtype)
+    if form is not None and form.left != small.dtype:
+        # The bitcast fixes that dtype. Two plain casts would be simplified into one.
+        bits = rewriter.cast(small, dtypes.unsigned_like(form.left))
+        small = rewriter.make("bitcast", bits, dtype=form.left)
     return rewriter.broadcast(rewriter.cast(small, INT32), x.shape)
 
 
@@ -98,7 +98,7 @@ def _matmul(form: Form | None, rewriter: Rewriter, op: Operation) -> Value | Non
         return rewriter.make("reduce", rewriter.cast(whole, INT32), axes=(axis,), kind="sum")
 
     a, b = left.integers, right.integers
-    total = rewriter.plain("matmul", _left(rewriter, a, form), _widened(rewriter, b))
+    total = rewriter.plain("matmul", _factor(rewriter, a, form), _factor(rewriter, b))
     if right.zero is not None:
         total = _minus(rewriter, total, right.zero, summed(a, last))
     if left.zero is not None:
@@ -139,7 +139,7 @@ def _conv(form: Form | None, rewriter: Rewriter, op: Operation) -> Value | None:
             zero, zeros = rewriter.full((), 0, filters.dtype), (0,) * rank
             high = replace(zeros, 1, extra)
             filters = rewriter.make("pad", filters, zero, low=zeros, high=high, interior=zeros)
-        factors = _left(rewriter, a, form), _widened(rewriter, filters)
+        factors = _factor(rewriter, a, form), _factor(rewriter, filters)
         return rewriter.plain("conv", *factors, **attributes)
 
     def per_channel(x: Value) -> Value:
@@ -191,7 +191,3 @@ def _repeated(rewriter: Rewriter, x: Value, axis: int, times: Size) -> Value:
 def _minus(rewriter: Rewriter, total: Value, zero: Value, sums: Value) -> Value:
     correction = rewriter.cast(broadcasting(rewriter, "mul", zero, sums), total.dtype)
     return broadcasting(rewriter, "sub", total, correction)
-
-
-def _left(rewriter: Rewriter, x: Value, form: Form | None) -> Value:
-    return _widened(rewriter, x, None if form is None else form.left)

@@ -91,8 +91,6 @@ def decide_select(_: Rewriter, op: Operation) -> Value | None:
 def merge_casts(rewriter: Rewriter, op: Operation) -> Value | None:
     """A cast to the same dtype is removed, as is one that only widens before another cast."""
     [x], dtype = op.inputs, op.result_types[0].dtype
-    if (x.dtype, dtype) == (dtypes.INT16, dtypes.INT32):  # The operand of a dot product.
-        return None
     if (inner := defined_by(x, "cast")) and _widens(inner.inputs[0].dtype, x.dtype):
         return rewriter.cast(inner.inputs[0], dtype)
     return x if x.dtype == dtype else None
