@@ -11,7 +11,6 @@ from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.values import Value
-from fusion_mlir.ops.registry import REGISTRY
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor import dispatch
 from fusion_mlir.tensor.isolation import isolated
@@ -55,7 +54,7 @@ def _converted(annotation: str, x: Any, dtype: DType) -> Any:
     return _option(x, symbolic="Size" in annotation or "Any" in annotation)
 
 
-def _public(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def public(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(function)
     annotations = {p.name: str(p.annotation) for p in signature.parameters.values()}
     takes_device = not any("Value" in annotation for annotation in annotations.values())
@@ -97,6 +96,3 @@ def _for_users(annotation: str) -> str:
         .replace("Operand", "Tensor | float")
         .replace("Size", "int")
     )
-
-
-PUBLIC = {name: _public(name, function) for name, function in REGISTRY.items()}

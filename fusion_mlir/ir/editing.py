@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,12 +20,18 @@ from fusion_mlir.ir.substitution import substitute_guard, substitute_sizes
 from fusion_mlir.ir.values import Operation, Value, next_serial, record_all
 from fusion_mlir.ir.verifier import check_operations
 
+_MAX_LISTED = 12
+
 
 def check_known(option: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raises ArgumentError for an unknown name. Of many known ones, it lists the most similar."""
     for name in given:
         if name not in known:
-            listed = ", ".join(list(known)[:12]) + (", ..." if len(known) > 12 else "")
-            raise ArgumentError(f"{option}: there is no {name!r} among {listed or 'nothing'}")
+            shown = list(known)
+            if len(shown) > _MAX_LISTED:
+                shown = [*difflib.get_close_matches(str(name), shown, _MAX_LISTED, cutoff=0), "..."]
+            listed = ", ".join(shown) or "nothing"
+            raise ArgumentError(f"{option}: there is no {name!r} among {listed}")
 
 
 def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:

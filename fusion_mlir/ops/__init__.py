@@ -47,7 +47,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in REGISTRY:
         raise AttributeError(f"fm.ops has no operation {name!r}")
-    public = importlib.import_module("fusion_mlir.api.operations").PUBLIC[name]
+    public = importlib.import_module("fusion_mlir.api.operations").public(name, REGISTRY[name])
     globals()[name] = public
     return public
 

@@ -205,6 +205,11 @@ def test_the_kernels_stage_shows_loops_terms_and_buffers():
         assert line in text
 
 
+def test_a_misspelt_pass_is_answered_with_the_nearest(capsys):
+    assert main(["opt", "-", "--pass", "simplfy"]) != 0
+    assert "there is no 'simplfy' among simplify," in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("command", ["dump", "opt"])
 def test_the_module_and_the_time_are_printed_after_each_pass(command, tmp_path, capsys):
     (path := tmp_path / "model.mlir").write_text(fm.dump(normalise, X, stage="dialect"))
