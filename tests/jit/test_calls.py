@@ -193,7 +193,7 @@ def test_arrays_that_cannot_be_traced():
 def test_a_refusal_cannot_be_caught():
     def swallow(x):
         try:
-            return x if x[0] > 0 else None
+            return x if x[0] > 0 else [x]
         except BaseException:
             return x
 
