@@ -116,9 +116,8 @@ class Llama(Decoder):
 
     def rotated(self, x, start):
         rates = self.config["rope_theta"] ** (np.arange(0, self.depth, 2) / -self.depth)
-        angles = np.arange(start, start + len(x)).astype(np.float32)[:, None, None] * rates.astype(
-            np.float32
-        )
+        positions = np.arange(start, start + len(x)).astype(np.float32)
+        angles = positions[:, None, None] * rates.astype(np.float32)
         cos, sin = np.cos(angles), np.sin(angles)
         first, second = np.split(x, 2, axis=-1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
@@ -158,10 +157,8 @@ class Gpt2(Decoder):
         return x * self.weight(f"{name}.weight") + self.weight(f"{name}.bias")
 
     def embed(self, tokens, start):
-        return (
-            self.weight("wte.weight")[tokens]
-            + self.weight("wpe.weight")[start : start + len(tokens)]
-        )
+        positions = self.weight("wpe.weight")[start : start + len(tokens)]
+        return self.weight("wte.weight")[tokens] + positions
 
     def layer(self, x, number, start, cache):
         name = f"h.{number}"

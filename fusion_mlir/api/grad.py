@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion_mlir.api.jit import Choices, Jitted
+from fusion_mlir.api.jit import JitOptions, Jitted
 from fusion_mlir.autodiff import derivatives
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from fusion_mlir.ir import dtypes, pytree
@@ -43,7 +43,7 @@ class Gradient(Transformed):
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        return Jitted(self, Choices(has_plain_form=False))
+        return Jitted(self, JitOptions(has_plain_form=False))
 
     def _differentiate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trace = active.get()

@@ -17,7 +17,7 @@ from fusion_mlir.ir import guards
 from fusion_mlir.ir.data_sizes import SizeScope
 from fusion_mlir.runtime import forks
 from fusion_mlir.runtime.devices import Device, get_device
-from fusion_mlir.tracing import bytecode, library, running
+from fusion_mlir.tracing import bytecode, error_state, running
 from fusion_mlir.tracing.attempts import NotCompiled, TraceOptions
 from fusion_mlir.tracing.context import active
 from fusion_mlir.tracing.history import ShapeProfile
@@ -41,7 +41,7 @@ def _never(args: Any, kwargs: Any) -> GuardFailure:
 
 
 @attrs.frozen
-class Choices:
+class JitOptions:
     device: str | None = None
     fuse: bool = True
     portable: bool = False
@@ -51,9 +51,9 @@ class Choices:
 class Jitted(Transformed):
     """A function under `fm.jit`."""
 
-    def __init__(self, function: Callable[..., Any], choices: Choices) -> None:
+    def __init__(self, function: Callable[..., Any], options: JitOptions) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._choices = choices
+        self._options = options
         self._replays: tuple[Replay, ...] = ()  # The latest to be used comes first.
         self._history = ShapeProfile()
         self._unused_traces = 0
@@ -79,7 +79,7 @@ class Jitted(Transformed):
         return f"jit({self.__wrapped__!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jitted, (self._picklable, self._choices)
+        return Jitted, (self._picklable, self._options)
 
     @functools.cached_property
     def _picklable(self) -> Callable[..., Any]:
@@ -111,7 +111,7 @@ class Jitted(Transformed):
                 # Another thread may have traced meanwhile.
                 untried = [r for r in self._replays if r not in tried and r is not _never]
                 if not untried:
-                    if self._unused_traces >= MOST_UNUSED_TRACES and self._choices.has_plain_form:
+                    if self._unused_traces >= MOST_UNUSED_TRACES and self._options.has_plain_form:
                         break
                     untried, traces = [self._trace(args, kwargs, reason)], traces + 1
             for replay in untried:
@@ -124,19 +124,15 @@ class Jitted(Transformed):
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Replay:
         """The code for calls like this one: compiled, or else plain."""
-        function, choices = self.__wrapped__, self._choices
-        options = TraceOptions(
-            get_device(choices.device),
-            choices.device is not None,
-            symbolic=True,
-            open_integers=True,
-        )
+        function, options = self.__wrapped__, self._options
+        device, is_fixed = get_device(options.device), options.device is not None
+        first = TraceOptions(device, is_fixed, symbolic=True, open_integers=True)
         run = functools.partial(_run, function, args, kwargs)
-        trace, outcome = running.attempt(function, options, self._history, run)
+        trace, outcome = running.attempt(function, first, self._history, run)
         try:
             if isinstance(outcome, TraceFinalizer):
                 replay = self._compile(outcome, reason)
-            elif isinstance(outcome, TraceError | DeviceError) or not choices.has_plain_form:
+            elif isinstance(outcome, TraceError | DeviceError) or not options.has_plain_form:
                 raise running.as_error(outcome, "grad") from None
             else:
                 plain = trace.program.call(function, "*args", "**kwargs")
@@ -156,16 +152,16 @@ class Jitted(Transformed):
         self._unused_traces += 1
 
     def _compile(self, finished: TraceFinalizer, reason: str) -> Replay:
-        choices, plan = self._choices, None
+        options, plan = self._options, None
         if finished.graph is not None:
             plan = plan_for(
                 finished.graph,
                 finished.trace.arrays.device,
-                fuse=choices.fuse,
-                portable=choices.portable,
+                fuse=options.fuse,
+                portable=options.portable,
                 reason=f"{self._name}: {reason}",
             )
-        return finished.replay(plan, self._call_again if choices.has_plain_form else None)
+        return finished.replay(plan, self._call_again if options.has_plain_form else None)
 
     def _call_again(self, failure: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if TOO_WIDE in failure:
@@ -192,7 +188,7 @@ class Jitted(Transformed):
         return getattr(self, "__qualname__", repr(self.__wrapped__))
 
     def _warn(self, cause: NotCompiled) -> None:
-        if not self._choices.has_plain_form:
+        if not self._options.has_plain_form:
             raise running.as_error(cause, "grad")
         if not self._has_warned:
             message = f"{self._name} runs as plain Python, because {cause}"
@@ -209,7 +205,7 @@ def _run(
         program.guard(f"len(args) == {len(args)}", "the number of arguments changed")
         same_keywords = f"[*kwargs] == {program.constant([*kwargs])}" if kwargs else "not kwargs"
         program.guard(same_keywords, "the keywords changed")
-        library.guard_error_state(program)
+        error_state.guard(program)
         if args and type(args[0]).__dictoffset__:
             trace.arrays.owner = id(args[0])
         positional = [
@@ -265,9 +261,9 @@ def jit(
     reaches state which cannot be traced runs `function` itself, after a NotCompiledWarning.
     `fuse=False` makes one kernel of each primitive; `portable=True` uses only the linalg lowering.
     """
-    choices = Choices(None if device is None else str(device), fuse, portable)
+    options = JitOptions(None if device is None else str(device), fuse, portable)
     if function is None:
         return functools.partial(jit, device=device, fuse=fuse, portable=portable)
     if not callable(function):
         raise DTypeError(f"jit takes a function, not {type(function).__name__}")
-    return Jitted(function, choices)
+    return Jitted(function, options)

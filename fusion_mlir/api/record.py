@@ -19,10 +19,10 @@ from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.devices import get_device
 from fusion_mlir.tensor.tensor import Tensor, as_value
 from fusion_mlir.tracing import numbers, running
+from fusion_mlir.tracing.apparent_types import apparent_type
 from fusion_mlir.tracing.attempts import TraceOptions
 from fusion_mlir.tracing.containers import opened
 from fusion_mlir.tracing.history import ShapeProfile
-from fusion_mlir.tracing.library import apparent_type
 from fusion_mlir.tracing.trace import Trace
 
 

@@ -399,8 +399,8 @@ def _prove_nonlinear(size: Expr, call: Call, depth: int) -> bool:
     slack, sides = symbol(f"slack {depth}"), (call.left, call.right)
     if call.function == "floordiv":
         return is_nonnegative(call.left) and holds_for(call.left - slack)
-    slack = slack if call.function == "max" else -slack
-    return all(map(holds_for, sides)) or any(holds_for(side + slack) for side in sides)
+    sign = 1 if call.function == "max" else -1
+    return all(map(holds_for, sides)) or any(holds_for(side + sign * slack) for side in sides)
 
 
 @functools.lru_cache(_CACHE_SIZE)

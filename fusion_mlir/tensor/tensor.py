@@ -53,18 +53,12 @@ class Tensor(ArrayMethods):
 
     @classmethod
     def _of(
-        cls,
-        value: Value,
-        device: Device,
-        *,
-        scalar: bool | None = None,
-        contiguous: bool = True,
-        writeable: bool = True,
+        cls, value: Value, device: Device, *, scalar: bool | None = None, contiguous: bool = True
     ) -> Tensor:
         """A new array. At rank 0 it stands for an immutable NumPy scalar, unless told otherwise."""
         self = object.__new__(cls)
         self._storage = views.Storage(stream.Cell(value, device), contiguous)
-        self._chain, self._spec, self._writeable = (), value.spec, writeable
+        self._chain, self._spec, self._writeable = (), value.spec, True
         self._scalar = scalar is not False and not value.spec.shape
         return self
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusion_mlir.errors import ArgumentError, DeviceError
 from fusion_mlir.ir import build, dtypes, sizes
-from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.sizes import Expr, Size
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.buffers import Buffer
@@ -77,7 +77,7 @@ class Arrays:
     ) -> Tensor:
         self.program.guard_type(variable, array, label)
         if isinstance(array, Tensor):
-            self._check_device(array, variable, label)
+            self._check_device(array, label)
             weight = None if argument else self._weight(array, variable, label)
             value = self._placeholder(array, variable, label) if weight is None else weight
         else:
@@ -130,7 +130,7 @@ class Arrays:
         kept = buffer_of(array).snapshot() if isinstance(array, Tensor) else np.array(array)
         return self.add(array, variable, label, build.weight(kept))
 
-    def _check_device(self, tensor: Tensor, variable: str, label: str) -> None:
+    def _check_device(self, tensor: Tensor, label: str) -> None:
         device = tensor._cell.device
         if device is not self.device:
             if self.options.device_is_fixed or self.has_tensors:
@@ -178,7 +178,7 @@ class Arrays:
             traced.append(self._symbol(f"{held}[{axis}]", size) if varying[axis] else size)
         return build.placeholder(TensorSpec(traced, dtype))
 
-    def _symbol(self, expression: str, example: int) -> Size:
+    def _symbol(self, expression: str, example: int) -> Expr:
         name = f"n{len(self.sizes)}"
         self.sizes[name] = example
         self.program.symbols[name] = self.program.let(expression, example)
@@ -192,9 +192,11 @@ class Arrays:
             return None
         self.has_open_integers = True
         self.program.guard(f"1 < {variable} < {_LARGEST_OPEN}", f"{label} is needed, and changed")
-        self.free_symbols.append(name := f"n{len(self.sizes)}")
-        self.sizes[name], self.program.symbols[name] = value, variable
-        return TracedSize(sizes.symbol(name))
+        return TracedSize(self._free_symbol(variable, value))
+
+    def _free_symbol(self, variable: str, example: int) -> Expr:
+        self.free_symbols.append(f"n{len(self.sizes)}")
+        return self._symbol(variable, example)
 
     def count_symbol(self, number: HostNumber) -> Size:
         """An end of a range as a size, which is an argument of the graph unless it is fixed."""
@@ -205,11 +207,10 @@ class Arrays:
         if not (is_free and type(value) is int and 0 <= value < _LARGEST_OPEN):
             return operator.index(number)
         names = (name for name in self.free_symbols if self.program.symbols[name] == variable)
-        if (name := next(names, None)) is None:
-            self.program.guard(f"0 <= {variable} < {_LARGEST_OPEN}", f"{number.label} is negative")
-            self.free_symbols.append(name := f"n{len(self.sizes)}")
-            self.sizes[name], self.program.symbols[name] = value, variable
-        return sizes.symbol(name)
+        if (name := next(names, None)) is not None:
+            return sizes.symbol(name)
+        self.program.guard(f"0 <= {variable} < {_LARGEST_OPEN}", f"{number.label} is negative")
+        return self._free_symbol(variable, value)
 
     def open_list(self, items: list[Any], variable: str, label: str) -> OpenList | None:
         """An array in place of a list of integers whose length has varied."""
@@ -254,18 +255,15 @@ class Arrays:
 
         for slot in written:
             self.guard_layout(slot.real, slot.variable, slot.label)
-            if isinstance(slot.real, np.ndarray):
-                if not slot.real.flags.writeable:
-                    raise ArgumentError(f"{slot.label} is read-only, and the function writes to it")
-                program.guard(f"{slot.variable}.flags.writeable", f"{slot.label} is read-only")
-                if not slot.real.flags.c_contiguous:
-                    guard_apart(overlaps_itself, slot, problem=f"elements overlap in {slot.label}")
-            elif is_writable(slot.real):
-                program.guard(
-                    program.call(is_writable, slot.variable), f"{slot.label} is read-only"
-                )
-            else:
+            is_array, variable = isinstance(slot.real, np.ndarray), slot.variable
+            if not (slot.real.flags.writeable if is_array else is_writable(slot.real)):
                 raise ArgumentError(f"{slot.label} is read-only, and the function writes to it")
+            test = (
+                f"{variable}.flags.writeable" if is_array else program.call(is_writable, variable)
+            )
+            program.guard(test, f"{slot.label} is read-only")
+            if is_array and not slot.real.flags.c_contiguous:
+                guard_apart(overlaps_itself, slot, problem=f"elements overlap in {slot.label}")
             for other in self.slots:
                 if other is not slot:
                     problem = f"{other.label} shares memory with {slot.label}"

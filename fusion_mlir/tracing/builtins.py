@@ -15,7 +15,13 @@ from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir import guards, pytree
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor, public_size
-from fusion_mlir.tracing import bytecode, classes, containers, context, library, numbers, opaque
+from fusion_mlir.tracing import bytecode, classes, containers, context, numbers, opaque
+from fusion_mlir.tracing.apparent_types import (
+    apparent_type,
+    class_stand_in,
+    is_instance,
+    is_subclass,
+)
 from fusion_mlir.tracing.attempts import NotCompiled
 from fusion_mlir.tracing.context import ABSENT, Origin, is_a
 from fusion_mlir.tracing.control import heap, iterables, statements
@@ -94,13 +100,13 @@ def _extreme(builtin: Any, beats: Any, /, *args: Any, **options: Any) -> Any:
         is_traced = numbers.is_graph_only(wins) or (type(wins) is Tensor and wins._scalar)
         return selected(truth(wins), item, best) if is_traced else item if wins else best
 
-    is_counted = len(args) == 1 and (type(args[0]) is Tensor or containers.has_run(args[0]))
+    is_counted = len(args) == 1 and (type(args[0]) is Tensor or containers.is_buffered(args[0]))
     if is_counted and (found := _fold(args[0], better)) is not ABSENT:
         return found
     items = list(args[0] if len(args) == 1 else args)
     is_later = numbers.Deferred in map(type, items) and not context.current().is_in_region
     is_later &= not any(type(item) is Tensor or numbers.is_step_dependent(item) for item in items)
-    if is_later and len(items) > 1 and len({*map(library.apparent_type, items)}) == 1:
+    if is_later and len(items) > 1 and len({*map(apparent_type, items)}) == 1:
         result = numbers.apply(builtin, *items)
         result.recipe = lambda: functools.reduce(better, map(numbers.in_graph, items))
         return result
@@ -109,15 +115,15 @@ def _extreme(builtin: Any, beats: Any, /, *args: Any, **options: Any) -> Any:
 
 def _has_attribute(value: Any, name: str) -> bool:
     if is_a(value, _VALUES):
-        return hasattr(library.apparent_type(value), name)
-    if type(value) is opaque.Opaque and hasattr(library.apparent_type(value), name):
+        return hasattr(apparent_type(value), name)
+    if type(value) is opaque.Opaque and hasattr(apparent_type(value), name):
         return True
     return hasattr(value, name)
 
 
 def _get_attribute(value: Any, name: str, default: Any = ABSENT) -> Any:
     if name == "__class__":
-        return library.class_stand_in(library.apparent_type(value))
+        return class_stand_in(apparent_type(value))
     if default is ABSENT or is_a(value, _VALUES):
         is_absent = default is not ABSENT and not _has_attribute(value, name)
         return default if is_absent else getattr(value, name)
@@ -139,7 +145,7 @@ def _identity(value: Any) -> Any:
 def _hash(value: Any) -> int:
     """Frozen dataclasses call this. A copy's address is not that of the real object."""
     for leaf in pytree.leaves(value):
-        kind = library.apparent_type(leaf)
+        kind = apparent_type(leaf)
         is_constant = opaque.is_constant(leaf) or classes.is_plain_enum(kind)
         if context.real_class(kind).__hash__ in _ADDRESS_HASHES and not is_constant:
             raise NotCompiled(f"it hashes the address of a {kind.__name__}")
@@ -156,7 +162,7 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
         if type(item) not in _SUMMANDS:
             return sum(itertools.chain(items[1:], rest), start)
     total = sum(items[1:], start)
-    if type(start) not in _SUMMANDS or library.apparent_type(total) is not float:
+    if type(start) not in _SUMMANDS or apparent_type(total) is not float:
         return total
     compensated = numbers.apply(_sum_of, *items) if is_a(total, numbers.Traced) else total
     if type(compensated) is numbers.Deferred:
@@ -178,8 +184,8 @@ REPLACEMENTS: dict[Any, Any] = {
     hasattr: _has_attribute,
     hash: _hash,
     id: _identity,
-    isinstance: library.is_instance,
-    issubclass: library.is_subclass,
+    isinstance: is_instance,
+    issubclass: is_subclass,
     len: _length,
     max: functools.partial(_extreme, max, operator.gt),
     min: functools.partial(_extreme, min, operator.lt),

@@ -1,4 +1,4 @@
-"""What a trace reads from code objects: the habits that no stand-in can intercept."""
+"""What a trace reads from code objects: the uses of Python that no stand-in can intercept."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ _JOINS = ("BUILD_STRING", "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST
 
 
 @attrs.frozen
-class Habits:
-    """Those of a code object and the ones nested in it."""
+class CodeFeatures:
+    """What a code object, or one nested in it, does."""
 
     attributes: frozenset[str] = frozenset()  # The names that it reads from objects.
     globals: frozenset[str] = frozenset()
@@ -48,9 +48,9 @@ class Habits:
     imports: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()  # The globals, cells and attributes that it sets.
 
-    def __or__(self, other: Habits) -> Habits:
+    def __or__(self, other: CodeFeatures) -> CodeFeatures:
         pairs = zip(*(attrs.astuple(x, recurse=False) for x in (self, other)), strict=True)
-        return Habits(*(mine | theirs for mine, theirs in pairs))
+        return CodeFeatures(*(mine | theirs for mine, theirs in pairs))
 
 
 @functools.lru_cache(1024)
@@ -59,10 +59,10 @@ def instructions(code: types.CodeType) -> list[Instruction]:
 
 
 @functools.lru_cache(1024)
-def habits(code: types.CodeType) -> Habits:
+def features(code: types.CodeType) -> CodeFeatures:
     listed = instructions(code)
     pairs = list(itertools.pairwise(listed))
-    found = Habits(
+    found = CodeFeatures(
         frozenset(each.argval for each in listed if each.opname in _ATTRIBUTE_LOADS),
         frozenset(each.argval for each in listed if each.opname == "LOAD_GLOBAL"),
         frozenset(each.argval for each in listed if each.opname in _RAW_GLOBALS),
@@ -89,8 +89,8 @@ def habits(code: types.CodeType) -> Habits:
             for each in listed
         ),
     )
-    nested = (habits(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return functools.reduce(Habits.__or__, nested, found)
+    nested = (features(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return functools.reduce(CodeFeatures.__or__, nested, found)
 
 
 def _reads_errors(listed: list[Instruction]) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 
 from fusion_mlir.tracing import bytecode, containers, context, numbers, provenance
 from fusion_mlir.tracing.attempts import NotCompiled
+from fusion_mlir.tracing.container_mirrors import read_items
 from fusion_mlir.tracing.context import (
     ABSENT,
     REAL_CLASS,
@@ -347,7 +348,7 @@ def instance(trace: Tracer, origin: Origin, argument: bool) -> Any:
     if base in _VALUE_BASES:
         [value] = base.__getnewargs__(real)
         if base is tuple and type(real).__getitem__ is tuple.__getitem__:
-            parts = [containers.read_items(trace, Origin(value, variable, label), argument)]
+            parts = [read_items(trace, Origin(value, variable, label), argument)]
         else:
             expression = f"{trace.program.call(base.__getnewargs__, variable)}[0]"
             value = trace.read(expression, value, label, argument=argument)

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from fusion_mlir import errors
+from fusion_mlir.ir import pytree
 from fusion_mlir.tensor import traced
 from fusion_mlir.tracing.arrays import Arrays
 from fusion_mlir.tracing.attempts import TraceOptions
-from fusion_mlir.tracing.bytecode import Habits
+from fusion_mlir.tracing.bytecode import CodeFeatures
 from fusion_mlir.tracing.control.regions import ControlFlow
 from fusion_mlir.tracing.host import HostProgram
 
@@ -57,7 +58,7 @@ class Tracer(traced.Observer, Protocol):
     options: TraceOptions
     flow: ControlFlow
     copies: Any  # A `control.copies.Copies`, which needs this module.
-    habits: Habits
+    features: CodeFeatures
     package: str  # That of the traced function, which is the user's even if it is installed.
     mirrors: dict[int, list[Mirror]]  # By the id of the copy.
     origins: dict[int, Origin]  # By the id of the stand-in.
@@ -161,3 +162,7 @@ def origin(stand_in: Any) -> Origin:
 def is_a(value: Any, kinds: Any) -> bool:
     """`isinstance`, without asking `value` for its `__class__`."""
     return issubclass(type(value), kinds)
+
+
+def has_leaf(kinds: Any, nested: Any) -> bool:
+    return any(is_a(leaf, kinds) for leaf in pytree.leaves(nested))

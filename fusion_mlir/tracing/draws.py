@@ -182,7 +182,7 @@ def _new_generator(make: Any, *args: Any, **kwargs: Any) -> Any:
     trace, seeds = context.current(), list(pytree.leaves((args, kwargs)))
     if make is np.random.default_rng and seeds and type(seeds[0]) is GeneratorStandIn:
         return seeds[0]
-    if any(context.is_a(seed, opaque.Opaque) for seed in seeds):
+    if context.has_leaf(opaque.Opaque, seeds):
         raise NotCompiled("it makes a generator from a library's object", "pass the generator in")
     expression, example = opaque.read_call(make, args, kwargs)
     is_fixed = bool(seeds) and all(type(seed) is int for seed in seeds)

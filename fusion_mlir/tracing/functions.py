@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from fusion_mlir.errors import TraceError
-from fusion_mlir.ir import pytree
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import bytecode, containers, context, numbers, provenance
 from fusion_mlir.tracing.attempts import NotCompiled
@@ -125,7 +124,7 @@ def _note_failure(stand_in: FunctionStandIn, arguments: Any) -> None:
 
 
 def _has_traced(values: Any) -> bool:
-    return any(context.is_a(x, Tensor | numbers.Traced) for x in pytree.leaves(values))
+    return context.has_leaf(Tensor | numbers.Traced, values)
 
 
 def function(trace: Tracer, origin: Origin) -> FunctionStandIn:
@@ -157,7 +156,7 @@ def _copy(trace: Tracer, origin: Origin) -> types.FunctionType:
         ("__name__", mirror.real.get("__name__")),
     ):
         scope[name] = mirror.loaded[name] = value
-    for name in bytecode.habits(code).raw_globals:
+    for name in bytecode.features(code).raw_globals:
         mirror.load(name)
     closure = tuple(
         _cell(trace, Origin(cell, program.let(f"{variable}.__closure__[{n}]", cell), name))

@@ -28,7 +28,7 @@ from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tensor.traced import TracedScalar
 from fusion_mlir.tracing import host, python_arithmetic
 from fusion_mlir.tracing.attempts import NotCompiled
-from fusion_mlir.tracing.python_arithmetic import Number
+from fusion_mlir.tracing.python_arithmetic import COMPARISONS, Number
 
 KINDS = (int, float, complex)  # Python's numbers that may differ from call to call.
 _LARGEST_SAFE_FACTOR = 1 << 15  # No size that fits in memory wraps when multiplied by it.
@@ -41,7 +41,7 @@ _FLOAT_OPERATIONS: dict[Any, str] = {
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _SIZE_BITS = 40  # No array in memory has more elements, and no loop takes more steps.
 _SMALL_INTEGERS = range(1 - (1 << _SIZE_BITS), 1 << _SIZE_BITS)
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_RANGES = {d: range(np.iinfo(d).min, np.iinfo(d).max + 1) for d in dtypes.INTEGERS}
 
 
 class Traced(TracedScalar):
@@ -272,11 +272,9 @@ class TracedSize(TracedNumber):
 def _require_int64(size: Size) -> None:
     """Makes a recorded graph refuse the sizes for which `size`, or a part of it, would wrap."""
     terms = sizes.terms_of(size)
-    for atom in (
-        atom for atoms, _ in terms for atom in atoms if not isinstance(atom, sizes.Symbol)
-    ):
-        _require_int64(atom.left)
-        _require_int64(atom.right)
+    for call in (x for atoms, _ in terms for x in atoms if isinstance(x, sizes.Call)):
+        _require_int64(call.left)
+        _require_int64(call.right)
     bound = sizes.from_terms((atoms, abs(scale)) for atoms, scale in terms)
     if any(len(atoms) > 1 or abs(scale) > _LARGEST_SAFE_FACTOR for atoms, scale in terms):
         guards.require(bound, "<=", _RANGES[dtypes.INT64][-1], f"{size} does not fit in int64")
@@ -378,9 +376,6 @@ class Deferred(TracedNumber):
         )
 
     __len__ = __iter__ = __getitem__ = concrete
-
-
-_RANGES = {d: range(np.iinfo(d).min, np.iinfo(d).max + 1) for d in dtypes.INTEGERS}
 
 
 def is_number(value: Any) -> bool:
@@ -522,12 +517,12 @@ def _apply_to_sizes(function: Any, operands: tuple[Any, ...]) -> Any:
     if any(isinstance(x, HostNumber) and x.python_type is not int for x in operands):
         return None
     name = function.__name__
-    exact = ("add", "sub", "mul", "floordiv", "mod", "neg", "pos", "int", *_COMPARISONS)
+    exact = ("add", "sub", "mul", "floordiv", "mod", "neg", "pos", "int", *COMPARISONS)
     if name not in exact or isinstance(function, np.ufunc):
         return None
     # An int that meets a size is nearly always part of a shape, so it is fixed at once.
     first, *rest = (x.expr if isinstance(x, TracedSize) else int(x) for x in operands)
-    if name in _COMPARISONS:
+    if name in COMPARISONS:
         return _compare(name, first, rest[0])
     if name in ("floordiv", "mod"):
         is_positive = guards.decide(1, "<=", rest[0])
@@ -681,7 +676,7 @@ def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Calla
 
 for _name in (*_ARITHMETIC, *_BITWISE):
     setattr(Traced, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
-for _name in (*_ARITHMETIC, *_BITWISE, *_COMPARISONS, "neg", "pos", "abs", "invert"):
+for _name in (*_ARITHMETIC, *_BITWISE, *COMPARISONS, "neg", "pos", "abs", "invert"):
     setattr(Traced, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 for _name in ("floor", "ceil", "trunc"):
     setattr(Traced, f"__{_name}__", _operator(getattr(math, _name)))

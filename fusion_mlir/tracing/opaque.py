@@ -147,10 +147,8 @@ def read_call(
 ) -> tuple[str, Any]:
     """Calls a real function; gives the expression that repeats this, and the result."""
     trace = context.current()
-    callee, (positional, examples) = (
-        callee or trace.program.constant(function),
-        on_host(tuple(args)),
-    )
+    callee = callee or trace.program.constant(function)
+    positional, examples = on_host(tuple(args))
     keywords = {name: on_host(value) for name, value in kwargs.items()}
     named = ", ".join(f"{trace.program.literal(name)}: {keywords[name][0]}" for name in keywords)
     try:

@@ -117,8 +117,5 @@ def is_followed(function: types.FunctionType) -> bool:
     """Whether a trace runs a copy of the function. A closure may hold the user's state."""
     if not is_standard(function):
         return True
-    holds_state = function.__closure__ and package(function) not in (
-        *NUMERIC_PACKAGES,
-        "fusion_mlir",
-    )
-    return bool(holds_state) and is_pure(function)
+    is_numeric = package(function) in (*NUMERIC_PACKAGES, "fusion_mlir")
+    return bool(function.__closure__) and not is_numeric and is_pure(function)

@@ -25,7 +25,7 @@ COUNTER_BITS, _SMALL_STEP = 52, 16
 ANY_BITS = 64
 TOO_WIDE = "a Python number does not fit in the integer that compiled code has for it"
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ROUNDINGS = {"int": "trunc", "trunc": "trunc", "floor": "floor", "ceil": "ceil", "round": "round"}
 _TOTAL = {
     "atan": np.arctan, "atan2": np.arctan2, "asinh": np.arcsinh, "tanh": np.tanh, "cbrt": np.cbrt,
@@ -106,7 +106,7 @@ def apply(function: Callable[..., Any], *operands: Number) -> Number | None:
     is_float |= name == "pow" and (operands[1].literal or 0) < 0
     operands = tuple(x.widened(FLOAT64 if is_float else INT64) for x in operands)
     values = [x.value for x in operands]
-    if name in _COMPARISONS:
+    if name in COMPARISONS:
         compare = {"eq": Value.equals, "ne": Value.differs}.get(name, function)
         return Number(compare(*values), 1)
     if name in ("truediv", "floordiv", "mod"):

@@ -75,7 +75,7 @@ def _draws(thing: Any) -> bool:
 
 def _reached(roots: Any, package: str, *, by_name: bool = False) -> Iterator[Any]:
     """Of a module, only the attributes that some code names. `by_name` adds objects and classes."""
-    pending, seen, habits = list(roots), dict[int, Any](), bytecode.Habits()
+    pending, seen, features = list(roots), dict[int, Any](), bytecode.CodeFeatures()
     holders = list[tuple[Any, Any, bool, set[str]]]()  # The set has the names already followed.
     while pending:
         while pending:
@@ -85,7 +85,7 @@ def _reached(roots: Any, package: str, *, by_name: bool = False) -> Iterator[Any
             is_own = provenance.is_users(thing, package)
             kind = thing if is_a(thing, type) else type(thing)
             if type(thing) is types.FunctionType and provenance.is_followed(thing):
-                habits |= bytecode.habits(thing.__code__)
+                features |= bytecode.features(thing.__code__)
                 yield from _variables(thing, pending)
             elif is_a(thing, types.ModuleType):
                 holders.append((vars(thing), vars(thing), is_own, set()))
@@ -93,7 +93,7 @@ def _reached(roots: Any, package: str, *, by_name: bool = False) -> Iterator[Any
             elif by_name and is_own and _is_record(kind):
                 holders += [(each, vars(each), is_own, set()) for each in kind.__mro__[:-1]]
                 if thing is kind:
-                    habits |= bytecode.Habits(attributes=_CONSTRUCTORS)
+                    features |= bytecode.CodeFeatures(attributes=_CONSTRUCTORS)
                 else:
                     holders.append((vars(thing), vars(thing), is_own, set()))
             else:
@@ -101,15 +101,15 @@ def _reached(roots: Any, package: str, *, by_name: bool = False) -> Iterator[Any
                 is_open = provenance.is_pure(thing) and not is_a(thing, _CLOSED)
                 if is_own or is_open or is_a(thing, types.MethodType):
                     pending += gc.get_referents(thing)
-        is_reflective = not _REFLECTION.isdisjoint(habits.globals | habits.attributes)
+        is_reflective = not _REFLECTION.isdisjoint(features.globals | features.attributes)
         for holder, held, is_own, followed in holders:
-            names = {*habits.attributes, *habits.assigned}
+            names = {*features.attributes, *features.assigned}
             if is_a(holder, type):  # Python calls special methods without naming them.
                 names |= {name for name in held if name.startswith("__")} - _NOT_IMPLICIT
             if is_reflective and is_own:
                 names |= held.keys()
                 yield holder
-            yield from (_Variable(id(holder), name, name in habits.assigned) for name in names)
+            yield from (_Variable(id(holder), name, name in features.assigned) for name in names)
             pending += map(held.get, names - followed)
             followed |= names
 
@@ -125,12 +125,15 @@ def _is_record(kind: type) -> bool:
 def _variables(function: types.FunctionType, held: list[Any]) -> Iterator[_Variable]:
     """The globals and cells that the function names. All that it holds is added to `held`."""
     code, scope = function.__code__, function.__globals__
-    habits = bytecode.habits(code)
+    features = bytecode.features(code)
     held += function.__defaults__, function.__kwdefaults__, vars(function)
-    held += [*map(sys.modules.get, habits.imports), scope if "globals" in habits.globals else None]
-    held += (scope.get(name, vars(builtins).get(name)) for name in habits.globals)
-    for name in habits.globals | habits.assigned:
-        yield _Variable(id(scope), name, name in habits.assigned)
+    held += [
+        *map(sys.modules.get, features.imports),
+        scope if "globals" in features.globals else None,
+    ]
+    held += (scope.get(name, vars(builtins).get(name)) for name in features.globals)
+    for name in features.globals | features.assigned:
+        yield _Variable(id(scope), name, name in features.assigned)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        yield _Variable(id(cell), "cell_contents", name in habits.assigned)
+        yield _Variable(id(cell), "cell_contents", name in features.assigned)
         held += gc.get_referents(cell)

@@ -53,7 +53,7 @@ class TraceFinalizer:
         self._has_effects = bool(changes or trace.messages or self.program.can_rewind)
         self._refuse_what_would_differ(changed=bool(changes or self._written))
         trace.guard_distinct()
-        trace.unchanging.guard(self.program, trace.habits)
+        trace.unchanging.guard(self.program, trace.features)
         # These may fail, and change nothing of the caller's.
         self._computing = [x for each in trace.snapshots for x in (*each.arrays(), *each.lines)]
         arrays = builder.arrays()
@@ -93,13 +93,13 @@ class TraceFinalizer:
         for callee, file in trace.destinations:
             messages.guard_delivery(trace, callee, file, characters)
         for slot in trace.arrays.slots:
-            if trace.habits.compares_identity:
+            if trace.features.compares_identity:
                 trace.arrays.guard_layout(slot.real, slot.variable, slot.label)
-                if slot.tensor._storage._may_alias and _MAY_COPY & trace.habits.attributes:
+                if slot.tensor._storage._may_alias and _MAY_COPY & trace.features.attributes:
                     raise NotCompiled(f"`is` may depend on the layout of {slot.label}", "copy it")
             if slot.tensor._chain:
                 raise NotCompiled(f"it sets the shape of {slot.label}", "use reshape")
-            if not slot.real.dtype.isnative and _SHOW_BYTE_ORDER & trace.habits.attributes:
+            if not slot.real.dtype.isnative and _SHOW_BYTE_ORDER & trace.features.attributes:
                 raise NotCompiled(f"{slot.label} has another byte order", "convert it with astype")
 
     def _unused_checks(self) -> list[Value]:
@@ -149,7 +149,7 @@ class TraceFinalizer:
         if (
             lines
             and plain
-            and (self._has_effects or self.trace.habits.handles_errors or is_inexact)
+            and (self._has_effects or self.trace.features.handles_errors or is_inexact)
         ):
             # An error that the data causes has to meet the handlers, and follow the effects.
             rerun = self.program.rewound(self.program.call(plain, "failure", "args", "kwargs"))

@@ -19,7 +19,9 @@ from fusion_mlir.tensor import views
 from fusion_mlir.tensor.tensor import Tensor, as_tensor
 from fusion_mlir.tracing import classes, containers, context, numbers, opaque, provenance
 from fusion_mlir.tracing.attempts import NotCompiled
+from fusion_mlir.tracing.container_mirrors import BufferedItems
 from fusion_mlir.tracing.context import ABSENT, Tracer, is_a
+from fusion_mlir.tracing.control import lists
 from fusion_mlir.tracing.control.kinds import OneOf
 from fusion_mlir.tracing.draws import GeneratorStandIn
 from fusion_mlir.tracing.messages import DeferredText
@@ -79,9 +81,9 @@ class Builder:
             table = "".join(f"{code}: {label}, " for code, label in sorted(labels.items()))
             other = "None" if value.other is ABSENT else self.build(value.other)
             return f"{{{table}}}.get({self.build(value.code)}, {other})"
-        if type(value) is containers.Run:
-            buffers = map(self.build, containers.runs.trimmed(value))
-            return self.program.call(containers.runs.unstacker(value), *buffers)
+        if type(value) is BufferedItems:
+            buffers = map(self.build, lists.trimmed(value))
+            return self.program.call(lists.unstacker(value), *buffers)
         if (
             type(value) is Tensor
             and not self.snapshot
@@ -250,8 +252,8 @@ def _has_contents(value: Any) -> bool:
 
 def _contents(value: Any, base: Any) -> Iterator[context.Change]:
     """The changes that fill a blank object. They run none of the user's code."""
-    if containers.has_run(value) and containers.mirror_of(value).complete:
-        yield list.extend, containers.mirror_of(value).run
+    if containers.is_buffered(value) and containers.mirror_of(value).complete:
+        yield list.extend, containers.mirror_of(value).buffered
         return
     context.load_all(value)
     if base is collections.deque:

@@ -43,7 +43,6 @@ def attempt(
                 result = run(trace)
                 trace.loans.check()
                 trace.copies.check()
-                trace.flow.require_innermost(None)
             if options.pinning is Pinning.DRAWS:
                 raise NotCompiled("it needs the elements of a random array", "choose with np.where")
             fallbacks.log_unrolled(trace)
@@ -134,7 +133,7 @@ def _review(trace: Trace, error: BaseException, escaped: BaseException | None) -
     elif not isinstance(error, _FAITHFUL):
         cause = f"it catches an error that NumPy may not raise ({str(error).splitlines()[0]})"
         raise NotCompiled(cause, "test for that case with `if`").with_traceback(entry)
-    if escaped is None and trace.habits.reads_errors and not trace.options.frozen:
+    if escaped is None and trace.features.reads_errors and not trace.options.frozen:
         cause = "it looks at an error, which Python or NumPy words in its own way"
         raise NotCompiled(cause, "test for that case with `if`").with_traceback(entry)
 

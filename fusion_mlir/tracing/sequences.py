@@ -44,14 +44,8 @@ class OpenRange(Indices):
         start, stop, step = map(arguments.size, self.ends)
         if not isinstance(step, int):
             return len(self.real())
-        return public_size(
-            guards.larger(
-                sizes.ceildiv(stop - start, step)
-                if step > 0
-                else sizes.ceildiv(start - stop, -step),
-                0,
-            )
-        )
+        span = stop - start if step > 0 else start - stop
+        return public_size(guards.larger(sizes.ceildiv(span, abs(step)), 0))
 
     def real(self) -> range:
         return range(*self.ends)

@@ -22,7 +22,9 @@ from fusion_mlir.tracing import (
     classes,
     containers,
     context,
+    converters,
     draws,
+    error_state,
     functions,
     library,
     memoised,
@@ -30,6 +32,8 @@ from fusion_mlir.tracing import (
     opaque,
     provenance,
 )
+from fusion_mlir.tracing.apparent_types import apparent_type
+from fusion_mlir.tracing.container_mirrors import read_items
 from fusion_mlir.tracing.context import Origin, Tracer
 
 _METHODS = (types.MethodType, types.BuiltinMethodType)
@@ -93,7 +97,7 @@ def make(trace: Tracer, origin: Origin, argument: bool) -> Any:
         return stand_in
     program.guard_type(variable, real, label)
     if kind is tuple:
-        return tuple(containers.read_items(trace, origin, argument))
+        return tuple(read_items(trace, origin, argument))
     if kind in containers.LAZY:
         return containers.container(trace, origin, argument)
     if classes.has_copied_instances(kind, trace.package):
@@ -111,9 +115,9 @@ def _part(trace: Tracer, origin: Origin, name: str) -> Any:
 
 def _class(trace: Tracer, origin: Origin) -> Any:
     kind = origin.real
-    if library.is_converter(kind):
+    if converters.is_converter(kind):
         keeps = trace.options.real_scalar_types and issubclass(kind, np.generic)
-        return kind if keeps else library.converter(kind)
+        return kind if keeps else converters.converter(kind)
     if classes.is_plain_enum(kind):
         return kind
     if classes.is_copied(kind, trace.package):
@@ -152,7 +156,7 @@ def _function(trace: Tracer, origin: Origin) -> Any:
         states = [c.cell_contents for c in real.__closure__ if type(c.cell_contents) is np.errstate]
         modes = states[0](np.geterr)().values() if states else ["raise"]
         trace.program.guard_same(origin.variable, real, origin.label)
-        if all(mode in library.QUIET_ERRORS for mode in modes):
+        if error_state.are_quiet(modes):
             return functions.calling(_part(trace, origin, "__wrapped__"))
         return opaque.Opaque() if states else None
     return functions.function(trace, origin) if provenance.is_followed(real) else None
@@ -160,7 +164,7 @@ def _function(trace: Tracer, origin: Origin) -> Any:
 
 def _dispatch(origin: Origin, /, *args: Any, **kwargs: Any) -> Any:
     """A call of a `functools.singledispatch` function."""
-    trace, kind = context.current(), context.real_class(library.apparent_type(args[0]))
+    trace, kind = context.current(), context.real_class(apparent_type(args[0]))
     expression = f"{origin.variable}.dispatch({trace.program.constant(kind)})"
     return trace.read(expression, origin.real.dispatch(kind), origin.label)(*args, **kwargs)
 

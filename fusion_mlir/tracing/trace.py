@@ -27,13 +27,13 @@ from fusion_mlir.tracing import (
     context,
     functions,
     host,
-    library,
     messages,
     numbers,
     opaque,
     provenance,
     stand_ins,
 )
+from fusion_mlir.tracing.apparent_types import apparent_type, class_stand_in
 from fusion_mlir.tracing.arrays import Arrays
 from fusion_mlir.tracing.attempts import (
     MAX_TRACE_LENGTH,
@@ -73,7 +73,7 @@ class Trace:
         self.values: list[Value] = []
         self.flow, self.copies = ControlFlow(self.values), Copies()
         self.has_tensor_arguments, self.cached_calls = False, 0
-        self.habits = bytecode.Habits()  # Those of all the code that has run.
+        self.features = bytecode.CodeFeatures()  # Of all the code that has run.
         self.outputs, self.loans, self.unchanging = Outputs(), Loans(), Unchanging()
         self.deferred_text = messages.DeferredText(options.inspected_text)
         self.snapshots: list[Builder] = []  # What builds each deferred value, and each message.
@@ -175,11 +175,11 @@ class Trace:
         return self.loans.lend(tensor, elements)
 
     def enter(self, code: types.CodeType) -> None:
-        self.habits = habits = self.habits | bytecode.habits(code)
-        self.read_whole(habits.bypassed)
-        if habits.has_while:
+        self.features = features = self.features | bytecode.features(code)
+        self.read_whole(features.bypassed)
+        if features.has_while:
             self.note_iteration(None)
-        compares_types = habits.compares_identity and "type" in habits.attributes
+        compares_types = features.compares_identity and "type" in features.attributes
         if compares_types and not self.options.real_scalar_types:
             raise Restart(real_scalar_types=True)
 
@@ -227,7 +227,7 @@ class Trace:
         """Our own code and NumPy's have to see a stand-in for what it is."""
         if not bytecode.asks_for_class():
             return type(value)
-        kind: type = library.class_stand_in(library.apparent_type(value))
+        kind: type = class_stand_in(apparent_type(value))
         return kind
 
     def _snapshot(self, *values: Any) -> tuple[Builder, list[str]]:
@@ -300,12 +300,12 @@ class Trace:
     def guard_distinct(self) -> None:
         """Objects that were different stay so, wherever a change or a comparison could tell."""
         origins = [origin for origin, _ in self._stand_ins.values()]
-        if self.habits.compares_equality:
+        if self.features.compares_equality:
             # The `==` of a subclass reads a lazy container without calling its hooks.
             kinds = [each.real for each in origins if is_a(each.real, type)]
             bases = (base for kind in kinds for base in kind.__mro__[1:] if base in (dict, list))
             self.read_whole(frozenset(base.__name__ for base in bases))
-        if self.habits.compares_identity and not self.options.shares_floats:
+        if self.features.compares_identity and not self.options.shares_floats:
             if len({id(origin.real) for origin in self._floats}) < len(self._floats):
                 raise Restart(shares_floats=True)
             origins += self._floats
@@ -315,7 +315,7 @@ class Trace:
         for real, variable, _ in origins:
             # `==`, `in` and dict keys compare instances by identity, unless a class says otherwise.
             by_identity = opaque.has_only_identity(real) and not _is_code(real)
-            matters = self.habits.compares_identity or by_identity or id(real) in mutable
+            matters = self.features.compares_identity or by_identity or id(real) in mutable
             if not is_a(real, type | types.ModuleType):
                 by_type[type(real)].append((variable, matters))
         for group in by_type.values():

@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from fusion_mlir.tracing.attempts import NotCompiled
-from fusion_mlir.tracing.bytecode import Habits
+from fusion_mlir.tracing.bytecode import CodeFeatures
 from fusion_mlir.tracing.host import HostProgram
 
 _PROBING = frozenset(("dir", "getattr", "hasattr", "vars"))
@@ -25,9 +25,13 @@ class Unchanging:
             for each in (kind, *members):
                 self._before.setdefault(id(each), (each, _attributes(each)))
 
-    def guard(self, program: HostProgram, habits: Habits) -> None:
+    def guard(self, program: HostProgram, features: CodeFeatures) -> None:
         """A function that asks whether an enum has an attribute has to see a new one."""
-        if habits.catches_errors or _PROBING & habits.globals or "__dict__" in habits.attributes:
+        if (
+            features.catches_errors
+            or _PROBING & features.globals
+            or "__dict__" in features.attributes
+        ):
             for real, _ in self._before.values():
                 if isinstance(real, enum.Enum | enum.EnumType):
                     same = f"len({program.constant(vars(real))}) == {len(vars(real))}"

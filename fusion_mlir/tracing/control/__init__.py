@@ -2,6 +2,6 @@
 
 `source` finds a function's syntax tree, `jumps` turns `break`, `continue` and `return` into flags,
 and `rewriting` makes each loop and branch call `statements`. With plain values those do what Python
-does. Otherwise `loops` and `branches` record a region: `heap` finds what it changed, and `kinds`
-makes graph values of that.
+does. Otherwise `loops` and `branches` record a region: `heap` finds what it changed, and
+`unification` the `kinds` that make graph values of that.
 """

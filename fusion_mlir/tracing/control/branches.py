@@ -13,10 +13,11 @@ from fusion_mlir.ir.values import IF, Value, constant
 from fusion_mlir.tracing import context
 from fusion_mlir.tracing.attempts import Place
 from fusion_mlir.tracing.context import ABSENT
-from fusion_mlir.tracing.control import heap, kinds
+from fusion_mlir.tracing.control import heap
 from fusion_mlir.tracing.control.aliasing import AliasGroups
 from fusion_mlir.tracing.control.heap import Slot
 from fusion_mlir.tracing.control.regions import Region, Unrollable, location_of
+from fusion_mlir.tracing.control.unification import Unifier
 
 
 class Raised(TraceError):
@@ -89,7 +90,7 @@ class Branch:
         slots = dict.fromkeys(
             x for arm in arms if not arm.raised for x in arm.changes if x not in self._dead
         )
-        unifier = kinds.Unifier(lambda found: not self._snapshot.is_old(found))
+        unifier = Unifier(lambda found: not self._snapshot.is_old(found))
         found, merged = {}, {}
         for slot in slots:
             before = slot.get()

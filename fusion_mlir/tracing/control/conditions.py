@@ -16,6 +16,7 @@ from fusion_mlir.tracing.attempts import SHORT_LIST, Place
 from fusion_mlir.tracing.control import heap, kinds
 from fusion_mlir.tracing.control.branches import Branch
 from fusion_mlir.tracing.control.regions import Unrollable
+from fusion_mlir.tracing.control.unification import Unifier
 from fusion_mlir.tracing.numbers import GraphNumber
 from fusion_mlir.tracing.python_arithmetic import Number
 
@@ -64,7 +65,7 @@ def choose(place: Place, test: Any, then: Callable[[], Any], otherwise: Callable
 def selected(condition: Any, first: Any, second: Any) -> Any:
     """One of two numbers."""
     try:
-        kind = kinds.Unifier(lambda _: False).kind([first, second], is_general=True)
+        kind = Unifier(lambda _: False).kind([first, second], is_general=True)
     except Unrollable as cause:
         raise TraceError(f"which number wins depends on the data, but {cause}") from None
     assert isinstance(kind, kinds.Scalar)

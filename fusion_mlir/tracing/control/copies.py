@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusion_mlir.ir.values import Value
-from fusion_mlir.tracing import containers, context, numbers
+from fusion_mlir.tracing import context, numbers
+from fusion_mlir.tracing.container_mirrors import BufferedItems
 from fusion_mlir.tracing.control import heap, kinds
 
 
@@ -18,10 +19,12 @@ class Copies:
         self.watched: list[tuple[Any, dict[Any, Any], Value | None]] = []
         self._ever: dict[int, Any] = {}
 
-    def watch(self, item: Any, run: containers.Run) -> Any:
-        """Gives back the item, which has been taken from the run or put in it."""
+    def watch(self, item: Any, buffered: BufferedItems) -> Any:
+        """Gives back the item, which has been taken from the buffers or put in them."""
         if item is not context.ABSENT:
-            self._watch(item, run.item, run.buffers[0]._value if run.buffers else None)
+            self._watch(
+                item, buffered.item, buffered.buffers[0]._value if buffered.buffers else None
+            )
         return item
 
     def follow(self, found: Sequence[Any], joined: Any, kind: kinds.Kind, source: Value) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import classes, containers, context, numbers, opaque, provenance
+from fusion_mlir.tracing.container_mirrors import UNREAD, BufferedItems
 from fusion_mlir.tracing.context import ABSENT, Tracer, is_a
 from fusion_mlir.tracing.control.regions import Unrollable
 from fusion_mlir.tracing.sequences import Indices
@@ -94,7 +95,7 @@ def _set_contents(holder: Any, base: Any, value: Any) -> None:
     else:
         base.clear(holder)
         for mirror in containers.list_mirrors(holder):
-            mirror.run = None if isinstance(value, Items) else value
+            mirror.buffered = None if isinstance(value, Items) else value
         if isinstance(value, Items | frozenset):
             (base.update if base is set else base.extend)(holder, value)
 
@@ -116,9 +117,11 @@ def contents(holder: Any) -> dict[Any, Any]:
         found[_CONTENTS] = frozenset(set.__iter__(holder))
     elif is_a(holder, list | collections.deque):
         base: Any = list if is_a(holder, list) else collections.deque
-        runs = [mirror.run for mirror in containers.list_mirrors(holder) if mirror.run]
+        buffered = [
+            mirror.buffered for mirror in containers.list_mirrors(holder) if mirror.buffered
+        ]
         kind = GrowingItems if type(holder) is containers.LAZY[list] else Items
-        found[_CONTENTS] = runs[0] if runs else kind(base.__iter__(holder))
+        found[_CONTENTS] = buffered[0] if buffered else kind(base.__iter__(holder))
     return found
 
 
@@ -180,7 +183,7 @@ class Snapshot:
         self._holders[id(found)] = found, state, _loaded(found)
         if is_a(found, type):  # Its annotations and the like only describe it.
             return [x for name, x in state.items() if callable(x) or not name.startswith("__")]
-        held = (x for x in state.values() if not isinstance(x, containers.Run))
+        held = (x for x in state.values() if not isinstance(x, BufferedItems))
         keys = (key for key in state if key is not _CONTENTS)
         return [*held, *keys, classes.stored_attribute(found, "__dict__"), kind]
 
@@ -195,7 +198,7 @@ class Snapshot:
             before, now = _with_loads(holder, then, loaded), contents(holder)
             for key in dict.fromkeys((*before, *now)):
                 if not is_same(old := before.get(key, ABSENT), new := now.get(key, ABSENT)):
-                    if old is containers.UNREAD:
+                    if old is UNREAD:
                         raise Unrollable(f"it overwrites {key!r} and then lists its container")
                     found[Slot(holder, key)] = old, new
         return found
@@ -212,7 +215,7 @@ def _with_loads(holder: Any, then: dict[Any, Any], loaded_then: dict[Any, Any]) 
             kind = type(now) if isinstance(now, Items | frozenset) else GrowingItems
             earlier = then.get(key, ())
             before[key] = (
-                earlier if isinstance(earlier, containers.Run) else kind((*value, *earlier))
+                earlier if isinstance(earlier, BufferedItems) else kind((*value, *earlier))
             )
         elif then.get(key, ABSENT) is loaded_then.get(key, ABSENT):
             before[key] = value

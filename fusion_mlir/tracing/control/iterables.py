@@ -20,7 +20,8 @@ from fusion_mlir.ir.values import constant
 from fusion_mlir.kernels.indices import unflatten
 from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor, public_size
-from fusion_mlir.tracing import containers, context, library, numbers
+from fusion_mlir.tracing import containers, context, numbers
+from fusion_mlir.tracing.apparent_types import real_of
 from fusion_mlir.tracing.attempts import SHORT_LIST, SHORT_LOOP
 from fusion_mlir.tracing.context import is_a
 from fusion_mlir.tracing.control import lists, number_lists
@@ -55,7 +56,7 @@ class Wrapped:
 
     def made(self) -> Any:
         args = (each.made() if type(each) is Wrapped else each for each in self.args)
-        if library.real_of(self.function) is np.ndenumerate and [*map(type, self.args)] == [Tensor]:
+        if real_of(self.function) is np.ndenumerate and [*map(type, self.args)] == [Tensor]:
             [array] = self.args
             return ((index, array[index]) for index in np.ndindex(numbers.concrete(array.shape)))
         return self.function(*args, **self.kwargs)
@@ -63,7 +64,7 @@ class Wrapped:
 
 def iterable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     wrapped, known = Wrapped(function, args, kwargs), _STEPS.keys()
-    is_known = any(library.real_of(function) is each for each in known)
+    is_known = any(real_of(function) is each for each in known)
     return wrapped if is_known else wrapped.made()
 
 
@@ -71,18 +72,14 @@ def is_sequence(found: Any) -> bool:
     """Whether it ends, and taking more items than Python would take has no effect."""
     if type(found) is Wrapped:
         inner = (x for x in found.args if not numbers.is_number(x))
-        return library.real_of(found.function) is not itertools.count and all(
-            map(is_sequence, inner)
-        )
+        return real_of(found.function) is not itertools.count and all(map(is_sequence, inner))
     return is_a(found, (tuple, list, dict, str, range, OpenRange, Tensor, *DICT_VIEWS))
 
 
 def steps_of(found: Any) -> Steps | None:
     if type(found) is Wrapped:
         try:
-            steps: Steps | None = _STEPS[library.real_of(found.function)](
-                *found.args, **found.kwargs
-            )
+            steps: Steps | None = _STEPS[real_of(found.function)](*found.args, **found.kwargs)
         except TypeError as error:
             if isinstance(error, TraceError):
                 raise
@@ -96,9 +93,9 @@ def steps_of(found: Any) -> Steps | None:
         found = found.__fusion_tensor__()
     if type(found) is Tensor and found.ndim:
         return Steps(found._spec.shape[0], lambda k: found[public_size(k)])
-    if run := next((mirror.run for mirror in containers.list_mirrors(found)), None):
+    if buffered := next((mirror.buffered for mirror in containers.list_mirrors(found)), None):
         watch = context.current().copies.watch
-        return Steps(lists.length(found), lambda k: watch(lists.item_at(run, k), run))
+        return Steps(lists.length(found), lambda k: watch(lists.item_at(buffered, k), buffered))
     if type(found) is OpenList:
         items = found.items_as_array
         return Steps(items._spec.shape[0], functools.partial(number_lists.element, items))

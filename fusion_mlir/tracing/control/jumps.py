@@ -74,9 +74,8 @@ class JumpLowering:
     def __init__(self) -> None:
         self.stop_flags: dict[ast.stmt, str] = {}
         self._numbers = itertools.count()
-        self._loops: list[
-            tuple[str, str]
-        ] = []  # The flags to stop, and to skip the rest of a step.
+        # For each open loop, the flags to stop it and to skip the rest of a step.
+        self._loops: list[tuple[str, str]] = []
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
         if ast.Return not in _jumps_in([x for x in body if not isinstance(x, ast.Return)]):

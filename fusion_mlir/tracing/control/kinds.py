@@ -8,32 +8,28 @@ leaves into such an object again.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
 from fusion_mlir.frontends.numpy import arguments
-from fusion_mlir.ir import bounds, build, control, dtypes, sizes
+from fusion_mlir.ir import build, control, dtypes, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Value
-from fusion_mlir.tensor.tensor import Tensor, as_tensor, public_size
-from fusion_mlir.tracing import classes, containers, context, library, numbers, opaque
-from fusion_mlir.tracing.containers import Run
+from fusion_mlir.tensor.tensor import Tensor, as_tensor
+from fusion_mlir.tracing import classes, containers, context, numbers
+from fusion_mlir.tracing.container_mirrors import BufferedItems
 from fusion_mlir.tracing.context import ABSENT, is_a
 from fusion_mlir.tracing.control.heap import Items
-from fusion_mlir.tracing.control.jumps import RESULT
-from fusion_mlir.tracing.control.narrow_integers import is_narrow
 from fusion_mlir.tracing.control.regions import Unrollable
 from fusion_mlir.tracing.python_arithmetic import ANY_BITS, COUNTER_BITS, Number
 
 Kind: TypeAlias = "Fixed | Scalar | Array | Tree | Stack | FullList | Choice"
 Leaf: TypeAlias = "Scalar | Array"
-
-_MAX_STACKED = 256  # The items that a list may hold before a region appends to it.
 
 
 @attrs.frozen
@@ -152,20 +148,19 @@ class Stack:
         count = [Scalar(dtypes.INT64, True, COUNTER_BITS)] * self.is_counted
         return [*count, *(Array(spec, row_major=True) for spec in specs)]
 
-    def split(self, found: Items | Run) -> list[Any]:
-        if isinstance(found, Run):
-            count, buffers = found.count, converted(found, self.item).buffers
+    def split(self, found: Items | BufferedItems) -> list[Any]:
+        if isinstance(found, BufferedItems):
+            length, buffers = found.length, converted(found, self.item).buffers
         else:
-            count, rows = len(found), [self.item.split(item) for item in found]
+            length, rows = len(found), [self.item.split(item) for item in found]
             buffers = [
                 _stacked(x, [row[n] for row in rows]) for n, x in enumerate(self.item.leaves)
             ]
-        length = count if isinstance(count, numbers.GraphNumber) else public_size(count)
         return [length] * self.is_counted + [padded(each, self.capacity) for each in buffers]
 
-    def join(self, leaves: Iterator[Any]) -> Run:
+    def join(self, leaves: Iterator[Any]) -> BufferedItems:
         count = next(leaves) if self.is_counted else self.bound
-        return Run(
+        return BufferedItems(
             count, self.bound, self.item, [next(leaves) for _ in self.item.leaves], self.capacity
         )
 
@@ -183,11 +178,11 @@ class FullList:
     def split(self, found: Any) -> list[Any]:
         if found is ABSENT:
             return [ABSENT] * len(self.leaves)
-        return self.stack.split(containers.mirror_of(found).run)
+        return self.stack.split(containers.mirror_of(found).buffered)
 
     def join(self, leaves: Iterator[Any]) -> Any:
         made = containers.local_list([])
-        containers.mirror_of(made).run = self.stack.join(leaves)
+        containers.mirror_of(made).buffered = self.stack.join(leaves)
         return made
 
 
@@ -200,12 +195,6 @@ class OneOf(context.StandIn):
     other: Any
 
 
-class MayChoose(str):
-    """The name of a variable that may hold a `OneOf`, as the code that reads it expects one."""
-
-    __slots__ = ()
-
-
 @attrs.frozen
 class Choice:
     labels: frozenset[str | None]
@@ -216,14 +205,14 @@ class Choice:
         return [Scalar(dtypes.INT64, True, COUNTER_BITS), *self.other.leaves]
 
     def split(self, found: Any) -> list[Any]:
-        code = found.code if type(found) is OneOf else _code(found) if _is_label(found) else 0
-        return [code, *self.other.split(_other(found))]
+        code = found.code if type(found) is OneOf else _code(found) if is_label(found) else 0
+        return [code, *self.other.split(other_of(found))]
 
     def join(self, leaves: Iterator[Any]) -> OneOf:
         return OneOf(next(leaves), {x: _code(x) for x in self.labels}, self.other.join(leaves))
 
 
-def _is_label(found: Any) -> bool:
+def is_label(found: Any) -> bool:
     return found is None or type(found) is str
 
 
@@ -232,17 +221,8 @@ def _code(label: str | None) -> int:
     return codes.setdefault(label, len(codes) + 1)
 
 
-def _other(found: Any) -> Any:
-    return found.other if type(found) is OneOf else ABSENT if _is_label(found) else found
-
-
-def _is_immutable(kind: Kind) -> bool:
-    """Whether nothing in it can change, but for the elements of arrays."""
-    if isinstance(kind, Tree):
-        return kind.type is tuple and all(map(_is_immutable, kind.parts))
-    if isinstance(kind, Fixed):
-        return kind.value is ABSENT or type(kind.value) is Tensor or opaque.is_constant(kind.value)
-    return isinstance(kind, Scalar | Array)
+def other_of(found: Any) -> Any:
+    return found.other if type(found) is OneOf else ABSENT if is_label(found) else found
 
 
 def derived(value: Value, *sources: Any) -> Tensor:
@@ -269,15 +249,15 @@ def padded(buffer: Tensor, capacity: Size) -> Tensor:
     return derived(blank if 0 in rows.shape else build.update_slice(blank, rows, none), buffer)
 
 
-def converted(run: Run, item: Kind) -> Run:
-    """The run with items of a kind that covers its own."""
-    if run.item == item:
-        return run
-    if [x.spec.shape for x in run.item.leaves] != [x.spec.shape for x in item.leaves]:
+def converted(buffered: BufferedItems, item: Kind) -> BufferedItems:
+    """The same items, in a kind that covers their own."""
+    if buffered.item == item:
+        return buffered
+    if [x.spec.shape for x in buffered.item.leaves] != [x.spec.shape for x in item.leaves]:
         raise Unrollable("it appends items of different forms to a list")
-    pairs = zip(run.buffers, item.leaves, strict=True)
+    pairs = zip(buffered.buffers, item.leaves, strict=True)
     buffers = [derived(buffer._value.astype(leaf.spec.dtype), buffer) for buffer, leaf in pairs]
-    return attrs.evolve(run, item=item, buffers=buffers)
+    return attrs.evolve(buffered, item=item, buffers=buffers)
 
 
 def example_of(kind: Kind) -> Any:
@@ -298,190 +278,3 @@ def is_number(found: Any) -> bool:
         return found.is_in_graph
     is_numpy = is_a(found, np.generic) and found.dtype in dtypes.SUPPORTED
     return is_numpy or is_a(found, numbers.Traced) or type(found) in (bool, *numbers.KINDS)
-
-
-def _is_equal_constant(first: Any, second: Any) -> bool:
-    if type(first) is not type(second):
-        return False
-    if type(first) is numbers.TracedSize:
-        return bool(first.expr == second.expr)
-    return opaque.is_constant(first) and repr(first) == repr(second)
-
-
-@attrs.define
-class Unifier:
-    """Finds the kind of several objects. `copied` gains the containers that it would rebuild."""
-
-    may_copy: Callable[[Any], bool]
-    may_broadcast: bool = False
-    copied: list[Any] = attrs.Factory(list)
-
-    def kind(
-        self, found: Sequence[Any], *, is_general: bool = False, name: str | None = None
-    ) -> Kind:
-        """With `is_general`, equal numbers are not taken for a constant. `name` holds them."""
-        present = [each for each in found if each is not ABSENT]
-        first, is_everywhere = next(iter(present), ABSENT), len(present) == len(found)
-        if all(each is first or _is_equal_constant(first, each) for each in present):
-            is_lasting = opaque.is_constant(first) or id(first) in context.current().origins
-            if is_general:
-                is_lasting &= not (is_number(first) or is_a(first, Tensor | tuple))
-            if is_lasting or not present or (is_everywhere and not is_general):
-                return Fixed(first)
-        if type(name) is MayChoose and any(_is_label(x) or type(x) is OneOf for x in present):
-            return self._choice_kind(found)
-        if all(map(is_number, present)):
-            return _scalar_kind(present)
-        if any(type(each) is Tensor for each in present):
-            return self._array_kind(present)
-        if all(isinstance(each, Items | Run) for each in present):
-            lengths = {len(each) if isinstance(each, Items) else -1 for each in present}
-            if len(lengths) > 1 or -1 in lengths:
-                return self._stack_kind(present)
-        if all(containers.has_run(each) and self.may_copy(each) for each in present):
-            stack = self._stack_kind([containers.mirror_of(each).run for each in present])
-            if not stack.is_counted and stack.bound == stack.capacity:
-                self.copied += {id(each): each for each in present}.values()
-                return FullList(stack)
-        is_result = name == RESULT and all(type(each) is tuple for each in present)
-        return self._tree_kind(found, present, is_general, name if is_result else None)
-
-    def _choice_kind(self, found: Sequence[Any]) -> Choice:
-        if not _is_immutable(other := self.kind(list(map(_other, found)))):
-            raise _differing([each for each in found if each is not ABSENT])
-        merged = (label for each in found if type(each) is OneOf for label in each.codes)
-        return Choice(frozenset([*filter(_is_label, found), *merged]), other)
-
-    def _array_kind(self, found: Sequence[Any]) -> Array:
-        arrays = [each for each in found if type(each) is Tensor and not each._scalar]
-        others = (each for each in found if type(each) is not Tensor or each._scalar)
-        is_zero = (self.may_broadcast and _literals(x) == {0} for x in others)
-        if not arrays or not all(is_zero):
-            raise _differing(found)
-        spec = arrays[0]._spec
-        for each in arrays:
-            pairs = zip(each._spec.shape, spec.shape, strict=False)
-            if (each.dtype, each.ndim) != (spec.dtype, spec.ndim) or not all(
-                map(_may_equal, pairs)
-            ):
-                raise _differing(found)
-        return Array(spec, all(each._storage.row_major and not each._chain for each in arrays))
-
-    def _stack_kind(self, found: Sequence[Any]) -> Stack:
-        listed = [each for each in found if isinstance(each, Items)]
-        if not all(each.can_grow and len(each) <= _MAX_STACKED for each in listed):
-            raise Unrollable("it changes the length of a list that was made elsewhere")
-        runs = [each for each in found if isinstance(each, Run)]
-        items = [*(x for each in listed for x in each), *(example_of(run.item) for run in runs)]
-        counts = {*map(len, listed), *(id(x) if x.is_counted else x.count for x in runs)}
-        bounds = [*map(len, listed), *(run.bound for run in runs)]
-        capacity = functools.reduce(sizes.maximum, [*map(len, listed), *(x.capacity for x in runs)])
-        bound = None if None in bounds else functools.reduce(sizes.maximum, bounds)
-        is_counted = len(counts) > 1 or any(run.is_counted for run in runs)
-        return Stack(self.item_kind(items), capacity, is_counted, bound)
-
-    def item_kind(self, items: Sequence[Any]) -> Kind:
-        return _without_literals(self.kind(items, is_general=True))
-
-    def _tree_kind(
-        self, found: Sequence[Any], present: Sequence[Any], is_general: bool, name: str | None
-    ) -> Tree:
-        kinds = {
-            x if (x := containers.real_type(each)) in (list, dict) else type(each)
-            for each in present
-        }
-        kind = kinds.pop()
-        is_plain = classes.builtin_base(kind) is object and not classes.slots(kind)
-        is_instance = is_plain and bool(
-            context.mirrors_of(kind) or context.current().has_made(kind)
-        )
-        if kinds or not (issubclass(kind, tuple) or kind in (list, dict) or is_instance):
-            raise _differing(present)
-        if not issubclass(kind, tuple):
-            if not all(map(self.may_copy, present)):
-                raise Unrollable(f"which {kind.__name__} a name refers to depends on the data")
-            self.copied += {id(each): each for each in present}.values()
-        parts = {id(each): parts_of(each) for each in present}
-        if len(keys := {tuple(each) for each in parts.values()}) > 1:
-            raise Unrollable(f"a {kind.__name__} has other keys or another length")
-        names = keys.pop()
-        columns = ([x if x is ABSENT else parts[id(x)][key] for x in found] for key in names)
-        return Tree(
-            kind,
-            names,
-            tuple(self.kind(each, is_general=is_general, name=name) for each in columns),
-        )
-
-
-def _literals(found: Any) -> Any:
-    if type(found) is numbers.GraphNumber:
-        return found.literals
-    return {found} if type(found) in (bool, *numbers.KINDS) else None
-
-
-def _may_equal(pair: tuple[Size, Size]) -> bool:
-    """Symbolic sizes become a guard. Those from data cannot, and may well differ."""
-    if bounds.from_data(*pair):
-        return pair[0] == pair[1]
-    return not (sizes.is_less(*pair) or sizes.is_less(*pair[::-1]))
-
-
-def _without_literals(kind: Kind) -> Kind:
-    if isinstance(kind, Tree):
-        return attrs.evolve(kind, parts=tuple(map(_without_literals, kind.parts)))
-    return attrs.evolve(kind, literals=None) if isinstance(kind, Scalar) else kind
-
-
-def _differing(found: Sequence[Any]) -> Unrollable:
-    def described(each: Any) -> str:
-        is_array = type(each) is Tensor and not each._scalar
-        return f"an array {each._spec}" if is_array else library.apparent_type(each).__name__
-
-    kinds = list(dict.fromkeys(map(described, found)))
-    if len(kinds) == 1:
-        return Unrollable(f"it changes a {kinds[0]}, which is neither a number nor an array")
-    return Unrollable(f"a value is either {' or '.join(kinds)}")
-
-
-def may_be_int(found: Any) -> bool:
-    return type(found) is Tensor and found._value in context.current().flow.maybe_python_ints
-
-
-def _scalar_kind(found: Sequence[Any]) -> Scalar:
-    """Python's numbers take the dtype of NumPy's, if that holds them; else the wider one."""
-    weak = [numbers.in_graph(each) for each in found if arguments.weak_type(each)]
-    strong = {each.dtype for each in found if not arguments.weak_type(each)}
-    widened = context.current().flow.widened
-    strong -= {narrow for narrow, wide in widened if wide in strong and wide != narrow}
-    if len(strong) > 1:
-        raise _differing(found)
-    literals = list(map(_literals, weak))
-    types = [np.dtype(arguments.weak_type(each)) for each in weak]
-    if strong:
-        [dtype] = strong
-        pairs = zip(types, literals, strict=True)
-        wider = (kind for kind, known in pairs if known is None or not _all_fit(known, dtype))
-        widened.add((dtype, wide := np.result_type(dtype, *wider)))
-        is_mixed = is_narrow(wide) and (bool(weak) or any(map(may_be_int, found)))
-        return Scalar(wide, is_weak=False, may_be_int=is_mixed)
-    bits = max(map(numbers.bits_of, weak))
-    known = None if None in literals else frozenset[Any]().union(*filter(None, literals))
-    return Scalar(
-        np.result_type(*types), True, COUNTER_BITS if bits <= COUNTER_BITS else ANY_BITS, known
-    )
-
-
-def _all_fit(literals: Any, dtype: DType) -> bool:
-    def fits(x: Any) -> bool:
-        if type(x) is complex and dtype not in dtypes.COMPLEX:
-            return False
-        if dtype not in dtypes.INEXACT:
-            return (
-                type(x) is not float
-                and dtypes.lowest(dtype) <= x <= dtypes.highest(dtype)
-                and (dtype != dtypes.BOOL or type(x) is bool)
-            )
-        with np.errstate(all="ignore"):
-            return bool(x != x or complex(dtype.type(x)) == x)
-
-    return all(map(fits, literals))

@@ -42,7 +42,7 @@ def item_reader(sequence: Sequence[Any]) -> Callable[[Size], Any] | None:
 def looked_up(table: Any, key: Any) -> Any:
     """`table[key]`, where the data may choose an item of a list of numbers."""
     is_traced = numbers.is_graph_only(key) or (type(key) is Tensor and key._scalar)
-    is_listed = containers.real_type(table) in (list, tuple) and not containers.has_run(table)
+    is_listed = containers.real_type(table) in (list, tuple) and not containers.is_buffered(table)
     if not (is_traced and is_listed and context.current().options.choices):
         return table[key]
     is_integer = key.dtype.kind in "iu" if type(key) is Tensor else key.python_type is int

@@ -21,7 +21,7 @@ from fusion_mlir.tensor.tensor import public_size
 from fusion_mlir.tensor.views import LostArray, Storage
 from fusion_mlir.tracing import context, draws, numbers
 from fusion_mlir.tracing.attempts import Place
-from fusion_mlir.tracing.containers import Run
+from fusion_mlir.tracing.container_mirrors import BufferedItems
 from fusion_mlir.tracing.context import ABSENT
 from fusion_mlir.tracing.control import heap, kinds
 from fusion_mlir.tracing.control.aliasing import AliasGroups, storage_of
@@ -31,6 +31,7 @@ from fusion_mlir.tracing.control.iterables import Steps
 from fusion_mlir.tracing.control.kinds import Kind
 from fusion_mlir.tracing.control.regions import Region, Unrollable, location_of
 from fusion_mlir.tracing.control.swaps import Swap, find_swaps
+from fusion_mlir.tracing.control.unification import Unifier, may_be_int
 
 Key: TypeAlias = tuple[Slot, int]  # One leaf of what a slot holds.
 
@@ -89,7 +90,7 @@ class Roller:
 
     def roll(self, running: Any, goes_on: Callable[[Size], Any]) -> Iterator[Any]:
         """Gives the symbolic item for each run of the body. Unrollable leaves nothing changed."""
-        flow, unifier = self._trace.flow, kinds.Unifier(lambda _: False)
+        flow, unifier = self._trace.flow, Unifier(lambda _: False)
         for slot in self._variables:
             if kinds.is_number(entry := slot.get()):
                 self._kinds[slot] = unifier.kind([entry], is_general=True)
@@ -115,20 +116,20 @@ class Roller:
                     return
             except Unrollable:
                 flow.forget_values(run.region)
-                for storage in self._sources(run):
+                for storage in self._sources():
                     storage.is_lost = lost_before.get(storage, storage.is_lost)
                 raise
             except LostArray:
                 flow.regions.append(run.region)  # So that the error is known to be this loop's.
                 raise
             flow.forget_values(run.region)
-            for storage in self._sources(run):
+            for storage in self._sources():
                 lost_before.setdefault(storage, storage.is_lost)
         raise Unrollable("the types of its variables keep changing")
 
-    def _sources(self, run: _Run) -> set[Storage]:
-        keys = [(slot, n) for slot, kind in self._kinds.items() for n in range(len(kind.leaves))]
-        return {storage for key in keys for storage in self._groups.sources(key, self._start)}
+    def _sources(self) -> set[Storage]:
+        """The arrays from before the loop that a carried array may be."""
+        return {x for key in self._leaves() for x in self._groups.sources(key, self._start)}
 
     def _leaves(self) -> dict[Key, kinds.Leaf]:
         return {
@@ -156,17 +157,14 @@ class Roller:
     def _begin(self) -> _Run:
         """Opens the region, and puts a parameter in everything that is known to be carried."""
         entries, leaves = {slot: slot.get() for slot in self._kinds}, self._leaves()
-        sources = {x for key in leaves for x in self._groups.sources(key, self._start)}
-        lost = {storage for storage in sources if storage.is_lost}
+        lost = {storage for storage in self._sources() if storage.is_lost}
         with AtLocation(location_of(self._place, "loop")), _readable(lost):
             initial = self._split(entries)
             initial_values = [leaf.value_of(initial[key]) for key, leaf in leaves.items()]
         initial_values += [storage.cell.value for storage in self._storages]
         index = control.new_index(self._count)
-        region, values = (
-            self._trace.flow.open(self._place, index),
-            [Value(x.spec) for x in initial_values],
-        )
+        region = self._trace.flow.open(self._place, index)
+        values = [Value(x.spec) for x in initial_values]
         parameters = {
             key: leaf.wrap(x) for (key, leaf), x in zip(leaves.items(), values, strict=False)
         }
@@ -205,7 +203,7 @@ class Roller:
                 (fitting, (entry, final, stand_ins[slot])),
                 (following, (entry, final)),
             ):
-                unifier = kinds.Unifier(
+                unifier = Unifier(
                     lambda x: id(x) in own or not snapshot.is_old(x), not self._can_peel
                 )
                 name = self._variables.get(slot)
@@ -227,7 +225,7 @@ class Roller:
                 x: kind for x, kind in following.items() if kind != kinds.Fixed(entries[x])
             }
             self._growth = growth
-        with run.region.applied(), _readable(self._sources(run)):
+        with run.region.applied(), _readable(self._sources()):
             before, during, after = map(self._split, (entries, stand_ins, finals))
         return self._has_same_aliases(run, before, during, after) and is_same
 
@@ -262,7 +260,7 @@ class Roller:
             return kind
         if type(stand_in) is not numbers.GraphNumber:
             return kind
-        narrow = kinds.Scalar(final.dtype, is_weak=False, may_be_int=kinds.may_be_int(final))
+        narrow = kinds.Scalar(final.dtype, is_weak=False, may_be_int=may_be_int(final))
         if stand_in.uses <= {final.dtype} and (stand_in.uses or kind == narrow):
             return narrow
         if self._can_peel:
@@ -287,7 +285,7 @@ class Roller:
             self._groups.add(key, before[key])
             self._groups.add(key, after[key], holders)
         self._swaps = find_swaps(self._groups, before, during, after)
-        lost = {storage for storage in self._sources(run) if storage.is_lost}
+        lost = {storage for storage in self._sources() if storage.is_lost}
         swapped = {storage for swap in self._swaps for storage in swap.storages}
         if self._can_peel and any(self._trace.arrays.is_callers(x) for x in lost - swapped):
             raise Unrollable("its first step writes to an argument that later ones replace")
@@ -386,7 +384,7 @@ class Roller:
 
 
 def _bound(items: Any) -> Any:
-    return items.bound if isinstance(items, Run) else len(items)
+    return items.bound if isinstance(items, BufferedItems) else len(items)
 
 
 def _item_kind(kind: Kind) -> Kind:

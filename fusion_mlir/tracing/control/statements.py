@@ -27,9 +27,9 @@ from fusion_mlir.tracing.control.conditions import (
 )
 from fusion_mlir.tracing.control.heap import Slot
 from fusion_mlir.tracing.control.iterables import iterable
-from fusion_mlir.tracing.control.kinds import MayChoose
 from fusion_mlir.tracing.control.loops import Loop
 from fusion_mlir.tracing.control.number_lists import looked_up
+from fusion_mlir.tracing.control.unification import MayChoose
 
 __all__ = [
     "both", "bound", "branch", "choose", "collect", "converted", "decided", "each", "either",
@@ -85,10 +85,8 @@ def branch(cells: types.FunctionType, fields: Any, test: Any) -> Branch | _Plain
 
 
 def _loop(cells: types.FunctionType, site: Site, **source: Any) -> Iterator[Any]:
-    roots, variables = (
-        functools.partial(_roots, sys._getframe(2), site),
-        _variables(cells, site),
-    )
+    roots = functools.partial(_roots, sys._getframe(2), site)
+    variables = _variables(cells, site)
     stop = next((slot for slot, name in variables.items() if name == site.stop), None)
     return Loop(site.place, roots, variables, stop, **source).run()
 
@@ -151,14 +149,14 @@ def collect(fill: Callable[[Callable[[Any], None]], object]) -> list[Any]:
     """A list comprehension."""
     made = containers.local_list([])
     fill(made.append)
-    return made if containers.mirror_of(made).run else containers.released(made)
+    return made if containers.mirror_of(made).buffered else containers.released(made)
 
 
 def raising(name: str, message: str) -> None:
     """Comes before each `raise`. Under a traced condition, it ends the arm in that one's place."""
     trace = context.current()
     if trace.flow.regions and trace.flow.regions[-1].index is None:
-        if trace.options.frozen and trace.habits.catches_errors:
+        if trace.options.frozen and trace.features.catches_errors:
             raise TraceError("a recorded function cannot both raise on its data and catch errors")
         raise Raised(name, message)
 
