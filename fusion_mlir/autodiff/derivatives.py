@@ -8,8 +8,8 @@ from fusion_mlir.autodiff import accumulators, activity, composites, cotangents
 from fusion_mlir.autodiff.accumulators import Accumulator, Patch
 from fusion_mlir.autodiff.activity import Activity
 from fusion_mlir.autodiff.cotangents import Cotangent
-from fusion_mlir.autodiff.regions import Linearised
-from fusion_mlir.ir import build
+from fusion_mlir.autodiff.regions import Linearised, Seed
+from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.values import Operation, Value, record
@@ -18,6 +18,11 @@ from fusion_mlir.ir.values import Operation, Value, record
 def variable(x: Value) -> Value:
     """A copy of `x` to differentiate by. Other uses of `x` then count as constants."""
     return record("reshape", x, shape=x.shape)
+
+
+def detached(x: Value) -> Value:
+    """The same floats, with no derivative."""
+    return x.bitcast(dtypes.signed_like(x.dtype)).bitcast(x.dtype)
 
 
 def gradients(total: Value, variables: Sequence[Value]) -> list[Value]:
@@ -37,6 +42,33 @@ def value_and_gradients(total: Value, variables: Sequence[Value]) -> tuple[Value
     sweep.run()
     found = (sweep.take(x) or accumulators.zero(x, with_mask=False) for x in variables)
     return total, [cotangent.value.conj() for cotangent in found]
+
+
+def _ancestry(results: Sequence[Value], x: Value) -> tuple[list[Operation], list[Value]]:
+    """`toposort`, which stops at the operation that defines `x`."""
+    return toposort(results, x.defining_op.outputs if x.defining_op else [x])
+
+
+def operations_between(x: Value, results: Sequence[Value]) -> list[Operation] | None:
+    """Those by which the results depend on `x`. None if they may also do so outside this region."""
+    operations, leaves = _ancestry(results, x)
+    if any(isinstance(leaf, Seed) for leaf in leaves):
+        return None
+    active = activity.activities(operations, [(x, Activity.ACTIVE)])
+    return [op for op in operations if not active.keys().isdisjoint(op.inputs)]
+
+
+def tangents(results: Sequence[Value], x: Value, direction: Value) -> list[Value]:
+    """The slopes of real results as `x` moves in a direction: the backward sweep, transposed."""
+    seeds = [variable(accumulators.zero(y, with_mask=False).value) for y in results]
+    sweep = _Sweep(
+        _ancestry(results, x)[0], [(x, Activity.ACTIVE)], results, results, is_region=False
+    )
+    for result, seed in zip(sweep.results, seeds, strict=True):
+        sweep.add(result, Cotangent(seed))
+    sweep.run()
+    pulled = (sweep.take(x) or accumulators.zero(x, with_mask=False)).value
+    return gradients(build.reduce(pulled * direction, range(x.ndim), "sum", keepdims=False), seeds)
 
 
 def _region_sweep(region: Graph, parameters: Sequence[Activity], finals: Collection[int]) -> _Sweep:

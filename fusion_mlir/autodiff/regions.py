@@ -45,6 +45,12 @@ class Sweep(Protocol):
 MakeSweep = Callable[[Graph, Sequence[Activity], Collection[int]], Sweep]
 
 
+class Seed(Value):
+    """A placeholder for a cotangent that enters a region from outside."""
+
+    __slots__ = ()
+
+
 @attrs.frozen
 class _Slot:
     """An operand whose cotangent the backward operation carries."""
@@ -213,7 +219,7 @@ class _RegionDerivative:
         seeds, given = list[Value](), []
         for slot in slots:
             parameter = self._parameters[n := slot.position]
-            parts = [Value(parameter.spec), Value(TensorSpec(parameter.shape, dtypes.BOOL))]
+            parts = [Seed(parameter.spec), Value(TensorSpec(parameter.shape, dtypes.BOOL))]
             given.append(slot.cotangent(iter(parts)))
             seeds += slot.parts(given[-1])
             if n in finals or n >= len(self._finals):

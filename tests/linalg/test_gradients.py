@@ -7,7 +7,7 @@ from numpy import linalg
 
 import fusion_mlir as fm
 from tests.complex.lowered import interpreting
-from tests.linalg.problems import adjoint, normal
+from tests.linalg.problems import adjoint, normal, unitary
 from tests.tiers import thorough, tiered
 
 
@@ -127,23 +127,80 @@ def test_singular_matrices_and_repeated_values(function, a):
     assert_gradient(loss_of(function), a)
 
 
-def test_a_matrix_function_at_repeated_values_gives_no_wrong_number():
-    def logarithm(a):
-        values, vectors = linalg.eigh(a)
-        return ((vectors * np.log(values)) @ vectors.T).sum()
+def spectral(f, a):
+    values, vectors = linalg.eigh(a)
+    return vectors * f(values)[..., None, :] @ adjoint(vectors)
 
-    def leading(a):
-        values, vectors = linalg.eigh(a)
-        return values[-1] * (vectors[:, -1] @ np.arange(1.0, 4)) ** 2
 
-    def polar(a):
-        u, _, vh = linalg.svd(a)
-        return (u @ vh)[0, 1]
+def singular(f, a):
+    u, values, vh = linalg.svd(a, full_matrices=False)
+    return u * f(values)[..., None, :] @ vh
 
+
+def leading(a):
+    values, vectors = linalg.eigh(a)
+    return values[-1] * abs(vectors[:, -1] @ np.arange(1.0, 4)) ** 2
+
+
+def rotated(values, dtype=float):
+    """A matrix whose eigenvalues repeat only to within rounding."""
+    u = unitary(np.random.default_rng(1), len(values), dtype)
+    return u * values @ adjoint(u)
+
+
+REPEATED = {
+    "stationary": (lambda a: spectral(np.log, a)[1, 0], np.eye(3)),
+    "rank deficient": (lambda a: singular(np.sin, a), np.eye(3, 2) * [1, 0]),
+    "zero": (lambda a: singular(np.tanh, a), np.zeros((2, 3), complex)),
+    "stack": (lambda a: spectral(np.exp, a), np.array([np.eye(3), np.diag([1.0, 2, 3])])),
+    "to rounding": (lambda a: spectral(np.sqrt, a) ** 2, rotated([1, 1, 1, 3, 3])),
+    "complex": (lambda a: spectral(np.exp, a), rotated([0, 0, 2], complex)),
+    "close": (lambda a: spectral(np.exp, a), rotated([1, 1 + 1e-12, 1 + 1e-7])),
+    "then inverted": (lambda a: linalg.inv(spectral(np.exp, a)), np.eye(2)),
+    "singular values": (lambda a: singular(np.log, a), np.eye(3)),
+    "unused": (leading, np.diag([1.0, 1, 3])),
+    "polar": (lambda a: singular(np.ones_like, a), np.eye(3)),
+    "polar to rounding": (lambda a: singular(np.ones_like, a), rotated([1, 1, -1, -1])),
+}
+
+
+@pytest.mark.parametrize("name", tiered(["stationary", "rank deficient"], REPEATED))
+def test_matrix_functions_at_repeated_values(name):
+    function, a = REPEATED[name]
+    assert_gradient(loss_of(function), a)
+
+
+@thorough
+def test_repeated_values_compiled_in_float32():
+    loss = loss_of(lambda a: spectral(np.log, a))
+    a = np.array([np.eye(3), rotated([2, 2, 3]), rotated([1, 2, 3])])
+    slope = fm.jit(fm.grad(loss))
+    for stack in (a, a[[2, 2, 2]]):
+        found = slope(stack.astype(np.float32))
+        np.testing.assert_allclose(found, differences(loss, stack), atol=2e-5)
+
+
+def in_a_loop(a):
+    total = 0.0
+    for step in range(12):
+        total += step * spectral(np.log, a)[1, 0]
+    return total
+
+
+@thorough
+@pytest.mark.parametrize(
+    "loss",
+    [
+        leading,
+        lambda a: linalg.eigh(a)[1][0, 1],
+        in_a_loop,
+        lambda a: spectral(np.exp, spectral(np.log, a))[1, 0],
+        lambda a: fm.grad(lambda a: spectral(np.log, a)[1, 0])(a)[2, 1],
+    ],
+)
+def test_a_limit_that_is_unknown_or_absent_is_nan(loss):
     with interpreting():
-        assert np.isnan(fm.jit(fm.grad(logarithm))(np.eye(3))[1, 0])
-    assert_gradient(leading, np.diag([1.0, 1, 3]))
-    assert_gradient(polar, np.eye(3))
+        assert np.isnan(fm.jit(fm.grad(loss))(np.eye(3))).any()
 
 
 @thorough

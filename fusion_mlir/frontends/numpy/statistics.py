@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusion_mlir.autodiff.derivatives import detached
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, products, shapes, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, given
@@ -209,6 +210,5 @@ def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) ->
 def _correlation(c: Value, deviation: Value) -> Value:
     quotient = c / deviation.reshape((deviation.size, 1)) / deviation
     clipped = arithmetic.clip(quotient, -1, 1)
-    # Clipping only undoes rounding. A bitcast has no derivative, so the quotient keeps its own.
-    excess = (quotient - clipped).bitcast(dtypes.signed_like(c.dtype)).bitcast(c.dtype)
+    excess = detached(quotient - clipped)  # Clipping only undoes rounding, so it has no derivative.
     return build.select(abs(quotient) < 2, quotient - excess, clipped)

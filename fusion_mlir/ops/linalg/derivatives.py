@@ -6,15 +6,13 @@ Each takes the operands, the results, and the results' cotangents, of which an u
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from fusion_mlir.errors import TraceError
-from fusion_mlir.ir import build
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.ops.linalg import functions
+from fusion_mlir.ops.linalg import functions, gaps
 from fusion_mlir.ops.linalg.matrix import Matrix, hermitian, joined, offsets, where
 
 _Cotangent: TypeAlias = Matrix | None
@@ -33,24 +31,6 @@ def _sum(*terms: _Cotangent) -> Matrix:
 def _onto_lower(g: Matrix) -> Matrix:
     """The cotangent of a lower triangle, from that of the Hermitian matrix that it stands for."""
     return where(offsets(g) < 0, g + g.H, where(offsets(g).equals(0), Matrix(g.re), 0))
-
-
-def _over(x: Matrix, gaps: Matrix) -> Matrix:
-    """The quotient, or 0 where the gap is: turning the vectors of equal values changes nothing."""
-    is_open = gaps.re.differs(0)
-    return where(is_open, x / build.select(is_open, gaps.re, 1), 0)
-
-
-def _unknown_at_ties(inner: Matrix, values: Matrix, g: _Cotangent, *g_vectors: Matrix) -> Matrix:
-    """NaN between equal values that are used with their vectors, as in `V f(w) V^H`.
-
-    The derivative there needs the slope of `f`, which the cotangents do not hold.
-    """
-    if g is None:
-        return inner
-    used = _sum(g * g, *((each.conj() * each).sum(0) for each in g_vectors))
-    is_tie = (values - values.T).re.equals(0) & offsets(inner).differs(0)
-    return where(~is_tie | (used + used.T).re.equals(0), inner, math.nan)
 
 
 @functions.solve.derivative
@@ -129,11 +109,19 @@ def _reflections(*_: _Cotangent) -> _Pulled:
     raise TraceError('grad cannot differentiate np.linalg.qr with mode="raw"; use another mode')
 
 
+def _skew(x: Matrix) -> Matrix:
+    return (x - x.H) * 0.5
+
+
 @functions.eigh.derivative
 def _eigh(a: Matrix, values: Matrix, v: Matrix, g: _Cotangent, g_v: _Cotangent) -> _Pulled:
+    def fractions(w: Matrix, g_v: Matrix) -> list[tuple[Matrix, Matrix]]:
+        return [(_skew(v.H @ g_v), w - w.T)]
+
     turned = None
     if g_v is not None:
-        turned = v @ _unknown_at_ties(_over(v.H @ g_v, values - values.T), values, g, g_v)
+        [inner] = gaps.quotients(fractions, values, [g_v], uses_values=g is not None)
+        turned = v @ inner
     return [_onto_lower(_sum(None if g is None else v * g, turned) @ v.H)]
 
 
@@ -147,16 +135,20 @@ def _svd(
         return [stretched]
     u, g_u = _through_complement(u, _or_zero(g_u, u), count)
     v, g_v = _through_complement(vh.H, _or_zero(g_vh, vh).H, count)
-    left, right = u.H @ g_u, v.H @ g_v
-    skews = left - left.H, right - right.H
-    inner = _over(skews[0] + skews[1], s - s.T) + _over(skews[0] - skews[1], s + s.T)
-    inner = _unknown_at_ties(inner, s, g, g_u, g_v)
+
+    def fractions(s: Matrix, g_u: Matrix, g_v: Matrix) -> list[tuple[Matrix, Matrix]]:
+        left, right = u.H @ g_u, v.H @ g_v
+        found = [(_skew(left + right), s - s.T), (_skew(left - right), s + s.T)]
+        found += [] if a.rows == count else [(g_u - u @ left, s)]
+        return found + ([] if a.columns == count else [(g_v - v @ right, s)])
+
+    together, apart, *beyond = gaps.quotients(fractions, s, [g_u, g_v], uses_values=g is not None)
     return [
         _sum(
             stretched,
-            u @ (inner * 0.5) @ v.H,
-            None if a.rows == count else _over(g_u - u @ left, s) @ v.H,
-            None if a.columns == count else u @ _over(g_v - v @ right, s).H,
+            u @ (together + apart) @ v.H,
+            None if a.rows == count else beyond[0] @ v.H,
+            None if a.columns == count else u @ beyond[-1].H,
         )
     ]
 
