@@ -111,7 +111,7 @@ symbolic.
 
 | With complex numbers | Here |
 |---|---|
-| `prod`, `cumprod`, `max`, `min`, `argmax` and their like | Need the length of their axes, as an FFT does |
+| `prod`, `cumprod`, `max`, `min`, `argmax` and their like | A tree of operations along an axis of fixed size, and a sequential loop along a symbolic one |
 | A cast to reals | `astype`, an assignment and `out=` warn when they are recorded. Other such casts are a `TypeError` |
 | `real_if_close`, histograms, `scipy.special`, the arithmetic of `fm.ops` | Refused |
 
@@ -129,9 +129,9 @@ densities = log_density(np.random.rand(1000, 3), np.tile(np.eye(3), (1000, 1, 1)
 ```
 
 The solvers and factorisations take real and complex matrices and stacks of them, at fixed or symbolic
-sizes, and have gradients. Of `np.linalg` only `eig` and `eigvals` are missing. `scipy.linalg`'s
-functions work inside `fm.jit` and `fm.record`. [Numerics](numerics.md#linear-algebra) has the
-methods and their accuracy.
+sizes, and have gradients. Of `np.linalg` only `eig` and `eigvals` are missing. The
+[listed functions](#scipylinalg) of `scipy.linalg` work inside `fm.jit` and `fm.record`.
+[Numerics](numerics.md#linear-algebra) has the methods and their accuracy.
 
 | Subject | Here |
 |---|---|
@@ -164,9 +164,9 @@ What NumPy refuses because of an array's contents raises the same kind of except
 | A float cast to an integer, where NumPy warns of an invalid value | [Defined](numerics.md#contracts), and the same on every device; NaN gives 0 |
 | `bincount` | A `minlength` is the result's length; a value beyond it is an `IndexError` |
 | `histogram` | Takes a number of bins or their edges, not the name of an estimator |
-| `sort`, `argsort`, `partition` | Always a full, stable sort |
+| `sort`, `argsort` | Always stable |
+| `partition`, `argpartition` | The order on each side of `kth` may differ from NumPy's |
 | `quantile`, `percentile` | The methods `linear`, `lower`, `higher`, `nearest` and `midpoint` |
-| `reduce`, `accumulate` and `at` of a ufunc that is not associative, such as `divide` | At most 256 elements; `subtract.at` has no limit |
 | `empty`, and places that `where=` leaves unwritten | Zero |
 | Floating-point warnings | None |
 

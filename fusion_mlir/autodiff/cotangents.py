@@ -13,7 +13,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from fusion_mlir.autodiff.rules import RULES, Gradients, constant_of, flip
+from fusion_mlir.autodiff.axes import flip
+from fusion_mlir.autodiff.rules import RULES, Gradients, constant_of
 from fusion_mlir.ir import build, dtypes, pairs, sizes
 from fusion_mlir.ir.primitives import PRIMITIVES, Family
 from fusion_mlir.ir.values import Operation, Value

@@ -15,7 +15,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from fusion_mlir.autodiff.axes import flip, inverse, swap
 from fusion_mlir.autodiff.composites import Viewed, beneath_views, partials_of
+from fusion_mlir.autodiff.convolutions import Convolution
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import Number
@@ -31,22 +33,6 @@ _MAX_OVERLAPS = 16  # Windows that overlap more often are scattered, not shifted
 
 def _zeros(like: Value) -> Value:
     return build.full(like.shape, 0, like.dtype)
-
-
-def _of(name: str, *operands: Any) -> Value:
-    return elementwise(name, *operands)
-
-
-def flip(x: Value, *axes: int) -> Value:
-    for axis in axes:
-        x = build.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-    return x
-
-
-def _swap(x: Value, first: int, second: int) -> Value:
-    axes = list(range(x.ndim))
-    axes[first], axes[second] = axes[second], axes[first]
-    return x.permute(axes)
 
 
 def _positions(like: Value, axis: int) -> Value:
@@ -110,9 +96,9 @@ def constant_of(x: Value) -> Number | None:
 
 
 def _pow(g: Value, r: Value, x: Value, y: Value) -> Gradients:
-    lower = _of("pow", x, y - 1)
+    lower = elementwise("pow", x, y - 1)
     by_base = select(y.equals(0) & ~(abs(lower) < math.inf), 0, y * lower)
-    by_exponent = select(r.equals(0) | (x.equals(0) & y.equals(0)), 0, r * _of("log", x))
+    by_exponent = select(r.equals(0) | (x.equals(0) & y.equals(0)), 0, r * elementwise("log", x))
     return g * by_base, g * by_exponent
 
 
@@ -122,7 +108,7 @@ def _over_radius(x: Value, radius: Value) -> Value:
 
 
 def _atan2(g: Value, r: Value, x: Value, y: Value) -> Gradients:
-    radius = _of("hypot", x, y)  # Its square could overflow or underflow.
+    radius = elementwise("hypot", x, y)  # Its square could overflow or underflow.
     by_x, by_y = (_over_radius(_over_radius(each, radius), radius) for each in (y, -x))
     return g * by_x, g * by_y
 
@@ -132,13 +118,13 @@ def _squared_abs(r: Value, x: Value) -> Gradients:
     return [2 * x]
 
 
-@partials_of(lambda x: (root := _of("sqrt", x)) * root)
+@partials_of(lambda x: (root := elementwise("sqrt", x)) * root)
 def _squared_sqrt(r: Value, x: Value) -> Gradients:
     """So that a squared norm is smooth at 0."""
     return [select(x >= 0, build.full(x.shape, 1, x.dtype), math.nan)]
 
 
-@partials_of(lambda x, y: (radius := _of("hypot", x, y)) * radius)
+@partials_of(lambda x, y: (radius := elementwise("hypot", x, y)) * radius)
 def _squared_hypot(r: Value, x: Value, y: Value) -> Gradients:
     return 2 * x, 2 * y
 
@@ -278,13 +264,9 @@ def _reduce(g: Value, r: Value, x: Value, *, axes: tuple[int, ...], kind: str) -
         moved = x.permute(order)
         rows = moved.reshape((*moved.shape[:last], sizes.product(moved.shape[last:])))
         others = _products_before(rows) * flip(_products_before(flip(rows, last)), last)
-        return [g * others.reshape(moved.shape).permute(_inverse(order))]
+        return [g * others.reshape(moved.shape).permute(inverse(order))]
     is_extremum = x.equals(r)
     return [select(is_extremum, g / build.reduce(is_extremum.astype(g.dtype), axes, "sum"), 0)]
-
-
-def _inverse(permutation: Sequence[int]) -> list[int]:
-    return [permutation.index(axis) for axis in range(len(permutation))]
 
 
 def _scan(g: Value, r: Value, x: Value, *, axis: int, kind: str) -> Gradients:
@@ -313,62 +295,12 @@ def _sort(g: Value, r: Value, x: Value, *, axis: int, **_: object) -> Gradients:
 
 
 def _conv(
-    g: Value,
-    r: Value,
-    x: Value,
-    weight: Value,
-    *,
-    strides: tuple[int, ...],
-    low: Shape,
-    high: Shape,
-    dilations: tuple[int, ...],
-    input_dilations: tuple[int, ...],
-    groups: int,
-    channels_last: bool,
+    g: Value, r: Value, x: Value, weight: Value, *, channels_last: bool, **window: Any
 ) -> Gradients:
-    def channels_first(value: Value) -> Value:
-        return value.permute([0, x.ndim - 1, *range(1, x.ndim - 1)]) if channels_last else value
-
-    def spans(value: Value, spacing: Sequence[int]) -> list[Size]:
-        return [dilated(size, gap) for size, gap in zip(value.shape[2:], spacing, strict=True)]
-
-    image, output_grad = channels_first(x), channels_first(g)
-    batch, outputs, inputs = x.shape[0], weight.shape[0], weight.shape[1]
-    kernel_spans, input_spans, output_spans = (
-        spans(weight, dilations),
-        spans(image, input_dilations),
-        spans(output_grad, strides),
-    )
-    space = range(len(strides))
-
-    grouped = weight.reshape((groups, outputs // groups, *weight.shape[1:]))
-    transposed = _swap(grouped, 1, 2).reshape(
-        (groups * inputs, outputs // groups, *weight.shape[2:])
-    )
-    by_input = build.conv(
-        g,
-        flip(transposed, *range(2, x.ndim)),
-        strides=input_dilations,
-        low=[kernel_spans[a] - 1 - low[a] for a in space],
-        high=[input_spans[a] + low[a] - output_spans[a] for a in space],
-        dilations=dilations,
-        input_dilations=strides,
-        groups=groups,
-        channels_last=channels_last,
-    )
-    # The batch becomes the channels that are summed over, and `g` the kernel.
-    split = image.reshape((batch, groups, inputs, *image.shape[2:]))
-    by_weight = build.conv(
-        _swap(split, 0, 2).reshape((inputs, groups * batch, *image.shape[2:])),
-        _swap(output_grad, 0, 1),
-        strides=dilations,
-        low=low,
-        high=[output_spans[a] + kernel_spans[a] - 1 - input_spans[a] - low[a] for a in space],
-        dilations=strides,
-        input_dilations=input_dilations,
-        groups=groups,
-    )
-    return by_input, _swap(by_weight, 0, 1)
+    order = [0, x.ndim - 1, *range(1, x.ndim - 1)] if channels_last else [*range(x.ndim)]
+    g, x, convolution = g.permute(order), x.permute(order), Convolution(**window)
+    by_input = convolution.input_gradient(g, weight, x.shape).permute(inverse(order))
+    return by_input, convolution.weight_gradient(g, x, weight.shape)
 
 
 # The derivative of each function of one operand, from its result and the operand.
@@ -376,23 +308,25 @@ _UNARY_DERIVATIVES: dict[str, Callable[[Value, Value], Any]] = {
     "cbrt": lambda r, x: 1 / (3 * r * r),
     "exp": lambda r, x: r,
     "exp2": lambda r, x: r * math.log(2),
-    "expm1": lambda r, x: _of("exp", x),
+    "expm1": lambda r, x: elementwise("exp", x),
     "log": lambda r, x: 1 / x,
     "log2": lambda r, x: (1 / math.log(2)) / x,
     "log10": lambda r, x: (1 / math.log(10)) / x,
     "log1p": lambda r, x: 1 / (1 + x),
-    "erf": lambda r, x: 2 / math.sqrt(math.pi) * _of("exp", -(x * x)),
-    "sin": lambda r, x: _of("cos", x),
-    "cos": lambda r, x: -_of("sin", x),
+    "erf": lambda r, x: 2 / math.sqrt(math.pi) * elementwise("exp", -(x * x)),
+    "sin": lambda r, x: elementwise("cos", x),
+    "cos": lambda r, x: -elementwise("sin", x),
     "tan": lambda r, x: 1 + r * r,
-    "asin": lambda r, x: 1 / _of("sqrt", (1 - x) * (1 + x)),
-    "acos": lambda r, x: -1 / _of("sqrt", (1 - x) * (1 + x)),
+    "asin": lambda r, x: 1 / elementwise("sqrt", (1 - x) * (1 + x)),
+    "acos": lambda r, x: -1 / elementwise("sqrt", (1 - x) * (1 + x)),
     "atan": lambda r, x: 1 / (1 + x * x),
-    "sinh": lambda r, x: _of("cosh", x),
-    "cosh": lambda r, x: _of("sinh", x),
+    "sinh": lambda r, x: elementwise("cosh", x),
+    "cosh": lambda r, x: elementwise("sinh", x),
     "tanh": lambda r, x: (1 - r) * (1 + r),
-    "asinh": lambda r, x: 1 / (_of("sqrt", 1 + x * x) if x.is_complex else _of("hypot", x, 1)),
-    "acosh": lambda r, x: 1 / (_of("sqrt", x - 1) * _of("sqrt", x + 1)),
+    "asinh": lambda r, x: (
+        1 / (elementwise("sqrt", 1 + x * x) if x.is_complex else elementwise("hypot", x, 1))
+    ),
+    "acosh": lambda r, x: 1 / (elementwise("sqrt", x - 1) * elementwise("sqrt", x + 1)),
     "atanh": lambda r, x: 1 / ((1 - x) * (1 + x)),
 }
 
@@ -411,7 +345,7 @@ RULES: dict[str, Rule] = {
     "sub": lambda g, r, x, y: [g, -g],
     "mul": lambda g, r, x, y: [g * y, g * x],
     "div": lambda g, r, x, y: [g / y, -(g / y) * r],
-    "rem": lambda g, r, x, y: [g, -g * _of("round", (x - r) / y)],
+    "rem": lambda g, r, x, y: [g, -g * elementwise("round", (x - r) / y)],
     "pow": _pow,
     "atan2": _atan2,
     "hypot": lambda g, r, x, y: [g * _over_radius(x, r), g * _over_radius(y, r)],
@@ -426,7 +360,7 @@ RULES: dict[str, Rule] = {
     "as_real": lambda g, r, x: [record("as_complex", g).conj()],
     "as_complex": lambda g, r, x: [record("as_real", g.conj())],
     "reshape": lambda g, r, x, shape: [g.reshape(x.shape)],
-    "permute": lambda g, r, x, axes: [g.permute(_inverse(axes))],
+    "permute": lambda g, r, x, axes: [g.permute(inverse(axes))],
     "broadcast": _broadcast,
     "slice": _slice,
     "pad": _pad,
@@ -445,8 +379,8 @@ RULES: dict[str, Rule] = {
     "sort": _sort,
     "partition": _sort,
     "matmul": lambda g, r, x, y: [
-        build.matmul(g, _swap(y, -1, -2)),
-        build.matmul(_swap(x, -1, -2), g),
+        build.matmul(g, swap(y, -1, -2)),
+        build.matmul(swap(x, -1, -2), g),
     ],
     "conv": _conv,
 }

@@ -95,21 +95,28 @@ _unary(FLOATS, "trunc", "Rounds toward zero.")
 @operation(NUMBERS)
 def rem(lhs: Value, rhs: Operand) -> Value:
     """The remainder with the sign of `rhs`, as NumPy's; it does not pair with `div`."""
-    return _floored_remainder(lhs, checks.operand(lhs, rhs))
+    return remainder(lhs, checks.operand(lhs, rhs))
 
 
-def _floored_remainder(lhs: Value, divisor: Value) -> Value:
-    remainder = elementwise("rem", lhs, divisor)
-    if lhs.dtype in dtypes.UNSIGNED:
-        return remainder
-    moved = build.select((remainder < 0).differs(divisor < 0), remainder + divisor, remainder)
-    zero = constant(0, lhs.dtype)
-    signed_zero = build.select(divisor < 0, -zero, zero) if lhs.dtype in FLOATS else zero
-    return build.select(remainder.equals(0), signed_zero, moved)
+def truncation_rounded_up(rest: Value, y: Value) -> Value:
+    """Whether the truncated quotient, whose remainder is `rest`, is above the floored one."""
+    return rest.differs(0) & ((rest < 0) ^ (y < 0))
 
 
-@partials_of(_floored_remainder)
-def remainder_partials(result: Value, x: Value, y: Value) -> list[Operand]:
+def remainder(x: Value, y: Value) -> Value:
+    """That of the floored quotient."""
+    rest = elementwise("rem", x, y)
+    if x.dtype in dtypes.UNSIGNED:
+        return rest
+    moved = build.select(truncation_rounded_up(rest, y), rest + y, rest)
+    if x.dtype not in FLOATS:
+        return moved
+    zero = constant(0, x.dtype)
+    return build.select(rest.equals(0), build.select(y < 0, -zero, zero), moved)
+
+
+@partials_of(remainder)
+def _remainder_partials(result: Value, x: Value, y: Value) -> list[Operand]:
     return [1, -elementwise("round", (x - result) / y)]
 
 

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fusion_mlir.autodiff.axes import swap
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
 from fusion_mlir.ir import build, guards, sizes
 from fusion_mlir.ir.dtypes import ALL
@@ -32,8 +33,7 @@ def reshape(input: Value, shape: Sequence[Size]) -> Value:
 @operation(ALL)
 def swap_dims(input: Value, dim1: int, dim2: int) -> Value:
     """Exchanges two axes."""
-    first, second = checks.axis(input, dim1), checks.axis(input, dim2)
-    return input.permute([{first: second, second: first}.get(n, n) for n in range(input.ndim)])
+    return swap(input, checks.axis(input, dim1), checks.axis(input, dim2))
 
 
 @operation(ALL)

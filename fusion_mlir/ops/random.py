@@ -15,6 +15,7 @@ from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Operand, Value, constant, elementwise
+from fusion_mlir.ops.checks import number_as
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
@@ -55,10 +56,6 @@ def _unit_uniform(dtype: DType, first: Value, second: Value) -> Value:
     return (first >> 8).bitcast(INT32).astype(FLOAT32) * 2.0**-24
 
 
-def _as_value(parameter: Operand, dtype: DType) -> Value:
-    return parameter.astype(dtype) if isinstance(parameter, Value) else constant(parameter, dtype)
-
-
 def _check_dtype(distribution: str, dtype: DType, allowed: Sequence[DType], kind: str) -> None:
     if dtype not in allowed:
         raise DTypeError(f"{distribution} draws {kind}, not {dtype}")
@@ -80,7 +77,7 @@ def uniform(
     fraction = _unit_uniform(wide, *_words(key, shape))
     if (low, high, wide) == (0, 1, dtype):
         return fraction
-    start, end = _as_value(low, wide), _as_value(high, wide)
+    start, end = number_as(low, wide), number_as(high, wide)
     drawn = (start + fraction * (end - start)).astype(dtype)
     # Rounding can reach `high`, which is excluded.
     start, end = start.astype(dtype), end.astype(dtype)
@@ -103,7 +100,7 @@ def normal(
     others = _words(key, shape, stream=1) if wide == FLOAT64 else (second, first)
     radius = elementwise("sqrt", -2 * elementwise("log", 1 - _unit_uniform(wide, first, second)))
     standard = radius * elementwise("cos", _unit_uniform(wide, *others) * math.tau)
-    return (standard * _as_value(std, wide) + _as_value(mean, wide)).astype(dtype)
+    return (standard * number_as(std, wide) + number_as(mean, wide)).astype(dtype)
 
 
 def integers(key: Value, shape: Sequence[Size], dtype: DType, low: Operand, high: Operand) -> Value:
@@ -116,7 +113,7 @@ def integers(key: Value, shape: Sequence[Size], dtype: DType, low: Operand, high
         if high - low == _WORD * _WORD:
             return bits(key, shape, dtype)
         narrow = high - low <= _WORD
-    start, end = (_as_value(x % _WORD**2 if isinstance(x, int) else x, UINT64) for x in (low, high))
+    start, end = (number_as(x % _WORD**2 if isinstance(x, int) else x, UINT64) for x in (low, high))
     span = end - start
     digits = _words(key, shape) if narrow else (*_words(key, shape), _words(key, shape, 1)[0])
     # Long multiplication of `span` by a random fraction in base 2**32, keeping the whole part.
@@ -135,4 +132,4 @@ def bernoulli(key: Value, shape: Sequence[Size], dtype: DType, p: Operand) -> Va
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise ArgumentError(f"a probability lies in [0, 1], got {p}")
     wide = FLOAT64 if isinstance(p, Value) and p.dtype == FLOAT64 else FLOAT32
-    return (_unit_uniform(wide, *_words(key, shape)) < _as_value(p, wide)).astype(dtype)
+    return (_unit_uniform(wide, *_words(key, shape)) < number_as(p, wide)).astype(dtype)

@@ -120,6 +120,11 @@ n.sum(), u.sum(), b.sum(0), u.sum(dtype="u1"), n.prod(1), z.sum(1), z.prod(1), n
 n.cumsum(), u.cumsum(), b.cumsum(1), n.cumprod(0), z.cumsum(1), np.cumulative_sum(i, include_initial=True)
 np.add.reduce(n), np.maximum.accumulate(nans, 1), np.fmin.accumulate(nans), np.logical_or.accumulate(b)
 np.logical_xor.reduce(b, 1), np.add.reduce(b, dtype=bool), np.multiply.reduce(n, None), np.cumulative_prod(k)
+np.bitwise_or.reduce(u), np.bitwise_and.reduce(n, None), np.bitwise_xor.accumulate(u), np.gcd.reduce(u)
+np.bitwise_or.at(u, k, u); np.fmax.at(nans, k, q[0]); np.negative.at(v, k); np.divide.at(m, (k, i), w); u, nans, v, m
+np.subtract.reduce(n), np.subtract.accumulate(n, 1), np.divide.reduce(v, initial=2), np.subtract.reduce(z, 1, initial=1)
+x = np.tile(i, 40); np.floor_divide.at(u, x, 1); np.subtract.reduce(x), np.subtract.accumulate(x), u
+np.add.at(n, (k, 0), w * 3); np.logical_and.at(i, k, k); n, i
 n.mean(), u.mean(), b.mean(0), z.mean(1), n.astype("f4").mean(1), n.astype("f2").mean(0), n.trace(1)
 """),
     "ordering": lines("""
@@ -142,10 +147,8 @@ np.correlate([3, -1], k, "full"), np.convolve(i, k[:4], "valid"), np.convolve(b[
 FIXED_SIZES = lines("""
 np.polyval(w, m)
 [row * 2 for row in np.unstack(n)], np.repeat(v, [1, 0, 2, 1, 1, 3, 0]), np.delete(v, [1, 3]), np.delete(m, slice(0, 4, 2), 1)
-np.bitwise_or.reduce(u), np.bitwise_and.reduce(n, None), np.bitwise_xor.accumulate(u), np.gcd.reduce(u)
-np.bitwise_or.at(u, k, u); np.fmax.at(nans, k, q[0]); np.negative.at(v, k); np.divide.at(m, (k, i), w); u, nans, v, m
-np.add.at(n, (k, 0), w * 3); np.logical_and.at(i, k, k); np.add.reduceat(u, [0, 4, 1, 5]), np.maximum.reduceat(m, [1, 3], 1), n, i
-np.subtract.reduce(n), np.subtract.accumulate(n, 1), np.divide.reduce(v, initial=2), q[np.triu_indices_from(q, 1)]
+np.add.reduceat(u, [0, 4, 1, 5]), np.maximum.reduceat(m, [1, 3], 1)
+q[np.triu_indices_from(q, 1)]
 np.cross(n[:, :3], n[0, 2:]), np.cross(n[:3], n[1:], axis=0), m[np.tril_indices_from(m)], m[:1, :1].squeeze()
 """)
 
@@ -198,6 +201,7 @@ u * -1
 n ** -1
 -b
 b - b
+host.linalg.outer(m, v)
 m & m
 n += 0.5; n
 v += m; v

@@ -38,21 +38,23 @@ m[b] = 0; v[i] = w; np.add.at(q, (k, k), v); c[1] *= 1j; np.conjugate(f, out=f);
 x = m.view(float); x[0, 1] = 9; y = c.real[..., :4].copy().view(complex); y += 1j; m, x, y, w.view("i4")
 t = m.sum().real; u = t; t += 1; t - u, np.iscomplexobj(m), np.isrealobj(m.real)
 """)  # noqa: E501
-# These combine their elements in a tree.
-FIXED_SIZES = ["m.prod(1), f.cumprod(0), m.max(), nans.min(1), m.argmax(0), np.nanargmin(nans)"]
+# These are a tree at a fixed size, and a loop at a symbolic one.
+FOLDS = "m.prod(1), f.cumprod(0), m.max(), nans.min(1), m.argmax(0), np.nanargmin(nans), z.prod()"
 # They need an order among numbers, discard imaginary parts unasked, or are SciPy's.
 REFUSED = r"histogram|special|'unsafe'|'f4'|'f8'|add\.at\(n|period="
 
 
-@pytest.mark.parametrize("case", CASES + FIXED_SIZES)
-def test_the_lowered_recording_means_what_numpy_does(case):
-    sizes = "examples" if case in FIXED_SIZES else "symbolic"
+@pytest.mark.parametrize(
+    ("case", "sizes"), [(FOLDS, "examples"), *((case, "symbolic") for case in [*CASES, FOLDS])]
+)
+def test_the_lowered_recording_means_what_numpy_does(case, sizes):
     harness.check([case], interpreted, DATA, sizes, **TOLERANCE)
 
 
 @thorough
 def test_compiled():
-    harness.check(CASES + FIXED_SIZES, harness.compiled, DATA, **TOLERANCE)
+    harness.check([*CASES, FOLDS], harness.compiled, DATA, **TOLERANCE)
+    harness.check([FOLDS], harness.compiled, DATA, "symbolic", **TOLERANCE)
 
 
 def expressions(line):

@@ -88,6 +88,13 @@ def unbounded(x, m, k, a):
     return np.bincount(k), np.bincount(k, x), np.bincount(k[m]), np.repeat(a, k, 0), x.repeat(k[0])
 
 
+def folds(x, m, k, a):
+    halved, z = x.copy(), (x + 1j * k)[m]
+    np.divide.at(halved, k[m], 2.0 ** k[m])
+    running = np.subtract.accumulate(a[m]), np.maximum.accumulate(z)
+    return halved, running, np.gcd.reduce(k[m]), np.subtract.reduce(x[m], initial=1)
+
+
 def shapes(x, m, k, a):
     filled = np.zeros(m.sum())
     filled[:] = x[m]
@@ -154,5 +161,5 @@ def selections_in_loops(x, m, k, a):
 PROGRAMS = [
     masks, positions, further_work, two_axes, lengths, distinct, distinct_rows, set_operations,
     unbounded, shapes, slices, writes, writes_before_growing, sparse_rows, packed,
-    selections_in_loops,
+    selections_in_loops, folds,
 ]  # fmt: skip

@@ -24,7 +24,7 @@ from fusion_mlir.frontends.numpy import casts, extents
 from fusion_mlir.frontends.numpy.table import refusal
 from fusion_mlir.ir import bounds, build, dtypes, guards
 from fusion_mlir.ir.dtypes import DType
-from fusion_mlir.ir.sizes import Expr, Shape, Size
+from fusion_mlir.ir.sizes import Expr, Shape, Size, product
 from fusion_mlir.ir.values import Value, constant
 
 _DEFAULT_DTYPES: dict[type, DType] = {
@@ -60,6 +60,11 @@ def weak_type(x: Any) -> type | None:
     if kind in _CONCRETE_TYPES:
         return _CONCRETE_TYPES[kind]
     return x.python_type if hasattr(kind, "__fusion_number__") else None
+
+
+def is_numpy_scalar(x: Any) -> bool:
+    """Concrete or traced. An array of rank 0 is not one."""
+    return isinstance(x, np.generic) or getattr(x, "__fusion_scalar__", False)
 
 
 def is_data(x: Any) -> bool:
@@ -116,8 +121,7 @@ def element(x: Any, dtype: DType | None) -> Any:
         return x
     if issubclass(type(x), np.generic):
         return data([x], dtype)[0]
-    is_scalar = isinstance(x, np.generic) or getattr(x, "__fusion_scalar__", False)
-    return casts.scalar_as(array(x), dtype) if is_scalar else x
+    return casts.scalar_as(array(x), dtype) if is_numpy_scalar(x) else x
 
 
 def data(x: Any, dtype: Any = None) -> NDArray[Any]:
@@ -193,8 +197,7 @@ def literal(x: Any) -> Any:
     """The value of `x` if it is a compile-time constant, else None."""
     if not isinstance(x, Value):
         return x if type(x) in _DEFAULT_DTYPES else None
-    step = x.defining_op
-    return step.attributes["value"].number if step and step.name == "constant" else None
+    return extents.literal(x)
 
 
 def integer(x: Any) -> int:
@@ -296,16 +299,17 @@ def array_and_axis(a: Any, position: Any) -> tuple[Value, int]:
     return x, axis(position, x.ndim)
 
 
-def along_axis(vector: Value, position: int, ndim: int) -> Value:
-    """A vector reshaped to rank `ndim`, with size 1 on every axis but `position`."""
-    return vector.reshape([vector.size if each == position else 1 for each in range(ndim)])
-
-
 def move_axes(x: Value, sources: Iterable[int], first: int) -> Value:
     """`x` transposed so that the axes `sources` are adjacent, starting at axis `first`."""
     sources = list(sources)
     others = [each for each in range(x.ndim) if each not in sources]
     return x.permute([*others[:first], *sources, *others[first:]])
+
+
+def as_rows(x: Value, merged: Sequence[int]) -> Value:
+    """`x` with these axes moved to the end, and joined into one."""
+    rows = move_axes(x, merged, last := x.ndim - len(merged))
+    return rows.reshape((*rows.shape[:last], product(rows.shape[last:])))
 
 
 def broadcast_for_assignment(x: Value, target: Shape) -> Value:

@@ -18,7 +18,8 @@ from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, UNSIGNED
 from fusion_mlir.ir.values import Operand, Value, constant, elementwise
 from fusion_mlir.ops.activations import log_logistic, logistic, logistic_partials
-from fusion_mlir.ops.arithmetic import remainder_partials
+from fusion_mlir.ops.arithmetic import remainder, truncation_rounded_up
+from fusion_mlir.ops.common import clip
 
 NEGATIVE_POWER = "integers to negative integer powers are not allowed"
 
@@ -87,27 +88,11 @@ def _sign(x: Value) -> Value:
     return select(isnan(x), x, sign) if x.dtype in FLOATS else sign
 
 
-def _truncation_rounded_up(rest: Value, y: Value) -> Value:
-    """Whether the truncated quotient, whose remainder is `rest`, is above the floored one."""
-    return rest.differs(0) & ((rest < 0) ^ (y < 0))
-
-
-def remainder(x: Value, y: Value) -> Value:
-    rest = elementwise("rem", x, y)
-    if x.dtype in UNSIGNED:
-        return rest
-    rest = select(_truncation_rounded_up(rest, y), rest + y, rest)
-    return select(rest.equals(0), copysign(rest, y), rest) if x.dtype in FLOATS else rest
-
-
-partials_of(remainder)(remainder_partials)
-
-
 def floor_divide(x: Value, y: Value) -> Value:
     if x.dtype in UNSIGNED:
         return x / y
     rest = elementwise("rem", x, y)
-    excess = _truncation_rounded_up(rest, y).astype(x.dtype)
+    excess = truncation_rounded_up(rest, y).astype(x.dtype)
     if x.dtype not in FLOATS:
         return x / y - excess
     # NumPy divides the exact multiple of y, and snaps the quotient to the nearest whole number.
@@ -186,10 +171,6 @@ def _scalbn_partials(result: Value, x: Value, exponent: Value) -> list[Operand |
     return [_scalbn(constant(1, FLOAT64), exponent), None]
 
 
-def clip(x: Value, low: Any, high: Any) -> Value:
-    return minimum(maximum(x, low), high)
-
-
 def _logaddexp(power: str, scale: float) -> Callable[..., Value]:
     def add(x: Value, y: Value) -> Value:
         # `inf - inf` would be NaN.
@@ -215,12 +196,9 @@ def _unsigned_abs(x: Value) -> Value:
     return abs(x).astype(dtypes.unsigned_like(x.dtype))
 
 
-def _gcd(x: Value, y: Value) -> Value:
-    return elementwise("gcd", x, y)
-
-
 def _lcm(x: Value, y: Value) -> Value:
-    return (_unsigned_abs(x) / _unsigned_abs(_gcd(x, y)) * _unsigned_abs(y)).astype(x.dtype)
+    divisor = _unsigned_abs(elementwise("gcd", x, y))
+    return (_unsigned_abs(x) / divisor * _unsigned_abs(y)).astype(x.dtype)
 
 
 def _bitwise_count(x: Value) -> Value:
@@ -325,7 +303,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "left_shift": _primitive("shl"),
     "right_shift": _primitive("shr"),
     "bitwise_count": _bitwise_count,
-    "gcd": _gcd,
+    "gcd": _primitive("gcd"),
     "lcm": _lcm,
     "equal": _comparison("eq"),
     "not_equal": _comparison("ne"),

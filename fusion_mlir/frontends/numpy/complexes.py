@@ -18,8 +18,8 @@ from fusion_mlir.ir.values import Value, elementwise, from_parts
 
 
 def _part(part: Value, whole: Any) -> Value | AliasedResult:
-    is_scalar = isinstance(whole, np.generic) or getattr(whole, "__fusion_scalar__", False)
-    return AliasedResult(part, Aliasing.FRESH) if is_scalar or arguments.weak_type(whole) else part
+    is_scalar = arguments.is_numpy_scalar(whole) or arguments.weak_type(whole)
+    return AliasedResult(part, Aliasing.FRESH) if is_scalar else part
 
 
 @implements("real", aliasing=Aliasing.VIEW)
@@ -42,11 +42,8 @@ def real_if_close(a: Any, tol: Any = 100) -> Value:
 @implements("angle", elementwise=True)
 def angle(z: Any, deg: Any = False) -> Value:
     x = array(z)
-    x = (
-        x.astype(np.arctan2.resolve_dtypes((x.real.dtype, int, None))[0])
-        if x.dtype in dtypes.BITS
-        else x
-    )
+    if x.dtype in dtypes.BITS:
+        x = x.astype(np.arctan2.resolve_dtypes((x.dtype, int, None))[0])
     radians = elementwise("atan2", x.imag, x.real)
     return radians * (180 / math.pi) if deg else radians
 

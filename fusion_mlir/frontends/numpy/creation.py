@@ -10,7 +10,7 @@ import numpy as np
 
 from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, extents, selections, shapes, ufuncs
-from fusion_mlir.frontends.numpy.arguments import along_axis, array
+from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.arithmetic import floor
 from fusion_mlir.frontends.numpy.reductions import accumulate
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, Order, implements, refusal
@@ -18,6 +18,7 @@ from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, DType
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, broadcast_shapes, constant
+from fusion_mlir.ops.common import along, widened
 
 
 def _dtype(dtype: Any, default: DType = FLOAT64) -> DType:
@@ -136,12 +137,16 @@ def arange(
     begin, end, delta = map(float, ends)
     if delta == 0 or not math.isfinite((end - begin) / delta):
         raise ArgumentError(f"cannot count from {begin} to {end} in steps of {delta}")
-    # NumPy rounds the first two elements, and continues with their difference.
     wanted = _dtype(dtype)
-    compute_dtype = dtypes.accumulator(wanted)
-    one, two = np.array([begin, begin + delta]).astype(wanted).astype(compute_dtype)
-    positions = build.iota(max(math.ceil((end - begin) / delta), 0), compute_dtype)
-    return array(build.select(positions.equals(1), two, positions * (two - one) + one), wanted)
+    one, two = map(array, np.array([begin, begin + delta]).astype(wanted))
+    return _continued(one, two, max(math.ceil((end - begin) / delta), 0))
+
+
+def _continued(one: Value, two: Value, count: Size) -> Value:
+    """NumPy rounds the first two elements of a range, and continues with their difference."""
+    dtype, one, two = one.dtype, widened(one), widened(two)
+    positions = build.iota(count, one.dtype)
+    return array(build.select(positions.equals(1), two, positions * (two - one) + one), dtype)
 
 
 def _is_unknown(x: Any) -> bool:
@@ -153,10 +158,8 @@ def _arange_of_values(start: Value, stop: Value, step: Value, *, dtype: DType) -
     if {start.dtype, stop.dtype, step.dtype} & (set(dtypes.FLOATS) - {FLOAT64}):
         raise refusal("np.arange between narrow floats from the data", "convert them to float64")
     start, stop, step = (x.astype(FLOAT64).reshape(()) for x in (start, stop, step))
-    wide = dtypes.accumulator(dtype)
-    one, two = (array(x, dtype).astype(wide) for x in (start, start + step))
-    positions = build.iota(extents.steps_between(start, stop, step), wide)
-    return array(build.select(positions.equals(1), two, positions * (two - one) + one), dtype)
+    count = extents.steps_between(start, stop, step)
+    return _continued(array(start, dtype), array(start + step, dtype), count)
 
 
 @implements("linspace")
@@ -174,7 +177,7 @@ def linspace(
     [count] = arguments.shape(num)
     first, last, _ = arguments.promoted(start, stop, 0.0)
     delta, intervals = last - first, count - 1 if endpoint else count
-    positions = along_axis(build.iota(count), 0, delta.ndim + 1)
+    positions = along(build.iota(count), 0, delta.ndim + 1)
     if guards.decide(intervals, "<=", 0):
         step, points = constant(math.nan, FLOAT64), positions.astype(delta.dtype) * delta + first
     else:
@@ -265,7 +268,7 @@ def meshgrid(
     axes = list(range(len(xi)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
-    grids = [along_axis(array(x), axis, len(xi)) for x, axis in zip(xi, axes, strict=True)]
+    grids = [along(array(x), axis, len(xi)) for x, axis in zip(xi, axes, strict=True)]
     shape = broadcast_shapes((), *(grid.shape for grid in grids))
     return tuple(grid if sparse else grid.broadcast_to(shape) for grid in grids)
 

@@ -111,8 +111,8 @@ def nan_to_num(
         )
         for mask, fill in fills:
             value = build.select(mask, array(fill, value.dtype), value)
-    is_scalar = arguments.weak_type(x) or getattr(x, "__fusion_scalar__", False)
-    is_array = not (is_scalar or isinstance(x, list | tuple | np.generic))
+    is_scalar = arguments.weak_type(x) or arguments.is_numpy_scalar(x)
+    is_array = not (is_scalar or isinstance(x, list | tuple))
     if copy is False and not is_array:
         raise ArgumentError("only an array can be changed with copy=False")
     return AliasedResult(value, Aliasing.IN_PLACE) if is_array and not copy else value

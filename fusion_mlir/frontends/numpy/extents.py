@@ -69,7 +69,7 @@ def counting(start: Value, stop: Value, step: Value) -> Value:
 
 def steps_between(start: Value, stop: Value, step: Value) -> Size:
     """The length of `arange`, for three int64 or three float64."""
-    if _literal(step) in (None, 0):
+    if literal(step) in (None, 0):
         step = build.check(step, step.differs(0), "ZeroDivisionError", "the step cannot be zero")
     if start.dtype in dtypes.FLOATS:
         steps = elementwise("ceil", (stop - start) / step)
@@ -79,13 +79,13 @@ def steps_between(start: Value, stop: Value, step: Value) -> Size:
         return unbounded(steps.astype(INT64))
     span, stride = build.select(step > 0, stop - start, start - stop), abs(step)
     steps = build.select(span > 0, (span - 1) / elementwise("max", stride, 1) + 1, 0)
-    first, gap = _literal(start), _literal(step)
+    first, gap = literal(start), literal(step)
     counts_up = first is not None and gap is not None and first >= 0 and gap > 0
     bound = _upper_limit(stop, _MAX_DEPTH) if counts_up else None
     return unbounded(steps) if bound is None else bind(steps, bound)
 
 
-def _literal(x: Value) -> Any:
+def literal(x: Value) -> Any:
     op = x.defining_op
     return op.attributes["value"].number if op is not None and op.name == "constant" else None
 

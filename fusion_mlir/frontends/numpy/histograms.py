@@ -18,6 +18,7 @@ from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import FLOAT64, INT64
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value
+from fusion_mlir.ops.common import clip
 
 
 def _accumulate_bins(
@@ -106,7 +107,7 @@ def _bin_index(x: Value, edges: Value, *, even: bool) -> Value:
         # A guess, which rounding may put one bin off.
         wide = dtypes.accumulator(x.dtype)
         share = (x.astype(wide) - first.astype(wide)) / (last.astype(wide) - first.astype(wide))
-        guess = arithmetic.clip((share * count).astype(INT64), 0, count - 1)
+        guess = clip((share * count).astype(INT64), 0, count - 1)
         low, high = (build.take(edges, at, 0, checked=False) for at in (guess, guess + 1))
         found = guess - (x < low).astype(INT64) + (x >= high).astype(INT64)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fusion_mlir.autodiff.axes import inverse
 from fusion_mlir.errors import BoundsError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, keys, selections
 from fusion_mlir.frontends.numpy.keys import IndexKey
@@ -93,9 +94,8 @@ def _merge(view: Value, key: IndexKey) -> _MergedAxes:
     apart = view.permute(order)
     end = axis + len(indexed)
     shape = (*apart.shape[:axis], sizes.product(apart.shape[axis:end]), *apart.shape[end:])
-    inverse = [order.index(each) for each in range(view.ndim)]
     return _MergedAxes(
-        apart.reshape(shape), axis, lambda x: x.reshape(apart.shape).permute(inverse)
+        apart.reshape(shape), axis, lambda x: x.reshape(apart.shape).permute(inverse(order))
     )
 
 

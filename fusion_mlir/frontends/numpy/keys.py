@@ -14,6 +14,7 @@ from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.bounds import from_data, loop_indices
 from fusion_mlir.ir.sizes import Expr, Shape, Size
 from fusion_mlir.ir.values import Value, constant
+from fusion_mlir.ops.common import along
 
 _INVALID = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
 
@@ -151,7 +152,7 @@ def nonzero(mask: Value) -> list[Selection]:
         raise ArgumentError("nonzero needs an array of at least one dimension")
     keep = arguments.flattened(mask)
     grids = (
-        arguments.along_axis(build.iota(length), axis, mask.ndim).broadcast_to(mask.shape)
+        along(build.iota(length), axis, mask.ndim).broadcast_to(mask.shape)
         for axis, length in enumerate(mask.shape)
     )
     return [Selection(arguments.flattened(grid), keep, 0) for grid in grids]

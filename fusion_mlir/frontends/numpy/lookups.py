@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, arithmetic, creation, joining, keys, ufuncs
+from fusion_mlir.frontends.numpy import arguments, creation, joining, keys, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, flattened
 from fusion_mlir.frontends.numpy.indexing import AxisIndices, read, section, wrapped
 from fusion_mlir.frontends.numpy.selections import Selection
@@ -19,6 +19,8 @@ from fusion_mlir.ir.dtypes import BOOL, INT64
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, broadcast_shapes
+from fusion_mlir.ops.arithmetic import remainder
+from fusion_mlir.ops.common import clip
 
 
 def integers(indices: Any) -> Value:
@@ -37,8 +39,8 @@ def _axis_indices(indices: Any, length: Size, mode: Any = "raise") -> AxisIndice
     if mode not in ("wrap", "clip"):
         raise ArgumentError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode == "wrap":
-        return AxisIndices(arithmetic.remainder(index, array(length)), checked=length == 0)
-    return AxisIndices(arithmetic.clip(index, 0, length - 1), checked=length == 0)
+        return AxisIndices(remainder(index, array(length)), checked=length == 0)
+    return AxisIndices(clip(index, 0, length - 1), checked=length == 0)
 
 
 @implements("take", order=Order.ROWS)
@@ -129,7 +131,7 @@ def place(arr: Any, mask: Any, vals: Any) -> Value:
     chosen, values = _flat_mask(mask, x), flattened(array(vals, x.dtype))
     if values.size == 0:
         return require(~chosen, x, "cannot insert from an empty array")
-    turn = arithmetic.remainder(build.scan(chosen.astype(INT64), 0, "sum") - 1, array(values.size))
+    turn = remainder(build.scan(chosen.astype(INT64), 0, "sum") - 1, array(values.size))
     updates = build.take(values, turn, 0, checked=False)
     return build.select(chosen, updates, flattened(x)).reshape(x.shape)
 
@@ -179,7 +181,7 @@ def unravel_index(indices: Any, shape: Any, order: Any = "C") -> tuple[Value, ..
     flat = require(valid, flat, "an index is out of bounds for the shape")
     inner = (lengths[:i] if order == "F" else lengths[i + 1 :] for i in range(len(lengths)))
     return tuple(
-        arithmetic.remainder(flat / sizes.product(faster), array(length))
+        remainder(flat / sizes.product(faster), array(length))
         for faster, length in zip(inner, lengths, strict=True)
     )
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from numpy.linalg import LinAlgError
+
 from fusion_mlir.errors import DTypeError, MatrixError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.frontends.numpy.validation import require
@@ -109,7 +111,6 @@ def per_matrix(x: Any, dtype: DType) -> Matrix:
     return Matrix(value.reshape((*value.shape, 1, 1)))
 
 
-def unless(failed: Value, x: Matrix, message: str, error: type[Exception] | None = None) -> Matrix:
-    """`x`; but reading it raises the error, by default LinAlgError, if anything has `failed`."""
-    kind = error or MatrixError.__bases__[-1]
-    return x.map(lambda part: require(~failed, part, message, kind))
+def unless(failed: Value, x: Matrix, message: str, error: type[Exception] = LinAlgError) -> Matrix:
+    """`x`; but reading it raises the error if anything has `failed`."""
+    return x.map(lambda part: require(~failed, part, message, error))

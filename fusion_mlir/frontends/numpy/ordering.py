@@ -23,6 +23,7 @@ from fusion_mlir.ir.build import select
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, INT64, DType
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.values import Value, elementwise, from_parts
+from fusion_mlir.ops.arithmetic import remainder
 
 # Up to this table size, a linear search is cheaper than a binary one.
 _MAX_LINEAR_SEARCH = 16
@@ -189,8 +190,8 @@ def interp(
     if period is not None:
         span, left, right = abs(array(period, FLOAT64)), None, None
         span = require(span.differs(0), span, "period must be a non-zero value")
-        point = arithmetic.remainder(point, span)
-        knots, order = build.sort(arithmetic.remainder(knots, span), 0)
+        point = remainder(point, span)
+        knots, order = build.sort(remainder(knots, span), 0)
         heights = build.take(heights, order, 0, checked=False)
         first, last = slice(1), slice(-1, None)
         knots = build.concat([index(knots, last) - span, knots, index(knots, first) + span], 0)
@@ -235,9 +236,8 @@ class _OrderStatistics:
         kept = tuple(size for each, size in enumerate(x.shape) if each not in axes)
         ones = tuple(1 if each in axes else size for each, size in enumerate(x.shape))
         self.shape: Shape = ones if arguments.given(keepdims) and keepdims else kept
-        rows = arguments.move_axes(x, axes, len(kept))
-        self.length = sizes.product(rows.shape[len(kept) :])
-        self._rows = rows.reshape((*kept, self.length))
+        self._rows = arguments.as_rows(x, axes)
+        self.length = self._rows.shape[-1]
         self._sorted = build.sort(self._rows, len(kept))[0]
         self._first: Size = 0
         self._skips_nan = skip_nan and x.dtype in dtypes.INEXACT

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, arithmetic, casts, shapes
+from fusion_mlir.frontends.numpy import arguments, casts, shapes
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.table import FUNCTIONS, Aliasing, implements, refusal
 from fusion_mlir.ir import bounds, build, dtypes, guards
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, elementwise
+from fusion_mlir.ops.arithmetic import remainder
+from fusion_mlir.ops.common import along, clip
 
 _COPYING = ("edge", "wrap", "reflect", "symmetric")
 _STATISTICS: dict[str, Any] = {
@@ -99,14 +101,14 @@ def _rounded(values: Value, like: Value, rounding: str) -> Value:
 
 def _ramp(x: Value, axis: int, edge: Size, end: Any, count: Size) -> Value:
     inner, outer, _ = arguments.promoted(build.narrow(x, axis, edge, 1), array(end), 0.0)
-    steps = arguments.along_axis(build.iota(count, inner.dtype), axis, x.ndim)
+    steps = along(build.iota(count, inner.dtype), axis, x.ndim)
     return _rounded(steps * ((inner - outer) / count) + outer, x, "floor")
 
 
 def _pad_by_copying(x: Value, axis: int, low: Size, high: Size, mode: str) -> Value:
     length = x.shape[axis]
     if mode == "edge" and bounds.from_data(length):
-        places = arithmetic.clip(build.iota(low + length + high) - low, 0, length - 1)
+        places = clip(build.iota(low + length + high) - low, 0, length - 1)
         return build.take(x, places, axis, checked=False)
     if mode == "edge" or length == 1:
         first, last = (build.narrow(x, axis, place, 1) for place in (0, length - 1))
@@ -123,6 +125,6 @@ def _pad_by_copying(x: Value, axis: int, low: Size, high: Size, mode: str) -> Va
         return _concat_margins(before, x, after, axis)
     # Margins that may be wider than the array repeat it with a period.
     period = length if mode == "wrap" else 2 * (length - skip)
-    places = arithmetic.remainder(build.iota(low + length + high) - low, array(period))
+    places = remainder(build.iota(low + length + high) - low, array(period))
     places = build.select(places < length, places, (period - 1 + skip) - places)
     return build.take(x, places, axis, checked=False)

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, MatrixError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, arithmetic, linalg, matrices, shapes, ufuncs
+from fusion_mlir.frontends.numpy import (
+    arguments,
+    arithmetic,
+    creation,
+    linalg,
+    matrices,
+    shapes,
+    ufuncs,
+)
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce, squeezed
@@ -122,10 +130,18 @@ def vdot(a: Any, b: Any) -> Value:
     return vecdot(arguments.flattened(x), arguments.flattened(y))
 
 
-@implements("outer", "linalg.outer", order=Order.ROWS)
+@implements("outer", order=Order.ROWS)
 def outer(a: Any, b: Any, out: Any = None) -> Value:
     x, y = _common(a, b)
     return contract(arguments.flattened(x), arguments.flattened(y), (), ())
+
+
+@implements("linalg.outer", order=Order.ROWS)
+def linalg_outer(x1: Any, x2: Any) -> Value:
+    x, y = _common(x1, x2)
+    if x.ndim != 1 or y.ndim != 1:
+        raise ShapeError(f"both arrays must be one-dimensional, not {x.shape} and {y.shape}")
+    return outer(x, y)
 
 
 @implements("linalg.matmul")
@@ -173,8 +189,7 @@ def matrix_power(a: Any, n: Any) -> Value:
     if count < 0:
         x, count = linalg.inv(x), -count
     if count == 0:
-        places = build.iota(x.shape[-1])
-        return places.equals(places.reshape((places.size, 1))).astype(x.dtype).broadcast_to(x.shape)
+        return creation.eye(x.shape[-1], dtype=x.dtype).broadcast_to(x.shape)
     if count == 1:
         return x
     root = matrix_power(x, count // 2)

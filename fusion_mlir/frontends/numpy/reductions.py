@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +14,14 @@ from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.indexing import section
-from fusion_mlir.frontends.numpy.table import implements, refusal
+from fusion_mlir.frontends.numpy.table import implements
 from fusion_mlir.frontends.numpy.validation import require
-from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir import build, control, dtypes, guards
 from fusion_mlir.ir.dtypes import BOOL, DType
-from fusion_mlir.ir.values import Value, constant
+from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
+from fusion_mlir.ir.values import Operand, Value, constant
+from fusion_mlir.ops.common import pad_axis
 
 COMBINERS: dict[np.ufunc, str] = {
     np.add: "sum",
@@ -36,7 +40,7 @@ _BOOL_COMBINERS: dict[np.ufunc, str] = {
 # Associative and commutative, so that they can be combined as a tree.
 REORDERABLE: set[np.ufunc] = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot}
 REORDERABLE |= {np.logaddexp, np.logaddexp2, np.logical_xor, np.fmax, np.fmin}
-# Other ufuncs are applied once for each element, in a graph that grows with their number.
+# Other ufuncs are applied to one element after another: unrolled up to this many, else in a loop.
 _MAX_UNROLLED = 256
 
 
@@ -101,7 +105,11 @@ def reduce(
         elif identity is not None and combiner_of(ufunc, x.dtype) not in ("sum", "prod"):
             x = _pad_if_empty(x, each, identity)
     if identity is None:
-        return squeezed(_fold(ufunc, x, axes, start)[-1], axes, keepdims)
+        if len(axes) > 1:
+            raise ArgumentError(f"{ufunc.__name__} is not reorderable, so it takes one axis")
+        if not axes:
+            return x if start is None else ufuncs.apply(ufunc, start, x)
+        return squeezed(_fold(ufunc, x, axes[0], start), axes, keepdims)
     if ufunc is np.multiply and start is not None and x.dtype in dtypes.FLOATS:
         return squeezed(_product_from(start, x, axes), axes, keepdims)
     result = _with_primitive(ufunc, x, lambda y, kind: build.reduce(y, axes, kind) if axes else y)
@@ -112,12 +120,8 @@ def reduce(
 
 def _product_from(start: Value, x: Value, axes: tuple[int, ...]) -> Value:
     """`start` counts among the factors, as the product of the others may be out of range."""
-    last = x.ndim - len(axes)
-    rows = arguments.move_axes(x, axes, last)
-    rows = rows.reshape((*rows.shape[:last], sizes.product(rows.shape[last:])))
-    product = build.reduce(
-        build.pad(rows, [0] * last + [1], [0] * rows.ndim, start), [last], "prod"
-    )
+    last = (rows := arguments.as_rows(x, axes)).ndim - 1
+    product = build.reduce(pad_axis(rows, last, 1, 0, start), [last], "prod")
     return product.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
@@ -135,9 +139,8 @@ def identity_of(ufunc: np.ufunc, dtype: DType) -> Value | None:
     return None
 
 
-def _pad_if_empty(x: Value, axis: int, identity: Value) -> Value:
-    missing = guards.larger(1 - x.shape[axis], 0)
-    return build.pad(x, [0] * x.ndim, [missing * (i == axis) for i in range(x.ndim)], identity)
+def _pad_if_empty(x: Value, axis: int, fill: Operand) -> Value:
+    return pad_axis(x, axis, 0, guards.larger(1 - x.shape[axis], 0), fill)
 
 
 def _with_primitive(
@@ -158,38 +161,44 @@ def _with_primitive(
 
 def _reduce_as_tree(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], identity: Value) -> Value:
     for axis in axes:
-        length = arguments.static_size(x.shape[axis], f"np.{ufunc.__name__}.reduce")
+        if (length := guards.fixed(x.shape[axis])) is None:
+            x, length = _fold(ufunc, x, axis, None), 1
         while length > 1:
-            x = build.pad(
-                x, [0] * x.ndim, [length % 2 * (i == axis) for i in range(x.ndim)], identity
-            )
-            length = (length + 1) // 2
-            halves = (build.narrow(x, axis, start, length) for start in (0, length))
-            x = ufuncs.apply(ufunc, *halves)
+            x, length = pad_axis(x, axis, 0, length % 2, identity), (length + 1) // 2
+            x = ufuncs.apply(ufunc, *(build.narrow(x, axis, at, length) for at in (0, length)))
     return ufuncs.apply(ufunc, identity, x)
 
 
-def check_unrolled(count: int, name: str) -> None:
-    if count > _MAX_UNROLLED:
-        raise refusal(
-            f"{name} over more than {_MAX_UNROLLED} elements", "express it by a sum or a product"
-        )
+def in_order(count: Size, initial: Value, step: Callable[[Size, Value], Value]) -> Value:
+    """Repeats `value = step(index, value)`."""
+    if isinstance(count, int) and count <= _MAX_UNROLLED:
+        return functools.reduce(lambda value, index: step(index, value), range(count), initial)
+    return control.for_loop(count, [initial], lambda index, value: [step(index, value)])[0]
 
 
-def _fold(ufunc: np.ufunc, x: Value, axes: tuple[int, ...], start: Value | None) -> list[Value]:
-    """The partial results of an unrolled left fold, for a ufunc that is not reorderable."""
-    if len(axes) > 1:
-        raise ArgumentError(f"{ufunc.__name__} is not reorderable, so it takes at most one axis")
-    items, shape = [x], x.shape
-    for axis in axes:
-        length = arguments.static_size(x.shape[axis], f"combining by np.{ufunc.__name__}")
-        check_unrolled(length, f"combining by np.{ufunc.__name__}")
-        items = [build.narrow(x, axis, place, 1) for place in range(length)]
-        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    totals = [items.pop(0) if start is None else start.broadcast_to(shape)]
-    for item in items:
-        totals.append(ufuncs.apply(ufunc, totals[-1], item))
-    return totals
+def _fold(ufunc: np.ufunc, x: Value, axis: int, start: Value | None) -> Value:
+    """A left fold, from `start` or else from the first element."""
+    if start is None:
+        x = _pad_if_empty(x, axis, 0)  # A size from data may be 0 until its check has failed.
+        start, x = build.narrow(x, axis, 0, 1), build.narrow(x, axis, 1, x.shape[axis] - 1)
+    return in_order(
+        x.shape[axis],
+        start.broadcast_to(replace(x.shape, axis, 1)),
+        lambda index, total: ufuncs.apply(ufunc, total, build.narrow(x, axis, index, 1)),
+    )
+
+
+def _running_fold(ufunc: np.ufunc, x: Value, axis: int) -> Value:
+    combine, length = functools.partial(ufuncs.apply, ufunc), x.shape[axis]
+    if isinstance(length, int) and length <= _MAX_UNROLLED:
+        items = (build.narrow(x, axis, index, 1) for index in range(length))
+        return build.concat([*itertools.accumulate(items, combine)], axis)
+
+    def step(index: Size, totals: Value) -> Value:
+        total = combine(build.narrow(totals, axis, index, 1), build.narrow(x, axis, index + 1, 1))
+        return build.update_slice(totals, total, replace((0,) * x.ndim, axis, index + 1))
+
+    return in_order(length - 1, x, step)
 
 
 def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Value:
@@ -200,10 +209,10 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: A
     result = _with_primitive(ufunc, x, lambda y, kind: build.scan(y, axis, kind))
     if result is not None or x.shape[axis] == 0:
         return x if result is None else result
-    if ufunc not in REORDERABLE and ufunc not in COMBINERS:
-        return build.concat(_fold(ufunc, x, (axis,), None), axis)
-    # A Hillis-Steele scan: each round doubles the stride.
-    length, stride = arguments.static_size(x.shape[axis], f"np.{ufunc.__name__}.accumulate"), 1
+    is_reorderable = ufunc in REORDERABLE or ufunc in COMBINERS
+    if not is_reorderable or (length := guards.fixed(x.shape[axis])) is None:
+        return _running_fold(ufunc, x, axis)
+    stride = 1  # A Hillis-Steele scan: each round doubles the stride.
     while stride < length:
         joined = ufuncs.apply(ufunc, section(x, axis, 0, -stride), section(x, axis, stride, None))
         x, stride = build.concat([section(x, axis, 0, stride), joined], axis), 2 * stride
@@ -247,9 +256,8 @@ def _register_cumulative(name: str, ufunc: np.ufunc) -> None:
         if axis is None and value.ndim > 1:
             raise ArgumentError("an array of more than one dimension needs `axis`")
         value, axis = arguments.array_and_axis(value, axis)
-        low = [int(bool(include_initial) and each == axis) for each in range(value.ndim)]
         totals = accumulate(ufunc, value, axis, dtype, out)
-        return build.pad(totals, low, [0] * value.ndim, ufunc.identity)
+        return pad_axis(totals, axis, int(bool(include_initial)), 0, ufunc.identity)
 
 
 def _register_extreme(ufunc: np.ufunc, *names: str) -> None:

@@ -1,4 +1,4 @@
-"""The functions of `scipy.linalg`. They never use the leave to overwrite an argument."""
+"""The functions of `scipy.linalg`. They ignore `overwrite_a` and `overwrite_b`."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from fusion_mlir.ir import build, data_sizes
 from fusion_mlir.ir.dtypes import INT64
 from fusion_mlir.ir.equivalence import same_value
 from fusion_mlir.ir.values import Value, constant
+from fusion_mlir.ops.common import along
 
 
 @attrs.frozen(eq=False)
@@ -30,7 +31,7 @@ class Selection:
     @property
     def mask(self) -> Value:
         """`keep`, ready to broadcast against `values`."""
-        return arguments.along_axis(self.keep, self.axis, self.values.ndim)
+        return along(self.keep, self.axis, self.values.ndim)
 
     @property
     def trailing(self) -> int:

@@ -107,12 +107,14 @@ def _members(x: Value, table: Value, assume_unique: Any) -> tuple[Selection, Val
 
 @implements("union1d")
 def union1d(ar1: Any, ar2: Any) -> Any:
-    return unique(build.concat([flattened(x) for x in arguments.promoted(*_both(ar1, ar2))], 0))
+    return unique(
+        build.concat([flattened(x) for x in arguments.promoted(array(ar1), array(ar2))], 0)
+    )
 
 
 @implements("intersect1d")
 def intersect1d(ar1: Any, ar2: Any, assume_unique: Any = False, return_indices: Any = False) -> Any:
-    x, y = map(flattened, arguments.promoted(*_both(ar1, ar2)))
+    x, y = map(flattened, arguments.promoted(array(ar1), array(ar2)))
     found = distinct(x, 0, equal_nan=True)
     values = found.values.values
     keep = found.values.keep & ordering.isin(values, y)
@@ -126,18 +128,14 @@ def intersect1d(ar1: Any, ar2: Any, assume_unique: Any = False, return_indices: 
 
 @implements("setdiff1d")
 def setdiff1d(ar1: Any, ar2: Any, assume_unique: Any = False) -> Selection:
-    elements, is_shared = _members(*_both(ar1, ar2), assume_unique)
+    elements, is_shared = _members(array(ar1), array(ar2), assume_unique)
     return Selection(elements.values, elements.keep & ~is_shared, 0)
 
 
 @implements("setxor1d")
 def setxor1d(ar1: Any, ar2: Any, assume_unique: Any = False) -> Selection:
-    x, y = arguments.promoted(*_both(ar1, ar2))
+    x, y = arguments.promoted(array(ar1), array(ar2))
     halves = [setdiff1d(x, y, assume_unique), setdiff1d(y, x, assume_unique)]
     values, order = build.sort(build.concat([half.values for half in halves], 0), 0)
     keep = build.concat([half.keep for half in halves], 0)
     return Selection(values, build.take(keep, order, 0, checked=False), 0)
-
-
-def _both(first: Any, second: Any) -> tuple[Value, Value]:
-    return array(first), array(second)

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import numpy.lib.stride_tricks
 
+from fusion_mlir.autodiff.axes import swap
 from fusion_mlir.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, extents
 from fusion_mlir.frontends.numpy.arguments import array
@@ -87,8 +88,7 @@ def transpose(a: Any, axes: Any = None) -> Value:
 @implements("swapaxes", aliasing=Aliasing.VIEW)
 def swapaxes(a: Any, axis1: Any, axis2: Any) -> Value:
     x = array(a)
-    first, second = arguments.axis(axis1, x.ndim), arguments.axis(axis2, x.ndim)
-    return x.permute([{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
+    return swap(x, arguments.axis(axis1, x.ndim), arguments.axis(axis2, x.ndim))
 
 
 @implements("matrix_transpose", "linalg.matrix_transpose", aliasing=Aliasing.VIEW)

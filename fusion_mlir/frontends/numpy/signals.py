@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, arithmetic, joining, shapes
+from fusion_mlir.frontends.numpy import arguments, joining, shapes
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.reductions import reduce
@@ -17,6 +17,8 @@ from fusion_mlir.frontends.numpy.ufuncs import apply
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.values import Value
+from fusion_mlir.ops.arithmetic import remainder
+from fusion_mlir.ops.common import along
 
 
 def _differences(x: Value, axis: int) -> Value:
@@ -77,7 +79,7 @@ def _finite_differences(x: Value, axis: int, spacing: Any, edge_order: int) -> V
 
     if arguments.is_sequence(spacing):
         coordinates = build.conform(arguments.inexact(spacing), (x.shape[axis],))
-        gaps = arguments.along_axis(_differences(coordinates, 0), axis, x.ndim)
+        gaps = along(_differences(coordinates, 0), axis, x.ndim)
         g, h = part(None, -1, gaps), part(1, None, gaps)
         inner = blend(
             (-h / (g * (g + h)), part(None, -2)),
@@ -106,13 +108,13 @@ def _finite_differences(x: Value, axis: int, spacing: Any, edge_order: int) -> V
 @implements("trapezoid")
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Value:
     heights = array(y)
-    along = arguments.axis(axis, heights.ndim)
+    position = arguments.axis(axis, heights.ndim)
     if x is not None:
         coordinates = array(x)
         if coordinates.ndim == 1:
-            coordinates = arguments.along_axis(coordinates, along, heights.ndim)
+            coordinates = along(coordinates, position, heights.ndim)
         dx = _differences(coordinates, arguments.axis(axis, coordinates.ndim))
-    sums = apply(np.add, section(heights, along, 1, None), section(heights, along, None, -1))
+    sums = apply(np.add, section(heights, position, 1, None), section(heights, position, None, -1))
     return reduce(np.add, apply(np.divide, apply(np.multiply, dx, sums), 2.0), axis)
 
 
@@ -125,7 +127,7 @@ def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * mat
         raise refusal("np.unwrap in integers", "give the period as a float")
     axis = arguments.axis(axis, x.ndim)
     steps, half = _differences(x, axis), span / 2
-    short = arithmetic.remainder(steps + half, span) - half
+    short = remainder(steps + half, span) - half
     short = build.select(short.equals(-half) & (steps > 0), half, short)
     small = apply(np.less, abs(steps), half if discont is None else discont)
     corrections = build.scan(build.select(small, 0, short - steps), axis, "sum")

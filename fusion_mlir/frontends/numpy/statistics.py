@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion_mlir.autodiff.derivatives import detached
 from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, arithmetic, products, shapes, ufuncs
+from fusion_mlir.frontends.numpy import arguments, arithmetic, matrices, products, shapes, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.reductions import reduce, reduced_axes, squeezed
 from fusion_mlir.frontends.numpy.table import implements
@@ -17,6 +17,7 @@ from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import build, dtypes, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, DType
 from fusion_mlir.ir.values import Value, from_parts
+from fusion_mlir.ops.common import clip
 
 
 def _participating(x: Value, where: Any, *, skip_nan: bool) -> Any:
@@ -99,8 +100,7 @@ def _register_variance(name: str, *, skip_nan: bool, root: bool) -> None:
         axes, mask = reduced_axes(axis, x), _participating(x, where, skip_nan=skip_nan)
         centre = mean if given(mean) else _mean(x, axes, dtype, mask)
         deviation = ufuncs.apply(np.subtract, x, centre)
-        squares = deviation.real * deviation.real if deviation.is_complex else deviation * deviation
-        squares = squares + deviation.imag * deviation.imag if deviation.is_complex else squares
+        squares = matrices.parts_of(deviation).squares()
         total = reduce(np.add, squares, axes, dtype, keepdims=True, where=mask)
         count, dof_offset = _count(x, axes, mask), correction if given(correction) else ddof
         if type(count) is int and type(dof_offset) is int:
@@ -209,6 +209,6 @@ def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) ->
 
 def _correlation(c: Value, deviation: Value) -> Value:
     quotient = c / deviation.reshape((deviation.size, 1)) / deviation
-    clipped = arithmetic.clip(quotient, -1, 1)
+    clipped = clip(quotient, -1, 1)
     excess = detached(quotient - clipped)  # Clipping only undoes rounding, so it has no derivative.
     return build.select(abs(quotient) < 2, quotient - excess, clipped)

@@ -13,8 +13,9 @@ from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import FunctionEntry, refusal
 from fusion_mlir.frontends.numpy.validation import only_where, require
-from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir import build, dtypes, guards
 from fusion_mlir.ir.shape_rules import replace
+from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value
 
 _LOGICAL = (np.logical_and, np.logical_or)
@@ -67,32 +68,22 @@ def _at_by_rounds(
     ufunc: np.ufunc, x: Value, key: keys.IndexKey, operands: tuple[Any, ...]
 ) -> Value:
     """`ufunc.at` for any ufunc, as rounds of gather, apply and assign."""
-    name = f"np.{ufunc.__name__}.at"
-    flat_indices = indexing.read(build.iota(x.size).reshape(x.shape), key)
-    if isinstance(flat_indices, Selection):
-        raise refusal(f"{name} with indices that a mask selects", "use np.where")
+    flat_indices = selections.as_value(indexing.read(build.iota(x.size).reshape(x.shape), key))
     flat, positions = arguments.flattened(x), arguments.flattened(flat_indices)
-    others = [
-        arguments.flattened(arguments.array(y).broadcast_to(flat_indices.shape)) for y in operands
-    ]
-    count = arguments.static_size(positions.size, name)
-    if (
-        ufunc in reductions.REORDERABLE
-        and others[0].dtype == x.dtype
-        and ufunc is not np.logical_xor
-    ):
-        positions, totals = _segmented_scan(ufunc, positions, others[0], count)
-        rounds = [(positions, [totals])]
-    else:
-        reductions.check_unrolled(count, name)
-        rounds = [
-            (build.narrow(positions, 0, i, 1), [build.narrow(y, 0, i, 1) for y in others])
-            for i in range(count)
-        ]
-    for where, values in rounds:
+    given = (arguments.array(selections.as_value(y)) for y in operands)
+    others = [arguments.flattened(y.broadcast_to(flat_indices.shape)) for y in given]
+
+    def updated(flat: Value, where: Value, *values: Value) -> Value:
         new = ufuncs.apply(ufunc, build.take(flat, where, 0, checked=False), *values)
-        flat = build.put(flat, where, arguments.array(new, x.dtype), 0, "assign", checked=False)
-    return flat.reshape(x.shape)
+        return build.put(flat, where, arguments.array(new, x.dtype), 0, "assign", checked=False)
+
+    def one(index: Size, flat: Value) -> Value:
+        return updated(flat, *(build.narrow(y, 0, index, 1) for y in (positions, *others)))
+
+    can_scan = ufunc in reductions.REORDERABLE - {np.logical_xor} and others[0].dtype == x.dtype
+    if can_scan and (count := guards.fixed(positions.size)) is not None:
+        return updated(flat, *_segmented_scan(ufunc, positions, others[0], count)).reshape(x.shape)
+    return reductions.in_order(positions.size, flat, one).reshape(x.shape)
 
 
 def _segmented_scan(

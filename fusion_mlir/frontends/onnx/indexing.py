@@ -14,6 +14,7 @@ from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, constant
 from fusion_mlir.ops import checks
+from fusion_mlir.ops.arithmetic import remainder
 from fusion_mlir.ops.common import along, widened
 
 _REDUCTIONS = {"none": "assign", "add": "sum", "mul": "prod", "min": "min", "max": "max"}
@@ -153,5 +154,5 @@ def tensor_scatter(
         starts = checks.shaped(checks.indices(starts), cache.shape[:1], "write_indices")
         places = places + along(starts.astype(dtypes.INT64), 0, cache.ndim)
     if one_of("mode", mode, "linear", "circular") == "circular":
-        places = arithmetic.remainder(places, constant(cache.shape[axis], dtypes.INT64))
+        places = remainder(places, constant(cache.shape[axis], dtypes.INT64))
     return build.scatter(cache, places.broadcast_to(update.shape), update, axis, "assign")

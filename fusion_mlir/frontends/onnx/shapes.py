@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusion_mlir.errors import ArgumentError, AxisError, ShapeError
-from fusion_mlir.frontends.numpy import arguments, arithmetic, extents, joining, padding, shapes
+from fusion_mlir.frontends.numpy import arguments, extents, joining, padding, shapes
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.onnx import broadcasting, known, symbolic
 from fusion_mlir.frontends.onnx.known import Ints
@@ -18,7 +18,8 @@ from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.specs import as_shape
 from fusion_mlir.ir.values import Operand, Value, constant, elementwise
 from fusion_mlir.ops import checks, movement
-from fusion_mlir.ops.common import along
+from fusion_mlir.ops.arithmetic import remainder
+from fusion_mlir.ops.common import along, clip
 
 # Exporters write "to the end" as the largest integer of 32 or 64 bits, or one near it.
 _TO_THE_END = (1 << 31) - 2
@@ -235,10 +236,10 @@ def _padded_by_data(x: Value, axis: int, *ends: Value, mode: str, fill: Operand)
     length = size - first - elementwise("max", -high, 0)
     length = build.check(length, (length > 0) | total.equals(0), "ValueError", "the axis is empty")
     if mode == "edge":
-        places = arithmetic.clip(places - first, 0, length - 1)
+        places = clip(places - first, 0, length - 1)
     else:
         period = length if mode == "wrap" else 2 * (length - 1)
-        places = arithmetic.remainder(places - first, period)
+        places = remainder(places - first, period)
         places = build.select(places < length, places, period - places)
     return build.take(x, places + first, axis, checked=False)
 
