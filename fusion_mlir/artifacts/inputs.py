@@ -19,6 +19,9 @@ _FLOAT16_MAX = 65504.0
 
 def as_array(value: Any, name: str, spec: TensorSpec) -> Array:
     """Arrays keep their dtype. Python numbers and lists take the input's, if of their kind."""
+    # Reading `np.ma` imports it, which takes time.
+    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+        raise DTypeError(f"input {name!r} is a masked array; kernels would ignore its mask")
     kind = spec.dtype.kind
     try:
         if (type(value) is int and kind in "iu") or (

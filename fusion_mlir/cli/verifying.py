@@ -50,8 +50,8 @@ def verify(arguments: argparse.Namespace) -> int:
     found = run(model)
     if peer is None:
         baselines = {
-            label: run(compiled(graph, arguments, fuse=tuned, portable=tuned))
-            for label, tuned in (("portable", True), ("unfused", False))
+            "portable": run(compiled(graph, arguments, fuse=True, portable=True)),
+            "unfused": run(compiled(graph, arguments, fuse=False, portable=False)),
         }
     else:
         baselines = {arguments.against: peer.run(list(found), given)}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_mlir import targets
+from fusion_mlir.artifacts import Artifact
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.targets import Options
@@ -15,6 +16,7 @@ def graph_and_settings(
     subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Mapping[str, str]
 ) -> tuple[Graph, list[str]]:
     """After a graph, positional arguments are `settings`; after a function, they are its own."""
+    subject = subject.graph if isinstance(subject, Artifact) else subject
     if isinstance(subject, Graph):
         if kwargs or len(args) > len(settings) or not all(isinstance(a, str) for a in args):
             raise ArgumentError(

@@ -173,10 +173,8 @@ def explain(
 
 def _estimate(target: Target, kernel: KernelReport) -> float:
     typical = costs.typical_sizes()
-    launches, symbols = (
-        kernel.launches * kernel.is_launched_at(typical),
-        midway(kernel.enclosing, typical),
-    )
+    launches = kernel.launches if kernel.is_launched_at(typical) else 0
+    symbols = midway(kernel.enclosing, typical)
     return costs.estimate_seconds(
         kernel.body, kernel.schedule, kernel.bytes_moved, launches, target, symbols
     )

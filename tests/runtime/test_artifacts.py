@@ -78,15 +78,20 @@ def test_gpus(saved, device):
         ({"x": X, "gian": 1}, r"\(x, gain\), but 'gain' is missing and there is no 'gian'"),
         ({"x": X.astype(np.float64), "gain": 1}, "'x' has dtype float64, but float32"),
         ({"x": X.T, "gain": 1}, r"'x' has shape \(3, 2\), but \(rows, 3\)"),
-        ({"x": X[0], "gain": 1}, r"'x' has shape \(3,\)"),
+        ({"x": X[0], "gain": 1}, r"'x' has shape \(3,\), but \(rows, 3\) is expected$"),
         ({"x": X, "gain": "loud"}, r"'gain' must be float32\[\], not 'loud'"),
         ({"x": [[1], [1, 2]], "gain": 1}, "'x' must be"),
+        ({"x": np.ma.array(X, mask=X > 1), "gain": 1}, "'x' is a masked array"),
         ([X, 1], "takes a dict"),
     ],
 )
 def test_wrong_inputs(saved, inputs, message):
     with pytest.raises(fm.FusionError, match=message):
         fm.load(saved).run(inputs)
+
+
+def test_an_artifact_is_inspected_as_its_graph(saved):
+    assert fm.explain(fm.load(saved)).text() == fm.explain(stored_graph(saved)).text()
 
 
 def test_every_variant_is_picked_by_features(saved, monkeypatch):

@@ -96,13 +96,13 @@ def _is_free(size: Size) -> bool:
 
 
 def _common_size(first: Size, second: Size) -> Size:
-    known = _current.get()
-    if known is not None and first != second and 1 not in (first, second):
+    facts = _current.get()
+    if facts is not None and first != second and 1 not in (first, second):
         free, other = (first, second) if _is_free(first) else (second, first)
-        if _is_free(free) and not bounds.loop_indices(other) and not known.are_equal(free, other):
-            return known.common(first, second)
-        if _is_free(free) and bounds.from_data(other) and known.may_be_one(free):
-            known.used = True
+        if _is_free(free) and not bounds.loop_indices(other) and not facts.are_equal(free, other):
+            return facts.common(first, second)
+        if _is_free(free) and bounds.from_data(other) and facts.may_be_one(free):
+            facts.used = True
             is_one = constant(free, INT64).equals(1)
             number = build.select(is_one, constant(other, INT64), constant(free, INT64))
             return data_sizes.bind(number, sizes.maximum(free, other))
@@ -119,13 +119,13 @@ def common_shape(*shapes: Shape) -> Shape:
 
 def _stretched(x: Value, shape: Sequence[Size]) -> Value:
     """Gives those of the last axes of `x` that may be 1 at a call their size in `shape`."""
-    known, original = _current.get(), x.shape
+    facts, original = _current.get(), x.shape
     for axis, new in reversed([*zip(reversed(range(x.ndim)), reversed(shape), strict=False)]):
         old = x.shape[axis]
-        if known is None or not _is_free(old) or new in (1, old) or bounds.loop_indices(new):
+        if facts is None or not _is_free(old) or new in (1, old) or bounds.loop_indices(new):
             continue
-        if known.may_be_one(old) and not known.are_equal(old, new):
-            known.used = True
+        if facts.may_be_one(old) and not facts.are_equal(old, new):
+            facts.used = True
             message = f"cannot broadcast {original}: {old} is neither 1 nor the size that it meets"
             guards.require((old - 1) * (old - new), "==", 0, message)
             x = _stretched_axis(x, axis, new)

@@ -229,7 +229,7 @@ class Scope:
             attributes = {**definitions.defaults(schema), **given}
             operator = definitions.converter(node, self._opsets)
             has_nibbles = any(isinstance(x, tensors.Nibbles) for x in inputs)
-            if has_nibbles and (operator is None or "Nibbles" not in str(operator.parameters)):
+            if has_nibbles and not (operator and operator.takes_nibbles):
                 raise UnsupportedError(
                     "4-bit integers are supported only where they are dequantised"
                 )

@@ -41,6 +41,10 @@ class Operator:
     def takes_flag(self, attribute: str) -> bool:
         return self.parameters[attribute] in ("bool", bool)
 
+    @property
+    def takes_nibbles(self) -> bool:
+        return any("Nibbles" in str(annotation) for annotation in self.parameters.values())
+
 
 # Each operator's converters, by the first opset that they serve. Names outside the default domain
 # begin with theirs.
