@@ -61,6 +61,7 @@ class _Globals:
     def define(self, name: str, spec: TensorSpec, data: NDArray[Any] | None) -> None:
         symbol = f"weight{len(self._known)}"
         type_ = flat_type(spec.size, spec.dtype)
+        self._known[name] = symbol, type_
         attributes = {
             "sym_name": ir.StringAttr.get(symbol),
             "sym_visibility": ir.StringAttr.get("private"),
