@@ -7,6 +7,7 @@ import attrs
 from fusion_mlir import targets
 from fusion_mlir.codegen.host.standalone import define_standalone
 from fusion_mlir.codegen.iree import compile_module
+from fusion_mlir.compiler.checks import error_messages
 from fusion_mlir.compiler.complex.lowering import with_real_weights
 from fusion_mlir.compiler.driver import lowered
 from fusion_mlir.ir.graph import Graph
@@ -23,5 +24,6 @@ def build_vmfb(
     graph = with_real_weights(graph)
     result = lowered(graph, Options(variant, fuse, portable))
     weights = {name: host_array(weight) for name, weight in graph.constants.items()}
-    define_standalone(result.module, result.signatures, graph, weights)
+    messages = error_messages(graph, folders=False)
+    define_standalone(result.module, result.signatures, graph, weights, messages)
     return compile_module(result.module, variant)

@@ -227,6 +227,7 @@ def test_stock_iree_runs_a_vmfb(tmp_path):
 
     def function(x, rows):
         y = (x @ WEIGHT + BIAS)[rows]
+        assert rows[0] != rows[1], "the rows must differ"
         return y, y > 20
 
     graph = fm.record(function, fm.TensorSpec(("n", 3), "float32"), fm.TensorSpec(("n",), "uint8"))
@@ -244,5 +245,7 @@ def test_stock_iree_runs_a_vmfb(tmp_path):
     assert done.returncode == 0, done.stderr
     for name, wanted in zip(("y", "large"), function(X, [1, 0]), strict=True):
         np.testing.assert_array_equal(np.load(tmp_path / f"{name}.npy"), wanted, strict=True)
-    assert "an index is out of range" in run(2, 0).stderr
+    assert "out of range" in run(2, 0).stderr
+    assert "the rows must differ" in (message := run(1, 1).stderr)
+    assert "test_artifacts.py" in message and str(Path(__file__).parent) not in message
     assert "must have the shape" in run(0, 0, 0).stderr

@@ -1,12 +1,13 @@
 """A `main` for IREE's own tools and C API: synchronous, with shaped tensors and its own weights.
 
 It takes the graph's inputs and then an integer for each scalar, such as a random key. Sizes come
-from the inputs' shapes. A broken guard or a bad index makes the call fail. An input that the graph
-writes is updated in the caller's buffer, which is also returned, after the results.
+from the inputs' shapes. A broken guard or a failed check makes the call fail. An input that the
+graph writes is updated in the caller's buffer, which is also returned, after the results.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from fusion_mlir.ir.bounds import CAPACITY
 from fusion_mlir.ir.graph import Graph
 from fusion_mlir.ir.guards import Guard
 from fusion_mlir.ir.specs import TensorSpec
+from fusion_mlir.runtime.buffers import STATUS_BITS
 from fusion_mlir.runtime.signatures import Signature
 
 
@@ -31,6 +33,7 @@ def define_standalone(
     signatures: Mapping[str, Signature],
     graph: Graph,
     weights: Mapping[str, NDArray[Any]],
+    error_messages: Sequence[str],
 ) -> None:
     """Adds `main` to a module that was lowered for a standalone target."""
     main, prepare = signatures["main"], signatures.get("prepare")
@@ -51,7 +54,7 @@ def define_standalone(
                 for name, value in zip(derived, _call(prepare, operands), strict=True):
                     store.store(name, value)
                 create("util.return", [])
-        _define_main(main, graph, store)
+        _define_main(main, graph, store, error_messages)
 
 
 class _Globals:
@@ -109,7 +112,9 @@ def _as_callers_see(spec: TensorSpec) -> ir.Attribute:
     return ir.DictAttr.get({"iree.abi.encoding": ir.TypeAttr.get(encoding)})
 
 
-def _define_main(signature: Signature, graph: Graph, store: _Globals) -> None:
+def _define_main(
+    signature: Signature, graph: Graph, store: _Globals, error_messages: Sequence[str]
+) -> None:
     inputs = list(graph.inputs.values())
     outputs = [spec for _, spec in signature.results[: len(graph.results)]]
     outputs += [inputs[position] for position in signature.written]
@@ -139,10 +144,11 @@ def _define_main(signature: Signature, graph: Graph, store: _Globals) -> None:
         results = _call(signature, [*operands, *(symbols[n] for n in signature.symbols), *bits])
         statuses = results[len(graph.results) : len(signature.results)]
         del results[len(graph.results) : len(signature.results)]
-        for status in statuses:
+        for start, status in zip(itertools.count(0, STATUS_BITS), statuses):
             word = tensor.extract(status, [emit_size(0, {})])
-            clean = arith.constant(word.type, 0)
-            _require("==", word, clean, "an index is out of range")
+            for bit, message in enumerate(error_messages[start : start + STATUS_BITS]):
+                failed = arith.andi(word, arith.constant(word.type, 1 << bit))
+                _require("==", failed, arith.constant(word.type, 0), message)
         pairs = zip(results, outputs, strict=True)
         func.ReturnOp([reshaped(value, _shaped(spec), spec.shape) for value, spec in pairs])
 
