@@ -10,7 +10,7 @@ import attrs
 
 from fusion_mlir.ir import bounds, control, dtypes, sizes
 from fusion_mlir.ir.checks import checks_in, error_of, failure, is_checked
-from fusion_mlir.ir.graph import Graph, toposort
+from fusion_mlir.ir.graph import Graph, ancestors
 from fusion_mlir.ir.locations import AtLocation, Location
 from fusion_mlir.ir.module import inline_calls
 from fusion_mlir.ir.padding import CAPACITY_ERROR
@@ -147,5 +147,5 @@ def _checked_in_caller(operations: Iterable[Operation]) -> Iterator[Operation]:
             yield op
         for kernel in () if op.is_control else op.regions:
             if checked_operations(kernel):
-                repeated = toposort(kernel.inline(op.inputs).values(), op.inputs)[0]
+                repeated = ancestors(kernel.inline(op.inputs).values(), inputs=op.inputs)
                 yield from _checked_in_caller(repeated)

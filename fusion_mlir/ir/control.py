@@ -50,6 +50,12 @@ def has_control(graph: Graph) -> bool:
     return any(op.is_control for op in graph.operations)
 
 
+def may_not_end(op: Operation) -> bool:
+    """Whether it is or holds a `while` without a limit, and so must not be run speculatively."""
+    inner = (each for region in op.regions for each in region.walk())
+    return any(each.name == WHILE and each.attributes["count"] == ENDLESS for each in (op, *inner))
+
+
 class Arm(NamedTuple):
     """One region as it was recorded, among the operations of the enclosing block."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -74,14 +75,17 @@ class _Splitter:
 
     def _region(self, region: Graph, arguments: list[Value]) -> control.Arm:
         """A region captures the prepared weights themselves, and makes its own views of them."""
-        finals = region.apply(arguments, self._place)
+        finals = region.apply(arguments, functools.partial(self._place, surely_runs=False))
         outside = [*(x for x in arguments if x not in self._source_elements), *self._prepared()]
         start, copies = next_serial(), dict[Value, Value]()
         copy_operations(ancestors(finals, inputs=outside), copies)
         return control.Arm(start, arguments[: len(finals)], [copies.get(x, x) for x in finals])
 
-    def _place(self, op: Operation, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        if op.name == "scalar" or not self._source_elements.keys() >= set(inputs) or op.symbols:
+    def _place(
+        self, op: Operation, inputs: tuple[Value, ...], surely_runs: bool = True
+    ) -> Sequence[Value]:
+        is_known = op.name != "scalar" and self._source_elements.keys() >= set(inputs)
+        if not is_known or op.symbols or (not surely_runs and control.may_not_end(op)):
             if op.is_control:
                 return control.reopen(op, inputs, self._region)
             if op.name == "matmul" and self._packer:

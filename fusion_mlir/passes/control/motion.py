@@ -6,7 +6,7 @@ import collections
 import functools
 from collections.abc import Sequence
 
-from fusion_mlir.ir import bounds, control
+from fusion_mlir.ir import bounds, control, sizes
 from fusion_mlir.ir.graph import Graph, ancestors, copy_operations
 from fusion_mlir.ir.module import Module, bottom_up, map_regions
 from fusion_mlir.ir.primitives import VIEWS, Family
@@ -48,9 +48,11 @@ def _hoisted(graph: Graph) -> Graph:
 
 def _step_without_invariants(loop: Operation, body: Graph, arguments: list[Value]) -> control.Arm:
     invariant, matmuls = set(body.arguments[len(body.writes) :]), []
+    surely_runs = loop.name == FOR and sizes.is_less(0, loop.attributes["count"])
     for op in body.operations:
         matmuls += [op] * (op.name == "matmul")
-        if invariant.issuperset(op.inputs) and loop.index not in op.symbols:
+        may_move = surely_runs or not control.may_not_end(op)
+        if may_move and invariant.issuperset(op.inputs) and loop.index not in op.symbols:
             invariant.update(op.outputs)
     moved = {op for op in body.operations if op.outputs[0] in invariant and _is_costly(op, matmuls)}
     outside = dict(zip(body.arguments, arguments, strict=True))

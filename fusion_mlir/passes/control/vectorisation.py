@@ -69,6 +69,10 @@ class _AllSteps:
     def __init__(self, body: Graph, index: LoopIndex) -> None:
         self._index, self._count = index, sizes.maximum(index.count, 0)
         self._versions = owners_of(body)
+        # Only an empty array can be replaced as a whole by steps that are independent.
+        carried = zip(body.returned, body.arguments, strict=False)
+        if any(final is not initial and final not in self._versions for final, initial in carried):
+            raise _Unvectorisable
         self._varying: set[Value] = set()  # Of the body's own values.
         self._limit = _MAX_GROWTH * max(bounds.typical(value.size) for value in body.arguments)
 
