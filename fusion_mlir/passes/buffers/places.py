@@ -96,16 +96,18 @@ def _updated(
     """`target`, which has the shape of `array`, with the write made in it."""
     write = _without_outer_views(write, array)
     place, value, mask = write.place, write.value, write.mask
-    if (box := _as_box(place, array)) is not None:
-        x, update = target.reshape(box.whole), box.arranged(value)
-        mask = None if mask is None else box.arranged(mask)
+    if (part := _as_slice(place, array)) is not None:
+        x, update = target.reshape(part.whole), part.arranged(value)
+        mask = None if mask is None else part.arranged(mask)
         if in_place:
             mask = _both(mask, condition).broadcast_to(update.shape)
-            stored = record("store", x, update, mask, starts=box.starts, steps=box.steps)
+            stored = record("store", x, update, mask, starts=part.starts, steps=part.steps)
             return stored.reshape(array.shape)
         if mask is not None:
-            update = build.select(mask, update, build.slice_(x, box.starts, box.counts, box.steps))
-        return build.update_slice(x, update, box.starts, box.steps).reshape(array.shape)
+            update = build.select(
+                mask, update, build.slice_(x, part.starts, part.counts, part.steps)
+            )
+        return build.update_slice(x, update, part.starts, part.steps).reshape(array.shape)
     op = place.defining_op
     assert op is not None
     if op.name == "gather" and all(each.name == "reshape" for each in _views(op.inputs[0], array)):
@@ -178,7 +180,7 @@ def _address(view: Value, array: Value, through: Operation | None = None) -> Siz
     return indices.flatten(index, array.shape) if last is array else None
 
 
-class _Box(NamedTuple):
+class _StridedSlice(NamedTuple):
     """A slice of the array, once that is reshaped to `whole`."""
 
     whole: Shape
@@ -192,7 +194,7 @@ class _Box(NamedTuple):
         return value.permute([*self.axes, *rest]).reshape(self.counts)
 
 
-def _as_box(place: Value, array: Value) -> _Box | None:
+def _as_slice(place: Value, array: Value) -> _StridedSlice | None:
     views = list(_views(place, array))
     if any(op.name == "gather" for op in views):
         return None
@@ -204,10 +206,10 @@ def _as_box(place: Value, array: Value) -> _Box | None:
             break
         candidates.append((view.shape, index))
     candidates.append(((array.size,), (indices.flatten(levels[-1][1], array.shape),)))
-    return next(filter(None, (_box_at(*each, variables) for each in candidates)), None)
+    return next(filter(None, (_slice_at(*each, variables) for each in candidates)), None)
 
 
-def _box_at(whole: Shape, index: Index, variables: Sequence[Symbol]) -> _Box | None:
+def _slice_at(whole: Shape, index: Index, variables: Sequence[Symbol]) -> _StridedSlice | None:
     """The slice, if each axis is `start + step * variable` with a variable of its own."""
     starts, counts, steps, axes = [], [], [], list[int]()
     for position in index:
@@ -221,4 +223,4 @@ def _box_at(whole: Shape, index: Index, variables: Sequence[Symbol]) -> _Box | N
         axes += map(variables.index, used)
     if sorted(axes) != [axis for axis, variable in enumerate(variables) if variable.extent != 1]:
         return None
-    return _Box(whole, tuple(starts), tuple(counts), tuple(steps), axes)
+    return _StridedSlice(whole, tuple(starts), tuple(counts), tuple(steps), axes)
