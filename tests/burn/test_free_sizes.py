@@ -15,20 +15,24 @@ from tests.burn.records import T, ids, op, run, value
 from tests.burn.test_variants import GONE, STRANGE, mutated, places
 
 # What the crate records for the examples [2, 8], and for [2, 3] and [5, 18].
-ONE = {"n": [2, 4, 6, 8, 10]}
+ONE = {"n": [2, 4, 6, 8, 10, 3]}
 TWO = {"n": [2, 3, 4, 5, 6], "m": [5, 9, 10, 14, 18]}
 
 
 def recorded(model, free):
-    """The file that the Rust crate writes. `model` gives the operations and the values."""
+    """The file that the Rust crate writes. `model` gives the operations and the values.
+
+    The values of a size after the fifth are probes.
+    """
     base = {name: values[0] for name, values in free.items()}
-    points = [base | {name: x} for name, values in free.items() for x in values[1:]]
+    points = [(base | {name: x}, None) for name, values in free.items() for x in values[1:5]]
     if len(free) > 1:
-        points += [{name: values[n] for name, values in free.items()} for n in range(1, 5)]
+        points += [({name: values[n] for name, values in free.items()}, None) for n in range(1, 5)]
+    points += [(base | {name: x}, name) for name, values in free.items() for x in values[5:]]
     operations, values = model(**base)
     samples = [
-        {"sizes": point, "operations": [*enumerate(found)], "values": data}
-        for point in points
+        {"sizes": point, "operations": [*enumerate(found)], "values": data, "probed": probed}
+        for point, probed in points
         for found, data in [model(**point)]
     ]
     graph = {"operations": operations, "inputs": ids(0), "outputs": ids(9)}
@@ -68,6 +72,10 @@ def slicing(end):
         (ONE, lambda n: n**-0.5),
         (ONE, lambda n: (2 * n + 1) ** 0.5),
         (ONE, lambda n: math.log(n)),
+        (ONE, lambda n: min(n, 6)),
+        (ONE, lambda n: max(n - 5, 0)),
+        (ONE, lambda n: 3 * n // 2),
+        ({"n": [32, 64, 96, 128, 160, 33, 159]}, lambda n: -n % 4),
         (ONE, lambda n: 0.3 * n + 0.7),
         (ONE, lambda n: math.nan),
         (TWO, lambda n, m: n + 2 * m),
@@ -90,7 +98,7 @@ def test_a_scalar_is_inferred(free, formula, rounded):
     ("free", "formula"),
     [
         (ONE, lambda n: 2**n),
-        (ONE, lambda n: min(n, 6)),
+        (ONE, lambda n: min(n, 9)),
         (ONE, lambda n: math.sin(n)),
         ({"n": [2, 3, 4, 5]}, lambda n: n.bit_length()),
         ({"n": [4, 8, 9, 13, 17]}, lambda n: math.isqrt(n)),
@@ -112,11 +120,64 @@ def test_a_bound_is_inferred(end):
 
 
 def test_sizes_at_which_rival_formulas_differ_are_refused():
-    """Even examples cannot tell rounding down from rounding up."""
-    document = recorded(slicing(lambda n: n // 2), ONE)
-    assert run(document, {"x": np.arange(20)})["y"] == list(range(10))
+    """Without a multiple of 3, rounding down cannot be told from rounding up, less 1."""
+    document = recorded(slicing(lambda n: n // 3), {"n": [4, 8, 10, 14, 17]})
+    assert run(document, {"x": np.arange(20)})["y"] == list(range(6))
     with pytest.raises(ShapeError):
         run(document, {"x": np.arange(21)})
+
+
+@pytest.mark.parametrize("values", [[2, 4, 6, 8, 10], [3, 5, 7, 9, 11]])
+def test_sizes_between_evenly_spaced_samples_are_refused(values):
+    document = recorded(scaling(lambda n: 1 + n % 2), {"n": values})
+    n = values[0] + 20
+    assert run(document, {"x": np.ones(n)})["y"] == [1 + n % 2] * n
+    with pytest.raises(ShapeError):
+        run(document, {"x": np.ones(n + 1)})
+
+
+def test_probes_without_a_formula_cost_only_their_own_size():
+    free = {"n": [2, 4, 6, 8, 10, 3], "m": [4, 8, 12, 16, 20, 5, 19]}
+    document = recorded(scaling(lambda n, m: n * math.exp(m % 4)), free)
+    assert run(document, {"x": np.ones((5, 24))})["y"] == [[5] * 24] * 5
+    with pytest.raises(ShapeError):
+        run(document, {"x": np.ones((5, 25))})
+
+
+def same_padded(side, stride):
+    """A convolution that sums its windows."""
+
+    def model(n):
+        count = -(-n // stride)
+        total = max((count - 1) * stride + side - n, 0)
+        options = {"stride": [stride], "padding": [[total // 2, total - total // 2]]}
+        options |= {"dilation": [1], "groups": 1}
+        x, ones, out = T(0, (1, 1, n)), T(1, (1, 1, side)), T(9, (1, 1, count))
+        conv = op("Module.Conv1d", x=x, weight=ones, bias=None, options=options, out=out)
+        return [op("Init", out=x), op("Init", out=ones), conv], [value(1, np.ones(ones.shape, "f"))]
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("side", "stride", "expected"),
+    [
+        (3, 2, {5: [3, 9, 9], 6: [6, 12, 11]}),
+        (4, 3, {4: [6, 7], 5: [6, 12], 6: [10, 15]}),
+        (1, 3, {5: [1, 4]}),
+    ],
+)
+def test_same_padding_follows_the_size(side, stride, expected):
+    document = recorded(same_padded(side, stride), {"n": [12, 24, 36, 48, 60, 13, 59]})
+    for n, sums in expected.items():
+        assert run(document, {"x": [[np.arange(n) + 1]]})["y"] == [[sums]]
+
+
+def test_padding_that_may_be_same_is_not_taken_for_a_constant():
+    document = recorded(same_padded(2, 4), {"n": [4, 7, 8, 10, 14]})
+    assert run(document, {"x": np.ones((1, 1, 6))})["y"] == [[[2, 2]]]
+    with pytest.raises(ShapeError):
+        run(document, {"x": np.ones((1, 1, 9))})
 
 
 def adding(data):
@@ -164,6 +225,11 @@ def test_options_take_the_recorded_names():
             fm.load_graph(document, **options)
 
 
+def test_a_recorded_name_may_be_the_default_name_of_a_weight():
+    document = recorded(same_padded(3, 1), ONE) | {"names": [[{"value": 9}, "t1"]]}
+    assert run(document, {"t0": np.ones((1, 1, 3))}) == {"t1": [[[2, 3, 2]]]}
+
+
 def test_files_that_cannot_be_trusted():
     document = recorded(scaling(lambda n: n), ONE)
     with pytest.raises(fm.FormatError, match="three values"):
@@ -174,7 +240,12 @@ def test_files_that_cannot_be_trusted():
 
 DOCUMENTS = [
     json.loads(json.dumps(recorded(model, ONE)))
-    for model in (scaling(lambda n: 1 / n), slicing(lambda n: n // 2), adding(np.arange))
+    for model in (
+        scaling(lambda n: 1 / n),
+        slicing(lambda n: n // 2),
+        adding(np.arange),
+        same_padded(3, 2),
+    )
 ]
 
 
@@ -256,6 +327,31 @@ def test_a_suspect_may_precede_the_input_or_be_a_weight():
 def test_bad_settlements(scalars, cause):
     with pytest.raises(fm.FusionError, match=cause):
         fm.load_graph(on_sums("DivScalar", 7.0), **FREED, scalars=scalars)
+
+
+def test_a_count_of_repeats_is_a_suspect():
+    records = [op("BaseFloat.RepeatDim", tensor=X, dim=1, times=7, out=T(1, (7, 21)))]
+    with pytest.raises(fm.FormatError, match="--scalar 0='batch'"):
+        fm.load_graph(records, **FREED)
+    found = run(records, {"t0": np.ones((2, 3))}, **FREED, scalars={0: "batch"})
+    assert found == {"t1": [[1] * 6] * 2}
+
+
+def test_the_size_of_a_resized_image_is_a_suspect():
+    fields = {"x": T(0, (1, 1, 4, 4)), "output_size": [8, 2], "options": {"mode": "Nearest"}}
+    records = [op("Module.Interpolate", **fields, out=T(1, (1, 1, 8, 2)))]
+    freed, inputs = {"shapes": {"t0": (1, 1, "h", "w")}}, {"t0": np.ones((1, 1, 3, 7))}
+    with pytest.raises(fm.FormatError, match=r"--scalar 0='2\*h,floordiv\(w, 2\)'"):
+        fm.load_graph(records, **freed)
+    for scalars, shape in [
+        ({0: "2*h,floordiv(w, 2)"}, (6, 3)),
+        ({0: "fixed"}, (8, 2)),
+        ({"all": "fixed"}, (8, 2)),
+    ]:
+        assert np.shape(run(records, inputs, **freed, scalars=scalars)["t1"])[2:] == shape
+    with pytest.raises(fm.FusionError, match=r"gives 8 as recorded, not \[8, 2\]"):
+        fm.load_graph(records, **freed, scalars={0: "2*h"})
+    assert fm.load_graph(records, shapes={"t0": ("batch", 1, 4, 4)}).outputs["t1"].shape[2] == 8
 
 
 def test_settling_on_the_command_line(tmp_path, capsys):

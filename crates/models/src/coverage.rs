@@ -229,30 +229,38 @@ impl Case for Ctc {
 #[derive(Module, Debug)]
 pub struct FreeSizes {
     conv: Conv2d,
+    same: Conv2d,
 }
 
 impl Case for FreeSizes {
     const FREE: &[(&str, &[usize])] = &[
         ("batch", &[2, 3]),
-        ("height", &[6, 31]),
+        ("height", &[6, 30]),
         ("width", &[5, 18]),
     ];
 
     fn new(device: &Device) -> Self {
         let conv = Conv2dConfig::new([2, 4], [3, 3]).with_stride([2, 2]);
-        let conv = conv.init(device);
-        Self { conv }
+        let same = Conv2dConfig::new([2, 2], [3, 4]).with_stride([2, 3]);
+        Self {
+            conv: conv.init(device),
+            same: same.with_padding(PaddingConfig2d::Same).init(device),
+        }
     }
 
     #[rustfmt::skip]
     fn forward(self, port: &mut Port) -> Result<()> {
         let x: Tensor<4> = port.input("x", "batch, 2, height, width")?;
         let y = self.conv.forward(x.clone());
+        port.output("same", self.same.forward(self.same.forward(x.clone())))?;
+        let row: Tensor<1> = port.input("row", "height + 2 * width")?;
         let ([n, _, h, w], [_, _, rows, columns]) = (x.dims(), y.dims());
         let device = x.device();
         let doubled = InterpolateOptions::new(InterpolateMode::Nearest)
             .with_output_size([2 * rows, 2 * columns]);
-        outputs!(port, [x, y]:
+        outputs!(port, [x, y, row]:
+            row.narrow(0, h, 2 * w), x.slice(s![.., .., ..16]), x.slice(s![.., .., ..h - h % 3]),
+            x.pad([(0, 0), (0, 0), (0, h.next_multiple_of(4) - h), (0, 3 * w / 2)], PadMode::Edge),
             x.sum_dim(0) / n as f32, x.sum() * (0.1 / (n * h * w) as f64), x / (w as f32).sqrt(),
             x * (h as f32 / (h - 1) as f32), x + (w as f64).ln(), x.var(2), x.clamp_max(h as f32 / 9.0),
             y.sum() / (rows * columns) as f32, y.flatten::<2>(1, 3),

@@ -10,7 +10,7 @@ use burn::module::Module;
 use burn::tensor::{CapturedGraph, Device, TensorData};
 
 use crate::sizes::{self, Sizes};
-use crate::{Error, Io, Result, linear};
+use crate::{Error, Io, Result, error, linear};
 
 /// One run. Its tensors are numbered from 0, so that runs can be compared.
 pub(crate) struct Sample {
@@ -59,10 +59,13 @@ fn capture<M: Module>(
 
 /// Integers must wrap, and floats round, as they do on the model's own device.
 fn adopt_dtypes(mut device: Device, model: &impl Module) -> Result<()> {
-    let Some(home) = model.devices().first().map(Device::settings) else {
+    // Without weights, that is the default device, unless no back end is built.
+    let default = || error::quietly(|| catch_unwind(Device::default).ok());
+    let Some(home) = model.devices().into_iter().next().or_else(default) else {
         return Ok(());
     };
-    let configured = device.configure((home.float_dtype, home.int_dtype));
+    let settings = home.settings();
+    let configured = device.configure((settings.float_dtype, settings.int_dtype));
     configured.map_err(|error| Error::new(format!("Burn's capture: {error}")))
 }
 

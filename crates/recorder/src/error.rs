@@ -1,7 +1,9 @@
 //! The crate's error, and what Burn's panics mean for a recording.
 
 use std::any::Any;
-use std::fmt;
+use std::cell::Cell;
+use std::sync::Once;
+use std::{fmt, panic};
 
 /// Why a recording failed, and what to do about it.
 pub struct Error(String);
@@ -10,12 +12,13 @@ pub struct Error(String);
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Parts of the messages of Burn's panics, each with the way out.
-const ADVICE: [(&[&str], &str); 4] = [
+const ADVICE: [(&[&str], &str); 5] = [
     (
         &["no concrete value", "from a capture device"],
         "A recording has no data, so nothing may read a tensor, as `into_data`, `into_scalar`, \
-         `nonzero` and `one_hot` do. Use `mask_where`, `equal` or `scatter`, or return the tensor \
-         and decide outside",
+         `nonzero`, `mask_select` and `one_hot` do, and the checks in `CTCLoss` and \
+         `PoissonNllLoss`. Use `mask_where`, `equal`, `scatter` or `module::ctc_loss`, or return \
+         the tensor and decide outside",
     ),
     (
         &["autodiff"],
@@ -27,11 +30,38 @@ const ADVICE: [(&[&str], &str); 4] = [
          `fusion_mlir::fake_quantize` for other tensors",
     ),
     (
-        &["same backend", "same device", "different backend"],
+        &[
+            "same backend",
+            "same device",
+            "different backend",
+            "wrong backend",
+        ],
         "Every tensor must be on the capture device. Use the model that the closure is given, and \
          move other tensors with `.to_device(io.device())`",
     ),
+    (
+        &["DTypeMismatch"],
+        "An operation's tensors must have one dtype. Use `cast`, or `io.input_as`",
+    ),
 ];
+
+/// Calls `function`, and keeps its panics from being printed.
+pub(crate) fn quietly<T>(function: impl FnOnce() -> T) -> T {
+    thread_local!(static IS_QUIET: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_QUIET.get() {
+                report(info);
+            }
+        }));
+    });
+    let was_quiet = IS_QUIET.replace(true);
+    let result = function();
+    IS_QUIET.set(was_quiet);
+    result
+}
 
 impl Error {
     pub(crate) fn new(message: impl Into<String>) -> Self {

@@ -24,6 +24,8 @@ struct Differences {
     sizes: Sizes,
     operations: Vec<(usize, OperationIr)>,
     values: Vec<(TensorId, TensorData)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    probed: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -44,6 +46,22 @@ impl Recording {
 
     pub fn add(&mut self, sample: Sample) -> Result<()> {
         self.check_alike(&sample)?;
+        self.push(sample, None);
+        Ok(())
+    }
+
+    /// Adds runs that the loader may leave out, if all of them are like the others.
+    pub fn add_probes(&mut self, name: &str, probes: Vec<Sample>) -> Result<()> {
+        probes
+            .iter()
+            .try_for_each(|probe| self.check_alike(probe))?;
+        for probe in probes {
+            self.push(probe, Some(name.to_string()));
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, sample: Sample, probed: Option<String>) {
         let first = &self.first;
         let operations = sample.graph.operations.into_iter().enumerate();
         let values = sample.values.into_iter();
@@ -55,8 +73,8 @@ impl Recording {
             values: values
                 .filter(|(id, data)| first.values.get(id) != Some(data))
                 .collect(),
+            probed,
         });
-        Ok(())
     }
 
     /// Runs may differ in their numbers, but not in their operations or in how those connect.

@@ -33,7 +33,8 @@ impl Io {
 
     /// An input, with a shape of numbers and free sizes such as `"batch, 3, 224, 224"`.
     ///
-    /// Its dtype is the default one of the model's device.
+    /// A size may be a sum or product of those: `"past + length"`. The dtype is the default one of the
+    /// model's device.
     pub fn input<const D: usize, K: Basic>(
         &mut self,
         name: &str,
@@ -132,27 +133,38 @@ impl Io {
         }
         match self.unused_sizes.first() {
             Some(name) => Err(Error::new(format!(
-                "no input has the free size `{name}`; use it in a shape, or leave it out"
+                "no input has the free size `{name}`; make it the whole size of an axis, or leave \
+                 it out"
             ))),
             None => Ok(()),
         }
     }
 
     fn shape<const D: usize>(&mut self, input: &str, text: &str) -> Result<[usize; D]> {
-        let mut shape = Vec::new();
-        for part in text.split(',').map(str::trim) {
-            self.unused_sizes.remove(part);
-            let size = part.parse().ok().or_else(|| self.sizes.get(part).copied());
-            shape.push(size.ok_or_else(|| {
-                Error::new(format!(
-                    "in the shape of `{input}`, `{part}` is neither a number nor a free size; \
-                     list free sizes in the call of `record`, as in &[(\"batch\", &[2, 16])]"
-                ))
-            })?);
-        }
+        let parts = text.split(',').map(|part| self.size(input, part.trim()));
+        let shape = parts.collect::<Result<Vec<_>>>()?;
         shape.try_into().map_err(|_| {
             Error::new(format!(
                 "`{input}` is used as a tensor of rank {D}, but its shape is \"{text}\""
+            ))
+        })
+    }
+
+    /// The value of a sum of products, such as `2 * length + 1`.
+    fn size(&mut self, input: &str, text: &str) -> Result<usize> {
+        self.unused_sizes.remove(text);
+        let factor = |word: &str| word.parse().ok().or_else(|| self.sizes.get(word).copied());
+        let product = |term: &str| {
+            let mut words = term.split('*').map(str::trim);
+            words.try_fold(1usize, |product, word| product.checked_mul(factor(word)?))
+        };
+        let mut terms = text.split('+');
+        let sum = terms.try_fold(0usize, |sum, term| sum.checked_add(product(term)?));
+        sum.ok_or_else(|| {
+            Error::new(format!(
+                "in the shape of `{input}`, `{text}` is neither a number nor a free size, nor a \
+                 sum or product of those; write a shape as \"batch, 2 * length, 3\", and list free \
+                 sizes in the call of `record`, as in &[(\"batch\", &[2, 16])]"
             ))
         })
     }

@@ -43,15 +43,23 @@ pub fn record<M: Module>(
     mut forward: impl FnMut(M, &mut Io) -> Result<()>,
 ) -> Result<()> {
     let (first, others) = sizes::samples(free)?;
-    let mut recording = file::Recording::new(capture::run(model, first, &mut forward)?);
-    for sizes in others {
-        let sample = capture::run(model, sizes, &mut forward).map_err(|error| {
+    let mut recording = file::Recording::new(capture::run(model, first.clone(), &mut forward)?);
+    for sizes in &others {
+        let sample = capture::run(model, sizes.clone(), &mut forward).map_err(|error| {
             error.with_advice(
                 "The model is also recorded at sizes between or above the examples. If it cannot \
                  take those, give five examples that it can",
             )
         })?;
         recording.add(sample)?;
+    }
+    // The model may refuse a probe by panicking, which must not end the program.
+    for name in first.keys().filter(|_| cfg!(panic = "unwind")) {
+        sizes::probes(name, &first, &others).any(|probes| {
+            let run = |sizes| error::quietly(|| capture::run(model, sizes, &mut forward));
+            let samples = probes.into_iter().map(run).collect::<Result<_>>();
+            samples.is_ok_and(|samples| recording.add_probes(name, samples).is_ok())
+        });
     }
     recording.write(path.as_ref())
 }

@@ -16,7 +16,8 @@ pub(crate) fn samples(free: &[(&str, &[usize])]) -> Result<(Sizes, Vec<Sizes>)> 
     for &(name, examples) in free {
         if !is_name(name) {
             return Err(Error::new(format!(
-                "`{name}` cannot name a size; use letters, digits and underscores, as in `batch`"
+                "`{name}` cannot name a size; use ASCII letters, digits and underscores, as in \
+                 `batch`"
             )));
         }
         if values.insert(name, extended(name, examples)?).is_some() {
@@ -29,18 +30,41 @@ pub(crate) fn samples(free: &[(&str, &[usize])]) -> Result<(Sizes, Vec<Sizes>)> 
             .map(|(name, all)| (name.to_string(), all[position]))
             .collect()
     };
-    let mut others = Vec::new();
+    let (first, mut others) = (together(0), Vec::new());
     for (name, all) in &values {
-        for &value in &all[1..] {
-            let mut sizes = together(0);
-            sizes.insert(name.to_string(), value);
-            others.push(sizes);
-        }
+        others.extend(all[1..].iter().map(|&value| with(&first, name, value)));
     }
     if values.len() > 1 {
         others.extend((1..VALUES).map(together));
     }
-    Ok((together(0), others))
+    Ok((first, others))
+}
+
+/// Samples between the values of a size, if those are all some stride apart. Each item has the
+/// samples for one finer stride, from the finest.
+pub(crate) fn probes(
+    name: &str,
+    first: &Sizes,
+    others: &[Sizes],
+) -> impl Iterator<Item = Vec<Sizes>> {
+    let (low, values) = (first[name], others.iter().map(|sizes| sizes[name]));
+    let high = values.clone().fold(low, usize::max);
+    let stride = values.fold(0, |stride, value| gcd(stride, value - low));
+    let finer = (1..=stride / 2).filter(move |&step| stride.is_multiple_of(step));
+    // One value lies just above a multiple of the stride, and one just below.
+    finer.map(move |step| match stride / step {
+        2 => vec![with(first, name, low + step)],
+        _ => vec![
+            with(first, name, low + step),
+            with(first, name, high - step),
+        ],
+    })
+}
+
+fn with(sizes: &Sizes, name: &str, value: usize) -> Sizes {
+    let mut changed = sizes.clone();
+    changed.insert(name.to_string(), value);
+    changed
 }
 
 pub(crate) fn describe(sizes: &Sizes) -> String {

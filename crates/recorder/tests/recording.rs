@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use burn::nn::{BatchNormConfig, Dropout, DropoutConfig, Identity, Linear, LinearConfig};
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn::tensor::quantization::QuantScheme;
 use fusion_mlir::{Io, Result, record};
 
@@ -48,6 +49,13 @@ fn bad_sizes() {
 #[test]
 fn bad_inputs_and_outputs() {
     assert_fails(BATCH, "no output", |io| input(io).map(drop));
+    assert_fails(BATCH, "`batch +` is neither", |io| {
+        io.input::<1, Float>("x", "batch +").map(drop)
+    });
+    assert_fails(BATCH, "the whole size of an axis", |io| {
+        let x: Tensor<1> = io.input("x", "2 * batch")?;
+        io.output("y", x)
+    });
     assert_fails(BATCH, "rank 3", |io| {
         io.input::<3, Float>("x", "batch, 4").map(drop)
     });
@@ -81,6 +89,19 @@ fn panics_of_burn_come_with_advice() {
 }
 
 #[test]
+fn mixed_tensors_come_with_advice() {
+    let outside = LinearConfig::new(4, 4).init(&Device::flex());
+    assert_fails(BATCH, "the model that the closure is given", |io| {
+        let y = outside.forward(input(io)?);
+        io.output("y", y)
+    });
+    assert_fails(BATCH, "Use `cast`", |io| {
+        let y = input(io)? + io.input_as("half", "1, 4", DType::F16)?;
+        io.output("y", y)
+    });
+}
+
+#[test]
 fn a_size_may_not_decide_the_operations() {
     assert_fails(BATCH, "operations become", |io| {
         let rows = input(io)?.iter_dim(0).collect();
@@ -106,7 +127,37 @@ fn further_sizes_keep_the_examples_divisor() {
         io.output("y", x)
     })
     .unwrap();
-    assert_eq!(seen, [32, 64, 96, 128, 160]);
+    assert_eq!(seen, [32, 64, 96, 128, 160, 33, 159]);
+}
+
+#[test]
+fn probes_find_the_finest_stride_that_the_model_takes() {
+    let mut seen = Vec::new();
+    let free: Free = &[("batch", &[8, 16])];
+    record(file("probes"), &Identity::new(), free, |_, io| {
+        let x = input(io)?;
+        let batch = x.dims()[0];
+        seen.push(batch);
+        assert!(batch.is_multiple_of(2));
+        io.output("y", if batch % 4 == 2 { -x } else { x })
+    })
+    .unwrap();
+    assert_eq!(seen[5..], [9, 10, 38, 12]);
+    let written = fs::read(file("probes")).unwrap();
+    assert_eq!(
+        String::from_utf8_lossy(&written).matches("probed").count(),
+        1
+    );
+}
+
+#[test]
+fn without_weights_the_dtypes_are_those_of_the_default_device() {
+    record(file("dtypes"), &Identity::new(), &[], |_, io| {
+        let x: Tensor<1, Int> = io.input("x", "3")?;
+        assert_eq!(x.dtype(), DType::I32);
+        io.output("y", x)
+    })
+    .unwrap();
 }
 
 #[test]

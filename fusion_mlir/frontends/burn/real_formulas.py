@@ -97,9 +97,5 @@ def _lines(
     for n in np.flatnonzero(is_finite & fits(inputs, slopes[:, None], offsets[:, None])):
         found = float(slopes[n]), float(offsets[n])
         # The numbers were rounded, so a simple fraction nearby is more likely the truth.
-        yield int(n), *(_rounded(*found) if fits(inputs[n], *_rounded(*found)) else found)
-
-
-def _rounded(slope: float, offset: float) -> tuple[float, float]:
-    first, second = (float(Fraction(x).limit_denominator(1000)) for x in (slope, offset))
-    return first, second
+        slope, offset = (float(Fraction(x).limit_denominator(1000)) for x in found)
+        yield int(n), *((slope, offset) if fits(inputs[n], slope, offset) else found)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from fusion_mlir.ops.common import along
 
 _MOST_COMBINATIONS = 4096
 _LARGEST_DIVISOR = 1024
+_ADVICE = "record it with these sizes among the examples"
 
 
 class Samples:
@@ -70,6 +71,18 @@ class Samples:
 
     def hold(self, needed: Iterable[Guard]) -> bool:
         return all(guard.holds(point) for guard in needed for point in self.points)
+
+    def stride_guards(self) -> Iterator[Guard]:
+        """Runs at every k-th value of a size say nothing of the values between."""
+        for name, line in self._lines.items():
+            base = self.points[0][name]
+            if (stride := math.gcd(*(self.points[n][name] - base for n in line))) > 1:
+                origin = f"the recording, whose values of {name} are all {stride} apart; {_ADVICE}"
+                yield Guard(sizes.symbol(name) % stride, "==", base % stride, origin)
+
+    @staticmethod
+    def require_equal(first: Size, rival: Size) -> None:
+        guards.require(first, "==", rival, f"{first} and {rival} both fit the samples; {_ADVICE}")
 
     def input_shape(self, shapes: Sequence[tuple[int, ...]]) -> Shape:
         symbols = [sizes.symbol(name) for name in self._lines]
@@ -148,7 +161,7 @@ class Samples:
         if not (found := self._alternatives(numbers)):
             raise self._no_formula(numbers)
         for rival in found[1:]:
-            guards.require(found[0], "==", rival, f"{found[0]} and {rival} both fit the samples")
+            self.require_equal(found[0], rival)
         return found[0]
 
     def _find_alternatives(self, numbers: tuple[int, ...]) -> list[Size]:
@@ -190,10 +203,12 @@ class Samples:
             return found
 
         found = fits([symbol, symbol * symbol], is_known=True)
+        pairs = sorted({(self.points[n][name], numbers[n]) for n in line})
         if not found:
-            largest = min(max(self.points[n][name] for n in line), _LARGEST_DIVISOR)
-            quotients = ([symbol // d, sizes.ceildiv(symbol, d)] for d in range(2, largest + 1))
+            quotients = ([symbol // d, sizes.ceildiv(symbol, d)] for d in _divisors(pairs))
             found = next(filter(None, (fits(pair, is_known=False) for pair in quotients)), [])
+        if not found:
+            found = list(_nonlinear(symbol, pairs))
         own = self._sizes_of(name)
         bases = dict.fromkeys([*own, *(atom.expr for size in own for atom in size.atoms)])
         return list(dict.fromkeys(found + fits(bases, is_known=True)))
@@ -224,6 +239,36 @@ class Samples:
             f"found no formula in the free sizes for a number that is {seen}. Give examples that "
             "lie further apart, compute it with tensors, make it an input, or fix that size"
         )
+
+
+def _divisors(pairs: Sequence[tuple[int, int]]) -> range:
+    return range(2, min(pairs[-1][0], _LARGEST_DIVISOR) + 1)
+
+
+def _nonlinear(symbol: Expr, pairs: Sequence[tuple[int, int]]) -> Iterator[Size]:
+    """The clamps, remainders and fractions of a size that give these pairs of size and number."""
+    if len(pairs) < 5:
+        return
+    (first, at_first), (last, at_last) = pairs[0], pairs[-1]
+
+    def fitted(sign: int, function: Callable[[Size, int], Size], number: int) -> Iterator[Size]:
+        offset = at_first - sign * function(first, number)
+        if all(sign * function(x, number) + offset == y for x, y in pairs):
+            yield sign * function(symbol, number) + offset
+
+    for sign in (1, -1):
+        rise = sign * (at_last - at_first)
+        for clamp, bound in ((sizes.minimum, first + rise), (sizes.maximum, last - rise)):
+            if pairs[1][0] <= bound <= pairs[-2][0]:  # Two runs confirm each side.
+                yield from fitted(sign, clamp, bound)
+        for divisor in _divisors(pairs):
+            yield from fitted(sign, lambda x, d: x % d, divisor)
+            yield from fitted(sign, lambda x, d: -x % d, divisor)
+    # Other factors than eighths are rounded as floats, which may change the result.
+    for eighths in range(8 * at_last // last - 8, 8 * at_last // last + 9):
+        for up in (0, 7):
+            if all((eighths * x + up) // 8 == y for x, y in pairs):
+                yield (eighths * symbol + up) // 8
 
 
 def _start_and_steps(array: NDArray[Any]) -> list[Any] | None:

@@ -11,6 +11,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 from fusion_mlir.errors import ArgumentError, FormatError
@@ -18,6 +19,7 @@ from fusion_mlir.ir import dtypes, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Expr, Shape, Size
 from fusion_mlir.ir.values import Operand, Value, constant, elementwise
+from fusion_mlir.ops import checks
 
 FIXED, ALL = "fixed", "all"
 
@@ -105,6 +107,27 @@ class SuspectScalars:
                 raise _suspicion(position, cause, guess)
         return {}
 
+    def settle_resize(self, position: int, x: Value, output_size: Any) -> Sequence[Size]:
+        """Burn records the size that an image is resized to, even where it was given a factor."""
+        counts = checks.per_axis(output_size, x, "output_size", 0)
+        axes = list(zip(x.shape[2:], counts, strict=True))
+        text = self._settled.get(str(position), self._settled.get(ALL))
+        self._unused.discard(str(position))
+        if text is None and sizes.symbols_of(*x.shape[2:]):
+            guess = ",".join(str(self._scaled(size, count)) for size, count in axes)
+            raise _suspicion(position, f"its output size {list(counts)} may be {guess}", guess)
+        if text is None or text == FIXED:
+            return counts
+        recorded, results = self._evaluated(text, dtypes.FLOAT64)
+        if checks.listed(recorded) != list(counts):
+            raise ArgumentError(f"scalars: {text} gives {recorded} as recorded, not {list(counts)}")
+        return checks.listed(results)
+
+    def _scaled(self, size: Size, count: int) -> Size:
+        """The multiple or fraction of `size` that is `count` as recorded."""
+        factor = Fraction(count, sizes.evaluate(size, self._examples) or 1)
+        return size * factor.numerator // factor.denominator
+
     def _formulas(self, number: float, is_scaling: bool) -> Iterator[str]:
         """Ways to get `number` from a size. Each form is solved for the size that it would need."""
         forms = {"{}": number, "1/{}": 1 / number}
@@ -126,20 +149,33 @@ class SuspectScalars:
         self, text: str, numbers: Mapping[str, float], dtype: DType
     ) -> dict[str, Operand]:
         wide = dtypes.accumulator(dtype) if dtype in dtypes.FLOATS else dtypes.FLOAT64
+        recorded, result = self._evaluated(text, wide)
+        fields = [
+            key
+            for key, x in numbers.items()
+            if not isinstance(recorded, list) and math.isclose(x, recorded, rel_tol=_ERROR)
+        ]
+        if not fields:
+            found = " and ".join(map(str, numbers.values()))
+            raise ArgumentError(f"scalars: {text} gives {recorded} as recorded, not {found}")
+        return dict.fromkeys(fields, result.astype(dtype) if isinstance(result, Value) else result)
+
+    def _evaluated(self, text: str, dtype: DType) -> list[Any]:
+        """A formula, or several with commas between: at the recorded sizes, and at any."""
         symbols = {name: sizes.symbol(name) for name in self._examples}
         try:
             tree = ast.parse(text.strip(), mode="eval").body
-            recorded, result = (_computed(tree, given, wide) for given in (self._examples, symbols))
+            return [
+                [_computed(each, given, dtype) for each in tree.elts]
+                if isinstance(tree, ast.Tuple)
+                else _computed(tree, given, dtype)
+                for given in (self._examples, symbols)
+            ]
         except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError):
             raise ArgumentError(
                 f"scalars: {text!r:.60} is no formula of numbers, {', '.join(symbols)}, "
                 "+ - * / //, sqrt and log"
             ) from None
-        fields = [key for key, x in numbers.items() if math.isclose(x, recorded, rel_tol=_ERROR)]
-        if not fields:
-            found = " and ".join(map(str, numbers.values()))
-            raise ArgumentError(f"scalars: {text} gives {recorded} as recorded, not {found}")
-        return dict.fromkeys(fields, result.astype(dtype) if isinstance(result, Value) else result)
 
 
 def _suspicion(position: int, cause: str, guess: str) -> FormatError:

@@ -45,7 +45,10 @@ class TensorTable:
         self._declared_inputs = dict.fromkeys(recording.inputs or ())
         self._ids = {name: tensor_id for tensor_id, name in recording.names.items()}
         self._renamed = {self._id(old, "names"): new for old, new in names.items()}
-        self._names = recording.names | self._renamed
+        # A recorded name such as `t7` takes precedence over the default name of tensor 7.
+        taken = map(_default_id, recording.names.values())
+        displaced = {n: f"_t{n}" for n in taken if n is not None}
+        self._names = displaced | recording.names | self._renamed
         self._ids |= {new: tensor_id for tensor_id, new in self._renamed.items()}
         self._named_constants = constants
         self._constants = {self._find_id(name): data for name, data in constants.items()}
@@ -230,8 +233,7 @@ class TensorTable:
     def _find_id(self, name: Any) -> int | None:
         if isinstance(name, str) and name in self._ids:
             return self._ids[name]
-        is_default_name = isinstance(name, str) and re.fullmatch("t[0-9]{1,20}", name)
-        return int(name[1:]) if is_default_name else None
+        return _default_id(name)
 
     def _id(self, name: Any, option: str) -> int:
         if (tensor_id := self._find_id(name)) is not None:
@@ -240,6 +242,11 @@ class TensorTable:
         known = [self._recording.names[n] for n in boundary if n in self._recording.names]
         hint = f"there are {', '.join(known[:12])[:300]}" if known else "tensor 7 is 't7'"
         raise ArgumentError(f"{option}: no tensor is named {wire.shown(name)}; {hint}")
+
+
+def _default_id(name: Any) -> int | None:
+    is_default_name = isinstance(name, str) and re.fullmatch("t[0-9]{1,20}", name)
+    return int(name[1:]) if is_default_name else None
 
 
 def _resized(graph: Graph, numbers: Mapping[Symbol, Size]) -> Graph:

@@ -64,6 +64,8 @@ class Sample(NamedTuple):
     sizes: dict[str, int]
     operations: dict[int, Any]
     values: dict[int, TensorData]
+    # The size that this run takes off the multiples of its examples, if it is such a probe.
+    probed: str | None
 
 
 class Recording(NamedTuple):
@@ -159,7 +161,9 @@ def _samples(document: Mapping[str, Any]) -> list[Sample]:
             raise FormatError(f"`sizes` must map names to numbers, not {shown(given)}")
         named = {name: shape([size])[0] for name, size in given.items()}
         operations = {tensor_id(position): operation for position, operation in changed}
-        samples.append(Sample(named, operations, _values(field(data, "values"))))
+        if (probed := data.get("probed")) not in (None, *named):
+            raise FormatError(f"`probed` must name a free size, not {shown(probed)}")
+        samples.append(Sample(named, operations, _values(field(data, "values")), probed))
     return samples
 
 
