@@ -15,6 +15,7 @@ from fusion_mlir.ir import dtypes, pytree
 from fusion_mlir.ir.values import Value
 from fusion_mlir.tensor.tensor import Tensor, as_value
 from fusion_mlir.tracing import numbers
+from fusion_mlir.tracing.apparent_types import apparent_type
 from fusion_mlir.tracing.containers import opened
 from fusion_mlir.tracing.context import Tracer, active
 from fusion_mlir.tracing.stand_ins import Transformed
@@ -92,7 +93,7 @@ def _floats(x: Any, role: str, trace: Tracer) -> Value:
     elif isinstance(x, Tensor | np.ndarray | numbers.Traced):
         value = as_value(x, trace.arrays.device)
     else:
-        raise DTypeError(f"grad needs floats, but {role} is a {type(x).__name__}")
+        raise DTypeError(f"grad needs floats, but {role} is a {apparent_type(x).__name__}")
     if value.dtype not in dtypes.INEXACT:
         raise DTypeError(f"grad needs floats, but {role} has dtype {value.dtype}")
     return value

@@ -17,6 +17,7 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.substitution import with_short_indices
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.devices import get_device
+from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor, as_value
 from fusion_mlir.tracing import numbers, running
 from fusion_mlir.tracing.apparent_types import apparent_type
@@ -124,7 +125,7 @@ def _name_arguments(
 
 
 def _is_input(value: Any) -> bool:
-    return isinstance(value, TensorSpec | np.ndarray | Tensor)
+    return isinstance(value, TensorSpec | np.ndarray | Tensor | Masked)
 
 
 def _is_output(value: Any) -> bool:

@@ -48,7 +48,7 @@ class Tensor(ArrayMethods):
     _spec: TensorSpec
     _writeable: bool
 
-    def __init__(self) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         raise DTypeError("make a Tensor with fm.asarray, fm.zeros or the like")
 
     @classmethod

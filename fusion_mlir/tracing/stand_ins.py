@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.ir import dtypes
-from fusion_mlir.tensor.tensor import Tensor
+from fusion_mlir.tensor.masked import Masked
+from fusion_mlir.tensor.tensor import Tensor, as_tensor
 from fusion_mlir.tracing import (
     builtins,
     classes,
@@ -74,6 +75,10 @@ def make(trace: Tracer, origin: Origin, argument: bool) -> Any:
         if trace.options.frozen:
             return trace.arrays.frozen(real, variable, label)
         return trace.arrays.stand_in(real, variable, label, argument=argument)
+    if kind is Masked:  # A lazy `t[mask]`, whose length is found before the call.
+        program.guard_type(variable, real, label)
+        tensor = trace.outside(as_tensor, real)
+        return trace.read(program.call(as_tensor, variable), tensor, label, argument=argument)
     tokens = trace.arrays.open_list(real, variable, label) if kind is list and argument else None
     if tokens is not None:
         return tokens

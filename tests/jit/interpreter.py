@@ -3,7 +3,6 @@
 import contextlib
 from unittest import mock
 
-from fusion_mlir.ir.bounds import CAPACITY
 from tests.reference import evaluate
 
 
@@ -16,8 +15,7 @@ class InterpretedPlan:
 
     def arrays(self, inputs, scalars):
         named = dict(zip(self.graph.inputs, inputs, strict=True))
-        capacities = {x.name: 2000 for x in self.graph.symbols if x.name.startswith(CAPACITY)}
-        found = evaluate(self.graph, named, scalars | capacities)
+        found = evaluate(self.graph, named, scalars)
         for name, _ in self.graph.writes:
             named[name][...] = found.pop(name)
         return list(found.values())

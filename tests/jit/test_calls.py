@@ -304,3 +304,15 @@ def test_long_chains():
         Both(steps)(X, count)
     Both(sums)(np.arange(100.0))
     Both(sum)([X + n for n in range(300)])
+
+
+def test_a_lazy_selection_is_an_argument_like_any_tensor():
+    tensor = fm.asarray(np.arange(4.0))
+    for mask, expected in ((tensor > 1, [4.0, 6.0]), (tensor < 2, [0.0, 2.0])):
+        assert scale(tensor[mask], 2.0).tolist() == expected
+    assert fm.record(scale, tensor[tensor > 1]).inputs["x"].shape == (2,)
+
+
+def test_the_constructor_of_tensor_names_the_way_to_make_one():
+    with pytest.raises(TypeError, match=r"fm\.asarray"):
+        fm.Tensor(X)
