@@ -84,7 +84,7 @@ def test_a_pickled_artifact_draws_what_it_drew_in_the_release():
 def test_pickled_functions_and_tensors(monkeypatch):
     monkeypatch.setitem(sys.modules, "programs", programs)
     energy, gradient, tensor, scalar = pickle.loads((FOLDER / "objects.pickle").read_bytes())
-    assert energy._choices == programs.energy._choices
+    assert energy._options == programs.energy._options
     x = np.arange(3.0)
     assert_equal(energy(x), np.float64(5))
     assert_equal(gradient(x)[1], 2 * x)
