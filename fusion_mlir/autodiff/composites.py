@@ -11,7 +11,7 @@ the same formula written by hand gets the same derivative.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import attrs
@@ -33,7 +33,7 @@ class _Composite:
 
 
 _COMPOSITES: list[_Composite] = []
-_DEEPEST_COMPARISON = 6
+_DEEPEST_COMPARISON, _DEEPEST_STACK_COMPARISON = 6, 16
 # For a loop with the name of a `function`: from its stacks, its results and their cotangents, gives
 # the cotangents of the stacks. None stands for zero.
 LOOP_RULES: dict[str, Callable[..., Sequence[Value | None]]] = {}
@@ -41,6 +41,35 @@ LOOP_RULES: dict[str, Callable[..., Sequence[Value | None]]] = {}
 
 def loop_rule(op: Operation) -> Callable[..., Sequence[Value | None]] | None:
     return LOOP_RULES.get(op.attributes.get("function", "")) if op.is_control else None
+
+
+def shared_calls(
+    operations: Iterable[Operation], useful: Collection[Value]
+) -> dict[Operation, Operation]:
+    """For each loop with a rule, the call of its function on the same stacks that can stand for it.
+
+    At a repeated eigenvalue the derivative needs the uses of the values and of the vectors at once,
+    and those may come from `eigvalsh(a)` and `eigh(a)`.
+    """
+
+    def used(op: Operation) -> list[Value]:
+        return [x for x in op.outputs if x in useful]
+
+    def covers(whole: Operation, op: Operation) -> bool:
+        count = len(op.outputs)
+        if whole.attributes["function"] != op.attributes["function"]:
+            return False
+        stacks = zip(whole.inputs[count:], op.inputs[count:], strict=True)
+        return all(whole.outputs[x.index].spec == x.spec for x in used(op)) and all(
+            _is_same_expression(x, y, _DEEPEST_STACK_COMPARISON) for x, y in stacks
+        )
+
+    shared, distinct = {}, list[Operation]()
+    # A full `svd` can stand for one that gives only values, but not the other way round.
+    for op in sorted(filter(loop_rule, operations), key=lambda op: -len(used(op))):
+        shared[op] = next((whole for whole in distinct if covers(whole, op)), op)
+        distinct += [op] * (shared[op] is op)
+    return shared
 
 
 def partials_of(

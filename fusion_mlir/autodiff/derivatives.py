@@ -9,7 +9,7 @@ from fusion_mlir.autodiff.accumulators import Accumulator, Patch
 from fusion_mlir.autodiff.activity import Activity
 from fusion_mlir.autodiff.cotangents import Cotangent
 from fusion_mlir.autodiff.regions import Linearised, Seed
-from fusion_mlir.ir import build, dtypes
+from fusion_mlir.ir import build, control, dtypes
 from fusion_mlir.ir.graph import Graph, toposort
 from fusion_mlir.ir.locations import AtLocation
 from fusion_mlir.ir.values import Operation, Value, record
@@ -102,10 +102,18 @@ class _Sweep:
         """Replaces each loop or branch that has a derivative, and so records what follows again."""
         copies: dict[Value, Value] = {}
         originals, self.operations = self.operations, []
+        shared, made = composites.shared_calls(originals, useful), dict[Operation, Operation]()
         for op in originals:
             inputs = tuple([copies.get(value, value) for value in op.inputs])
             wanted = [x.index for x in op.outputs if x in useful and self._activity(x)]
-            if op.is_control and wanted and composites.loop_rule(op) is None:
+            if (whole := shared.get(op, op)) in made:
+                copies.update(zip(op.outputs, made[whole].outputs, strict=True))
+                continue
+            if whole is not op:
+                unset = [control.unset(spec) for spec in whole.result_types]
+                self.operations += toposort(unset)[0]
+                copy = whole.with_inputs((*unset, *inputs[len(unset) :]))
+            elif op.is_control and wanted and op not in shared:
                 operands = list(map(self._activity, inputs))
                 linearised = Linearised(op, inputs, operands, wanted, _region_sweep)
                 *empty_tapes, copy = toposort(linearised.outputs, inputs)[0]
@@ -114,9 +122,12 @@ class _Sweep:
             elif inputs != op.inputs or (copies and (wanted or self._is_region)):
                 copy = op.with_inputs(inputs)
             else:
-                self.operations.append(op)
-                continue
+                copy = op
             self.operations.append(copy)
+            if op in shared:
+                made[whole] = copy
+            if copy is op:
+                continue
             for old, new in zip(op.outputs, copy.outputs, strict=False):
                 copies[old], self._activities[new] = new, self._activity(old)
         self.results = [copies.get(value, value) for value in self.results]

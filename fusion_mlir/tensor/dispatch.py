@@ -213,7 +213,7 @@ def call_function(
     like: Any = None,
 ) -> Any:
     """Records one of NumPy's functions. `device` serves if no argument is a Tensor."""
-    with AtLocation(f"np.{function.__name__}"):
+    with AtLocation(f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"):
         return call_entry(find_function(function), args, kwargs, device or device_of([like]))
 
 

@@ -137,6 +137,16 @@ def singular(f, a):
     return u * f(values)[..., None, :] @ vh
 
 
+def from_two_calls(a):
+    values, vectors = linalg.eigvalsh(a + a.T), linalg.eigh(a + a.T)[1]
+    return (vectors * np.log(values) @ vectors.T)[1, 0]
+
+
+def values_then_full_svd(a):
+    values, (u, _, vh) = linalg.svdvals(a), linalg.svd(a)
+    return (u[:, :2] * np.log(values) @ vh)[1, 0]
+
+
 def leading(a):
     values, vectors = linalg.eigh(a)
     return values[-1] * abs(vectors[:, -1] @ np.arange(1.0, 4)) ** 2
@@ -150,6 +160,8 @@ def rotated(values, dtype=float):
 
 REPEATED = {
     "stationary": (lambda a: spectral(np.log, a)[1, 0], np.eye(3)),
+    "two calls": (from_two_calls, np.eye(3)),
+    "values, then a full svd": (values_then_full_svd, np.eye(3, 2)),
     "rank deficient": (lambda a: singular(np.sin, a), np.eye(3, 2) * [1, 0]),
     "zero": (lambda a: singular(np.tanh, a), np.zeros((2, 3), complex)),
     "stack": (lambda a: spectral(np.exp, a), np.array([np.eye(3), np.diag([1.0, 2, 3])])),
@@ -164,7 +176,7 @@ REPEATED = {
 }
 
 
-@pytest.mark.parametrize("name", tiered(["stationary", "rank deficient"], REPEATED))
+@pytest.mark.parametrize("name", tiered(["stationary", "rank deficient", "two calls"], REPEATED))
 def test_matrix_functions_at_repeated_values(name):
     function, a = REPEATED[name]
     assert_gradient(loss_of(function), a)
@@ -215,6 +227,17 @@ def test_through_a_loop():
 
     a = normal(np.random.default_rng(0), (2, 2))
     np.testing.assert_allclose(fm.jit(fm.grad(loss))(a), differences(loss, a), 1e-6)
+
+
+@thorough
+def test_two_calls_in_a_loop():
+    def loss(a):
+        total = 0.0
+        for step in range(12):
+            total += values_then_full_svd(a + step)
+        return total
+
+    assert_gradient(loss, np.random.default_rng(0).normal(size=(3, 2)))
 
 
 def test_raw_reflections_are_refused():
