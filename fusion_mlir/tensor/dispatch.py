@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fusion_mlir.errors import DTypeError, FusionError, TraceError
 from fusion_mlir.frontends.numpy import arguments, selections, ufunc_methods, ufuncs
+from fusion_mlir.frontends.numpy.arguments import memory_order
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import (
     UFUNCS,
@@ -165,7 +166,7 @@ def _call_elementwise(
         kwargs = {**kwargs, "out": [x if x is None else call.value_of(x) for x in targets]}
     results = (ufuncs.call if method == "__call__" else ufuncs.outer)(ufunc, *inputs, **kwargs)
     row_major = call.row_major or (ufunc is np.matmul and results[0].ndim <= 3)
-    row_major &= kwargs.get("order") != "F"
+    row_major &= memory_order(kwargs.get("order")) != "F"
     outputs = []
     for result, target in zip(results, targets or [None] * len(results), strict=True):
         if target is not None:
@@ -252,8 +253,8 @@ def _call(
     if aliasing is Aliasing.IN_PLACE:
         _store(first, result, call)
         return None if entry.aliasing is Aliasing.IN_PLACE else first  # `copy=False` gives it back.
-    if named.get("order") in ("C", "F"):
-        row_major = named["order"] == "C"
+    if (order := memory_order(named.get("order"))) in ("C", "F"):
+        row_major = order == "C"
     elif entry.order is Order.KEPT:
         op = result.defining_op if isinstance(result, Value) else None
         row_major = call.row_major and not (op and op.name == "permute")

@@ -7,6 +7,7 @@ import pytest
 
 import fusion_mlir as fm
 from tests.arrays import harness
+from tests.jit.interpreter import interpreting
 
 KINDS = (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError)
 NAN, INF = np.nan, np.inf
@@ -109,3 +110,21 @@ def test_a_shape_too_large_to_address():
         fm.TensorSpec((2**40, 2**40), "float32")
     with pytest.raises(ValueError, match="above the limit"):
         fm.record(lambda x: x[:, None] * x, fm.TensorSpec((2**31,), "float32"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, order: np.unravel_index(x, (3, 4), order),
+        lambda x, order: np.ravel_multi_index((x % 3, x % 4), (3, 4), order=order),
+        lambda x, order: x.reshape(3, 2, order=order),
+        lambda x, order: np.copy(x, order),
+    ],
+)
+def test_an_order_is_read_as_numpy_reads_it(function):
+    x = np.array([[0, 5, 7], [2, 11, 3]])
+    with interpreting():
+        for order in "cfCF":
+            np.testing.assert_array_equal(fm.jit(function)(x, order), function(x, order))
+        with pytest.raises(ValueError, match="order must be one of"):
+            fm.jit(function)(x, "x")

@@ -322,3 +322,13 @@ def broadcast_for_assignment(x: Value, target: Shape) -> Value:
         return x.reshape(x.shape[extra:]).broadcast_to(target)
     except ShapeError:
         raise ShapeError(message) from None
+
+
+def memory_order(order: Any, allowed: str = "CFAK") -> str | None:
+    """In upper case. NumPy takes either case, and bytes too."""
+    if order is None:
+        return None
+    letter = order.decode() if isinstance(order, bytes) else order
+    if not isinstance(letter, str) or letter.upper() not in tuple(allowed):
+        raise ArgumentError(f"order must be one of {', '.join(map(repr, allowed))}, not {order!r}")
+    return letter.upper()

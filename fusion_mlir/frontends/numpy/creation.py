@@ -43,7 +43,7 @@ def new_array(
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None
 ) -> Value | AliasedResult:
-    x = array(a, dtype)
+    x, order = array(a, dtype), arguments.memory_order(order)
     if order in ("C", "F") and not copy:
         return AliasedResult(x, Aliasing.RAVELLED if order == "C" else Aliasing.UNKNOWN)
     return AliasedResult(x) if copy else x

@@ -179,7 +179,8 @@ def unravel_index(indices: Any, shape: Any, order: Any = "C") -> tuple[Value, ..
     flat, lengths = integers(indices), arguments.shape(shape)
     valid = (flat >= 0) & (flat < sizes.product(lengths))
     flat = require(valid, flat, "an index is out of bounds for the shape")
-    inner = (lengths[:i] if order == "F" else lengths[i + 1 :] for i in range(len(lengths)))
+    by_columns = arguments.memory_order(order, "CF") == "F"
+    inner = (lengths[:i] if by_columns else lengths[i + 1 :] for i in range(len(lengths)))
     return tuple(
         remainder(flat / sizes.product(faster), array(length))
         for faster, length in zip(inner, lengths, strict=True)
@@ -194,7 +195,7 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: A
         raise ArgumentError("there must be one index and one mode for each dimension")
     flat, valid = array(0), array(True)
     axes = list(zip(indices, lengths, modes, strict=True))
-    for each, length, rule in axes[::-1] if order == "F" else axes:
+    for each, length, rule in axes[::-1] if arguments.memory_order(order, "CF") == "F" else axes:
         index = integers(each) if rule == "raise" else _axis_indices(each, length, rule).indices
         flat, valid = flat * length + index, valid & (index >= 0) & (index < length)
     return require(valid, flat, "invalid entry in coordinates array") if "raise" in modes else flat

@@ -54,10 +54,8 @@ def _infer_shape(shape: Any, x: Value) -> Shape:
 
 
 def _reshaped(x: Value, shape: Shape, order: Any) -> Value:
-    if order == "F":
+    if (order := arguments.memory_order(order)) == "F":
         return transpose(transpose(x).reshape(shape[::-1]))
-    if order not in ("C", None, "A", "K"):
-        raise ArgumentError(f"order must be 'C' or 'F', not {order!r}")
     if order in ("A", "K") and x.ndim > 1:
         raise refusal(f"order={order!r}", "say 'C' or 'F'")
     return x.reshape(shape)
