@@ -67,9 +67,3 @@ def _executable(graph: Graph, device: Device, options: Options, reason: str) -> 
         if entry.executable is None:
             entry.executable = Executable(cache.program_for(graph, options, reason), device)
         return entry.executable
-
-
-def forget_plans() -> None:
-    """Empties the cache in memory."""
-    with _lock:
-        _recent.clear()

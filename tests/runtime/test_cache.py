@@ -1,5 +1,6 @@
 """The plan cache in memory and on disk."""
 
+import collections
 import os
 
 import numpy as np
@@ -106,7 +107,7 @@ def test_memory_holds_structure_not_weights_and_is_bounded(monkeypatch):
     before = fm.stats()
     assert bound(scaling([4, 5, 6])).arrays([ones], {})[0].tolist() == [4, 5, 6]
     assert (fm.stats().compiles, fm.stats().disk_hits) == (before.compiles, before.disk_hits)
-    plans.forget_plans()
+    monkeypatch.setattr(plans, "_recent", collections.OrderedDict())
     monkeypatch.setattr(plans, "MAX_PLANS", 1)
     bound(doubling())
     hits = fm.stats().disk_hits
