@@ -149,7 +149,7 @@ What NumPy refuses because of an array's contents raises the same kind of except
 | Exception | Cause |
 |---|---|
 | `IndexError` | An index out of range |
-| `ValueError` | An integer to a negative power; `max` or `min` of an empty `x[mask]`; sizes from data that are negative or do not broadcast; `nanargmax` or `nanargmin` of only NaN; a quantile outside its range; bin edges out of order, or a range that is not finite or too narrow; a negative value in `bincount` or weight in `cov`; a bad index to `choose`, `unravel_index`, `ravel_multi_index` or in a `sorter`; a zero `period` in `interp`; a scalar NaN stored as an integer; NaN or infinity under SciPy's `check_finite` |
+| `ValueError` | An integer to a negative power; `max` or `min` of an empty `x[mask]`; sizes from data that are negative or do not broadcast; `nanargmax` or `nanargmin` of only NaN; a quantile outside its range; bin edges out of order, or a range that is not finite or too narrow; a negative value in `bincount` or weight in `cov`; a bad index to `choose`, `unravel_index`, `ravel_multi_index` or in a `sorter`; a zero `period` in `interp`, or end in `geomspace`; a scalar NaN stored as an integer; NaN or infinity under SciPy's `check_finite` |
 | `np.linalg.LinAlgError` | A pivot of exactly zero in a solver or `inv`; a matrix that is not positive definite in `cholesky`; NaN in `svd` and what uses it, and in `eigh` from three rows on |
 | `OverflowError` | A scalar stored in an integer array that cannot hold it |
 | `ZeroDivisionError` | Weights that sum to zero in `average` or `cov` |
@@ -166,7 +166,7 @@ What NumPy refuses because of an array's contents raises the same kind of except
 | `histogram` | Takes a number of bins or their edges, not the name of an estimator |
 | `sort`, `argsort` | Always stable |
 | `partition`, `argpartition` | The order on each side of `kth` may differ from NumPy's |
-| `quantile`, `percentile` | The methods `linear`, `lower`, `higher`, `nearest` and `midpoint` |
+| `quantile`, `percentile` | No `weights`. Two neighbours are subtracted in the result's dtype, so narrow integers do not overflow |
 | `empty`, and places that `where=` leaves unwritten | Zero |
 | Floating-point warnings | None |
 

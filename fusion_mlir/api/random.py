@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from fusion_mlir.errors import ArgumentError
 from fusion_mlir.frontends.numpy import arguments
+from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.values import Value, broadcast_shapes
 from fusion_mlir.ops import random as draws
@@ -18,6 +20,15 @@ from fusion_mlir.tensor.tensor import Tensor
 __all__ = ["bernoulli", "integers", "normal", "seed", "uniform"]
 
 
+def _checked_scale(scale: Any) -> Any:
+    message = "the scale must not be negative"
+    if isinstance(scale, Value):
+        return require(~(scale < 0), scale, message)
+    if scale < 0:
+        raise ArgumentError(message)
+    return scale
+
+
 @isolated
 def _draw(
     distribution: Callable[..., Value], size: Any, dtype: Any, device: str | None, *parameters: Any
@@ -25,6 +36,8 @@ def _draw(
     target = get_device(device) if device else dispatch.device_of(parameters) or get_device(None)
     with dispatch.DispatchContext(f"fm.random.{distribution.__name__}", target):
         known = [x if type(x) in (bool, int, float) else arguments.array(x) for x in parameters]
+        if distribution is draws.normal:
+            known[1] = _checked_scale(known[1])
         shapes = [x.shape for x in known if isinstance(x, Value)]
         shape = broadcast_shapes((), *shapes) if size is None else arguments.shape(size)
         fitted = [x.broadcast_to(shape) if isinstance(x, Value) and x.ndim else x for x in known]

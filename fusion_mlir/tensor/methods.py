@@ -179,17 +179,18 @@ class ArrayMethods:
         """As `np.clip`."""
         return _function(np.clip)(self, min, max, out, **options)
 
-    def compress(self, condition: Any, axis: int | None = None) -> Any:
+    def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> Any:
         """As `np.compress`."""
-        return hooks.call_function(np.compress, (condition, self, axis), {})
+        return hooks.call_function(np.compress, (condition, self, axis, out), {})
 
     def sort(self: Any, axis: int = -1, *options: Any, **keywords: Any) -> None:
         """Sorts in place."""
         self[...] = _function(np.sort)(self, arguments.integer(axis), *options, **keywords)
 
-    def partition(self: Any, kth: Any, axis: int = -1) -> None:
+    def partition(self: Any, kth: Any, axis: int = -1, *options: Any, **keywords: Any) -> None:
         """Partitions in place."""
-        self[...] = _function(np.partition)(self, kth, arguments.integer(axis))
+        axis = arguments.integer(axis)
+        self[...] = _function(np.partition)(self, kth, axis, *options, **keywords)
 
     def fill(self: Any, value: Any) -> None:
         """Sets every element."""

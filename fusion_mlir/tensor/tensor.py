@@ -148,6 +148,10 @@ class Tensor(ArrayMethods):
         """The elements in row-major order, to read and write by one index."""
         return Flat(self)
 
+    @flat.setter
+    def flat(self, update: Any) -> None:
+        Flat(self)[:] = update
+
     def view(self, dtype: Any = None) -> Any:
         """A view of the same bits, as a dtype of the same width or as complex numbers' parts."""
         return hooks.call_entry(_VIEW, (self, dtype), {})
@@ -344,7 +348,14 @@ class Flat:
 
     def __setitem__(self, key: Any, update: Any) -> None:
         elements = self._tensor.flatten()
-        elements[key] = update
+        # Several values are repeated, or cut, to fill the places.
+        if arguments.is_sequence(update) and isinstance(key, slice):
+            np.putmask(elements[key], np.ones_like(elements[key], bool), update)
+        elif arguments.is_sequence(update) and arguments.is_sequence(key):
+            places = hooks.call_function(np.arange, (elements.size,), {}, like=elements)
+            np.put(elements, places[key], update)
+        else:
+            elements[key] = update
         self._tensor[...] = elements.reshape(self._tensor.shape)
 
     def __iter__(self) -> Iterator[Any]:

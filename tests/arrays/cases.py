@@ -26,6 +26,7 @@ np.round(m * 9), m.round(2), f.round(1), np.around(n * 7, -1), round(s[()]), np.
 np.nan_to_num(nans), np.nan_to_num(m / (n * 0), posinf=3), np.isposinf(m / 0), np.isneginf(m / 0)
 np.isclose(m, f, atol=0.5), np.isclose(nans, nans, equal_nan=True), np.isclose(n, 2), np.allclose(m, m)
 np.array_equal(n, n), np.array_equal(nans, nans), np.array_equal(m, v), np.isreal(m), np.iscomplex(m)
+np.select([u > 99], [u], 300), np.isclose(n, 3, [0, 1, 2, 3, 4]), np.clip(m, -1, 1, n, casting="unsafe", where=b)
 np.polyval([1, 2, 3], n), m.real, m.imag, m.conj(), f.view(np.int32)
 m.astype(int), n.astype("f2"), m.astype(bool), b.astype(np.float32), n.astype(np.uint8)
 """),
@@ -45,6 +46,10 @@ np.concatenate([m, f]), np.concatenate((m, n[:, :2]), -1), np.concatenate([m, v]
 np.stack([m, f, n], 1), np.stack([s, s]), np.vstack([v, w]), np.hstack([v, 1, w]), np.hstack([m, m])
 np.column_stack([v, i]), np.dstack([m, f]), np.block([[m, m], [q, q]]), np.append(v, 1), np.append(m, f, 0)
 np.insert(v, 2, 9), np.insert(m, -1, 0, 1), np.insert(m, 0, q[0], 0), np.delete(v, -2), np.delete(m, 1, 1)
+np.insert(v, i, w), np.insert(v, [7, 1, -6], [7, 8, 9]), np.insert(m, k[0], f[:, 0], 1), np.insert(m, [1], q, 0), np.insert(v, [], 1)
+np.concatenate([w, 1.5], None), np.append(w, 1.5), np.unwrap(n, period=4), np.unwrap(n, period=7), np.unwrap(u, period=8.0)
+[np.pad(n, width, mode, reflect_type="odd") for width in (2, (17, 11)) for mode in ("reflect", "symmetric")]
+np.pad(m, 1, "maximum", stat_length=2), np.pad(n, (1, 2), "median", stat_length=((1, 9), (3, 2)))
 np.tile(v, 2), np.tile(m, (2, 1, 3)), np.tile(c, 2), np.repeat(v, 3), m.repeat(2, 0), np.resize(v, (3, 5))
 np.roll(v, 2), np.roll(v, -3), np.roll(v, 16), np.roll(m, 3), np.roll(m, (1, -1), (0, 1)), np.roll(v, i[4])
 np.pad(m, 1), np.pad(m, ((1, 0), (0, 2)), constant_values=7), np.pad(n, (1, 2), constant_values=(4, 5))
@@ -97,6 +102,10 @@ np.divmod(n, 3, out=(n, None)); n.sum(0, out=q[0]); np.clip(f, 0, 1, f); np.cums
 np.add.at(i, k, k); np.subtract.at(n, (k, k), 1); np.maximum.at(v, k, w); np.multiply.at(u, k, 3); i, n, v, u
 np.negative.at(m, 1); np.add.at(f, b, 1); np.logical_or.at(b, k, True); m, f, b
 np.put(m, i, [1, 2]); np.put_along_axis(f, f.argmax(1)[:, None], 0, 1); np.fill_diagonal(q, v[:2]); m, f, q
+np.putmask(m, b, z); np.fill_diagonal(q, z); np.put(v, k, z); m, q, v
+np.fill_diagonal(m.T, v, wrap=True); cube = c[:2, :2, :2]; np.fill_diagonal(cube, v); m, c
+m.flat[::2] = [7, 8]; f.T.flat[k] = w[:3]; q.flat = v; n.flat[1:3] = []; m, f, q, n
+np.compress([1, 0, 1], v, out=w[:2]); i.partition(2, kind="introselect"); w, i[2]
 np.copyto(m, f, where=b); np.putmask(n, b, [1, 2, 3]); np.place(f, b, w); np.copyto(u, 3); m, n, f, u
 v.sort(); m[1].fill(2); f.flat[::6] = 0; f.view("i4")[1] &= 0x7FFFFFFF; np.nan_to_num(nans, copy=False); v, m, f, nans
 out = np.zeros(v.shape); out[1:] = v[:-1]; v[0], v[1] = v[1], v[0]; m[0], m[1] = m[1], m[0]; out, v, m
@@ -134,6 +143,8 @@ np.searchsorted(long, m), long.searchsorted(long, "right"), np.searchsorted(long
 np.searchsorted(np.sort(k), n, "right"), np.searchsorted(v, m, sorter=v.argsort()), np.searchsorted(z[0], v)
 np.digitize(m, long), np.digitize(n, [5, 0, -5]), np.digitize(n, [-5, 0, 5], True), np.isin(n, i), np.isin(i, n, invert=True)
 np.median(v), np.median(m), np.median(n, 0), np.median(c, (0, 2), keepdims=True), np.median(nans, 1), np.median(f, 0)
+[np.quantile(n, [0, 0.125, 0.375, 0.5, 0.9, 1], 0, method=x) for x in ("inverted_cdf", "averaged_inverted_cdf", "closest_observation")]
+np.quantile(n, 1), np.quantile(f, [0, 1], 1), np.quantile(u, np.float32(0.5))
 np.nanmedian(nans, 0), np.nanmedian(nans), [np.quantile(n, [0.3, 0.5], 1, method=x) for x in ("lower", "higher", "nearest")]
 np.bincount(k, minlength=6), np.histogram(m, 6, (-1, 2)), np.histogram(n), np.histogram(f, 4), np.histogram(m, long)
 np.histogram(i, [-4, 0, 3], weights=k), np.histogram(v * 0, 2), np.histogram2d(v, w, (2, 3)), np.histogram_bin_edges(v)
@@ -173,6 +184,9 @@ np.cov(v, w, fweights=k), np.cov(v, w, aweights=abs(v)), np.bincount(k, w, 5), n
 np.quantile(m, 0.3), np.percentile(c, [10, 50, 100], 1), np.quantile(f, 0.7, 0, keepdims=True), np.percentile(n, 35)
 [np.quantile(m.ravel()[:11], np.float32([0.1, 0.35, 0.7]), method=x) for x in ("lower", "higher", "nearest", "midpoint")]
 np.nanquantile(nans, 0.4, 1), np.nanpercentile(nans, [5, 95]), np.quantile(nans, 0.5, 0), np.quantile(m, 0.3, method="midpoint")
+[np.nanpercentile(nans, [1, 30, 99], 1, method=x) for x in ("interpolated_inverted_cdf", "hazen", "weibull", "median_unbiased", "normal_unbiased")]
+np.var(n, 0, mean=n[:1]), np.mean(h, 0, out=q[0]), np.average(m, [0, 1]), np.cov(m, f[:1, :4], rowvar=False)
+np.geomspace(s, 20, 4), np.geomspace(-abs(v), -2, 5, False, axis=1), np.logspace(v, 2, 4, axis=1), np.logspace(0, s, 3, base=abs(v))
 np.interp(m, long, long**2), np.interp(nans * 3, [-1, 0, 1], w[:3], -7, 7), np.interp(long, long, long), np.interp(m, v, w, period=2)
 np.gradient(m), np.gradient(f, 0.5, axis=1), np.gradient(n, 2, 3, edge_order=2), np.gradient(v, long[::6], edge_order=2)
 np.trapezoid(m), np.trapezoid(f, dx=0.5, axis=0), np.trapezoid(v, w), np.unwrap(m * 4), np.sinc(n / 2), np.logspace(0, s, 4)
@@ -242,6 +256,17 @@ np.einsum("ij,jk", m, m)
 np.einsum("ij->k", m)
 np.where(b, m)
 np.quantile(m, 2)
+np.quantile(m, 0.5, method="middle")
+np.sort(m, kind="best")
+np.argsort(m, kind="stable", stable=True)
+np.partition(m, 1, kind="stable")
+np.isin(m, v, kind="table")
+np.sort(s)
+np.pad(m, 1, "edge", constant_values=1)
+np.std(m, ddof=1, correction=1)
+np.histogram(m, weights=m.T)
+np.stack([m[0], m[1]], out=n[:2])
+np.clip(m, 0, 1, dtype=int)
 np.zeros(-1)
 m.astype(int, casting="safe")
 len(s)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion_mlir as fm
 from fusion_mlir.settings import default_device
+from tests.jit.interpreter import interpreting
 from tests.tiers import thorough
 from tools import numpy_reference
 
@@ -172,7 +173,7 @@ def test_slicing_again_and_again_keeps_a_view_short():
     [
         (np.poly, "np.poly"),
         (np.linalg.eig, "np.linalg.eig"),
-        (lambda t: np.pad(t, 1, "mean", stat_length=1), "stat_length"),
+        (lambda t: np.clip(t, 0, 1, signature="ddd->d"), "signature"),
         (lambda t: t.strides, "ndarray.strides"),
         (np.frompyfunc(abs, 1, 1), "abs"),
     ],
@@ -221,6 +222,13 @@ def test_random_draws_are_fresh_and_repeatable():
     )
     for one, other in zip(first, draw(), strict=True):
         assert_array_equal(one, other)
+
+
+def test_a_normal_draw_refuses_a_negative_scale():
+    with pytest.raises(ValueError, match="must not be negative"):
+        fm.random.normal(0, -1)
+    with interpreting(), pytest.raises(ValueError, match="must not be negative"):
+        fm.jit(fm.random.normal)(0, np.array([1.0, -1.0]))
 
 
 def test_the_page_of_supported_functions_is_current():

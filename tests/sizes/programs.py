@@ -88,6 +88,20 @@ def unbounded(x, m, k, a):
     return np.bincount(k), np.bincount(k, x), np.bincount(k[m]), np.repeat(a, k, 0), x.repeat(k[0])
 
 
+def segments(x, m, k, a):
+    starts = np.flatnonzero(m)
+    totals = np.add.reduceat(k, starts), np.maximum.reduceat(a, starts[::-1])
+    return totals, np.insert(x, starts, x[m] * 2), np.arange(m.any())
+
+
+def repeated_values(x, m, k, a):
+    """There may be none, and then nothing is written."""
+    np.putmask(x, k > 1, x[m] + 1)
+    np.put(k, np.arange(len(k))[::2], k[m])
+    a.flat[a.ravel() > 0] = x[m]
+    return x, k, a
+
+
 def folds(x, m, k, a):
     halved, z = x.copy(), (x + 1j * k)[m]
     np.divide.at(halved, k[m], 2.0 ** k[m])
@@ -161,5 +175,5 @@ def selections_in_loops(x, m, k, a):
 PROGRAMS = [
     masks, positions, further_work, two_axes, lengths, distinct, distinct_rows, set_operations,
     unbounded, shapes, slices, writes, writes_before_growing, sparse_rows, packed,
-    selections_in_loops, folds,
+    selections_in_loops, folds, segments, repeated_values,
 ]  # fmt: skip

@@ -14,6 +14,7 @@ from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.arithmetic import floor
 from fusion_mlir.frontends.numpy.reductions import accumulate
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, Order, implements, refusal
+from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, DType
 from fusion_mlir.ir.sizes import Size
@@ -107,7 +108,7 @@ _register_filled("ones", 1)
 
 
 def _is_whole(x: Any) -> bool:
-    return arguments.weak_type(x) in (int, bool) or getattr(x, "dtype", FLOAT64).kind in "iu"
+    return arguments.weak_type(x) in (int, bool) or getattr(x, "dtype", FLOAT64).kind in "biu"
 
 
 @implements("arange")
@@ -118,8 +119,9 @@ def arange(
         start, stop = None, start
     if stop is None:
         raise ArgumentError("arange needs `stop`")
-    ends = 0 if start is None else start, stop, 1 if step is None else step
+    ends: tuple[Any, ...] = 0 if start is None else start, stop, 1 if step is None else step
     if all(map(_is_whole, ends)):
+        ends = tuple(array(x, int) if getattr(x, "dtype", None) == dtypes.BOOL else x for x in ends)
         first, last, stride = map(arguments.size_or_value, ends)
         if any(isinstance(end, Value) for end in (first, last, stride)):
             numbers = (array(end, dtypes.INT64) for end in (first, last, stride))
@@ -197,11 +199,39 @@ def linspace(
 
 @implements("logspace")
 def logspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: Any = True, base: Any = 10.0, dtype: Any = None
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: Any = True,
+    base: Any = 10.0,
+    dtype: Any = None,
+    axis: Any = 0,
 ) -> Value:
-    if array(base).ndim:
-        raise refusal("np.logspace with an array of bases", "write base ** np.linspace(...)")
-    return array(ufuncs.apply(np.power, base, linspace(start, stop, num, endpoint)), dtype)
+    if rank := array(base).ndim:
+        start, stop = (shapes.at_least(array(end), rank) for end in (start, stop))
+    powers = ufuncs.apply(np.power, base, linspace(start, stop, num, endpoint))
+    return array(shapes.moveaxis(powers, 0, axis), dtype)
+
+
+@implements("geomspace")
+def geomspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: Any = True, dtype: Any = None, axis: Any = 0
+) -> Value:
+    first, last, _ = arguments.promoted(array(start), array(stop), array(0, _dtype(dtype)))
+    first, last = arguments.inexact(first), arguments.inexact(last)
+    first = require(
+        first.differs(0) & last.differs(0), first, "a geometric sequence cannot include zero"
+    )
+    sign = ufuncs.apply(np.sign, first)
+    first, last = first / sign, last / sign
+    low, high = (ufuncs.apply(np.log10, end) for end in (first, last))
+    points = ufuncs.apply(np.power, 10.0, linspace(low, high, num, endpoint))
+    # The ends are exact.
+    positions = along(build.iota(count := points.shape[0]), 0, points.ndim)
+    if endpoint:
+        points = build.select(positions.equals(count - 1), last, points)
+    points = build.select(positions.equals(0), first, points) * sign
+    return array(shapes.moveaxis(points, 0, axis), dtype)
 
 
 def offsets(rows: Size, columns: Size) -> Value:

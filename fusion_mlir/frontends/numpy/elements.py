@@ -17,7 +17,7 @@ from fusion_mlir.frontends.numpy.arithmetic import isnan
 from fusion_mlir.frontends.numpy.indexing import index
 from fusion_mlir.frontends.numpy.reductions import reduce
 from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements
-from fusion_mlir.frontends.numpy.ufuncs import apply
+from fusion_mlir.frontends.numpy.ufuncs import apply, stored
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import BOOL, FLOATS, INTEGERS
 from fusion_mlir.ir.values import Value, elementwise, from_parts
@@ -30,18 +30,20 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
         return tuple(keys.nonzero(mask))
     if x is None or y is None:
         raise ArgumentError("either both or neither of x and y should be given")
-    choices = [arguments.operand(each) for each in (x, y)]
+    return build.select(mask, *_choices(x, y))
+
+
+def _choices(*given: Any) -> list[Value]:
+    """In their common dtype. Unlike in a ufunc, a Python integer that does not fit wraps."""
+    choices = [arguments.operand(each) for each in given]
     dtype = arguments.result_type(*choices)
-    # Unlike a ufunc, `where` wraps a Python integer that does not fit.
-    wraps = dtype in INTEGERS
-    values = (array(each).astype(dtype) if wraps else array(each, dtype) for each in choices)
-    return build.select(mask, *values)
+    return [array(x).astype(dtype) if dtype in INTEGERS else array(x, dtype) for x in choices]
 
 
 @implements("select", aliasing=Aliasing.ARRAY)
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
     masks = [array(each) for each in condlist]
-    *choices, result = arguments.promoted(*choicelist, default)
+    *choices, result = _choices(*choicelist, default)
     if len(masks) != len(choices) or not masks:
         raise ArgumentError("select needs as many choices as conditions, and at least one")
     if any(mask.dtype != BOOL for mask in masks):
@@ -61,6 +63,8 @@ def clip(
     min: Any = None,
     max: Any = None,
     dtype: Any = None,
+    casting: Any = "same_kind",
+    where: Any = True,
 ) -> Value:
     x, low, high = array(a), a_min if given(a_min) else min, a_max if given(a_max) else max
     if x.dtype in INTEGERS:  # A Python integer beyond the dtype's range is no bound at all.
@@ -72,7 +76,9 @@ def clip(
     x, *limits = arguments.promoted(x, *bounds.values())
     for name, limit in zip(bounds, limits, strict=True):
         x = apply(np.maximum if name == "max" else np.minimum, x, limit)
-    return array(x, dtype)
+    if dtype is not None:
+        arguments.check_cast(x.dtype, dtypes.as_dtype(dtype), casting)
+    return stored(array(x, dtype), out, where, casting)
 
 
 @implements("round", "around", elementwise=True)
@@ -165,13 +171,16 @@ def _sin_over_angle_partials(result: Value, angle: Value) -> list[Value]:
 
 @implements("isclose", elementwise=True)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> Value:
-    reference = arguments.operand(b)
+    reference, rtol, atol = map(arguments.operand, (b, rtol, atol))
     if isinstance(reference, Value):
         reference = arguments.cast(reference, arguments.result_type(reference, 1.0))
         tolerance = apply(np.add, atol, apply(np.multiply, rtol, abs(reference)))
     else:
         reference = reference * 1.0
-        tolerance = atol + rtol * abs(reference)
+        if arguments.weak_type(rtol) and arguments.weak_type(atol):
+            tolerance = atol + rtol * abs(reference)
+        else:
+            tolerance = apply(np.add, atol, apply(np.multiply, rtol, abs(reference)))
     near = apply(np.less_equal, abs(apply(np.subtract, a, reference)), tolerance)
     close = (near & apply(np.isfinite, reference)) | apply(np.equal, a, reference)
     return close | (isnan(array(a)) & isnan(array(b))) if equal_nan else close

@@ -128,6 +128,7 @@ def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Value, Value]:
     x = flattened(array(a))
+    weights = None if weights is None else build.conform(array(weights), array(a).shape)
     edges = histogram_bin_edges(x, bins, range)
     indices = _bin_index(x, edges, even=not arguments.is_sequence(bins))
     counts = _bin_counts(indices, weights, edges.size - 1)

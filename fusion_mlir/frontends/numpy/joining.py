@@ -11,8 +11,8 @@ from fusion_mlir.errors import ArgumentError, BoundsError, DTypeError, ShapeErro
 from fusion_mlir.frontends.numpy import arguments, shapes
 from fusion_mlir.frontends.numpy.arguments import array
 from fusion_mlir.frontends.numpy.indexing import section, wrapped
-from fusion_mlir.frontends.numpy.selections import Selection
-from fusion_mlir.frontends.numpy.table import Aliasing, Order, implements, refusal
+from fusion_mlir.frontends.numpy.selections import Selection, positions
+from fusion_mlir.frontends.numpy.table import Aliasing, Order, implements
 from fusion_mlir.frontends.numpy.validation import require
 from fusion_mlir.ir import bounds, build, data_sizes, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
@@ -33,7 +33,17 @@ def concatenate(
 ) -> Value:
     values = _arrays(arrays)
     if axis is None:
+        if dtype is None:  # Python numbers are weak here.
+            common = arguments.result_type(*map(arguments.operand, arrays))
+            values = [
+                v.astype(common) if arguments.weak_type(x) else v
+                for x, v in zip(arrays, values, strict=True)
+            ]
         values, axis = [arguments.flattened(x) for x in values], 0
+    if out is not None:
+        if dtype is not None:
+            raise DTypeError("give `out` or `dtype`, not both")
+        dtype = out.dtype
     if any(x.ndim == 0 for x in values):
         raise ShapeError("zero-dimensional arrays cannot be concatenated")
     common = arguments.result_type(*values) if dtype is None else dtypes.as_dtype(dtype)
@@ -48,7 +58,7 @@ def stack(
 ) -> Value:
     values = _arrays(arrays)
     layers = [shapes.expand_dims(build.conform(x, values[0].shape), axis) for x in values]
-    return concatenate(layers, axis, dtype=dtype, casting=casting)
+    return concatenate(layers, axis, out, dtype=dtype, casting=casting)
 
 
 def _register_stack(name: str, widen: Callable[[Value], Value], axis: int) -> None:
@@ -86,16 +96,18 @@ def block(arrays: Any) -> Value:
 
 @implements("append")
 def append(arr: Any, values: Any, axis: Any = None) -> Value:
-    return concatenate((arr, values), axis)
+    return concatenate((array(arr), array(values)), axis)
 
 
 @implements("insert", order=Order.UNKNOWN)
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Value:
     x, axis = arguments.array_and_axis(arr, axis)
     new = array(values, x.dtype)
-    if isinstance(obj, slice) or arguments.is_sequence(obj):
-        raise refusal("np.insert at several places", "insert at one, or use np.concatenate")
-    position = arguments.size(obj)
+    if isinstance(obj, slice):
+        obj = np.arange(*obj.indices(arguments.static_size(x.shape[axis], "np.insert")))
+    position = array(obj) if arguments.is_sequence(obj) else arguments.size_or_value(obj)
+    if isinstance(position, Value):
+        return _inserted(x, axis, position, new)
     guards.require(-x.shape[axis], "<=", position, f"index {position} is out of bounds")
     guards.require(position, "<=", x.shape[axis], f"index {position} is out of bounds")
     new = shapes.moveaxis(shapes.at_least(new, x.ndim), 0, axis)
@@ -103,6 +115,29 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Value:
     return build.concat(
         [section(x, axis, None, position), new, section(x, axis, position, None)], axis
     )
+
+
+def _inserted(x: Value, axis: int, places: Value, new: Value) -> Value:
+    """`insert` before each of an array of places."""
+    if places.ndim > 1 or (places.dtype not in dtypes.BITS and places.size != 0):
+        raise ArgumentError(f"the places must be a vector of integers, not {places.spec}")
+    places = positions(places) if places.dtype == dtypes.BOOL else places.astype(dtypes.INT64)
+    length, count = x.shape[axis], places.size
+    if guards.decide(count, "==", 1):  # One place takes any number of slices.
+        new = shapes.at_least(new, x.ndim)
+        new = new if places.ndim else shapes.moveaxis(new, 0, axis)
+        count = new.shape[axis]
+    new = arguments.broadcast_for_assignment(new, replace(x.shape, axis, count))
+    valid = (places >= -length) & (places <= length)
+    places = require(valid, places, "an index is out of bounds for np.insert", IndexError)
+    places = build.select(places < 0, places + length, places).broadcast_to([count])
+    ordered, order = build.sort(places, 0)
+    zeros, ones = build.full([length], 0, dtypes.INT64), build.full([count], 1, dtypes.INT64)
+    shifts = build.scan(build.put(zeros, places, ones, 0, "sum", checked=False), 0, "sum")
+    result = build.full(replace(x.shape, axis, length + count), 0, x.dtype)
+    result = build.put(result, build.iota(length) + shifts, x, axis, "assign", checked=False)
+    new = build.take(new, order, axis, checked=False)
+    return build.put(result, build.iota(count) + ordered, new, axis, "assign", checked=False)
 
 
 @implements("delete", order=Order.UNKNOWN)

@@ -10,11 +10,11 @@ from fusion_mlir.errors import ArgumentError, BoundsError, DTypeError, ShapeErro
 from fusion_mlir.frontends.numpy import arguments, creation, joining, keys, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, flattened
 from fusion_mlir.frontends.numpy.indexing import AxisIndices, read, section, wrapped
-from fusion_mlir.frontends.numpy.selections import Selection
+from fusion_mlir.frontends.numpy.selections import Selection, compacted
 from fusion_mlir.frontends.numpy.shapes import need_rank
 from fusion_mlir.frontends.numpy.table import Aliasing, Order, implements, refusal
 from fusion_mlir.frontends.numpy.validation import require
-from fusion_mlir.ir import build, dtypes, guards, sizes
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import BOOL, INT64
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
@@ -50,15 +50,20 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "r
     return build.take(x, places.indices, axis, checked=places.checked)
 
 
+def _unless_empty(values: Value, written: Value, x: Value) -> Value:
+    """A write that repeats its values to fill the places does nothing if there are none."""
+    if bounds.from_data(values.size):
+        return build.select(array(values.size) > 0, written, x)
+    return x if values.size == 0 else written
+
+
 @implements("put", aliasing=Aliasing.IN_PLACE)
 def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> Value:
     x = array(a)
-    places, updates = _axis_indices(ind, x.size, mode), array(v, x.dtype)
-    if updates.size == 0:
-        return x
-    updates = joining.resize(updates, places.indices.shape)
+    places, values = _axis_indices(ind, x.size, mode), array(v, x.dtype)
+    updates = joining.resize(values, places.indices.shape)
     flat = build.put(flattened(x), places.indices, updates, 0, "assign", checked=places.checked)
-    return flat.reshape(x.shape)
+    return _unless_empty(values, flat.reshape(x.shape), x)
 
 
 def _broadcast_along_axis(x: Value, indices: Any, axis: int) -> tuple[Value, AxisIndices]:
@@ -121,16 +126,20 @@ def _flat_mask(mask: Any, x: Value) -> Value:
 @implements("putmask", aliasing=Aliasing.IN_PLACE)
 def putmask(a: Any, mask: Any, values: Any) -> Value:
     x = array(a)
-    updates = joining.resize(array(values, x.dtype), x.shape)
-    return build.select(_flat_mask(mask, x).reshape(x.shape), updates, x)
+    chosen, given = _flat_mask(mask, x).reshape(x.shape), array(values, x.dtype)
+    return _unless_empty(given, build.select(chosen, joining.resize(given, x.shape), x), x)
 
 
 @implements("place", aliasing=Aliasing.IN_PLACE)
 def place(arr: Any, mask: Any, vals: Any) -> Value:
     x = array(arr)
     chosen, values = _flat_mask(mask, x), flattened(array(vals, x.dtype))
+    if values.size == 0 or bounds.from_data(values.size):
+        chosen = require(
+            ~chosen | (array(values.size) > 0), chosen, "cannot insert from an empty array"
+        )
     if values.size == 0:
-        return require(~chosen, x, "cannot insert from an empty array")
+        values = build.full((1,), 0, x.dtype)
     turn = remainder(build.scan(chosen.astype(INT64), 0, "sum") - 1, array(values.size))
     updates = build.take(values, turn, 0, checked=False)
     return build.select(chosen, updates, flattened(x)).reshape(x.shape)
@@ -139,11 +148,14 @@ def place(arr: Any, mask: Any, vals: Any) -> Value:
 @implements("fill_diagonal", aliasing=Aliasing.IN_PLACE)
 def fill_diagonal(a: Any, val: Any, wrap: Any = False) -> Value:
     x = need_rank(array(a), 2)
+    values = array(val, x.dtype)
     if x.ndim > 2 or wrap:
-        raise refusal("np.fill_diagonal beyond a plain matrix", "assign to a[i, i, i]")
-    rows, columns = x.shape
-    values = joining.resize(array(val, x.dtype), (columns,))
-    return build.select(creation.offsets(rows, columns).equals(0), values, x)
+        shape = x.shape if x.ndim == 2 else build.conform(x, x.shape[:1] * x.ndim).shape
+        step = sum(sizes.product(shape[axis + 1 :]) for axis in range(x.ndim))
+        return put(x, build.iota(sizes.ceildiv(x.size, step)) * step, values)
+    on_diagonal = creation.offsets(*x.shape).equals(0)
+    written = build.select(on_diagonal, joining.resize(values, x.shape[1:]), x)
+    return _unless_empty(values, written, x)
 
 
 @implements("diag_indices")
@@ -218,7 +230,7 @@ def argwhere(a: Any) -> Selection:
 
 
 @implements("compress", order=Order.ROWS)
-def compress(condition: Any, a: Any, axis: Any = None) -> Value | Selection:
+def compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Value | Selection:
     x, axis = arguments.array_and_axis(a, axis)
     mask = (
         arguments.data(condition, bool) if arguments.is_data(condition) else array(condition, BOOL)
@@ -232,7 +244,8 @@ def compress(condition: Any, a: Any, axis: Any = None) -> Value | Selection:
         mask = section(mask, 0, None, length)
     guards.require(mask.size, "<=", length, "the condition is longer than the axis")
     x = build.narrow(x, axis, 0, mask.size)
-    return read(x, keys.parse((*[slice(None)] * axis, mask), x.shape))
+    kept = read(x, keys.parse((*[slice(None)] * axis, mask), x.shape))
+    return compacted(kept) if out is not None and isinstance(kept, Selection) else kept
 
 
 @implements("extract")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -24,35 +25,39 @@ from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, INT64, DType
 from fusion_mlir.ir.sizes import Shape, Size
 from fusion_mlir.ir.values import Value, elementwise, from_parts
 from fusion_mlir.ops.arithmetic import remainder
+from fusion_mlir.ops.common import clip
 
 # Up to this table size, a linear search is cheaper than a binary one.
 _MAX_LINEAR_SEARCH = 16
 
 
-def _operand(a: Any, axis: Any, order: Any) -> tuple[Value, int]:
-    if order is not None:
-        raise ArgumentError("cannot specify order when the array has no fields")
-    return arguments.array_and_axis(a, axis)
+def _check_options(function: Callable[..., Any], *operands: Any, **options: Any) -> None:
+    """Has NumPy check options that choose an algorithm, and so make no difference here."""
+    arguments.checked(function, *operands, **{k: v for k, v in options.items() if v is not None})
 
 
 @implements("sort")
 def sort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
 ) -> Value:
-    return build.sort(*_operand(a, axis, order))[0]
+    _check_options(np.sort, [0], kind=kind, order=order, stable=stable)
+    x, position = arguments.array_and_axis(a, axis)
+    return build.sort(x, position if axis is None else arguments.axis(axis, array(a).ndim))[0]
 
 
 @implements("argsort", order=Order.ROWS)
 def argsort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
 ) -> Value:
-    return build.sort(*_operand(a, axis, order))[1]
+    _check_options(np.argsort, [0], kind=kind, order=order, stable=stable)
+    return build.sort(*arguments.array_and_axis(a, axis))[1]
 
 
 def _register_partition(name: str, part: int) -> None:
     @implements(name)
     def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None) -> Value:
-        x, axis = _operand(a, axis, order)
+        _check_options(np.partition, [0], 0, kind=kind, order=order)
+        x, axis = arguments.array_and_axis(a, axis)
         length, places = x.shape[axis], [*map(arguments.size, arguments.listed(kth))]
         for place in places:
             guards.require(-length, "<=", place, f"kth {place} is out of bounds")
@@ -161,7 +166,10 @@ def isin(
     *,
     kind: Any = None,
 ) -> Value:
-    x, table = arguments.promoted(array(element), flattened(array(test_elements)))
+    x, table = array(element), flattened(array(test_elements))
+    if kind is not None:
+        _check_options(np.isin, np.zeros(1, x.dtype), np.zeros(1, table.dtype), kind=kind)
+    x, table = arguments.promoted(x, table)
     if isinstance(table.size, int) and table.size <= _MAX_LINEAR_SEARCH:
         found = reduce(np.logical_or, shapes.expand_dims(x, -1).equals(table), -1)
     else:
@@ -293,6 +301,18 @@ def _register_median(name: str, *, skip_nan: bool) -> None:
 
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
+_AROUND_LINEAR = ("linear", "midpoint", *_ROUNDINGS)
+# Hyndman and Fan's estimators put the k-th of n samples at `(k - alpha) / (n + 1 - alpha - beta)`.
+_PLOTTING_POSITIONS = {
+    "inverted_cdf": (0, 1),
+    "averaged_inverted_cdf": (0, 1),
+    "closest_observation": (0, 1),
+    "interpolated_inverted_cdf": (0, 1),
+    "hazen": (1 / 2, 1 / 2),
+    "weibull": (0, 0),
+    "median_unbiased": (1 / 3, 1 / 3),
+    "normal_unbiased": (3 / 8, 3 / 8),
+}
 
 
 def _register_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
@@ -308,27 +328,50 @@ def _register_quantile(name: str, whole: int, *, skip_nan: bool) -> None:
         *,
         weights: Any = None,
     ) -> Value:
-        if weights is not None or method not in ("linear", "midpoint", *_ROUNDINGS):
-            raise refusal(f"np.{name} with weights or method={method!r}")
+        if weights is not None:
+            raise refusal(f"np.{name} with weights")
+        if method not in (*_AROUND_LINEAR, *_PLOTTING_POSITIONS):
+            raise ArgumentError(f"{method!r} is not a method of np.{name}")
+        if method == "linear" and whole == 1 and array(q).dtype in dtypes.INTEGERS:
+            method = "lower"  # NumPy takes the elements at whole ranks as they are.
         if array(a).is_complex:
             raise DTypeError("a must be an array of real numbers")
         rows = _OrderStatistics(a, axis, keepdims, skip_nan=skip_nan)
         fractions = arguments.inexact(q)
-        dtype = arguments.result_type(arguments.inexact(array(a)), arguments.operand(q))
+        dtype = arguments.result_type(array(a), 1.0 if arguments.weak_type(q) else fractions)
         flat = flattened(fractions if whole == 1 else fractions / whole)
         if not arguments.is_data(q):
             flat = require((flat >= 0) & (flat <= 1), flat, f"q must be in the range [0, {whole}]")
         elif not np.all((arguments.data(q) >= 0) & (arguments.data(q) <= whole)):
             raise ArgumentError(f"q must be in the range [0, {whole}]")
-        elif isinstance(rows.length, int) and flat.size != 0:
+        elif isinstance(rows.length, int) and flat.size != 0 and method in _AROUND_LINEAR:
             rows.expect(*_ranks_around(arguments.data(q), whole, flat.dtype, rows.length))
-        exact = _fractional_ranks((rows.count - 1).astype(FLOAT64), flat)
-        if method in _ROUNDINGS:
-            result = rows.at(elementwise(_ROUNDINGS[method], exact).astype(INT64))
+        exact = _ranks(rows.count, flat, method)
+        if method in (*_ROUNDINGS, "inverted_cdf", "closest_observation"):
+            result = rows.at(exact.astype(INT64))
         else:
             result = _interpolated(rows, exact, dtype, halfway=method == "midpoint")
         result = shapes.moveaxis(rows.nan_if_undefined(result), -1, 0)
         return result.reshape((*fractions.shape, *rows.shape))
+
+
+def _ranks(count: Value, fractions: Value, method: str) -> Value:
+    """Where each quantile lies among `count` sorted elements, from 0."""
+    last = (count - 1).astype(FLOAT64)
+    if method in _AROUND_LINEAR:
+        ranks = _fractional_ranks(last, fractions)
+        return elementwise(_ROUNDINGS[method], ranks) if method in _ROUNDINGS else ranks
+    alpha, beta = _PLOTTING_POSITIONS[method]
+    offset = fractions.astype(FLOAT64) * (1 - alpha - beta) + alpha
+    ordinal = _fractional_ranks(last + 1, fractions) + offset
+    above = elementwise("ceil", ordinal)
+    if method == "inverted_cdf":
+        ordinal = above
+    elif method == "averaged_inverted_cdf":
+        ordinal = select(ordinal.equals(above), above + 0.5, above)
+    elif method == "closest_observation":
+        ordinal = elementwise("round", ordinal)
+    return clip(ordinal - 1, 0, last)
 
 
 def _fractional_ranks(last: Value, fractions: Value) -> Value:

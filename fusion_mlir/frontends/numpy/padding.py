@@ -9,8 +9,9 @@ import numpy as np
 from fusion_mlir.errors import ArgumentError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, casts, shapes
 from fusion_mlir.frontends.numpy.arguments import array
+from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.table import FUNCTIONS, Aliasing, implements, refusal
-from fusion_mlir.ir import bounds, build, dtypes, guards
+from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, elementwise
@@ -23,6 +24,14 @@ _STATISTICS: dict[str, Any] = {
     "minimum": np.min,
     "mean": np.mean,
     "median": np.median,
+}
+# The keyword that each mode takes, if any, and its default.
+_OPTIONS: dict[str, tuple[str, Any]] = {
+    **dict.fromkeys(("edge", "wrap", "empty"), ("", 0)),
+    **dict.fromkeys(("reflect", "symmetric"), ("reflect_type", "even")),
+    **dict.fromkeys(_STATISTICS, ("stat_length", None)),
+    "constant": ("constant_values", 0),
+    "linear_ramp": ("end_values", 0),
 }
 
 
@@ -37,37 +46,36 @@ def _pairs(given: Any, ndim: int) -> list[list[Any]]:
 
 
 @implements("pad", aliasing=Aliasing.ARRAY)
-def pad(
-    array: Any,
-    pad_width: Any,
-    mode: Any = "constant",
-    *,
-    constant_values: Any = 0,
-    end_values: Any = 0,
-    reflect_type: Any = "even",
-) -> Value:
+def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Value:
     x = arguments.array(array)
+    if callable(mode):
+        raise refusal("np.pad with a function")
+    if mode not in _OPTIONS:
+        raise ArgumentError(f"mode {mode!r} is not a mode of np.pad")
+    name, default = _OPTIONS[mode]
+    option = options.pop(name, default)
+    if options:
+        raise ArgumentError(f"the mode {mode!r} does not take {', '.join(options)}")
     if isinstance(pad_width, dict):
         by_axis = {arguments.axis(axis, x.ndim): width for axis, width in pad_width.items()}
         pad_width = [arguments.listed(by_axis.get(axis, 0)) for axis in range(x.ndim)]
     widths = [arguments.shape(pair) for pair in _pairs(pad_width, x.ndim)]
     if mode in ("constant", "empty"):
-        return _pad_constant(x, widths, constant_values)
-    if callable(mode) or reflect_type != "even":
-        raise refusal("np.pad with a function, or an odd reflection,")
-    if mode not in (*_COPYING, *_STATISTICS, "linear_ramp"):
-        raise ArgumentError(f"mode {mode!r} is not a mode of np.pad")
-    for axis, ((low, high), ends) in enumerate(
-        zip(widths, _pairs(end_values, x.ndim), strict=True)
-    ):
+        return _pad_constant(x, widths, option)
+    for axis, ((low, high), ends) in enumerate(zip(widths, _pairs(option, x.ndim), strict=True)):
         if low == high == 0:
             continue
         guards.require(1, "<=", x.shape[axis], f"cannot extend the empty axis {axis} by {mode!r}")
-        if mode in _COPYING:
+        if mode in ("reflect", "symmetric") and option == "odd":
+            x = _pad_odd(x, axis, low, high, int(mode == "reflect"))
+        elif mode in _COPYING:
             x = _pad_by_copying(x, axis, low, high, mode)
         elif mode in _STATISTICS:
-            slab = _rounded(FUNCTIONS[_STATISTICS[mode]].record(x, axis, keepdims=True), x, "round")
-            x = _concat_margins(_repeated(slab, axis, low), x, _repeated(slab, axis, high), axis)
+            before, after = (
+                _statistic(x, axis, mode, count, at_end=bool(side))
+                for side, count in enumerate(ends)
+            )
+            x = _concat_margins(_repeated(before, axis, low), x, _repeated(after, axis, high), axis)
         else:
             after = shapes.flip(_ramp(x, axis, x.shape[axis] - 1, ends[1], high), axis)
             x = _concat_margins(_ramp(x, axis, 0, ends[0], low), x, after, axis)
@@ -97,6 +105,39 @@ def _repeated(slab: Value, axis: int, count: Size) -> Value:
 def _rounded(values: Value, like: Value, rounding: str) -> Value:
     needed = like.dtype in dtypes.INTEGERS and values.dtype in dtypes.FLOATS
     return casts.astype(elementwise(rounding, values) if needed else values, like.dtype)
+
+
+def _statistic(x: Value, axis: int, mode: str, count: Any, *, at_end: bool) -> Value:
+    """Of the `count` elements at one end of the axis, or of all."""
+    if count is not None:
+        [count] = arguments.shape(count)
+        x = section(shapes.flip(x, axis) if at_end else x, axis, None, count)
+    return _rounded(FUNCTIONS[_STATISTICS[mode]].record(x, axis, keepdims=True), x, "round")
+
+
+def _pad_odd(x: Value, axis: int, low: Size, high: Size, skip: int) -> Value:
+    """Reflects through each end. Two reflections shift the array by twice its rise."""
+    length = x.shape[axis]
+    period = array(sizes.maximum(2 * (length - skip), 1))
+    positions = build.iota(low + length + high) - low
+    places = remainder(positions, period)
+    is_mirrored, periods = places >= length, (positions - places) / period
+    places = build.select(is_mirrored, period + (skip - 1) - places, places)
+    copies = build.take(x, places, axis, checked=False)
+    first, last = (
+        build.take(x, array(n).reshape((1,)), axis, checked=False) for n in (0, length - 1)
+    )
+    is_mirrored, is_before, periods = (
+        along(each, axis, x.ndim)
+        for each in (
+            is_mirrored,
+            positions < 0,
+            periods + (is_mirrored & (positions < 0)).astype(dtypes.INT64),
+        )
+    )
+    copies = build.select(is_mirrored, build.select(is_before, first, last) * 2 - copies, copies)
+    shifted = copies + (last - first) * 2 * periods.astype(x.dtype)
+    return build.select(periods.equals(0), copies, shifted)
 
 
 def _ramp(x: Value, axis: int, edge: Size, end: Any, count: Size) -> Value:

@@ -12,7 +12,7 @@ from fusion_mlir.frontends.numpy import arguments, joining, shapes
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.reductions import reduce
-from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements, refusal
+from fusion_mlir.frontends.numpy.table import AliasedResult, Aliasing, implements
 from fusion_mlir.frontends.numpy.ufuncs import apply
 from fusion_mlir.ir import bounds, build, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
@@ -45,7 +45,7 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
 @implements("ediff1d")
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Value:
     steps = _differences(arguments.flattened(array(ary)), 0)
-    parts = [part for part in (to_begin, steps, to_end) if part is not None]
+    parts = [array(part) for part in (to_begin, steps, to_end) if part is not None]
     return joining.concatenate(parts, None, dtype=steps.dtype)
 
 
@@ -120,16 +120,17 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Value:
 
 @implements("unwrap")
 def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * math.pi) -> Value:
-    x, span = arguments.promoted(array(p), period)
+    phases = array(p)
+    x, span = arguments.promoted(phases, period)
     if x.is_complex:
         raise DTypeError("np.unwrap takes real phases")
-    if x.dtype not in dtypes.FLOATS:
-        raise refusal("np.unwrap in integers", "give the period as a float")
     axis = arguments.axis(axis, x.ndim)
-    steps, half = _differences(x, axis), span / 2
+    steps, half = _differences(phases, axis).astype(x.dtype), span / 2
     short = remainder(steps + half, span) - half
-    short = build.select(short.equals(-half) & (steps > 0), half, short)
-    small = apply(np.less, abs(steps), half if discont is None else discont)
+    # An odd period in integers has no step of exactly half of it.
+    is_tie = short.equals(-half) & (half + half).equals(span)
+    short = build.select(is_tie & (steps > 0), half, short)
+    small = apply(np.less, abs(steps), apply(np.divide, span, 2) if discont is None else discont)
     corrections = build.scan(build.select(small, 0, short - steps), axis, "sum")
     return build.concat([section(x, axis, 0, 1), section(x, axis, 1, None) + corrections], axis)
 

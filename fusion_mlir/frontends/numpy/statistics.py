@@ -76,6 +76,8 @@ def _register_mean(name: str, *, skip_nan: bool) -> Callable[..., Value]:
     ) -> Value:
         x = array(a)
         axes = reduced_axes(axis, x)
+        if dtype is None and out is not None and out.dtype in dtypes.INEXACT:
+            dtype = np.result_type(_summed_dtype(x, None), out.dtype)
         result = _mean(x, axes, dtype, _participating(x, where, skip_nan=skip_nan))
         return squeezed(_narrowed(result, x, dtype), axes, keepdims)
 
@@ -98,6 +100,10 @@ def _register_variance(name: str, *, skip_nan: bool, root: bool) -> None:
     ) -> Value:
         x = array(a)
         axes, mask = reduced_axes(axis, x), _participating(x, where, skip_nan=skip_nan)
+        if given(correction) and ddof != 0:
+            raise ArgumentError("give `ddof` or `correction`, not both")
+        if dtype is None and x.dtype not in dtypes.INEXACT:
+            dtype = FLOAT64
         centre = mean if given(mean) else _mean(x, axes, dtype, mask)
         deviation = ufuncs.apply(np.subtract, x, centre)
         squares = matrices.parts_of(deviation).squares()
@@ -128,7 +134,7 @@ def average(
     a: Any, axis: Any = None, weights: Any = None, returned: Any = False, *, keepdims: Any = False
 ) -> Any:
     x = array(a)
-    axes = reduced_axes(axis, x)
+    axes = reduced_axes(tuple(axis) if isinstance(axis, list) else axis, x)
     if weights is None:
         result = mean(x, axes, keepdims=keepdims)
         scale = array(_count(x, axes, True), result.dtype)
@@ -172,7 +178,9 @@ def cov(
     observed = [array(each) for each in (m, y) if each is not None]
     default = dtypes.COMPLEX128 if any(each.is_complex for each in observed) else FLOAT64
     wanted = default if dtype is None else dtypes.as_dtype(dtype)
-    x = build.concat([_variables(each, rowvar, wanted) for each in observed], 0)
+    # A `y` of one row is one variable, whatever `rowvar` says.
+    by_rows = [rowvar, *(rowvar or each.shape[:1] == (1,) for each in observed[1:])]
+    x = build.concat([_variables(*pair, wanted) for pair in zip(observed, by_rows, strict=True)], 0)
     dof_offset = int(not bias) if ddof is None else arguments.integer(ddof)
     factors = [
         array(each, dtypes.real_of(wanted)) for each in (fweights, aweights) if each is not None

@@ -8,15 +8,26 @@ from typing import Any
 import numpy as np
 
 from fusion_mlir.errors import BoundsError
-from fusion_mlir.frontends.numpy import arguments, indexing, keys, reductions, selections, ufuncs
+from fusion_mlir.frontends.numpy import (
+    arguments,
+    indexing,
+    joining,
+    keys,
+    lookups,
+    ordering,
+    reductions,
+    selections,
+    ufuncs,
+)
 from fusion_mlir.frontends.numpy.indexing import section
 from fusion_mlir.frontends.numpy.selections import Selection
 from fusion_mlir.frontends.numpy.table import FunctionEntry, refusal
 from fusion_mlir.frontends.numpy.validation import only_where, require
-from fusion_mlir.ir import build, dtypes, guards
+from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value
+from fusion_mlir.ops.common import clip
 
 _LOGICAL = (np.logical_and, np.logical_or)
 _EXTREMES: dict[str, np.ufunc] = dict.fromkeys(("np.max", "np.amax"), np.maximum)
@@ -108,15 +119,34 @@ def reduceat(
     axis, kind = arguments.axis(axis, x.ndim), reductions.combiner_of(ufunc, x.dtype)
     if kind is None or ufunc in (np.fmax, np.fmin):
         raise refusal(name, "add, multiply, maximum, minimum, logical_and and logical_or have it")
-    length, starts = arguments.static_size(x.shape[axis], name), arguments.data(indices, np.int64)
+    find = _known_segments if arguments.is_data(indices) else _segments
+    count, segments, positions = find(indices, x.shape[axis], name)
+    empty = build.full(replace(x.shape, axis, count), dtypes.identity(kind, x.dtype), x.dtype)
+    members = build.take(x, positions, axis, checked=False)
+    return build.put(empty, segments, members, axis, kind, checked=False)
+
+
+def _segments(indices: Any, length: Size, name: str) -> tuple[Size, Value, Value]:
+    """The number of segments, and the segment and the place of each of their members."""
+    starts = lookups.integers(ordering.vector(indices, "indices"))
+    valid = (starts >= 0) & (starts < length)
+    starts = require(valid, starts, f"an index of {name} is out of bounds", IndexError)
+    stops = build.narrow(build.pad(starts, [0], [1], length), 0, 1, starts.size)
+    counts = clip(stops - starts, 1, sizes.maximum(length, 1))
+    segments = joining.repeat(build.iota(starts.size), counts)
+    shifts = starts - build.scan(counts, 0, "sum") + counts
+    positions = build.iota(segments.size) + build.take(shifts, segments, 0, checked=False)
+    return starts.size, segments, positions
+
+
+def _known_segments(indices: Any, size: Size, name: str) -> tuple[Size, Value, Value]:
+    length, starts = arguments.static_size(size, name), arguments.data(indices, np.int64)
     if starts.ndim != 1 or ((starts < 0) | (starts >= length)).any():
         raise BoundsError(f"{name} needs a vector of indices from 0 to {length - 1}")
     counts = np.maximum(np.diff(starts, append=length), 1)
     segments = np.repeat(np.arange(len(starts)), counts)
     positions = np.arange(len(segments)) + (starts - counts.cumsum() + counts)[segments]
-    empty = build.full(replace(x.shape, axis, len(starts)), dtypes.identity(kind, x.dtype), x.dtype)
-    members = build.take(x, arguments.array(positions), axis, checked=False)
-    return build.put(empty, arguments.array(segments), members, axis, kind, checked=False)
+    return len(starts), arguments.array(segments), arguments.array(positions)
 
 
 METHODS: dict[str, Callable[..., Value]] = {
