@@ -27,7 +27,7 @@ ROOT = CRATES.parent
 
 pytestmark = pytest.mark.skipif("BURN_BUILD" not in os.environ, reason="run .ci/burn")
 
-# None of these sizes is one at which the model is recorded.
+# None of these sizes is among the examples.
 SIZES = {
     "convnet": [{"batch": 1}, {"batch": 3}],
     "transformer": [
@@ -40,6 +40,10 @@ SIZES = {
     "layers": [{"batch": 1}, {"batch": 3}],
     # For a batch of 1, Flex reshapes the weights, and so quantises those with blocks afresh.
     "quantised": [{"batch": 3, "length": 1}, {"batch": 9, "length": 5}],
+    "clamps": [
+        {"batch": 1, "length": 1}, {"batch": 3, "length": 101}, {"batch": 1, "length": 700},
+    ],
+    "branches": [{"batch": 150, "length": 170}],
     "sizes": [
         {"batch": 1, "height": 3, "width": 4},
         {"batch": 9, "height": 8, "width": 23},
@@ -78,6 +82,25 @@ def test_model(burn, model):
     for seed, values in enumerate(SIZES[model]):
         inputs = random_inputs(graph, values, seed)
         assert_same(artifact.run(inputs), burn.run(model, inputs))
+
+
+def test_sizes_at_which_the_model_acts_otherwise_are_refused(burn):
+    graph = fm.load_graph(burn.record("branches"))
+    artifact = fm.compile(graph, targets=["cpu-host"])
+    for batch, length, cause in [
+        (701, 9, r"up to batch = .*\(Sin\) becomes another"),
+        (1, 9, "down to batch = 2"),
+        (3, 300, "up to length = .*no formula"),
+        (3, 600, "up to length = "),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            artifact.run(random_inputs(graph, {"batch": batch, "length": length}))
+
+
+@pytest.mark.parametrize("model", ["convnet", "transformer", "lstm", "integers", "training"])
+def test_a_batch_may_be_very_large(burn, model):
+    graph = fm.load_graph(burn.record(model))
+    assert all(guard.holds({"batch": 1_000_001, "length": 64}) for guard in graph.guards)
 
 
 def test_the_ctc_loss_as_captured_and_as_one_operation(burn):

@@ -113,12 +113,12 @@ def test_freed_sizes_pass_through_slices_expansion_and_means():
     whole, column = {"start": 0, "end": 2, "step": 1}, {"start": 1, "end": 2, "step": 1}
     records = [
         op("BaseFloat.Slice", tensor=T(0, (2, 3)), ranges=[whole, column], out=T(1, (2, 1))),
-        op("BaseFloat.Expand", input=T(1, (2, 1)).consumed, out=T(2, (2, 2))),
-        op("NumericFloat.MeanDim", input=T(2, (2, 2)).consumed, out=T(3, (1, 2)), axis=0),
+        op("BaseFloat.Expand", input=T(1, (2, 1)).consumed, out=T(2, (2, 4))),
+        op("NumericFloat.MeanDim", input=T(2, (2, 4)).consumed, out=T(3, (1, 4)), axis=0),
     ]
     x = np.arange(15).reshape(5, 3)
     for shape in (("batch", 3), (5, 3)):
-        assert run(records, {"t0": x}, shapes={"t0": shape}) == {"t3": [[7, 7]]}
+        assert run(records, {"t0": x}, shapes={"t0": shape}) == {"t3": [[7] * 4]}
 
 
 @pytest.mark.parametrize(

@@ -277,6 +277,61 @@ impl Case for FreeSizes {
     }
 }
 
+/// Bounds on a size that lie outside its examples, and paths that Burn takes only at some sizes.
+#[derive(Module, Debug)]
+pub struct Clamps {
+    matrix: Param<Tensor<3>>,
+}
+
+impl Case for Clamps {
+    const FREE: &[(&str, &[usize])] = &[("batch", &[2, 8]), ("length", &[6, 19])];
+
+    fn new(device: &Device) -> Self {
+        let matrix = random([1, 2, 3], device);
+        Self { matrix }
+    }
+
+    #[rustfmt::skip]
+    fn forward(self, port: &mut Port) -> Result<()> {
+        let x: Tensor<3> = port.input("x", "batch, length, 2")?;
+        let n = x.dims()[1];
+        let pool = AvgPoolOptions::new([3]).with_padding([1]).with_ceil_mode(true);
+        outputs!(port, [x]:
+            x.slice(s![.., ..512]), x.slice(s![.., n.saturating_sub(100)..]), x * n.min(300) as f32,
+            x / n.max(4) as f32, x.matmul(self.matrix.val()), avg_pool1d(x.swap_dims(1, 2), pool),
+        );
+        Ok(())
+    }
+}
+
+/// Other operations or numbers beyond bounds that lie outside the examples.
+#[derive(Module, Debug)]
+pub struct Branches {
+    scale: Param<Tensor<1>>,
+}
+
+impl Case for Branches {
+    const FREE: &[(&str, &[usize])] = &[("batch", &[2, 8]), ("length", &[6, 19])];
+
+    fn new(device: &Device) -> Self {
+        let scale = random([1], device);
+        Self { scale }
+    }
+
+    fn forward(self, port: &mut Port) -> Result<()> {
+        let x: Tensor<1> = port.input("x", "batch")?;
+        let y: Tensor<1> = port.input("y", "length")?;
+        let ([batch], [length]) = (x.dims(), y.dims());
+        let x = if (2..=700).contains(&batch) {
+            x.sin()
+        } else {
+            x.cos()
+        };
+        port.output("branch", x * self.scale.val())?;
+        port.output("jump", y * if length > 512 { 256 } else { length } as f32)
+    }
+}
+
 /// A layer for each kind of quantised weight, and activations that are quantised the same way.
 #[derive(Module, Debug)]
 pub struct Quantised {

@@ -45,6 +45,8 @@ fn main() -> Outcome {
         [_, "layers", ..] => perform::<coverage::Layers>(&words),
         [_, "ctc", ..] => perform::<coverage::Ctc>(&words),
         [_, "sizes", ..] => perform::<coverage::FreeSizes>(&words),
+        [_, "clamps", ..] => perform::<coverage::Clamps>(&words),
+        [_, "branches", ..] => perform::<coverage::Branches>(&words),
         [_, "quantised", ..] => perform::<coverage::Quantised>(&words),
         _ => Err(USAGE.into()),
     }

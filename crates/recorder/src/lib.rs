@@ -13,9 +13,11 @@ mod io;
 mod linear;
 mod operations;
 mod parameters;
+mod probes;
 mod sizes;
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use burn::module::Module;
 
@@ -29,8 +31,8 @@ pub use operations::{detach, fake_quantize};
 /// a function without weights, pass `&burn::nn::Identity::new()`.
 ///
 /// `free` names the sizes that may vary, each with two or more examples: `&[("batch", &[2, 16])]`.
-/// `forward` then runs several times, at those sizes and at further ones, so that the compiler can
-/// infer and check every number that follows from them.
+/// `forward` then runs many times, at those sizes and at others from 0 to far above them, so that the
+/// compiler can infer every number that follows from them, and refuse the sizes where it cannot.
 ///
 /// # Errors
 ///
@@ -44,7 +46,9 @@ pub fn record<M: Module>(
 ) -> Result<()> {
     let (first, others) = sizes::samples(free)?;
     let mut recording = file::Recording::new(capture::run(model, first.clone(), &mut forward)?);
+    let mut usual_time = Duration::ZERO;
     for sizes in &others {
+        let clock = Instant::now();
         let sample = capture::run(model, sizes.clone(), &mut forward).map_err(|error| {
             error.with_advice(
                 "The model is also recorded at sizes between or above the examples. If it cannot \
@@ -52,14 +56,16 @@ pub fn record<M: Module>(
             )
         })?;
         recording.add(sample)?;
+        usual_time = usual_time.max(clock.elapsed());
     }
     // The model may refuse a probe by panicking, which must not end the program.
-    for name in first.keys().filter(|_| cfg!(panic = "unwind")) {
-        sizes::probes(name, &first, &others).any(|probes| {
-            let run = |sizes| error::quietly(|| capture::run(model, sizes, &mut forward));
-            let samples = probes.into_iter().map(run).collect::<Result<_>>();
-            samples.is_ok_and(|samples| recording.add_probes(name, samples).is_ok())
-        });
+    if cfg!(panic = "unwind") {
+        let mut prober = probes::Prober {
+            recording: &mut recording,
+            run: &mut |sizes| capture::run(model, sizes, &mut forward),
+            usual_time,
+        };
+        prober.probe(&first, &others);
     }
     recording.write(path.as_ref())
 }

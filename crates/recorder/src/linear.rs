@@ -1,21 +1,32 @@
-//! Puts linear layers together again.
+//! Puts matrix products and linear layers together again.
 //!
-//! Burn spells a linear layer out in one of two ways, and chooses between them by the sizes. As one
-//! `Linear` operation, it is the same in every run.
+//! Burn spells each of them out in one of two ways, and chooses between those by the sizes. As one
+//! operation, it is the same in every run.
 
 use burn::backend::ir::{
-    BaseOperationIr, FloatOperationIr, LinearOpIr, ModuleOperationIr, NumericOperationIr,
-    OperationIr, ShapeOpIr, TensorId, TensorIr, TensorStatus,
+    BaseOperationIr, FloatOperationIr, LinearOpIr, MatmulOpIr, ModuleOperationIr,
+    NumericOperationIr, OperationIr, ShapeOpIr, SwapDimsOpIr, TensorId, TensorIr, TensorStatus,
 };
 
 pub(crate) fn restored(operations: &[OperationIr], outputs: &[TensorId]) -> Vec<OperationIr> {
+    let products = rewritten(operations, outputs, |start| start.swapped_rows());
+    rewritten(&products, outputs, |start| {
+        let (linear, end) = start.broadcast_weight().or_else(|| start.merged_rows())?;
+        Some((OperationIr::Module(ModuleOperationIr::Linear(linear)), end))
+    })
+}
+
+fn rewritten(
+    operations: &[OperationIr],
+    outputs: &[TensorId],
+    rule: impl Fn(Reader) -> Option<(OperationIr, Reader)>,
+) -> Vec<OperationIr> {
     let mut result = Vec::new();
     let mut rest = operations;
     while let Some((first, after)) = rest.split_first() {
-        let start = Reader { rest, outputs };
-        match start.broadcast_weight().or_else(|| start.merged_rows()) {
-            Some((linear, end)) => {
-                result.push(OperationIr::Module(ModuleOperationIr::Linear(linear)));
+        match rule(Reader { rest, outputs }) {
+            Some((operation, end)) => {
+                result.push(operation);
                 rest = end.rest;
             }
             None => {
@@ -35,6 +46,22 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
+    /// A batch of single rows times one matrix, with the batch swapped into the rows and back.
+    fn swapped_rows(self) -> Option<(OperationIr, Self)> {
+        let (x, next) = self.swap()?;
+        let (rows, matrix, product, next) = next.matmul()?;
+        let (back, next) = next.swap()?;
+        let batch = x.input.shape.len().checked_sub(3)?;
+        let fits = [x, back].map(|swap| (swap.dim1, swap.dim2)) == [(batch, batch + 1); 2]
+            && x.input.shape[batch + 1] == 1
+            && matrix.shape.get(batch) == Some(&1)
+            && self.is_only_use(&x.out, rows)
+            && self.is_only_use(product, &back.input);
+        let (lhs, rhs, out) = (x.input.clone(), matrix.clone(), back.out.clone());
+        let whole = FloatOperationIr::Matmul(MatmulOpIr { lhs, rhs, out });
+        fits.then_some((OperationIr::Float(product.dtype, whole), next))
+    }
+
     /// `x @ weight.unsqueeze() + bias`
     fn broadcast_weight(self) -> Option<(LinearOpIr, Self)> {
         let (weight, next) = self.reshape()?;
@@ -88,6 +115,13 @@ impl<'a> Reader<'a> {
     fn reshape(self) -> Option<(&'a ShapeOpIr, Self)> {
         match self.operation()? {
             (OperationIr::BaseFloat(BaseOperationIr::Reshape(found)), next) => Some((found, next)),
+            _ => None,
+        }
+    }
+
+    fn swap(self) -> Option<(&'a SwapDimsOpIr, Self)> {
+        match self.operation()? {
+            (OperationIr::BaseFloat(BaseOperationIr::SwapDims(found)), next) => Some((found, next)),
             _ => None,
         }
     }

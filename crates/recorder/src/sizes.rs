@@ -40,28 +40,7 @@ pub(crate) fn samples(free: &[(&str, &[usize])]) -> Result<(Sizes, Vec<Sizes>)> 
     Ok((first, others))
 }
 
-/// Samples between the values of a size, if those are all some stride apart. Each item has the
-/// samples for one finer stride, from the finest.
-pub(crate) fn probes(
-    name: &str,
-    first: &Sizes,
-    others: &[Sizes],
-) -> impl Iterator<Item = Vec<Sizes>> {
-    let (low, values) = (first[name], others.iter().map(|sizes| sizes[name]));
-    let high = values.clone().fold(low, usize::max);
-    let stride = values.fold(0, |stride, value| gcd(stride, value - low));
-    let finer = (1..=stride / 2).filter(move |&step| stride.is_multiple_of(step));
-    // One value lies just above a multiple of the stride, and one just below.
-    finer.map(move |step| match stride / step {
-        2 => vec![with(first, name, low + step)],
-        _ => vec![
-            with(first, name, low + step),
-            with(first, name, high - step),
-        ],
-    })
-}
-
-fn with(sizes: &Sizes, name: &str, value: usize) -> Sizes {
+pub(crate) fn with(sizes: &Sizes, name: &str, value: usize) -> Sizes {
     let mut changed = sizes.clone();
     changed.insert(name.to_string(), value);
     changed
@@ -103,6 +82,6 @@ fn extended(name: &str, examples: &[usize]) -> Result<Vec<usize>> {
     Ok(values.into_iter().collect())
 }
 
-fn gcd(a: usize, b: usize) -> usize {
+pub(crate) fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }

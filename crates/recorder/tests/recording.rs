@@ -127,7 +127,9 @@ fn further_sizes_keep_the_examples_divisor() {
         io.output("y", x)
     })
     .unwrap();
-    assert_eq!(seen, [32, 64, 96, 128, 160, 33, 159]);
+    assert_eq!(seen[..7], [32, 64, 96, 128, 160, 33, 159]);
+    assert_eq!(seen.iter().min(), Some(&0));
+    assert_eq!(seen.iter().max(), Some(&(1 << 28)));
 }
 
 #[test]
@@ -142,12 +144,36 @@ fn probes_find_the_finest_stride_that_the_model_takes() {
         io.output("y", if batch % 4 == 2 { -x } else { x })
     })
     .unwrap();
-    assert_eq!(seen[5..], [9, 10, 38, 12]);
-    let written = fs::read(file("probes")).unwrap();
-    assert_eq!(
-        String::from_utf8_lossy(&written).matches("probed").count(),
-        1
-    );
+    assert_eq!(seen[5..8], [9, 10, 12]);
+    assert!(seen[8..].iter().all(|batch| batch % 4 == 0));
+}
+
+#[test]
+fn a_probe_that_fails_is_bisected_and_noted() {
+    record(file("bisected"), &Identity::new(), BATCH, |_, io| {
+        let x = input(io)?;
+        assert!(x.dims()[0] <= 5000, "too many");
+        io.output("y", x)
+    })
+    .unwrap();
+    let written = fs::read(file("bisected")).unwrap();
+    let text = String::from_utf8_lossy(&written);
+    assert!(text.contains("at batch = 5001: the model panicked: too many"));
+}
+
+#[test]
+fn probes_make_little_data_and_store_less() {
+    let mut most = 0;
+    record(file("square"), &Identity::new(), BATCH, |_, io| {
+        let x = input(io)?;
+        let n = x.dims()[0];
+        most = most.max(n);
+        let ones = TensorData::new(vec![1f32; n * n], [n, n]);
+        io.output("y", Tensor::from_data(ones, io.device()).matmul(x))
+    })
+    .unwrap();
+    assert!(most < 3000, "{most}");
+    assert!(fs::metadata(file("square")).unwrap().len() < 30_000);
 }
 
 #[test]

@@ -10,6 +10,7 @@ import numpy as np
 from fusion_mlir.autodiff import derivatives
 from fusion_mlir.errors import FormatError, FusionError
 from fusion_mlir.frontends.burn import (
+    ceil_mode,
     dtype_inference,
     quantised,
     same_padding,
@@ -18,6 +19,7 @@ from fusion_mlir.frontends.burn import (
 )
 from fusion_mlir.frontends.burn.samples import Samples
 from fusion_mlir.frontends.burn.suspect_scalars import SuspectScalars
+from fusion_mlir.frontends.burn.suspect_shapes import SuspectShapes
 from fusion_mlir.frontends.burn.tensor_table import TensorTable
 from fusion_mlir.frontends.burn.variants import REFUSED, VARIANTS, Field, FieldKind, Variant
 from fusion_mlir.ir import build, dtypes, guards
@@ -75,8 +77,9 @@ class Interpreter:
         self._recording = recording
         self._tensors = tensors
         self._suspects = suspects
+        self._suspect_shapes = SuspectShapes(tensors.examples, suspects)
         self._samples = Samples([s.sizes for s in recording.samples]) if recording.samples else None
-        self.assumed = dict.fromkeys(self._samples.stride_guards() if self._samples else ())
+        self.assumed: dict[guards.Guard, None] = {}
         self._default_dtypes = default_dtypes
         self._null_as = null_as
         self._inferred_dtypes: dict[int, DType] | None = None
@@ -90,6 +93,8 @@ class Interpreter:
             with AtLocation(Location(name, f"{file_name}, operation {position}")):
                 try:
                     self._run(record, position)
+                    for array in self._tensors.take_new_data():
+                        self._suspect_shapes.check_data(position, name, array)
                     return
                 except FusionError as error:
                     cause = str(error)
@@ -143,7 +148,7 @@ class Interpreter:
             if len(arrays) < len(found):
                 raise FormatError("quantised data changes with the free sizes")
             with guards.assuming() as assumptions:
-                value = samples.progression(arrays)
+                value = samples.progression(arrays, [each.shape for each in tensors])
             self.assumed |= assumptions.guards
             samples.check_result(value, [each.shape for each in tensors])
             self._tensors.produce(tensor, value)
@@ -161,7 +166,7 @@ class Interpreter:
         elif self._tensors.examples:
             results = self._apply_freed(name, arguments, position, declared[0])
         else:
-            results = self._apply(name, arguments)
+            results = self._apply(name, arguments, declared[0].shape)
         if name == "Matmul" and (scheme := declared[0].scheme) is not None:
             results = [quantised.requantised(results[0], scheme)]
         self._produce(declared, results)
@@ -206,7 +211,7 @@ class Interpreter:
         # A slice is clamped to its axis. Where all runs agree on how, its size is kept simple.
         for examples in (samples.points[0], None) if name.startswith("Slice") else (None,):
             with guards.assuming(examples) as needed:
-                results = self._apply(name, arguments)
+                results = self._apply(name, arguments, None)
             if samples.hold(needed.guards):
                 break
         else:
@@ -223,29 +228,33 @@ class Interpreter:
         examples, operands, numbers = self._tensors.examples, _operands(arguments), {}
         for field in VARIANTS[name].fields:
             given = arguments.get(field.name)
-            if field.kind is FieldKind.SCALAR:
+            if field.kind is FieldKind.SCALAR or (field.name == "scale" and given is not None):
                 numbers[field.name] = arguments[field.name]
             elif field.name == "times":
                 numbers[field.name] = checks.whole(given, field.name)
             elif isinstance(given, Value) and given in self._tensors.numbers:
                 numbers[field.name] = self._tensors.numbers[given]
         dtype = _scalar_dtype(operands, result)
-        for role, found in self._suspects.settle(position, name, numbers, operands, dtype).items():
+        weights = [role for role in numbers if isinstance(arguments[role], Value)]
+        settled = self._suspects.settle(position, name, numbers, weights, operands, dtype)
+        for role, found in settled.items():
             if isinstance(weight := arguments[role], Value):
                 found = checks.number_as(found, weight.dtype).reshape(weight.shape)
             arguments[role] = found
-        if name == "Interpolate":
-            x, counts = arguments["x"], arguments["output_size"]
-            arguments["output_size"] = self._suspects.settle_resize(position, x, counts)
+        with guards.assuming() as doubts:
+            self._suspect_shapes.settle(position, name, arguments)
         with guards.assuming() as assumptions:
             symbolic_sizes.restore_symbols(name, arguments, examples)
-            results = self._apply(name, arguments)
+            results = self._apply(name, arguments, result.shape)
         symbolic_sizes.check_guards(assumptions.guards, examples)
-        self.assumed |= assumptions.guards
+        self.assumed |= assumptions.guards | doubts.guards
         self._suspects.observe(name, operands, results)
         return results
 
-    def _apply(self, name: str, arguments: dict[str, Any]) -> Sequence[Value]:
+    def _apply(
+        self, name: str, arguments: dict[str, Any], declared: tuple[int, ...] | None
+    ) -> Sequence[Value]:
+        """`declared` is the result's shape, unless the recording is from the crate."""
         is_scalar = name.endswith(("Scalar", "Elem")) and name != "PowiScalar"
         if is_scalar and not isinstance(number := arguments["rhs"], Value | Expr):
             spec = arguments["lhs"].spec
@@ -253,7 +262,8 @@ class Interpreter:
                 lowest = int(dtypes.lowest(spec.dtype))
                 number = (number - lowest) % (1 << 8 * spec.dtype.itemsize) + lowest
             arguments = {**arguments, "rhs": self._splat(number, spec)}
-        return checks.listed(VARIANTS[name].function(**arguments))
+        results = checks.listed(VARIANTS[name].function(**ceil_mode.with_full_gradient(arguments)))
+        return ceil_mode.trimmed(results, arguments, declared, self._tensors.examples)
 
     def _results(self, variant: Variant, fields: Mapping[str, Any]) -> list[wire.BurnTensor]:
         """The declared results. One that is null, after the first, is optional and absent."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_mlir.errors import ArgumentError, DTypeError, FormatError
 from fusion_mlir.frontends import documents
-from fusion_mlir.frontends.burn import wire
+from fusion_mlir.frontends.burn import probes, wire
 from fusion_mlir.frontends.burn.interpreter import Interpreter
 from fusion_mlir.frontends.burn.suspect_scalars import SuspectScalars
 from fusion_mlir.frontends.burn.tensor_table import TensorTable
@@ -17,6 +16,7 @@ from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.collector import paused_collector
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.graph import Graph
+from fusion_mlir.ir.guards import Guard
 
 
 def load(
@@ -40,7 +40,7 @@ def load(
     if null_as is not None and not isinstance(null_as, int | float):
         raise ArgumentError(f"null_as must be a number, not {wire.shown(null_as)}")
 
-    def read(recording: wire.Recording) -> Graph:
+    def read(recording: wire.Recording, confirmed: Sequence[Guard]) -> Graph:
         tensors = TensorTable(recording, names or {}, constants or {}, shapes or {})
         suspects = SuspectScalars(tensors.examples, {} if scalars is None else scalars)
         for shape in tensors.freed_shapes():
@@ -49,35 +49,15 @@ def load(
         file_name = os.path.basename(path)  # Locations are saved, and folders are private.
         for position, data in enumerate(recording.operations):
             interpreter.run(data, file_name, position)
-        suspects.check_all_used()
-        return tensors.graph(outputs, interpreter.assumed)
+        suspects.finish()
+        return tensors.graph(outputs, [*confirmed, *interpreter.assumed])
 
     with paused_collector():
         document = documents.decode(source, path) if isinstance(source, bytes) else source
         try:
-            return _with_probes(read, wire.recording(document))
+            return probes.read_confirmed(read, wire.recording(document))
         except (FormatError, ArgumentError) as error:
             raise type(error)(f"{path}: {error}") from None
-
-
-def _with_probes(read: Callable[[wire.Recording], Graph], recording: wire.Recording) -> Graph:
-    """Reads with the probes of each size that has formulas for them. The others are left out."""
-
-    def keeping(*names: str) -> Graph:
-        samples = [run for run in recording.samples if run.probed in (None, *names)]
-        return read(recording._replace(samples=samples))
-
-    probed = sorted({run.probed for run in recording.samples if run.probed is not None})
-    if probed:
-        with contextlib.suppress(FormatError):
-            return read(recording)
-    graph = keeping()
-    kept: list[str] = []
-    for name in probed if len(probed) > 1 else ():
-        with contextlib.suppress(FormatError):
-            graph = keeping(*kept, name)
-            kept.append(name)
-    return graph
 
 
 def _dtype_option(given: Any, default: DType, allowed: Sequence[DType], option: str) -> DType:

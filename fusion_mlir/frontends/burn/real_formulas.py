@@ -35,9 +35,11 @@ class Formula:
     offset: float
     power: int
     sign: int
+    # Whether the model worked it out in float32, which shows even on a float64 tensor.
+    is_single: bool
 
     def value(self, dtype: DType) -> Value:
-        wide = dtypes.accumulator(dtype)
+        wide = dtypes.FLOAT32 if self.is_single else dtypes.accumulator(dtype)
         above, below = (
             constant(sizes.product(size for size, power in self.ratio if power == side), wide)
             for side in (1, -1)
@@ -71,7 +73,9 @@ def fit(
             inputs = np.log(table) if is_logarithm else table
             for n, slope, offset in _lines(inputs, target, error * abs(power), bool(has_offset)):
                 if not (has_offset and is_flat) or (slope.is_integer() and offset.is_integer()):
-                    return Formula(ratios[n], is_logarithm, slope, offset, power, sign)
+                    is_rounded = not np.allclose(slope * inputs[n] + offset, target, 1e-14, 0)
+                    parts = ratios[n], is_logarithm, slope, offset, power, sign
+                    return Formula(*parts, is_single=bool(is_single) and is_rounded)
     return None
 
 

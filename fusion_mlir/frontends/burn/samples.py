@@ -27,7 +27,8 @@ from fusion_mlir.ops.common import along
 
 _MOST_COMBINATIONS = 4096
 _LARGEST_DIVISOR = 1024
-_ADVICE = "record it with these sizes among the examples"
+_EXACT_IN_FLOAT32 = 1 << 24
+ADVICE = "record it with these sizes among the examples"
 
 
 class Samples:
@@ -35,8 +36,6 @@ class Samples:
 
     def __init__(self, points: Sequence[Mapping[str, int]]) -> None:
         self.points, base = points, points[0]
-        if any(point.keys() != base.keys() for point in points):
-            raise FormatError("the samples do not all have the same free sizes")
         # For each size, the runs in which no other differs from the base.
         self._lines = {
             name: [n for n, point in enumerate(points) if {**point, name: base[name]} == base]
@@ -72,17 +71,9 @@ class Samples:
     def hold(self, needed: Iterable[Guard]) -> bool:
         return all(guard.holds(point) for guard in needed for point in self.points)
 
-    def stride_guards(self) -> Iterator[Guard]:
-        """Runs at every k-th value of a size say nothing of the values between."""
-        for name, line in self._lines.items():
-            base = self.points[0][name]
-            if (stride := math.gcd(*(self.points[n][name] - base for n in line))) > 1:
-                origin = f"the recording, whose values of {name} are all {stride} apart; {_ADVICE}"
-                yield Guard(sizes.symbol(name) % stride, "==", base % stride, origin)
-
     @staticmethod
     def require_equal(first: Size, rival: Size) -> None:
-        guards.require(first, "==", rival, f"{first} and {rival} both fit the samples; {_ADVICE}")
+        guards.require(first, "==", rival, f"{first} and {rival} both fit the samples; {ADVICE}")
 
     def input_shape(self, shapes: Sequence[tuple[int, ...]]) -> Shape:
         symbols = [sizes.symbol(name) for name in self._lines]
@@ -119,6 +110,8 @@ class Samples:
         if list(whole) == list(numbers) and self._alternatives(whole):
             return self._size(whole, ())
         if dtype in dtypes.FLOATS:
+            if list(whole) == list(numbers) and (size := self._rounded(whole)) is not None:
+                return size
             formula = real_formulas.fit(numbers, self._ratios(numbers), self.evaluate)
             if formula is not None:
                 for size, _ in formula.ratio:  # Adds the guards against its rivals.
@@ -126,11 +119,15 @@ class Samples:
                 return formula.value(dtype)
         raise self._no_formula(numbers)
 
-    def progression(self, arrays: Sequence[NDArray[Any]]) -> Value:
+    def progression(
+        self, arrays: Sequence[NDArray[Any]], shapes: Sequence[tuple[int, ...]]
+    ) -> Value:
         """Data that differs among the runs, which must rise evenly along each axis, as `arange`."""
-        dtype = arrays[0].dtype
-        shape = self.merged([array.shape for array in arrays])
-        found = [_start_and_steps(array) if array.dtype == dtype else None for array in arrays]
+        dtype, shape = arrays[0].dtype, self.merged(shapes)
+        found = [
+            start_and_steps(array, whole) if array.dtype == dtype else None
+            for array, whole in zip(arrays, shapes, strict=True)
+        ]
         parts = [each for each in found if each is not None]
         if len(parts) < len(found):
             raise FormatError(
@@ -139,7 +136,9 @@ class Samples:
             )
         wide = dtypes.accumulator(dtype) if dtype in dtypes.FLOATS else dtypes.INT64
         starts, *slopes = zip(*parts, strict=True)
-        result = checks.number_as(self.scalar(starts, wide), wide)
+        usual = next((start for start in starts if start is not None), 0)
+        begins = [usual if start is None else start for start in starts]
+        result = checks.number_as(self.scalar(begins, wide), wide)
         for axis, steps in enumerate(slopes):
             seen = {step for step in steps if step is not None}
             if seen - {0}:
@@ -152,6 +151,19 @@ class Samples:
                 step = checks.number_as(self.scalar(filled, wide), wide)
                 result = result + along(build.iota(shape[axis], wide), axis, len(shape)) * step
         return result.astype(dtype).broadcast_to(shape)
+
+    def _rounded(self, numbers: tuple[int, ...]) -> Size | None:
+        """A size that gives these numbers once it is a float32, which rounds the large ones."""
+        exact = {n: number for n, number in enumerate(numbers) if abs(number) <= _EXACT_IN_FLOAT32}
+        has_lines = all(len(exact.keys() & line) > 4 for line in self._lines.values())
+        if 0 not in exact or len(exact) == len(numbers) or not has_lines:
+            return None
+        others = Samples([self.points[n] for n in exact])
+        others.learn(self._known)
+        for size in others._alternatives(tuple(exact.values()))[:1]:
+            if np.allclose(np.array(self.evaluate(size), float), np.array(numbers, float), 2e-7, 0):
+                return others._size(tuple(exact.values()), ())
+        return None
 
     def _size(self, numbers: tuple[int, ...], near: Sequence[Size]) -> Size:
         """A size in `near`, or a formula, with guards that all which fit give the same."""
@@ -205,7 +217,8 @@ class Samples:
         found = fits([symbol, symbol * symbol], is_known=True)
         pairs = sorted({(self.points[n][name], numbers[n]) for n in line})
         if not found:
-            quotients = ([symbol // d, sizes.ceildiv(symbol, d)] for d in _divisors(pairs))
+            divisors = (d for d in _divisors(pairs) if _may_be_quotient(pairs, d))
+            quotients = ([symbol // d, sizes.ceildiv(symbol, d)] for d in divisors)
             found = next(filter(None, (fits(pair, is_known=False) for pair in quotients)), [])
         if not found:
             found = list(_nonlinear(symbol, pairs))
@@ -242,7 +255,15 @@ class Samples:
 
 
 def _divisors(pairs: Sequence[tuple[int, int]]) -> range:
-    return range(2, min(pairs[-1][0], _LARGEST_DIVISOR) + 1)
+    """Those that two runs reach, since a single one fits some divisor by chance."""
+    return range(2, min(pairs[-2][0], _LARGEST_DIVISOR) + 1)
+
+
+def _may_be_quotient(pairs: Sequence[tuple[int, int]], divisor: int) -> bool:
+    """A quick test, on the first and the last run."""
+    (first, at_first), (last, at_last) = pairs[0], pairs[-1]
+    spans = ((last + up) // divisor - (first + up) // divisor for up in (0, divisor - 1))
+    return any(span and at_last != at_first and (at_last - at_first) % span == 0 for span in spans)
 
 
 def _nonlinear(symbol: Expr, pairs: Sequence[tuple[int, int]]) -> Iterator[Size]:
@@ -271,21 +292,27 @@ def _nonlinear(symbol: Expr, pairs: Sequence[tuple[int, int]]) -> Iterator[Size]
                 yield (eighths * symbol + up) // 8
 
 
-def _start_and_steps(array: NDArray[Any]) -> list[Any] | None:
-    """The first element and the step along each axis, if those give every element."""
-    if array.size == 0:
+def start_and_steps(array: NDArray[Any], shape: tuple[int, ...]) -> list[Any] | None:
+    """The first element and the step along each axis, if those give every element.
+
+    `array` has evenly spaced elements of a tensor of this shape, or all. What says nothing is None.
+    """
+    if array.ndim != len(shape) or (array.size == 0) != (0 in shape):
         return None
+    if array.size == 0:
+        return [None] * (1 + array.ndim)
     is_float = array.dtype in dtypes.FLOATS
     wide = array.astype(np.float64 if is_float else np.int64)
     origin = (0,) * array.ndim
     start = wide[origin].item()
     if (wide == start).all():
-        return [start, *(0 if size > 1 else None for size in array.shape)]
+        return [start, *(0 if size > 1 else None for size in shape)]
     steps, expected = [], np.full(array.shape, start)
-    for axis, size in enumerate(array.shape):
+    for axis, (count, size) in enumerate(zip(array.shape, shape, strict=True)):
         rise = wide[(*origin[:axis], -1, *origin[axis + 1 :])].item() - start
         step = None if size == 1 else rise / (size - 1) if is_float else rise // (size - 1)
-        expected += np.arange(size).reshape(-1, *[1] * (array.ndim - 1 - axis)) * (step or 0)
+        positions = np.arange(count) * (size - 1) // max(count - 1, 1)
+        expected += positions.reshape(-1, *[1] * (array.ndim - 1 - axis)) * (step or 0)
         steps.append(step)
     slack = np.finfo(array.dtype).eps * 2 * np.abs(wide).max() if array.dtype.kind == "f" else 0
     return [start, *steps] if (np.abs(expected - wide) <= slack).all() else None

@@ -60,6 +60,12 @@ class TensorTable:
         self._weights: dict[int, Value] = {}
         self._produced: set[int] = set()
         self._unconsumed: dict[int, None] = {}
+        self._new_data: list[NDArray[Any]] = []
+
+    def take_new_data(self) -> list[NDArray[Any]]:
+        """The recorded data that has become weights since the last call, if sizes are freed."""
+        found, self._new_data = self._new_data, []
+        return found if self.examples and not self._recording.samples else []
 
     def freed_shapes(self) -> list[Shape]:
         """Finds the inputs that `shapes` frees, before the operations that precede them are run."""
@@ -135,6 +141,8 @@ class TensorTable:
             value = data.dequantised()
         elif data is not None:
             value = self._weights[tensor_id] = build.weight(data)
+            if tensor_id not in self._constants:
+                self._new_data.append(data)
             if data.size == 1:
                 self.numbers[value] = data.item()
         else:

@@ -64,8 +64,13 @@ class Sample(NamedTuple):
     sizes: dict[str, int]
     operations: dict[int, Any]
     values: dict[int, TensorData]
-    # The size that this run takes off the multiples of its examples, if it is such a probe.
-    probed: str | None
+
+
+class Failure(NamedTuple):
+    """Sizes for which the recording is not valid."""
+
+    sizes: dict[str, int]
+    cause: str
 
 
 class Recording(NamedTuple):
@@ -78,6 +83,9 @@ class Recording(NamedTuple):
     names: dict[int, str]
     # If there are any, the first is the run that `operations` has.
     samples: list[Sample]
+    # Further runs, which may be left out. They hold only an excerpt of their values.
+    probes: list[Sample]
+    failures: list[Failure]
 
 
 def shown(data: Any) -> str:
@@ -113,12 +121,15 @@ def variant(data: Any, role: str) -> tuple[str, Any]:
 
 def recording(document: Any) -> Recording:
     """Decodes a bare list, a `GraphIr`, or a capture, which holds one of those and values."""
-    values, names, samples = {}, {}, []
+    values, names = {}, {}
+    runs: tuple[list[Sample], list[Sample], list[Failure]] = [], [], []
     if isinstance(document, dict) and "graph" in document:
         if (version := document.get("version", VERSION)) != VERSION:
             raise FormatError(f"it has version {shown(version)}, which needs a newer fusion-mlir")
         values = _values(document.get("values", []))
-        names, samples = _names(document.get("names", [])), _samples(document)
+        names = _names(document.get("names", []))
+        if document.get("sizes"):
+            runs = _runs(document)
         document = document["graph"]
     inputs = outputs = None
     if isinstance(document, dict) and "operations" in document:
@@ -133,7 +144,7 @@ def recording(document: Any) -> Recording:
         )
     if len(document) > MAX_OPERATIONS:
         raise FormatError(f"{len(document)} operations are above the limit of {MAX_OPERATIONS}")
-    return Recording(list(document), inputs, outputs, values, names, samples)
+    return Recording(list(document), inputs, outputs, values, names, *runs)
 
 
 def _pairs(data: Any, role: str) -> list[Any]:
@@ -150,21 +161,24 @@ def _names(data: Any) -> dict[int, str]:
     return names
 
 
-def _samples(document: Mapping[str, Any]) -> list[Sample]:
-    if not document.get("sizes"):
-        return []
-    others = items(field(document, "samples"), "`samples`")
-    samples = []
-    for data in ({"sizes": document["sizes"], "operations": [], "values": []}, *others):
-        given, changed = field(data, "sizes"), _pairs(field(data, "operations"), "`operations`")
+def _runs(document: Mapping[str, Any]) -> tuple[list[Sample], list[Sample], list[Failure]]:
+    def point(data: Any) -> dict[str, int]:
+        given = field(data, "sizes")
         if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
             raise FormatError(f"`sizes` must map names to numbers, not {shown(given)}")
-        named = {name: shape([size])[0] for name, size in given.items()}
+        if given.keys() != document["sizes"].keys():
+            raise FormatError("the samples do not all have the same free sizes")
+        return {name: shape([size])[0] for name, size in given.items()}
+
+    def run(data: Any) -> Sample:
+        changed = _pairs(field(data, "operations"), "`operations`")
         operations = {tensor_id(position): operation for position, operation in changed}
-        if (probed := data.get("probed")) not in (None, *named):
-            raise FormatError(f"`probed` must name a free size, not {shown(probed)}")
-        samples.append(Sample(named, operations, _values(field(data, "values")), probed))
-    return samples
+        return Sample(point(data), operations, _values(field(data, "values")))
+
+    first, others = Sample(point(document), {}, {}), items(field(document, "samples"), "`samples`")
+    probes, failures = (items(document.get(key, []), f"`{key}`") for key in ("probes", "failures"))
+    failed = [Failure(point(data), str(field(data, "cause"))) for data in failures]
+    return [first, *map(run, others)], list(map(run, probes)), failed
 
 
 def _boundary(graph: Mapping[str, Any], side: str) -> list[int] | None:
