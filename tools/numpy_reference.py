@@ -168,6 +168,8 @@ What NumPy refuses because of an array's contents raises the same kind of except
 | `partition`, `argpartition` | The order on each side of `kth` may differ from NumPy's |
 | `quantile`, `percentile` | No `weights`. Two neighbours are subtracted in the result's dtype, so narrow integers do not overflow |
 | `empty`, and places that `where=` leaves unwritten | Zero |
+| `copy=False` in `array`, `asarray` and `reshape` | Where a copy is needed it is made, and no error is raised |
+| `diag_indices` | Separate arrays, where NumPy repeats one |
 | Floating-point warnings | None |
 
 Axes, and the number of pieces of `split`, are read when the call is recorded. Iteration and a few

@@ -180,6 +180,7 @@ np.nansum(nans, 0), np.nanprod(nans), np.nanmean(nans, 1), np.nanvar(nans), np.n
 np.nancumsum(nans), np.nancumprod(nans, 1), np.nanmean(n), np.var(m, 0, mean=m.mean(0, keepdims=True))
 np.average(m), np.average(m, 1, abs(q[0])), np.average(n, weights=abs(f), returned=True), np.average(c, (2, 1), abs(m.T))
 np.cov(m), np.cov(v), np.cov(v, w, bias=True), np.cov(f, rowvar=False), np.corrcoef(m), np.corrcoef(v, w)
+x = np.cov(v); x[...] = 2; x
 np.cov(v, w, fweights=k), np.cov(v, w, aweights=abs(v)), np.bincount(k, w, 5), np.histogram(m, 5, density=True)
 np.quantile(m, 0.3), np.percentile(c, [10, 50, 100], 1), np.quantile(f, 0.7, 0, keepdims=True), np.percentile(n, 35)
 [np.quantile(m.ravel()[:11], np.float32([0.1, 0.35, 0.7]), method=x) for x in ("lower", "higher", "nearest", "midpoint")]

@@ -224,6 +224,17 @@ def test_random_draws_are_fresh_and_repeatable():
         assert_array_equal(one, other)
 
 
+def test_weights_follow_the_arrays_axes_once_varying_sizes_make_it_square():
+    def mean(x, weights):
+        return np.average(x, (1, 0), weights)
+
+    jitted, rng = fm.jit(mean), np.random.default_rng(0)
+    with interpreting():
+        for shape in ((4, 6), (5, 9), (3, 3), (7, 4)):
+            x, weights = rng.random(shape), rng.random(shape[::-1])
+            np.testing.assert_allclose(jitted(x, weights), mean(x, weights), rtol=1e-14)
+
+
 def test_a_normal_draw_refuses_a_negative_scale():
     with pytest.raises(ValueError, match="must not be negative"):
         fm.random.normal(0, -1)

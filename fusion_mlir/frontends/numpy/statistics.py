@@ -12,9 +12,9 @@ from fusion_mlir.errors import ArgumentError, DTypeError, ShapeError
 from fusion_mlir.frontends.numpy import arguments, arithmetic, matrices, products, shapes, ufuncs
 from fusion_mlir.frontends.numpy.arguments import array, given
 from fusion_mlir.frontends.numpy.reductions import reduce, reduced_axes, squeezed
-from fusion_mlir.frontends.numpy.table import implements
+from fusion_mlir.frontends.numpy.table import Aliasing, implements
 from fusion_mlir.frontends.numpy.validation import require
-from fusion_mlir.ir import build, dtypes, sizes
+from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import FLOAT64, FLOATS, DType
 from fusion_mlir.ir.values import Value, from_parts
 from fusion_mlir.ops.common import clip
@@ -143,10 +143,14 @@ def average(
         if w.ndim != x.ndim or (axis is not None and w.ndim == len(axes)):
             if axis is None:
                 raise DTypeError("axis must be given when the shapes of a and weights differ")
-            if w.shape != x.shape:
+            # Weights of the array's own shape follow its axes, and others follow `axis`.
+            pairs = zip(w.shape, x.shape, strict=False)
+            if w.ndim != x.ndim or not all(guards.decide(m, "==", n) for m, n in pairs):
                 w = build.conform(w, [x.shape[each] for each in axes])
                 w = w.permute(sorted(range(w.ndim), key=axes.__getitem__))
                 w = w.reshape([size if i in axes else 1 for i, size in enumerate(x.shape)])
+            else:
+                w = build.conform(w, x.shape)
         else:
             w = build.conform(w, x.shape)
         dtype = arguments.result_type(arguments.inexact(x), w)
@@ -163,7 +167,7 @@ def _variables(a: Any, rowvar: Any, dtype: DType) -> Value:
     return shapes.at_least(x, 2) if rowvar or x.ndim < 2 else shapes.transpose(x)
 
 
-@implements("cov")
+@implements("cov", aliasing=Aliasing.ARRAY)
 def cov(
     m: Any,
     y: Any = None,
