@@ -173,6 +173,13 @@ def holds(left: Size, relation: str, right: Size) -> bool:
     return assumptions.admit(guard)
 
 
+def is_assumed(left: Size, right: Size) -> bool:
+    """Whether `left <= right` is one of the guards so far, or one of them with more slack."""
+    assumed = (_assumptions.get() or Assumptions()).guards
+    slacks = (right - left - (each.right - each.left) for each in assumed)
+    return any(isinstance(slack, int) and slack >= 0 for slack in slacks)
+
+
 def decide(left: Size, relation: str, right: Size) -> bool | None:
     """Whether the relation holds: proved, or else guarded on the example sizes; else None.
 

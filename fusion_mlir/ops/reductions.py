@@ -20,12 +20,13 @@ from fusion_mlir.ops.common import widened
 from fusion_mlir.ops.registry import operation
 
 
-def mean(x: Value, axes: Sequence[int]) -> Value:
+def mean(x: Value, axes: Sequence[int], least_count: int = 0) -> Value:
     """The mean along `axes`, which stay; that of integers is rounded toward zero."""
     total = build.reduce(widened(x), axes, "sum")
     if x.dtype in dtypes.INTEGERS:  # The count need not fit the dtype.
         total = total.astype(dtypes.UINT64 if x.dtype in dtypes.UNSIGNED else INT64)
-    return (total / sizes.product(x.shape[axis] for axis in axes)).astype(x.dtype)
+    count = sizes.product(x.shape[axis] for axis in axes)
+    return (total / (sizes.maximum(count, least_count) if least_count else count)).astype(x.dtype)
 
 
 def _any(x: Value, axes: Sequence[int]) -> Value:

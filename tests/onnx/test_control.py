@@ -94,6 +94,29 @@ CASES = {
     "no step of a shape that grows": loop(
         "zero, yes, sums", "t = Concat<axis = 0>(s, s)  o = Neg(sums)" + GO_ON
     ),
+    "appends rows": loop(
+        "n, yes, x",
+        "r = Gather(x, i)  o = Neg(r)  u = Unsqueeze(o, first)  t = Concat<axis = 0>(s, u, u)"
+        + GO_ON,
+    ),
+    "appends columns, counted by data": """y, z = Loop(k, yes, x, total)
+        <body = b (int64 i, bool c, float[] s, float[] a) => (bool d, float[] t, float[] e) {
+            e = Mul(a, half)  u = Add(x, e)  t = Concat<axis = -1>(s, u)  d = Identity(c) }>""",
+    "appends parts of a width from data": loop(
+        "n, yes, x",
+        """j = Unsqueeze(i, first)  l = Add(j, second)  r = Slice(x, j, l, first)
+        w = Add(k, three)  e = Unsqueeze(w, first)  u = Slice(r, first, e, second)
+        t = Concat<axis = 0>(s, u)""" + GO_ON, "y", "float[] t"
+    ) + Z,
+    "appends longer and longer parts": loop(
+        "three, yes, x",
+        "j = Unsqueeze(i, first)  u = Tile(sums, j)  a = Constant<value_ints = [-1, 2]>()"
+        " r = Reshape(u, a)  t = Concat<axis = 0>(s, r)" + GO_ON, "y", "float[] t"
+    ) + Z,
+    "appends to what it reads": loop(
+        "three, yes, sums",
+        "o = ReduceSum(s)  t = Concat<axis = 0>(s, o)" + GO_ON,
+    ),
     "a sequence": """empty = SequenceEmpty()
         all = Loop(three, yes, empty) <body = b (int64 i, bool c, seq(float[]) s)
             => (bool d, seq(float[]) t) {
@@ -108,7 +131,13 @@ CASES = {
         body = b (float[] s, float[] a) => (float[] t, float[] o) {
             t = Sub(a, s)  o = Identity(s) }>""",
 }  # fmt: skip
-UNROLLED = ("a shape that grows", "no step of a shape that grows", "a sequence")
+UNROLLED = (
+    "a shape that grows",
+    "no step of a shape that grows",
+    "appends longer and longer parts",
+    "appends to what it reads",
+    "a sequence",
+)
 
 
 def proto_of(body):

@@ -83,6 +83,10 @@ CASES = {
         z = NonMaxSuppression(b, s)""",
         detections,
     ),
+    "suppression_without_a_limit": (
+        BOXES, "int64 y", f"{constants(most=[2**63 - 1])} y = NonMaxSuppression(b, s, most, o)",
+        detections,
+    ),
     "range": (
         "(float[4,3] x, int64[3] k)", "int64 y, float z",
         f"""{constants(i=0, j=1, l=2, half=0.5)}
@@ -161,7 +165,12 @@ def test_the_graph_means_what_onnx_runtime_does(name):
 
 
 @pytest.mark.parametrize(
-    "name", tiered(["non_zero"], ["suppression", "range", "resize_by_a_fraction"], CASES)
+    "name",
+    tiered(
+        ["non_zero"],
+        ["suppression", "suppression_without_a_limit", "range", "resize_by_a_fraction"],
+        CASES,
+    ),
 )
 def test_compiled(name):
     check(name, lambda graph: fm.compile(graph, "cpu-host").run)

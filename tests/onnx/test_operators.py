@@ -179,3 +179,24 @@ def test_linear_resizing_of_integers(dtype):
         assert gaps.astype(bool).mean() < (0.3 if antialias else 0.05)
         flat = {"x0": np.full_like(pixels.array, 127)}
         assert (evaluate(load(proto), flat)["y0"] == 127).all()
+
+
+@pytest.mark.parametrize("align_corners", [0, 1])
+@pytest.mark.parametrize("space", [(4, 3), (2, 5, 3)])
+def test_affine_grid_with_a_batch_of_one(space, align_corners):
+    rank, names = len(space), ", ".join("dhw"[: len(space)])
+    proto = model(
+        f"""g (float[b, {rank}, {rank + 1}] theta, float[b, 2, {names}] x) => (float[] y) {{
+            s = Shape(x)  y = AffineGrid<align_corners = {align_corners}>(theta, s) }}""",
+        opset=20,
+    )
+    for batch in 1, 3:
+        assert_agrees(
+            proto, {"theta": normal(batch, rank, rank + 1), "x": normal(batch, 2, *space)}
+        )
+
+
+@pytest.mark.parametrize("rows", ["n", None])
+def test_the_mean_of_no_elements_is_zero(rows):
+    proto, feeds = node_model("ReduceMean", Free(normal(0, 3), rows), np.int64([0]))
+    np.testing.assert_array_equal(evaluate(load(proto), feeds)["y0"], [[0, 0, 0]])

@@ -104,6 +104,11 @@ CHAINS = {
         " y = Resize(image, , , s)",
         "1, 1, m, n",
     ),
+    "a range as long as a convolution's result": (
+        IMAGE + """ w = Constant<value = float[1, 1, 1, 2] {1., 2.}>()  c = Conv(image, w)
+        s = Shape<start = 3>(c)  k = Squeeze(s)  r = Range(zero, k, one)  y = Cast<to = 1>(r)""",
+        "m - 1",
+    ),
     "pooled": (
         IMAGE + " y = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1],"
         " strides = [2, 2]>(image)",

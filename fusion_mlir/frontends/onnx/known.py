@@ -29,6 +29,9 @@ Array: TypeAlias = NDArray[Any]
 # A list of integers: an input in later opsets, and an attribute in earlier ones.
 Ints: TypeAlias = Value | Sequence[int]
 
+# Exporters write "to the end" or "all" as the largest integer of 32 or 64 bits, or one near it.
+NO_LIMIT = (1 << 31) - 2
+
 _MAX_ELEMENTS = 1 << 14
 _cache: weakref.WeakKeyDictionary[Value, Array | None] = weakref.WeakKeyDictionary()
 

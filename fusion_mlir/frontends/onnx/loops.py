@@ -7,16 +7,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import attrs
+
 from fusion_mlir.errors import ArgumentError, DTypeError, FusionError, ShapeError
 from fusion_mlir.frontends.numpy import joining
 from fusion_mlir.frontends.numpy.shapes import moveaxis
-from fusion_mlir.frontends.onnx import known, sequences, subgraphs
+from fusion_mlir.frontends.onnx import known, sequences, shapes, subgraphs
 from fusion_mlir.frontends.onnx.subgraphs import Recorded, Subgraph
 from fusion_mlir.frontends.onnx.table import one_of, operator
 from fusion_mlir.ir import build, control, data_sizes, dtypes, guards, sizes
 from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.graph import toposort
 from fusion_mlir.ir.locations import AtLocation
+from fusion_mlir.ir.shape_rules import replace
 from fusion_mlir.ir.sizes import LoopIndex, Size
 from fusion_mlir.ir.values import FOR, WHILE, Value, constant
 from fusion_mlir.ops import checks
@@ -184,6 +187,9 @@ def loop(
         raise ArgumentError("it has neither a trip count nor a condition, and never ends")
     condition = constant(True, dtypes.BOOL) if condition is None else condition
     _check_outputs(body, 1 + len(initial))
+    if body.appended:
+        with contextlib.suppress(FusionError):
+            return _appending(limit, condition, initial, body)
     rolled = _Loop(limit, condition, initial, body)
     try:
         step = rolled.record_step()
@@ -199,6 +205,38 @@ def loop(
     except known.NotConstantError as error:
         role = f"its steps cannot share one body ({cause}), so {error.role}"
         raise known.NotConstantError(role, error.value) from None
+
+
+def _appending(
+    limit: Value | None, condition: Value, initial: Sequence[Any], body: Subgraph
+) -> tuple[Value, ...]:
+    """Makes a scan output of what each step appends to a carried value, as Mask R-CNN's does."""
+    axes = {n: checks.axis(initial[n], axis) for n, axis in body.appended.items()}
+    others = [n for n in range(body.output_count - 1) if n not in axes]
+
+    def record(number: Value, running: Value, *carried: Value) -> list[Value]:
+        state = dict(zip(others, carried, strict=False))
+        with AtLocation(body.location):
+            for n, axis in axes.items():
+                state[n] = build.full(replace(initial[n].shape, axis, 0), 0, initial[n].dtype)
+        again, *results = body.record(number, running, *(state[n] for n in sorted(state)))
+        with AtLocation(body.location):
+            for n, axis in axes.items():
+                shape = replace(initial[n].shape, axis, results[n].shape[axis])
+                results[n] = build.conform(results[n], shape)
+        return [again, *(results[n] for n in (*others, *axes))]
+
+    kept = [x for n, x in enumerate(initial) if n not in axes]
+    rolled = _Loop(limit, condition, kept, attrs.evolve(body, record=record))
+    if not (step := rolled.record_step()).keeps_shapes:
+        raise ShapeError("a shape changes from step to step")
+    with AtLocation(body.location):
+        results = dict(zip((*others, *axes), rolled.close(step), strict=True))
+        for n, axis in axes.items():
+            parts = moveaxis(results[n], 0, axis)
+            shape = replace(initial[n].shape, axis, parts.shape[axis] * parts.shape[axis + 1])
+            results[n] = shapes.concat(initial[n], parts.reshape(shape), axis=axis)
+    return tuple(results[n] for n in sorted(results))
 
 
 def _unrolled(

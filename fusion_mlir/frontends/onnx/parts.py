@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 
 import onnx
@@ -68,3 +69,22 @@ def keep_only(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
             del graph.node[position]
     del graph.output[:], graph.value_info[:]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+
+
+def appended(body: onnx.GraphProto) -> dict[int, int]:
+    """The carried values that a Loop's body only appends to, by position, each with its axis."""
+    uses = collections.Counter(name for node in body.node for name in reads(node))
+    uses.update(each.name for each in body.output)
+    axes = {
+        (node.input[0], node.output[0]): each.i
+        for node in body.node
+        if node.op_type == "Concat" and not node.domain and node.input and node.output
+        for each in node.attribute
+        if each.name == "axis" and not each.ref_attr_name
+    }
+    carried = zip(body.input[2:], body.output[1:], strict=False)
+    return {
+        position: axes[old.name, new.name]
+        for position, (old, new) in enumerate(carried)
+        if (old.name, new.name) in axes and uses[old.name] == uses[new.name] == 1
+    }

@@ -44,6 +44,11 @@ def norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     return elementwise("pow", total(elementwise("pow", abs(wide), p)), 1 / p)
 
 
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    """That of no elements is 0, as in ONNX Runtime. An exported `EmbeddingBag` relies on it."""
+    return reductions.mean(x, axes, least_count=1) if axes else x
+
+
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = _as_float(x)
     maximum = reduced("max", x, axes)
@@ -53,7 +58,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 _REDUCTIONS: dict[str, Reduction] = {
     **{kind.title(): functools.partial(reduced, kind) for kind in ("sum", "prod", "min", "max")},
-    "Mean": lambda x, axes: reductions.mean(x, axes) if axes else x,
+    "Mean": _mean,
     "SumSquare": lambda x, axes: reduced("sum", widened(x) * widened(x), axes),
     "L1": lambda x, axes: reduced("sum", abs(x), axes),
     "L2": lambda x, axes: norm(x, 2, lambda terms: reduced("sum", terms, axes)),

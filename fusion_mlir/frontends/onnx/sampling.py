@@ -1,4 +1,4 @@
-"""`GridSample` and `RoiAlign`: images sampled at positions that another tensor gives."""
+"""Images sampled at positions that another tensor gives, and the grids of such positions."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import itertools
 import math
 from typing import NamedTuple
 
+from fusion_mlir.frontends.onnx import known
 from fusion_mlir.frontends.onnx.resizing import filter_for
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
-from fusion_mlir.ir import build, data_sizes, dtypes, guards
+from fusion_mlir.ir import build, data_sizes, dtypes, guards, sizes
 from fusion_mlir.ir.dtypes import INT64
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value, constant, elementwise
@@ -18,6 +19,24 @@ from fusion_mlir.ops.common import along, clip, pad_axis, widened
 from fusion_mlir.ops.filters import Tap
 
 _RANK = 6  # Boxes, the bins along two axes, their samples along two axes, and channels.
+
+
+@operator("AffineGrid")
+def affine_grid(theta: Value, size: Value, *, align_corners: bool) -> Value:
+    """The standard's own expansion squeezes without axes, which would refuse a batch of 1."""
+    batch, _, *space = known.lengths(size, "size")
+    rank = one_of("the number of spatial axes", len(space), 2, 3)
+    matrix = widened(checks.shaped(theta, (batch, rank, rank + 1), "theta"))
+
+    def column(position: int) -> Value:
+        return build.narrow(matrix, 2, position, 1).reshape((batch, *[1] * rank, rank))
+
+    grid = column(rank)
+    for axis, count in enumerate(space):
+        span = sizes.maximum(count - 1, 1) if align_corners else count
+        coordinates = (build.iota(count, matrix.dtype) * 2 - (count - 1)) / span
+        grid = grid + column(rank - 1 - axis) * along(coordinates, axis + 1, rank + 2)
+    return grid.astype(theta.dtype)
 
 
 @operator("GridSample")

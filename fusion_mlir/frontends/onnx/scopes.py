@@ -293,7 +293,8 @@ class Scope:
             case AttributeProto.GRAPH:
                 record = functools.partial(self._subgraph, attribute.g)
                 captures = functools.partial(self._convert_captures, attribute.g)
-                return Subgraph(record, captures, len(attribute.g.output), where)
+                appended = parts.appended(attribute.g)
+                return Subgraph(record, captures, len(attribute.g.output), where, appended)
         return onnx.helper.get_attribute_value(attribute)
 
     def _convert_captures(self, graph: onnx.GraphProto) -> None:

@@ -126,7 +126,9 @@ def non_max_suppression(
         return [any_found & (limit > index + 1), remaining & ~dropped, kept]
 
     fixed = known.size_or_value(limit, "the number of boxes")
-    steps = sizes.minimum(count, max(fixed, 0)) if isinstance(fixed, int) else count
+    steps = count
+    if isinstance(fixed, int) and fixed < known.NO_LIMIT:
+        steps = sizes.minimum(count, max(fixed, 0))
     if steps == 0:
         return build.full((0, 3), 0, INT64)
     initial = [limit > 0, padded(remaining), build.full((batch, classes, steps), -1, INT64)]

@@ -21,9 +21,6 @@ from fusion_mlir.ops import checks, movement
 from fusion_mlir.ops.arithmetic import remainder
 from fusion_mlir.ops.common import along, clip
 
-# Exporters write "to the end" as the largest integer of 32 or 64 bits, or one near it.
-_TO_THE_END = (1 << 31) - 2
-
 
 def axes_of(x: Value, axes: Ints | None) -> tuple[int, ...]:
     """Distinct axes of `x`; all of them by default."""
@@ -172,13 +169,13 @@ def _slice_of_data(x: Value, axis: int, start: Size | Value, end: Size | Value, 
     if step < 0:
         first, count = extents.slice_bounds(start, end, step, x.shape[axis], keeps_first=True)
         return build.narrow(x, axis, first, count, step)
-    is_whole = isinstance(end, int) and end >= _TO_THE_END
+    is_whole = isinstance(end, int) and end >= known.NO_LIMIT
     return section(x, axis, start, None if is_whole else end, step)
 
 
 def _slice_bound(bound: Size, size: Size, low: Size, high: Size) -> Size:
     """A bound of a slice, counted from the start and clamped to `[low, high]`."""
-    if isinstance(bound, int) and not isinstance(size, int) and abs(bound) >= _TO_THE_END:
+    if isinstance(bound, int) and not isinstance(size, int) and abs(bound) >= known.NO_LIMIT:
         return high if bound > 0 else low
     from_end = symbolic.assume_at_most(bound, -1)
     if not from_end:

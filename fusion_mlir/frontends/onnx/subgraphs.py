@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -23,6 +23,8 @@ class Subgraph:
     convert_captures: Callable[[], None]
     output_count: int
     location: Location  # Of its node.
+    # In a Loop's body, the carried values that it only appends to: their positions and the axes.
+    appended: Mapping[int, int] = attrs.Factory(dict)
 
 
 class Recorded(NamedTuple):

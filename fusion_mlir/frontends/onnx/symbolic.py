@@ -28,10 +28,12 @@ class Ratio:
 
 
 def assume_at_most(lesser: Size, greater: Size) -> bool:
-    """Whether `lesser <= greater` is provable, if need be under a guard that no size is 0.
+    """Whether `lesser <= greater` is provable or guarded, if need be by a guard that no size is 0.
 
     One that depends on the data may well be 0.
     """
+    if guards.is_assumed(lesser, greater):
+        return True
     symbols = sizes.symbols_of(greater - lesser)
     nonzero = {each: each.expr + 1 for each in symbols if not bounds.from_data(each.expr)}
     if not (
