@@ -44,19 +44,21 @@ def lanczos3(fraction: Value) -> list[Value]:
     return [sinc(distance) * sinc(distance / 3) for distance in distances]
 
 
+def weight_at(filter_: Filter, distance: Value) -> Value:
+    """The filter's weight at any distance from its centre."""
+    whole, weight = elementwise("floor", distance), constant(0, distance.dtype)
+    pieces = filter_(distance - whole)
+    # From the centre leftwards, the filter's weights lie at the fraction plus 0, 1, ...
+    for offset, piece in enumerate(pieces[len(pieces) // 2 - 1 :: -1]):
+        weight = build.select(whole.equals(offset), piece, weight)
+    return weight
+
+
 def antialiased(filter_: Filter, scale: float, fraction: Value) -> list[Value]:
     """The weights of a filter that is stretched by `1 / scale`, for downsampling."""
-
-    def weight_at(distance: Value) -> Value:
-        whole, weight = elementwise("floor", distance), constant(0, distance.dtype)
-        # From the centre leftwards, the filter's weights lie at the fraction plus 0, 1, ...
-        for offset, piece in enumerate(filter_(distance - whole)[radius - 1 :: -1]):
-            weight = build.select(whole.equals(offset), piece, weight)
-        return weight
-
-    radius = len(filter_(fraction)) // 2
-    reach = math.ceil(radius / scale)
-    return _normalised([weight_at(abs(fraction - n) * scale) for n in range(1 - reach, 1 + reach)])
+    reach = math.ceil(len(filter_(fraction)) // 2 / scale)
+    distances = (abs(fraction - n) * scale for n in range(1 - reach, 1 + reach))
+    return _normalised([weight_at(filter_, distance) for distance in distances])
 
 
 def _total(terms: Iterable[Value]) -> Value:

@@ -200,3 +200,23 @@ def test_affine_grid_with_a_batch_of_one(space, align_corners):
 def test_the_mean_of_no_elements_is_zero(rows):
     proto, feeds = node_model("ReduceMean", Free(normal(0, 3), rows), np.int64([0]))
     np.testing.assert_array_equal(evaluate(load(proto), feeds)["y0"], [[0, 0, 0]])
+
+
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 1, 2, 1]])
+def test_deformable_convolution(pads):
+    x, offset, mask = (
+        Free(normal(2, 4, 5, 7), "b", None, "h", "w"),
+        normal(2, 36, 5, 3),
+        normal(2, 18, 5, 3),
+    )
+    inputs = x, normal(6, 2, 3, 3), Free(offset, "b"), normal(6), Free(mask, "b")
+    window = {"pads": pads, "strides": [1, 2], "dilations": [1, 2]}
+    assert_node_agrees("DeformConv", *inputs, group=2, offset_group=2, opset=22, **window)
+
+
+@pytest.mark.parametrize("exclude_outside", [0, 1])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_antialiasing_from_a_symbolic_size(mode, exclude_outside):
+    options = {"mode": mode, "exclude_outside": exclude_outside, "antialias": 1, "axes": [2, 3]}
+    for x in image(23, 9), image(3, 4), image(1, 17):
+        assert_node_agrees("Resize", x, None, None, np.int64([5, 4]), **options)

@@ -25,7 +25,7 @@ def normal(*shape):
 def assert_agrees(data, node, feeds, **weights):
     """The spatial sizes of `x` are symbolic in some examples."""
     shapes = {name: list(array.shape) for name, array in feeds.items()}
-    if data.draw(st.booleans()) and not any(a.name == "antialias" and a.i for a in node.attribute):
+    if data.draw(st.booleans()):
         shapes["x"][2:] = "dhw"[: feeds["x"].ndim - 2]
     graph = helper.make_graph(
         [node],

@@ -17,7 +17,7 @@ from fusion_mlir.frontends.onnx.shapes import axes_of
 from fusion_mlir.frontends.onnx.table import choose, one_of, operator
 from fusion_mlir.ir import bounds, build, data_sizes, dtypes, guards
 from fusion_mlir.ir.dtypes import FLOAT64, INT64, DType
-from fusion_mlir.ir.sizes import Size, exact_quotient
+from fusion_mlir.ir.sizes import Size, ceildiv, exact_quotient, maximum
 from fusion_mlir.ir.values import Value, constant, elementwise
 from fusion_mlir.ops import checks, filters
 from fusion_mlir.ops.common import along, clip, repeat_each, widened
@@ -50,6 +50,13 @@ class _ResizedAxis:
     denominator: Size
     region: Sequence[float] = (0.0, 1.0)
     precision: DType = FLOAT64
+
+    @property
+    def has_symbolic_scale(self) -> bool:
+        """Whether the scale follows from the shapes of a call, and no sooner."""
+        if isinstance(self.numerator, Value) or bounds.from_data(self.numerator, self.denominator):
+            return False
+        return not (isinstance(self.numerator, int) and isinstance(self.denominator, int))
 
     def _unscaled(self, positions: Value) -> Value:
         """Divides by the scale in its own dtype: in float64, 1 over a float32 0.2 is below 5."""
@@ -231,6 +238,8 @@ def resize(
         elif filter_ is None:
             nearest = known.folded(clip(round_(position).astype(INT64), 0, each.size - 1))
             y = build.take(y, nearest, each.axis, checked=False)
+        elif antialias and each.has_symbolic_scale:
+            y = _antialiased(y, each, position, filter_, exclude_outside)
         else:
             scale = arguments.array(each.numerator, FLOAT64) / each.denominator
             shrink = min(known.number(scale, "the scale for antialias"), 1) if antialias else 1
@@ -252,3 +261,22 @@ def _interpolated(
     taps = filters.bounded(taps, x.shape[axis], exclude_outside=exclude_outside)
     folded = [(known.folded(i), known.folded(weight.astype(x.dtype))) for i, weight in taps]
     return filters.resample(x, axis, folded)
+
+
+def _antialiased(
+    x: Value, each: _ResizedAxis, position: Value, filter_: Filter, exclude_outside: bool
+) -> Value:
+    """The number of taps depends on the sizes, so they lie along an axis of their own."""
+    longer, last = maximum(each.size, each.count), each.size - 1
+    reach = ceildiv(len(filter_(position)) // 2 * longer, each.count)
+    centres = position.reshape((each.count, 1))
+    indices = elementwise("floor", centres).astype(INT64) + (build.iota(2 * reach) + (1 - reach))
+    weights = filters.weight_at(
+        filter_, abs(indices.astype(FLOAT64) - centres) * each.count / longer
+    )
+    if exclude_outside:
+        weights = build.select((indices >= 0) & (indices <= last), weights, 0)
+    weights = (weights / build.reduce(weights, [1], "sum")).astype(x.dtype)
+    read = build.take(x, clip(indices, 0, last), each.axis, checked=False)
+    terms = read * weights.reshape((*weights.shape, *[1] * (x.ndim - 1 - each.axis)))
+    return build.reduce(terms, [each.axis + 1], "sum", keepdims=False)

@@ -17,7 +17,7 @@ from fusion_mlir.frontends.onnx.table import one_of, operator
 from fusion_mlir.ir import build, dtypes, guards, sizes
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.ir.values import Value
-from fusion_mlir.ops import checks, convolutions, windows
+from fusion_mlir.ops import checks, convolutions, deformable, windows
 from fusion_mlir.ops.common import pad_axis, widened
 from fusion_mlir.ops.reductions import mean
 from fusion_mlir.ops.windows import WindowAxis
@@ -126,6 +126,37 @@ def conv_transpose(
         low, high = applied - axis.low, applied - axis.high
         y = cropped(pad_axis(y, axis.axis, 0, symbolic.larger(high, 0)), axis.axis, low, high)
     return convolutions.biased(y, bias)
+
+
+@operator("DeformConv")
+def deform_conv(
+    x: Value,
+    weight: Value,
+    offset: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    **window: Unpack[WindowAttributes],
+) -> Value:
+    axes = _axes(x, window, weight)
+    one_of("the number of spatial axes", len(axes), 2)
+    for axis in axes:  # `ops` pads both ends alike.
+        if axis.low != axis.high:
+            x = pad_axis(x, axis.axis, axis.low, axis.high)
+    return deformable.deform_conv2d(
+        x,
+        offset,
+        weight,
+        mask,
+        bias,
+        stride=[axis.stride for axis in axes],
+        padding=[axis.low if axis.low == axis.high else 0 for axis in axes],
+        dilation=[axis.dilation for axis in axes],
+        weight_groups=group,
+        offset_groups=offset_group,
+    )
 
 
 @operator("MaxPool")
