@@ -101,7 +101,8 @@ CASES = {
     ),
     "appends columns, counted by data": """y, z = Loop(k, yes, x, total)
         <body = b (int64 i, bool c, float[] s, float[] a) => (bool d, float[] t, float[] e) {
-            e = Mul(a, half)  u = Add(x, e)  t = Concat<axis = -1>(s, u)  d = Identity(c) }>""",
+            e = Mul(a, half)  u = Add(x, e)  v = Cast<to = 1>(s)
+            t = Concat<axis = -1>(v, u)  d = Identity(c) }>""",
     "appends parts of a width from data": loop(
         "n, yes, x",
         """j = Unsqueeze(i, first)  l = Add(j, second)  r = Slice(x, j, l, first)

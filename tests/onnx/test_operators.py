@@ -220,3 +220,9 @@ def test_antialiasing_from_a_symbolic_size(mode, exclude_outside):
     options = {"mode": mode, "exclude_outside": exclude_outside, "antialias": 1, "axes": [2, 3]}
     for x in image(23, 9), image(3, 4), image(1, 17):
         assert_node_agrees("Resize", x, None, None, np.int64([5, 4]), **options)
+
+
+def test_max_roi_pool():
+    rois = np.float32([[0, 1, 3, 9, 8], [1, -5, -3, 30, 4], [1, 6, 6, 2, 2], [0, 40, 0, 50, 9]])
+    options = {"pooled_shape": [2, 3], "spatial_scale": 0.5}
+    assert_node_agrees("MaxRoiPool", image(), Free(rois, "r"), **options)

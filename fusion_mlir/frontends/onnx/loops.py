@@ -222,6 +222,7 @@ def _appending(
         again, *results = body.record(number, running, *(state[n] for n in sorted(state)))
         with AtLocation(body.location):
             for n, axis in axes.items():
+                checks.same_dtype(initial[n], results[n])
                 shape = replace(initial[n].shape, axis, results[n].shape[axis])
                 results[n] = build.conform(results[n], shape)
         return [again, *(results[n] for n in (*others, *axes))]

@@ -75,10 +75,17 @@ def appended(body: onnx.GraphProto) -> dict[int, int]:
     """The carried values that a Loop's body only appends to, by position, each with its axis."""
     uses = collections.Counter(name for node in body.node for name in reads(node))
     uses.update(each.name for each in body.output)
+    nodes = [node for node in body.node if not node.domain and node.input and node.output]
+    # PyTorch casts the operands of a Concat, even to the dtype that they have.
+    sources = {
+        node.output[0]: node.input[0]
+        for node in nodes
+        if node.op_type in ("Cast", "Identity") and uses[node.output[0]] == 1
+    }
     axes = {
-        (node.input[0], node.output[0]): each.i
-        for node in body.node
-        if node.op_type == "Concat" and not node.domain and node.input and node.output
+        (sources.get(node.input[0], node.input[0]), node.output[0]): each.i
+        for node in nodes
+        if node.op_type == "Concat"
         for each in node.attribute
         if each.name == "axis" and not each.ref_attr_name
     }

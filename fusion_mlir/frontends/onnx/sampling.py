@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusion_mlir.frontends.onnx import known
@@ -140,3 +141,30 @@ def roi_align(
         pooled = build.select(count > 0, pooled, 0)
     shape = (images.size, output_height, output_width, channels)
     return pooled.reshape(shape).permute((0, 3, 1, 2)).astype(x.dtype)
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(
+    x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float
+) -> Value:
+    """The maximum of each bin of whole pixels, one axis after the other. An empty bin gives 0."""
+    one_of("the dtype", x.dtype, *dtypes.FLOATS)
+    checks.rank(x, 4, "the input")
+    checks.rank(rois, 2, "rois")
+    rois = widened(checks.shaped(rois, (rois.shape[0], 5), "rois"))
+    images = build.narrow(rois, 1, 0, 1).astype(INT64).reshape(rois.shape[:1])
+    scaled = rois * spatial_scale
+    corners = elementwise("trunc", build.select(scaled < 0, scaled - 0.5, scaled + 0.5))
+    y, is_filled = build.take(x, images, 0), constant(True, dtypes.BOOL)
+    for axis, bins in enumerate(checks.per_axis(pooled_shape, x, "pooled_shape", 1), 2):
+        start, end = (along(build.narrow(corners, 1, n - axis, 1), 0, 5) for n in (4, 6))
+        step = elementwise("max", end - start + 1, 1) / bins
+        numbers, size = along(build.iota(bins, step.dtype), axis, 5), x.shape[axis]
+        low = clip(start + elementwise("floor", numbers * step), 0, size)
+        high = clip(start + elementwise("ceil", (numbers + 1) * step), 0, size)
+        pixels = along(build.iota(size, step.dtype), axis + 1, 5)
+        y = y.reshape((*y.shape[:axis], 1, *y.shape[axis:]))
+        y = build.select((pixels >= low) & (pixels < high), y, -math.inf)
+        y = build.reduce(y, [axis + 1], "max", keepdims=False)
+        is_filled = is_filled & (low < high).reshape(low.shape[:4])
+    return build.select(is_filled, y, 0)
