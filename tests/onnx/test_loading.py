@@ -124,8 +124,8 @@ def test_one_message_lists_every_unsupported_operator():
     text = """g (float[3] x) => (float[] y) {
         a = Relu(x)  b = Det(a)  c = Det(b)  d = com.acme.Blur(c)  y = local.F(d) }
     <domain: "local", opset_import: ["": 18]>
-    F (a) => (b) { b = MaxRoiPool(a) }"""
-    with pytest.raises(fm.FormatError, match=r"operators: Det x2, MaxRoiPool, com\.acme\.Blur$"):
+    F (a) => (b) { b = MaxUnpool(a) }"""
+    with pytest.raises(fm.FormatError, match=r"operators: Det x2, MaxUnpool, com\.acme\.Blur$"):
         load(model(text))
     assert list(load(model(text), outputs=["a"]).outputs) == ["a"]
 
@@ -134,7 +134,7 @@ def test_one_message_lists_operators_attributes_and_dtypes():
     text = """g (float[1, 4, 2, 2] x, string[1] words, bool c) => (float[] y, float[] z) {
         a = Det(x)  b = DepthToSpace<blocksize = 1, mode = "RCD">(a)
         d = DepthToSpace<blocksize = 1, mode = "RCD">(b)  e = RandomNormalLike<seed = 1.>(d)
-        f = Cast<to = 17>(e)  y = Add(f, w)  dead = MaxRoiPool(x)
+        f = Cast<to = 17>(e)  y = Add(f, w)  dead = MaxUnpool(x)
         z = If(c) <then_branch = t () => (float[] u) { u = com.acme.Blur(x) },
                    else_branch = s () => (float[] v) { v = Neg(x)  unused = Multinomial(x) }> }"""
     proto = model(text)

@@ -63,6 +63,11 @@ def _padded(axis: WindowAxis, total: Size, auto_pad: str) -> WindowAxis:
     return attrs.evolve(axis, low=low, high=total - low)
 
 
+def _symmetric_padding(axes: Sequence[WindowAxis]) -> list[int]:
+    """`ops` pads both ends alike. Where they differ, its caller pads or crops instead."""
+    return [axis.low if isinstance(axis.low, int) and axis.low == axis.high else 0 for axis in axes]
+
+
 @operator("Conv")
 def conv(
     x: Value,
@@ -109,10 +114,7 @@ def conv_transpose(
                 if is_short
                 else _padded(axis, total, auto_pad)
             )
-    # `ops` pads both ends alike. What differs between them is cropped or added afterwards.
-    symmetric = [
-        axis.low if isinstance(axis.low, int) and axis.low == axis.high else 0 for axis in axes
-    ]
+    symmetric = _symmetric_padding(axes)
     y = convolutions.conv_transpose(
         x,
         weight,
@@ -142,9 +144,9 @@ def deform_conv(
 ) -> Value:
     axes = _axes(x, window, weight)
     one_of("the number of spatial axes", len(axes), 2)
-    for axis in axes:  # `ops` pads both ends alike.
-        if axis.low != axis.high:
-            x = pad_axis(x, axis.axis, axis.low, axis.high)
+    symmetric = _symmetric_padding(axes)
+    for axis, applied in zip(axes, symmetric, strict=True):
+        x = pad_axis(x, axis.axis, axis.low - applied, axis.high - applied)
     return deformable.deform_conv2d(
         x,
         offset,
@@ -152,7 +154,7 @@ def deform_conv(
         mask,
         bias,
         stride=[axis.stride for axis in axes],
-        padding=[axis.low if axis.low == axis.high else 0 for axis in axes],
+        padding=symmetric,
         dilation=[axis.dilation for axis in axes],
         weight_groups=group,
         offset_groups=offset_group,
