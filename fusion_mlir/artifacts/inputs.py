@@ -11,7 +11,7 @@ from fusion_mlir.errors import ArgumentError, DTypeError, RangeError
 from fusion_mlir.ir import dtypes
 from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.runtime.device import Array
-from fusion_mlir.runtime.pool import Allocation
+from fusion_mlir.runtime.overlaps import first_overlap
 from fusion_mlir.runtime.signatures import NamedSpecs
 
 _FLOAT16_MAX = 65504.0
@@ -65,39 +65,12 @@ def check_written(
         if not is_writable:
             name = specs[position][0]
             raise ArgumentError(f"input {name!r} is read-only, and the function writes to it")
-    owners = set(map(_owner, inputs))
-    if len(owners) < len(inputs) or None in owners:
-        _check_overlaps(specs, inputs, written)
+    if found := first_overlap(inputs, written, _tensors_overlap):
+        name, other = (specs[position][0] for position in found)
+        raise ArgumentError(f"input {name!r} is written, and shares memory with {other!r}")
 
 
-def _owner(x: Any) -> int | None:
-    """The id of what holds the memory of an ndarray or a Tensor; None if it is not known."""
-    if type(x) is not np.ndarray:
-        return id(x._cell)
-    while isinstance(base := x.base, np.ndarray):
-        x = base
-    return id(x) if x.flags.owndata else id(base) if isinstance(base, Allocation) else None
-
-
-def _check_overlaps(specs: NamedSpecs, inputs: Sequence[Any], written: Sequence[int]) -> None:
-    """Compares only the inputs that may have one owner, since all pairs would be slow."""
-    owners = list(map(_owner, inputs))
-    by_owner: dict[int | None, list[int]] = {None: []}
-    for position, owner in enumerate(owners):
-        by_owner.setdefault(owner, []).append(position)
-    for position in written:
-        owner = owners[position]
-        for other in range(len(inputs)) if owner is None else by_owner[owner] + by_owner[None]:
-            if other != position and _overlap(inputs[position], inputs[other]):
-                raise ArgumentError(
-                    f"input {specs[position][0]!r} is written, and shares memory with "
-                    f"{specs[other][0]!r}"
-                )
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    if type(first) is type(second) is np.ndarray:
-        return np.may_share_memory(first, second) and np.shares_memory(first, second)
+def _tensors_overlap(first: Any, second: Any) -> bool:
     from fusion_mlir.tensor import donation  # Only now, since importing it takes time.
 
     return donation.overlap(first, second)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -146,6 +147,7 @@ def _literal(value: Any) -> str | None:
     return repr(value) if value is None or type(value) in (bool, int, float, str) else None
 
 
+@functools.lru_cache(4096)  # Each call of an artifact reads its keys.
 def _parse_literal(text: str | None) -> Any:
     if text is None:
         return None
@@ -186,6 +188,11 @@ def _match(tree: Tree, value: Any, path: str, inputs: dict[str, Any]) -> None:
             _match(branch, value[key], _child_path(path, key), inputs)
 
 
+@functools.lru_cache(256)
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Results", fields, rename=True)
+
+
 def _build(tree: Tree, tensors: Mapping[str, Any]) -> Any:
     kind, content = tree
     if kind == "tensor":
@@ -196,5 +203,5 @@ def _build(tree: Tree, tensors: Mapping[str, Any]) -> Any:
     if kind == "dict":
         return items
     if kind == "fields":
-        return collections.namedtuple("Results", list(items), rename=True)(*items.values())
+        return _named_tuple(tuple(items))(*items.values())
     return {"tuple": tuple, "list": list}[kind](items.values())

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.calls import BoundExecutable
 from fusion_mlir.runtime.device import Array
+from fusion_mlir.runtime.overlaps import arrays_overlap
 from fusion_mlir.tensor import stream, views
 from fusion_mlir.tensor.tensor import Tensor
 
@@ -29,7 +30,7 @@ def is_writable(tensor: Tensor) -> bool:
 def overlap(first: Array | Tensor, second: Array | Tensor) -> bool:
     """Whether a write to one could show in the other."""
     if not isinstance(first, Tensor) and not isinstance(second, Tensor):
-        return np.may_share_memory(first, second) and np.shares_memory(first, second)
+        return arrays_overlap(first, second)
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return False
     if first._cell is not second._cell:

@@ -15,6 +15,7 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.devices import Device
+from fusion_mlir.runtime.overlaps import first_overlap
 from fusion_mlir.runtime.staging import overlaps_itself
 from fusion_mlir.tensor import stream
 from fusion_mlir.tensor.donation import buffer_of, is_writable, overlap
@@ -246,13 +247,6 @@ class Arrays:
                     "call .copy() before reshaping it",
                 )
 
-        def guard_apart(test: Any, *slots: ArrayInput, problem: str) -> None:
-            condition = program.call(test, *sorted(slot.variable for slot in slots))
-            if test(*(slot.real for slot in slots)):
-                program.guard(condition, f"no longer: {problem}")
-                raise NotCompiled(f"{problem}, which is written", "pass a copy, or the base array")
-            program.guard(f"not {condition}", problem)
-
         for slot in written:
             self.guard_layout(slot.real, slot.variable, slot.label)
             is_array, variable = isinstance(slot.real, np.ndarray), slot.variable
@@ -263,9 +257,24 @@ class Arrays:
             )
             program.guard(test, f"{slot.label} is read-only")
             if is_array and not slot.real.flags.c_contiguous:
-                guard_apart(overlaps_itself, slot, problem=f"elements overlap in {slot.label}")
-            for other in self.slots:
-                if other is not slot:
-                    problem = f"{other.label} shares memory with {slot.label}"
-                    guard_apart(overlap, slot, other, problem=problem)
+                problem = f"elements overlap in {slot.label}" if overlaps_itself(slot.real) else ""
+                self._guard_apart(program.call(overlaps_itself, variable), problem)
+        if written and len(self.slots) > 1:
+            self._guard_overlaps(written)
         return written
+
+    def _guard_overlaps(self, written: list[ArrayInput]) -> None:
+        program, slots = self.program, self.slots
+        positions = tuple(map(slots.index, written))
+        found = first_overlap([slot.real for slot in slots], positions, overlap)
+        variables = f"({', '.join(slot.variable for slot in slots)})"
+        test = program.call(first_overlap, variables, *map(program.constant, (positions, overlap)))
+        problem = found and f"{slots[found[1]].label} shares memory with {slots[found[0]].label}"
+        self._guard_apart(test, problem or "")
+
+    def _guard_apart(self, overlaps: str, problem: str) -> None:
+        """`overlaps` is the test, and `problem` what it finds in this call, if anything."""
+        if problem:
+            self.program.guard(overlaps, f"no longer: {problem}")
+            raise NotCompiled(f"{problem}, which is written", "pass a copy, or the base array")
+        self.program.guard(f"not {overlaps}", "an array that is written shares memory")

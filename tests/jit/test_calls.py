@@ -106,6 +106,19 @@ def test_aliased_arguments_are_right_and_overlapping_ones_run_plain():
     assert same.tolist() == [3, 3, 3, 3]
 
 
+def test_an_overlap_is_found_among_many_written_arrays():
+    def add(caches, x):
+        for cache in caches:
+            cache += x
+
+    jitted, rows = fm.jit(add), np.zeros((3, 4))
+    jitted([*np.zeros((2, 4)), np.zeros(4)], np.ones(4))
+    jitted(list(rows), np.ones(4))
+    with pytest.warns(fm.NotCompiledWarning, match=r"x shares memory with caches\[1\]"):
+        jitted(list(rows), np.asarray(rows[1].data))
+    assert rows[:, 0].tolist() == [2, 2, 3]
+
+
 def test_a_read_only_argument_is_not_written():
     jitted, x = fm.jit(bump), np.zeros(4)
     jitted(x, np.ones(4))
