@@ -179,7 +179,7 @@ class Jitted(Transformed):
             if isinstance(error, FusionError) and isinstance(error, type(own)):
                 raise error from None  # Ours names the operation, the shapes and the line.
             raise
-        self._warn(NotCompiled(f"only its trace raises {running.describe(error)}", ""))
+        self._warn(running.unexpected(error))
         self._keep(plain)
         return result
 

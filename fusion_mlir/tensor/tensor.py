@@ -240,8 +240,14 @@ class Tensor(ArrayMethods):
         """Runs what is pending, and gives one element as a Python number."""
         if not index and self.size != 1:
             raise ShapeError(f"only an array of one element is a number, not shape {self.shape}")
-        if self.dtype == dtypes.BOOL:  # No stand-in could pass for True or False.
-            return self._read_for("a bool", "keep the array").item(*index)
+        if self.dtype == dtypes.BOOL:
+            try:
+                return self._read().item(*index)
+            except UnknownValue:
+                if (trace := traced.observer.get()) is None:
+                    raise
+            key = index[0] if len(index) == 1 else index or 0
+            return trace.truth(self[key] if type(key) is tuple else self.flat[key])
         kind = {"i": int, "u": int, "c": complex}.get(self.dtype.kind, float)
         convert = operator.methodcaller("item", *index) if index or self.ndim else kind
         return self._to_python(kind, convert)

@@ -23,6 +23,9 @@ class Observer(Protocol):
     def text(self, function: Callable[..., str], *operands: Any) -> str | None:
         """Stands for text that is formatted then. None if the caller may look at its characters."""
 
+    def truth(self, element: Any) -> Any:
+        """Stands for the Python bool of an element that only the graph knows."""
+
     def lend(self, tensor: Any, elements: NDArray[Any]) -> NDArray[Any]:
         """A copy of a tensor's elements, for a library that takes it for the array itself."""
 

@@ -183,6 +183,10 @@ class ListMirror(Mirror):
         self.buffered = buffered_lists.appended(self.buffered, item)
         self.trace.copies.watch(item, self.buffered)
 
+    def pop_buffered(self) -> Any:
+        self.buffered, item = buffered_lists.popped(self.buffered)
+        return self.trace.copies.watch(item, self.buffered)
+
     def load_all(self) -> None:
         if self.buffered is not None:
             taken = [

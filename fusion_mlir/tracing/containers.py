@@ -57,6 +57,14 @@ def _append(self: Any, item: Any) -> None:
         mirror.append_buffered(item)
 
 
+def _pop(self: Any, *index: Any) -> Any:
+    mirror = mirror_of(self)
+    if mirror.buffered is not None and mirror.complete and index in ((), (-1,)):
+        return mirror.pop_buffered()
+    context.load_all(self)
+    return list.pop(self, *index)
+
+
 def _extend(self: Any, items: Any) -> None:
     for item in [*items]:
         _append(self, item) if is_buffered(self) else list.append(self, item)
@@ -110,7 +118,7 @@ LAZY: dict[type, Any] = {
         __len__=_dict_length,
         **{name: _after_loading_key(name) for name in ("__getitem__", "__contains__", "get")},
     ),
-    list: _lazy_class(list, extend=_extend, __iadd__=_extended, **_GROWING),
+    list: _lazy_class(list, extend=_extend, pop=_pop, __iadd__=_extended, **_GROWING),
     _Deque: _lazy_class(_Deque, __reduce_ex__=_after_loading(_Deque, "__reduce_ex__"), **_GROWING),
     set: _lazy_class(set, __iter__=_in_real_order),
     frozenset: _lazy_class(frozenset, __iter__=_in_real_order),

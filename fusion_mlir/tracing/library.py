@@ -28,6 +28,7 @@ from fusion_mlir.tracing import (
     equivalents,
     numbers,
     provenance,
+    python_arithmetic,
 )
 from fusion_mlir.tracing.apparent_types import PureStandIn, is_instance
 from fusion_mlir.tracing.context import has_leaf, is_a
@@ -41,6 +42,7 @@ _FROM_NUMBERS = (
     np.array, np.asarray, np.arange, np.linspace, np.eye, np.identity, np.tri,
     np.fft.fftfreq, np.fft.rfftfreq,
 )  # fmt: skip
+_TOLERANCES = {"rel_tol": 1e-9, "abs_tol": 0.0}  # Those of `math.isclose`.
 # What these give for a list, from the array of its items.
 _JOINING: dict[Any, Callable[[Any], Any]] = {
     np.stack: lambda rows: rows,
@@ -80,6 +82,12 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return is_instance(args[0], (np.generic, *np.ScalarType))
     if function is np.iterable and is_a(args[0], Tensor):
         return args[0].ndim > 0
+    if function is math.isclose and len(args) == 2 and kwargs.keys() <= _TOLERANCES.keys():
+        operands = *args, *(_TOLERANCES | kwargs).values()
+        if (result := in_graph(python_arithmetic.isclose, operands, {})) is not None:
+            return result
+        if any(map(numbers.is_graph_only, operands)):
+            return numbers.apply(python_arithmetic.isclose, *operands)
     if package in ("math", "cmath") and (result := in_graph(function, args, kwargs)) is not None:
         return result
     if len(args) == 1 and not kwargs and containers.is_buffered(args[0]) and function in _JOINING:

@@ -96,6 +96,11 @@ def apply(function: Callable[..., Any], *operands: Number) -> Number | None:
         return _rounded(first, _ROUNDINGS[name]) if first.is_float else first.widened(INT64)
     if name == "float" and is_single:
         return first.widened(FLOAT64)
+    if function in (math.gcd, math.lcm, math.isqrt):
+        function(*(1.0 if x.is_float else 1 for x in operands))  # Raises Python's TypeError.
+        return _integer_maths(name, [x.widened(INT64) for x in operands])
+    if function is isclose:
+        return _are_close(*(x.value.astype(FLOAT64) for x in operands))
     if getattr(math, name, None) is function:
         return _maths(name, [x.widened(FLOAT64) for x in operands])
     if getattr(operator, f"__{name}__", None) is not function:
@@ -130,6 +135,35 @@ def imag(x: Any) -> Any:
 
 def conjugate(x: Any) -> Any:
     return x.conjugate()
+
+
+def isclose(a: Any, b: Any, rel_tol: Any, abs_tol: Any) -> bool:
+    return math.isclose(a, b, rel_tol=rel_tol, abs_tol=abs_tol)
+
+
+def _are_close(a: Value, b: Value, relative: Value, absolute: Value) -> Number:
+    is_valid, gap = ~((relative < 0) | (absolute < 0)), abs(b - a)
+    near = (gap <= abs(relative * a)) | (gap <= abs(relative * b)) | (gap <= absolute)
+    close = a.equals(b) | (near & _finite(a) & _finite(b))
+    return Number(build.check(close, is_valid, "ValueError", "tolerances must be non-negative"), 1)
+
+
+def _integer_maths(name: str, operands: list[Number]) -> Number:
+    def combine(x: Number, y: Number) -> Number:
+        divisor = ufuncs.apply(np.gcd, x.value, y.value)
+        if name == "gcd":
+            return Number(divisor, max(x.bits, y.bits))
+        share = ufuncs.apply(np.floor_divide, x.value, divisor)  # It is 0 where both are.
+        return _product(Number(share, x.bits), y)
+
+    if name != "isqrt":
+        sizes = (_of_integers("abs", operator.abs, x) for x in operands)
+        return functools.reduce(combine, filter(None, sizes))
+    n = operands[0].value
+    n = build.check(n, n >= 0, "ValueError", "isqrt() argument must be nonnegative")
+    # Rounding never makes the root of an int64 too small, and at most one too large.
+    root = elementwise("sqrt", build.select(n < 0, n - n, n).astype(FLOAT64)).astype(INT64)
+    return Number(root - (root * root > n).astype(INT64), 32)
 
 
 def _of_complex(name: str, function: Callable[..., Any], *operands: Number) -> Number | None:

@@ -143,8 +143,9 @@ class TraceFinalizer:
         """
         lines = self._computing if plan is None else [*self._call(plan), *self._computing]
         flow = self.trace.flow
+        backups, undo = self._backups()
         is_inexact = flow.raises or (
-            flow.has_python_numbers and (not self._written or self._may_outgrow_int64())
+            flow.has_python_numbers and (not backups or self._may_outgrow_int64())
         )
         if (
             lines
@@ -153,7 +154,6 @@ class TraceFinalizer:
         ):
             # An error that the data causes has to meet the handlers, and follow the effects.
             rerun = self.program.rewound(self.program.call(plain, "failure", "args", "kwargs"))
-            backups, undo = self._backups()
             self._finishing.insert(0, f"if failure is not None: {undo}return {rerun}")
             indented = (f"    {line}" for line in (*lines, "failure = None"))
             lines = [

@@ -180,13 +180,16 @@ def _is_ours(error: BaseException) -> bool:
     return isinstance(error, FusionError | NotCompiled)
 
 
-def describe(error: BaseException) -> str:
-    """An error of the trace's, with the user's line."""
+def unexpected(error: BaseException) -> NotCompiled:
+    """The cause to give for an error that the undecorated function has not raised."""
     places = [
         f"\n  at {e.tb_frame.f_code.co_filename}:{e.tb_lineno}" for e in _users_entries(error)
     ]
     place = "" if _is_ours(error) else "".join(places[-1:])
-    return f"{type(error).__name__}: {error}{place}"
+    if type(error) is TypeError and "unhashable type: 'Tensor'" in str(error):
+        cause = "it uses an array's element as a key of a dict or a set; index an array instead"
+        return NotCompiled(f"{cause}{place}", "")
+    return NotCompiled(f"only its trace raises {type(error).__name__}: {error}{place}", "")
 
 
 def as_error(failure: BaseException, user: str) -> BaseException:

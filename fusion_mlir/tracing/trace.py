@@ -45,6 +45,7 @@ from fusion_mlir.tracing.attempts import (
 )
 from fusion_mlir.tracing.builtins import Builtins
 from fusion_mlir.tracing.context import Change, Mirror, Origin, is_a
+from fusion_mlir.tracing.control.conditions import truth
 from fusion_mlir.tracing.control.copies import Copies
 from fusion_mlir.tracing.control.regions import ControlFlow
 from fusion_mlir.tracing.history import ShapeProfile
@@ -258,6 +259,10 @@ class Trace:
             value = elementwise("round" if function is round else "trunc", value)
         recipe = functools.partial(numbers.converted, kind, function, first)
         return numbers.Deferred(kind, variable, value, recipe)
+
+    def truth(self, element: Tensor) -> Any:
+        self.note_iteration(None)  # Only rewritten code can test the stand-in.
+        return truth(element)
 
     def text(self, function: Callable[..., str], *operands: Any) -> str | None:
         frame = bytecode.text_caller()

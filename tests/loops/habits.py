@@ -540,3 +540,62 @@ def a_selection_that_shrinks(x, k):
     for _ in range(9):
         x = x[x > x.min()]
     return x
+
+
+def _sift_down(x, i):
+    while True:
+        child = 2 * i + 1
+        if child >= len(x) or x[i] >= x[child]:
+            return
+        x[i], x[child] = x[child], x[i]
+        i = child
+
+
+@rolled
+def constants_that_only_a_loop_assigns(x, k):
+    _sift_down(x, k[0])
+    for _ in range(k[1] + 1):
+        unit = "m"
+    return unit
+
+
+Outcome = collections.namedtuple("Outcome", "step reason")
+
+
+def _peak(x):
+    best = None
+    for v in x:
+        if best is None or v > best:
+            best = v
+    return len(x), {"peak": best}
+
+
+@rolled
+def containers_returned_from_several_places(x, k):
+    for i in range(len(x)):
+        x = x * 0.9
+        if x[i] > 1.1:
+            return {"x": x, "ok": True, "outcome": Outcome(i, "large")}
+        if k[i] == 9:
+            return {"x": -x, "ok": False, "outcome": Outcome(i, "nine")}
+    return {"x": x + _peak(x)[1]["peak"], "ok": False, "outcome": Outcome(-1, None)}
+
+
+@rolled
+def lists_as_stacks(x, k):
+    waiting, following = [], np.full(len(x), -1)
+    for i in range(len(x)):
+        while waiting and x[waiting[-1]] < x[i]:
+            following[waiting.pop()] = i
+        waiting.append(i)
+    return following, waiting.pop(), waiting
+
+
+@rolled
+def maths_of_integers_and_closeness(x, k):
+    table, near = np.zeros((len(k), 3), int), 0
+    for i in range(len(k)):
+        root = 3037000499 - k[i]
+        table[i] = math.gcd(k[i] - 4, 6), math.lcm(k[i], -4), math.isqrt(root * root - i % 2)
+        near += math.isclose(x[i], 0.1, abs_tol=0.5) + math.isclose(x[i], x[0], rel_tol=0.6)
+    return table, near, math.isclose(x[0], math.inf), (x > 0).item(3), (x > 2).any().item()

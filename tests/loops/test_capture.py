@@ -103,6 +103,11 @@ def test_an_index_out_of_range_names_its_line_and_stops_the_writes():
     assert padded[0] == 0 and padded[6] != 2
 
 
+def test_an_element_as_a_key_is_explained():
+    with pytest.warns(fm.NotCompiledWarning, match="element as a key of a dict"):
+        assert fm.jit(lambda k: {k[0]: 1})(np.arange(3)) == {0: 1}
+
+
 class Diverged(Exception):
     pass
 

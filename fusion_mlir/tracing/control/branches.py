@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusion_mlir import errors
@@ -16,6 +16,7 @@ from fusion_mlir.tracing.context import ABSENT
 from fusion_mlir.tracing.control import heap
 from fusion_mlir.tracing.control.aliasing import AliasGroups
 from fusion_mlir.tracing.control.heap import Slot
+from fusion_mlir.tracing.control.jumps import RESULT
 from fusion_mlir.tracing.control.regions import Region, Unrollable, location_of
 from fusion_mlir.tracing.control.unification import Unifier
 
@@ -90,7 +91,10 @@ class Branch:
         slots = dict.fromkeys(
             x for arm in arms if not arm.raised for x in arm.changes if x not in self._dead
         )
-        unifier = Unifier(lambda found: not self._snapshot.is_old(found))
+        # A result that an earlier region may have set is a copy, which no code has seen yet.
+        returned = (slot.get() for slot, name in self._variables.items() if name == RESULT)
+        unseen = {id(x) for each in returned for x in self._copies_in(each)}
+        unifier = Unifier(lambda found: id(found) in unseen or not self._snapshot.is_old(found))
         found, merged = {}, {}
         for slot in slots:
             before = slot.get()
@@ -135,6 +139,11 @@ class Branch:
                 self._trace.copies.follow(found[slot], joined, kind, results[0])
         if arms[0].raised and arms[1].raised:
             raise arms[0].raised
+
+    def _copies_in(self, found: Any) -> Iterator[Any]:
+        if (parts := self._trace.flow.rebuilt.get(id(found))) is not None:
+            yield found
+            yield from (x for part in parts[1:] for x in self._copies_in(part))
 
     def _record(self, finals: list[list[Value]], written: Sequence[Value]) -> Sequence[Value]:
         """`written` holds the earlier values of the arrays with which `finals` end."""

@@ -42,7 +42,8 @@ def returned(result: Any) -> Any:
     if not _has_choice(result):
         return result
     callers = traceback.walk_stack(sys._getframe(2))
-    if any(bytecode.is_traced(frame) for frame, _ in callers):
+    is_nested = any(bytecode.is_traced(frame) for frame, _ in callers)
+    if is_nested and _has_choice(result := _with_plain_dicts(result)):
         raise TraceError(
             "only the jitted function itself can return None or a string as the data decides; "
             "return a number, such as -1"
@@ -51,8 +52,24 @@ def returned(result: Any) -> Any:
 
 
 def _has_choice(found: Any) -> bool:
+    if (rebuilt := context.current().flow.rebuilt.get(id(found))) is not None:
+        return any(map(_has_choice, rebuilt[1:]))
+    if type(found) is dict:
+        return OneOf in map(type, found.values())
     return type(found) is OneOf or (type(found) is tuple and any(map(_has_choice, found)))
 
 
+def _with_plain_dicts(found: Any) -> Any:
+    if type(found) is tuple:
+        return tuple(map(_with_plain_dicts, found))
+    return _plain(found) if type(found) is dict else found
+
+
 def _plain(found: Any) -> Any:
-    return tuple(map(_plain, found)) if type(found) is tuple else present(found, "its result")
+    if type(found) is tuple:
+        return tuple(map(_plain, found))
+    if type(found) is dict and _has_choice(found):
+        return {key: _plain(item) for key, item in found.items()}
+    if type(found) is not OneOf and _has_choice(found):
+        raise TraceError("a recorded function cannot return None or a string as the data decides")
+    return present(found, "its result")

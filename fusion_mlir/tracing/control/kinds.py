@@ -113,6 +113,7 @@ class Tree:
     type: Any
     keys: tuple[Any, ...]
     parts: tuple[Kind, ...]
+    is_result: bool = False  # Whether a `return` has given it.
 
     @functools.cached_property
     def leaves(self) -> Sequence[Leaf]:
@@ -123,7 +124,12 @@ class Tree:
         return [x for part, item in zip(self.parts, items, strict=True) for x in part.split(item)]
 
     def join(self, leaves: Iterator[Any]) -> Any:
-        items = [part.join(leaves) for part in self.parts]
+        made = self._made(items := [part.join(leaves) for part in self.parts])
+        if self.is_result:
+            context.current().flow.rebuilt[id(made)] = made, *items
+        return made
+
+    def _made(self, items: list[Any]) -> Any:
         if issubclass(self.type, tuple):
             return tuple.__new__(self.type, items)
         if self.type in (list, dict):

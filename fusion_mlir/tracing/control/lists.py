@@ -20,6 +20,7 @@ from fusion_mlir.tracing.container_mirrors import BufferedItems
 from fusion_mlir.tracing.control import kinds
 from fusion_mlir.tracing.control.regions import Unrollable
 from fusion_mlir.tracing.control.unification import Unifier
+from fusion_mlir.tracing.python_arithmetic import COUNTER_BITS, Number
 
 _MAX_EXPANDED = 1024  # The items that Python code may see one by one.
 
@@ -109,6 +110,14 @@ def indexed(items: BufferedItems, key: Any, *, is_whole: bool) -> Any:
         index, (index >= 0) & (index < count), "IndexError", "list index out of range"
     )
     return _rows(items.item, items.buffers, lambda x: build.take(x, index, 0, checked=False))
+
+
+def popped(items: BufferedItems) -> tuple[BufferedItems, Any]:
+    """The items but the last, and that."""
+    last = indexed(items, -1, is_whole=True)
+    count = numbers.in_graph(numbers.as_python_int(items.length))
+    count = numbers.GraphNumber(Number(arguments.cast(count, dtypes.INT64) - 1, COUNTER_BITS))
+    return attrs.evolve(items, count=count), last
 
 
 def expanded(items: BufferedItems) -> list[Any]:

@@ -47,6 +47,10 @@ class Reads(ast.NodeTransformer):
         return isinstance(node, ast.Name) and type(node.ctx) is ast.Load and node.id in self._names
 
     def _result(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Dict) and None not in node.keys:
+            node.keys = [key and self.visit(key) for key in node.keys]
+            node.values = [x if self._is_read(x) else self.visit(x) for x in node.values]
+            return node
         if isinstance(node, ast.Tuple):
             node.elts = list(map(self._result, node.elts))
         return node if isinstance(node, ast.Tuple) or self._is_read(node) else self.visit(node)

@@ -65,6 +65,8 @@ class ControlFlow:
         self.raises = False  # Whether a `raise` of the program's has become a check.
         self.has_python_numbers = False  # Whether the graph computes any, which may overflow.
         self.arrays_made = 0
+        # Each container that a region has made anew for a `return`, then its items, by its id.
+        self.rebuilt: dict[int, tuple[Any, ...]] = {}
         self.labels: dict[str | None, int] = {}  # The codes by which the graph holds them.
         # Each dtype that was widened to hold a Python number, and to what. The two may meet again.
         self.widened: set[tuple[dtypes.DType, dtypes.DType]] = set()

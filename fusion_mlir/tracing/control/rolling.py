@@ -360,7 +360,7 @@ class Roller:
         surely_runs = is_counted and guards.Guard(1, "<=", self._count).verdict()
         for slot, held in self._joined(made, run.entries, steps).items():
             final = finals[slot]
-            if final is run.stand_ins[slot]:
+            if final is run.stand_ins[slot] and run.entries[slot] is not ABSENT:
                 held = run.entries[slot]
             elif is_counted and self._count != ENDLESS:
                 held = self._known_result(final, held, run.index, bool(surely_runs))

@@ -13,6 +13,7 @@ from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir import bounds, dtypes, sizes
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Size
+from fusion_mlir.tensor.masked import Masked
 from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import classes, containers, context, numbers, opaque
 from fusion_mlir.tracing.apparent_types import apparent_type
@@ -92,8 +93,7 @@ class Unifier:
             if not stack.is_counted and stack.bound == stack.capacity:
                 self.copied += {id(each): each for each in present}.values()
                 return FullList(stack)
-        is_result = name == RESULT and all(type(each) is tuple for each in present)
-        return self._tree_kind(found, present, is_general, name if is_result else None)
+        return self._tree_kind(found, present, is_general, name if name == RESULT else None)
 
     def _choice_kind(self, found: Sequence[Any]) -> Choice:
         if not _is_immutable(other := self.kind(list(map(other_of, found)))):
@@ -161,6 +161,7 @@ class Unifier:
             kind,
             names,
             tuple(self.kind(each, is_general=is_general, name=name) for each in columns),
+            is_result=name is not None,
         )
 
 
@@ -188,6 +189,13 @@ def _differing(found: Sequence[Any]) -> Unrollable:
         is_array = type(each) is Tensor and not each._scalar
         return f"an array {each._spec}" if is_array else apparent_type(each).__name__
 
+    def has_open_length(each: Any) -> bool:
+        return type(each) is Masked or (
+            type(each) is Tensor and bool(bounds.from_data(*each._spec.shape))
+        )
+
+    if any(map(has_open_length, found)):
+        return Unrollable("a value is a selection whose length differs; keep it whole, with a mask")
     kinds = list(dict.fromkeys(map(described, found)))
     if len(kinds) == 1:
         return Unrollable(f"it changes a {kinds[0]}, which is neither a number nor an array")
