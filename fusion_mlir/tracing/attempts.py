@@ -59,7 +59,8 @@ class TraceOptions:
     compacted: frozenset[Any] = frozenset()  # The lines whose `x[mask]` gets its length at once.
     unfollowed: frozenset[Any] = frozenset()  # Library functions that `record` calls as they are.
     control: bool = False  # Whether functions are rewritten to capture their loops and branches.
-    rolled: frozenset[Place] = frozenset()  # The `while` loops that have proved long, or traced.
+    # The `while` loops that have proved long or traced, and the `for` loops that change their list.
+    rolled: frozenset[Place] = frozenset()
     choices: bool = False  # Whether the data may choose None, a string or a list's item.
     demotions: tuple[Demotion, ...] = ()
 

@@ -65,6 +65,24 @@ def _pop(self: Any, *index: Any) -> Any:
     return list.pop(self, *index)
 
 
+def _iterator(name: str) -> Callable[[Any], Iterator[Any]]:
+    """Python's own would end early if a region moved the items to buffers meanwhile."""
+
+    def reloading(self: Any, items: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            if is_buffered(self):
+                context.load_all(self)
+            if (item := next(items, items)) is items:
+                return
+            yield item
+
+    def method(self: Any) -> Iterator[Any]:
+        context.load_all(self)
+        return reloading(self, getattr(list, name)(self))
+
+    return method
+
+
 def _extend(self: Any, items: Any) -> None:
     for item in [*items]:
         _append(self, item) if is_buffered(self) else list.append(self, item)
@@ -118,7 +136,14 @@ LAZY: dict[type, Any] = {
         __len__=_dict_length,
         **{name: _after_loading_key(name) for name in ("__getitem__", "__contains__", "get")},
     ),
-    list: _lazy_class(list, extend=_extend, pop=_pop, __iadd__=_extended, **_GROWING),
+    list: _lazy_class(
+        list,
+        extend=_extend,
+        pop=_pop,
+        __iadd__=_extended,
+        **{name: _iterator(name) for name in ("__iter__", "__reversed__")},
+        **_GROWING,
+    ),
     _Deque: _lazy_class(_Deque, __reduce_ex__=_after_loading(_Deque, "__reduce_ex__"), **_GROWING),
     set: _lazy_class(set, __iter__=_in_real_order),
     frozenset: _lazy_class(frozenset, __iter__=_in_real_order),

@@ -599,3 +599,33 @@ def maths_of_integers_and_closeness(x, k):
         table[i] = math.gcd(k[i] - 4, 6), math.lcm(k[i], -4), math.isqrt(root * root - i % 2)
         near += math.isclose(x[i], 0.1, abs_tol=0.5) + math.isclose(x[i], x[0], rel_tol=0.6)
     return table, near, math.isclose(x[0], math.inf), (x > 0).item(3), (x > 2).any().item()
+
+
+@rolled
+def lists_that_change_while_they_are_the_loops_own(x, k):
+    depth, queue = np.full(len(k), -1), [0]
+    depth[0] = 0
+    for node in queue:
+        for other in range(len(k)):
+            if (k[node] + other) % 7 == 0 and depth[other] < 0:
+                depth[other] = depth[node] + 1
+                queue.append(other)
+    values, total = [], 0.0
+    for v in x:
+        values.append(v)
+    for v in values:
+        total += v
+        if v > 1:
+            values.append(v - 1)
+        elif v < -1:
+            values.pop()
+    return depth, queue, total
+
+
+@rolled
+def a_table_of_pairs_indexed_by_the_data(x, k):
+    moves, place, total = [(0, 1.5), (1, 0.0), (-2, -1.0)], 0, 0.0
+    for v in k:
+        step, weight = moves[v % 3]
+        place, total = place + step, total + weight * x[place % 24]
+    return place, total

@@ -108,6 +108,20 @@ def test_an_element_as_a_key_is_explained():
         assert fm.jit(lambda k: {k[0]: 1})(np.arange(3)) == {0: 1}
 
 
+@pytest.mark.parametrize("wrap", [enumerate, iter, lambda items: (x for x in items)])
+def test_an_iterator_never_misses_what_a_branch_appends(wrap):
+    def count(x):
+        queue, steps = [0], 0
+        for _ in wrap(queue):
+            steps += 1
+            if x[steps] > 0:
+                queue.append(steps)
+        return steps
+
+    with pytest.raises(fm.TraceError, match="list"):
+        fm.jit(count)(np.array([0.0, 1.0, 1.0, -1.0]))
+
+
 class Diverged(Exception):
     pass
 

@@ -105,6 +105,19 @@ def steps_of(found: Any) -> Steps | None:
     return None
 
 
+def steps_of_changing(found: Any) -> Steps:
+    """Those of a list that the loop changes, as a search does its queue."""
+    length = containers.mirror_of(found).length
+    return Steps(ENDLESS, lambda k: found[_step_number(k)], lambda k: _step_number(k) < length())
+
+
+def lists_in(found: Any) -> list[Any]:
+    """The mirrors of the lists that an iterable reads."""
+    if type(found) is Wrapped:
+        return [x for each in (*found.args, *found.kwargs.values()) for x in lists_in(each)]
+    return list(containers.list_mirrors(found))
+
+
 def _step_number(k: Size) -> Any:
     """The number of a step that nothing bounds, and so is no size."""
     return (

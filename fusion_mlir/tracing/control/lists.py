@@ -125,7 +125,9 @@ def expanded(items: BufferedItems) -> list[Any]:
     if count is None or count > _MAX_EXPANDED or context.current().flow.regions:
         needed = items.buffers[0]._value if items.buffers else None
         raise numbers.NeededValue(
-            "this needs each item of a list that a loop has filled; make it an array first", needed
+            "this needs each item of a list that a loop has filled; make it an array first, or "
+            "keep to append, pop(), indexing and `for`",
+            needed,
         )
     return [item_at(items, position) for position in range(count)]
 

@@ -17,7 +17,7 @@ from fusion_mlir.errors import TraceError
 from fusion_mlir.ir import bounds, guards
 from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.sizes import Size
-from fusion_mlir.tracing import context
+from fusion_mlir.tracing import containers, context
 from fusion_mlir.tracing.attempts import MAX_TRACE_LENGTH, SHORT_LOOP, Place, Restart, TraceTooLong
 from fusion_mlir.tracing.control import iterables
 from fusion_mlir.tracing.control.branches import Branch
@@ -46,13 +46,31 @@ class Loop:
     def run(self) -> Iterator[Any]:
         """Gives the item of each step that Python is to run."""
         options = context.current().options
+        if self.place in options.rolled and type(self.iterable) is containers.LAZY[list]:
+            return self._run(iterables.steps_of_changing)
+        items, lists = self._run(iterables.steps_of), iterables.lists_in(self.iterable)
+        return self._watching(items, lists) if lists else items
+
+    def _watching(self, items: Iterator[Any], lists: Sequence[Any]) -> Iterator[Any]:
+        """Notices a step that changes the length of a list that the items come from."""
+        for item in items:
+            before = [mirror.buffered for mirror in lists]
+            yield item
+            pairs = zip(lists, before, strict=True)
+            if any(mirror.buffered and mirror.buffered is not x for mirror, x in pairs):
+                if type(self.iterable) is containers.LAZY[list]:
+                    raise Restart(rolled=context.current().options.rolled | {self.place})
+                raise TraceError("this loop changes the list that it reads; loop over that itself")
+
+    def _run(self, steps_of: Callable[[Any], Steps | None]) -> Iterator[Any]:
+        options = context.current().options
         demotion = options.demotion_of(self.place)
         if demotion is not None and not demotion.is_peeled:
             self._cause = demotion.cause
         elif self.test is not None:
             if self.place in options.rolled:
                 return self._rolled(Steps(ENDLESS, lambda _: None), peeled=bool(demotion))
-        elif (steps := iterables.steps_of(self.iterable)) is not None and not steps.is_short:
+        elif (steps := steps_of(self.iterable)) is not None and not steps.is_short:
             return self._rolled(steps, peeled=bool(demotion))
         return self._plain(0, None)
 

@@ -40,15 +40,20 @@ def item_reader(sequence: Sequence[Any]) -> Callable[[Size], Any] | None:
 
 
 def looked_up(table: Any, key: Any) -> Any:
-    """`table[key]`, where the data may choose an item of a list of numbers."""
+    """`table[key]`, where the data may choose an item of a list of numbers or of tuples of them."""
     is_traced = numbers.is_graph_only(key) or (type(key) is Tensor and key._scalar)
     is_listed = containers.real_type(table) in (list, tuple) and not containers.is_buffered(table)
     if not (is_traced and is_listed and context.current().options.choices):
         return table[key]
     is_integer = key.dtype.kind in "iu" if type(key) is Tensor else key.python_type is int
-    if not is_integer or {*map(arguments.weak_type, table)} not in ({int}, {float}):
+    items = list(table)
+    has_tuples = all(type(item) is tuple and len(item) == len(items[0]) for item in items)
+    columns = list(zip(*items, strict=True)) if has_tuples else [items]
+    is_uniform = all({*map(arguments.weak_type, x)} in ({int}, {float}) for x in columns)
+    if not (is_integer and columns and is_uniform):
         return table[key]
-    return numbers.of_element(library.call(np.array, [list(table)], {})[key])
+    parts = tuple(numbers.of_element(library.call(np.array, [list(x)], {})[key]) for x in columns)
+    return parts if has_tuples else parts[0]
 
 
 def element(array: Tensor, step: Size) -> Any:

@@ -119,7 +119,7 @@ class Unifier:
     def _stack_kind(self, found: Sequence[Any]) -> Stack:
         listed = [each for each in found if isinstance(each, Items)]
         if not all(each.can_grow and len(each) <= _MAX_STACKED for each in listed):
-            raise Unrollable("it changes the length of a list that was made elsewhere")
+            raise Unrollable("it changes the length of a deque, or of a list made elsewhere")
         buffered = [each for each in found if isinstance(each, BufferedItems)]
         items = [*(x for each in listed for x in each), *(example_of(x.item) for x in buffered)]
         counts = {*map(len, listed), *(id(x) if x.is_counted else x.count for x in buffered)}
@@ -195,7 +195,7 @@ def _differing(found: Sequence[Any]) -> Unrollable:
         )
 
     if any(map(has_open_length, found)):
-        return Unrollable("a value is a selection whose length differs; keep it whole, with a mask")
+        return Unrollable("a value has a length that varies with the data (a mask would not)")
     kinds = list(dict.fromkeys(map(described, found)))
     if len(kinds) == 1:
         return Unrollable(f"it changes a {kinds[0]}, which is neither a number nor an array")
