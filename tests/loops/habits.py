@@ -629,3 +629,28 @@ def a_table_of_pairs_indexed_by_the_data(x, k):
         step, weight = moves[v % 3]
         place, total = place + step, total + weight * x[place % 24]
     return place, total
+
+
+@rolled
+def counts_that_start_at_numpys_integers(x, k):
+    start, total = np.array(k[0]), 0
+    for i, _ in enumerate(x, start):
+        start += 1
+        total += i
+    for i, _ in enumerate(x, np.int8(120)):
+        total += i
+    return total
+
+
+@unrolled
+def closures_of_a_comprehension(x, k):
+    return [lambda: v for v in x][0]()  # noqa: B023, RUF015
+
+
+@unrolled
+def a_store_into_a_filled_list_that_is_being_read(x, k):
+    values, total = [v * 2 for v in x], 0.0
+    for i, v in enumerate(values):
+        total += v * i
+        values[-1] = x[0]
+    return total

@@ -167,6 +167,10 @@ def _range(start: Any, stop: Any, step: Any) -> Steps:
 def _enumerate(iterable: Any, start: Any = 0) -> Steps | None:
     if (steps := steps_of(iterable)) is None:
         return None
+    if arguments.weak_type(start) is not int:
+        if getattr(start, "dtype", None) not in dtypes.INTEGERS or start.ndim:
+            return None
+        start = numbers.as_python_int(start)
     number = _step_number if steps.length == ENDLESS else public_size
     return steps._replace(item=lambda k: (start + number(k), steps.item(k)))
 

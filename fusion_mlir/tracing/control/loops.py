@@ -18,7 +18,14 @@ from fusion_mlir.ir import bounds, guards
 from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.sizes import Size
 from fusion_mlir.tracing import containers, context
-from fusion_mlir.tracing.attempts import MAX_TRACE_LENGTH, SHORT_LOOP, Place, Restart, TraceTooLong
+from fusion_mlir.tracing.attempts import (
+    MAX_TRACE_LENGTH,
+    SHORT_LOOP,
+    Demotion,
+    Place,
+    Restart,
+    TraceTooLong,
+)
 from fusion_mlir.tracing.control import iterables
 from fusion_mlir.tracing.control.branches import Branch
 from fusion_mlir.tracing.control.conditions import choose, negated
@@ -49,18 +56,23 @@ class Loop:
         if self.place in options.rolled and type(self.iterable) is containers.LAZY[list]:
             return self._run(iterables.steps_of_changing)
         items, lists = self._run(iterables.steps_of), iterables.lists_in(self.iterable)
-        return self._watching(items, lists) if lists else items
+        demotion = options.demotion_of(self.place)
+        is_unrolled = demotion is not None and not demotion.is_peeled
+        return self._watching(items, lists) if lists and not is_unrolled else items
 
     def _watching(self, items: Iterator[Any], lists: Sequence[Any]) -> Iterator[Any]:
-        """Notices a step that changes the length of a list that the items come from."""
+        """Traces again if a step changes the buffers of a list that the items come from."""
+        options = context.current().options
         for item in items:
             before = [mirror.buffered for mirror in lists]
             yield item
-            pairs = zip(lists, before, strict=True)
-            if any(mirror.buffered and mirror.buffered is not x for mirror, x in pairs):
-                if type(self.iterable) is containers.LAZY[list]:
-                    raise Restart(rolled=context.current().options.rolled | {self.place})
-                raise TraceError("this loop changes the list that it reads; loop over that itself")
+            if all(mirror.buffered is x for mirror, x in zip(lists, before, strict=True)):
+                continue
+            if type(self.iterable) is containers.LAZY[list]:
+                raise Restart(rolled=options.rolled | {self.place})
+            cause = TraceError("it changes the list that it takes its items from")
+            others = (each for each in options.demotions if each.place != self.place)
+            raise Restart(demotions=(*others, Demotion(self.place, False, (), cause)))
 
     def _run(self, steps_of: Callable[[Any], Steps | None]) -> Iterator[Any]:
         options = context.current().options

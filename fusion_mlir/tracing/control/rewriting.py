@@ -430,6 +430,7 @@ class _Rewriter(_OwnScope):
     def _filler(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
         """A function that passes each item of the comprehension to its argument."""
         add, item = (f"fm.{role}{next(self._numbers)}" for role in ("add", "item"))
+        captured = liveness.captured([ast.Expr(node.elt)])
         result: ast.expr = ast.copy_location(
             ast.Call(_name(add), [self.visit(node.elt)], []), node.elt
         )
@@ -437,9 +438,12 @@ class _Rewriter(_OwnScope):
             for test in reversed(each.ifs):
                 arms = _lambda(result), _lambda(ast.copy_location(ast.Constant(None), test))
                 result = _call("choose", test, self._place(test), self._test(test), *arms)
+            if shared := sorted(captured & liveness.assigned(each.target)):
+                names = ast.copy_location(ast.Tuple([*map(_name, shared)], ast.Load()), node)
+                pair = ast.Tuple([result, _lambda(names)], ast.Load())
+                result = ast.Subscript(pair, ast.Constant(1), ast.Load())
             one = ast.comprehension(each.target, ast.Tuple([_name(item)], ast.Load()), [], 0)
             step = _lambda(ast.copy_location(ast.ListComp(result, [one]), node), item)
-            result = _call(
-                "each", node, self._place(each.iter), self._iterable(each.iter), step, _name(add)
-            )
+            place, items = self._place(each.iter), self._iterable(each.iter)
+            result = _call("each", node, place, items, step, _name(add), bool(shared))
         return _lambda(result, add)

@@ -99,12 +99,21 @@ def repeat(cells: types.FunctionType, fields: Any, test: Callable[[], Any]) -> I
     return _loop(cells, Site(*fields), test=test)
 
 
-def each(place: Place, items: Any, visit: Callable[[Any], object], add: Any = None) -> None:
-    """One `for` of a comprehension, whose items go to `add`."""
+def each(
+    place: Place, items: Any, visit: Callable[[Any], Any], add: Any, has_closures: bool
+) -> None:
+    """One `for` of a comprehension, whose items go to `add`.
+
+    With `has_closures`, `visit` gives a list of one closure over the step's variables.
+    """
     stop = add.is_over if isinstance(add, _Search) else None
     variables = {} if stop is None else {stop: "fm.result"}
-    for item in Loop(place, lambda: [visit, add], variables, stop, iterable=items).run():
-        visit(item)
+    loop = Loop(place, lambda: [visit, add], variables, stop, iterable=items)
+    scopes = [scope.__closure__ for item in loop.run() for scope in visit(item) if has_closures]
+    # Each step has its own variables here. In Python, all of its closures see the last values.
+    for scope in scopes:
+        for cell, last in zip(scope, scopes[-1], strict=True):
+            cell.cell_contents = last.cell_contents
 
 
 class _Search:
