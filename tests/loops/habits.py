@@ -654,3 +654,12 @@ def a_store_into_a_filled_list_that_is_being_read(x, k):
         total += v * i
         values[-1] = x[0]
     return total
+
+
+@rolled
+def a_sum_of_the_states_of_one_array(x, k):
+    def advance():
+        x[:] = x * 0.5
+        return x
+
+    return sum(advance() for _ in range(20)), sum(advance() for _ in range(3))

@@ -173,7 +173,8 @@ class _Preparation(_OwnScope):
             and node.args
             and isinstance(x := node.args[0], ast.GeneratorExp)
         ):
-            node.args[0] = ast.copy_location(ast.ListComp(x.elt, x.generators), x)
+            item = _call("summand", x.elt, _name("sum"), x.elt) if _calls(node, ["sum"]) else x.elt
+            node.args[0] = ast.copy_location(ast.ListComp(item, x.generators), x)
         return node
 
     def visit_Return(self, node: ast.Return) -> Any:

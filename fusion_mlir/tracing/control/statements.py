@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import copy
 import functools
 import sys
 import types
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from fusion_mlir.errors import TraceError
+from fusion_mlir.tensor.tensor import Tensor
 from fusion_mlir.tracing import containers, context
 from fusion_mlir.tracing.attempts import Place
 from fusion_mlir.tracing.control import conditions, heap
@@ -34,7 +36,7 @@ from fusion_mlir.tracing.control.unification import MayChoose
 __all__ = [
     "both", "bound", "branch", "choose", "collect", "converted", "decided", "each", "either",
     "first", "growing_list", "is_bool", "is_in", "iterable", "looked_up", "loop", "matches",
-    "negated", "present", "raising", "repeat", "returned", "search", "truth",
+    "negated", "present", "raising", "repeat", "returned", "search", "summand", "truth",
 ]  # fmt: skip
 
 growing_list = containers.local_list
@@ -148,6 +150,13 @@ def search(function: Any, fill: Callable[[Any], object]) -> Any:
         return function(iter(collect(fill)))
     fill(found := _Search(function is builtins.any))
     return found.is_over.get() if function is builtins.any else negated(found.is_over.get())
+
+
+def summand(function: Any, item: Any) -> Any:
+    """`sum` adds a generator's item at once, so a later write to that array must not show."""
+    is_array = type(item) is Tensor and not item._scalar
+    origin = context.current().origins.get(id(function))
+    return copy.copy(item) if is_array and origin and origin.real is builtins.sum else item
 
 
 def converted(function: Any, found: Any) -> Any:
