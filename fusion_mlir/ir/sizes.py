@@ -24,6 +24,8 @@ Monomial: TypeAlias = tuple[Atom, ...]
 _CACHE_SIZE = 1 << 16
 # The search for a proof is exponential, so it is shallow for a size with more calls than this.
 _MANY_CALLS = 16
+# Each try at a squared call multiplies the terms, so the search ends at this many.
+_MANY_TERMS = 24
 
 
 @attrs.frozen(cache_hash=True, repr=False)
@@ -396,6 +398,8 @@ def _prove_nonlinear(size: Expr, call: Call, depth: int) -> bool:
         )
         return _prove(total(terms), depth)
 
+    if len(size.terms) > _MANY_TERMS:
+        return False
     slack, sides = symbol(f"slack {depth}"), (call.left, call.right)
     if call.function == "floordiv":
         return is_nonnegative(call.left) and holds_for(call.left - slack)
