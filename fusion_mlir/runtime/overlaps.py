@@ -10,14 +10,14 @@ import numpy as np
 
 from fusion_mlir.runtime.pool import Allocation
 
-_FEW_PAIRS = 8  # Up to here, comparing all pairs is quicker than finding the owners.
+FEW_PAIRS = 8  # Up to here, comparing all pairs is quicker than finding the owners.
 
 
 def first_overlap(
     inputs: Sequence[Any], written: Sequence[int], tensors_overlap: Callable[[Any, Any], bool]
 ) -> tuple[int, int] | None:
     """The positions of a written ndarray or Tensor, and of another input that overlaps it."""
-    is_short = len(written) * len(inputs) <= _FEW_PAIRS
+    is_short = len(written) * len(inputs) <= FEW_PAIRS
     pairs = product(written, range(len(inputs))) if is_short else _candidates(inputs, written)
     for position, other in pairs:
         if position != other:

@@ -15,7 +15,7 @@ from fusion_mlir.ir.specs import TensorSpec
 from fusion_mlir.ir.values import Value
 from fusion_mlir.runtime.buffers import Buffer
 from fusion_mlir.runtime.devices import Device
-from fusion_mlir.runtime.overlaps import first_overlap
+from fusion_mlir.runtime.overlaps import FEW_PAIRS, arrays_overlap, first_overlap
 from fusion_mlir.runtime.staging import overlaps_itself
 from fusion_mlir.tensor import stream
 from fusion_mlir.tensor.donation import buffer_of, is_writable, overlap
@@ -267,8 +267,15 @@ class Arrays:
         program, slots = self.program, self.slots
         positions = tuple(map(slots.index, written))
         found = first_overlap([slot.real for slot in slots], positions, overlap)
-        variables = f"({', '.join(slot.variable for slot in slots)})"
-        test = program.call(first_overlap, variables, *map(program.constant, (positions, overlap)))
+        if len(written) * len(slots) <= FEW_PAIRS:  # The same tests, without the loop around them.
+            compare = overlap if any(isinstance(x.real, Tensor) for x in slots) else arrays_overlap
+            others = ((x, y) for x in written for y in slots if x is not y)
+            pairs = sorted({tuple(sorted((x.variable, y.variable))) for x, y in others})
+            test = f"({' or '.join(program.call(compare, *pair) for pair in pairs)})"
+        else:
+            variables = f"({', '.join(slot.variable for slot in slots)})"
+            constants = map(program.constant, (positions, overlap))
+            test = program.call(first_overlap, variables, *constants)
         problem = found and f"{slots[found[1]].label} shares memory with {slots[found[0]].label}"
         self._guard_apart(test, problem or "")
 
