@@ -127,7 +127,9 @@ def numba_loops(case, *_):
 
     # Some loops cannot run in parallel.
     warnings.simplefilter("ignore", numba.NumbaPerformanceWarning)
-    return Entrant(numba.njit(case.numba, parallel=True, fastmath=True), torch.Tensor.numpy)
+    compiled = numba.njit(case.numba, parallel=True, fastmath=True)
+    # PyTorch would make a float32 of a Python float.
+    return Entrant(compiled, torch.Tensor.numpy, lambda x: torch.as_tensor(np.asarray(x)))
 
 
 def onnx_runtime(case, device, tensors):
