@@ -52,3 +52,11 @@ def test_vulkan(program):
 @pytest.mark.parametrize("program", tiered([], [programs.lengths, programs.shapes], PROGRAMS))
 def test_other_lowerings(program, option):
     check(fm.compile(recorded(program), "cpu-host", **option), program)
+
+
+@thorough
+def test_a_portable_loop_keeps_two_arrays_of_one_allocation_apart():
+    def program(x, m, k, a):
+        return np.maximum.accumulate((x + 1j * k)[m])
+
+    check(fm.compile(recorded(program), "cpu-host", portable=True), program)

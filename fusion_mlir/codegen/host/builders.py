@@ -15,11 +15,26 @@ from fusion_mlir.ir.control import ENDLESS
 from fusion_mlir.ir.dtypes import DType
 from fusion_mlir.ir.sizes import Atom, Call, Size, Symbol
 
+_MAX_ELEMENTS = 1 << 44  # Beyond any memory, and far enough from overflow for sums of sizes.
+
 
 def flat_type(size: Size, dtype: DType) -> ir.Type:
     """The rank-1 tensor of that many elements. It is never empty, which IREE does not cope with."""
     length = max(size, 1) if isinstance(size, int) else ir.ShapedType.get_dynamic_size()
     return ir.RankedTensorType.get([length], storage_type(dtype))
+
+
+def flat_dims(size: Size, symbols: Mapping[str, ir.Value]) -> list[ir.Value]:
+    """The dynamic length of `flat_type`, if it has one, with a bound.
+
+    IREE's range analysis has no result for the aligned size of a tensor without a bound. Where a
+    loop or a branch joins a constant offset with one made from that size, it takes the constant.
+    """
+    if isinstance(size, int):
+        return []
+    length = emit_size(sizes.maximum(size, 1), symbols)
+    bounds = ir.Attribute.parse(f"[[#util.int.assumption<umin = 1, umax = {_MAX_ELEMENTS}>]]")
+    return create("util.assume.int", [length.type], [length], assumptions=bounds)
 
 
 def emit_size(size: Size, symbols: Mapping[str, ir.Value]) -> ir.Value:

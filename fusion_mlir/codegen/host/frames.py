@@ -5,8 +5,7 @@ from __future__ import annotations
 import attrs
 from iree.compiler import ir
 
-from fusion_mlir.codegen.host.builders import emit_size, flat_type
-from fusion_mlir.ir import sizes
+from fusion_mlir.codegen.host.builders import flat_dims, flat_type
 from fusion_mlir.ir.sizes import LoopIndex
 from fusion_mlir.kernels.terms import MemRef
 
@@ -23,6 +22,4 @@ class Frame:
         return flat_type(buffer.size, buffer.dtype)
 
     def dynamic_dims(self, buffer: MemRef) -> list[ir.Value]:
-        if isinstance(buffer.size, int):
-            return []
-        return [emit_size(sizes.maximum(buffer.size, 1), self.symbols)]
+        return flat_dims(buffer.size, self.symbols)

@@ -16,7 +16,14 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, cf, func, tensor
 from numpy.typing import NDArray
 
-from fusion_mlir.codegen.host.builders import bits_type, create, dynamic_dims, emit_size, flat_type
+from fusion_mlir.codegen.host.builders import (
+    bits_type,
+    create,
+    dynamic_dims,
+    emit_size,
+    flat_dims,
+    flat_type,
+)
 from fusion_mlir.codegen.lanes import storage_type
 from fusion_mlir.errors import ArgumentError
 from fusion_mlir.ir import dtypes, sizes
@@ -132,14 +139,17 @@ def _define_main(
             sides = emit_size(guard.left, symbols), emit_size(guard.right, symbols)
             _require(guard.relation, *sides, f"the sizes must satisfy {guard}")
 
-        def reshaped(value: ir.Value, type_: ir.Type, shape: sizes.Shape) -> ir.Value:
-            dims = [emit_size(size, symbols) for size in shape if not isinstance(size, int)]
+        def reshaped(value: ir.Value, type_: ir.Type, dims: Sequence[ir.Value]) -> ir.Value:
             return create("flow.tensor.reshape", [type_], [value], dynamic_dims(value), dims)[0]
 
-        operands = []
-        for value, (_, spec) in zip(tensors, signature.parameters, strict=True):
-            flat = reshaped(value, flat_type(spec.size, spec.dtype), (sizes.maximum(spec.size, 1),))
-            operands.append(flat)
+        def shaped(value: ir.Value, spec: TensorSpec) -> ir.Value:
+            dims = [emit_size(size, symbols) for size in spec.shape if not isinstance(size, int)]
+            return reshaped(value, _shaped(spec), dims)
+
+        operands = [
+            reshaped(value, flat_type(spec.size, spec.dtype), flat_dims(spec.size, symbols))
+            for value, (_, spec) in zip(tensors, signature.parameters, strict=True)
+        ]
         operands += [store.load(name) for name, _ in signature.weights]
         results = _call(signature, [*operands, *(symbols[n] for n in signature.symbols), *bits])
         statuses = results[len(graph.results) : len(signature.results)]
@@ -149,8 +159,7 @@ def _define_main(
             for bit, message in enumerate(error_messages[start : start + STATUS_BITS]):
                 failed = arith.andi(word, arith.constant(word.type, 1 << bit))
                 _require("==", failed, arith.constant(word.type, 0), message)
-        pairs = zip(results, outputs, strict=True)
-        func.ReturnOp([reshaped(value, _shaped(spec), spec.shape) for value, spec in pairs])
+        func.ReturnOp([shaped(*pair) for pair in zip(results, outputs, strict=True)])
 
 
 def _read_symbols(graph: Graph, tensors: Sequence[ir.Value]) -> dict[str, ir.Value]:
