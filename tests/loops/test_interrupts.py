@@ -18,6 +18,7 @@ def halve(x, limit):
         x = x * 0.5
     return x
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 x = np.ones(int(sys.argv[1]))
 halve(x, 0.1)
 for _ in range(2):
