@@ -10,7 +10,7 @@ import numpy as np
 from fusion_mlir.errors import DTypeError
 from fusion_mlir.frontends.numpy import arguments
 from fusion_mlir.ir.dtypes import as_dtype
-from fusion_mlir.tensor import hooks
+from fusion_mlir.tensor import hooks, traced
 
 Method = Callable[..., Any]
 
@@ -116,7 +116,9 @@ class ArrayMethods:
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
     __hash__ = None  # type: ignore[assignment]
 
-    def __pow__(self, other: Any) -> Any:
+    def __pow__(self: Any, other: Any) -> Any:
+        if self.dtype == np.bool_:
+            other = traced.exponent(other)
         if type(other) is int and other == 2 and not self._scalar:
             return hooks.call_ufunc(np.square, "__call__", (self,), {})  # bool gives int8.
         return _binary(np.power)(self, other)

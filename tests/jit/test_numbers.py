@@ -15,6 +15,12 @@ def test_equal_numbers_of_different_types_are_told_apart():
         scale(np.int8([100, 50]), k)
 
 
+def test_the_square_of_booleans_has_the_dtype_of_a_literal_power():
+    power = Both(lambda x, k: (x > 0) ** k)
+    for k in (3, 2, 20):
+        power(X, k)
+
+
 def test_a_thousand_floats_compile_once():
     update = fm.jit(lambda w, g, rate, decay: w - (rate * decay) * g)
     with compiling_at_most(1), tracing_exactly(1):
