@@ -61,6 +61,7 @@ class TraceOptions:
     control: bool = False  # Whether functions are rewritten to capture their loops and branches.
     # The `while` loops that have proved long or traced, and the `for` loops that change their list.
     rolled: frozenset[Place] = frozenset()
+    lazy: frozenset[Place] = frozenset()  # The generators whose items cannot be listed ahead.
     choices: bool = False  # Whether the data may choose None, a string or a list's item.
     demotions: tuple[Demotion, ...] = ()
 

@@ -162,7 +162,8 @@ def _copy(trace: Tracer, origin: Origin) -> types.FunctionType:
         _cell(trace, Origin(cell, program.let(f"{variable}.__closure__[{n}]", cell), name))
         for n, (name, cell) in enumerate(zip(code.co_freevars, real.__closure__ or (), strict=True))
     )
-    code = rewriting.rewritten(code, real.__globals__) if trace.options.control else code
+    if trace.options.control:
+        code = rewriting.rewritten(code, real.__globals__, trace.options.lazy)
     copy = types.FunctionType(_with_templates(code), scope, closure=closure)
     if defaults := real.__defaults__:
         expression = f"{variable}.__defaults__"

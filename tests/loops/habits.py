@@ -663,3 +663,33 @@ def a_sum_of_the_states_of_one_array(x, k):
         return x
 
     return sum(advance() for _ in range(20)), sum(advance() for _ in range(3))
+
+
+@rolled
+def reductions_of_the_states_of_one_object(x, k):
+    seen, best = [x[0]], x[:1].copy()
+
+    def grown():
+        seen.append(x[len(seen)])
+        return seen
+
+    def halved():
+        best[:] = best * 0.5
+        return best
+
+    for i in range(1, len(x)):
+        x[i] += x[i - 1]
+    joined = sum((grown() for _ in range(3)), [])  # noqa: RUF017
+    pair = sum(((halved(),) for _ in range(2)), ())
+    lowest = min((len(grown()) for _ in range(3)), key=lambda n: n - 2 * len(seen))
+    return np.array(joined), pair, lowest
+
+
+@rolled
+def a_function_of_ones_own_named_sum(x, k):
+    def sum(items):
+        return next(items) + next(items)
+
+    for i in range(1, len(x)):
+        x[i] += x[i - 1]
+    return sum(x[i] for i in range(100))

@@ -13,6 +13,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from fusion_mlir.tracing.attempts import Place
 from fusion_mlir.tracing.control import jumps, liveness, optional_names, source
 from fusion_mlir.tracing.control.liveness import Liveness, Names, own_nodes
 
@@ -23,20 +24,23 @@ _CONTROL = (ast.For, ast.While, ast.If, ast.IfExp, ast.BoolOp, ast.Assert, ast.R
 # With these a function could tell that it has been rewritten.
 _INTROSPECTION = frozenset(("locals", "eval", "exec", "dir"))
 _SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await, ast.TryStar)
-# These take every item of a generator, at once.
-_CONSUMERS = ("sum", "min", "max", "list", "tuple")
+# These take every item of a generator, at once. The reducers look at each as it comes.
+_REDUCERS = ("sum", "min", "max")
+_CONSUMERS = (*_REDUCERS, "list", "tuple")
 _GROWING = ("append", "extend")
 
 _MAX_CACHED = 1024
-_rewritten: dict[tuple[types.CodeType, str], types.CodeType] = {}
+_rewritten: dict[tuple[types.CodeType, str, frozenset[Place]], types.CodeType] = {}
 
 
-def rewritten(code: types.CodeType, module_globals: dict[str, Any]) -> types.CodeType:
+def rewritten(
+    code: types.CodeType, module_globals: dict[str, Any], lazy: frozenset[Place]
+) -> types.CodeType:
     """`code` itself where there is nothing to capture, or no source for it."""
-    if (key := (code, code.co_filename)) not in _rewritten:
+    if (key := (code, code.co_filename, lazy)) not in _rewritten:
         node, new = source.definition_of(code, module_globals), None
         if node is not None and any(map(_is_control, ast.walk(node))):
-            new = source.compiled(_rewritten_function(node, code.co_filename), code)
+            new = source.compiled(_rewritten_function(node, code.co_filename, lazy), code)
         if len(_rewritten) >= _MAX_CACHED:
             _rewritten.clear()
         _rewritten[key] = new or code
@@ -65,7 +69,9 @@ def _can_defer(*nodes: ast.AST) -> bool:
     return not any(isinstance(x, ast.NamedExpr) or getattr(x, "id", "") == "super" for x in inner)
 
 
-def _rewritten_function(node: ast.FunctionDef, file: str) -> ast.FunctionDef:
+def _rewritten_function(
+    node: ast.FunctionDef, file: str, lazy: frozenset[Place]
+) -> ast.FunctionDef:
     nodes = list(own_nodes(*node.body))
     deleted = (x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Del))
     if (
@@ -76,7 +82,7 @@ def _rewritten_function(node: ast.FunctionDef, file: str) -> ast.FunctionDef:
         or jumps.has_jump_in_finally(node.body)
     ):
         return node
-    body = [_Preparation(nodes).visit(each) for each in node.body]
+    body = [_Preparation(nodes, file, lazy).visit(each) for each in node.body]
     declared = [x for x in nodes if isinstance(x, ast.Global | ast.Nonlocal)]
     outer = {name for each in declared for name in each.names}
     own = liveness.assigned(*body) - outer - liveness.parameters(node.args)
@@ -93,7 +99,9 @@ def _rewritten_function(node: ast.FunctionDef, file: str) -> ast.FunctionDef:
     body = lowering.function_body(body)
     globals_ = {name for each in declared if isinstance(each, ast.Global) for name in each.names}
     optional |= {jumps.RESULT}
-    rewriter = _Rewriter(body, file, lowering.stop_flags, globals_, outer - globals_, optional)
+    rewriter = _Rewriter(
+        body, file, lazy, lowering.stop_flags, globals_, outer - globals_, optional
+    )
     body = rewriter.block(body)
     cells = ast.Tuple([_name(name) for name in sorted(rewriter.cells)], ast.Load())
     start = jumps.assignment(_CELLS, _lambda(ast.copy_location(cells, node)), node)
@@ -138,7 +146,8 @@ class _OwnScope(ast.NodeTransformer):
 class _Preparation(_OwnScope):
     """Reduces the forms of control flow to fewer."""
 
-    def __init__(self, nodes: Sequence[ast.AST]) -> None:
+    def __init__(self, nodes: Sequence[ast.AST], file: str, lazy: frozenset[Place]) -> None:
+        self._file, self._lazy = file, lazy
         control = (x for x in nodes if isinstance(x, ast.For | ast.While | ast.If))
         inner = list(own_nodes(*control))
         grown = [x.value for x in inner if isinstance(x, ast.Attribute) and x.attr in _GROWING]
@@ -168,13 +177,13 @@ class _Preparation(_OwnScope):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        if (
-            _calls(node, _CONSUMERS)
-            and node.args
-            and isinstance(x := node.args[0], ast.GeneratorExp)
-        ):
-            item = _call("summand", x.elt, _name("sum"), x.elt) if _calls(node, ["sum"]) else x.elt
-            node.args[0] = ast.copy_location(ast.ListComp(item, x.generators), x)
+        match node:
+            case ast.Call(ast.Name(name), [ast.GeneratorExp() as x, *_]) if name in _CONSUMERS:
+                place, item = (self._file, x.lineno, x.col_offset), x.elt
+                if name in _REDUCERS:
+                    item = _call("taken", item, place, _name(name), item)
+                if place not in self._lazy and all(each.arg != "key" for each in node.keywords):
+                    node.args[0] = ast.copy_location(ast.ListComp(item, x.generators), x)
         return node
 
     def visit_Return(self, node: ast.Return) -> Any:
@@ -257,12 +266,13 @@ class _Rewriter(_OwnScope):
         self,
         body: Sequence[ast.stmt],
         file: str,
+        lazy: frozenset[Place],
         stop_flags: dict[ast.stmt, str],
         globals_: set[str],
         nonlocals: set[str],
         optional: Names,
     ) -> None:
-        self._optional = optional
+        self._optional, self._lazy = optional, lazy
         self.cells: set[str] = set()
         self._file, self._stop_flags, self._globals = file, stop_flags, globals_
         self._live, self._captured = Liveness(body, stop_flags), liveness.captured(body) | nonlocals
@@ -270,7 +280,7 @@ class _Rewriter(_OwnScope):
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.FunctionDef):
-            return _rewritten_function(node, self._file)
+            return _rewritten_function(node, self._file, self._lazy)
         if isinstance(node, ast.Lambda):
             return self.generic_visit(node)
         return super().visit(node)

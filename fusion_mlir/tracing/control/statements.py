@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from fusion_mlir.errors import TraceError
 from fusion_mlir.tensor.tensor import Tensor
-from fusion_mlir.tracing import containers, context
-from fusion_mlir.tracing.attempts import Place
+from fusion_mlir.tracing import containers, context, numbers, opaque
+from fusion_mlir.tracing.attempts import Place, Restart
 from fusion_mlir.tracing.control import conditions, heap
 from fusion_mlir.tracing.control.branches import Branch, Raised
 from fusion_mlir.tracing.control.choices import matches, present, returned
@@ -29,6 +29,7 @@ from fusion_mlir.tracing.control.conditions import (
 )
 from fusion_mlir.tracing.control.heap import Slot
 from fusion_mlir.tracing.control.iterables import iterable
+from fusion_mlir.tracing.control.kinds import is_number
 from fusion_mlir.tracing.control.loops import Loop
 from fusion_mlir.tracing.control.number_lists import looked_up
 from fusion_mlir.tracing.control.unification import MayChoose
@@ -36,7 +37,7 @@ from fusion_mlir.tracing.control.unification import MayChoose
 __all__ = [
     "both", "bound", "branch", "choose", "collect", "converted", "decided", "each", "either",
     "first", "growing_list", "is_bool", "is_in", "iterable", "looked_up", "loop", "matches",
-    "negated", "present", "raising", "repeat", "returned", "search", "summand", "truth",
+    "negated", "present", "raising", "repeat", "returned", "search", "taken", "truth",
 ]  # fmt: skip
 
 growing_list = containers.local_list
@@ -152,11 +153,21 @@ def search(function: Any, fill: Callable[[Any], object]) -> Any:
     return found.is_over.get() if function is builtins.any else negated(found.is_over.get())
 
 
-def summand(function: Any, item: Any) -> Any:
-    """`sum` adds a generator's item at once, so a later write to that array must not show."""
-    is_array = type(item) is Tensor and not item._scalar
-    origin = context.current().origins.get(id(function))
-    return copy.copy(item) if is_array and origin and origin.real is builtins.sum else item
+def taken(place: Place, function: Any, item: Any) -> Any:
+    """A generator's item for `sum`, `min` or `max`, which must not see a later change to it."""
+    trace = context.current()
+    real = getattr(trace.origins.get(id(function)), "real", None)
+    if real is builtins.sum and type(item) is Tensor and not item._scalar:
+        return copy.copy(item)
+    if any(real is each for each in (builtins.sum, builtins.min, builtins.max)) and _lasts(item):
+        return item
+    raise Restart(lazy=trace.options.lazy | {place})
+
+
+def _lasts(item: Any) -> bool:
+    if context.is_a(item, tuple):
+        return all(map(_lasts, item))
+    return is_number(item) or type(item) is numbers.Deferred or opaque.is_constant(item)
 
 
 def converted(function: Any, found: Any) -> Any:
