@@ -461,7 +461,14 @@ def _apply_later(function: Any, operands: tuple[Any, ...], options: dict[str, An
     # The host raises Python's errors, such as for a division by zero, before any result is seen.
     name = _FLOAT_OPERATIONS.get(function)
     is_weak = all(map(arguments.weak_type, operands))
-    if name and kind is float and is_weak and all(x.value is not None for x in deferred):
+    has_float = any(type(one(x)) is float for x in operands)  # Ints are divided exactly.
+    if (
+        name
+        and kind is float
+        and is_weak
+        and has_float
+        and all(x.value is not None for x in deferred)
+    ):
         result.value = elementwise(name, *(arguments.cast(x, dtypes.FLOAT64) for x in operands))
     return result
 

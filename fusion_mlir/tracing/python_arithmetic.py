@@ -19,6 +19,7 @@ from fusion_mlir.frontends.numpy import ufuncs
 from fusion_mlir.ir import build, dtypes
 from fusion_mlir.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64
 from fusion_mlir.ir.values import Value, constant, elementwise, from_parts
+from fusion_mlir.tracing import wide_integers
 
 # An int of this many bits stays so when it counts up in small steps: it would take years to wrap.
 COUNTER_BITS, _SMALL_STEP = 52, 16
@@ -50,6 +51,13 @@ class Number(NamedTuple):
     @property
     def is_float(self) -> bool:
         return self.value.dtype == FLOAT64
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is an int that may change as it becomes a float."""
+        if self.literal is not None:
+            return float(self.literal) != self.literal and not self.is_float
+        return self.value.dtype == INT64 and self.bits > wide_integers.FLOAT_BITS
 
     def widened(self, dtype: Any) -> Number:
         bits = 1 if self.value.dtype == BOOL else self.bits
@@ -107,13 +115,14 @@ def apply(function: Callable[..., Any], *operands: Number) -> Number | None:
         return None
     if name in ("and", "or", "xor") and all(x.value.dtype == BOOL for x in operands):
         return Number(function(*(x.value for x in operands)), 1)
-    is_float = any(x.is_float for x in operands) or name == "truediv"
+    if name in COMPARISONS:
+        compare = {"eq": Value.equals, "ne": Value.differs}.get(name, function)
+        return Number(compare(*_comparable(*operands)), 1)
+    is_float = any(x.is_float for x in operands)
+    is_float |= name == "truediv" and not _needs_exact_quotient(*operands)
     is_float |= name == "pow" and (operands[1].literal or 0) < 0
     operands = tuple(x.widened(FLOAT64 if is_float else INT64) for x in operands)
     values = [x.value for x in operands]
-    if name in COMPARISONS:
-        compare = {"eq": Value.equals, "ne": Value.differs}.get(name, function)
-        return Number(compare(*values), 1)
     if name in ("truediv", "floordiv", "mod"):
         return _divided(name, *operands)
     if not is_float:
@@ -123,6 +132,22 @@ def apply(function: Callable[..., Any], *operands: Number) -> Number | None:
     if name in ("add", "sub", "mul", "neg", "abs", "pos"):
         return Number(values[0] if name == "pos" else function(*values))
     return None
+
+
+def _comparable(x: Number, y: Number) -> tuple[Value, ...]:
+    if x.is_float and y.is_wide:
+        return _comparable(y, x)[::-1]
+    is_small = y.literal is not None and abs(y.literal) < 2**wide_integers.FLOAT_BITS
+    if x.is_wide and y.is_float and not is_small:
+        return wide_integers.comparable(x.value, y.value)
+    return tuple(
+        each.value.astype(FLOAT64 if x.is_float or y.is_float else INT64) for each in (x, y)
+    )
+
+
+def _needs_exact_quotient(x: Number, y: Number) -> bool:
+    only_scales = isinstance(y.literal, int) and y.literal.bit_count() == 1
+    return (x.is_wide or y.is_wide) and not only_scales
 
 
 def real(x: Any) -> Any:
@@ -185,7 +210,9 @@ def _of_complex(name: str, function: Callable[..., Any], *operands: Number) -> N
         return None
     function(*[1j] * len(operands))  # Likewise for an operator that complex numbers lack.
     if name in ("eq", "ne"):
-        return Number(elementwise(name, *values), 1)
+        parts = (x._replace(value=x.value.real) if x.value.is_complex else x for x in operands)
+        same = Value.equals(*_comparable(*parts)) & z.imag.equals(values[1].imag)
+        return Number(same if name == "eq" else ~same, 1)
     if name == "truediv":
         return _divided(name, Number(z), operands[1]._replace(value=values[1]))
     if name == "pow":
@@ -232,7 +259,8 @@ def _divided(name: str, x: Number, y: Number) -> Number:
     if not y.is_nonzero:
         divisor = build.check(divisor, divisor.differs(0), "ZeroDivisionError", "division by zero")
     if name == "truediv":
-        return Number(x.value / divisor)
+        is_whole = divisor.dtype == INT64
+        return Number(wide_integers.quotient(x.value, divisor) if is_whole else x.value / divisor)
     if name == "mod":
         return Number(ufuncs.apply(np.remainder, x.value, divisor), y.bits)
     quotient = ufuncs.apply(np.floor_divide, x.value, divisor)
