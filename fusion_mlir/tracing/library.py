@@ -93,6 +93,7 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs and containers.is_buffered(args[0]) and function in _JOINING:
         rows = lists.as_array(args[0])
         if type(rows) is Tensor and (joined := _JOINING[function](rows)) is not None:
+            numbers.require(rows.shape[0] > 0, ValueError, "need at least one array to join")
             return joined
     args = [lists.as_array(x) if containers.is_buffered(x) else x for x in args]
     args, kwargs = containers.opened((tuple(args), kwargs))

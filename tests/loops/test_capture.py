@@ -418,3 +418,12 @@ def test_integers_that_outgrow_int64_after_writes():
 
     with interpreting(), pytest.warns(fm.NotCompiledWarning, match="does not fit"):
         assert_agrees(factorials, fm.jit(factorials), *habit_arguments(0))
+
+
+@pytest.mark.parametrize("join", [np.stack, np.concatenate, np.vstack, np.column_stack])
+def test_joining_a_list_that_stays_empty_is_an_error(join):
+    jitted = fm.jit(lambda rows: join([row for row in rows if row[0] > 0]))
+    rows = np.ones((20, 3))
+    assert np.array_equal(jitted(rows), join(list(rows)))
+    with pytest.raises(ValueError, match="at least one array"):
+        jitted(-rows)
