@@ -156,13 +156,15 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     """From Python 3.12 a sum of floats is compensated, which adding stand-ins would not be."""
     if (total := _fold(iterable, operator.add, start)) is not ABSENT:
         return total
+    if type(start) not in _SUMMANDS:
+        return sum(iterable, start)
     items, rest = [start], iter(iterable)
     for item in rest:
         items.append(item)
         if type(item) not in _SUMMANDS:
             return sum(itertools.chain(items[1:], rest), start)
     total = sum(items[1:], start)
-    if type(start) not in _SUMMANDS or apparent_type(total) is not float:
+    if apparent_type(total) is not float:
         return total
     compensated = numbers.apply(_sum_of, *items) if is_a(total, numbers.Traced) else total
     if type(compensated) is numbers.Deferred:

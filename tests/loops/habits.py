@@ -1,6 +1,7 @@
 """Ways to write loops and branches. Each function takes 24 floats and 24 integers from 0 to 9."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -693,3 +694,51 @@ def a_function_of_ones_own_named_sum(x, k):
     for i in range(1, len(x)):
         x[i] += x[i - 1]
     return sum(x[i] for i in range(100))
+
+
+@rolled
+def a_generator_that_changes_the_start_of_its_sum(x, k):
+    for i in range(1, len(x)):
+        x[i] += x[i - 1]
+    start = x[:2].copy()
+
+    def step():
+        start[:] = start * 2 + 1
+        return x[:2]
+
+    numbers = sum((len(step()) for _ in range(2)), start=start)
+    return numbers, sum((step() for _ in range(3)), start)
+
+
+@rolled
+def the_order_of_a_generator_and_the_arguments_after_it(x, k):
+    for i in range(1, len(x)):
+        x[i] += x[i - 1]
+    count = [0]
+
+    def counted():
+        count[0] += 1
+        return count[0]
+
+    total = sum((counted() * 10 for _ in range(counted())), counted())
+    lowest = min((counted() for _ in range(counted())), default=counted())
+    return total, lowest, next((i for i in range(counted(), 99)), counted())
+
+
+@rolled
+def a_long_sum_with_a_start(x, k):
+    return sum((x[i : i + 2] for i in range(len(x) - 1)), np.zeros(2))
+
+
+@rolled
+def generators_that_are_not_taken_at_once(x, k):
+    def list(items):
+        return [*items, *items]
+
+    for i in range(1, len(x)):
+        x[i] += x[i - 1]
+    seen, options = [], {"key": lambda _: len(seen)}
+    with contextlib.suppress(TypeError):
+        sum(seen.append(item) or item for item in (0, "a", 2))
+    last = max((seen.append(i) or i for i in range(3)), **options)
+    return list(i for i in range(2)), len(seen), last

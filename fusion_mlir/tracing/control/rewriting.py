@@ -51,7 +51,7 @@ def _name(name: str) -> ast.expr:
     return ast.Name(name, ast.Load())
 
 
-def _call(function: str, at: ast.AST, *args: Any) -> ast.expr:
+def _call(function: str, at: ast.AST, *args: Any) -> ast.Call:
     given = [each if isinstance(each, ast.expr) else ast.Constant(each) for each in args]
     callee = ast.Attribute(_name(STATEMENTS), function, ast.Load())
     return ast.copy_location(ast.Call(callee, given, []), at)
@@ -179,11 +179,14 @@ class _Preparation(_OwnScope):
         self.generic_visit(node)
         match node:
             case ast.Call(ast.Name(name), [ast.GeneratorExp() as x, *_]) if name in _CONSUMERS:
-                place, item = (self._file, x.lineno, x.col_offset), x.elt
-                if name in _REDUCERS:
-                    item = _call("taken", item, place, _name(name), item)
-                if place not in self._lazy and all(each.arg != "key" for each in node.keywords):
-                    node.args[0] = ast.copy_location(ast.ListComp(item, x.generators), x)
+                place = self._file, x.lineno, x.col_offset
+                if place not in self._lazy and _can_defer(x):
+                    items = ast.copy_location(ast.ListComp(x.elt, x.generators), x)
+                    if name in _REDUCERS:
+                        items.elt = _call("taken", x.elt, place, _name(name), x.elt)
+                    call = _call("consumed", node, place, node.func, items, *node.args[1:])
+                    call.keywords = node.keywords
+                    return call
         return node
 
     def visit_Return(self, node: ast.Return) -> Any:
@@ -417,6 +420,14 @@ class _Rewriter(_OwnScope):
                 _can_defer(items)
             ):
                 return _call("first", node, node.func, self._filler(items), self.visit(default))
+            case ast.Call(
+                ast.Attribute(ast.Name(home), "consumed"), [_, _, ast.ListComp() as x, *_]
+            ) if home == STATEMENTS:
+                node.args = [
+                    self._filler(x) if each is x else self.visit(each) for each in node.args
+                ]
+                node.keywords = list(map(self.visit, node.keywords))
+                return node
         self.generic_visit(node)
         return (
             _call("converted", node, node.func, *node.args)
@@ -439,8 +450,11 @@ class _Rewriter(_OwnScope):
         )
 
     def _filler(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
-        """A function that passes each item of the comprehension to its argument."""
-        add, item = (f"fm.{role}{next(self._numbers)}" for role in ("add", "item"))
+        """A function that passes each item of the comprehension to its argument.
+
+        As in Python, the first iterable is evaluated where the comprehension stands.
+        """
+        add, item, outer = (f"fm.{role}{next(self._numbers)}" for role in ("add", "item", "items"))
         captured = liveness.captured([ast.Expr(node.elt)])
         result: ast.expr = ast.copy_location(
             ast.Call(_name(add), [self.visit(node.elt)], []), node.elt
@@ -456,5 +470,6 @@ class _Rewriter(_OwnScope):
             one = ast.comprehension(each.target, ast.Tuple([_name(item)], ast.Load()), [], 0)
             step = _lambda(ast.copy_location(ast.ListComp(result, [one]), node), item)
             place, items = self._place(each.iter), self._iterable(each.iter)
-            result = _call("each", node, place, items, step, _name(add), bool(shared))
-        return _lambda(result, add)
+            given = _name(outer) if each is node.generators[0] else items
+            result = _call("each", node, place, given, step, _name(add), bool(shared))
+        return _call("partial", node, _lambda(result, outer, add), items)

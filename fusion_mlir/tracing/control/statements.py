@@ -35,12 +35,13 @@ from fusion_mlir.tracing.control.number_lists import looked_up
 from fusion_mlir.tracing.control.unification import MayChoose
 
 __all__ = [
-    "both", "bound", "branch", "choose", "collect", "converted", "decided", "each", "either",
-    "first", "growing_list", "is_bool", "is_in", "iterable", "looked_up", "loop", "matches",
-    "negated", "present", "raising", "repeat", "returned", "search", "taken", "truth",
+    "both", "bound", "branch", "choose", "collect", "consumed", "converted", "decided", "each",
+    "either", "first", "growing_list", "is_bool", "is_in", "iterable", "looked_up", "loop",
+    "matches", "negated", "partial", "present", "raising", "repeat", "returned", "search", "taken",
+    "truth",
 ]  # fmt: skip
 
-growing_list = containers.local_list
+growing_list, partial = containers.local_list, functools.partial
 
 
 class Site(NamedTuple):
@@ -153,21 +154,39 @@ def search(function: Any, fill: Callable[[Any], object]) -> Any:
     return found.is_over.get() if function is builtins.any else negated(found.is_over.get())
 
 
+def consumed(
+    place: Place, function: Any, fill: Callable[[Any], object], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A built-in that takes all of a generator, on a list of the items if nothing can tell."""
+    mutable = [x for x in (*args, *kwargs.values()) if not (_is_scalar(x) or opaque.is_constant(x))]
+    is_builtin = any(_real(function) is each for each in (sum, min, max, list, tuple))
+    if is_builtin and kwargs.get("key") is None and all(type(x) is Tensor for x in mutable):
+        before = [x._storage.read() for x in mutable]
+        items = collect(fill)
+        if all(x._storage.read() is value for x, value in zip(mutable, before, strict=True)):
+            return function(items, *args, **kwargs)
+    raise _lazy(place)
+
+
 def taken(place: Place, function: Any, item: Any) -> Any:
     """A generator's item for `sum`, `min` or `max`, which must not see a later change to it."""
-    trace = context.current()
-    real = getattr(trace.origins.get(id(function)), "real", None)
-    if real is builtins.sum and type(item) is Tensor and not item._scalar:
-        return copy.copy(item)
-    if any(real is each for each in (builtins.sum, builtins.min, builtins.max)) and _lasts(item):
+    if _is_scalar(item):
         return item
-    raise Restart(lazy=trace.options.lazy | {place})
+    if type(item) is Tensor and _real(function) is sum:
+        return copy.copy(item)
+    raise _lazy(place)
 
 
-def _lasts(item: Any) -> bool:
-    if context.is_a(item, tuple):
-        return all(map(_lasts, item))
-    return is_number(item) or type(item) is numbers.Deferred or opaque.is_constant(item)
+def _lazy(place: Place) -> Restart:
+    return Restart(lazy=context.current().options.lazy | {place})
+
+
+def _real(function: Any) -> Any:
+    return getattr(context.current().origins.get(id(function)), "real", function)
+
+
+def _is_scalar(item: Any) -> bool:
+    return is_number(item) or type(item) is numbers.Deferred
 
 
 def converted(function: Any, found: Any) -> Any:
