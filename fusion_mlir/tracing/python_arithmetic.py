@@ -24,7 +24,7 @@ from fusion_mlir.tracing import wide_integers
 # An int of this many bits stays so when it counts up in small steps: it would take years to wrap.
 COUNTER_BITS, _SMALL_STEP = 52, 16
 ANY_BITS = 64
-TOO_WIDE = "a Python number does not fit in the integer that compiled code has for it"
+TOO_WIDE = "a Python number does not fit in the type that compiled code has for it"
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ROUNDINGS = {"int": "trunc", "trunc": "trunc", "floor": "floor", "ceil": "ceil", "round": "round"}
@@ -84,6 +84,11 @@ def of_element(x: Value) -> Number:
 
 def _fitting(x: Value, holds: Value) -> Value:
     return build.check(x, holds, "OverflowError", TOO_WIDE)
+
+
+def held_by_float(x: Value) -> Value:
+    """An int64 that a variable is to hold as a float, where Python would keep the int."""
+    return _fitting(x, Value.equals(*wide_integers.comparable(x, x.astype(FLOAT64))))
 
 
 def _finite(x: Value) -> Value:

@@ -59,3 +59,17 @@ def test_an_int_is_compared_with_a_float_exactly():
     b[1], b[2] = np.nextafter(b[1], np.inf), np.nextafter(b[2], -np.inf)
     b[3:] = [[np.nan], [np.inf], [-np.inf]]
     assert_same_bits(orders, a.ravel(), b.ravel())
+
+
+def test_an_int_that_shares_a_variable_with_a_float_is_not_rounded():
+    def records(k):
+        best, count = 0.0, 0
+        for each in k:
+            if int(each) > best:
+                best, count = int(each), count + 1
+        return count
+
+    jitted = fm.jit(records)
+    assert jitted(np.full(20, 2**60)) == 1
+    with pytest.warns(fm.NotCompiledWarning, match="does not fit"):
+        assert jitted(np.full(20, 2**53 + 1)) == 1

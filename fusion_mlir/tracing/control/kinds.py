@@ -26,7 +26,7 @@ from fusion_mlir.tracing.container_mirrors import BufferedItems
 from fusion_mlir.tracing.context import ABSENT, is_a
 from fusion_mlir.tracing.control.heap import Items
 from fusion_mlir.tracing.control.regions import Unrollable
-from fusion_mlir.tracing.python_arithmetic import ANY_BITS, COUNTER_BITS, Number
+from fusion_mlir.tracing.python_arithmetic import ANY_BITS, COUNTER_BITS, Number, held_by_float
 
 Kind: TypeAlias = "Fixed | Scalar | Array | Tree | Stack | FullList | Choice"
 Leaf: TypeAlias = "Scalar | Array"
@@ -80,7 +80,11 @@ class Scalar(_Leaf):
         if found is ABSENT:
             return control.unset(self.spec)
         if arguments.weak_type(found):
-            return arguments.cast(numbers.in_graph(found), self.dtype)
+            number = numbers.in_graph(found)
+            is_computed = type(number) is numbers.GraphNumber and number.literals is None
+            if is_computed and number.number.is_wide and self.dtype in dtypes.INEXACT:
+                return held_by_float(number.value).astype(self.dtype)
+            return arguments.cast(number, self.dtype)
         tensor = as_tensor(found)
         return (arguments.array(found) if tensor is None else tensor._value).astype(self.dtype)
 
