@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fusion_mlir.frontends.numpy.arithmetic import power_of_two
 from fusion_mlir.ir import build, control
 from fusion_mlir.ir.dtypes import FLOAT64, INT64, UINT64
 from fusion_mlir.ir.values import Value, elementwise
@@ -34,7 +35,7 @@ def quotient(dividend: Value, divisor: Value) -> Value:
 def _corrected(estimate: Value, dividend: Value, divisor: Value) -> Value:
     exponent = (abs(estimate).bitcast(INT64) >> FLOAT_BITS - 1) - _EXPONENT_BIAS
     shift = elementwise("min", elementwise("max", _QUOTIENT_BITS - exponent, 0), _MAX_SHIFT)
-    scale = (shift + _EXPONENT_BIAS << FLOAT_BITS - 1).bitcast(FLOAT64)
+    scale = power_of_two(shift)
     a, b, shift = (x.astype(UINT64) for x in (abs(dividend), abs(divisor), shift))
     scaled = (abs(estimate) * scale).astype(UINT64)
     # The remainder is right modulo 2**64. A large divisor makes it wrap, but not its top part.

@@ -135,7 +135,7 @@ def _spacing(x: Value) -> Value:
     return select(abs(x).equals(math.inf), math.nan, _nextafter(x, away) - x)
 
 
-def _power_of_two(exponent: Value) -> Value:
+def power_of_two(exponent: Value) -> Value:
     return ((exponent + 1023) << 52).bitcast(FLOAT64)
 
 
@@ -163,7 +163,7 @@ def _scalbn(x: Value, exponent: Value) -> Value:
     fraction, own = _frexp(x)
     total = clip(clip(exponent, -4000, 4000) + own.astype(INT64), -2000, 2000)
     half = total >> 1
-    return fraction * _power_of_two(half) * _power_of_two(total - half)
+    return fraction * power_of_two(half) * power_of_two(total - half)
 
 
 @partials_of(_scalbn, (FLOAT64, INT64))

@@ -347,7 +347,6 @@ class _Rewriter(_OwnScope):
             visited: ast.expr = self.visit(node)
             return visited
         call = _call("iterable", node, self.visit(node.func), *map(self._iterable, node.args))
-        assert isinstance(call, ast.Call)
         call.keywords = list(map(self.visit, node.keywords))
         return call
 
